@@ -1,0 +1,1 @@
+"""From a rating competition's files to a blended leaderboard submission."""

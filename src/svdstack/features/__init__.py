@@ -1,0 +1,1 @@
+"""Ratings in memory: reading files, ids, splits, implicit sets and synthetic data."""

@@ -1,0 +1,117 @@
+"""Ratings in memory, with ids already encoded."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from svdstack.features.ids import Codes
+
+Floats = NDArray[np.float32]
+Seconds = NDArray[np.float64]
+Rows = NDArray[np.bool_] | NDArray[np.integer[Any]] | slice
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """(user, item) codes, with times in seconds since 1970 if there are any."""
+
+    users: Codes
+    items: Codes
+    times: Seconds | None = None
+
+    @staticmethod
+    def empty() -> Pairs:
+        return Pairs(np.empty(0, np.int32), np.empty(0, np.int32))
+
+    @staticmethod
+    def joined(*parts: Pairs) -> Pairs:
+        """All the parts' pairs in order, without their times."""
+        return Pairs(
+            np.concatenate([part.users for part in parts]),
+            np.concatenate([part.items for part in parts]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.users)
+
+    def take(self, rows: Rows) -> Pairs:
+        times = None if self.times is None else self.times[rows]
+        return Pairs(self.users[rows], self.items[rows], times)
+
+    def transposed(self) -> Pairs:
+        return Pairs(self.items, self.users, self.times)
+
+
+@dataclass(frozen=True, eq=False)
+class Ratings:
+    """Pairs and the rating of each."""
+
+    pairs: Pairs
+    values: Floats
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: Rows) -> Ratings:
+        return Ratings(self.pairs.take(rows), self.values[rows])
+
+    def transposed(self) -> Ratings:
+        return Ratings(self.pairs.transposed(), self.values)
+
+
+@dataclass(frozen=True, eq=False)
+class SideFeatures:
+    """What is known about users or items besides their ratings: one row for each code."""
+
+    matrix: csr_array
+    groups: Codes
+    """For each column of the matrix, the number of the file's column that it came from."""
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Everything that one fit may see. Users and items without ratings are allowed."""
+
+    ratings: Ratings
+    n_users: int
+    n_items: int
+    history: Pairs = field(default_factory=Pairs.empty)
+    """Pairs that were looked at. They may repeat, and may also be rated."""
+    user_features: SideFeatures | None = None
+    item_features: SideFeatures | None = None
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+    _lock: threading.RLock = field(default_factory=threading.RLock, init=False, repr=False)
+
+    def derived(self, build: Callable[..., T], *args: Hashable) -> T:
+        """`build(self, *args)`, worked out once and shared by every fit on this data set."""
+        with self._lock:
+            if (build, args) not in self._derived:
+                self._derived[build, args] = build(self, *args)
+            return cast(T, self._derived[build, args])
+
+    def transposed(self) -> Dataset:
+        """The same data with users and items swapped."""
+        return self.derived(_transpose)
+
+
+def _transpose(data: Dataset) -> Dataset:
+    return Dataset(
+        data.ratings.transposed(),
+        data.n_items,
+        data.n_users,
+        data.history.transposed(),
+        data.item_features,
+        data.user_features,
+    )
+
+
+def rmse(predictions: Floats, truth: Floats) -> float:
+    return float(np.sqrt(np.mean(np.square(predictions - truth, dtype=np.float64))))

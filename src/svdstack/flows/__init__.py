@@ -1,0 +1,1 @@
+"""Prefect flows and tasks, tuning, tracking and the workspace."""

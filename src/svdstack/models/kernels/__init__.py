@@ -1,0 +1,1 @@
+"""Numba kernels: free functions over arrays, which release the GIL."""
