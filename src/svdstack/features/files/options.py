@@ -1,0 +1,70 @@
+"""What a user can say about their files. Light to import, so that `--help` stays quick."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from svdstack.errors import InputError
+
+Role = Literal["train", "test", "history", "sample", "submission", "solution", "folds", "any"]
+"""What a file is for, which decides the columns that it needs. `any` is train or test."""
+
+Duplicates = Literal["last", "first", "mean", "keep", "error"]
+DateOrder = Literal["dmy", "mdy"]
+
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Each field is also a flag: `date_order` is `--date-order`."""
+
+    sep: str | None = None
+    columns: str | None = None
+    """The training file's columns by position (`item,user,-,rating`), or any file's by name
+    (`user=reviewer,rating=stars`). Narrower files are taken to lack the rating or the time."""
+    test_columns: str | None = None
+    history_columns: str | None = None
+    submission_columns: str | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    date_order: DateOrder | None = None
+    ignore_times: bool = False
+    train_ratings: Path | None = None
+    """A one-column file with the rating of each row of the training file."""
+    history_marker: float | None = None
+    """A rating that means "seen but not rated"."""
+    drop_bad_ratings: bool = False
+    duplicates: Duplicates = "last"
+    round_to_scale: bool = False
+    test_layout: bool = False
+    """With no sample, write the submission in the test file's own layout."""
+
+    def __post_init__(self) -> None:
+        for flag, value, choices in (
+            ("--duplicates", self.duplicates, get_args(Duplicates)),
+            ("--date-order", self.date_order, get_args(DateOrder)),
+            ("--decimal", self.decimal, (".", ",")),
+        ):
+            if value is not None and value not in choices:
+                allowed = " or ".join(map(repr, choices))
+                raise InputError(f"{flag} must be {allowed}, not {value!r}.")
+        if self.separator is not None and (
+            not self.separator or set(self.separator) & set('"\r\n')
+        ):
+            raise InputError(f"--sep cannot be {self.sep!r}. Try ',', ';', '::', tab or space.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise InputError(
+                f"--encoding {self.encoding!r} is not known. Try cp1252, latin-1 or utf-16."
+            ) from None
+
+    @property
+    def separator(self) -> str | None:
+        """`sep`, with a name such as `tab` turned into its character."""
+        return _SEPARATOR_NAMES.get(self.sep or "", self.sep)
+
+
+DEFAULT_OPTIONS = ReadOptions()
