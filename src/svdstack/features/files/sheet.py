@@ -1,0 +1,62 @@
+"""The form that every kind of source takes on its way in: named columns of text, in batches."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from svdstack.errors import InputError
+
+MAX_COLUMNS = 10_000
+SAMPLE_ROWS = 500
+
+Text = Any
+"""A PyArrow array of strings, with no nulls and no spaces around them."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some rows of a sheet. Blank rows are already gone."""
+
+    n_rows: int
+    column: Callable[[int], Text]
+    place: Callable[[int], str]
+    """Where a row stands, such as `train.csv, line 12`. Slow: for messages only."""
+
+    def error(self, row: int, problem: str) -> InputError:
+        return InputError(f"{self.place(row)}: {problem}")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table whose columns have no meaning yet."""
+
+    name: str
+    form: str
+    """How it is stored, in words."""
+    header: tuple[str, ...] | None
+    sample: tuple[tuple[str, ...], ...]
+    """The first values of each column."""
+    batches: Callable[[], Iterator[Batch]]
+    sep: str = ","
+    header_line: str | None = None
+    """The header as it was typed."""
+    in_blocks: bool = False
+    """The Netflix Prize's layout. The item, from each block's heading, is column 0."""
+
+    def __post_init__(self) -> None:
+        if not self.sample or not self.sample[0]:
+            raise InputError(f"{self.name} has no rows of data.")
+
+    @property
+    def width(self) -> int:
+        return len(self.sample)
+
+
+def check_width(name: str, width: int) -> None:
+    if width > MAX_COLUMNS:
+        raise InputError(f"{name} has {width:,} columns. The limit is {MAX_COLUMNS:,}.")
+
+
+def shown(value: str) -> str:
+    """A user's value as a message quotes it: short, with control characters escaped."""
+    return repr(value if len(value) <= 80 else value[:77] + "...")

@@ -1,0 +1,288 @@
+"""Reading a file of ratings or pairs, whole or in chunks."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from svdstack.errors import InputError
+from svdstack.features.files.columns import Columns, columns_flag, find_columns
+from svdstack.features.files.names import plain
+from svdstack.features.files.options import DEFAULT_OPTIONS, ReadOptions, Role
+from svdstack.features.files.sheet import Batch, Sheet, Text, shown
+from svdstack.features.files.sources import Source, open_sheet
+from svdstack.features.files.values import TimeFormat, first_row, parse_numbers
+from svdstack.features.ratings import Floats, Seconds
+
+MAX_RATING = 1e15
+_SUMMARY_WORD = re.compile(r"(grand )?totals?:?|sum|average|mean|count", re.IGNORECASE)
+_ROUNDED_ID = r"^\d(?:[.,]\d+)?[eE]\+\d+$"
+
+Piece = dict[str, Any]
+"""One batch's columns by meaning: PyArrow text for ids, NumPy arrays for numbers."""
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A file's rows in order, with ids as they were typed."""
+
+    sheet: Sheet
+    columns: Columns
+    n_rows: int
+    ids: Mapping[str, pd.Categorical] = field(repr=False)
+    """`user`, `item` and `id`, a row's own id. Only submissions may lack the first two."""
+    ratings: Floats | None
+    """In a test file or a sample, NaN where there is no number."""
+    times: Seconds | None
+    folds: NDArray[np.float64] | None
+    description: str
+    """How the file was understood, in one line."""
+
+    def __len__(self) -> int:
+        return self.n_rows
+
+    @property
+    def name(self) -> str:
+        return self.sheet.name
+
+    @property
+    def users(self) -> pd.Categorical:
+        return self.ids["user"]
+
+    @property
+    def items(self) -> pd.Categorical:
+        return self.ids["item"]
+
+    @property
+    def names(self) -> dict[str, str]:
+        """What each name in the header stands for."""
+        header = self.sheet.header or ()
+        return {plain(header[at]): what for what, at in self.columns.at.items() if header}
+
+    def pairs(self) -> pd.DataFrame:
+        """The user, the item and any time, as an estimator's `predict` takes them."""
+        times = {} if self.times is None else {"time": self.times}
+        return pd.DataFrame({"user": self.users, "item": self.items, **times})
+
+
+def read_table(
+    source: Source,
+    role: Role,
+    options: ReadOptions = DEFAULT_OPTIONS,
+    known_names: Mapping[str, str] | None = None,
+) -> Table:
+    """Read a whole file. `known_names` is the training table's `names`."""
+    reader = _Reader(open_sheet(source, role, options), role, options, known_names or {})
+    table = reader.gather(reader.pieces())
+    if not len(table):
+        raise InputError(f"{table.name} has no row with a valid rating.")
+    return table
+
+
+def read_pairs_in_chunks(source: Source, options: ReadOptions = DEFAULT_OPTIONS) -> Iterator[Table]:
+    """A test file's rows, a few hundred thousand at a time, in constant memory."""
+    reader = _Reader(open_sheet(source, "test", options), "test", options, {})
+    for piece in reader.pieces():
+        yield reader.gather(iter([piece]))
+
+
+class _Reader:
+    def __init__(
+        self, sheet: Sheet, role: Role, options: ReadOptions, known_names: Mapping[str, str]
+    ) -> None:
+        self.sheet, self.role, self.options = sheet, role, options
+        self.columns = find_columns(sheet, role, options, known_names)
+        self.time_format: TimeFormat | None = None
+        self.n_dropped = 0
+
+    def pieces(self) -> Iterator[Piece]:
+        at, options = self.columns.at, self.options
+        second_file = self._second_file() if self.role == "train" else None
+        done = 0
+        for batch in self.sheet.batches():
+            piece = self._ids(batch)
+            if "rating" in at:
+                piece["rating"] = self._ratings(batch, at["rating"])
+            elif second_file is not None:
+                piece["rating"] = second_file[done : done + batch.n_rows]
+            if "time" in at:
+                self.time_format = self.time_format or TimeFormat.find(
+                    batch, at["time"], options.date_order
+                )
+                piece["time"] = self.time_format.parse(batch, at["time"])
+            if "fold" in at:
+                piece["fold"] = _fold_numbers(batch, at["fold"])
+            done += batch.n_rows
+            if second_file is None or done <= len(second_file):
+                yield self._without_bad_ratings(piece)
+        if second_file is not None and done != len(second_file):
+            raise InputError(
+                f"{self.sheet.name} has {done:,} rows, but {options.train_ratings} has "
+                f"{len(second_file):,} ratings."
+            )
+
+    def gather(self, pieces: Iterator[Piece]) -> Table:
+        ids: dict[str, _IdColumn] = {}
+        # A bytearray grows in place, where joining a list of arrays would double the peak.
+        numbers: dict[str, bytearray] = {}
+        n_rows = 0
+        for piece in pieces:
+            n_rows += len(next(iter(piece.values())))
+            for what, values in piece.items():
+                if isinstance(values, np.ndarray):
+                    numbers.setdefault(what, bytearray()).extend(values.data)
+                else:
+                    ids.setdefault(what, _IdColumn()).add(values)
+
+        def gathered(what: str, dtype: type) -> Any:
+            return np.frombuffer(numbers[what], dtype) if what in numbers else None
+
+        finished = {what: ids.pop(what).finish(self.sheet.name) for what in list(ids)}
+        pa.default_memory_pool().release_unused()
+        return Table(
+            sheet=self.sheet,
+            columns=self.columns,
+            n_rows=n_rows,
+            ids=finished,
+            ratings=gathered("rating", np.float32),
+            times=gathered("time", np.float64),
+            folds=gathered("fold", np.float64),
+            description=self._describe(n_rows),
+        )
+
+    def _ids(self, batch: Batch) -> Piece:
+        at = self.columns.at
+        wanted = ("user", "item") if self.role in ("train", "history") else ("user", "item", "id")
+        piece = {what: batch.column(at[what]) for what in wanted if what in at}
+        if self.columns.compound:
+            column, pattern = self.columns.compound
+            halves = pc.extract_regex(batch.column(column), pattern)
+            if (row := first_row(halves.is_null())) is not None:
+                value = shown(batch.column(column)[row].as_py())
+                raise batch.error(row, f"{value} is not a user and an item like the ids above it.")
+            sides = ("item", "user") if self.columns.item_first else ("user", "item")
+            piece |= dict(zip(sides, halves.flatten(), strict=True))
+        for what, text in piece.items():
+            if what != "id" or "user" not in piece:
+                self._check_ids(batch, what, text)
+        return piece
+
+    def _check_ids(self, batch: Batch, what: str, text: Text) -> None:
+        if (row := pc.index(text, "").as_py()) >= 0:
+            raise batch.error(row, f"the {what} is empty. Fill it in or remove the row.")
+        header, at = self.sheet.header, self.columns.at
+        if header and what in at and (row := pc.index(text, header[at[what]]).as_py()) >= 0:
+            if all(batch.column(n)[row].as_py() == header[n] for n in at.values()):
+                raise batch.error(row, "the header stands here again. Remove this line.")
+        last = text[-1].as_py()
+        if _SUMMARY_WORD.fullmatch(last) and pc.all(pc.utf8_is_digit(text[:-1])).as_py():
+            raise batch.error(len(text) - 1, f"{shown(last)} starts a row of totals. Remove it.")
+
+    def _ratings(self, batch: Batch, column: int) -> Floats:
+        values = parse_numbers(batch, column, self.options.decimal)
+        bad = ~(np.abs(values) <= MAX_RATING)
+        may_drop = self.role in ("train", "any")
+        if self.role in ("test", "sample") or (may_drop and self.options.drop_bad_ratings):
+            values[bad] = np.nan
+        elif bad.any():
+            row = int(bad.argmax())
+            value = batch.column(column)[row].as_py()
+            problem = f"{shown(value)} is not a finite number" if value else "is empty"
+            hint = " Mend it, or leave such rows out with --drop-bad-ratings." if may_drop else ""
+            raise batch.error(row, f"the rating {problem}.{hint}")
+        return values.astype(np.float32)
+
+    def _second_file(self) -> Floats | None:
+        if self.options.train_ratings is None:
+            return None
+        sheet = open_sheet(self.options.train_ratings, "ratings", self.options, one_column=True)
+        filled = [at for at, values in enumerate(sheet.sample) if any(values)]
+        named = [at for at in filled if not sheet.header or sheet.header[at]]
+        if len(named) != 1:
+            raise InputError(f"{sheet.name}: --train-ratings takes a file with one column.")
+        return np.concatenate([self._ratings(batch, named[0]) for batch in sheet.batches()])
+
+    def _without_bad_ratings(self, piece: Piece) -> Piece:
+        if self.role not in ("train", "any") or "rating" not in piece:
+            return piece
+        good = np.flatnonzero(~np.isnan(piece["rating"]))
+        if len(good) == len(piece["rating"]):
+            return piece
+        self.n_dropped += len(piece["rating"]) - len(good)
+        return {what: values.take(good) for what, values in piece.items()}
+
+    def _describe(self, n_rows: int) -> str:
+        sheet, parts = self.sheet, []
+        for what, at in self.columns.at.items():
+            where = shown(sheet.header[at]) if sheet.header else f"column {at + 1}"
+            if what == "id" and self.columns.compound:
+                what = "item_user" if self.columns.item_first else "user_item"
+            unit = f" ({self.time_format.name})" if what == "time" and self.time_format else ""
+            parts.append((at, f"{what}{unit}" if sheet.in_blocks else f"{what} = {where}{unit}"))
+        said = ", ".join(part for _, part in sorted(parts))
+        if self.role == "train" and self.options.train_ratings:
+            said += f", ratings from {self.options.train_ratings}"
+        if self.n_dropped:
+            said += f"; {self.n_dropped:,} row(s) with a bad rating dropped"
+        return f"{sheet.name}: {n_rows:,} rows; {sheet.form}; {said}"
+
+
+def _fold_numbers(batch: Batch, column: int) -> NDArray[np.float64]:
+    folds = parse_numbers(batch, column, ".")
+    if not (whole := np.isfinite(folds) & (folds == np.floor(folds))).all():
+        row = int(whole.argmin())
+        value = shown(batch.column(column)[row].as_py())
+        raise batch.error(row, f"the fold {value} is not a whole number.")
+    return folds
+
+
+class _IdColumn:
+    """Text that arrives in pieces and is kept as four bytes a row."""
+
+    def __init__(self) -> None:
+        self.labels = pa.array([], pa.string())
+        self.codes = bytearray()
+        self.waiting: list[Text] = []
+
+    def add(self, text: Text) -> None:
+        self.waiting.append(text)
+        # Each merge hashes the known labels again, so wait until that is a small part of it.
+        if sum(map(len, self.waiting)) >= 4 * len(self.labels):
+            self._merge()
+
+    def finish(self, name: str) -> pd.Categorical:
+        self._merge()
+        if (row := first_row(pc.match_substring_regex(self.labels, _ROUNDED_ID))) is not None:
+            raise InputError(
+                f"{name}: the id {shown(self.labels[row].as_py())} was rounded, probably by a "
+                "spreadsheet, and may stand for several. Use the original file."
+            )
+        labels = pd.Index(self.labels.to_pandas(), dtype="str")
+        return pd.Categorical.from_codes(
+            np.frombuffer(self.codes, np.int32), labels, validate=False
+        )
+
+    def _merge(self) -> None:
+        encoded = pa.concat_arrays([self.labels, *self.waiting]).dictionary_encode()
+        self.codes.extend(encoded.indices[len(self.labels) :].to_numpy().data)
+        self.labels, self.waiting = encoded.dictionary, []
+
+
+def check_columns_are_plausible(table: Table) -> None:
+    """Refuse a file with no header whose "ratings" look like ids, and whose ids like ratings."""
+    if table.columns.certain or table.ratings is None:
+        return
+    fewest = min(len(table.users.categories), len(table.items.categories))
+    head = table.ratings[:100_000]
+    if fewest <= 11 and len(np.unique(head)) > 2 * fewest + 10 and (head % 1 == 0).all():
+        raise InputError(
+            f"{table.name} has no header, and the column taken for the rating has far more "
+            f"distinct values than an id column with {fewest}. Say what the columns hold, "
+            f"in order, such as {columns_flag('train')} rating,item,user."
+        )

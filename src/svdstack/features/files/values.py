@@ -1,0 +1,191 @@
+"""From the text in a column to ids, numbers and times."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from svdstack.features.files.names import is_number
+from svdstack.features.files.options import DateOrder
+from svdstack.features.files.sheet import Batch, Text, shown
+from svdstack.features.ratings import Seconds
+
+DAY = 86_400
+_PLAIN_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
+_GROUPED = r"^[-+]?[1-9][0-9]{{0,2}}(\{0}[0-9]{{3}})+(\{1}[0-9]*)?$"
+_YEAR_LAST = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4}|\d\d)\b"
+_SPREADSHEET_DAY_OF_1970 = 25_569
+# The size below which a number is taken to be in each unit. 1e11 seconds is the year 5138.
+_UNITS = (
+    (1e5, "day numbers"),
+    (1e11, "epoch seconds"),
+    (1e14, "epoch milliseconds"),
+    (1e17, "epoch microseconds"),
+    (np.inf, "epoch nanoseconds"),
+)
+_TICKS = {name: 1000**power for power, (_, name) in enumerate(_UNITS[1:])}
+
+
+def first_row(mask: Text) -> int | None:
+    """The first true row of a PyArrow mask."""
+    row: int = pc.index(mask, True).as_py()
+    return None if row < 0 else row
+
+
+def compound_pattern(sample: Sequence[str]) -> str | None:
+    """A pattern whose groups `a` and `b` are the halves of ids such as `7_31` and `r7_c31`."""
+    patterns = [r"^[rR](?P<a>\d+)_[cC](?P<b>\d+)$"]
+    patterns += [rf"^(?P<a>[^{mark}]+)[{mark}](?P<b>[^{mark}]+)$" for mark in "_-:|"]
+    for pattern in patterns:
+        found = [match for value in sample if (match := re.match(pattern, value))]
+        if len(found) >= 0.9 * len(sample):
+            # In `user_7` the first half is a prefix and not an id.
+            halves = {match["a"] for match in found}
+            return pattern if len(halves) > 1 or re.search(r"\d", halves.pop()) else None
+    return None
+
+
+def parse_numbers(batch: Batch, column: int, decimal: str | None) -> NDArray[np.float64]:
+    """NaN where the text is not a number."""
+    text = batch.column(column)
+    if decimal != ",":
+        try:
+            return np.array(text.cast(pa.float64()))
+        except pa.ArrowInvalid:
+            pass
+    mark = decimal or _find_decimal_mark(batch, text)
+    thousands = "." if mark == "," else ","
+    grouped = pc.match_substring_regex(text, _GROUPED.format(thousands, mark))
+    text = pc.if_else(grouped, pc.replace_substring(text, thousands, ""), text)
+    text = pc.replace_substring(pc.replace_substring(text, mark, "."), "−", "-")
+    text = pc.if_else(pc.match_substring_regex(text, _PLAIN_NUMBER), text, "nan")
+    return np.array(text.cast(pa.float64()))
+
+
+def _find_decimal_mark(batch: Batch, text: Text) -> str:
+    with_comma = pc.match_substring_regex(text, r"^[-+−]?[0-9]*,[0-9]+([eE][-+]?[0-9]+)?$")
+    if first_row(with_comma) is None:
+        return "."
+    could_group = pc.match_substring_regex(text, _GROUPED.format(",", "."))
+    if first_row(pc.and_not(with_comma, could_group)) is None:
+        row = first_row(with_comma)
+    else:
+        row = first_row(pc.match_substring_regex(text, _GROUPED.format(".", ",")))
+    if row is not None:
+        raise batch.error(
+            row,
+            f"the mark in {shown(text[row].as_py())} may set off decimals or thousands. "
+            "Give the decimal mark: --decimal , or --decimal .",
+        )
+    return ","
+
+
+def looks_like_times(sample: Sequence[str]) -> bool:
+    """Dates, or numbers too large to be ratings and large enough to be epoch times."""
+
+    def is_time(value: str) -> bool:
+        if is_number(value):
+            return abs(float(value.replace(",", "."))) >= 1e8
+        return bool(re.match(r"\d{1,4}[-/.]\d\d?[-/.]\d|\d\d?[- ]\w{3,9}[- ]\d\d", value))
+
+    return sum(map(is_time, sample)) > len(sample) / 2
+
+
+@dataclass(frozen=True)
+class TimeFormat:
+    """How one file writes its times. Settled on the first batch, so all batches agree."""
+
+    name: str
+    order: DateOrder | None = None
+
+    @staticmethod
+    def find(batch: Batch, column: int, order: DateOrder | None) -> "TimeFormat":
+        text = batch.column(column)
+        head = text[:100].to_pylist()
+        if sum(map(is_number, head)) <= len(head) / 2:
+            order = order or _find_date_order(batch, text)
+            names = {None: "dates", "dmy": "day-first dates", "mdy": "month-first dates"}
+            return TimeFormat(names[order], order)
+        compact = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{6})?$"
+        if pc.all(pc.match_substring_regex(text, compact)).as_py():
+            return TimeFormat("dates")
+        size = np.median(np.nan_to_num(np.abs(_time_numbers(batch, column))))
+        return TimeFormat(next(name for limit, name in _UNITS if size < limit))
+
+    def parse(self, batch: Batch, column: int) -> Seconds:
+        text = batch.column(column)
+        if self.name == "day numbers":
+            seconds = (_time_numbers(batch, column) - _SPREADSHEET_DAY_OF_1970) * DAY
+        elif self.name in _TICKS:
+            seconds = _time_numbers(batch, column) / _TICKS[self.name]
+        else:
+            seconds = _parse_dates(text, self.order)
+        if not (valid := np.abs(seconds) < _UNITS[1][0]).all():
+            row = int(valid.argmin())
+            raise batch.error(
+                row,
+                f"{shown(text[row].as_py())} is not a time like the others ({self.name}). "
+                "Mend it, or do without times: --ignore-times.",
+            )
+        return seconds
+
+
+def _time_numbers(batch: Batch, column: int) -> NDArray[np.float64]:
+    text = batch.column(column)
+    try:
+        return np.asarray(text.cast(pa.int64()), np.float64)
+    except pa.ArrowInvalid:
+        return parse_numbers(batch, column, None)
+
+
+def _find_date_order(batch: Batch, text: Text) -> DateOrder | None:
+    row = first_row(pc.match_substring_regex(text, _YEAR_LAST))
+    if row is None:
+        return None
+    above_12 = r"(1[3-9]|[23]\d)[-/.]"
+    if first_row(pc.match_substring_regex(text, rf"^({above_12}|\d\d?\.)")) is not None:
+        return "dmy"
+    if first_row(pc.match_substring_regex(text, rf"^\d\d?[-/]{above_12}")) is not None:
+        return "mdy"
+    raise batch.error(
+        row,
+        f"the date {shown(text[row].as_py())} may have its day or its month first. "
+        "Say which: --date-order dmy or --date-order mdy.",
+    )
+
+
+def _parse_dates(text: Text, order: DateOrder | None) -> Seconds:
+    """NaN where the text is not a date. A date that names no zone is in UTC."""
+    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
+        try:
+            return np.asarray(text.cast(kind).cast(pa.int64())) / 1e6
+        except pa.ArrowInvalid:
+            continue
+    encoded = text.dictionary_encode()
+    dates = pd.Series(encoded.dictionary, dtype="str")
+    if order:
+        dates = dates.str.replace(_YEAR_LAST, lambda date: _year_first(date, order), regex=True)
+    parsed = pd.to_datetime(dates, format="ISO8601", errors="coerce", utc=True)
+    # The lenient parser would make a date of "today" or "May", and guess the order of 1/2/2024.
+    spelt_out = parsed.isna() & dates.str.contains(r"\d\d.*[A-Za-z]{2}|[A-Za-z]{3}.*\d.*\d\d")
+    lenient = pd.to_datetime(dates[spelt_out], format="mixed", errors="coerce", utc=True)
+    seconds = _since_1970(parsed.where(dates.str.match(r"\d{4}")))
+    seconds[spelt_out.to_numpy()] = _since_1970(lenient)
+    return seconds[np.asarray(encoded.indices)]
+
+
+def _year_first(date: re.Match[str], order: DateOrder) -> str:
+    day, month = date.group(1, 2) if order == "dmy" else date.group(2, 1)
+    century = "" if len(date[3]) == 4 else "19" if int(date[3]) >= 69 else "20"
+    return f"{century}{date[3]}-{month:0>2}-{day:0>2}"
+
+
+def _since_1970(dates: pd.Series) -> Seconds:
+    naive = dates.dt.tz_localize(None).to_numpy("datetime64[us]")
+    seconds: Seconds = (naive - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+    return seconds

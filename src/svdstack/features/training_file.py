@@ -1,0 +1,105 @@
+"""A ratings file with its ids encoded, its history set apart and its duplicates settled."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from svdstack.errors import InputError
+from svdstack.features.duplicates import find_repeats, merge_repeats
+from svdstack.features.files.options import ReadOptions
+from svdstack.features.files.sheet import shown
+from svdstack.features.files.sources import Source
+from svdstack.features.files.submission import Scale
+from svdstack.features.files.table import check_columns_are_plausible, read_table
+from svdstack.features.ids import IdMap
+from svdstack.features.ratings import Pairs, Ratings
+
+MIN_RATINGS = 10
+_OUTCOMES = {
+    "last": "the later rating wins",
+    "first": "the earlier rating wins",
+    "mean": "their mean is used",
+    "keep": "all are kept",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingFile:
+    name: str
+    users: IdMap
+    items: IdMap
+    """Ids with a rating come first, then those that only have the history marker."""
+    ratings: Ratings
+    marked: Pairs
+    """The rows that had the history marker for a rating."""
+    scale: Scale
+    has_repeats: bool
+    column_names: dict[str, str]
+    columns_certain: bool
+    notes: tuple[str, ...]
+
+
+def read_training_file(source: Source, options: ReadOptions) -> TrainingFile:
+    table = read_table(source, "train", options)
+    check_columns_are_plausible(table)
+    assert table.ratings is not None
+    name, notes = table.name, [table.description]
+    column_names, certain = table.names, table.columns.certain
+
+    is_marked = np.zeros(0, bool)
+    if options.history_marker is not None:
+        is_marked = table.ratings == np.float32(options.history_marker)
+        notes.append(
+            f"{np.count_nonzero(is_marked):,} rows with the rating {options.history_marker:g} "
+            "are history, not ratings"
+        )
+    rated = ~is_marked if is_marked.any() else slice(None)
+    users, user_codes = IdMap().extend(table.users[rated])
+    items, item_codes = IdMap().extend(table.items[rated])
+    times = None if table.times is None else table.times[rated]
+    ratings = Ratings(Pairs(user_codes, item_codes, times), table.ratings[rated])
+    users, marked_users = users.extend(table.users[np.flatnonzero(is_marked)])
+    items, marked_items = items.extend(table.items[np.flatnonzero(is_marked)])
+    # At a hundred million rows, the table's ids must go before the search for duplicates.
+    del table, user_codes, item_codes, times
+
+    _check_ratings(name, ratings)
+    scale = Scale.of(ratings.values, rounded=options.round_to_scale)
+    rows, starts = find_repeats(ratings.pairs)
+    if len(rows):
+        if options.duplicates == "error":
+            user = users.labels[ratings.pairs.users[rows[0]]]
+            item = items.labels[ratings.pairs.items[rows[0]]]
+            raise InputError(
+                f"{name}: {len(starts):,} pair(s) are rated more than once, such as user "
+                f"{shown(user)} and item {shown(item)}. Choose another rule with --duplicates."
+            )
+        notes.append(
+            f"{len(starts):,} pair(s) are rated more than once, in {len(rows):,} rows: "
+            f"{_OUTCOMES[options.duplicates]} (--duplicates)"
+        )
+        ratings = merge_repeats(ratings, rows, starts, options.duplicates)
+        _check_ratings(name, ratings)
+    return TrainingFile(
+        name=name,
+        users=users,
+        items=items,
+        ratings=ratings,
+        marked=Pairs(marked_users, marked_items),
+        scale=scale,
+        has_repeats=len(rows) > 0 and options.duplicates == "keep",
+        column_names=column_names,
+        columns_certain=certain,
+        notes=tuple(notes),
+    )
+
+
+def _check_ratings(name: str, ratings: Ratings) -> None:
+    values = ratings.values
+    if len(values) > 1 and values.min() == values.max():
+        raise InputError(
+            f"Every rating in {name} is {values[0]:g}, so this is implicit data: it tells what "
+            "was seen, not how it was liked. It can serve as --history beside real ratings."
+        )
+    if len(values) < MIN_RATINGS:
+        raise InputError(f"{name} has only {len(values)} rating(s). {MIN_RATINGS} are needed.")
