@@ -82,10 +82,12 @@ class Competition:
     def fit_digest(self) -> str:
         """Of everything that a fit may see."""
         history = self.dataset().history
-        parts = [self.ratings_digest, self.ratings.pairs.times, history.users, history.items]
+        parts: list[Any] = [self.ratings_digest, self.ratings.pairs.times]
+        parts += [history.users, history.items]
         for side in (self.user_features, self.item_features):
-            matrix = side and side.matrix
-            parts += [side.groups, matrix.indptr, matrix.indices, matrix.data] if side else [None]
+            parts.append(side and side.groups)
+            if side:
+                parts += [side.matrix.indptr, side.matrix.indices, side.matrix.data]
         ids = self.users.head(self.n_users), self.items.head(self.n_items)
         return digest_of(*parts, *ids, self.test_pairs)
 

@@ -1,5 +1,7 @@
 """Pairs that are rated more than once."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -50,3 +52,12 @@ def merge_repeats(
     kept[rows] = False
     kept[winners] = True
     return ratings.take(kept)
+
+
+def keep_together(pairs: Pairs, groups: NDArray[Any]) -> bool:
+    """Move each repeated pair's rows, in place, to the group of its last. Says if any moved."""
+    rows, starts = find_repeats(pairs)
+    ends = np.append(starts[1:], len(rows))[: len(starts)]
+    before = groups[rows]
+    groups[rows] = np.repeat(groups[rows[ends - 1]], ends - starts)
+    return not np.array_equal(before, groups[rows])

@@ -96,7 +96,7 @@ def _encode_categories(text: pd.Series, n_ids: int) -> csr_array:
 def _matrix(
     rows: NDArray[np.integer],
     columns: NDArray[np.integer],
-    values: NDArray[np.float64],
+    values: NDArray[np.floating],
     shape: tuple[int, int],
 ) -> csr_array:
     matrix = csr_array((values, (rows.astype(np.int32), columns.astype(np.int32))), shape=shape)

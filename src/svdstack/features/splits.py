@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features.competition import Competition, digest_of
-from svdstack.features.duplicates import find_repeats
+from svdstack.features.duplicates import keep_together
 from svdstack.features.files.options import ReadOptions
 from svdstack.features.files.sources import Source
-from svdstack.features.files.submission import write_csv
 from svdstack.features.files.table import read_table
+from svdstack.features.files.writing import write_csv
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Pairs
 from svdstack.features.resemblance import Resemblance, compare_to_training
@@ -84,9 +84,7 @@ def make_folds(
         how = "One holdout" if probe else f"{n_folds} folds"
         how += f" with {cold:.0%} of the ratings held out as whole {scheme}s"
     if competition.has_repeats:
-        rows, starts = find_repeats(pairs)
-        ends = np.append(starts[1:], len(rows))
-        assignment[rows] = np.repeat(assignment[rows[ends - 1]], ends - starts)
+        keep_together(pairs, assignment)
     n_folds = 1 if probe or scheme == "time" else n_folds
     if not _are_usable(assignment, n_folds):
         raise InputError(
@@ -97,7 +95,7 @@ def make_folds(
 
 
 def _are_usable(assignment: Assignment, n_folds: int) -> bool:
-    sizes = [np.count_nonzero(assignment == fold) for fold in range(n_folds)]
+    sizes = [int(np.count_nonzero(assignment == fold)) for fold in range(n_folds)]
     return 0 < min(sizes, default=0) <= max(sizes) < len(assignment)
 
 
@@ -211,8 +209,6 @@ def read_folds(source: Source, competition: Competition) -> Folds:
             f"{table.name} has {len(numbers):,} fold(s). It needs 2 to {MAX_FOLDS}, or one "
             "beside rows with the fold -1, which are never held out."
         )
-    if competition.has_repeats:
-        rows, starts = find_repeats(pairs)
-        if np.delete(np.diff(assignment[rows]), starts[1:] - 1).any():
-            raise InputError(f"{table.name} puts one pair in two folds, which would leak.")
+    if competition.has_repeats and keep_together(pairs, assignment):
+        raise InputError(f"{table.name} puts one pair in two folds, which would leak.")
     return Folds(assignment, len(numbers), "file", f"{len(numbers)} fold(s) from {table.name}.")

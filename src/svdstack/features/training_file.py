@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from svdstack.errors import InputError
 from svdstack.features.duplicates import find_repeats, merge_repeats
 from svdstack.features.files.options import ReadOptions
@@ -46,20 +44,18 @@ def read_training_file(source: Source, options: ReadOptions) -> TrainingFile:
     name, notes = table.name, [table.description]
     column_names, certain = table.names, table.columns.certain
 
-    is_marked = np.zeros(0, bool)
-    if options.history_marker is not None:
-        is_marked = table.ratings == np.float32(options.history_marker)
-        notes.append(
-            f"{np.count_nonzero(is_marked):,} rows with the rating {options.history_marker:g} "
-            "are history, not ratings"
-        )
-    rated = ~is_marked if is_marked.any() else slice(None)
+    rated = table.rated_rows(options.history_marker)
     users, user_codes = IdMap().extend(table.users[rated])
     items, item_codes = IdMap().extend(table.items[rated])
     times = None if table.times is None else table.times[rated]
     ratings = Ratings(Pairs(user_codes, item_codes, times), table.ratings[rated])
-    users, marked_users = users.extend(table.users[np.flatnonzero(is_marked)])
-    items, marked_items = items.extend(table.items[np.flatnonzero(is_marked)])
+    marked = slice(0) if isinstance(rated, slice) else ~rated
+    users, marked_users = users.extend(table.users[marked])
+    items, marked_items = items.extend(table.items[marked])
+    if options.history_marker is not None:
+        notes.append(
+            f"{len(marked_users):,} rows with the rating {options.history_marker:g} are history"
+        )
     # At a hundred million rows, the table's ids must go before the search for duplicates.
     del table, user_codes, item_codes, times
 

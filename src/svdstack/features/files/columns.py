@@ -11,9 +11,12 @@ from svdstack.features.files.values import compound_pattern, looks_like_times
 
 MEANINGS = ("user", "item", "rating", "time", "user_item", "item_user", "id", "fold")
 SUBMISSION_ROLES = ("sample", "submission", "solution")
-_OWN_FLAG = {"test": "test_columns", "history": "history_columns"} | dict.fromkeys(
-    (*SUBMISSION_ROLES, "folds"), "submission_columns"
-)
+_OWN_FLAG = {
+    "test": "test_columns",
+    "history": "history_columns",
+    "sample": "submission_columns",
+    "submission": "submission_columns",
+}
 
 Found = dict[str, int]
 
@@ -57,6 +60,8 @@ def find_columns(
     _drop_unused(found, sheet, role, options)
     columns = _with_compound(sheet, found, certain)
     has_ids = columns.compound or {"user", "item"} <= found.keys()
+    if role == "folds" and not (has_ids and "fold" in found):
+        raise InputError(f"{sheet.name} needs the columns user, item and fold.")
     if not has_ids and not (role in SUBMISSION_ROLES and ("id" in found or sheet.in_blocks)):
         raise _unclear(sheet, role, "which columns hold the user and the item")
     if needs_rating and "rating" not in found:
@@ -67,8 +72,6 @@ def find_columns(
                 "serve as --history."
             )
         raise _unclear(sheet, role, "which column holds the rating")
-    if role == "folds" and "fold" not in found:
-        raise InputError(f"{sheet.name} needs the columns user, item and fold.")
     return columns
 
 
@@ -126,7 +129,7 @@ def _by_position(sheet: Sheet, spec: str, flag: str) -> Found:
 
 def _like_train(sheet: Sheet, role: Role, spec: str | None) -> Found:
     """The training file's order of columns, less what a narrower file must lack."""
-    if not spec or "=" in spec or role == "folds":
+    if not spec or "=" in spec:
         return {}
     meanings = _listed(spec, "--columns")
     filled = _spare_columns(sheet, {})
@@ -220,9 +223,9 @@ def _by_values(sheet: Sheet, role: Role) -> Found:
     if counts and len(filled) > 2 and (sheet.header or _is_index(sheet, role, filled)):
         filled = filled[1:]
     rest = [sheet.sample[at] for at in filled[1:]]
-    if len(rest) < 2 and all(map(_are_numbers, rest)):
-        if compound_pattern(sheet.sample[filled[0]]) or (rest and role in SUBMISSION_ROLES):
-            return _positions(["id", "rating"], filled)
+    is_row_id = compound_pattern(sheet.sample[filled[0]]) or (rest and role in SUBMISSION_ROLES)
+    if is_row_id and len(rest) < 2 and all(map(_are_numbers, rest)):
+        return _positions(["id", "rating"], filled)
     if role == "folds":
         return _positions(["user", "item", "fold"], filled)
     ids = _positions(["user", "item"], filled)

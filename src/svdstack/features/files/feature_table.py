@@ -45,7 +45,7 @@ def read_feature_table(source: Source, side: str, options: ReadOptions) -> tuple
     if repeated.any():
         raise InputError(
             f"{sheet.name} has different rows for the {side} "
-            f"{shown(str(frame.iloc[repeated.argmax(), 0]))}. Keep one row for each {side}, "
+            f"{shown(frame.iloc[int(repeated.argmax()), 0])}. Keep one row for each {side}, "
             "with the id first; a cell may hold several values, as a|b."
         )
     return frame, sheet.name

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features.files.sheet import SAMPLE_ROWS, Batch, Sheet, shown
@@ -66,5 +67,5 @@ def _batches(
             yield batch, width
 
 
-def _place(path: Path, lines: Sequence[int], row: int) -> str:
+def _place(path: Path, lines: NDArray[np.intp], row: int) -> str:
     return f"{path}, line {lines[row]}"

@@ -57,6 +57,7 @@ def check_width(name: str, width: int) -> None:
         raise InputError(f"{name} has {width:,} columns. The limit is {MAX_COLUMNS:,}.")
 
 
-def shown(value: str) -> str:
+def shown(value: object) -> str:
     """A user's value as a message quotes it: short, with control characters escaped."""
-    return repr(value if len(value) <= 80 else value[:77] + "...")
+    text = str(value)
+    return repr(text if len(text) <= 80 else text[:77] + "...")

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,12 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
-from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
 from svdstack.features.files.options import ReadOptions
 from svdstack.features.files.sheet import Text
 from svdstack.features.files.streams import PACKED_SUFFIXES
 from svdstack.features.files.table import Table
+from svdstack.features.files.writing import id_text, joined, new_file, number_text, quoted, whole
 from svdstack.features.ratings import Floats
 
 PLAIN_HEADER = "user,item,rating"
@@ -76,15 +75,12 @@ class Template:
         values = np.asarray(predictions, np.float32)
         self._check_values(values)
         has_gap = np.asarray(self.after.is_valid())
-        numbers = pc.replace_substring(_number_text(self.scale.snap(values)), ".", self.decimal)
+        numbers = pc.replace_substring(number_text(self.scale.snap(values)), ".", self.decimal)
         gaps = numbers.take(pa.array(np.cumsum(has_gap) - 1, mask=~has_gap))
-        lines = _joined([self.before, gaps.fill_null(""), self.after.fill_null(""), "\n"])
-        try:
-            with atomic_path(Path(path)) as partial:
-                partial.write_text(_whole(lines), self.encoding, newline="")
-                self.check(partial)
-        except OSError as error:
-            raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+        lines = joined([self.before, gaps.fill_null(""), self.after.fill_null(""), "\n"])
+        with new_file(path) as partial:
+            partial.write_text(whole(lines), self.encoding, newline="")
+            self.check(partial)
         return Path(path)
 
     def check(self, path: Path) -> None:
@@ -144,22 +140,22 @@ def template_like(table: Table, scale: Scale, options: ReadOptions) -> Template:
     if suffix not in (".csv", ".tsv", ".txt", ".dat"):
         suffix = ".csv" if sheet.sep in ",;" and not sheet.in_blocks else ".txt"
     if sheet.in_blocks:
-        return Template(*_block_lines(_id_text(table.items)), scale, suffix)
+        return Template(*_block_lines(id_text(table.items)), scale, suffix)
 
     batches = list(sheet.batches())
     cells = [
-        _quoted(pa.concat_arrays([batch.column(at) for batch in batches]), sheet.sep)
+        quoted(pa.concat_arrays([batch.column(at) for batch in batches]), sheet.sep)
         for at in range(sheet.width)
     ]
     header = sheet.header_line
     if header is None and sheet.header:
-        header = ",".join(_quoted(pa.array(sheet.header), ",").to_pylist())
+        header = ",".join(quoted(pa.array(sheet.header), ",").to_pylist())
     gap = table.columns.at.get("rating")
     if gap is None:
         gap, header = sheet.width, header and f"{header}{sheet.sep}rating"
     empty = pa.repeat("", len(table))
-    before = _joined([*cells[:gap], empty], sheet.sep)
-    after = _joined([empty, *cells[gap + 1 :]], sheet.sep)
+    before = joined([*cells[:gap], empty], sheet.sep)
+    after = joined([empty, *cells[gap + 1 :]], sheet.sep)
     filler = sheet.sample[gap] if gap < sheet.width else ()
     has_commas = options.decimal == "," or any(re.fullmatch(r"-?\d+,\d+", v) for v in filler)
     decimal = "," if has_commas and sheet.sep != "," else "."
@@ -170,57 +166,17 @@ def template_like(table: Table, scale: Scale, options: ReadOptions) -> Template:
 def write_predictions(chunks: Iterable[tuple[Table, ArrayLike]], path: Path) -> int:
     """Stream `user,item,rating` as `plain_template` writes it, and count the rows."""
     n_rows = 0
-    with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+    with new_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         file.write(PLAIN_HEADER + "\n")
         for table, predictions in chunks:
-            numbers = _number_text(np.asarray(predictions, np.float32))
-            file.write(_whole(_joined([_plain_ids(table.users, table.items), numbers, "\n"])))
+            numbers = number_text(np.asarray(predictions, np.float32))
+            file.write(whole(joined([_plain_ids(table.users, table.items), numbers, "\n"])))
             n_rows += len(table)
     return n_rows
 
 
-def write_csv(columns: dict[str, Any], path: Path) -> Path:
-    """Write ids (as Categoricals) and numbers, quoting only the ids that need it."""
-    n_rows = len(next(iter(columns.values())))
-    with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        file.write(",".join(columns) + "\n")
-        for start in range(0, n_rows, 1_000_000):
-            parts = [column[start : start + 1_000_000] for column in columns.values()]
-            cells = [
-                _id_text(part, ",") if isinstance(part, pd.Categorical) else _number_text(part)
-                for part in parts
-            ]
-            file.write(_whole(_joined([_joined(cells, ","), "\n"])))
-    return path
-
-
 def _plain_ids(users: pd.Categorical, items: pd.Categorical) -> Text:
-    return _joined([_id_text(users, ","), _id_text(items, ","), ""], ",")
-
-
-def _id_text(ids: pd.Categorical, quoted_for: str | None = None) -> Text:
-    labels = pa.array(ids.categories.to_numpy(object), pa.string())
-    return (_quoted(labels, quoted_for) if quoted_for else labels).take(ids.codes)
-
-
-def _number_text(values: Any) -> Text:
-    """The shortest text that reads back as the same number."""
-    return pa.array(values).cast(pa.string())
-
-
-def _quoted(text: Text, sep: str) -> Text:
-    needs = pc.or_(pc.match_substring(text, sep), pc.match_substring_regex(text, '["\n]'))
-    if not pc.any(needs).as_py():
-        return text
-    return pc.if_else(needs, _joined(['"', pc.replace_substring(text, '"', '""'), '"']), text)
-
-
-def _joined(parts: list[Text], sep: str = "") -> Text:
-    return pc.binary_join_element_wise(*parts, sep)
-
-
-def _whole(lines: Text) -> str:
-    return str(pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_py())
+    return joined([id_text(users, ","), id_text(items, ","), ""], ",")
 
 
 def _under_header(header: str | None, before: Text, after: Text) -> tuple[Text, Text]:
@@ -237,6 +193,6 @@ def _block_lines(items: Text) -> tuple[Text, Text]:
     rows = np.repeat(np.arange(len(items)), 1 + starts)
     is_heading = pa.array(np.append(rows[1:] == rows[:-1], False))
     return (
-        pc.if_else(is_heading, _joined([items.take(rows), ":"]), ""),
+        pc.if_else(is_heading, joined([items.take(rows), ":"]), ""),
         pc.if_else(is_heading, pa.scalar(None, pa.string()), ""),
     )

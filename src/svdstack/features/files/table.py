@@ -65,6 +65,15 @@ class Table:
         header = self.sheet.header or ()
         return {plain(header[at]): what for what, at in self.columns.at.items() if header}
 
+    def rated_rows(self, history_marker: float | None) -> NDArray[np.bool_] | slice:
+        """The rows whose rating is not the marker: a slice, which copies nothing, if all."""
+        if history_marker is None or self.ratings is None:
+            return slice(None)
+        rated: NDArray[np.bool_] = self.ratings != np.float32(history_marker)
+        if not rated.any():
+            raise InputError(f"Every rating in {self.name} is the --history-marker.")
+        return rated
+
     def pairs(self) -> pd.DataFrame:
         """The user, the item and any time, as an estimator's `predict` takes them."""
         times = {} if self.times is None else {"time": self.times}
@@ -176,10 +185,10 @@ class _Reader:
     def _check_ids(self, batch: Batch, what: str, text: Text) -> None:
         if (row := pc.index(text, "").as_py()) >= 0:
             raise batch.error(row, f"the {what} is empty. Fill it in or remove the row.")
-        header, at = self.sheet.header, self.columns.at
-        if header and what in at and (row := pc.index(text, header[at[what]]).as_py()) >= 0:
-            if all(batch.column(n)[row].as_py() == header[n] for n in at.values()):
-                raise batch.error(row, "the header stands here again. Remove this line.")
+        header, at = self.sheet.header or (), self.columns.at
+        row = pc.index(text, header[at[what]]).as_py() if what in at and header else -1
+        if row >= 0 and all(batch.column(n)[row].as_py() == header[n] for n in at.values()):
+            raise batch.error(row, "the header stands here again. Remove this line.")
         last = text[-1].as_py()
         if _SUMMARY_WORD.fullmatch(last) and pc.all(pc.utf8_is_digit(text[:-1])).as_py():
             raise batch.error(len(text) - 1, f"{shown(last)} starts a row of totals. Remove it.")

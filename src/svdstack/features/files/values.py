@@ -163,7 +163,7 @@ def _parse_dates(text: Text, order: DateOrder | None) -> Seconds:
     """NaN where the text is not a date. A date that names no zone is in UTC."""
     for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
         try:
-            return np.asarray(text.cast(kind).cast(pa.int64())) / 1e6
+            return np.asarray(text.cast(kind).cast(pa.int64()), np.float64) / 1e6
         except pa.ArrowInvalid:
             continue
     encoded = text.dictionary_encode()
@@ -176,7 +176,7 @@ def _parse_dates(text: Text, order: DateOrder | None) -> Seconds:
     lenient = pd.to_datetime(dates[spelt_out], format="mixed", errors="coerce", utc=True)
     seconds = _since_1970(parsed.where(dates.str.match(r"\d{4}")))
     seconds[spelt_out.to_numpy()] = _since_1970(lenient)
-    return seconds[np.asarray(encoded.indices)]
+    return seconds[np.asarray(encoded.indices, np.int32)]
 
 
 def _year_first(date: re.Match[str], order: DateOrder) -> str:

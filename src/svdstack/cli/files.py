@@ -1,0 +1,149 @@
+"""The commands that only read and write files: inspect, split and score."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from svdstack.cli import read_flags as flags
+from svdstack.errors import InputError
+
+BAR_WIDTH = 40
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def inspect(
+    file: Annotated[Path, typer.Argument(help="A file of ratings or pairs.")],
+    as_json: Json = False,
+    sep: flags.Sep = None,
+    columns: flags.Columns = None,
+    encoding: flags.Encoding = None,
+    decimal: flags.Decimal = None,
+    date_order: flags.DateOrder = None,
+    ignore_times: flags.IgnoreTimes = False,
+    train_ratings: flags.TrainRatings = None,
+    history_marker: flags.HistoryMarker = None,
+    drop_bad_ratings: flags.DropBadRatings = False,
+) -> None:
+    """Show how a file is understood, with its counts, ratings and duplicates."""
+    options = flags.read_options(locals())
+    from svdstack.features.inspection import inspect_file
+
+    found = inspect_file(file, options)
+    if as_json:
+        typer.echo(json.dumps(asdict(found)))
+        return
+    facts = {
+        "rows": f"{found.rows:,}",
+        "users": f"{found.users:,} ({found.rows / found.users:,.1f} rows each)",
+        "items": f"{found.items:,} ({found.rows / found.items:,.1f} rows each)",
+        "sparsity": f"{found.sparsity:.3%} of the matrix is empty",
+        "duplicates": f"{found.duplicates:,}",
+        "times": f"{found.first_time} to {found.last_time} UTC" if found.has_time else "none",
+    }
+    if history_marker is not None:
+        facts["history"] = f"{found.history_rows:,} more rows with the marker {history_marker:g}"
+    facts["ratings"] = "none"
+    if len(found.histogram) == 1:
+        facts["ratings"] = f"all {found.rating_min:g}: filler, or implicit data"
+    elif found.histogram:
+        facts["ratings"] = (
+            f"{found.rating_min:g} to {found.rating_max:g}, mean {found.rating_mean:.4f}"
+        )
+    typer.echo(found.description + "\n")
+    _show_facts(facts)
+    if len(found.histogram) > 1:
+        typer.echo()
+        _show_histogram(found.histogram)
+
+
+def split(
+    file: Annotated[Path, typer.Argument(help="A file of ratings.")],
+    out: Annotated[Path, typer.Option(help="The folder to write to.")] = Path("competition"),
+    by: Annotated[
+        Literal["random", "latest", "user-latest", "new-users"],
+        typer.Option(help="Which ratings make the test set."),
+    ] = "random",
+    test_share: Annotated[float, typer.Option(help="The test set's share of the ratings.")] = 0.1,
+    new_user_share: Annotated[
+        float, typer.Option(min=0.01, max=1, help="With new-users, their share of the test rows.")
+    ] = 0.9,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Fixes the split.")] = 1234,
+    force: Annotated[bool, typer.Option("--force", help="Replace files in the folder.")] = False,
+    as_json: Json = False,
+    sep: flags.Sep = None,
+    columns: flags.Columns = None,
+    encoding: flags.Encoding = None,
+    decimal: flags.Decimal = None,
+    date_order: flags.DateOrder = None,
+    ignore_times: flags.IgnoreTimes = False,
+    train_ratings: flags.TrainRatings = None,
+    history_marker: flags.HistoryMarker = None,
+    drop_bad_ratings: flags.DropBadRatings = False,
+    duplicates: flags.Duplicates = None,
+) -> None:
+    """Turn a ratings file into a local competition: train, test, sample and solution."""
+    options = flags.read_options(locals())
+    from svdstack.features.competition import load_competition
+    from svdstack.features.local_split import choose_test_rows, write_local_competition
+
+    names = ("train", "test", "sample_submission", "solution", "history")
+    if file.resolve() in [(out / f"{name}.csv").resolve() for name in names]:
+        raise InputError(f"The split would replace {file} itself. Choose another --out.")
+    competition = load_competition(file, options=options)
+    in_test = choose_test_rows(competition, by, test_share, new_user_share, seed)
+    written = write_local_competition(competition, in_test, out, overwrite=force)
+    _show_notes(competition.notes)
+    paths = {name: str(path) for name, path in written.paths.items()}
+    if as_json:
+        counts = {"train_rows": written.train_rows, "test_rows": written.test_rows}
+        typer.echo(json.dumps(paths | counts))
+        return
+    paths["train"] += f" ({written.train_rows:,} ratings)"
+    paths["test"] += f" ({written.test_rows:,} pairs)"
+    _show_facts(paths)
+
+
+def score(
+    submission: Annotated[Path, typer.Argument(help="The predictions.")],
+    solution: Annotated[Path, typer.Argument(help="The true ratings of the same rows.")],
+    as_json: Json = False,
+    sep: flags.Sep = None,
+    columns: flags.Columns = None,
+    submission_columns: flags.SubmissionColumns = None,
+    encoding: flags.Encoding = None,
+    decimal: flags.Decimal = None,
+) -> None:
+    """Give a submission's RMSE and MAE. Rows are matched by id; --columns is the solution's."""
+    options = flags.read_options(locals())
+    from svdstack.features.scoring import score_submission
+
+    result = score_submission(submission, solution, options)
+    _show_notes(result.notes)
+    if as_json:
+        typer.echo(json.dumps({"rmse": result.rmse, "mae": result.mae, "rows": result.rows}))
+        return
+    _show_facts(
+        {"RMSE": f"{result.rmse:.5f}", "MAE": f"{result.mae:.5f}", "rows": f"{result.rows:,}"}
+    )
+
+
+def _show_notes(notes: Iterable[str]) -> None:
+    typer.echo("\n".join(notes), err=True)
+
+
+def _show_facts(facts: dict[str, str]) -> None:
+    width = max(map(len, facts))
+    for name, fact in facts.items():
+        typer.echo(f"{name:<{width}}  {fact}")
+
+
+def _show_histogram(counts: dict[str, int]) -> None:
+    width, most = max(map(len, counts)), max(counts.values())
+    for label, count in counts.items():
+        bar = "#" * -(-BAR_WIDTH * count // most)
+        typer.echo(f"{label:>{width}}  {count:>{len(f'{most:,}')},}  {bar}".rstrip())

@@ -1,0 +1,60 @@
+"""The flags that say how to read files. Each is named after its field of ReadOptions."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from svdstack.features.files import options
+from svdstack.features.files.options import ReadOptions
+
+
+def _flag(name: str, text: str, metavar: str | None = None) -> Any:
+    return typer.Option(
+        name, help=text, metavar=metavar, show_default=False, rich_help_panel="Reading files"
+    )
+
+
+Sep = Annotated[str | None, _flag("--sep", "The separator: , ; :: tab space. Found if not given.")]
+Columns = Annotated[
+    str | None,
+    _flag("--columns", "What the columns hold: item,user,-,rating or user=NAME,item=NAME.", "LIST"),
+]
+TestColumns = Annotated[str | None, _flag("--test-columns", "The test file's columns.", "LIST")]
+HistoryColumns = Annotated[str | None, _flag("--history-columns", "The history's columns.", "LIST")]
+SubmissionColumns = Annotated[
+    str | None, _flag("--submission-columns", "A sample's or a submission's columns.", "LIST")
+]
+Encoding = Annotated[str | None, _flag("--encoding", "The text's encoding, if not UTF-8.")]
+Decimal = Annotated[str | None, _flag("--decimal", "The decimal mark, to settle 1,234.", "[.|,]")]
+DateOrder = Annotated[
+    options.DateOrder | None, _flag("--date-order", "Day or month first, to settle 01/02/2024.")
+]
+IgnoreTimes = Annotated[bool, _flag("--ignore-times", "Do not read the time column.")]
+TrainRatings = Annotated[
+    Path | None, _flag("--train-ratings", "A one-column file with the training pairs' ratings.")
+]
+HistoryMarker = Annotated[
+    float | None, _flag("--history-marker", "A rating that means seen but not rated, such as 0.")
+]
+DropBadRatings = Annotated[
+    bool, _flag("--drop-bad-ratings", "Leave out and count rows whose rating is not a number.")
+]
+Duplicates = Annotated[
+    options.Duplicates | None,
+    _flag("--duplicates", "What to do with a pair rated twice. By default the later rating wins."),
+]
+RoundToScale = Annotated[
+    bool, _flag("--round-to-scale", "Round the submission to the steps of the rating scale.")
+]
+TestLayout = Annotated[
+    bool, _flag("--test-layout", "With no sample, submit in the test file's own layout.")
+]
+
+
+def read_options(arguments: Mapping[str, Any]) -> ReadOptions:
+    """The reading flags among a command's arguments, which `locals()` gives."""
+    names = {field.name for field in fields(ReadOptions)}
+    return ReadOptions(**{k: v for k, v in arguments.items() if k in names and v is not None})
