@@ -57,6 +57,11 @@ class IdMap:
         return self._keys.get_indexer(_comparable(labels)).astype(np.int32)
 
 
+def known_or_last(codes: Codes, n_rows: int) -> Codes:
+    """Rows in a table whose last row stands for every code that it does not have."""
+    return np.minimum(codes.view(np.uint32), n_rows - 1).view(np.int32)
+
+
 def _factorize(ids: Any) -> tuple[NDArray[np.integer[Any]], pd.Index[str]]:
     """The distinct ids as text, and where each id stands among them."""
     column = pd.Series(ids, copy=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +56,12 @@ class Ratings:
 
     pairs: Pairs
     values: Floats
+
+    @staticmethod
+    def joined(*parts: Ratings) -> Ratings:
+        """All the parts' ratings in order, without their times."""
+        pairs = Pairs.joined(*(part.pairs for part in parts))
+        return Ratings(pairs, np.concatenate([part.values for part in parts]))
 
     def __len__(self) -> int:
         return len(self.values)
@@ -110,6 +116,24 @@ def _transpose(data: Dataset) -> Dataset:
         data.history.transposed(),
         data.item_features,
         data.user_features,
+    )
+
+
+class Summary(NamedTuple):
+    mean: float
+    spread: float
+    """The standard deviation, or 1 if all ratings are equal."""
+    scale: tuple[float, float]
+
+
+def summarise(data: Dataset) -> Summary:
+    values = data.ratings.values
+    mean = float(values.mean(dtype=np.float64))
+    # In pieces, since a temporary of the whole would set a large fit's peak memory.
+    pieces = np.array_split(values, 1 + len(values) // 2**16)
+    variance = sum(np.square(piece - mean).sum(dtype=np.float64) for piece in pieces) / len(values)
+    return Summary(
+        mean, float(np.sqrt(variance)) or 1.0, (float(values.min()), float(values.max()))
     )
 
 

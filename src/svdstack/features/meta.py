@@ -1,0 +1,49 @@
+"""Meta-features: how much, and what, is known about a pair's user and item."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from svdstack.features.ids import Codes, known_or_last
+from svdstack.features.ratings import Floats, Pairs, Ratings
+
+_PRIOR_COUNT = 3  # imagined ratings of the overall mean and spread, which steady small samples
+COLD_COLUMNS = (0, 4)
+"""The meta-features that are 1 for a user, or an item, without ratings."""
+
+
+@dataclass(frozen=True, eq=False)
+class Profiles:
+    """For each user and item: whether it is cold, its log count, its mean and its spread."""
+
+    users: Floats
+    items: Floats
+
+    @staticmethod
+    def of(ratings: Ratings) -> "Profiles":
+        values = (ratings.values - ratings.values.mean()) / (ratings.values.std() or 1)
+        return Profiles(
+            _profile(ratings.pairs.users, values), _profile(ratings.pairs.items, values)
+        )
+
+    def lookup(self, pairs: Pairs) -> Floats:
+        users = self.users[known_or_last(pairs.users, len(self.users))]
+        return np.hstack([users, self.items[known_or_last(pairs.items, len(self.items))]])
+
+
+def meta_features(ratings: Ratings, pairs: Pairs) -> Floats:
+    """One row for each pair. For a fold's pairs, give the ratings without that fold."""
+    return Profiles.of(ratings).lookup(pairs)
+
+
+def _profile(codes: Codes, values: Floats) -> Floats:
+    counts, sums, squares = np.zeros((3, codes.max() + 2))
+    np.add.at(counts, codes, 1.0)
+    for start in range(0, len(codes), 2**20):  # in pieces, to bound the 64-bit temporaries
+        piece, at = values[start : start + 2**20].astype(np.float64), codes[start : start + 2**20]
+        np.add.at(sums, at, piece)
+        np.add.at(squares, at, piece * piece)
+    scatter = (squares - sums * sums / counts.clip(min=1)).clip(min=0)
+    spread = np.sqrt((scatter + _PRIOR_COUNT) / ((counts - 1).clip(min=0) + _PRIOR_COUNT))
+    columns = [counts == 0, np.log1p(counts), sums / (counts + _PRIOR_COUNT), spread]
+    return np.column_stack(columns).astype(np.float32)

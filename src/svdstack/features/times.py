@@ -1,0 +1,112 @@
+"""Time effects: which of them a rating made at a given moment takes part in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from svdstack.features.ids import Codes
+from svdstack.features.ratings import Dataset, Floats, Pairs, Seconds
+
+DAY = 86_400.0
+_WINDOWS = (120.0, 1_200.0, DAY, 14 * DAY, 180 * DAY)
+_DRIFT_POWER = 0.4  # Koren's β
+_MIN_SHARED = 0.2  # a window is no use unless this share of the ratings have company in it
+
+
+@dataclass(frozen=True, eq=False)
+class Windows:
+    """One effect for each user (or item) and window of time in which it has ratings."""
+
+    on_items: bool
+    seconds: float
+    keys: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def locate(self, codes: Codes, times: Seconds) -> tuple[Codes, Floats]:
+        """Each rating's effect and its weight, which is 0 where there is none."""
+        keys = _keys(codes, times, self.seconds)
+        at = np.searchsorted(self.keys, keys).clip(max=len(self) - 1)
+        return at.astype(np.int32), (self.keys[at] == keys).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Drift:
+    """One slope for each user (or item), on sign(t − t̄) |t − t̄|^0.4."""
+
+    on_items: bool
+    centres: Seconds
+    """The mean time of each one's ratings, or NaN."""
+    unit: float
+
+    def __len__(self) -> int:
+        return len(self.centres)
+
+    def locate(self, codes: Codes, times: Seconds) -> tuple[Codes, Floats]:
+        at = codes.clip(0, len(self) - 1)
+        days = np.nan_to_num(times - self.centres[at]) / DAY * (at == codes)
+        return at, (np.sign(days) * np.abs(days) ** _DRIFT_POWER / self.unit).astype(np.float32)
+
+
+Term = Windows | Drift
+
+
+def locate(term: Term, pairs: Pairs) -> tuple[Codes, Floats]:
+    assert pairs.times is not None
+    return term.locate(pairs.items if term.on_items else pairs.users, pairs.times)
+
+
+@dataclass(frozen=True, eq=False)
+class TimeEffects:
+    """Time terms with a learnt value for each of their effects."""
+
+    terms: tuple[Term, ...] = ()
+    values: tuple[Floats, ...] = ()
+
+    def total(self, pairs: Pairs) -> Floats:
+        total = np.zeros(len(pairs), np.float32)
+        if pairs.times is not None:
+            for term, values in zip(self.terms, self.values, strict=True):
+                at, weights = locate(term, pairs)
+                total += weights * values[at]
+        return total
+
+    def transposed(self) -> TimeEffects:
+        terms = tuple(replace(term, on_items=not term.on_items) for term in self.terms)
+        return TimeEffects(terms, self.values)
+
+
+def time_terms(data: Dataset) -> tuple[tuple[Term, Codes, Floats], ...]:
+    """The terms that these ratings can support, each with its `locate` of them."""
+    pairs = data.ratings.pairs
+    if pairs.times is None:
+        return ()
+    terms = [
+        *_side_terms(False, pairs.users, data.n_users, pairs.times),
+        *_side_terms(True, pairs.items, data.n_items, pairs.times),
+    ]
+    return tuple((term, *locate(term, pairs)) for term in terms)
+
+
+def _side_terms(on_items: bool, codes: Codes, size: int, times: Seconds) -> list[Term]:
+    counts = np.bincount(codes, minlength=size)
+    centres = np.bincount(codes, times, size) / np.where(counts, counts, np.nan)
+    unit = float(np.sqrt(np.mean(np.square(Drift(on_items, centres, 1.0).locate(codes, times)[1]))))
+    terms: list[Term] = [Drift(on_items, centres, unit)] if unit > 0 else []
+    coarser = np.count_nonzero(counts)
+    for seconds in reversed(_WINDOWS):
+        keys, sizes = np.unique(_keys(codes, times, seconds), return_counts=True)
+        # A window that cuts the ratings no finer than the last one would only repeat it.
+        if len(keys) > 1.02 * coarser and sizes[sizes > 1].sum() >= _MIN_SHARED * len(codes):
+            terms.append(Windows(on_items, seconds, keys))
+            coarser = len(keys)
+    return terms
+
+
+def _keys(codes: Codes, times: Seconds, seconds: float) -> NDArray[np.int64]:
+    windows = np.floor(times / seconds).clip(-(2**31), 2**31 - 1).astype(np.int64)
+    return (codes.astype(np.int64) << 32) + windows

@@ -1,0 +1,160 @@
+"""A trained blend over raw ids: what a model file holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from svdstack.errors import InputError
+from svdstack.features.arrays import rating_values, split_columns
+from svdstack.features.ids import UNKNOWN, Codes, IdMap
+from svdstack.features.meta import Profiles
+from svdstack.features.ratings import Floats, Pairs, Ratings
+from svdstack.models import archive
+from svdstack.models.fitted import Fitted, Scale
+from svdstack.models.stacker import Stacker
+
+_PAIRS_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Blend:
+    """Members and the stacker that weighs them, or one member alone.
+
+    The training ratings come along: they give the meta-features, and say what a user has seen.
+    """
+
+    users: IdMap
+    items: IdMap
+    ratings: Ratings
+    members: dict[str, Fitted]
+    stacker: Stacker | None
+
+    def __repr__(self) -> str:
+        return f"<Blend of {', '.join(self.members)}: {len(self.users)} users, {len(self.items)} items>"
+
+    @property
+    def scale(self) -> Scale:
+        """The lowest and the highest rating that is ever predicted."""
+        return (self.stacker or next(iter(self.members.values()))).scale
+
+    def predict(self, X: Any) -> NDArray[np.float64]:
+        """Ratings for rows of user, item and optionally a time. New ids get the cold-start rule."""
+        users, items, times = split_columns(X)
+        pairs = Pairs(self.users.encode(users), self.items.encode(items), times)
+        return self._estimate(pairs).astype(np.float64).clip(*self.scale)
+
+    def recommend(self, users: Any = None, n: int = 10) -> pd.DataFrame:
+        """The best `n` unrated items for one user, several, or all: columns user, item, rating."""
+        return pd.concat(self.recommend_in_blocks(users, n), ignore_index=True)
+
+    def recommend_in_blocks(self, users: Any = None, n: int = 10) -> Iterator[pd.DataFrame]:
+        """The rows of `recommend`, a few users at a time."""
+        if n < 1:
+            raise InputError(f"The number of recommendations must be at least 1, not {n}.")
+        names = (
+            self.users.labels
+            if users is None
+            else pd.Index([users] if np.ndim(users) == 0 else users)
+        )
+        codes, n_items = self.users.encode(names), len(self.items)
+        if (codes == UNKNOWN).any():
+            raise InputError(
+                f"The model does not know user {str(names[codes.argmin()])!r}. Give some of their ratings "
+                "with --ratings, or with fold_in() in Python."
+            )
+        n, step = min(n, n_items), max(1, _PAIRS_AT_ONCE // n_items)
+        for start in range(0, max(1, len(codes)), step):
+            block = codes[start : start + step]
+            items, scores = self._best_items(block, n)
+            rows, ranks = np.nonzero(scores > -np.inf)
+            yield pd.DataFrame(
+                {
+                    "user": self.users.decode(block[rows]),
+                    "item": self.items.decode(items[rows, ranks]),
+                    "rating": scores[rows, ranks].astype(np.float64).clip(*self.scale),
+                }
+            )
+
+    def fold_in(self, X: Any, y: Any) -> Blend:
+        """A blend that also knows these ratings' users, with no training. This one is unchanged.
+
+        A user who already has ratings is worked out afresh from the old and the new together.
+        Ratings of unknown items say nothing to the model, and are passed over.
+        """
+        raw_users, raw_items, _ = split_columns(X)
+        values = rating_values(y, len(raw_users))
+        users, user_codes = self.users.extend(raw_users)
+        given = Ratings(Pairs(user_codes, self.items.encode(raw_items)), values)
+        given = given.take(given.pairs.items != UNKNOWN)
+        if not len(given):
+            raise InputError("The model knows none of the items in these ratings.")
+        theirs = np.isin(self.ratings.pairs.users, given.pairs.users)
+        new = Ratings.joined(self.ratings.take(theirs), given)
+        repeated = pd.DataFrame({"u": new.pairs.users, "i": new.pairs.items}).duplicated(
+            keep="last"
+        )
+        new = new.take(~repeated.to_numpy())
+        members = {name: member.fold_in(new, self.ratings) for name, member in self.members.items()}
+        return replace(
+            self,
+            users=users,
+            ratings=Ratings.joined(self.ratings.take(~theirs), new),
+            members=members,
+        )
+
+    def save(self, path: str | Path) -> None:
+        """Write a self-contained model file for `svdstack.load`."""
+        archive.write(Path(path), {field.name: getattr(self, field.name) for field in fields(self)})
+
+    def _estimate(self, pairs: Pairs) -> Floats:
+        out = np.empty(len(pairs), np.float32)
+        for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+            rows = slice(start, start + _PAIRS_AT_ONCE)
+            block = pairs.take(rows)
+            if self.stacker is None:
+                (member,) = self.members.values()
+                out[rows] = member.estimate(block)
+            else:
+                predictions = np.column_stack(
+                    [member.predict(block) for member in self.members.values()]
+                )
+                out[rows] = self.stacker.estimate(predictions, self._profiles.lookup(block))
+        return out
+
+    def _best_items(self, users: Codes, n: int) -> tuple[Codes, Floats]:
+        """Ranked before clipping, so that items above the top of the scale do not tie."""
+        items = np.arange(len(self.items), dtype=np.int32)
+        pairs = Pairs(np.repeat(users, len(items)), np.tile(items, len(users)))
+        scores = self._estimate(pairs).reshape(len(users), len(items))
+        scores[self._seen[users].nonzero()] = -np.inf
+        best = np.sort(np.argpartition(-scores, n - 1, axis=1)[:, :n], axis=1)
+        order = np.argsort(-np.take_along_axis(scores, best, 1), axis=1, kind="stable")
+        best = np.take_along_axis(best, order, 1)
+        return best.astype(np.int32), np.take_along_axis(scores, best, 1)
+
+    @cached_property
+    def _profiles(self) -> Profiles:
+        return Profiles.of(self.ratings)
+
+    @cached_property
+    def _seen(self) -> csr_array:
+        pairs, shape = self.ratings.pairs, (len(self.users), len(self.items))
+        return csr_array((np.ones(len(pairs), bool), (pairs.users, pairs.items)), shape=shape)
+
+
+def load(path: str | Path) -> Blend:
+    """Open a model file. It holds arrays and JSON only, so opening it runs none of its code."""
+    content = archive.read(Path(path))
+    try:
+        return Blend(**content)
+    except TypeError:
+        raise InputError(f"{path} is one of svdstack's working files, not a model file.") from None

@@ -1,0 +1,189 @@
+"""What every model shares: raw ids, the dual, the epoch loop and the scikit-learn contract."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Protocol, Self, get_type_hints
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pydantic import Field, TypeAdapter, ValidationError
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils.validation import check_is_fitted
+from threadpoolctl import ThreadpoolController
+
+from svdstack.errors import InputError
+from svdstack.features.arrays import encode_training
+from svdstack.features.ratings import Dataset, rmse
+from svdstack.models.blend import Blend
+from svdstack.models.fitted import Fitted
+from svdstack.models.search_space import Range
+from svdstack.models.threads import Threads, usable_threads
+
+MAX_FACTORS = 1024
+FactorCount = Annotated[int, Field(ge=1, le=MAX_FACTORS)]
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+OnEpoch = Callable[[int, int, Callable[[], Fitted]], None]
+"""Called after each epoch with (epoch from 1, epochs in all, snapshot). It may raise to stop."""
+
+
+class Trainer(Protocol):
+    """A fit under way. It advances one epoch at a time, and knows nothing of duals or ids."""
+
+    def advance(self, threads: Threads) -> None: ...
+
+    def snapshot(self) -> Fitted: ...
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
+    """A scikit-learn regressor over raw (user, item[, time]) rows.
+
+    A model is a dataclass of settings with a `trainer`. The annotations say which values are valid.
+    """
+
+    n_epochs: Count = 30
+    dual: bool = False
+    """Train on the transposed matrix."""
+    early_stopping: bool = False
+    """Hold out some ratings, and keep the epoch that predicts them best."""
+    validation_fraction: Share = 0.1
+    n_iter_no_change: Count = 5
+    n_jobs: int | None = 1
+    """Threads for one fit, or -1 for all. The result does not depend on it."""
+    random_state: Annotated[int, Field(ge=0)] | None = 0
+
+    version: ClassVar[int] = 1
+    """Raised whenever the same settings give other predictions, so that caches are not reused."""
+
+    @abstractmethod
+    def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer: ...
+
+    @abstractmethod
+    def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
+        """Roughly the bytes that one fit needs beside its data set."""
+
+    def search_space(self, data: Dataset) -> dict[str, Range]:
+        return {}
+
+    def why_not(self, data: Dataset) -> str | None:
+        """Why this model cannot be used on this data, if it cannot."""
+        return None
+
+    def check_params(self) -> None:
+        for name, adapter in _validators(type(self)).items():
+            value = getattr(self, name)
+            try:
+                adapter.validate_python(
+                    value.item() if isinstance(value, np.generic) else value, strict=True
+                )
+            except ValidationError as error:
+                reason = error.errors()[0]["msg"].lower()
+                raise InputError(f"{type(self).__name__}: {name}={value!r}: {reason}.") from None
+
+    def train(self, data: Dataset, on_epoch: OnEpoch | None = None) -> Fitted:
+        """Fit on encoded data, and leave this estimator as it is."""
+        self.check_params()
+        if reason := self.why_not(data):
+            raise InputError(f"{type(self).__name__} cannot be used here: {reason}.")
+        rng = np.random.default_rng(self.random_state)
+        stopper = _EarlyStopping(data, self, rng) if self.early_stopping else None
+        data = stopper.training if stopper else data
+
+        # BLAS gives other bits on other thread counts, and its threads are outside the budget.
+        with _thread_pools().limit(limits=1), Threads(usable_threads(self.n_jobs)) as threads:
+            trainer = self.trainer(data.transposed() if self.dual else data, rng)
+
+            def snapshot() -> Fitted:
+                return trainer.snapshot().transposed() if self.dual else trainer.snapshot()
+
+            for epoch in range(1, self.n_epochs + 1):
+                trainer.advance(threads)
+                if on_epoch:
+                    on_epoch(epoch, self.n_epochs, snapshot)
+                if stopper and stopper.is_done(snapshot()):
+                    break
+            return stopper.best if stopper else snapshot()
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        history: Any = None,
+        user_features: pd.DataFrame | None = None,
+        item_features: pd.DataFrame | None = None,
+    ) -> Self:
+        """Learn from ratings `y` of the rows of `X`: user, item and optionally a time.
+
+        `history` holds (user, item) pairs that were looked at. The first column of a features
+        frame is the id.
+        """
+        users, items, data = encode_training(X, y, history, user_features, item_features)
+        self.model_ = Blend(
+            users, items, data.ratings, {type(self).__name__: self.train(data)}, None
+        )
+        return self
+
+    def predict(self, X: Any) -> NDArray[np.float64]:
+        """Ratings for the rows of `X`, clipped to the training scale."""
+        return self._model().predict(X)
+
+    def recommend(self, users: Any = None, n: int = 10) -> pd.DataFrame:
+        """The best `n` unrated items for these users, or for all."""
+        return self._model().recommend(users, n)
+
+    def fold_in(self, X: Any, y: Any) -> Blend:
+        """A model that also knows these users' ratings, with no training."""
+        return self._model().fold_in(X, y)
+
+    def save(self, path: str | Path) -> None:
+        """Write a model file for `svdstack.load`."""
+        self._model().save(path)
+
+    def _model(self) -> Blend:
+        check_is_fitted(self, "model_")
+        return self.model_
+
+
+class _EarlyStopping:
+    """Watches a random part of the training ratings, which the trainer sees only as history."""
+
+    def __init__(self, data: Dataset, settings: Estimator, rng: np.random.Generator) -> None:
+        size = len(data.ratings)
+        if size < 2:
+            raise InputError("Early stopping needs at least two ratings.")
+        held_out = rng.permutation(size) < np.clip(
+            round(size * settings.validation_fraction), 1, size - 1
+        )
+        self.validation = data.ratings.take(held_out)
+        history = data.history.joined(data.history, self.validation.pairs)
+        self.training = dataclasses.replace(
+            data, ratings=data.ratings.take(~held_out), history=history
+        )
+        self.patience, self.stale, self.lowest = settings.n_iter_no_change, 0, np.inf
+
+    def is_done(self, fitted: Fitted) -> bool:
+        score = rmse(fitted.predict(self.validation.pairs), self.validation.values)
+        self.stale += 1
+        if score < self.lowest:
+            self.best, self.lowest, self.stale = fitted, score, 0
+        return self.stale >= self.patience
+
+
+@cache
+def _validators(model: type[Estimator]) -> dict[str, TypeAdapter[Any]]:
+    hints = get_type_hints(model, include_extras=True)
+    return {field.name: TypeAdapter(hints[field.name]) for field in dataclasses.fields(model)}
+
+
+_thread_pools = cache(ThreadpoolController)

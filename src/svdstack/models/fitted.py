@@ -1,0 +1,48 @@
+"""What training leaves behind: arrays that predict, whatever model made them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from svdstack.features.ratings import Floats, Pairs, Ratings
+
+Scale = tuple[float, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted(ABC):
+    """A trained model over codes. A code that it has not seen stands for a new user or item."""
+
+    scale: Scale
+    """The lowest and the highest training rating."""
+
+    @abstractmethod
+    def estimate(self, pairs: Pairs) -> Floats:
+        """Predictions before clipping."""
+
+    @abstractmethod
+    def transposed(self) -> Self:
+        """The same model with users and items swapped."""
+
+    @abstractmethod
+    def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
+        """A model that knows the users in `new` from those ratings alone."""
+
+    def predict(self, pairs: Pairs) -> Floats:
+        return self.estimate(pairs).clip(*self.scale)
+
+    @property
+    def nbytes(self) -> int:
+        return _nbytes(self)
+
+
+def _nbytes(value: Any) -> int:
+    if is_dataclass(value):
+        return sum(_nbytes(getattr(value, field.name)) for field in fields(value))
+    if isinstance(value, tuple):
+        return sum(map(_nbytes, value))
+    return value.nbytes if isinstance(value, np.ndarray) else 0

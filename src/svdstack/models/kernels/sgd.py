@@ -1,0 +1,364 @@
+"""One epoch of SGD for each model of the SVD family. docs/models.md has the formulas.
+
+Every thread calls the epoch with its own `Team`, and they walk the schedule together. Within a
+cell several users take turns, so the processor overlaps their steps.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from svdstack.features.ratings import Floats
+from svdstack.models.kernels.compiling import inlined, kernel
+from svdstack.models.kernels.processor import flush_denormals, meet, restore_float_mode
+from svdstack.models.kernels.sorting import Indices, Offsets
+from svdstack.models.kernels.vectors import Width, dot, load, prefetch, store, zeros
+from svdstack.models.schedule import LOOKAHEAD, ItemSets, Stream
+from svdstack.models.threads import Team
+
+BIAS, BIAS_KEEP, KEEP, NORM = range(4)
+"""The columns of `Side.terms`. A step multiplies by a keep, 1 − ηλ. NORM is count^-½."""
+DECAY, GAIN = range(2)
+"""The columns of `Implicit.terms`: a to the user's steps so far, and how far c moves the sum."""
+ONE, ZERO = np.float32(1), np.float32(0)
+
+
+class Side(NamedTuple):
+    """The users' parameters, or the items'."""
+
+    vectors: Floats
+    terms: Floats
+
+
+class Step(NamedTuple):
+    """What all the steps of an epoch share."""
+
+    width: Width
+    mean: np.float32
+    inverse_scale: np.float32
+    rate: np.float32
+    bias_rate: np.float32
+    implicit_rate: np.float32
+    implicit_keep: np.float32
+
+
+class Implicit(NamedTuple):
+    """The factors behind the implicit sums, and room for one batch of those sums."""
+
+    looked: ItemSets
+    y: Floats
+    x: Floats
+    parts: Floats
+    """Each shard's part of each user's sum, in row `shard * seats + seat`."""
+    part_gains: Floats
+    """ASVD: each shard's part of each user's Σ w_j²."""
+    weights: Floats
+    """ASVD: w_j = |R(u)|^-½ (r_uj − b_uj) for each shard's ratings."""
+    sums: Floats
+    """Each user's sum as the batch found it."""
+    changes: Floats
+    """The running c."""
+    terms: Floats
+
+
+class Effects(NamedTuple):
+    """Linear terms that each belong to one user or one item: rating n adds weights · values."""
+
+    columns: Indices
+    weights: Floats
+    values: Floats
+    keeps: Floats
+    rate: np.float32
+
+
+@inlined
+def _shards(team: Team, stream: Stream) -> range:
+    share = stream.n_shards // team.size
+    return range(team.thread * share, (team.thread + 1) * share)
+
+
+@inlined
+def _cell_start(stream: Stream, batch: int, shard: int, group: int) -> int:
+    """Unsigned, which spares every indexing its test for a negative index."""
+    return np.uint64(stream.cells[(batch * stream.n_shards + shard) * stream.n_shards + group])
+
+
+@inlined
+def _cell(stream: Stream, batch: int, shard: int, group: int) -> range:
+    return range(
+        _cell_start(stream, batch, shard, group), _cell_start(stream, batch, shard, group + 1)
+    )
+
+
+@inlined
+def _end_turn(team: Team, stream: Stream, turn: int) -> None:
+    """Threads meet only when the next turn hands groups from one thread to another."""
+    if (turn + 1) % (stream.n_shards // team.size) == 0:
+        meet(team.arrivals, team.size)
+
+
+@inlined
+def _residual(
+    step: Step, rating: np.float32, users: Side, u: int, items: Side, i: int
+) -> np.float32:
+    return (rating - step.mean) * step.inverse_scale - users.terms[u, BIAS] - items.terms[i, BIAS]
+
+
+@inlined
+def _step_biases(step: Step, error: np.float32, users: Side, u: int, items: Side, i: int) -> None:
+    change = step.bias_rate * error
+    users.terms[u, BIAS] = users.terms[u, BIAS_KEEP] * users.terms[u, BIAS] + change
+    items.terms[i, BIAS] = items.terms[i, BIAS_KEEP] * items.terms[i, BIAS] + change
+
+
+@kernel
+def plain_epoch(
+    team: Team,
+    stream: Stream,
+    batches: Offsets,
+    step: Step,
+    users: Side,
+    items: Side,
+    losses: NDArray[np.float64],
+) -> None:
+    """b_u + b_i + q_i·p_u. With no bias rate and no mean, that is `svd` or `rsvd`."""
+    mode, width = flush_denormals(), step.width
+    for batch in batches:
+        first = np.uint64(stream.groups[batch * stream.n_shards])
+        for turn in range(stream.n_shards):
+            for shard in _shards(team, stream):
+                loss = ZERO
+                for n in _cell(stream, batch, shard, shard ^ turn):
+                    prefetch(items.vectors, stream.items[n + np.uint64(LOOKAHEAD)], width)
+                    u, i = first + stream.seats[n], stream.items[n]
+                    p, q = load(users.vectors, u, width), load(items.vectors, i, width)
+                    error = _residual(step, stream.values[n], users, u, items, i) - dot(p, q)
+                    store(users.vectors, u, users.terms[u, KEEP] * p + step.rate * error * q)
+                    store(items.vectors, i, items.terms[i, KEEP] * q + step.rate * error * p)
+                    _step_biases(step, error, users, u, items, i)
+                    loss += error * error
+                losses[shard, 0] += loss
+            _end_turn(team, stream, turn)
+    restore_float_mode(mode)
+
+
+@inlined
+def _seats(stream: Stream, batch: int, first_group: int, n_groups: int) -> range:
+    at = batch * stream.n_shards
+    start, stop = stream.groups[at + first_group], stream.groups[at + first_group + n_groups]
+    return range(start - stream.groups[at], stop - stream.groups[at])
+
+
+@inlined
+def _looked(
+    stream: Stream, batch: int, seat: int, shard: int, looked: ItemSets
+) -> tuple[int, int, np.float32]:
+    """Where one shard's part of N(u) lies, and |N(u)|^-½."""
+    at = (stream.groups[batch * stream.n_shards] + seat) * stream.n_shards
+    size = np.float32(looked.starts[at + stream.n_shards] - looked.starts[at])
+    start, stop = np.uint64(looked.starts[at + shard]), np.uint64(looked.starts[at + shard + 1])
+    return start, stop, ONE / np.sqrt(size) if size else ZERO
+
+
+@inlined
+def _read_y(stream: Stream, batch: int, shard: int, width: Width, implicit: Implicit) -> None:
+    """One shard's part of |N(u)|^-½ Σ y_j, for each user of the batch."""
+    for seat in _seats(stream, batch, 0, stream.n_shards):
+        start, stop, norm = _looked(stream, batch, seat, shard, implicit.looked)
+        total = zeros(width)
+        for n in range(start, stop):
+            total = total + load(implicit.y, implicit.looked.items[n], width)
+        store(implicit.parts, shard * len(implicit.sums) + seat, norm * total)
+        implicit.part_gains[shard, seat] = norm * norm * np.float32(stop - start)
+
+
+@inlined
+def _write_y(stream: Stream, batch: int, shard: int, width: Width, implicit: Implicit) -> None:
+    """y_j ← aⁿ y_j + |N(u)|^-½ c, user after user."""
+    for seat in _seats(stream, batch, 0, stream.n_shards):
+        start, stop, norm = _looked(stream, batch, seat, shard, implicit.looked)
+        decay, change = implicit.terms[seat, DECAY], norm * load(implicit.changes, seat, width)
+        for n in range(start, stop):
+            j = implicit.looked.items[n]
+            store(implicit.y, j, decay * load(implicit.y, j, width) + change)
+
+
+@inlined
+def _open_sums(stream: Stream, batch: int, group: int, width: Width, implicit: Implicit) -> None:
+    """Add up the shards' parts for one group's users."""
+    for seat in _seats(stream, batch, group, 1):
+        total, gain = zeros(width), ZERO
+        for shard in range(stream.n_shards):
+            total = total + load(implicit.parts, shard * len(implicit.sums) + seat, width)
+            gain += implicit.part_gains[shard, seat]
+        store(implicit.sums, seat, total)
+        store(implicit.changes, seat, zeros(width))
+        implicit.terms[seat, DECAY], implicit.terms[seat, GAIN] = ONE, gain
+
+
+@inlined
+def _effect(effects: Effects, n: int) -> np.float32:
+    total = ZERO
+    for e in range(effects.columns.shape[1]):
+        total += effects.weights[n, e] * effects.values[effects.columns[n, e]]
+    return total
+
+
+@inlined
+def _step_effects(effects: Effects, n: int, error: np.float32) -> None:
+    for e in range(effects.columns.shape[1]):
+        at = effects.columns[n, e]
+        change = effects.rate * error * effects.weights[n, e]
+        effects.values[at] = effects.keeps[at] * effects.values[at] + change
+
+
+@kernel
+def svdpp_epoch(
+    team: Team,
+    stream: Stream,
+    batches: Offsets,
+    step: Step,
+    users: Side,
+    items: Side,
+    losses: NDArray[np.float64],
+    implicit: Implicit,
+    effects: Effects | None,
+) -> None:
+    """b_u + b_i + q_i·(p_u + |N(u)|^-½ Σ y_j), plus any time effects."""
+    mode, width = flush_denormals(), step.width
+    for batch in batches:
+        first = np.uint64(stream.groups[batch * stream.n_shards])
+        for shard in _shards(team, stream):
+            _read_y(stream, batch, shard, width, implicit)
+        meet(team.arrivals, team.size)
+        for group in _shards(team, stream):
+            _open_sums(stream, batch, group, width, implicit)
+        for turn in range(stream.n_shards):
+            for shard in _shards(team, stream):
+                loss = ZERO
+                for n in _cell(stream, batch, shard, shard ^ turn):
+                    prefetch(items.vectors, stream.items[n + np.uint64(LOOKAHEAD)], width)
+                    seat, i = stream.seats[n], stream.items[n]
+                    u, decay = first + seat, implicit.terms[seat, DECAY]
+                    p, q = load(users.vectors, u, width), load(items.vectors, i, width)
+                    c = load(implicit.changes, seat, width)
+                    z = p + decay * load(implicit.sums, seat, width) + c
+                    error = _residual(step, stream.values[n], users, u, items, i) - dot(z, q)
+                    if effects is not None:
+                        error -= _effect(effects, n)
+                        _step_effects(effects, n, error)
+                    store(users.vectors, u, users.terms[u, KEEP] * p + step.rate * error * q)
+                    store(items.vectors, i, items.terms[i, KEEP] * q + step.rate * error * z)
+                    store(
+                        implicit.changes,
+                        seat,
+                        step.implicit_keep * c + step.implicit_rate * error * q,
+                    )
+                    implicit.terms[seat, DECAY] = decay * step.implicit_keep
+                    _step_biases(step, error, users, u, items, i)
+                    loss += error * error
+                losses[shard, 0] += loss
+            _end_turn(team, stream, turn)
+        for shard in _shards(team, stream):
+            _write_y(stream, batch, shard, width, implicit)
+    restore_float_mode(mode)
+
+
+@inlined
+def _read_x(
+    stream: Stream, batch: int, shard: int, step: Step, users: Side, items: Side, implicit: Implicit
+) -> None:
+    """Add one shard's part of Σ w_j x_j to each user's sum."""
+    first, start = (
+        np.uint64(stream.groups[batch * stream.n_shards]),
+        _cell_start(stream, batch, shard, 0),
+    )
+    for n in range(start, _cell_start(stream, batch, shard + 1, 0)):
+        prefetch(implicit.x, stream.items[n + np.uint64(LOOKAHEAD)], step.width)
+        seat, j = stream.seats[n], stream.items[n]
+        u, row = first + seat, shard * len(implicit.sums) + seat
+        w = users.terms[u, NORM] * _residual(step, stream.values[n], users, u, items, j)
+        part = load(implicit.parts, row, step.width)
+        store(implicit.parts, row, part + w * load(implicit.x, j, step.width))
+        implicit.part_gains[shard, seat] += w * w
+        implicit.weights[shard, n - start] = w
+
+
+@inlined
+def _write_x(stream: Stream, batch: int, shard: int, width: Width, implicit: Implicit) -> None:
+    """x_j ← aⁿ x_j + w_j c, rating after rating."""
+    start = _cell_start(stream, batch, shard, 0)
+    for n in range(start, _cell_start(stream, batch, shard + 1, 0)):
+        seat, j = stream.seats[n], stream.items[n]
+        change = implicit.weights[shard, n - start] * load(implicit.changes, seat, width)
+        store(implicit.x, j, implicit.terms[seat, DECAY] * load(implicit.x, j, width) + change)
+
+
+@kernel
+def asvd_epoch(
+    team: Team,
+    stream: Stream,
+    batches: Offsets,
+    step: Step,
+    users: Side,
+    items: Side,
+    losses: NDArray[np.float64],
+    implicit: Implicit,
+    leave_out: bool,
+) -> None:
+    """b_u + b_i + q_i·(Σ w_j x_j + |N(u)|^-½ Σ y_j), with j = i left out of the first if asked."""
+    mode, width = flush_denormals(), step.width
+    for batch in batches:
+        first = np.uint64(stream.groups[batch * stream.n_shards])
+        for shard in _shards(team, stream):
+            _read_y(stream, batch, shard, width, implicit)
+            _read_x(stream, batch, shard, step, users, items, implicit)
+        meet(team.arrivals, team.size)
+        for group in _shards(team, stream):
+            _open_sums(stream, batch, group, width, implicit)
+        for turn in range(stream.n_shards):
+            for shard in _shards(team, stream):
+                loss, start = ZERO, _cell_start(stream, batch, shard, 0)
+                for n in _cell(stream, batch, shard, shard ^ turn):
+                    prefetch(items.vectors, stream.items[n + np.uint64(LOOKAHEAD)], width)
+                    seat, i = stream.seats[n], stream.items[n]
+                    u, decay = first + seat, implicit.terms[seat, DECAY]
+                    q, c = load(items.vectors, i, width), load(implicit.changes, seat, width)
+                    s, w = load(implicit.sums, seat, width), implicit.weights[shard, n - start]
+                    z = decay * s + implicit.terms[seat, GAIN] * c
+                    if leave_out:
+                        z = z - w * (decay * load(implicit.x, i, width) + w * c)
+                    error = _residual(step, stream.values[n], users, u, items, i) - dot(z, q)
+                    pull = step.implicit_rate * error * q
+                    if leave_out:  # take back now the share of this step that c will bring to x_i
+                        store(implicit.x, i, load(implicit.x, i, width) - w * pull)
+                        store(implicit.sums, seat, s - w * w * pull)
+                    store(items.vectors, i, items.terms[i, KEEP] * q + step.rate * error * z)
+                    store(implicit.changes, seat, step.implicit_keep * c + pull)
+                    implicit.terms[seat, DECAY] = decay * step.implicit_keep
+                    _step_biases(step, error, users, u, items, i)
+                    loss += error * error
+                losses[shard, 0] += loss
+            _end_turn(team, stream, turn)
+        for shard in _shards(team, stream):
+            _write_y(stream, batch, shard, width, implicit)
+            _write_x(stream, batch, shard, width, implicit)
+    restore_float_mode(mode)
+
+
+@kernel
+def implicit_sums(
+    stream: Stream, step: Step, users: Side, items: Side, implicit: Implicit, out: Floats
+) -> None:
+    """Add every user's sums over y, and over x if there is one, to `out`."""
+    for batch in range((len(stream.groups) - 1) // stream.n_shards):
+        for shard in range(stream.n_shards):
+            _read_y(stream, batch, shard, step.width, implicit)
+            if len(implicit.x):
+                _read_x(stream, batch, shard, step, users, items, implicit)
+        for group in range(stream.n_shards):
+            _open_sums(stream, batch, group, step.width, implicit)
+        for seat in _seats(stream, batch, 0, stream.n_shards):
+            u = stream.groups[batch * stream.n_shards] + seat
+            store(out, u, load(out, u, step.width) + load(implicit.sums, seat, step.width))

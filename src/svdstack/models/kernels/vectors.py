@@ -1,0 +1,190 @@
+"""A row of factors as one value, so that a kernel reads like its formula.
+
+A `Vector` is an LLVM vector of float32 as wide as the padded row. LLVM cuts it into whatever
+registers the processor has: AVX-512, AVX2 or NEON. In a kernel, vectors and numbers combine
+with `+`, `-` and `*`. The width is part of the type, so a kernel compiles once for each width.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from svdstack.features.ratings import Floats
+
+LANES = 16
+"""Floats in a 64-byte cache line. Rows are padded to whole lines and start on one."""
+
+Width = tuple[int, ...]
+"""A row's width as a type that Numba can see: a tuple with one entry for each line."""
+
+_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+
+
+def padded(n_columns: int) -> int:
+    """Wide rows grow in bigger steps, which keeps the number of compiled widths small."""
+    step = LANES if n_columns <= 128 else 4 * LANES
+    return max(LANES, -(-n_columns // step) * step)
+
+
+def width_of(rows: Floats) -> Width:
+    return (0,) * (rows.shape[-1] // LANES)
+
+
+def aligned_zeros(*shape: int) -> Floats:
+    size = int(np.prod(shape))
+    buffer = np.zeros(size + LANES, np.float32)
+    start = -buffer.ctypes.data // 4 % LANES
+    return buffer[start : start + size].reshape(shape)
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, size: int) -> None:
+        self.size = size
+        super().__init__(f"Vector{size}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.size))
+
+
+def primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
+    """A function for kernels only: `typer` gives its signature and the code that emits it."""
+    return cast(Callable[..., Any], intrinsic(typer))
+
+
+def _pick(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(lanes))(lanes))
+
+
+def _splat(builder: Any, number: Any, size: int) -> Any:
+    one = builder.insert_element(ir.VectorType(_FLOAT, 1)(ir.Undefined), number, _INT(0))
+    return _pick(builder, one, one, [0] * size)
+
+
+def _address(context: Any, builder: Any, kinds: Any, values: Any, size: int) -> Any:
+    """A pointer to `size` floats of the array `values[0]`, from the index `values[1]` on."""
+    array = context.make_array(kinds[0])(context, builder, values[0])
+    index = context.cast(builder, values[1], kinds[1], types.intp)
+    offset = builder.mul(index, index.type(size))
+    return builder.bitcast(
+        builder.gep(array.data, [offset]), ir.VectorType(_FLOAT, size).as_pointer()
+    )
+
+
+def _define_arithmetic(symbol: Any, instruction: str) -> None:
+    def result(left: Any, right: Any) -> Any:
+        vectors = {kind for kind in (left, right) if isinstance(kind, Vector)}
+        return vectors.pop() if len(vectors) == 1 else None
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        size = signature.return_type.size
+        operands = [
+            value
+            if isinstance(kind, Vector)
+            else _splat(builder, context.cast(builder, value, kind, types.float32), size)
+            for kind, value in zip(signature.args, values, strict=True)
+        ]
+        return getattr(builder, instruction)(*operands, flags=["contract"])
+
+    type_callable(symbol)(lambda context: result)
+    for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+        lower_builtin(symbol, *kinds)(emit)
+
+
+_define_arithmetic(operator.add, "fadd")
+_define_arithmetic(operator.sub, "fsub")
+_define_arithmetic(operator.mul, "fmul")
+
+
+@primitive
+def zeros(typing: Any, width: Any) -> Any:
+    """A vector of zeros."""
+    vector = Vector(len(width) * LANES)
+    return vector(width), lambda context, *_: context.get_value_type(vector)(None)
+
+
+@primitive
+def load(typing: Any, rows: Any, row: Any, width: Any) -> Any:
+    """One row of a contiguous float32 array whose rows have this width."""
+    vector = Vector(len(width) * LANES)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, signature.args, values, vector.size)
+        return builder.load(address, align=4)
+
+    return vector(rows, row, width), emit
+
+
+@primitive
+def store(typing: Any, rows: Any, row: Any, vector: Any) -> Any:
+    """Write a vector over one row."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = _address(context, builder, signature.args, values, vector.size)
+        builder.store(values[2], address, align=4)
+
+    return types.none(rows, row, vector), emit
+
+
+@primitive
+def prefetch(typing: Any, rows: Any, row: Any, width: Any) -> Any:
+    """Start bringing a row into the first-level cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = _address(context, builder, signature.args, values, len(width) * LANES)
+        start = builder.bitcast(address, cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [start.type, _INT, _INT, _INT])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for line in range(len(width)):
+            builder.call(hint, [builder.gep(start, [_INT(64 * line)]), _INT(0), _INT(3), _INT(1)])
+
+    return types.none(rows, row, width), emit
+
+
+@primitive
+def dot(typing: Any, left: Any, right: Any) -> Any:
+    """The inner product, summed line by line and then across lanes, always in the same order."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        total = None
+        for start in range(0, left.size, LANES):
+            a, b = (_pick(builder, v, v, list(range(start, start + LANES))) for v in values)
+            product = builder.fmul(a, b, flags=["contract"])
+            total = product if total is None else builder.fadd(total, product, flags=["contract"])
+        for half in (8, 4, 2, 1):
+            low, high = (_pick(builder, total, total, list(range(s, s + half))) for s in (0, half))
+            total = builder.fadd(low, high)
+        return builder.extract_element(total, _INT(0))
+
+    return types.float32(left, right), emit
+
+
+@primitive
+def outer(typing: Any, numbers: Any, line: Any, vector: Any) -> Any:
+    """A 16 x 16 tile, row by row: each float in one line of `numbers`, times a one-line vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, signature.args, values, LANES)
+        first = builder.bitcast(address, _FLOAT.as_pointer())
+        # Loaded one by one, because a broadcast from memory is free and a shuffle is not.
+        loads = (
+            builder.load_atomic(builder.gep(first, [_INT(n)]), "unordered", 4) for n in range(LANES)
+        )
+        parts = [_splat(builder, number, LANES) for number in loads]
+        while len(parts) > 1:
+            both = list(range(2 * parts[0].type.count))
+            parts = [
+                _pick(builder, a, b, both) for a, b in zip(parts[::2], parts[1::2], strict=True)
+            ]
+        repeated = _pick(builder, values[2], values[2], list(range(LANES)) * LANES)
+        return builder.fmul(parts[0], repeated, flags=["contract"])
+
+    return Vector(LANES * LANES)(numbers, line, vector), emit

@@ -1,0 +1,30 @@
+"""Every model, by its name on the command line."""
+
+from collections.abc import Callable
+from difflib import get_close_matches
+
+from svdstack.errors import InputError
+from svdstack.models.estimator import Estimator
+from svdstack.models.sgd import RSVD, SVD, AsymmetricSVD, BiasedSVD, SVDPlusPlus, TimeSVDPlusPlus
+
+MODELS: dict[str, Callable[..., Estimator]] = {
+    "svd": SVD,
+    "rsvd": RSVD,
+    "biased-svd": BiasedSVD,
+    "asvd": AsymmetricSVD,
+    "svdpp": SVDPlusPlus,
+    "time-svdpp": TimeSVDPlusPlus,
+}
+DUAL = "-dual"
+
+
+def create(name: str) -> Estimator:
+    """The model of this name at its defaults. Any name takes the suffix `-dual`."""
+    primal = name.removesuffix(DUAL)
+    if primal not in MODELS:
+        close = get_close_matches(name.lower(), [*MODELS, *(model + DUAL for model in MODELS)], 1)
+        hint = f"Did you mean {close[0]!r}? " if close else ""
+        raise InputError(
+            f"There is no model {name!r}. {hint}The models are {', '.join(MODELS)}, each also with {DUAL}."
+        )
+    return MODELS[primal](dual=name != primal)
