@@ -1,1 +1,46 @@
 """From a rating competition's files to a blended leaderboard submission."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from svdstack.errors import DivergenceError, InputError
+    from svdstack.flows.api import blend, run, tune
+    from svdstack.flows.settings import Member
+    from svdstack.models.blend import load
+    from svdstack.models.sgd import RSVD, SVD, AsymmetricSVD, BiasedSVD, SVDPlusPlus
+
+__all__ = [
+    "RSVD",
+    "SVD",
+    "AsymmetricSVD",
+    "BiasedSVD",
+    "DivergenceError",
+    "InputError",
+    "Member",
+    "SVDPlusPlus",
+    "blend",
+    "load",
+    "run",
+    "tune",
+]
+
+# A name is imported on first use, so that `import svdstack` and `--help` stay quick.
+_MODULES = {
+    "errors": ("DivergenceError", "InputError"),
+    "flows.api": ("blend", "run", "tune"),
+    "flows.settings": ("Member",),
+    "models.blend": ("load",),
+    "models.sgd": ("RSVD", "SVD", "AsymmetricSVD", "BiasedSVD", "SVDPlusPlus"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from svdstack.cli.main import main
+
+main()

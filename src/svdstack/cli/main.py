@@ -1,0 +1,66 @@
+"""The `svdstack` command: its subcommands, and how errors become exit statuses."""
+
+import gc
+import sqlite3
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from svdstack.cli import cache, files, runs
+from svdstack.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+app.command(rich_help_panel="Train")(runs.demo)
+app.command(rich_help_panel="Train")(runs.run)
+app.command(rich_help_panel="Train")(runs.tune)
+app.command(rich_help_panel="Train")(runs.train)
+app.command(rich_help_panel="Train", cls=runs.BlendCommand)(runs.blend)
+app.command(rich_help_panel="Files")(files.inspect)
+app.command(rich_help_panel="Files")(files.split)
+app.command(rich_help_panel="Files")(files.score)
+app.command(rich_help_panel="Workspace")(cache.cache)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"svdstack {version('svdstack')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """From a rating competition's files to a blended leaderboard submission."""
+
+
+def main() -> None:
+    # Importing the libraries makes millions of objects and no garbage.
+    gc.set_threshold(100_000)
+    try:
+        app()
+    except InputError as error:
+        _fail(str(error), 2)
+    except Exception as error:
+        if not (trouble := _machine_trouble(error)):
+            raise
+        _fail(f"{trouble}\nFinished work is kept: the same command resumes.", 1)
+    finally:
+        gc.freeze()  # Nor is there any point in searching them on the way out.
+
+
+def _machine_trouble(error: BaseException | None) -> str | None:
+    """A full disk or the like, perhaps wrapped by a library. A traceback would not help."""
+    while error and not isinstance(error, OSError | MemoryError | sqlite3.OperationalError):
+        error = error.__cause__ or error.__context__
+    return None if error is None else str(error) or "Out of memory."
+
+
+def _fail(message: str, status: int) -> None:
+    typer.echo(f"Error: {message}", err=True)
+    sys.exit(status)

@@ -1,0 +1,88 @@
+"""A run's result on standard output: one table, and where the files are."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import typer
+from rich import box, filesize
+from rich.console import Console
+from rich.table import Column, Table
+
+from svdstack.flows.workspace import shortest
+
+if TYPE_CHECKING:
+    from svdstack.flows.records import MemberRecord, Run
+
+
+def show_run(run: Run, as_json: bool, **more_json: Any) -> None:
+    if as_json:
+        typer.echo(json.dumps(run.summary() | more_json))
+        return
+    rows = [_member_row(member) for member in run.models]
+    blend = None
+    if run.record.kind == "tune":
+        rows = [{"model": row["model"], "best RMSE": row["CV RMSE"]} | row for row in rows]
+        rows = [row | {"CV RMSE": ""} for row in rows]
+    elif run.record.kind != "train":
+        blend = {
+            "model": "blend",
+            "CV RMSE": number(run.cv_rmse),
+            "test RMSE": number(run.test_rmse),
+            "seconds": number(run.record.timings.finishing, ".1f"),
+            "size": filesize.decimal(run.model_file.stat().st_size) if run.model_file else "",
+        }
+    show_table(rows, blend)
+    files = {
+        "submission": run.submission,
+        "model": run.model_file,
+        "report": run.report,
+        "folds": run.folds_file,
+        "record": run.folder,
+    }
+    timings = run.record.timings
+    work = f"{timings.total:.0f} s, {timings.fits:,} fits made, {timings.reused_fits:,} reused"
+    typer.echo(f"\n{'run':<10}  {run.name} ({work})\n{'MLflow id':<10}  {run.run_id}")
+    for label, path in files.items():
+        if path:
+            typer.echo(f"{label:<10}  {shortest(path)}")
+
+
+def show_table(rows: Sequence[Mapping[str, str]], last: Mapping[str, str] | None = None) -> None:
+    """Text as it is, never markup. Columns with nothing in them are left out."""
+    every_row = [*rows, *filter(None, [last])]
+    first, *others = [name for name in rows[0] if any(row.get(name) for row in every_row)]
+    table = Table(
+        Column(first, overflow="fold"),
+        *(Column(name, justify="right", overflow="fold") for name in others),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for row in every_row:
+        cells = (row.get(name, "") for name in (first, *others))
+        table.add_row(*cells, style="bold" if row is last else None)
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(table)
+
+
+def number(value: float | None, style: str = ".4f") -> str:
+    return "" if value is None else format(value, style)
+
+
+def _member_row(member: MemberRecord) -> dict[str, str]:
+    return {
+        "model": member.name,
+        "CV RMSE": number(member.cv_rmse),
+        "test RMSE": number(member.test_rmse),
+        "weight": number(member.weight, ".2f"),
+        "dual adds": number(member.dual_gain),
+        "trials": str(member.trials or ""),
+        "seconds": number(member.seconds + member.tuning_seconds or None, ".1f"),
+        "size": filesize.decimal(member.nbytes) if member.nbytes else "",
+    }

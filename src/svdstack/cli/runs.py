@@ -1,0 +1,192 @@
+"""The commands that start a flow: demo, run, tune, train and blend."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from svdstack.cli import read_flags as reading
+from svdstack.cli import run_flags as flags
+from svdstack.cli.results import show_run
+from svdstack.cli.terminal import TerminalProgress
+from svdstack.errors import InputError
+
+
+def _competition_command(flow: str, description: str) -> Callable[..., None]:
+    """`run` and `tune` take the same flags."""
+
+    def command(
+        config: flags.Config = None,
+        train: flags.Train = None,
+        test: flags.Test = None,
+        sample_submission: flags.Sample = None,
+        history: flags.History = None,
+        user_features: flags.UserFeatures = None,
+        item_features: flags.ItemFeatures = None,
+        test_pairs: flags.TestPairs = None,
+        preset: flags.Preset = None,
+        models: flags.Models = None,
+        trials: flags.Trials = None,
+        set: flags.Set = None,
+        time_limit: flags.TimeLimit = None,
+        seed: flags.Seed = None,
+        folds: flags.Folds = None,
+        split: flags.Split = None,
+        fold_seed: flags.FoldSeed = None,
+        fold_file: flags.FoldFile = None,
+        out: flags.Out = None,
+        save: flags.Save = None,
+        save_model: flags.SaveModel = None,
+        name: flags.Name = None,
+        workspace: flags.Workspace = None,
+        as_json: flags.Json = False,
+        threads: flags.Threads = None,
+        scheduler: flags.Scheduler = None,
+        sep: reading.Sep = None,
+        columns: reading.Columns = None,
+        test_columns: reading.TestColumns = None,
+        history_columns: reading.HistoryColumns = None,
+        submission_columns: reading.SubmissionColumns = None,
+        encoding: reading.Encoding = None,
+        decimal: reading.Decimal = None,
+        date_order: reading.DateOrder = None,
+        ignore_times: reading.IgnoreTimes = False,
+        train_ratings: reading.TrainRatings = None,
+        history_marker: reading.HistoryMarker = None,
+        drop_bad_ratings: reading.DropBadRatings = False,
+        duplicates: reading.Duplicates = None,
+        round_to_scale: reading.RoundToScale = False,
+        test_layout: reading.TestLayout = False,
+    ) -> None:
+        settings = flags.settings_among(locals(), "flow")
+        from svdstack.flows import api
+
+        with TerminalProgress() as progress:
+            done = getattr(api, flow)(progress=progress, **settings)
+        show_run(done, as_json)
+
+    command.__name__, command.__doc__ = flow, description
+    return command
+
+
+run = _competition_command("run", "Tune the models, blend them and write a submission.")
+tune = _competition_command("tune", "Only tune. A later run reuses the trials.")
+
+
+def demo(
+    preset: flags.Preset = None,
+    models: flags.Models = None,
+    trials: flags.Trials = None,
+    seed: flags.Seed = None,
+    out: flags.Out = None,
+    workspace: flags.Workspace = None,
+    as_json: flags.Json = False,
+    threads: flags.Threads = None,
+) -> None:
+    """Run a synthetic competition from end to end, offline."""
+    settings = flags.settings_among(locals())
+    from svdstack.flows import api
+
+    with TerminalProgress() as progress:
+        done, noise_floor = api.demo(progress=progress, **settings)
+    show_run(done, as_json, synthetic=True, noise_floor=noise_floor)
+    if not as_json:
+        typer.echo(f"\nThe data is synthetic. Its noise floor is a test RMSE of {noise_floor:.4f}.")
+
+
+def train(
+    model: Annotated[str, typer.Argument(help="Such as biased-svd, svdpp or svdpp-dual.")],
+    train: flags.Train = None,
+    test: flags.Test = None,
+    sample_submission: flags.Sample = None,
+    history: flags.History = None,
+    user_features: flags.UserFeatures = None,
+    item_features: flags.ItemFeatures = None,
+    test_pairs: flags.TestPairs = None,
+    factors: Annotated[int | None, flags.flag("Model", "--factors", "n_factors", "N")] = None,
+    lr: Annotated[float | None, flags.flag("Model", "--lr", "learning_rate", "X")] = None,
+    reg: Annotated[float | None, flags.flag("Model", "--reg", "reg, the penalty", "X")] = None,
+    epochs: Annotated[int | None, flags.flag("Model", "--epochs", "n_epochs", "N")] = None,
+    set: Annotated[
+        list[str] | None, flags.flag("Model", "--set", "Any other, as in lr_decay=0.9.", "P=V")
+    ] = None,
+    seed: Annotated[int | None, flags.flag("Model", "--seed", "random_state", "N")] = None,
+    folds: flags.Folds = None,
+    split: flags.Split = None,
+    fold_seed: flags.FoldSeed = None,
+    fold_file: flags.FoldFile = None,
+    out: flags.Out = None,
+    save: flags.Save = None,
+    name: flags.Name = None,
+    workspace: flags.Workspace = None,
+    as_json: flags.Json = False,
+    threads: flags.Threads = None,
+    sep: reading.Sep = None,
+    columns: reading.Columns = None,
+    test_columns: reading.TestColumns = None,
+    history_columns: reading.HistoryColumns = None,
+    submission_columns: reading.SubmissionColumns = None,
+    encoding: reading.Encoding = None,
+    decimal: reading.Decimal = None,
+    date_order: reading.DateOrder = None,
+    ignore_times: reading.IgnoreTimes = False,
+    train_ratings: reading.TrainRatings = None,
+    history_marker: reading.HistoryMarker = None,
+    drop_bad_ratings: reading.DropBadRatings = False,
+    duplicates: reading.Duplicates = None,
+    round_to_scale: reading.RoundToScale = False,
+    test_layout: reading.TestLayout = False,
+) -> None:
+    """Fit one model, untuned. With --folds K, also store it as a member for blend."""
+    settings = flags.settings_among(locals(), "model", "factors", "lr", "reg", "epochs")
+    from svdstack.flows import api
+
+    pins = settings.pop("set", {})
+    params = {param.removeprefix(f"{model}."): value for param, value in pins.items()}
+    named = {"n_factors": factors, "learning_rate": lr, "reg": reg, "n_epochs": epochs}
+    params |= {param: value for param, value in named.items() if value is not None}
+    with TerminalProgress() as progress:
+        done = api.train(model, params, progress=progress, **settings)
+    show_run(done, as_json)
+
+
+class BlendCommand(TyperCommand):
+    """Typer cannot declare a repeatable option with three values, though it can parse one."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        next(param for param in self.params if param.name == "member").nargs = 3
+
+
+def blend(
+    runs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="RUN",
+            help="Names or MLflow ids. By default, every run with the latest one's folds.",
+        ),
+    ] = None,
+    member: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME OOF_FILE TEST_FILE",
+            help="Another tool's out-of-fold and test predictions. Repeatable.",
+        ),
+    ] = None,
+    out: flags.Out = None,
+    save_model: flags.SaveModel = True,
+    name: flags.Name = None,
+    workspace: flags.Workspace = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Stack stored predictions, with no training."""
+    settings = flags.settings_among(locals(), "runs", "member")
+    from svdstack.flows import api
+
+    members = {words[0]: (words[1], words[2]) for words in member or []}
+    if len(members) < len(member or []):
+        raise InputError("Each --member needs a name of its own.")
+    with TerminalProgress() as progress:
+        done = api.blend(runs or [], members=members, progress=progress, **settings)
+    show_run(done, as_json)

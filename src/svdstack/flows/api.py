@@ -1,0 +1,129 @@
+"""The flows as functions, for Python and the command line alike."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from svdstack.errors import InputError
+from svdstack.flows.config import read_config
+from svdstack.flows.launch import launch
+from svdstack.flows.presets import PRESETS
+from svdstack.flows.progress import Progress
+from svdstack.flows.records import Kind, Run
+from svdstack.flows.settings import Settings
+from svdstack.flows.workspace import Workspace, shortest
+
+if TYPE_CHECKING:
+    from svdstack.flows.preparing import Plan
+
+Config = str | os.PathLike[str] | None
+QUIET = Progress()
+
+
+def run(config: Config = None, *, progress: Progress = QUIET, **settings: Any) -> Run:
+    """Tune, predict out of fold, blend and submit.
+
+    The keywords are the flags of `svdstack run`, and win over those in the file `config`. Data
+    may be paths or DataFrames, and `models` may hold Members.
+    """
+    return _launch("run", _settings(config, settings), progress)
+
+
+def tune(config: Config = None, *, progress: Progress = QUIET, **settings: Any) -> Run:
+    """Only the Optuna campaign of `run`, whose trials a later `run` then reuses."""
+    checked = _settings(config, settings)
+    if not checked.n_trials:
+        raise InputError("There are no trials to run. Give --trials N, or a preset that tunes.")
+    return _launch("tune", checked, progress)
+
+
+def blend(
+    *runs: Run | str | Iterable[Run | str],
+    members: Mapping[str, tuple[Any, Any]] | None = None,
+    out: Config = None,
+    name: str | None = None,
+    save_model: bool = True,
+    workspace: Config = None,
+    progress: Progress = QUIET,
+) -> Run:
+    """Stack the stored members of these runs, or of all that share the latest one's folds.
+
+    `members` maps a name to another tool's out-of-fold and test predictions, as paths or
+    DataFrames of user, item and rating.
+    """
+    listed = [r for given in runs for r in ([given] if isinstance(given, Run | str) else given)]
+    homes = [r.workspace.root for r in listed if isinstance(r, Run)]
+    home = workspace or next(iter(homes), None)
+    settings = Settings.of({"out": out, "name": name, "save_model": save_model, "workspace": home})
+    keys = [r.run_id if isinstance(r, Run) else r for r in listed]
+    outside = [(member, *files) for member, files in (members or {}).items()]
+    files = [file for _, *pair in outside for file in pair if isinstance(file, str | os.PathLike)]
+    settings.check_files(also_read=map(Path, files))
+
+    def prepare(workspace: Workspace) -> Plan:
+        from svdstack.flows.gathering import gather
+
+        return gather(workspace, settings, keys, outside)
+
+    return launch("blend", settings, progress, prepare)
+
+
+def train(
+    model: str, params: Mapping[str, Any], *, progress: Progress = QUIET, **settings: Any
+) -> Run:
+    """Fit one model as it is set. With `folds`, also store it as a member for `blend`."""
+    alone = {"models": [model], "trials": 0, "set": {model: params} if params else None}
+    keep = {"save_model": settings.get("save") is not None}
+    return _launch("train", Settings.of(settings, alone, keep), progress)
+
+
+def demo(*, progress: Progress = QUIET, **settings: Any) -> tuple[Run, float]:
+    """A run on a made-up competition. Also returns the test RMSE that an oracle would get."""
+    folder = Settings.of(settings).workspace / "features" / "svdstack-demo"
+    roles = ("train", "test", "sample_submission", "history")
+    files = {role: folder / f"{role}.csv" for role in roles}
+    trials = min(4, PRESETS[Settings.of(settings).preset].trials)
+    checked = Settings.of({"name": "demo", "trials": trials}, files, settings)
+    floors = []
+
+    def prepare(_: Workspace) -> Plan:
+        from svdstack.features.synthetic import make_demo
+        from svdstack.flows import preparing
+
+        made = make_demo()
+        replace(made, test=made.test.assign(rating=made.solution["rating"])).write(folder)
+        floors.append(made.noise_floor)
+        plan = preparing.prepare("run", checked)
+        plan.notes.insert(0, f"This competition is synthetic. Its files are in {shortest(folder)}.")
+        return plan
+
+    return launch("run", checked, progress, prepare), floors[0]
+
+
+def _settings(config: Config, keywords: Mapping[str, Any]) -> Settings:
+    if config is None:
+        return Settings.of(keywords)
+    if not isinstance(config, str | os.PathLike):
+        raise InputError("The first argument is a competition.toml. Give the ratings as train=.")
+    path = Path(config).expanduser()
+    written = read_config(path)
+    try:
+        Settings.of(written)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    settings = Settings.of(written, keywords)
+    settings.check_files(also_read=[path])
+    return settings
+
+
+def _launch(kind: Kind, settings: Settings, progress: Progress) -> Run:
+    def prepare(_: Workspace) -> Plan:
+        from svdstack.flows import preparing
+
+        return preparing.prepare(kind, settings)
+
+    return launch(kind, settings, progress, prepare)

@@ -1,0 +1,148 @@
+"""The folder that runs write to: its layout, its format version and its lock."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from svdstack.atomic import PARTIAL_SUFFIX, atomic_path
+from svdstack.errors import InputError
+
+FORMAT = 1
+FOLDERS = ("features", "models", "submissions", "mlruns")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @staticmethod
+    def at(folder: Path | str) -> "Workspace":
+        """The workspace in a folder, which need not exist yet. Writes nothing."""
+        workspace = Workspace(Path(folder).expanduser().resolve())
+        workspace._check_format()
+        return workspace
+
+    @property
+    def features(self) -> Path:
+        return self.root / "features"
+
+    @property
+    def models(self) -> Path:
+        return self.root / "models"
+
+    @property
+    def submissions(self) -> Path:
+        return self.root / "submissions"
+
+    @property
+    def mlruns(self) -> Path:
+        return self.root / "mlruns"
+
+    @property
+    def runs(self) -> Path:
+        return self.mlruns / "runs"
+
+    @property
+    def caches(self) -> tuple[Path, Path]:
+        """Where the predictions of fits, and refitted members, are kept for reuse."""
+        return self.features / "cache", self.models / "cache"
+
+    def cached_files(self) -> list[Path]:
+        """Those that svdstack wrote, and none that somebody else put beside them."""
+        return [path for cache in self.caches for path in cache.glob("[0-9a-f]" * 32 + ".fit")]
+
+    def relative(self, path: Path) -> str:
+        """How a record names a file, so that the workspace can move. `root / name` undoes it."""
+        return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
+
+    def check_writable(self) -> None:
+        for folder in FOLDERS:
+            check_writable(self.root / folder / "any", "--workspace")
+
+    @contextmanager
+    def locked(self, say: Callable[[str], None]) -> Iterator[None]:
+        """Create the workspace if need be, and keep other commands out of it."""
+        self.check_writable()
+        for folder in FOLDERS:
+            (self.root / folder).mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.mlruns / "svdstack.lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            say(f"Waiting for another svdstack command, which is using {self.root}.")
+            lock.acquire()
+        try:
+            if not self._format_file.exists():
+                write_text(self._format_file, json.dumps({"format": FORMAT}))
+            self._remove_partial_files()
+            yield
+        finally:
+            lock.release()
+
+    @property
+    def _format_file(self) -> Path:
+        return self.mlruns / "svdstack.json"
+
+    def _check_format(self) -> None:
+        if not self._format_file.is_file():
+            return
+        try:
+            newer = json.loads(self._format_file.read_bytes())["format"] > FORMAT
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self._format_file} is damaged. Delete it and try again.") from None
+        if newer:
+            raise InputError(
+                f"A newer svdstack wrote the workspace {self.root}. "
+                "Upgrade svdstack, or choose another --workspace."
+            )
+
+    def _remove_partial_files(self) -> None:
+        """Clear away what a killed command was writing, SQLite's journals included."""
+        for folder in FOLDERS:
+            for parent, children, names in os.walk(self.root / folder):
+                children[:] = set(children) - {"artifacts"}  # MLflow's, and by far the most folders
+                for name in names:
+                    if PARTIAL_SUFFIX in name:
+                        Path(parent, name).unlink(missing_ok=True)
+
+
+def digest(*parts: object) -> str:
+    """A name for whatever is made from these parts."""
+    text = json.dumps(parts, sort_keys=True, default=repr)
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def shortest(path: Path) -> Path:
+    """The path as a person in the current folder would write it."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def sqlite_uri(path: Path, driver: str = "sqlite") -> str:
+    return f"{driver}:///" + str(path).replace("%", "%25").replace("?", "%3F")
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_path(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def check_writable(path: Path, flag: str) -> None:
+    """Refuse now a file that could not be written after the training."""
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not folder.is_dir():
+        raise InputError(f"{flag}: {folder} is not a folder.")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"{flag}: cannot write in {folder}.")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{flag}: {path} is not a file. Give the name of a file.")
