@@ -18,9 +18,9 @@ from svdstack.features.files.matching import match_rows
 from svdstack.features.files.options import DEFAULT_OPTIONS, ReadOptions
 from svdstack.features.files.sheet import shown
 from svdstack.features.files.sources import Source
-from svdstack.features.files.submission import Template, plain_template, template_like
+from svdstack.features.files.submission import Scale, Template, plain_template, template_like
 from svdstack.features.files.table import Table, read_table
-from svdstack.features.id_checks import check_ids, check_leading_zeros
+from svdstack.features.id_checks import check_ids, check_spelling
 from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, SideFeatures
 from svdstack.features.side_features import encode_features
@@ -154,7 +154,7 @@ def load_competition(
         flag = "--submission-columns" if test is None else "--test-columns"
         check_ids(table, users, items, flag, trust_order=_order_is_trusted(table, rated, said))
         users, items, asked = _encode(table, users, items, rows)
-        answers = None if test is None else _answers(table, rows, options, notes)
+        answers = None if test is None else _answers(table, rows, rated.scale, options, notes)
         ratings, asked = _share_times(ratings, asked, notes)
         cold_rows = _count_cold(ratings.pairs, asked, notes)
     if test_pairs:
@@ -198,7 +198,7 @@ def _read_features(
         return ids, None
     frame, name = read_feature_table(source, side, options)
     extended, codes = ids.extend(frame.iloc[:, 0])
-    check_leading_zeros(name, side, extended.decode(codes), ids)
+    check_spelling(name, side, extended.decode(codes), ids)
     n_known = np.count_nonzero(codes < len(ids))
     if not n_known:
         raise InputError(
@@ -247,7 +247,9 @@ def _read_test(
     return shape, slice(None), template
 
 
-def _answers(table: Table, rows: Any, options: ReadOptions, notes: list[str]) -> Floats | None:
+def _answers(
+    table: Table, rows: Any, scale: Scale, options: ReadOptions, notes: list[str]
+) -> Floats | None:
     if table.ratings is None:
         return None
     values: Floats = table.ratings[rows]
@@ -256,6 +258,8 @@ def _answers(table: Table, rows: Any, options: ReadOptions, notes: list[str]) ->
         notes.append(f"The ratings in {table.name} are filler, and are not scored")
     elif n_missing:
         notes.append(f"{n_missing:,} row(s) of {table.name} have no rating, so it is not scored")
+    elif np.mean((values < scale.low) | (values > scale.high)) > 0.5:
+        notes.append(f"The ratings in {table.name} are off the training scale, and are not scored")
     else:
         return values
     return None

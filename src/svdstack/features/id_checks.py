@@ -22,7 +22,7 @@ def check_ids(table: Table, users: IdMap, items: IdMap, flag: str, *, trust_orde
             f"of its ids are not in the training file; swapped, {swapped / 2:.0%}. {advice}."
         )
     for side, ids, known in (("user", table.users, users), ("item", table.items, items)):
-        check_leading_zeros(table.name, side, ids.categories, known)
+        check_spelling(table.name, side, ids.categories, known)
     if unknown == 2:
         raise InputError(
             f"No user and no item of {table.name} is known from the training file. It starts "
@@ -32,20 +32,25 @@ def check_ids(table: Table, users: IdMap, items: IdMap, flag: str, *, trust_orde
         )
 
 
-def check_leading_zeros(name: str, side: str, labels: pd.Index, known: IdMap) -> None:
-    """`007` and `7` are two ids, but when most new ids differ only so, a program dropped zeros."""
+def check_spelling(name: str, side: str, labels: pd.Index, known: IdMap) -> None:
+    """`007` and `7` are two ids, but when many new ids differ only so, a program changed them."""
     new = labels[known.encode(labels) == UNKNOWN]
     if len(new) < 3:
         return
     unmatched = known.labels[~known.labels.isin(labels)]
-    twins = new[new.str.lstrip("0").isin(unmatched.str.lstrip("0"))]
+    loose_new, loose_unmatched = _loose(new), _loose(unmatched)
+    twins = np.flatnonzero(loose_new.isin(loose_unmatched))
     if len(twins) >= max(3, len(new) / 3):
-        twin = unmatched[unmatched.str.lstrip("0") == twins[0].lstrip("0")][0]
+        twin = unmatched[loose_unmatched == loose_new[twins[0]]][0]
         raise InputError(
             f"{name}: {len(twins):,} {side} ids differ from the training file's only in leading "
-            f"zeros, such as {shown(twins[0])} and {shown(twin)}. A spreadsheet may have dropped "
-            "them. Use the original files."
+            f"zeros or in how their characters are stored, such as {new[twins[0]]!a} and "
+            f"{twin!a}. A spreadsheet may have changed them. Use the original files."
         )
+
+
+def _loose(labels: pd.Index) -> pd.Index:
+    return labels.str.normalize("NFKC").str.lstrip("0")
 
 
 def _unknown_share(ids: pd.Categorical, known: IdMap) -> float:
@@ -54,8 +59,6 @@ def _unknown_share(ids: pd.Categorical, known: IdMap) -> float:
 
 def _swapped_columns(table: Table) -> str:
     """The list of columns that reads the table with its ids the other way round."""
-    other = {"user": "item", "item": "user"}
-    if table.columns.compound:
-        other["id"] = "user_item" if table.columns.item_first else "item_user"
-    words = {at: other.get(what, what) for what, at in table.columns.at.items()}
+    other = {"user": "item", "item": "user", "user_item": "item_user", "item_user": "user_item"}
+    words = {at: other.get(what, what) for at, what in table.columns.words.items()}
     return ",".join(words.get(at, "-") for at in range(max(words) + 1))

@@ -31,6 +31,14 @@ class Columns:
     """The column that holds both ids, and the pattern that splits it."""
     item_first: bool = False
 
+    @property
+    def words(self) -> dict[int, str]:
+        """What each used column holds, from left to right, as `--columns` would say it."""
+        words = {at: what for what, at in sorted(self.at.items(), key=lambda entry: entry[1])}
+        if self.compound:
+            words[self.compound[0]] = "item_user" if self.item_first else "user_item"
+        return words
+
 
 def columns_flag(role: Role) -> str:
     return "--" + _OWN_FLAG.get(role, "columns").replace("_", "-")
@@ -79,6 +87,9 @@ def _drop_unused(found: Found, sheet: Sheet, role: Role, options: ReadOptions) -
     wants_times = role in ("train", "test", "sample", "any") and not options.ignore_times
     if "time" in found and not (wants_times and any(sheet.sample[found["time"]])):
         del found["time"]
+    filler = set(sheet.sample[found["rating"]]) if role == "any" and "rating" in found else ()
+    if len(filler) == 1 and not any(map(is_number, filler)):
+        del found["rating"]
     if role in ("history", "folds") or (role == "train" and options.train_ratings):
         found.pop("rating", None)
     if role not in ("folds", "submission"):

@@ -4,9 +4,9 @@ import re
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from svdstack.errors import InputError
+from svdstack.features.files.id_column import check_id_text
 from svdstack.features.files.names import meaning_of
 from svdstack.features.files.options import ReadOptions
 from svdstack.features.files.sheet import shown
@@ -23,8 +23,8 @@ def read_feature_table(source: Source, side: str, options: ReadOptions) -> tuple
     other_side = "item" if side == "user" else "user"
     if meanings[id_column] == other_side:
         raise InputError(
-            f"{sheet.name} was given as --{side}-features, but its ids are {shown(names[0])}. "
-            f"Did you mean --{other_side}-features?"
+            f"{sheet.name} was given as --{side}-features, but its ids are "
+            f"{shown(names[id_column])}. Did you mean --{other_side}-features?"
         )
     # A column with no name is the index that pandas writes.
     others = [at for at, name in enumerate(names) if not re.fullmatch(r"|Unnamed: \d+", name)]
@@ -33,8 +33,7 @@ def read_feature_table(source: Source, side: str, options: ReadOptions) -> tuple
         raise InputError(f"{sheet.name} needs an id column and at least one more.")
     pieces = []
     for batch in sheet.batches():
-        if (row := pc.index(batch.column(id_column), "").as_py()) >= 0:
-            raise batch.error(row, f"the {side} is empty. Fill it in or remove the row.")
+        check_id_text(batch, side, batch.column(id_column))
         pieces.append(pa.table([batch.column(at) for at in kept], [str(at) for at in kept]))
     frame: pd.DataFrame = pa.concat_tables(pieces).to_pandas()
     if isinstance(source, pd.DataFrame) and source.shape[1] == sheet.width:

@@ -72,10 +72,12 @@ def _shared_ids(wanted: Table, given: Table) -> list[tuple[list[Any], list[Any]]
     if not ways and "item" in shared and (wanted.sheet.in_blocks or given.sheet.in_blocks):
         ways = [("item",)]
     found = [([wanted.ids[n] for n in names], [given.ids[n] for n in names]) for names in ways]
-    for one, other, order in ((wanted, given, 1), (given, wanted, -1)):
-        if not ways and "id" in one.ids and {"user", "item"} <= other.ids.keys():
-            sides = [one.ids["id"]], [_implied_ids(other, one.ids["id"])]
-            found.append((sides[0], sides[1]) if order == 1 else (sides[1], sides[0]))
+    if {"user", "item"} <= shared and not (wanted.columns.certain and given.columns.certain):
+        found.append(([wanted.users, wanted.items], [given.items, given.users]))
+    if not ways and "id" in wanted.ids and {"user", "item"} <= given.ids.keys():
+        found.append(([wanted.ids["id"]], [_implied_ids(given, wanted.ids["id"])]))
+    if not ways and "id" in given.ids and {"user", "item"} <= wanted.ids.keys():
+        found.append(([_implied_ids(wanted, given.ids["id"])], [given.ids["id"]]))
     return found
 
 

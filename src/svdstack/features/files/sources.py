@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from svdstack.errors import InputError
-from svdstack.features.files.delimited import open_delimited
+from svdstack.features.files.layout import open_delimited
 from svdstack.features.files.netflix import open_blocks, starts_with_heading
 from svdstack.features.files.options import ReadOptions
 from svdstack.features.files.sheet import SAMPLE_ROWS, Batch, Sheet, Text, check_width

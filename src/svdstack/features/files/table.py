@@ -1,6 +1,5 @@
 """Reading a file of ratings or pairs, whole or in chunks."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features.files.columns import Columns, columns_flag, find_columns
+from svdstack.features.files.id_column import IdColumn, check_id_text
 from svdstack.features.files.names import plain
 from svdstack.features.files.options import DEFAULT_OPTIONS, ReadOptions, Role
 from svdstack.features.files.sheet import Batch, Sheet, Text, shown
@@ -21,8 +21,6 @@ from svdstack.features.files.values import TimeFormat, first_row, parse_numbers
 from svdstack.features.ratings import Floats, Seconds
 
 MAX_RATING = 1e15
-_SUMMARY_WORD = re.compile(r"(grand )?totals?:?|sum|average|mean|count", re.IGNORECASE)
-_ROUNDED_ID = r"^\d(?:[.,]\d+)?[eE]\+\d+$"
 
 Piece = dict[str, Any]
 """One batch's columns by meaning: PyArrow text for ids, NumPy arrays for numbers."""
@@ -63,7 +61,7 @@ class Table:
     def names(self) -> dict[str, str]:
         """What each name in the header stands for."""
         header = self.sheet.header or ()
-        return {plain(header[at]): what for what, at in self.columns.at.items() if header}
+        return {plain(header[at]): what for at, what in self.columns.words.items() if header}
 
     def rated_rows(self, history_marker: float | None) -> NDArray[np.bool_] | slice:
         """The rows whose rating is not the marker: a slice, which copies nothing, if all."""
@@ -137,7 +135,7 @@ class _Reader:
             )
 
     def gather(self, pieces: Iterator[Piece]) -> Table:
-        ids: dict[str, _IdColumn] = {}
+        ids: dict[str, IdColumn] = {}
         # A bytearray grows in place, where joining a list of arrays would double the peak.
         numbers: dict[str, bytearray] = {}
         n_rows = 0
@@ -147,7 +145,7 @@ class _Reader:
                 if isinstance(values, np.ndarray):
                     numbers.setdefault(what, bytearray()).extend(values.data)
                 else:
-                    ids.setdefault(what, _IdColumn()).add(values)
+                    ids.setdefault(what, IdColumn()).add(values)
 
         def gathered(what: str, dtype: type) -> Any:
             return np.frombuffer(numbers[what], dtype) if what in numbers else None
@@ -183,15 +181,11 @@ class _Reader:
         return piece
 
     def _check_ids(self, batch: Batch, what: str, text: Text) -> None:
-        if (row := pc.index(text, "").as_py()) >= 0:
-            raise batch.error(row, f"the {what} is empty. Fill it in or remove the row.")
+        check_id_text(batch, what, text)
         header, at = self.sheet.header or (), self.columns.at
         row = pc.index(text, header[at[what]]).as_py() if what in at and header else -1
         if row >= 0 and all(batch.column(n)[row].as_py() == header[n] for n in at.values()):
             raise batch.error(row, "the header stands here again. Remove this line.")
-        last = text[-1].as_py()
-        if _SUMMARY_WORD.fullmatch(last) and pc.all(pc.utf8_is_digit(text[:-1])).as_py():
-            raise batch.error(len(text) - 1, f"{shown(last)} starts a row of totals. Remove it.")
 
     def _ratings(self, batch: Batch, column: int) -> Floats:
         values = parse_numbers(batch, column, self.options.decimal)
@@ -228,13 +222,13 @@ class _Reader:
 
     def _describe(self, n_rows: int) -> str:
         sheet, parts = self.sheet, []
-        for what, at in self.columns.at.items():
+        for at, what in self.columns.words.items():
             where = shown(sheet.header[at]) if sheet.header else f"column {at + 1}"
-            if what == "id" and self.columns.compound:
-                what = "item_user" if self.columns.item_first else "user_item"
             unit = f" ({self.time_format.name})" if what == "time" and self.time_format else ""
-            parts.append((at, f"{what}{unit}" if sheet.in_blocks else f"{what} = {where}{unit}"))
-        said = ", ".join(part for _, part in sorted(parts))
+            parts.append(f"{what}{unit}" if sheet.in_blocks else f"{what} = {where}{unit}")
+        said = ", ".join(parts)
+        if (n_unused := sum(map(any, sheet.sample)) - len(parts)) > 0:
+            said += f", {n_unused} other column(s) not used"
         if self.role == "train" and self.options.train_ratings:
             said += f", ratings from {self.options.train_ratings}"
         if self.n_dropped:
@@ -249,38 +243,6 @@ def _fold_numbers(batch: Batch, column: int) -> NDArray[np.float64]:
         value = shown(batch.column(column)[row].as_py())
         raise batch.error(row, f"the fold {value} is not a whole number.")
     return folds
-
-
-class _IdColumn:
-    """Text that arrives in pieces and is kept as four bytes a row."""
-
-    def __init__(self) -> None:
-        self.labels = pa.array([], pa.string())
-        self.codes = bytearray()
-        self.waiting: list[Text] = []
-
-    def add(self, text: Text) -> None:
-        self.waiting.append(text)
-        # Each merge hashes the known labels again, so wait until that is a small part of it.
-        if sum(map(len, self.waiting)) >= 4 * len(self.labels):
-            self._merge()
-
-    def finish(self, name: str) -> pd.Categorical:
-        self._merge()
-        if (row := first_row(pc.match_substring_regex(self.labels, _ROUNDED_ID))) is not None:
-            raise InputError(
-                f"{name}: the id {shown(self.labels[row].as_py())} was rounded, probably by a "
-                "spreadsheet, and may stand for several. Use the original file."
-            )
-        labels = pd.Index(self.labels.to_pandas(), dtype="str")
-        return pd.Categorical.from_codes(
-            np.frombuffer(self.codes, np.int32), labels, validate=False
-        )
-
-    def _merge(self) -> None:
-        encoded = pa.concat_arrays([self.labels, *self.waiting]).dictionary_encode()
-        self.codes.extend(encoded.indices[len(self.labels) :].to_numpy().data)
-        self.labels, self.waiting = encoded.dictionary, []
 
 
 def check_columns_are_plausible(table: Table) -> None:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from svdstack.errors import InputError
 from svdstack.features.files.names import is_number
 from svdstack.features.files.options import DateOrder
 from svdstack.features.files.sheet import Batch, Text, shown
@@ -18,17 +19,18 @@ from svdstack.features.ratings import Seconds
 DAY = 86_400
 _PLAIN_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _GROUPED = r"^[-+]?[1-9][0-9]{{0,2}}(\{0}[0-9]{{3}})+(\{1}[0-9]*)?$"
+GROUPED_INTEGER = "^[1-9][0-9]{0,2}([,. \u00a0\u202f][0-9]{3})+$"
 _YEAR_LAST = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4}|\d\d)\b"
 _SPREADSHEET_DAY_OF_1970 = 25_569
+_MOST_DAYS = 1e5
 # The size below which a number is taken to be in each unit. 1e11 seconds is the year 5138.
 _UNITS = (
-    (1e5, "day numbers"),
     (1e11, "epoch seconds"),
     (1e14, "epoch milliseconds"),
     (1e17, "epoch microseconds"),
     (np.inf, "epoch nanoseconds"),
 )
-_TICKS = {name: 1000**power for power, (_, name) in enumerate(_UNITS[1:])}
+_TICKS = {name: 1000**power for power, (_, name) in enumerate(_UNITS)}
 
 
 def first_row(mask: Text) -> int | None:
@@ -55,16 +57,41 @@ def parse_numbers(batch: Batch, column: int, decimal: str | None) -> NDArray[np.
     text = batch.column(column)
     if decimal != ",":
         try:
-            return np.array(text.cast(pa.float64()))
+            values = np.array(text.cast(pa.float64()))
         except pa.ArrowInvalid:
             pass
+        else:
+            if decimal is None and (values >= 100).any():
+                _check_points(batch, text, values)
+            return values
     mark = decimal or _find_decimal_mark(batch, text)
     thousands = "." if mark == "," else ","
     grouped = pc.match_substring_regex(text, _GROUPED.format(thousands, mark))
     text = pc.if_else(grouped, pc.replace_substring(text, thousands, ""), text)
-    text = pc.replace_substring(pc.replace_substring(text, mark, "."), "−", "-")
+    return _as_floats(pc.replace_substring(text, mark, "."))
+
+
+def _as_floats(text: Text) -> NDArray[np.float64]:
+    text = pc.replace_substring(text, "−", "-")
     text = pc.if_else(pc.match_substring_regex(text, _PLAIN_NUMBER), text, "nan")
     return np.array(text.cast(pa.float64()))
+
+
+def _check_points(batch: Batch, text: Text, values: NDArray[np.float64]) -> None:
+    """Among whole numbers such as 750, a lone 1.250 is more likely to be the larger."""
+    has_point = pc.match_substring(text, ".")
+    if (row := first_row(has_point)) is None or values[np.asarray(has_point)].max() == values.max():
+        return
+    if pc.all(pc.match_substring_regex(text.filter(has_point), GROUPED_INTEGER)).as_py():
+        raise _unclear_mark(batch, text, row)
+
+
+def _unclear_mark(batch: Batch, text: Text, row: int) -> InputError:
+    return batch.error(
+        row,
+        f"the mark in {shown(text[row].as_py())} may set off decimals or thousands. "
+        "Give the decimal mark: --decimal , or --decimal .",
+    )
 
 
 def _find_decimal_mark(batch: Batch, text: Text) -> str:
@@ -77,11 +104,7 @@ def _find_decimal_mark(batch: Batch, text: Text) -> str:
     else:
         row = first_row(pc.match_substring_regex(text, _GROUPED.format(".", ",")))
     if row is not None:
-        raise batch.error(
-            row,
-            f"the mark in {shown(text[row].as_py())} may set off decimals or thousands. "
-            "Give the decimal mark: --decimal , or --decimal .",
-        )
+        raise _unclear_mark(batch, text, row)
     return ","
 
 
@@ -89,6 +112,8 @@ def looks_like_times(sample: Sequence[str]) -> bool:
     """Dates, or numbers too large to be ratings and large enough to be epoch times."""
 
     def is_time(value: str) -> bool:
+        if re.match(GROUPED_INTEGER, value):
+            value = re.sub(r"\D", "", value)
         if is_number(value):
             return abs(float(value.replace(",", "."))) >= 1e8
         return bool(re.match(r"\d{1,4}[-/.]\d\d?[-/.]\d|\d\d?[- ]\w{3,9}[- ]\d\d", value))
@@ -107,25 +132,28 @@ class TimeFormat:
     def find(batch: Batch, column: int, order: DateOrder | None) -> "TimeFormat":
         text = batch.column(column)
         head = text[:100].to_pylist()
-        if sum(map(is_number, head)) <= len(head) / 2:
+        if sum(is_number(v) or bool(re.match(GROUPED_INTEGER, v)) for v in head) <= len(head) / 2:
             order = order or _find_date_order(batch, text)
             names = {None: "dates", "dmy": "day-first dates", "mdy": "month-first dates"}
             return TimeFormat(names[order], order)
         compact = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{6})?$"
         if pc.all(pc.match_substring_regex(text, compact)).as_py():
             return TimeFormat("dates")
-        size = np.median(np.nan_to_num(np.abs(_time_numbers(batch, column))))
-        return TimeFormat(next(name for limit, name in _UNITS if size < limit))
+        sizes = np.nan_to_num(np.abs(_time_numbers(batch, column)), posinf=0)
+        if sizes.max() < _MOST_DAYS:
+            return TimeFormat("day numbers")
+        return TimeFormat(next(name for limit, name in _UNITS if np.median(sizes) < limit))
 
     def parse(self, batch: Batch, column: int) -> Seconds:
         text = batch.column(column)
         if self.name == "day numbers":
-            seconds = (_time_numbers(batch, column) - _SPREADSHEET_DAY_OF_1970) * DAY
+            days = _time_numbers(batch, column).clip(-1e9, 1e9) - _SPREADSHEET_DAY_OF_1970
+            seconds = np.round(days * DAY)
         elif self.name in _TICKS:
             seconds = _time_numbers(batch, column) / _TICKS[self.name]
         else:
             seconds = _parse_dates(text, self.order)
-        if not (valid := np.abs(seconds) < _UNITS[1][0]).all():
+        if not (valid := np.abs(seconds) < _UNITS[0][0]).all():
             row = int(valid.argmin())
             raise batch.error(
                 row,
@@ -140,7 +168,11 @@ def _time_numbers(batch: Batch, column: int) -> NDArray[np.float64]:
     try:
         return np.asarray(text.cast(pa.int64()), np.float64)
     except pa.ArrowInvalid:
-        return parse_numbers(batch, column, None)
+        grouped = pc.match_substring_regex(text, GROUPED_INTEGER)
+        # A time of 12.345 is a day and its fraction; one of 1.260.759.144 has no fraction.
+        grouped = pc.and_(grouped, pc.greater(pc.utf8_length(text), 7))
+        text = pc.if_else(grouped, pc.replace_substring_regex(text, "[^0-9]", ""), text)
+        return _as_floats(pc.replace_substring(text, ",", "."))
 
 
 def _find_date_order(batch: Batch, text: Text) -> DateOrder | None:
