@@ -50,7 +50,7 @@ def _as_numbers(text: pd.Series) -> pd.Series | None:
     """The column's numbers, if it is all but entirely numbers or dates."""
     if text.str.match(r"\d{4}-\d\d-\d\d").mean() > 0.95:
         dates = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True).dropna()
-        return (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+        return dates.dt.as_unit("s").astype("int64")
     # A leading zero marks a code, such as a postcode, and not a quantity.
     if text.str.fullmatch(r"0\d+").any():
         return None

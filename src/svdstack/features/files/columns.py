@@ -68,16 +68,17 @@ def find_columns(
     _drop_unused(found, sheet, role, options)
     columns = _with_compound(sheet, found, certain)
     has_ids = columns.compound or {"user", "item"} <= found.keys()
+    row_id = "item" if sheet.in_blocks else "id"
     if role == "folds" and not (has_ids and "fold" in found):
         raise InputError(f"{sheet.name} needs the columns user, item and fold.")
-    if not has_ids and not (role in SUBMISSION_ROLES and ("id" in found or sheet.in_blocks)):
+    if not has_ids and not (role in SUBMISSION_ROLES and row_id in found):
         raise _unclear(sheet, role, "which columns hold the user and the item")
     if needs_rating and "rating" not in found:
         if role == "train" and not _spare_columns(sheet, found):
             raise InputError(
-                f"{sheet.name} has pairs but no ratings. If those are in a second file, give "
-                "--train-ratings. If there are none, this is implicit data, which can only "
-                "serve as --history."
+                f"{sheet.name} has pairs but no ratings ({sheet.form}). If those are in a second "
+                "file, give --train-ratings; if the separator is wrong, --sep. If there are none, "
+                "this is implicit data, which can only serve as --history."
             )
         raise _unclear(sheet, role, "which column holds the rating")
     return columns

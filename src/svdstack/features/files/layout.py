@@ -63,20 +63,24 @@ def open_delimited(first: Block, options: ReadOptions, *, one_column: bool = Fal
 
 def _find_separator(block: Block) -> str:
     """The separator that splits the most rows alike, preferring one that reveals a header."""
-    agreement, named = {}, {}
+    agreement, named, is_wide = {}, {}, {}
     for sep in SEPARATORS:
         rows = (
             list(islice(read_rows(block, sep), SAMPLE_ROWS)) if sep in block.text[:100_000] else []
         )
         widths = Counter(len(row.fields) for row in rows if row.filled > 1)
         agreement[sep] = max(widths.values(), default=0) * (2 * widths.total() >= len(rows))
+        is_wide[sep] = 2 * widths[2] < widths.total()
         named[sep] = max(
             (count_meanings(row.fields) for row in rows[:MAX_TITLE_ROWS] if row.filled > 1),
             default=0,
         )
+    # Spaces stand in names and after commas, so they separate only where nothing else does.
+    by_spaces = agreement.pop(" ")
     best = max(agreement.values())
     likely = [sep for sep, count in agreement.items() if count and count >= 0.6 * best]
-    return max(likely, key=lambda sep: (sep != " ", min(named[sep], 2)), default=",")
+    otherwise = " " if by_spaces else ","
+    return max(likely, key=lambda sep: (min(named[sep], 2), is_wide[sep]), default=otherwise)
 
 
 def _one_column_separator(block: Block, sep: str) -> str:
@@ -96,12 +100,12 @@ def _count_titles(rows: list[Row], sep: str) -> int:
         return header
     # One name is weak evidence, so it counts only with words above it and numbers below.
     is_numeric = [any(map(str.isdigit, "".join(row.fields))) for row in rows]
-    if named[header] and not any(is_numeric[:header]) and all(is_numeric[header + 1 :] or [False]):
+    stands_out = not any(is_numeric[:header]) and all(is_numeric[header + 1 :] or [False])
+    if named[header] and rows[header].filled == width and stands_out:
         return header
     for number, row in enumerate(rows[:MAX_TITLE_ROWS]):
-        words = row.fields[0]
-        is_prose = row.filled == 1 or sep == " " or re.search(r"^#|:$|\w \w", words)
-        if row.filled == width or not is_prose or not re.search(r"[^\d\s.,;:|]", words):
+        is_prose = row.filled == 1 or sep == " " or re.search(r"^#|:,|\w \w", ",".join(row.fields))
+        if row.filled == width or not is_prose or not re.search(r"[^\d\s.,;:|]", row.fields[0]):
             return number
     return 0
 

@@ -251,7 +251,7 @@ def check_columns_are_plausible(table: Table) -> None:
         return
     fewest = min(len(table.users.categories), len(table.items.categories))
     head = table.ratings[:100_000]
-    if fewest <= 11 and len(np.unique(head)) > 2 * fewest + 10 and (head % 1 == 0).all():
+    if fewest <= 11 and len(np.unique(head)) > 2 * fewest + 20 and (head % 1 == 0).all():
         raise InputError(
             f"{table.name} has no header, and the column taken for the rating has far more "
             f"distinct values than an id column with {fewest}. Say what the columns hold, "

@@ -200,6 +200,7 @@ def _parse_dates(text: Text, order: DateOrder | None) -> Seconds:
             continue
     encoded = text.dictionary_encode()
     dates = pd.Series(encoded.dictionary, dtype="str")
+    dates = dates.str.replace(r"^(\d{8})(\d{6})$", r"\1T\2", regex=True)
     if order:
         dates = dates.str.replace(_YEAR_LAST, lambda date: _year_first(date, order), regex=True)
     parsed = pd.to_datetime(dates, format="ISO8601", errors="coerce", utc=True)

@@ -1,0 +1,38 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from svdstack.features.competition import load_competition
+from svdstack.features.scoring import score_submission
+from svdstack.features.synthetic import make_demo, write_long_tailed
+
+
+def test_the_demo_is_a_whole_competition(tmp_path):
+    demo = make_demo()
+    files = demo.write(tmp_path)
+    competition = load_competition(files.train, files.test, files.sample_submission, files.history)
+    assert 30_000 < len(competition.ratings) < 50_000
+    assert 0.01 < competition.cold_rows / len(competition.test) < 0.05
+    assert competition.test.times is not None
+    assert demo.noise_floor == pytest.approx(0.5, abs=0.03)
+    assert score_submission(files.sample_submission, files.solution).rmse > 1.5 * demo.noise_floor
+    assert demo.history.merge(pd.concat([demo.train, demo.test])).empty
+    assert make_demo().train.equals(demo.train)
+    assert not make_demo(seed=1).train.equals(demo.train)
+
+
+def test_the_demos_days_matter(small_demo):
+    train = small_demo.train
+    days = train.groupby(train["timestamp"] // 86_400)["rating"].agg(["mean", "sem"]).dropna()
+    assert np.mean(((days["mean"] - train["rating"].mean()) / days["sem"]) ** 2) > 2
+
+
+@pytest.mark.parametrize("shape", [(30_000, 600, 500), (5_000, 100, 100)])
+def test_long_tailed_ratings_are_distinct_and_as_many_as_asked(shape, tmp_path):
+    frame = pd.read_csv(write_long_tailed(tmp_path / "big.csv", *shape))
+    assert (len(frame), frame["user"].nunique(), frame["item"].max()) == shape
+    assert not frame.duplicated(["user", "item"]).any()
+    assert sorted(frame["rating"].unique()) == [1, 2, 3, 4, 5]
+    for side in ("user", "item"):
+        counts = frame[side].value_counts()
+        assert counts.max() > 1.9 * counts.median()
