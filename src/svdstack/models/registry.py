@@ -2,9 +2,13 @@
 
 from collections.abc import Callable
 from difflib import get_close_matches
+from functools import partial
 
 from svdstack.errors import InputError
+from svdstack.models.autoencoder import Autoencoder
+from svdstack.models.bayesian import BayesianSVDPlusPlus
 from svdstack.models.estimator import Estimator
+from svdstack.models.knn import Neighbours
 from svdstack.models.sgd import RSVD, SVD, AsymmetricSVD, BiasedSVD, SVDPlusPlus, TimeSVDPlusPlus
 
 MODELS: dict[str, Callable[..., Estimator]] = {
@@ -14,6 +18,10 @@ MODELS: dict[str, Callable[..., Estimator]] = {
     "asvd": AsymmetricSVD,
     "svdpp": SVDPlusPlus,
     "time-svdpp": TimeSVDPlusPlus,
+    "bayesian-svdpp": BayesianSVDPlusPlus,
+    "bayesian-probit": partial(BayesianSVDPlusPlus, ordered_probit=True),
+    "knn": Neighbours,
+    "autoencoder": Autoencoder,
 }
 DUAL = "-dual"
 

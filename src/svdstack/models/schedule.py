@@ -46,6 +46,8 @@ class ItemSets(NamedTuple):
 
     starts: Offsets
     items: Indices
+    crowding: Floats
+    """For each batch, how many times over its users would make a change that they all want."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ class Schedule:
     stream: Stream
     user_slot: Offsets
     item_slot: Offsets
-    looked: ItemSets
-    """N(u). Empty unless it was asked for."""
+    looked: ItemSets | None
+    """N(u), if it was asked for."""
     rows: Indices | None
     """Each stream position's row in the ratings. Kept only for data with times."""
 
@@ -85,11 +87,13 @@ def build_schedule(data: Dataset, batching: Batching, implicit: str | None) -> S
         )
 
     starts, rows = grouped(pairs)
-    looked = ItemSets(np.zeros(0, np.int64), np.zeros(0, np.uint32))
+    looked = None
     if implicit:
         history = (*grouped(data.history), data.history.items)
         rated = (starts, rows, pairs.items)
-        looked = ItemSets(*sorting.merge_sets(rated, history, item_slot, implicit == "all"))
+        sets = sorting.merge_sets(rated, history, item_slot, implicit == "all")
+        batches = groups[::n_shards].copy()
+        looked = ItemSets(*sets, sorting.crowding(*sets, batches, n_shards, item_slot.max() + 1))
 
     seats, values = np.empty(len(rows), np.uint16), np.empty(len(rows), np.float32)
     items = np.zeros(len(rows) + LOOKAHEAD, np.uint32)

@@ -13,22 +13,25 @@ from pydantic import Field
 from svdstack.features.ratings import Dataset, Floats
 from svdstack.models import sgd_trainers as trainers
 from svdstack.models.estimator import Count, Estimator, FactorCount, NonNegative, Positive, Trainer
+from svdstack.models.factors import Factors
 from svdstack.models.kernels.vectors import padded
 from svdstack.models.search_space import Choice, Range, Uniform
+from svdstack.models.threads import Threads
 
-Decay = Annotated[float, Field(gt=0, le=1)]
+Rates = tuple[float, float, float, float]
+"""η of the factors, of the biases, and of x and y; and 1 − ηλ of x and y."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class SVD(Estimator):
-    """p_u·q_i, with no penalty. Only few factors and few epochs keep it from overfitting."""
+    """p_u·q_i, with no penalty. Only a small start and few epochs keep it from overfitting."""
 
-    n_factors: FactorCount = 16
-    n_epochs: Count = 30
-    learning_rate: Positive = 0.005
-    lr_decay: Decay = 0.95
-    """The learning rate is multiplied by this after each epoch."""
-    init_scale: Positive = 0.02
+    n_factors: FactorCount = 32
+    n_epochs: Count = 25
+    learning_rate: Positive = 0.013
+    lr_decay: Annotated[float, Field(gt=0, le=1)] = 0.92
+    """SGD's learning rate is multiplied by this after each epoch."""
+    init_scale: Positive = 0.008
     """The standard deviation of the starting factors."""
     solver: Literal["sgd", "batch"] = "sgd"
 
@@ -43,8 +46,7 @@ class SVD(Estimator):
         """λ of the factors and of the bias, for rows with these numbers of ratings."""
         return np.zeros_like(counts), np.zeros_like(counts)
 
-    def rates(self, rate: float) -> tuple[float, float, float, float]:
-        """At this learning rate: η of the factors, the biases and x and y, and 1 − ηλ of x and y."""
+    def rates(self, rate: float, shrinkings: float) -> Rates:
         return rate, 0, 0, 1
 
     def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
@@ -55,7 +57,11 @@ class SVD(Estimator):
         return per_rating * n_ratings + 4 * padded(self.n_factors) * rows
 
     def search_space(self, data: Dataset) -> dict[str, Range]:
-        return {}
+        return {
+            "n_factors": Choice((32, 64, 128)),
+            "learning_rate": Uniform(0.004, 0.025, log=True),
+            "init_scale": Uniform(0.002, 0.03, log=True),
+        }
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -63,22 +69,29 @@ class RSVD(SVD):
     """p_u·q_i, with an L2 penalty."""
 
     n_factors: FactorCount = 64
-    learning_rate: Positive = 0.01
+    learning_rate: Positive = 0.03
+    init_scale: Positive = 0.02
     reg: NonNegative = 0.05
-    shrinkage: NonNegative = 1.0
+    shrinkage: NonNegative = 0.5
     """A row with n ratings has the penalty reg × (1 + shrinkage / n)."""
 
     def penalties(self, counts: Floats) -> tuple[Floats, Floats]:
         return self.reg * (1 + self.shrinkage / counts), np.zeros_like(counts)
+
+    def search_space(self, data: Dataset) -> dict[str, Range]:
+        return super().search_space(data) | {
+            "learning_rate": Uniform(0.008, 0.05, log=True),
+            "reg": Uniform(0.03, 0.13, log=True),
+        }
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class BiasedSVD(RSVD):
     """μ + b_u + b_i + q_i·p_u."""
 
-    learning_rate: Positive = 0.02
-    shrinkage: NonNegative = 50.0
-    bias_rate: Positive = 0.5
+    learning_rate: Positive = 0.045
+    shrinkage: NonNegative = 40.0
+    bias_rate: Positive = 0.7
     """The biases' learning rate, as a multiple of `learning_rate`."""
     bias_reg: NonNegative = 0.1
     bias_shrinkage: NonNegative = 50.0
@@ -87,39 +100,61 @@ class BiasedSVD(RSVD):
     biased: ClassVar[bool] = True
 
     def penalties(self, counts: Floats) -> tuple[Floats, Floats]:
-        return super().penalties(counts)[0], self.reg * (
-            self.bias_reg + self.bias_shrinkage / counts
-        )
+        factors, _ = super().penalties(counts)
+        return factors, self.reg * (self.bias_reg + self.bias_shrinkage / counts)
 
-    def rates(self, rate: float) -> tuple[float, float, float, float]:
+    def rates(self, rate: float, shrinkings: float) -> Rates:
         return rate, rate * self.bias_rate, 0, 1
+
+    def search_space(self, data: Dataset) -> dict[str, Range]:
+        return super().search_space(data) | {
+            "learning_rate": Uniform(0.02, 0.07, log=True),
+            "shrinkage": Uniform(10, 100, log=True),
+            "bias_rate": Uniform(0.3, 2, log=True),
+        }
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class SVDPlusPlus(BiasedSVD):
     """μ + b_u + b_i + q_i·(p_u + |N(u)|^-½ Σ y_j). Koren, 2008."""
 
+    learning_rate: Positive = 0.02
+    init_scale: Positive = 0.008
+    reg: NonNegative = 0.045
+    shrinkage: NonNegative = 25.0
+    bias_rate: Positive = 1.0
     solver: Literal["sgd"] = "sgd"
-    implicit_rate: Positive = 0.5
+    implicit_rate: Positive = 1.5
     """The learning rate of y (and of ASVD's x), as a multiple of `learning_rate`."""
-    implicit_reg: NonNegative = 0.05
-    """Their penalty, as a multiple of `reg`."""
+    implicit_reg: NonNegative = 3.0
+    """Their penalty is reg × implicit_reg / √m, where an epoch applies it m times to a y_j."""
 
     _item_tables: ClassVar[int] = 2
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return trainers.SVDPlusPlusTrainer(self, data, rng)
 
-    def rates(self, rate: float) -> tuple[float, float, float, float]:
+    def rates(self, rate: float, shrinkings: float) -> Rates:
         implicit_rate = rate * self.implicit_rate
-        keep = max(0.0, 1 - implicit_rate * self.reg * self.implicit_reg)
-        return rate, rate * self.bias_rate, implicit_rate, keep
+        penalty = self.reg * self.implicit_reg / shrinkings**0.5
+        return rate, rate * self.bias_rate, implicit_rate, max(0.0, 1 - implicit_rate * penalty)
+
+    def search_space(self, data: Dataset) -> dict[str, Range]:
+        return super().search_space(data) | {
+            "learning_rate": Uniform(0.01, 0.03, log=True),
+            "init_scale": Uniform(0.003, 0.015, log=True),
+            "reg": Uniform(0.03, 0.11, log=True),
+            "bias_rate": Uniform(0.4, 2.5, log=True),
+            "implicit_rate": Uniform(0.5, 4, log=True),
+            "implicit_reg": Uniform(1.5, 8, log=True),
+        }
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class AsymmetricSVD(SVDPlusPlus):
     """μ + b_u + b_i + q_i·(|R(u)|^-½ Σ (r_uj − b_uj) x_j + |N(u)|^-½ Σ y_j). Koren, 2008."""
 
+    implicit_rate: Positive = 1.2
     implicit: Literal["all", "unrated"] = "all"
     """Whether N(u) holds the rated pairs too, or only those that were just looked at."""
     leave_out: bool = True
@@ -130,25 +165,47 @@ class AsymmetricSVD(SVDPlusPlus):
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return trainers.AsymmetricTrainer(self, data, rng)
 
+    def search_space(self, data: Dataset) -> dict[str, Range]:
+        space = super().search_space(data) | {"implicit_rate": Uniform(0.4, 2.5, log=True)}
+        del space["shrinkage"]  # it makes no measurable difference without p_u
+        if len(data.history):
+            space["implicit"] = Choice(("all", "unrated"))
+        return space
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TimeSVDPlusPlus(SVDPlusPlus):
     """SVD++ with drifting biases and effects for windows of time. Koren, 2009."""
 
-    time_rate: Positive = 0.3
+    time_rate: Positive = 0.1
     """The time effects' learning rate, as a multiple of `learning_rate`."""
-    time_shrinkage: NonNegative = 20.0
+    time_shrinkage: NonNegative = 40.0
     """An effect with n ratings has the penalty time_shrinkage / n."""
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return trainers.TimeTrainer(self, data, rng)
 
     def why_not(self, data: Dataset) -> str | None:
-        return (
-            "it needs a time for every rating and test pair"
-            if data.ratings.pairs.times is None
-            else None
-        )
+        if data.ratings.pairs.times is None:
+            return "it needs a time for every rating and test pair"
+        return None
 
     def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
         return super().memory(n_ratings, n_users, n_items) + 200 * n_ratings
+
+    def search_space(self, data: Dataset) -> dict[str, Range]:
+        return super().search_space(data) | {
+            "time_rate": Uniform(0.03, 0.3, log=True),
+            "time_shrinkage": Uniform(15, 100, log=True),
+        }
+
+
+def baseline(data: Dataset) -> Factors:
+    """μ + b_u + b_i alone, for the models that work on its residuals."""
+    trainer = trainers.PlainTrainer(
+        BiasedSVD(n_factors=0, lr_decay=0.8), data, np.random.default_rng(0)
+    )
+    with Threads(1) as threads:
+        for _ in range(12):
+            trainer.advance(threads)
+    return trainer.snapshot()

@@ -29,6 +29,14 @@ _BLOWN_UP = 1e4  # a mean squared error that no fit comes back from, in variance
 _MAX_LEVEL = 3.5  # without a mean term, the factors must carry μ: it is scaled down to this
 
 
+def check_loss(loss: float, model: object, learning_rate: float) -> None:
+    if not loss < _BLOWN_UP:
+        raise DivergenceError(
+            f"{type(model).__name__} diverged: the learning rate is too high "
+            f"(learning_rate={learning_rate:g}). Try a third of it."
+        )
+
+
 class _Rows:
     """One side's parameters in the schedule's order, with their penalties."""
 
@@ -84,6 +92,8 @@ class PlainTrainer:
             self.link = Link(0.0, max(summary.spread, abs(summary.mean) / _MAX_LEVEL))
             level = float(np.sqrt(abs(summary.mean) / self.link.slope / settings.n_factors))
         user_counts, item_counts = data.derived(rating_counts)
+        self.shrinkings = float(user_counts @ user_counts) / np.count_nonzero(item_counts)
+        """How many steps of an epoch penalise a typical y_j."""
         self.users = _Rows(schedule.user_slot, schedule.stream.groups[-1], user_counts, settings)
         self.items = _Rows(schedule.item_slot, schedule.item_slot.max() + 1, item_counts, settings)
         self.users.start(level, settings, rng)
@@ -93,16 +103,16 @@ class PlainTrainer:
         with np.errstate(all="ignore"):
             loss = self._run_epoch(threads) / len(self.data.ratings)
         self.epoch += 1
-        if not loss < _BLOWN_UP:
-            raise self._divergence()
+        check_loss(loss, self.settings, self.settings.learning_rate)
 
     def snapshot(self) -> Factors:
         fitted = self._fitted()
         # The last steps can overflow without showing in the loss.
-        if not all(
-            np.abs(table.vectors).max() < _BLOWN_UP for table in (fitted.users, fitted.items)
-        ):
-            raise self._divergence()
+        for table in (fitted.users, fitted.items):
+            for values in (table.vectors, table.biases):
+                check_loss(
+                    max(values.max(), -values.min()), self.settings, self.settings.learning_rate
+                )
         return fitted
 
     def _fitted(self) -> Factors:
@@ -138,14 +148,12 @@ class PlainTrainer:
         return self.settings.learning_rate * self.settings.lr_decay**self.epoch
 
     def _step(self) -> sgd.Step:
-        numbers = (self.link.offset, 1 / self.link.slope, *self.settings.rates(self._rate()))
-        return sgd.Step(width_of(self.items.side.vectors), *np.array(numbers, np.float32))
-
-    def _divergence(self) -> DivergenceError:
-        return DivergenceError(
-            f"{type(self.settings).__name__} diverged in epoch {self.epoch}: the learning rate is too high "
-            f"(learning_rate={self.settings.learning_rate:g}). Try a third of it."
+        numbers = (
+            self.link.offset,
+            1 / self.link.slope,
+            *self.settings.rates(self._rate(), self.shrinkings),
         )
+        return sgd.Step(width_of(self.items.side.vectors), *np.array(numbers, np.float32))
 
 
 class BatchTrainer(PlainTrainer):
@@ -205,6 +213,7 @@ class SVDPlusPlusTrainer(PlainTrainer):
     ) -> None:
         super().__init__(settings, data, rng, implicit)
         stream = self.schedule.stream
+        assert self.schedule.looked is not None
         n_items, width = self.items.side.vectors.shape
         n_seats = padded(np.diff(stream.groups[:: stream.n_shards]).max())
         n_weights = padded(np.diff(stream.cells[:: stream.n_shards]).max()) if with_x else 0

@@ -175,10 +175,20 @@ def _read_y(stream: Stream, batch: int, shard: int, width: Width, implicit: Impl
 
 @inlined
 def _write_y(stream: Stream, batch: int, shard: int, width: Width, implicit: Implicit) -> None:
-    """y_j ← aⁿ y_j + |N(u)|^-½ c, user after user."""
-    for seat in _seats(stream, batch, 0, stream.n_shards):
+    """y_j ← aⁿ y_j + |N(u)|^-½ c, user after user.
+
+    The users did not see each other's changes, so what their c have in common would be applied
+    `crowding` times over, and diverge on dense data. That excess is taken out.
+    """
+    seats, total, n_users = _seats(stream, batch, 0, stream.n_shards), zeros(width), ZERO
+    for seat in seats:
+        if _looked(stream, batch, seat, shard, implicit.looked)[2]:
+            total, n_users = total + load(implicit.changes, seat, width), n_users + ONE
+    excess = (ONE - ONE / implicit.looked.crowding[batch]) / max(n_users, ONE) * total
+    for seat in seats:
         start, stop, norm = _looked(stream, batch, seat, shard, implicit.looked)
-        decay, change = implicit.terms[seat, DECAY], norm * load(implicit.changes, seat, width)
+        decay = implicit.terms[seat, DECAY]
+        change = norm * (load(implicit.changes, seat, width) - excess)
         for n in range(start, stop):
             j = implicit.looked.items[n]
             store(implicit.y, j, decay * load(implicit.y, j, width) + change)

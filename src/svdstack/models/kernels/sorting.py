@@ -113,3 +113,26 @@ def gather_ratings(
 ) -> None:
     for n in range(len(rows)):
         out[0][n], out[1][n] = item_slot[items[rows[n]]], values[rows[n]]
+
+
+@kernel
+def crowding(
+    starts: Offsets, items: Indices, batches: Offsets, n_shards: int, n_items: int
+) -> Floats:
+    """For each batch, ‖Σ_u |N(u)|^-½ 1_N(u)‖² over its number of users.
+
+    It is 1 if their sets are disjoint, and the number of users if their sets are all the same.
+    """
+    out, totals = np.ones(len(batches) - 1, np.float32), np.zeros(n_items, np.float32)
+    for batch in range(len(out)):
+        square, n_users = 0.0, 0
+        for user in range(batches[batch], batches[batch + 1]):
+            first, last = starts[user * n_shards], starts[(user + 1) * n_shards]
+            n_users += last > first
+            for n in range(first, last):
+                totals[items[n]] += 1 / np.sqrt(last - first)
+        for n in range(starts[batches[batch] * n_shards], starts[batches[batch + 1] * n_shards]):
+            square += totals[items[n]] ** 2
+            totals[items[n]] = 0
+        out[batch] = max(1.0, square / max(1, n_users))
+    return out

@@ -174,10 +174,7 @@ def outer(typing: Any, numbers: Any, line: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address = _address(context, builder, signature.args, values, LANES)
         first = builder.bitcast(address, _FLOAT.as_pointer())
-        # Loaded one by one, because a broadcast from memory is free and a shuffle is not.
-        loads = (
-            builder.load_atomic(builder.gep(first, [_INT(n)]), "unordered", 4) for n in range(LANES)
-        )
+        loads = (builder.load(builder.gep(first, [_INT(n)])) for n in range(LANES))
         parts = [_splat(builder, number, LANES) for number in loads]
         while len(parts) > 1:
             both = list(range(2 * parts[0].type.count))

@@ -1,0 +1,156 @@
+"""A denoising autoencoder over each user's ratings. The dual encodes each item's."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from svdstack.features.ratings import Dataset, Floats
+from svdstack.models.estimator import (
+    Count,
+    Estimator,
+    FactorCount,
+    NonNegative,
+    Positive,
+    Share,
+    Trainer,
+)
+from svdstack.models.factors import Factors
+from svdstack.models.kernels import network
+from svdstack.models.kernels.sorting import Indices, Offsets
+from svdstack.models.kernels.vectors import aligned_zeros, padded, width_of
+from svdstack.models.sgd import baseline
+from svdstack.models.sgd_trainers import check_loss
+from svdstack.models.sparse import implicit_matrix, user_rows
+from svdstack.models.threads import Threads
+
+_STEPS_PER_EPOCH = 8
+_DECODER_RATE = 0.2  # of the learning rate: its inputs are dense, where the encoder's are sparse
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Autoencoder(Estimator):
+    """b_ui + v_i·tanh(b + |R(u)|^-½ Σ (r_uj − b_uj) x_j + |N(u)|^-½ Σ y_j), trained with Adam.
+
+    Each step hides some of a user's ratings from the encoder, and learns to predict those.
+    """
+
+    n_factors: FactorCount = 256
+    """Hidden units."""
+    n_epochs: Count = 40
+    learning_rate: Positive = 0.012
+    """It falls linearly to zero."""
+    reg: NonNegative = 5.0
+    """The L2 penalty on x and y, against the sum of squared errors."""
+    decoder_reg: NonNegative = 35.0
+    hidden_share: Share = 0.5
+
+    def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
+        return _Trainer(self, data, rng)
+
+    def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
+        if self.dual:
+            n_users, n_items = n_items, n_users
+        return 60 * n_ratings + 4 * padded(self.n_factors) * (2 * n_users + 13 * n_items)
+
+
+class _Entries(NamedTuple):
+    """A sparse matrix with a row for each user."""
+
+    starts: Offsets
+    items: Indices
+    values: Floats
+
+    def of(self, users: Offsets) -> "_Entries":
+        sizes = self.starts[users + 1] - self.starts[users]
+        starts = np.concatenate([[0], sizes.cumsum()])
+        at = np.arange(starts[-1]) + np.repeat(self.starts[users] - starts[:-1], sizes)
+        return _Entries(starts, self.items[at], self.values[at])
+
+    def where(self, keep: np.ndarray) -> "_Entries":
+        at = np.flatnonzero(keep)
+        return _Entries(np.searchsorted(at, self.starts), self.items[at], self.values[at])
+
+    def as_input(self, counts: Offsets) -> "_Entries":
+        """Scaled to stand for the sum over all of a user's `counts` ratings, times counts^-½."""
+        sizes = np.diff(self.starts)
+        scales = (np.sqrt(counts) / sizes.clip(min=1)).astype(np.float32)
+        return self._replace(values=self.values * np.repeat(scales, sizes))
+
+
+class _Weights:
+    def __init__(self, n_rows: int, width: int, penalty: float) -> None:
+        self.values, self.pulls, *self.moments = (aligned_zeros(n_rows, width) for _ in range(4))
+        self.penalty = np.float32(penalty)
+
+    def step(self, rate: float) -> None:
+        values, pulls, first, second = (
+            a.reshape(-1) for a in (self.values, self.pulls, *self.moments)
+        )
+        network.adam_step(values, pulls, first, second, np.float32(rate), self.penalty)
+
+
+class _Trainer:
+    def __init__(self, settings: Autoencoder, data: Dataset, rng: np.random.Generator) -> None:
+        self.settings, self.rng, self.steps = settings, rng, 0
+        self.base = data.derived(baseline)
+        rows, looked = data.derived(user_rows), data.derived(implicit_matrix)
+        residuals = data.ratings.values - self.base.estimate(data.ratings.pairs)
+        self.rated = _Entries(
+            rows.starts, rows.items, residuals[rows.positions] / np.float32(self.base.link.slope)
+        )
+        self.looked = _Entries(
+            looked.indptr.astype(np.int64), looked.indices.astype(np.uint32), looked.data
+        )
+        self.counts = np.diff(rows.starts)
+
+        shape = data.n_items + 1, padded(settings.n_factors)
+        share = settings.hidden_share / _STEPS_PER_EPOCH  # of the loss, that one step sees
+        self.x, self.y = (_Weights(*shape, settings.reg * share) for _ in range(2))
+        self.v, self.b = _Weights(*shape, settings.decoder_reg * share), _Weights(1, shape[1], 0)
+        known = np.unique(rows.items)
+        self.v.values[known, : settings.n_factors] = rng.normal(
+            0, 0.02, (len(known), settings.n_factors)
+        )
+        self.width = width_of(self.v.values)
+
+    def advance(self, threads: Threads) -> None:
+        batches = np.array_split(self.rng.permutation(len(self.counts)), _STEPS_PER_EPOCH)
+        loss = sum(self._step(users) for users in batches) / len(self.rated.values)
+        check_loss(loss, self.settings, self.settings.learning_rate)
+
+    def snapshot(self) -> Factors:
+        users = replace(
+            self.base.users, vectors=self._encode(self.rated.as_input(self.counts), self.looked)
+        )
+        return replace(
+            self.base, users=users, items=replace(self.base.items, vectors=self.v.values.copy())
+        )
+
+    def _encode(self, rated: _Entries, looked: _Entries) -> Floats:
+        hidden = aligned_zeros(len(rated.starts) - 1, self.b.values.shape[1])
+        hidden += self.b.values
+        network.add_rows(self.width, *rated, self.x.values, hidden)
+        network.add_rows(self.width, *looked, self.y.values, hidden)
+        return np.tanh(hidden, out=hidden)
+
+    def _step(self, users: Offsets) -> float:
+        settings, rated, looked = self.settings, self.rated.of(users), self.looked.of(users)
+        hide = self.rng.random(len(rated.items), np.float32) < settings.hidden_share
+        shown = rated.where(~hide).as_input(self.counts[users])
+        hidden = self._encode(shown, looked)
+        back = aligned_zeros(*hidden.shape)
+        loss = network.decode(
+            self.width, *rated.where(hide), hidden, self.v.values, self.v.pulls, back
+        )
+        back *= 1 - hidden * hidden
+        self.b.pulls[0] = back.sum(axis=0)
+        network.spread_rows(self.width, *shown, self.x.pulls, back)
+        network.spread_rows(self.width, *looked, self.y.pulls, back)
+
+        rate = settings.learning_rate * (1 - self.steps / (settings.n_epochs * _STEPS_PER_EPOCH))
+        for weights in (self.x, self.y, self.b):
+            weights.step(rate)
+        self.v.step(rate * _DECODER_RATE)
+        self.steps += 1
+        return loss

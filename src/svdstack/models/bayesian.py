@@ -1,0 +1,52 @@
+"""SVD++ with implicit sets on both sides, sampled and not optimised."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from svdstack.features.ratings import Dataset
+from svdstack.models.estimator import Count, Estimator, Trainer
+from svdstack.models.gibbs.sampler import Sampler
+from svdstack.models.kernels.vectors import padded
+
+MAX_LEVELS = 32
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BayesianSVDPlusPlus(Estimator):
+    """The posterior mean of b_u + b_i + p_u·q_i, by Gibbs sampling. It learns its own penalties.
+
+    An epoch is one sweep. Times and side features are used when the data has them.
+    """
+
+    n_factors: Annotated[int, Field(ge=1, le=255)] = 31
+    """A row also holds its bias, so one less than a multiple of 16 wastes nothing."""
+    n_epochs: Count = 150
+    burn_in: Annotated[float, Field(ge=0, lt=1)] = 0.15
+    """The share of the sweeps that is thrown away."""
+    max_draws: Annotated[int, Field(ge=1, le=256)] = 16
+    """How many draws are kept for prediction. It bounds the model's size."""
+    ordered_probit: bool = False
+    """Treat the ratings as ordered levels, and not as numbers with normal noise."""
+    implicit: bool = True
+    noise_weights: bool = True
+    """Learn how noisy each user's and each item's ratings are."""
+    times: bool = True
+
+    def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
+        return Sampler(self, data, rng)
+
+    def why_not(self, data: Dataset) -> str | None:
+        if self.ordered_probit and not 2 <= (levels := data.derived(_count_levels)) <= MAX_LEVELS:
+            return f"ordered probit needs 2 to {MAX_LEVELS} rating levels, and there are {levels}"
+        return None
+
+    def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
+        floats = (4 * self.max_draws + 12) * padded(self.n_factors + 1)
+        return 130 * n_ratings + 4 * floats * (n_users + n_items)
+
+
+def _count_levels(data: Dataset) -> int:
+    return len(np.unique(data.ratings.values))

@@ -1,0 +1,1 @@
+"""The parts of the Gibbs sampler behind the Bayesian models."""

@@ -1,0 +1,74 @@
+"""The sparse layers of the autoencoder, and its optimiser."""
+
+import numpy as np
+
+from svdstack.features.ratings import Floats
+from svdstack.models.kernels.compiling import kernel
+from svdstack.models.kernels.sorting import Indices, Offsets
+from svdstack.models.kernels.vectors import Width, dot, load, store, zeros
+
+
+@kernel
+def add_rows(
+    width: Width, starts: Offsets, rows: Indices, weights: Floats, table: Floats, out: Floats
+) -> None:
+    """out[u] += Σ weight × table[row], over the entries of each u."""
+    for u in range(len(starts) - 1):
+        total = load(out, u, width)
+        for n in range(np.uint64(starts[u]), np.uint64(starts[u + 1])):
+            total = total + weights[n] * load(table, rows[n], width)
+        store(out, u, total)
+
+
+@kernel
+def spread_rows(
+    width: Width, starts: Offsets, rows: Indices, weights: Floats, table: Floats, back: Floats
+) -> None:
+    """The transpose of `add_rows`: table[row] += weight × back[u]."""
+    for u in range(len(starts) - 1):
+        vector = load(back, u, width)
+        for n in range(np.uint64(starts[u]), np.uint64(starts[u + 1])):
+            store(table, rows[n], load(table, rows[n], width) + weights[n] * vector)
+
+
+@kernel
+def decode(
+    width: Width,
+    starts: Offsets,
+    rows: Indices,
+    targets: Floats,
+    hidden: Floats,
+    table: Floats,
+    table_pull: Floats,
+    hidden_pull: Floats,
+) -> float:
+    """Predict each target as hidden[u]·table[row], and add up minus the gradient of ½ error²."""
+    loss = 0.0
+    for u in range(len(starts) - 1):
+        h, pull = load(hidden, u, width), zeros(width)
+        for n in range(np.uint64(starts[u]), np.uint64(starts[u + 1])):
+            v = load(table, rows[n], width)
+            error = targets[n] - dot(h, v)
+            pull = pull + error * v
+            store(table_pull, rows[n], load(table_pull, rows[n], width) + error * h)
+            loss += error * error
+        store(hidden_pull, u, pull)
+    return loss
+
+
+@kernel
+def adam_step(
+    values: Floats,
+    pulls: Floats,
+    first: Floats,
+    second: Floats,
+    rate: np.float32,
+    penalty: np.float32,
+) -> None:
+    """One step of Adam on flat arrays, with an L2 penalty. It leaves `pulls` at zero."""
+    for n in range(len(values)):
+        pull = pulls[n] - penalty * values[n] + np.float32(1e-12)  # never quite 0: no denormals
+        first[n] += np.float32(0.1) * (pull - first[n])
+        second[n] += np.float32(0.01) * (pull * pull - second[n])
+        values[n] += rate * first[n] / (np.sqrt(second[n]) + np.float32(1e-6))
+        pulls[n] = 0
