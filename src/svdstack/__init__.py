@@ -7,18 +7,32 @@ if TYPE_CHECKING:
     from svdstack.errors import DivergenceError, InputError
     from svdstack.flows.api import blend, run, tune
     from svdstack.flows.settings import Member
+    from svdstack.models.autoencoder import Autoencoder
+    from svdstack.models.bayesian import BayesianSVDPlusPlus
     from svdstack.models.blend import load
-    from svdstack.models.sgd import RSVD, SVD, AsymmetricSVD, BiasedSVD, SVDPlusPlus
+    from svdstack.models.knn import Neighbours
+    from svdstack.models.sgd import (
+        RSVD,
+        SVD,
+        AsymmetricSVD,
+        BiasedSVD,
+        SVDPlusPlus,
+        TimeSVDPlusPlus,
+    )
 
 __all__ = [
     "RSVD",
     "SVD",
     "AsymmetricSVD",
+    "Autoencoder",
+    "BayesianSVDPlusPlus",
     "BiasedSVD",
     "DivergenceError",
     "InputError",
     "Member",
+    "Neighbours",
     "SVDPlusPlus",
+    "TimeSVDPlusPlus",
     "blend",
     "load",
     "run",
@@ -30,8 +44,11 @@ _MODULES = {
     "errors": ("DivergenceError", "InputError"),
     "flows.api": ("blend", "run", "tune"),
     "flows.settings": ("Member",),
+    "models.autoencoder": ("Autoencoder",),
+    "models.bayesian": ("BayesianSVDPlusPlus",),
     "models.blend": ("load",),
-    "models.sgd": ("RSVD", "SVD", "AsymmetricSVD", "BiasedSVD", "SVDPlusPlus"),
+    "models.knn": ("Neighbours",),
+    "models.sgd": ("RSVD", "SVD", "AsymmetricSVD", "BiasedSVD", "SVDPlusPlus", "TimeSVDPlusPlus"),
 }
 
 

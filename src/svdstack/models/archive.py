@@ -18,6 +18,7 @@ from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Pairs, Ratings
 from svdstack.features.times import Drift, TimeEffects, Windows
 from svdstack.models.factors import Factors, Link, OrderedLink, Table
+from svdstack.models.neighbourhood import Neighbourhood
 from svdstack.models.stacker import Stacker
 
 FORMAT = 1
@@ -35,6 +36,7 @@ _CLASSES: dict[str, Any] = {
         Link,
         OrderedLink,
         Table,
+        Neighbourhood,
         Stacker,
     )
 }
@@ -59,7 +61,8 @@ def read(path: Path) -> Any:
             f"{path} is damaged, or is not a svdstack model file ({error})."
         ) from error
     raise InputError(
-        f"{path} has format {manifest['format']}, and this svdstack reads up to {FORMAT}. Upgrade svdstack."
+        f"{path} has format {manifest['format']}, and this svdstack reads up to {FORMAT}. "
+        "Upgrade svdstack."
     )
 
 

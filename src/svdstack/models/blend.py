@@ -39,7 +39,8 @@ class Blend:
     stacker: Stacker | None
 
     def __repr__(self) -> str:
-        return f"<Blend of {', '.join(self.members)}: {len(self.users)} users, {len(self.items)} items>"
+        size = f"{len(self.users)} users, {len(self.items)} items"
+        return f"<Blend of {', '.join(self.members)}: {size}>"
 
     @property
     def scale(self) -> Scale:
@@ -68,8 +69,8 @@ class Blend:
         codes, n_items = self.users.encode(names), len(self.items)
         if (codes == UNKNOWN).any():
             raise InputError(
-                f"The model does not know user {str(names[codes.argmin()])!r}. Give some of their ratings "
-                "with --ratings, or with fold_in() in Python."
+                f"The model does not know user {str(names[codes.argmin()])!r}. "
+                "Give some of their ratings with --ratings, or with fold_in() in Python."
             )
         n, step = min(n, n_items), max(1, _PAIRS_AT_ONCE // n_items)
         for start in range(0, max(1, len(codes)), step):

@@ -1,4 +1,4 @@
-"""Item neighbours on the residuals of a baseline or a factor model. The dual has user neighbours."""
+"""Item neighbours on the residuals of a baseline or a factor model. The dual has users'."""
 
 from dataclasses import dataclass
 from typing import Annotated

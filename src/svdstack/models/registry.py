@@ -33,6 +33,7 @@ def create(name: str) -> Estimator:
         close = get_close_matches(name.lower(), [*MODELS, *(model + DUAL for model in MODELS)], 1)
         hint = f"Did you mean {close[0]!r}? " if close else ""
         raise InputError(
-            f"There is no model {name!r}. {hint}The models are {', '.join(MODELS)}, each also with {DUAL}."
+            f"There is no model {name!r}. {hint}"
+            f"The models are {', '.join(MODELS)}, each also with {DUAL}."
         )
     return MODELS[primal](dual=name != primal)

@@ -116,7 +116,7 @@ def fit_stacker(
 
 
 class _Problem:
-    """A regression on some of the contexts, squeezed into a square matrix with the same solution."""
+    """A regression on some contexts, squeezed into a square matrix with the same solution."""
 
     def __init__(self, gram: Doubles, shape: tuple[int, int], contexts: list[int]) -> None:
         self.shape, self.contexts = shape, contexts

@@ -47,7 +47,7 @@ class Threads(ThreadPoolExecutor):
             other.result()
 
     def share(self, kernel: Callable[..., None], *args: Any) -> None:
-        """Call `kernel(thread, n_threads, *args)` on every thread, for work that needs no meeting."""
+        """Call `kernel(thread, n_threads, *args)` on every thread. They never meet."""
         others = [self.submit(kernel, n, self.size, *args) for n in range(1, self.size)]
         kernel(0, self.size, *args)
         for other in others:

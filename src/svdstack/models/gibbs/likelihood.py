@@ -9,9 +9,8 @@ from svdstack.models.factors import Link, OrderedLink
 from svdstack.models.gibbs.randoms import bits, exponentials
 from svdstack.models.kernels.gibbs import slice_latents, weighted_sums
 
-_SHAPES = np.geomspace(2.5, 500, 40)
+_SHAPES = np.geomspace(4, 500, 30)  # below 4, a few very steady users would outweigh the rest
 _ROWS_FOR_CUTS = 10_000
-K = dict(minshape=4)
 
 
 class NoiseWeights:
@@ -24,7 +23,7 @@ class NoiseWeights:
         counts, repeats = np.unique(self.half_counts, return_counts=True)
         self._constants = gammaln(_SHAPES[:, None] + counts) @ repeats
         self._constants += size * (_SHAPES * np.log(_SHAPES) - gammaln(_SHAPES))
-        self._at = len(_SHAPES) // 2
+        self._at = len(_SHAPES) // 5
 
     def update(self, squares: Floats, other_weights: Floats, rng: np.random.Generator) -> None:
         halves = weighted_sums(self.codes, squares, other_weights, len(self.values)) / 2
@@ -37,11 +36,7 @@ class NoiseWeights:
 
         # A Metropolis step on the shape, with the weights integrated out.
         step = self._at + rng.choice((-1, 1))
-        if (
-            0 <= step < len(_SHAPES)
-            and _SHAPES[step] >= K["minshape"]
-            and evidence(step) - evidence(self._at) > -rng.exponential()
-        ):
+        if 0 <= step < len(_SHAPES) and evidence(step) - evidence(self._at) > -rng.exponential():
             self._at = step
         shapes, rates = _SHAPES[self._at] + self.half_counts, _SHAPES[self._at] + halves
         self.values = (rng.gamma(shapes) / rates).astype(np.float32)

@@ -20,7 +20,6 @@ from svdstack.models.sparse import implicit_matrix, user_rows
 
 Doubles = NDArray[np.float64]
 
-K = dict(relax=0.6, s0=1.0, y0=1.0, nu=1.0, ynu=1.0, init=0.45, yinit=0.6)
 RELAXATION = 0.6
 """Adler's over-relaxation: a draw lands across the mean from the last, so chains move faster."""
 
@@ -71,7 +70,7 @@ class Prior:
         self.weights = aligned_zeros(len(design.squares), padded(size))
         self.means = aligned_zeros(len(design.rated) + len(design.unrated), padded(size))
         self.precision = np.diag(np.append(np.full(size - 1, spread), 0.3) ** -2)
-        self.implicit_precision = self.precision / K["yinit"] ** 2
+        self.implicit_precision = self.precision / 0.6**2
         self.group_precisions = np.ones(design.groups.max() + 1)
         """Of each group's weights, as a multiple of `precision`."""
         self.used = np.flatnonzero(design.squares[: design.n_implicit])
@@ -92,12 +91,8 @@ class Prior:
         squares = np.bincount(design.groups, ((others @ self.precision) * others).sum(axis=1))
         self.group_precisions = self.rng.gamma(1 + sizes / 2) / (0.1 + squares / 2)
         scaled = others * np.sqrt(self.group_precisions[design.groups, None], dtype=np.float32)
-        self.precision = self._draw_precision(
-            np.vstack([residuals[:, : self.size], scaled]), K["s0"], K["nu"]
-        )
-        self.implicit_precision = self._draw_precision(
-            self.weights[self.used, : self.size], K["y0"], K["ynu"]
-        )
+        self.precision = self._draw_precision(np.vstack([residuals[:, : self.size], scaled]))
+        self.implicit_precision = self._draw_precision(self.weights[self.used, : self.size])
 
     def _draw_weights(self, residuals: Floats) -> Floats:
         design, size = self.design, self.size
@@ -109,9 +104,7 @@ class Prior:
         variances[design.n_implicit :] = self.group_precisions[design.groups, None]
         variances = 1 / (variances + design.squares[:, None])
         jumps = normals(self.rng, variances.shape)
-        jumps *= np.sqrt(variances * np.float32(1 - K["relax"] ** 2)) * (
-            design.squares[:, None] > 0
-        )
+        jumps *= np.sqrt(variances * np.float32(1 - RELAXATION**2)) * (design.squares[:, None] > 0)
         weights = np.matmul(self.weights, into, out=aligned_zeros(*self.weights.shape))
         residuals = np.matmul(residuals, into, out=aligned_zeros(*residuals.shape))
         draw_feature_weights(
@@ -120,20 +113,18 @@ class Prior:
             design.squares,
             variances,
             jumps,
-            np.float32(K["relax"]),
+            np.float32(RELAXATION),
             weights,
             residuals,
         )
         self.weights = weights @ back
         return residuals @ back
 
-    def _draw_precision(self, rows: Floats, s0: float, nu: float) -> Doubles:
+    def _draw_precision(self, rows: Floats) -> Doubles:
         """From the Wishart posterior, by Bartlett's decomposition."""
-        scatter = (rows.T @ rows).astype(np.float64) + s0 * np.eye(self.size)
+        scatter = (rows.T @ rows).astype(np.float64) + np.eye(self.size)
         root = np.tril(self.rng.standard_normal((self.size, self.size)), -1)
-        root += np.diag(
-            np.sqrt(self.rng.chisquare(len(rows) + nu * self.size - np.arange(self.size)))
-        )
+        root += np.diag(np.sqrt(self.rng.chisquare(len(rows) + self.size - np.arange(self.size))))
         root = np.linalg.solve(np.linalg.cholesky(scatter).T, root)
         return root @ root.T
 

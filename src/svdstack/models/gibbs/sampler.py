@@ -11,7 +11,7 @@ from svdstack.features.ratings import Dataset, Floats, summarise
 from svdstack.features.times import Term, TimeEffects, time_terms
 from svdstack.models.factors import Factors, Table
 from svdstack.models.gibbs.likelihood import Gaussian, NoiseWeights, OrderedProbit
-from svdstack.models.gibbs.prior import K, Prior, build_design
+from svdstack.models.gibbs.prior import RELAXATION, Prior, build_design
 from svdstack.models.gibbs.randoms import normals
 from svdstack.models.kernels.gibbs import Regressions, add_effects, solve_rows, weighted_sums
 from svdstack.models.kernels.scoring import row_products
@@ -33,7 +33,8 @@ class _Side:
     ) -> None:
         self.k, self.rng, self.codes = settings.n_factors, rng, data.ratings.pairs.users
         self.rows = data.derived(user_rows)
-        spread = K["init"] * self.k**-0.25 * (1.15 if settings.ordered_probit else 1)
+        # Start near where the factors' spread will settle: from a small one it grows very slowly.
+        spread = 0.45 * self.k**-0.25 * (1.15 if settings.ordered_probit else 1)
         self.prior = Prior(
             data.derived(build_design, bool(settings.implicit)), self.k + 1, spread, rng
         )
@@ -45,7 +46,7 @@ class _Side:
         self._publish()
 
     def draw(self, other: _Side, targets: Floats, precision: float, threads: Threads) -> None:
-        prior, relax = self.prior.padded(self.prior.precision), K["relax"]
+        prior = self.prior.padded(self.prior.precision)
         np.matmul(self.prior.means, prior, out=self.means)
         self.deviations = normals(self.rng, self.means.shape)
         own_weights = np.float32(precision) * self.noise.values
@@ -56,8 +57,8 @@ class _Side:
             solve_rows, width_of(prior), self.k + 1, data, prior, self.means, self.deviations
         )
         self.vectors -= self.means
-        self.vectors *= -relax
-        self.vectors += self.means + np.float32(np.sqrt(1 - relax**2)) * self.deviations
+        self.vectors *= -RELAXATION
+        self.vectors += self.means + np.float32(np.sqrt(1 - RELAXATION**2)) * self.deviations
         self._publish()
 
     def doubt(self, other: _Side) -> Floats:
@@ -93,7 +94,7 @@ class _TimeTerm:
         old, self.means = self.values, pulls * variances
         self.values = self.means + np.sqrt(variances) * normals(rng, old.shape)
         self.doubt = float(variances @ evidence / evidence.sum())
-        # MacKay's fixed point: most effects rest on a rating or two, where a Gibbs draw would crawl.
+        # MacKay's fixed point. Most effects rest on a rating or two, so a Gibbs draw would crawl.
         wanted = (1 + evidence @ variances) / (0.01 + self.means @ self.means)
         self.precision = float(np.sqrt(self.precision * wanted))
         add_effects(residuals, old - self.values, self.at, self.weights)
@@ -111,10 +112,7 @@ class _Draws:
         self.looked = np.zeros(
             (n_draws, *other.prior.implicit_weights[:, : side.k].shape), np.float32
         )
-        self.biases, self.looked_biases = (
-            np.zeros(len(side.vectors)),
-            np.zeros(self.looked.shape[1]),
-        )
+        self.biases = np.zeros(len(side.vectors))
         self.variances = np.zeros((len(side.vectors), 2))
 
     def add(self, draw: int, with_variances: bool) -> None:
