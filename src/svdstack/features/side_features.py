@@ -38,7 +38,7 @@ def encode_features(frame: pd.DataFrame, ids: IdMap) -> SideFeatures:
 
 def _encode_column(column: pd.Series, n_ids: int) -> csr_array:
     """`column` is indexed by code."""
-    text = column.dropna().astype("str").str.strip()
+    text = column.dropna().astype("str").str.normalize("NFKC").str.strip()
     text = text[~text.str.lower().isin(_MISSING)]
     numbers = _as_numbers(text)
     if numbers is None or isinstance(column.dtype, pd.CategoricalDtype):

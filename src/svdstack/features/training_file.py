@@ -49,13 +49,12 @@ def read_training_file(source: Source, options: ReadOptions) -> TrainingFile:
     items, item_codes = IdMap().extend(table.items[rated])
     times = None if table.times is None else table.times[rated]
     ratings = Ratings(Pairs(user_codes, item_codes, times), table.ratings[rated])
-    marked = slice(0) if isinstance(rated, slice) else ~rated
-    users, marked_users = users.extend(table.users[marked])
-    items, marked_items = items.extend(table.items[marked])
-    if options.history_marker is not None:
-        notes.append(
-            f"{len(marked_users):,} rows with the rating {options.history_marker:g} are history"
-        )
+    marked = Pairs.empty()
+    if not isinstance(rated, slice):
+        users, marked_users = users.extend(table.users[~rated])
+        items, marked_items = items.extend(table.items[~rated])
+        marked = Pairs(marked_users, marked_items)
+        notes.append(f"{len(marked):,} rows with the rating {options.history_marker:g} are history")
     # At a hundred million rows, the table's ids must go before the search for duplicates.
     del table, user_codes, item_codes, times
 
@@ -81,7 +80,7 @@ def read_training_file(source: Source, options: ReadOptions) -> TrainingFile:
         users=users,
         items=items,
         ratings=ratings,
-        marked=Pairs(marked_users, marked_items),
+        marked=marked,
         scale=scale,
         has_repeats=len(rows) > 0 and options.duplicates == "keep",
         column_names=column_names,

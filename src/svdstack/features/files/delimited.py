@@ -97,7 +97,7 @@ def _parse(block: Block, sep: str, width: int) -> Batch:
     def trimmed(number: int) -> Text:
         return pc.utf8_trim_whitespace(columns[number]) if padded else columns[number]
 
-    if pc.any(pc.equal(trimmed(0), "")).as_py():
+    if pc.min(pc.binary_length(trimmed(0))).as_py() == 0:
         filled = reduce(pc.or_, (pc.not_equal(trimmed(number), "") for number in range(width)))
         columns = [column.filter(filled) for column in columns]
 

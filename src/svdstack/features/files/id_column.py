@@ -44,7 +44,8 @@ class IdColumn:
 
 
 def check_id_text(batch: Batch, what: str, text: Text) -> None:
-    if (row := pc.index(text, "").as_py()) >= 0:
+    if pc.min(pc.binary_length(text)).as_py() == 0:
+        row = pc.index(text, "").as_py()
         raise batch.error(row, f"the {what} is empty. Fill it in or remove the row.")
     last = text[-1].as_py()
     if _SUMMARY_WORD.fullmatch(last) and pc.all(pc.utf8_is_digit(text[:-1])).as_py():

@@ -1,6 +1,7 @@
 """Reading a file of ratings or pairs, whole or in chunks."""
 
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -112,7 +113,7 @@ class _Reader:
         at, options = self.columns.at, self.options
         second_file = self._second_file() if self.role == "train" else None
         done = 0
-        for batch in self.sheet.batches():
+        for batch in _read_ahead(self.sheet.batches()):
             piece = self._ids(batch)
             if "rating" in at:
                 piece["rating"] = self._ratings(batch, at["rating"])
@@ -183,6 +184,8 @@ class _Reader:
     def _check_ids(self, batch: Batch, what: str, text: Text) -> None:
         check_id_text(batch, what, text)
         header, at = self.sheet.header or (), self.columns.at
+        if self.role == "train" and "rating" in at:
+            return  # A second header is then found, at no cost, as a bad rating.
         row = pc.index(text, header[at[what]]).as_py() if what in at and header else -1
         if row >= 0 and all(batch.column(n)[row].as_py() == header[n] for n in at.values()):
             raise batch.error(row, "the header stands here again. Remove this line.")
@@ -234,6 +237,15 @@ class _Reader:
         if self.n_dropped:
             said += f"; {self.n_dropped:,} row(s) with a bad rating dropped"
         return f"{sheet.name}: {n_rows:,} rows; {sheet.form}; {said}"
+
+
+def _read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Parse the next batch while this one is converted. PyArrow releases the GIL for both."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = pool.submit(next, batches, None)
+            yield batch
 
 
 def _fold_numbers(batch: Batch, column: int) -> NDArray[np.float64]:

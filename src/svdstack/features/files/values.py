@@ -160,7 +160,7 @@ class TimeFormat:
                 f"{shown(text[row].as_py())} is not a time like the others ({self.name}). "
                 "Mend it, or do without times: --ignore-times.",
             )
-        return seconds
+        return np.asarray(seconds, np.float64)
 
 
 def _time_numbers(batch: Batch, column: int) -> NDArray[np.float64]:
