@@ -168,8 +168,9 @@ def blend(
         ),
     ] = None,
     member: Annotated[
-        list[str] | None,
+        list[Any] | None,
         typer.Option(
+            parser=tuple,
             metavar="NAME OOF_FILE TEST_FILE",
             help="Another tool's out-of-fold and test predictions. Repeatable.",
         ),
@@ -184,7 +185,7 @@ def blend(
     settings = flags.settings_among(locals(), "runs", "member")
     from svdstack.flows import api
 
-    members = {words[0]: (words[1], words[2]) for words in member or []}
+    members = {label: (out_of_fold, test) for label, out_of_fold, test in member or []}
     if len(members) < len(member or []):
         raise InputError("Each --member needs a name of its own.")
     with TerminalProgress() as progress:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import urllib.error
+import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from distributed import Client, Worker, WorkerPlugin
+from prefect.settings import get_current_settings
 from prefect_dask.task_runners import DaskTaskRunner
 from threadpoolctl import threadpool_limits
 
@@ -51,6 +55,7 @@ def on_cluster(
             client.wait_for_workers(1, timeout=SECONDS_FOR_A_WORKER)
         except TimeoutError:
             raise InputError(f"The Dask scheduler at {address} has no workers.") from None
+        _check_workers(client)
         plugin = _HoldProblems(problems)
         try:
             client.register_plugin(plugin)
@@ -59,3 +64,28 @@ def on_cluster(
             yield runner, Capacity(fits, fits * threads, remote=True)
         finally:
             client.unregister_worker_plugin(plugin.name)
+
+
+def _check_workers(client: Any) -> None:
+    ours = version("svdstack")
+    for worker, theirs in client.run(version, "svdstack", on_error="return").items():
+        if theirs != ours:
+            has = "none" if isinstance(theirs, PackageNotFoundError) else theirs
+            raise InputError(f"The Dask worker {worker} needs svdstack {ours}, and has {has}.")
+    url = get_current_settings().api.url
+    for worker, error in client.run(_trouble_reaching, f"{url}/health").items():
+        if error:
+            raise InputError(
+                f"The Dask worker {worker} cannot reach Prefect's API at {url}: {error}. "
+                "Set PREFECT_API_URL to a server that every machine can reach."
+            )
+
+
+def _trouble_reaching(url: str) -> str | None:
+    try:
+        urllib.request.urlopen(url, timeout=SECONDS_TO_CONNECT).close()
+    except urllib.error.HTTPError:
+        pass  # It answered, if only to ask for the key that comes with each task.
+    except OSError as error:
+        return str(error)
+    return None

@@ -31,8 +31,10 @@ def run(settings: dict[str, Any]) -> None:
 def tune(settings: dict[str, Any]) -> None:
     """Only the trials. A later run on the same data and folds picks them up."""
     context = Context.current()
-    tune_members(context, context.plan.candidates)
+    tune_members(context, context.plan.candidates, then_train=False)
     for candidate in context.plan.candidates:
+        if not candidate.space:
+            context.note(f"{candidate.name} has nothing to tune.")
         context.record.members.append(member := describe(candidate))
         context.tracker.log_member(member, candidate.trials)
     save_tuned_settings(context, context.plan.candidates)

@@ -5,13 +5,14 @@ Prefect's own temporary server is slow to start, outlives a kill -9 and can hang
 
 import atexit
 import http.client
+import logging
 import os
 import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from svdstack.flows.workspace import sqlite_uri
 
 HOST = "127.0.0.1"
 SECONDS_TO_START = 180
+SECONDS_TO_STOP = 3
 
 # Prefect and MLflow read these when they are imported. The user's own values win.
 OFFLINE_AND_QUIET = {
@@ -57,6 +59,7 @@ def go_offline() -> None:
     """Switch off the libraries' telemetry and log lines. Call it before importing them."""
     for name, value in OFFLINE_AND_QUIET.items():
         os.environ.setdefault(name, value)
+    logging.getLogger("EventsWorker").setLevel(logging.ERROR)  # Prefect's, but outside its tree
 
 
 class LocalServer:
@@ -64,6 +67,7 @@ class LocalServer:
 
     def __init__(self, home: Path) -> None:
         self.home = home
+        self._lock = threading.Lock()
         self._log = home / "server.log"
         # One database for each version of Prefect, so that none ever needs migrating.
         self.database = home / version("prefect") / "prefect.db"
@@ -88,24 +92,31 @@ class LocalServer:
                 start_new_session=True,  # Ctrl-C is for the flow, which then reports here
             )
         self.url = f"http://{HOST}:{self.port}/api"
+        # The socket already listens, so this waits in line. It is what Prefect's client asks
+        # first, and the server needs over half a second to answer it the first time.
+        self._greeting = http.client.HTTPConnection(HOST, self.port, timeout=SECONDS_TO_START)
+        self._greeting.request("GET", "/api/admin/version")
 
     @property
     def running(self) -> bool:
         return self._process.poll() is None
 
     def wait(self) -> None:
-        """Block until it answers. The socket already listens, so one request is enough."""
-        connection = http.client.HTTPConnection(HOST, self.port, timeout=SECONDS_TO_START)
-        try:
-            connection.request("GET", "/api/health")
-            connection.getresponse().read()
-        except OSError as error:
-            raise OSError(f"Prefect's server did not start. See {self._log}.") from error
-        finally:
-            connection.close()
+        """Block until it has answered."""
+        with self._lock, closing(self._greeting):
+            try:
+                if self._greeting.sock:
+                    self._greeting.getresponse().read()
+            except OSError as error:
+                raise OSError(f"Prefect's server did not start. See {self._log}.") from error
 
     def stop(self) -> None:
-        self._process.communicate()
+        self._greeting.close()
+        try:
+            self._process.communicate(timeout=SECONDS_TO_STOP)
+        except subprocess.TimeoutExpired:  # A fork of this process still holds its pipe open.
+            self._process.kill()
+            self._process.wait()
 
 
 class _Servers:
@@ -201,7 +212,10 @@ def _inside_a_flow() -> bool:
 def _flush_events() -> None:
     """Prefect's event sender keeps its first address for good unless it is stopped."""
     if worker := sys.modules.get("prefect.events.worker"):
-        worker.EventsWorker.drain_all(timeout=10)
+        # On a thread of its own, since beside a notebook's event loop it would not wait.
+        draining = threading.Thread(target=worker.EventsWorker.drain_all, args=[10])
+        draining.start()
+        draining.join()
 
 
 def _bypass_proxy() -> None:

@@ -17,6 +17,7 @@ SECONDS_TO_STOP = 2.0
 def main() -> None:
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     gc.disable()  # The imports make no garbage, and looking for some slows them.
+    import sqlalchemy.orm
     import uvicorn
     from prefect.server.api.server import create_app
 
@@ -24,6 +25,7 @@ def main() -> None:
     if not database.exists():
         _create_database(database)
     app = create_app(ephemeral=True)
+    sqlalchemy.orm.configure_mappers()  # now, while the parent is still importing
     gc.freeze()
     gc.enable()
     config = uvicorn.Config(app, log_level="error", timeout_keep_alive=3600)

@@ -38,7 +38,7 @@ def tracking_uri(workspace: Workspace) -> str:
     if uri := os.environ.get("MLFLOW_TRACKING_URI"):
         return uri
     database = workspace.mlruns / "mlflow.db"
-    artifacts = (workspace.mlruns / "artifacts").as_uri()
+    artifacts = _artifact_uri(workspace)
     if not database.exists():
         # MLflow's own creation is not atomic: a kill would leave a database that never opens.
         with atomic_path(database) as partial:
@@ -59,9 +59,10 @@ class Tracker:
         self._children: dict[str, str] = {}
         self._writes: list[Future[Any]] = []
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="svdstack-mlflow")
+        is_new = self._own_database and not (workspace.mlruns / "mlflow.db").exists()
         self._opened = self._thread.submit(self._open, record)
-        if not self._own_database:
-            self._opened.result()  # A wrong address must show before the training.
+        if not is_new:
+            self._opened.result()  # A wrong address or a damaged file must show before training.
 
     @property
     def run_id(self) -> str:
@@ -141,7 +142,10 @@ class Tracker:
     def _open(self, record: RunRecord) -> str:
         try:
             self._client = MlflowClient(tracking_uri(self._workspace))
-            self._experiment = _experiment_id(self._client, None)
+            artifacts = _artifact_uri(self._workspace) if self._own_database else None
+            self._experiment = _experiment_id(self._client, artifacts)
+        except sqlite3.OperationalError:
+            raise  # such as a full disk, which is no fault of the input
         except (MlflowException, sqlite3.DatabaseError) as error:
             database = self._workspace.mlruns / "mlflow.db"
             where = database if self._own_database else "MLFLOW_TRACKING_URI"
@@ -187,6 +191,10 @@ class Tracker:
         ]
         texts = [Param(name, str(value)) for name, value in params.items()]
         self._client.log_batch(run_id, points, texts)
+
+
+def _artifact_uri(workspace: Workspace) -> str:
+    return (workspace.mlruns / "artifacts").as_uri()
 
 
 def _experiment_id(client: MlflowClient, artifacts: str | None) -> str:

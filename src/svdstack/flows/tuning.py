@@ -22,8 +22,11 @@ VALIDATION_ROWS = 20_000
 """With fewer, a search mostly fits their noise."""
 
 
-def tune_members(context: Context, candidates: list[Candidate]) -> None:
-    """Give each candidate its trials, and its choices of parameters from the best down."""
+def tune_members(context: Context, candidates: list[Candidate], then_train: bool = True) -> None:
+    """Give each candidate its trials, and its choices of parameters from the best down.
+
+    With `then_train`, enough of a time limit is left for training them afterwards.
+    """
     total = context.settings.n_trials
     tunable = [candidate for candidate in candidates if candidate.space]
     if not total or not tunable:
@@ -42,7 +45,7 @@ def tune_members(context: Context, candidates: list[Candidate]) -> None:
         left = sum(total - len(candidate.trials) for candidate in tunable)
         context.progress.stage("Tuning", left * len(_scored_folds(problem)))
         while unfinished := {c: study for c, study in studies.items() if len(c.trials) < total}:
-            deadline = context.budget.tuning_deadline(candidates)
+            deadline = context.budget.tuning_deadline(candidates if then_train else [])
             if time.time() >= deadline or not _round(context, unfinished, deadline):
                 context.note("The time limit ended the tuning early.")
                 break
