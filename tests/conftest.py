@@ -1,0 +1,111 @@
+"""Fixtures for tests that run flows. Each is built once, and only if a test asks for it."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+import svdstack
+from svdstack.flows.server import LocalServer, go_offline
+from svdstack.flows.workspace import Workspace
+
+go_offline()
+for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(name, None)  # Tests never write to a developer's own servers.
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """A small synthetic competition on disk."""
+    from svdstack.features.synthetic import make_demo
+
+    return make_demo(150, 80, ratings_per_user=16).write(tmp_path_factory.mktemp("competition"))
+
+
+@pytest.fixture(scope="session")
+def quick(files):
+    """Settings for a run that tunes, and still takes about a second."""
+    models = ["biased-svd", "svdpp", "svdpp-dual"]
+    return {
+        "train": files.train,
+        "test": files.test,
+        "history": files.history,
+        "models": models,
+        "set": {name: {"n_factors": 4, "n_epochs": 8} for name in models},
+        "search": {name: {"reg": {"low": 0.01, "high": 0.3, "log": True}} for name in models},
+        "trials": 2,
+        "folds": 2,
+        "threads": 1,
+    }
+
+
+@pytest.fixture(scope="session")
+def prefect_api(tmp_path_factory):
+    """One Prefect server for every workspace, since each of their own takes seconds to start."""
+    server = LocalServer(tmp_path_factory.mktemp("prefect"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREFECT_API_URL", server.url)
+        patch.setenv("PREFECT_HOME", str(server.home))
+        from prefect.events.worker import EventsWorker
+
+        server.wait()
+        yield server
+        EventsWorker.drain_all()
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def new_workspace(prefect_api, tmp_path_factory):
+    """Makes workspaces that start from a copy of an empty MLflow database, to save its creation."""
+    from svdstack.flows.tracking import tracking_uri
+
+    template = Workspace.at(tmp_path_factory.mktemp("template"))
+    tracking_uri(template)
+
+    def make():
+        folder = tmp_path_factory.mktemp("workspace")
+        shutil.copytree(template.root, folder, dirs_exist_ok=True)
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def workspace(new_workspace):
+    return new_workspace()
+
+
+@pytest.fixture(scope="session")
+def finished(quick, new_workspace):
+    """A whole run with the quick settings. Do not write to its workspace: ask for `used`."""
+    return svdstack.run(**quick, workspace=new_workspace(), name="first")
+
+
+@pytest.fixture
+def used(finished, tmp_path):
+    """A copy of the workspace that holds `finished`."""
+    return shutil.copytree(finished.workspace.root, tmp_path / "used")
+
+
+@dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs `svdstack` with these arguments in this process."""
+    from svdstack.cli.main import main
+
+    def invoke(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["svdstack", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return Outcome(exited.value.code or 0, *capsys.readouterr())
+
+    return invoke
