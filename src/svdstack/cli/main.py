@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from svdstack.cli import cache, files, runs
+from svdstack.cli import cache, campaign, files, runs, serving
 from svdstack.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -21,6 +21,11 @@ app.command(rich_help_panel="Train", cls=runs.BlendCommand)(runs.blend)
 app.command(rich_help_panel="Files")(files.inspect)
 app.command(rich_help_panel="Files")(files.split)
 app.command(rich_help_panel="Files")(files.score)
+app.command(rich_help_panel="Use a model")(serving.predict)
+app.command(rich_help_panel="Use a model")(serving.recommend)
+app.command(rich_help_panel="Workspace")(campaign.leaderboard)
+app.command(rich_help_panel="Workspace")(campaign.compare)
+app.command(rich_help_panel="Workspace")(campaign.ui)
 app.command(rich_help_panel="Workspace")(cache.cache)
 
 

@@ -9,6 +9,7 @@ from prefect import flow
 
 from svdstack.flows.context import Context
 from svdstack.flows.finishing import keep, save_model, save_tuned_settings, stack, submit
+from svdstack.flows.publishing import publish
 from svdstack.flows.training import describe, predict_out_of_fold
 from svdstack.flows.tuning import tune_members
 
@@ -25,6 +26,7 @@ def run(settings: dict[str, Any]) -> None:
     save_model(context, members, stacker)
     save_tuned_settings(context, candidates)
     submit(context, predictions)
+    publish(context, members, predictions)
 
 
 @flow(name="svdstack-tune", persist_result=False)
@@ -38,6 +40,7 @@ def tune(settings: dict[str, Any]) -> None:
         context.record.members.append(member := describe(candidate))
         context.tracker.log_member(member, candidate.trials)
     save_tuned_settings(context, context.plan.candidates)
+    publish(context)
 
 
 @flow(name="svdstack-train", persist_result=False)
@@ -48,6 +51,7 @@ def train(settings: dict[str, Any]) -> None:
     keep(context, [member], member.predictions)
     save_model(context, [member], None)
     submit(context, member.predictions)
+    publish(context, [member], member.predictions)
 
 
 @flow(name="svdstack-blend", persist_result=False)
@@ -59,6 +63,7 @@ def blend(settings: dict[str, Any]) -> None:
     keep(context, members, predictions)
     save_model(context, members, stacker)
     submit(context, predictions)
+    publish(context, members, predictions)
 
 
 FLOWS = {"run": run, "tune": tune, "train": train, "blend": blend}

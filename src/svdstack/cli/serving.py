@@ -1,0 +1,139 @@
+"""The commands that use a model file: predict and recommend."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from svdstack.cli import read_flags as flags
+from svdstack.cli.files import Json
+from svdstack.cli.results import show_table
+from svdstack.cli.terminal import TerminalProgress
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+ModelFile = Annotated[Path, typer.Argument(help="A file that a run saved in models/.")]
+NewRatings = Annotated[
+    Path | None,
+    typer.Option("--ratings", metavar="FILE", help="New users' ratings, to fold in first."),
+]
+
+
+def predict(
+    model_file: ModelFile,
+    pairs: Annotated[Path, typer.Argument(help="The users and items, as in a test file.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the predictions.")],
+    ratings: NewRatings = None,
+    sample_submission: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write in this file's layout.")
+    ] = None,
+    as_json: Json = False,
+    sep: flags.Sep = None,
+    columns: flags.Columns = None,
+    test_columns: flags.TestColumns = None,
+    submission_columns: flags.SubmissionColumns = None,
+    encoding: flags.Encoding = None,
+    decimal: flags.Decimal = None,
+    date_order: flags.DateOrder = None,
+    ignore_times: flags.IgnoreTimes = False,
+    round_to_scale: flags.RoundToScale = False,
+    test_layout: flags.TestLayout = False,
+) -> None:
+    """Predict a file of pairs with a saved model."""
+    options = flags.read_options(locals())
+    from svdstack.flows.serving import open_model, predict_file
+
+    _check_out(out, model_file, pairs, ratings, sample_submission)
+    with TerminalProgress() as progress:
+        progress.stage("Predicting")
+        blend = open_model(model_file, ratings, options, progress.note)
+        counts = predict_file(blend, pairs, out, sample_submission, options)
+    if as_json:
+        typer.echo(json.dumps({"out": str(out), **asdict(counts)}))
+    else:
+        typer.echo(f"{out}: {counts.rows:,} predictions, {counts.cold_rows:,} of them cold")
+
+
+def recommend(
+    model_file: ModelFile,
+    user: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Repeatable. By default, every user.")
+    ] = None,
+    n: Annotated[int, typer.Option("-n", help="How many items for each user.")] = 10,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a CSV file.")] = None,
+    ratings: NewRatings = None,
+    as_json: Json = False,
+    sep: flags.Sep = None,
+    columns: flags.Columns = None,
+    encoding: flags.Encoding = None,
+    decimal: flags.Decimal = None,
+    date_order: flags.DateOrder = None,
+    ignore_times: flags.IgnoreTimes = False,
+) -> None:
+    """Give the best items that each user has not rated."""
+    options = flags.read_options(locals())
+    from svdstack.flows.serving import csv_text, open_model, written_to
+
+    _check_out(out, model_file, ratings)
+    blend = open_model(model_file, ratings, options, TerminalProgress().note)
+    users = list(dict.fromkeys(user)) if user else None
+    blocks = blend.recommend_in_blocks(users, n)
+    # The first block is where an unknown user is refused, which must precede any output.
+    blocks = itertools.chain([next(blocks)], blocks)
+    if out:
+        blocks = written_to(out, blocks)
+    if as_json:
+        sys.stdout.writelines(_json_text(blocks))
+    elif out:
+        n_rows = _count_with_progress(blocks, len(users or blend.users))
+        typer.echo(f"{out}: {n_rows:,} recommendations")
+    elif users and sys.stdout.isatty():
+        _show_recommendations(blocks)
+    else:
+        sys.stdout.writelines(csv_text(blocks))
+
+
+def _check_out(out: Path | None, *inputs: Path | None) -> None:
+    from svdstack.flows.settings import Settings
+
+    Settings.of({"out": out}).check_files(also_read=filter(None, inputs))
+
+
+def _json_text(blocks: Iterable[pd.DataFrame]) -> Iterator[str]:
+    """One object, in pieces, since all users' rows need not fit in memory."""
+    yield '{"recommendations": ['
+    for number, block in enumerate(block for block in blocks if len(block)):
+        yield ", " * (number > 0) + json.dumps(block.to_dict("records"))[1:-1]
+    yield "]}\n"
+
+
+def _count_with_progress(blocks: Iterable[pd.DataFrame], n_users: int) -> int:
+    console, n_rows = Console(stderr=True), 0
+    with Progress(console=console, transient=True, disable=not console.is_interactive) as bar:
+        task = bar.add_task("Recommending", total=n_users)
+        for block in blocks:
+            n_rows += len(block)
+            bar.advance(task, block["user"].nunique())
+    return n_rows
+
+
+def _show_recommendations(blocks: Iterable[pd.DataFrame]) -> None:
+    rows = [
+        {"user": user, "item": item, "rating": f"{rating:.2f}"}
+        for block in blocks
+        for user, item, rating in block.itertuples(index=False)
+    ]
+    if rows:
+        show_table(rows)
+    else:
+        typer.echo("There is no unrated item left to recommend.")

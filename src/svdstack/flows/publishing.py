@@ -1,0 +1,25 @@
+"""The last step of every flow: the report, and the model in MLflow."""
+
+from collections.abc import Sequence
+
+from svdstack.flows.context import Context
+from svdstack.flows.finishing import step
+from svdstack.flows.mlflow_model import log_model
+from svdstack.flows.report.page import render
+from svdstack.flows.stored import Predictions
+from svdstack.flows.training import Trained
+from svdstack.flows.workspace import write_text
+
+
+@step
+def publish(
+    context: Context, members: Sequence[Trained] = (), blend: Predictions | None = None
+) -> None:
+    run, path = context.run, context.run.folder / "report.html"
+    if model_file := run.model_file:
+        context.tracker.submit(lambda client, run_id: log_model(client, run_id, run, model_file))
+    with context.finishing("Writing the report"):
+        predictions = [member.predictions.out_of_fold for member in members]
+        write_text(path, render(run, context.problem, predictions, blend and blend.out_of_fold))
+    context.record.report = context.workspace.relative(path)
+    context.tracker.log_file(path)
