@@ -9,8 +9,7 @@ from svdstack.errors import InputError
 from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, Seconds
 from svdstack.features.side_features import encode_features
-
-_MILLISECONDS_FROM = 1e11  # as seconds this is the year 5138; as milliseconds, 1973
+from svdstack.features.time_units import find_unit, to_seconds
 
 
 def split_columns(rows: Any, name: str = "X") -> tuple[Any, Any, Seconds | None]:
@@ -77,7 +76,8 @@ def encode_training(
 
 def _seconds(column: pd.Series, name: str) -> Seconds:
     numbers = pd.to_numeric(column, errors="coerce")
-    if column.dtype.kind == "M" or numbers.isna().all():
+    are_dates = column.dtype.kind == "M" or numbers.isna().all()
+    if are_dates:
         dates = pd.to_datetime(column, utc=True, errors="coerce", format="ISO8601")
         numbers = (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
     times = numbers.to_numpy(np.float64, copy=True, na_value=np.nan)
@@ -86,4 +86,4 @@ def _seconds(column: pd.Series, name: str) -> Seconds:
         raise InputError(
             f"The third column of {name} is taken as the time, but row {row + 1} has {column.iloc[row]!r}."
         )
-    return np.where(np.abs(times) >= _MILLISECONDS_FROM, times / 1000, times)
+    return times if are_dates else to_seconds(times, find_unit(times))

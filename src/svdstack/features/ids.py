@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +23,7 @@ class IdMap:
     `196.0`, which is what a float column makes of it, are one id.
     """
 
-    def __init__(self, labels: Iterable[str] = ()) -> None:
+    def __init__(self, labels: Sequence[str] | pd.Index[str] = ()) -> None:
         self.labels = pd.Index(labels, dtype="str")
 
     def __len__(self) -> int:
@@ -36,7 +36,7 @@ class IdMap:
     def encode(self, ids: Any) -> Codes:
         """The code of each id, or UNKNOWN."""
         positions, labels = _factorize(ids)
-        return self._codes_of(labels)[positions]
+        return np.asarray(self._codes_of(labels)[positions])
 
     def extend(self, ids: Any) -> tuple[IdMap, Codes]:
         """A map that also holds the new ids, after the present ones, and each id's code in it."""

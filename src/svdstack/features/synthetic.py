@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
+from svdstack.features.time_units import DAY
 
-DAY = 86_400
 FIRST_DAY = 19_000
 N_DAYS = 120
 MEAN_RATING = 3.4

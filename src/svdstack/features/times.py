@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Dataset, Floats, Pairs, Seconds
+from svdstack.features.time_units import DAY
 
-DAY = 86_400.0
 _WINDOWS = (120.0, 1_200.0, DAY, 14 * DAY, 180 * DAY)
 _DRIFT_POWER = 0.4  # Koren's β
 _MIN_SHARED = 0.2  # a window is no use unless this share of the ratings have company in it
@@ -97,7 +97,7 @@ def _side_terms(on_items: bool, codes: Codes, size: int, times: Seconds) -> list
     centres = np.bincount(codes, times, size) / np.where(counts, counts, np.nan)
     unit = float(np.sqrt(np.mean(np.square(Drift(on_items, centres, 1.0).locate(codes, times)[1]))))
     terms: list[Term] = [Drift(on_items, centres, unit)] if unit > 0 else []
-    coarser = np.count_nonzero(counts)
+    coarser = int(np.count_nonzero(counts))
     for seconds in reversed(_WINDOWS):
         keys, sizes = np.unique(_keys(codes, times, seconds), return_counts=True)
         # A window that cuts the ratings no finer than the last one would only repeat it.

@@ -12,7 +12,7 @@ class Preset:
     folds: int
 
 
-_SEVEN: Mapping[str, Mapping[str, object]] = {
+_SVD_FAMILY: Mapping[str, Mapping[str, object]] = {
     "svd": {},
     "rsvd": {},
     "biased-svd": {},
@@ -23,7 +23,35 @@ _SEVEN: Mapping[str, Mapping[str, object]] = {
 }
 
 PRESETS = {
-    "fast": Preset({"biased-svd": {}, "svdpp": {}, "svdpp-dual": {}}, trials=0, folds=5),
-    "default": Preset(_SEVEN, trials=16, folds=5),
-    "best": Preset(_SEVEN, trials=40, folds=10),
+    "fast": Preset(
+        {"biased-svd": {}, "svdpp-dual": {}, "asvd-dual": {}, "knn": {}}, trials=0, folds=3
+    ),
+    "default": Preset(
+        {
+            **_SVD_FAMILY,
+            "time-svdpp-dual": {},
+            "bayesian-svdpp": {},
+            "knn": {},
+            "autoencoder-dual": {"n_factors": 128, "reg": 5.0, "decoder_reg": 35.0},
+        },
+        trials=16,
+        folds=5,
+    ),
+    "best": Preset(
+        {
+            **_SVD_FAMILY,
+            "time-svdpp": {},
+            "time-svdpp-dual": {},
+            "bayesian-svdpp": {"n_epochs": 300},
+            # It is its own dual, so this is a second chain, with more factors.
+            "bayesian-svdpp-dual": {"n_factors": 63, "n_epochs": 150},
+            "bayesian-probit": {"n_epochs": 300},
+            "knn": {},
+            "knn-dual": {},
+            "autoencoder": {"n_factors": 128},
+            "autoencoder-dual": {},
+        },
+        trials=16,
+        folds=5,
+    ),
 }

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from svdstack.features.ratings import Dataset, Floats
+from svdstack.features.ratings import Dataset, Floats, summarise
 from svdstack.models.estimator import (
     Count,
     Estimator,
@@ -19,6 +19,7 @@ from svdstack.models.factors import Factors
 from svdstack.models.kernels import network
 from svdstack.models.kernels.sorting import Indices, Offsets
 from svdstack.models.kernels.vectors import aligned_zeros, padded, width_of
+from svdstack.models.search_space import Range, Uniform
 from svdstack.models.sgd import baseline
 from svdstack.models.sgd_trainers import check_loss
 from svdstack.models.sparse import implicit_matrix, user_rows
@@ -47,6 +48,9 @@ class Autoencoder(Estimator):
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return _Trainer(self, data, rng)
+
+    def search_space(self, data: Dataset) -> dict[str, Range]:
+        return {"reg": Uniform(3, 40, log=True), "decoder_reg": Uniform(15, 200, log=True)}
 
     def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
         if self.dual:
@@ -97,7 +101,9 @@ class _Trainer:
         rows, looked = data.derived(user_rows), data.derived(implicit_matrix)
         residuals = data.ratings.values - self.base.estimate(data.ratings.pairs)
         self.rated = _Entries(
-            rows.starts, rows.items, residuals[rows.positions] / np.float32(self.base.link.slope)
+            rows.starts,
+            rows.items,
+            residuals[rows.positions] / np.float32(data.derived(summarise).spread),
         )
         self.looked = _Entries(
             looked.indptr.astype(np.int64), looked.indices.astype(np.uint32), looked.data

@@ -10,8 +10,10 @@ from svdstack.features.ratings import Dataset
 from svdstack.models.estimator import Count, Estimator, Trainer
 from svdstack.models.gibbs.sampler import Sampler
 from svdstack.models.kernels.vectors import padded
+from svdstack.models.schedule import rating_counts
 
 MAX_LEVELS = 32
+_SPARSE_BELOW = 20  # ratings for each user and item
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -21,9 +23,12 @@ class BayesianSVDPlusPlus(Estimator):
     An epoch is one sweep. Times and side features are used when the data has them.
     """
 
-    n_factors: Annotated[int, Field(ge=1, le=255)] = 31
-    """A row also holds its bias, so one less than a multiple of 16 wastes nothing."""
-    n_epochs: Count = 150
+    n_factors: Annotated[int, Field(ge=1, le=255)] | None = None
+    """None is 31, or 15 on sparse data, where more only slow the chain down.
+
+    A row also holds its bias, so one less than a multiple of 16 wastes nothing.
+    """
+    n_epochs: Count = 120
     burn_in: Annotated[float, Field(ge=0, lt=1)] = 0.15
     """The share of the sweeps that is thrown away."""
     max_draws: Annotated[int, Field(ge=1, le=256)] = 16
@@ -36,7 +41,9 @@ class BayesianSVDPlusPlus(Estimator):
     times: bool = True
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
-        return Sampler(self, data, rng)
+        rows = sum(map(np.count_nonzero, data.derived(rating_counts)))
+        by_density = 15 if len(data.ratings) < _SPARSE_BELOW * rows else 31
+        return Sampler(self, self.n_factors or by_density, data, rng)
 
     def why_not(self, data: Dataset) -> str | None:
         if self.ordered_probit and not 2 <= (levels := data.derived(_count_levels)) <= MAX_LEVELS:
@@ -44,7 +51,7 @@ class BayesianSVDPlusPlus(Estimator):
         return None
 
     def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
-        floats = (4 * self.max_draws + 12) * padded(self.n_factors + 1)
+        floats = (4 * self.max_draws + 12) * padded((self.n_factors or 31) + 1)
         return 130 * n_ratings + 4 * floats * (n_users + n_items)
 
 

@@ -69,7 +69,7 @@ class Blend:
         codes, n_items = self.users.encode(names), len(self.items)
         if (codes == UNKNOWN).any():
             raise InputError(
-                f"The model does not know user {str(names[codes.argmin()])!r}. "
+                f"The model does not know user {str(names[int(codes.argmin())])!r}. "
                 "Give some of their ratings with --ratings, or with fold_in() in Python."
             )
         n, step = min(n, n_items), max(1, _PAIRS_AT_ONCE // n_items)

@@ -14,6 +14,7 @@ from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.features.times import TimeEffects
 from svdstack.models.fitted import Fitted
 from svdstack.models.kernels.scoring import row_products
+from svdstack.models.kernels.vectors import LANES
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,18 @@ class Factors(Fitted):
     items: Table
     link: Link | OrderedLink
     times: TimeEffects = field(default_factory=TimeEffects)
+
+    def __post_init__(self) -> None:
+        # Kernels check no bounds, and these arrays may come from anybody's file.
+        width = self.users.vectors.shape[1]
+        for table in (self.users, self.items):
+            if (
+                table.vectors.shape != (len(table), width)
+                or table.vectors.dtype != np.float32
+                or width % LANES
+                or not len(table)
+            ):
+                raise ValueError("the tables of factors do not match")
 
     def estimate(self, pairs: Pairs) -> Floats:
         return self.link(*self.scores(pairs))

@@ -5,6 +5,7 @@ is a normal regression, whose prior is how that rest varies among the trained us
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +31,7 @@ def fold_in_users(model: Factors, new: Ratings, trained_on: Ratings) -> Table:
     # Busy users' vectors are the least shrunk, so they show the prior's true spread best.
     shares = np.sqrt(counts) / np.sqrt(counts).sum()
     centre = shares @ rests
-    root = np.linalg.qr((rests - centre) * np.sqrt(shares)[:, None], mode="r")
+    root: Any = np.linalg.qr((rests - centre) * np.sqrt(shares)[:, None], mode="r")
     noise = (
         float(sample.values.var())
         + float(np.mean((model.predict(sample.pairs) - sample.values) ** 2))
@@ -57,7 +58,7 @@ def _starting_rows(model: Factors, ratings: Ratings) -> tuple[Codes, NDArray[np.
     items = model.items
     columns, norms = known_or_last(ratings.pairs.items, len(items)), counts[rows] ** -0.5
 
-    def sums(weights: Doubles, table: Floats) -> Doubles:
+    def sums(weights: NDArray[np.floating[Any]], table: Floats) -> Doubles:
         return np.asarray(
             csr_array((weights, (rows, columns)), shape=(len(codes), len(items))) @ table
         )

@@ -30,7 +30,9 @@ def create(name: str) -> Estimator:
     """The model of this name at its defaults. Any name takes the suffix `-dual`."""
     primal = name.removesuffix(DUAL)
     if primal not in MODELS:
-        close = get_close_matches(name.lower(), [*MODELS, *(model + DUAL for model in MODELS)], 1)
+        close = get_close_matches(
+            name.lower().replace("++", "pp"), [*MODELS, *(model + DUAL for model in MODELS)], 1
+        )
         hint = f"Did you mean {close[0]!r}? " if close else ""
         raise InputError(
             f"There is no model {name!r}. {hint}"

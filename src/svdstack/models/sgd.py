@@ -60,7 +60,7 @@ class SVD(Estimator):
         return {
             "n_factors": Choice((32, 64, 128)),
             "learning_rate": Uniform(0.004, 0.025, log=True),
-            "init_scale": Uniform(0.002, 0.03, log=True),
+            "init_scale": Uniform(0.003, 0.05, log=True),
         }
 
 
@@ -76,7 +76,7 @@ class RSVD(SVD):
     """A row with n ratings has the penalty reg × (1 + shrinkage / n)."""
 
     def penalties(self, counts: Floats) -> tuple[Floats, Floats]:
-        return self.reg * (1 + self.shrinkage / counts), np.zeros_like(counts)
+        return _penalty(self.reg, 1, self.shrinkage, counts), np.zeros_like(counts)
 
     def search_space(self, data: Dataset) -> dict[str, Range]:
         return super().search_space(data) | {
@@ -101,7 +101,7 @@ class BiasedSVD(RSVD):
 
     def penalties(self, counts: Floats) -> tuple[Floats, Floats]:
         factors, _ = super().penalties(counts)
-        return factors, self.reg * (self.bias_reg + self.bias_shrinkage / counts)
+        return factors, _penalty(self.reg, self.bias_reg, self.bias_shrinkage, counts)
 
     def rates(self, rate: float, shrinkings: float) -> Rates:
         return rate, rate * self.bias_rate, 0, 1
@@ -142,7 +142,7 @@ class SVDPlusPlus(BiasedSVD):
     def search_space(self, data: Dataset) -> dict[str, Range]:
         return super().search_space(data) | {
             "learning_rate": Uniform(0.01, 0.03, log=True),
-            "init_scale": Uniform(0.003, 0.015, log=True),
+            "init_scale": Uniform(0.003, 0.03, log=True),
             "reg": Uniform(0.03, 0.11, log=True),
             "bias_rate": Uniform(0.4, 2.5, log=True),
             "implicit_rate": Uniform(0.5, 4, log=True),
@@ -195,9 +195,13 @@ class TimeSVDPlusPlus(SVDPlusPlus):
 
     def search_space(self, data: Dataset) -> dict[str, Range]:
         return super().search_space(data) | {
-            "time_rate": Uniform(0.03, 0.3, log=True),
-            "time_shrinkage": Uniform(15, 100, log=True),
+            "time_rate": Uniform(0.03, 1, log=True),
+            "time_shrinkage": Uniform(3, 100, log=True),
         }
+
+
+def _penalty(reg: float, base: float, shrinkage: float, counts: Floats) -> Floats:
+    return (reg * (base + shrinkage / counts)).astype(np.float32)
 
 
 def baseline(data: Dataset) -> Factors:

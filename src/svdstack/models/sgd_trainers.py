@@ -5,13 +5,14 @@ Ratings are divided by their standard deviation, so one set of defaults serves e
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from svdstack.errors import DivergenceError
-from svdstack.features.ratings import Dataset, Floats, summarise
+from svdstack.features.ratings import Dataset, Floats, Summary, summarise
 from svdstack.features.times import TimeEffects, time_terms
 from svdstack.models.factors import Factors, Link, Table
 from svdstack.models.kernels import sgd
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from svdstack.models.sgd import SVD, AsymmetricSVD, SVDPlusPlus, TimeSVDPlusPlus
 
 _BLOWN_UP = 1e4  # a mean squared error that no fit comes back from, in variances
-_MAX_LEVEL = 3.5  # without a mean term, the factors must carry μ: it is scaled down to this
+_MAX_LEVEL, _FAR_FROM_ZERO = 3.5, 10
 
 
 def check_loss(loss: float, model: object, learning_rate: float) -> None:
@@ -35,6 +36,18 @@ def check_loss(loss: float, model: object, learning_rate: float) -> None:
             f"{type(model).__name__} diverged: the learning rate is too high "
             f"(learning_rate={learning_rate:g}). Try a third of it."
         )
+
+
+def _link_without_mean(summary: Summary) -> Link:
+    """Here the factors must carry μ, which is scaled down to a level that they can.
+
+    On a scale far from zero that would drown the differences, so such a scale is shifted.
+    """
+    if abs(summary.mean) > _FAR_FROM_ZERO * summary.spread:
+        return Link(
+            summary.mean - math.copysign(_MAX_LEVEL * summary.spread, summary.mean), summary.spread
+        )
+    return Link(0.0, max(summary.spread, abs(summary.mean) / _MAX_LEVEL))
 
 
 class _Rows:
@@ -89,15 +102,17 @@ class PlainTrainer:
         if settings.biased:
             self.link, level = Link(summary.mean, summary.spread), 0.0
         else:
-            self.link = Link(0.0, max(summary.spread, abs(summary.mean) / _MAX_LEVEL))
-            level = float(np.sqrt(abs(summary.mean) / self.link.slope / settings.n_factors))
+            self.link = _link_without_mean(summary)
+            level = (
+                abs(summary.mean - self.link.offset) / self.link.slope / settings.n_factors
+            ) ** 0.5
         user_counts, item_counts = data.derived(rating_counts)
         self.shrinkings = float(user_counts @ user_counts) / np.count_nonzero(item_counts)
         """How many steps of an epoch penalise a typical y_j."""
         self.users = _Rows(schedule.user_slot, schedule.stream.groups[-1], user_counts, settings)
         self.items = _Rows(schedule.item_slot, schedule.item_slot.max() + 1, item_counts, settings)
         self.users.start(level, settings, rng)
-        self.items.start(np.copysign(level, summary.mean), settings, rng)
+        self.items.start(math.copysign(level, summary.mean), settings, rng)
 
     def advance(self, threads: Threads) -> None:
         with np.errstate(all="ignore"):
@@ -159,14 +174,15 @@ class PlainTrainer:
 class BatchTrainer(PlainTrainer):
     """The same models by full-batch gradient descent with momentum.
 
-    A row's step is its mean gradient times `learning_rate × min(count, 25)`: what an epoch of SGD
+    A row's step is its mean gradient times `learning_rate × min(count, cap)`: what an epoch of SGD
     would give a quiet row, and no more for a busy one, which would overshoot.
     """
 
-    momentum, max_count = 0.85, 25
+    momentum = 0.85
 
     def __init__(self, settings: SVD, data: Dataset, rng: np.random.Generator) -> None:
         super().__init__(settings, data, rng)
+        self.cap = 16 if settings.biased else 8  # factors that carry μ make the loss steeper
         pairs = data.ratings.pairs
         self.u = self.users.slots[pairs.users].astype(np.int32)
         self.i = self.items.slots[pairs.items].astype(np.int32)
@@ -193,7 +209,7 @@ class BatchTrainer(PlainTrainer):
     def _descend(
         self, rows: _Rows, name: str, values: Floats, pull: Floats, penalty: Floats
     ) -> None:
-        rates = self.settings.learning_rate * rows.counts.clip(max=self.max_count)
+        rates = self.settings.learning_rate * rows.counts.clip(max=self.cap)
         step = rates * (pull / rows.counts.clip(min=1) - penalty * values) / (1 + rates * penalty)
         self.velocities[rows, name] = self.momentum * self.velocities.get((rows, name), 0) + step
         values += self.velocities[rows, name]

@@ -15,22 +15,12 @@ from svdstack.features.files.names import is_number
 from svdstack.features.files.options import DateOrder
 from svdstack.features.files.sheet import Batch, Text, shown
 from svdstack.features.ratings import Seconds
+from svdstack.features.time_units import LATEST, UNITS, find_unit, to_seconds
 
-DAY = 86_400
 _PLAIN_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _GROUPED = r"^[-+]?[1-9][0-9]{{0,2}}(\{0}[0-9]{{3}})+(\{1}[0-9]*)?$"
 GROUPED_INTEGER = "^[1-9][0-9]{0,2}([,. \u00a0\u202f][0-9]{3})+$"
 _YEAR_LAST = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4}|\d\d)\b"
-_SPREADSHEET_DAY_OF_1970 = 25_569
-_MOST_DAYS = 1e5
-# The size below which a number is taken to be in each unit. 1e11 seconds is the year 5138.
-_UNITS = (
-    (1e11, "epoch seconds"),
-    (1e14, "epoch milliseconds"),
-    (1e17, "epoch microseconds"),
-    (np.inf, "epoch nanoseconds"),
-)
-_TICKS = {name: 1000**power for power, (_, name) in enumerate(_UNITS)}
 
 
 def first_row(mask: Text) -> int | None:
@@ -139,21 +129,15 @@ class TimeFormat:
         compact = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{6})?$"
         if pc.all(pc.match_substring_regex(text, compact)).as_py():
             return TimeFormat("dates")
-        sizes = np.nan_to_num(np.abs(_time_numbers(batch, column)), posinf=0)
-        if sizes.max() < _MOST_DAYS:
-            return TimeFormat("day numbers")
-        return TimeFormat(next(name for limit, name in _UNITS if np.median(sizes) < limit))
+        return TimeFormat(find_unit(_time_numbers(batch, column)))
 
     def parse(self, batch: Batch, column: int) -> Seconds:
         text = batch.column(column)
-        if self.name == "day numbers":
-            days = _time_numbers(batch, column).clip(-1e9, 1e9) - _SPREADSHEET_DAY_OF_1970
-            seconds = np.round(days * DAY)
-        elif self.name in _TICKS:
-            seconds = _time_numbers(batch, column) / _TICKS[self.name]
+        if self.name in UNITS:
+            seconds = to_seconds(_time_numbers(batch, column), self.name)
         else:
             seconds = _parse_dates(text, self.order)
-        if not (valid := np.abs(seconds) < _UNITS[0][0]).all():
+        if not (valid := np.abs(seconds) < LATEST).all():
             row = int(valid.argmin())
             raise batch.error(
                 row,

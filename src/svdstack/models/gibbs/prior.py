@@ -30,6 +30,9 @@ class Design(NamedTuple):
     rated: Offsets
     unrated: Offsets
     unrated_rows: csr_array
+    unseen: Offsets
+    to_typical: Floats
+    """Added to the rows with an empty N(u): no rated row is like them, so they get the average."""
     columns: tuple[Offsets, Codes, Floats]
     """The rated rows' features, by column. The other rows say nothing about the weights."""
     squares: Floats
@@ -40,7 +43,8 @@ class Design(NamedTuple):
 def build_design(data: Dataset, implicit: bool) -> Design:
     rated = np.diff(data.derived(user_rows).starts) > 0
     looked = data.derived(implicit_matrix)
-    size = np.log(np.diff(looked.indptr).clip(min=1))
+    sizes = np.diff(looked.indptr)
+    size = np.log(sizes.clip(sizes[rated].min(), sizes[rated].max()))
     size = (size - size[rated].mean()) / (size[rated].std() + 0.1)
     blocks = [
         looked if implicit else looked[:, :0],
@@ -53,10 +57,17 @@ def build_design(data: Dataset, implicit: bool) -> Design:
         groups.append(2 + side.groups)
     matrix = hstack([block.astype(np.float32) for block in blocks], format="csr")
     by_column = matrix[rated].tocsc()
+    n_own = blocks[0].shape[1] + blocks[1].shape[1]
+    to_typical = (by_column.sum(axis=0) / rated.sum() - matrix[[-1]].toarray()[0]).astype(
+        np.float32
+    )
+    to_typical[n_own:] = 0
     return Design(
         np.flatnonzero(rated),
         np.flatnonzero(~rated),
         matrix[~rated],
+        np.flatnonzero(sizes == 0),
+        to_typical,
         (by_column.indptr.astype(np.int64), by_column.indices.astype(np.int32), by_column.data),
         (by_column**2).sum(axis=0).astype(np.float32),
         blocks[0].shape[1],
@@ -85,6 +96,7 @@ class Prior:
         residuals = self._draw_weights(vectors - self.means.take(design.rated, axis=0))
         self.means[design.rated] = vectors - residuals
         self.means[design.unrated] = design.unrated_rows @ self.weights
+        self.means[design.unseen] += design.to_typical @ self.weights
 
         others = self.weights[design.n_implicit :, : self.size]
         sizes = np.bincount(design.groups) * self.size

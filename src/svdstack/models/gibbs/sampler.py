@@ -29,9 +29,9 @@ class _Side:
     """The users, or given the transposed data the items. A vector is the factors, then the bias."""
 
     def __init__(
-        self, data: Dataset, settings: BayesianSVDPlusPlus, rng: np.random.Generator
+        self, data: Dataset, settings: BayesianSVDPlusPlus, k: int, rng: np.random.Generator
     ) -> None:
-        self.k, self.rng, self.codes = settings.n_factors, rng, data.ratings.pairs.users
+        self.k, self.rng, self.codes = k, rng, data.ratings.pairs.users
         self.rows = data.derived(user_rows)
         # Start near where the factors' spread will settle: from a small one it grows very slowly.
         spread = 0.45 * self.k**-0.25 * (1.15 if settings.ordered_probit else 1)
@@ -65,7 +65,7 @@ class _Side:
         """An estimate of the variance that each row's own uncertainty adds to a typical score."""
         shares = other.noise.half_counts.astype(np.float32) * np.float32(2 / len(self.codes))
         moments = other.design.T @ (shares[:, None] * other.design)
-        return np.einsum("nk,nk->n", self.deviations @ moments, self.deviations)
+        return np.asarray(np.einsum("nk,nk->n", self.deviations @ moments, self.deviations))
 
     def _publish(self) -> None:
         self.biases = self.vectors[:, self.k].copy()
@@ -92,7 +92,7 @@ class _TimeTerm:
         pulls += evidence * self.values
         variances = 1 / (evidence + np.float32(self.precision))
         old, self.means = self.values, pulls * variances
-        self.values = self.means + np.sqrt(variances) * normals(rng, old.shape)
+        self.values = self.means + np.sqrt(variances, dtype=np.float32) * normals(rng, old.shape)
         self.doubt = float(variances @ evidence / evidence.sum())
         # MacKay's fixed point. Most effects rest on a rating or two, so a Gibbs draw would crawl.
         wanted = (1 + evidence @ variances) / (0.01 + self.means @ self.means)
@@ -146,11 +146,14 @@ class _Draws:
 
 class Sampler:
     def __init__(
-        self, settings: BayesianSVDPlusPlus, data: Dataset, rng: np.random.Generator
+        self, settings: BayesianSVDPlusPlus, k: int, data: Dataset, rng: np.random.Generator
     ) -> None:
         self.settings, self.rng, self.sweep = settings, rng, 0
         self.scale = data.derived(summarise).scale
-        self.users, self.items = _Side(data, settings, rng), _Side(data.transposed(), settings, rng)
+        self.users, self.items = (
+            _Side(data, settings, k, rng),
+            _Side(data.transposed(), settings, k, rng),
+        )
         self.likelihood = OrderedProbit(data) if settings.ordered_probit else Gaussian(data)
         self.terms = [_TimeTerm(*located) for located in data.derived(time_terms) if settings.times]
         self.time_scores = np.zeros(len(data.ratings), np.float32)

@@ -79,7 +79,7 @@ def _shards(team: Team, stream: Stream) -> range:
 
 
 @inlined
-def _cell_start(stream: Stream, batch: int, shard: int, group: int) -> int:
+def _cell_start(stream: Stream, batch: int, shard: int, group: int) -> np.uint64:
     """Unsigned, which spares every indexing its test for a negative index."""
     return np.uint64(stream.cells[(batch * stream.n_shards + shard) * stream.n_shards + group])
 
@@ -102,7 +102,8 @@ def _end_turn(team: Team, stream: Stream, turn: int) -> None:
 def _residual(
     step: Step, rating: np.float32, users: Side, u: int, items: Side, i: int
 ) -> np.float32:
-    return (rating - step.mean) * step.inverse_scale - users.terms[u, BIAS] - items.terms[i, BIAS]
+    biases: np.float32 = users.terms[u, BIAS] + items.terms[i, BIAS]
+    return (rating - step.mean) * step.inverse_scale - biases
 
 
 @inlined
@@ -153,7 +154,7 @@ def _seats(stream: Stream, batch: int, first_group: int, n_groups: int) -> range
 @inlined
 def _looked(
     stream: Stream, batch: int, seat: int, shard: int, looked: ItemSets
-) -> tuple[int, int, np.float32]:
+) -> tuple[np.uint64, np.uint64, np.float32]:
     """Where one shard's part of N(u) lies, and |N(u)|^-½."""
     at = (stream.groups[batch * stream.n_shards] + seat) * stream.n_shards
     size = np.float32(looked.starts[at + stream.n_shards] - looked.starts[at])

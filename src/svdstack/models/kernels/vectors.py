@@ -33,7 +33,7 @@ def padded(n_columns: int) -> int:
 
 
 def width_of(rows: Floats) -> Width:
-    return (0,) * (rows.shape[-1] // LANES)
+    return (0,) * int(rows.shape[-1] // LANES)
 
 
 def aligned_zeros(*shape: int) -> Floats:

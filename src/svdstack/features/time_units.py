@@ -1,0 +1,27 @@
+"""What a time written as a number counts, so that files and arrays are read alike."""
+
+import numpy as np
+
+from svdstack.features.ratings import Seconds
+
+DAY = 86_400
+LATEST = 1e11
+"""In seconds, the year 5138. A larger number counts something finer."""
+_SPREADSHEET_DAY_OF_1970 = 25_569
+_MOST_DAYS = 1e5
+_TICKS = ("epoch seconds", "epoch milliseconds", "epoch microseconds", "epoch nanoseconds")
+UNITS = ("day numbers", *_TICKS)
+
+
+def find_unit(numbers: Seconds) -> str:
+    sizes = np.nan_to_num(np.abs(numbers), posinf=0)
+    if sizes.max(initial=0) < _MOST_DAYS:
+        return "day numbers"
+    typical = np.median(sizes)
+    return _TICKS[sum(typical >= LATEST * 1000**power for power in range(len(_TICKS) - 1))]
+
+
+def to_seconds(numbers: Seconds, unit: str) -> Seconds:
+    if unit == "day numbers":
+        return np.round((numbers.clip(-1e9, 1e9) - _SPREADSHEET_DAY_OF_1970) * DAY)
+    return numbers / 1000.0 ** _TICKS.index(unit)

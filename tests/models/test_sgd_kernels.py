@@ -1,0 +1,198 @@
+"""Each SGD kernel against its twin, and the twin against finite differences."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import twins
+from svdstack.models import schedule, sgd_trainers
+from svdstack.models.kernels.sgd import BIAS
+from svdstack.models.registry import create
+from svdstack.models.threads import Threads
+
+
+def parameters(trainer):
+    users, items = trainer.users.side, trainer.items.side
+    implicit, none = getattr(trainer, "implicit", None), np.zeros_like(items.vectors)
+    arrays = {
+        "p": users.vectors,
+        "q": items.vectors,
+        "bu": users.terms[:, BIAS],
+        "bi": items.terms[:, BIAS],
+        "y": implicit.y if implicit else none,
+        "x": implicit.x if implicit and len(implicit.x) else none,
+        "t": getattr(trainer, "values", np.zeros(0)),
+    }
+    return {name: array.astype(np.float64) for name, array in arrays.items()}
+
+
+def twin_epoch(params, trainer, batches):
+    """The twin takes only the order of the steps from the trainer. The rest is from the settings."""
+    model, data, plan = trainer.settings, trainer.data, trainer.schedule
+    get, stream, n = model.get_params().get, plan.stream, plan.stream.n_shards
+    u_of, i_of = plan.user_slot[data.ratings.pairs.users], plan.item_slot[data.ratings.pairs.items]
+    rating = dict(
+        zip(
+            zip(u_of, i_of, strict=True),
+            (data.ratings.values - trainer.link.offset) / trainer.link.slope,
+            strict=True,
+        )
+    )
+    looked = set(
+        zip(plan.user_slot[data.history.users], plan.item_slot[data.history.items], strict=True)
+    )
+    looked = looked - set(rating) if get("implicit") == "unrated" else looked | set(rating)
+    n_u, n_i = (
+        np.bincount(of, minlength=len(params[name])) for of, name in ((u_of, "p"), (i_of, "q"))
+    )
+
+    rate, reg, asymmetric = (
+        get("learning_rate") * get("lr_decay") ** trainer.epoch,
+        get("reg", 0),
+        "leave_out" in vars(model),
+    )
+    rates = {"p": 0 if asymmetric else rate, "q": rate, "t": rate * get("time_rate", 0)}
+    rates |= dict.fromkeys(["bu", "bi"], rate * get("bias_rate", 0))
+    rates |= dict.fromkeys(["x", "y"], rate * get("implicit_rate", 0))
+    penalties = {}
+    for factor, bias, counts in (("p", "bu", n_u.clip(min=1)), ("q", "bi", n_i.clip(min=1))):
+        penalties[factor] = reg * (1 + get("shrinkage", 0) / counts)
+        penalties[bias] = reg * (get("bias_reg", 0) + get("bias_shrinkage", 0) / counts)
+    implicit_penalty = reg * get("implicit_reg", 0) / np.sqrt(n_u @ n_u / np.count_nonzero(n_i))
+    penalties["x"] = penalties["y"] = np.full(len(n_i), implicit_penalty)
+    if timed := len(params["t"]):
+        penalties["t"] = get("time_shrinkage") / np.bincount(
+            trainer.columns.ravel(), minlength=timed
+        ).clip(min=1)
+
+    for batch in batches:
+        users, first = {}, stream.groups[batch * n]
+        for u in range(first, stream.groups[(batch + 1) * n]):
+            weights = {
+                j: (r - params["bu"][u] - params["bi"][j]) / np.sqrt(n_u[u])
+                for (v, j), r in rating.items()
+                if v == u and asymmetric
+            }
+            seen = [j for v, j in looked if v == u and rates["y"]]
+            users[u] = twins.User(u, weights, seen, get("leave_out", False))
+        steps = {}
+        for turn, shard in itertools.product(range(n), range(n)):
+            cell = (batch * n + shard) * n + (shard ^ turn)
+            for at in range(stream.cells[cell], stream.cells[cell + 1]):
+                pair = first + stream.seats[at], stream.items[at]
+                effects = (
+                    list(zip(trainer.columns[at], trainer.weights[at], strict=True))
+                    if timed
+                    else ()
+                )
+                steps[at] = (*pair, rating.pop(pair), effects)
+        twins.run_batch(
+            params,
+            rates,
+            penalties,
+            users,
+            list(steps.values()),
+            [steps[at][:2] for at in sorted(steps)],
+        )
+    assert not rating, "the schedule missed some ratings"
+
+
+def assert_matches_twin(model, data):
+    trainer = model.set_params(init_scale=0.2).trainer(data, np.random.default_rng(0))
+    trainer.rng, same_rng = np.random.default_rng(1), np.random.default_rng(1)
+    expected = parameters(trainer)
+    with Threads(2) as threads:
+        for _ in range(3):
+            twin_epoch(expected, trainer, same_rng.permutation(trainer.schedule.n_batches))
+            trainer.advance(threads)
+    for name, array in parameters(trainer).items():
+        np.testing.assert_allclose(array, expected[name], atol=2e-5, err_msg=name)
+    return trainer
+
+
+@pytest.mark.parametrize(
+    ("model", "params"),
+    [
+        ("svd", {}),
+        ("rsvd", {}),
+        ("biased-svd", {}),
+        ("biased-svd", {"n_factors": 37}),
+        ("svdpp", {}),
+        ("time-svdpp", {"time_rate": 1.0, "time_shrinkage": 2.0}),
+        ("asvd", {"leave_out": False}),
+        ("asvd", {"leave_out": False, "implicit": "unrated"}),
+    ],
+)
+def test_kernel_matches_its_twin(tiny, monkeypatch, model, params):
+    monkeypatch.setattr(sgd_trainers.SVDPlusPlusTrainer, "batching", schedule.Batching(4, 100))
+    assert_matches_twin(create(model).set_params(**{"n_factors": 5} | params), tiny)
+
+
+@pytest.mark.parametrize(
+    ("model", "params"),
+    [("svdpp", {}), ("asvd", {"leave_out": False}), ("asvd", {"implicit_reg": 0.0})],
+)
+def test_a_batch_of_one_user_is_the_textbook_step(tiny, monkeypatch, model, params):
+    monkeypatch.setattr(schedule, "_PER_LINE", 1)
+    monkeypatch.setattr(sgd_trainers.SVDPlusPlusTrainer, "batching", schedule.Batching(1, 1))
+    trainer = assert_matches_twin(create(model).set_params(n_factors=5, **params), tiny)
+    assert trainer.schedule.n_batches == tiny.n_users
+
+
+@pytest.mark.parametrize("leave_out", [False, True])
+def test_the_twin_steps_down_the_gradient(leave_out):
+    rng = np.random.default_rng(0)
+    params = {name: rng.normal(size=(5, 3)) for name in "pqxy"}
+    params |= {name: rng.normal(size=5) for name in ("bu", "bi", "t")}
+    penalties = {name: rng.random(5) for name in params}
+    step = twins.User(1, {0: 0.4, 2: -0.7}, [0, 2, 4], leave_out), 2, 0.8, [(1, 0.5), (3, 1.0)]
+    directions = twins.directions(params, penalties, *step)
+
+    def loss():
+        penalty = sum(
+            penalties[name][row] * np.sum(params[name][row] ** 2) for name, row in directions
+        )
+        return (twins.error(params, *step) ** 2 + penalty) / 2
+
+    for name, array in params.items():
+        for index in np.ndindex(array.shape):
+            array[index] += 1e-6
+            higher = loss()
+            array[index] -= 2e-6
+            slope = (higher - loss()) / 2e-6
+            array[index] += 1e-6
+            direction = directions.get((name, index[0]), np.zeros_like(array[0]))
+            assert np.asarray(direction)[index[1:]] == pytest.approx(-slope, abs=1e-6)
+
+
+def test_the_batch_solver_steps_down_the_whole_gradient(tiny):
+    model = create("biased-svd").set_params(n_factors=5, solver="batch", init_scale=0.2, reg=0.0)
+    trainer = model.trainer(tiny, np.random.default_rng(0))
+    before, pairs = parameters(trainer), tiny.ratings.pairs
+    expected = parameters(trainer)
+    no_penalty = {name: np.zeros(len(array)) for name, array in before.items()}
+    targets = (tiny.ratings.values - trainer.link.offset) / trainer.link.slope
+    for u, i, target in zip(
+        trainer.users.slots[pairs.users], trainer.items.slots[pairs.items], targets, strict=True
+    ):
+        for (name, row), change in twins.directions(
+            before, no_penalty, twins.User(u, {}, []), i, target
+        ).items():
+            count = (trainer.users if name in ("p", "bu") else trainer.items).counts[row]
+            expected[name][row] += model.learning_rate * min(1, trainer.cap / count) * change
+    trainer.advance(Threads(1))
+    for name, array in parameters(trainer).items():
+        np.testing.assert_allclose(array, expected[name], atol=1e-5)
+
+
+def test_asvd_predicts_by_its_formula(tiny):
+    model = create("asvd").set_params(n_factors=5, init_scale=0.2).train(tiny)
+    pairs, items, link = tiny.ratings.pairs, model.items, model.link
+    rated = pairs.users == 0
+    residuals = (tiny.ratings.values[rated] - link.offset) / link.slope
+    residuals -= model.users.biases[0] + items.biases[pairs.items[rated]]
+    looked = list({*pairs.items[rated], *tiny.history.items[tiny.history.users == 0]})
+    z = residuals @ items.rated[pairs.items[rated]] / np.sqrt(rated.sum())
+    z += items.looked[looked].sum(axis=0) / np.sqrt(len(looked))
+    np.testing.assert_allclose(model.users.vectors[0], z, atol=1e-5)

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from svdstack.features.meta import meta_features
+from svdstack.features.ratings import Pairs, Ratings, rmse
+from svdstack.models.stacker import fit_stacker
+
+SIZE, SCALE = 6000, (-50.0, 50.0)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def stack(predictions, truth, meta=None, parts=None):
+    meta = np.random.default_rng(1).normal(size=(len(truth), 8)) if meta is None else meta
+    arrays = (np.asarray(a, np.float32) for a in (np.column_stack(predictions), meta, truth))
+    return fit_stacker(*arrays, np.arange(len(truth)) % 5 if parts is None else parts, SCALE)
+
+
+def test_planted_weights_are_found(rng):
+    a, b, c = rng.normal(size=(3, SIZE))
+    result = stack([a, b, c], 0.7 * a + 0.3 * b + rng.normal(0, 0.2, SIZE))
+    np.testing.assert_allclose(result.weights, [0.7, 0.3, 0], atol=0.02)
+    assert result.cv_rmse == pytest.approx(0.2, abs=0.01)
+
+
+def test_near_identical_members_share_their_weight(rng):
+    a = rng.normal(size=SIZE)
+    result = stack([a, a + rng.normal(0, 1e-3, SIZE)], a + rng.normal(size=SIZE))
+    np.testing.assert_allclose(result.weights, 0.5, atol=0.05)
+
+
+def test_weights_follow_a_meta_feature_when_that_scores_better(rng):
+    a, b = rng.normal(size=(2, SIZE))
+    meta = rng.uniform(size=(SIZE, 8))
+    result = stack([a, b], meta[:, 1] * a + (1 - meta[:, 1]) * b + rng.normal(0, 0.1, SIZE), meta)
+    assert result.cv_rmse == result.weighted_rmse < 0.12 < 0.3 < result.plain_rmse
+
+
+def test_cold_rows_get_their_own_weights(rng):
+    a, b = rng.normal(size=(2, SIZE))
+    meta = np.zeros((SIZE, 8))
+    meta[:, 0] = rng.random(SIZE) < 0.2
+    assert stack([a, b], np.where(meta[:, 0], b, a), meta).plain_rmse < 0.05
+
+
+@pytest.mark.parametrize("parts", [np.arange(400) % 5, np.zeros(400, int)], ids=["folds", "one"])
+def test_the_score_is_from_rows_that_the_ridge_did_not_see(rng, parts):
+    noise, truth = rng.normal(size=(60, 400)), rng.normal(size=400)
+    result = stack(noise, truth, parts=parts)
+    assert result.cv_rmse == rmse(result.cv_predictions, truth.astype(np.float32))
+    assert result.cv_rmse > 0.99 * truth.std()
+
+
+def test_meta_features_describe_the_user_and_the_item():
+    codes = np.array([0, 0, 0, 1], np.int32)
+    ratings = Ratings(Pairs(codes, np.arange(4, dtype=np.int32)), np.float32([5, 5, 4, 1]))
+    asked = np.array([0, 1, -1, 7], np.int32)
+    cold, log_count, mean, _ = meta_features(ratings, Pairs(asked, asked))[:, :4].T
+    assert cold.tolist() == [0, 0, 1, 1]
+    np.testing.assert_allclose(np.expm1(log_count), [3, 1, 0, 0], atol=1e-5)
+    assert mean[0] > mean[2] == 0 > mean[1]
