@@ -47,6 +47,8 @@ def stack(context: Context, members: list[Trained]) -> tuple[Stacker, Prediction
             meta_features(ratings, test),
         )
     scores = {
+        # MLflow's comparison plots whichever metric was logged first.
+        "cv_rmse": rmse(stacking.cv_predictions, problem.validation.values),
         "plain_ridge_rmse": stacking.plain_rmse,
         "weighted_ridge_rmse": stacking.weighted_rmse,
     }

@@ -112,7 +112,8 @@ class Tracker:
     def log_record(self, record: RunRecord) -> None:
         params = {
             **record.settings,
-            **{f"digest.{name}": digest for name, digest in record.digests.items()},
+            # Named to sort last, since MLflow's comparison plots the first parameters that differ.
+            **{f"version.digest.{name}": digest for name, digest in record.digests.items()},
             **{f"version.{name}": version for name, version in record.versions.items()},
         }
         metrics = {
