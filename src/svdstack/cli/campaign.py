@@ -131,10 +131,10 @@ def _show_standings(entries: list[dict[str, Any]]) -> None:
 def _scores(*runs: Run) -> dict[str, tuple[str, ...]]:
     members = [{member.name: member.cv_rmse for member in run.models} for run in runs]
     names = dict.fromkeys(name for theirs in members for name in theirs)
-    rows = {f"CV, {name}": [theirs.get(name) for theirs in members] for name in names} | {
-        "CV": [run.cv_rmse for run in runs],
-        "test": [run.test_rmse for run in runs],
-        "public": [run.record.public_score for run in runs],
+    rows = {f"{name}, CV": [theirs.get(name) for theirs in members] for name in names} | {
+        "run, CV": [run.cv_rmse for run in runs],
+        "run, test": [run.test_rmse for run in runs],
+        "run, public": [run.record.public_score for run in runs],
     }
     return {name: tuple(map(number, row)) for name, row in rows.items() if set(row) != {None}}
 

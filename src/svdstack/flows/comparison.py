@@ -13,6 +13,8 @@ from svdstack.flows.records import Run
 
 CONFIDENCE = 0.95
 _NO_EFFECT = ("name", "workspace", "out", "save", "digest.model")
+_CONSEQUENCES = ("params.", "digest.", "version.")
+"""Listed after the settings."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ def _differences(first: Run, second: Run) -> dict[str, tuple[Any, Any]]:
     ours, theirs = (dict(_flattened(_choices(run, shared))) for run in (first, second))
     return {
         key: (ours.get(key), theirs.get(key))
-        for key in ours | theirs
+        for key in sorted(ours | theirs, key=lambda key: (key.startswith(_CONSEQUENCES), key))
         if ours.get(key) != theirs.get(key) and key not in _NO_EFFECT
     }
 

@@ -1,6 +1,9 @@
 """A svdstack blend as an MLflow model. This file is copied into each one, and MLflow runs it."""
 
+from typing import Any
+
 import mlflow.models
+import pandas as pd
 from mlflow.pyfunc.model import PythonModel, PythonModelContext
 
 import svdstack
@@ -10,8 +13,7 @@ class BlendModel(PythonModel):
     def load_context(self, context: PythonModelContext) -> None:
         self.blend = svdstack.load(context.artifacts["blend"])
 
-    # MLflow would read type hints here as a schema, and warns about any that are not lists.
-    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
+    def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
         columns = [name for name in ("user", "item", "time") if name in model_input]
         return self.blend.predict(model_input[columns])
 

@@ -5,7 +5,6 @@ import os
 import platform
 import shutil
 import tempfile
-from contextlib import suppress
 from importlib.metadata import distribution, version
 from pathlib import Path
 
@@ -29,10 +28,10 @@ def log_model(client: MlflowClient, run_id: str, run: Run, model_file: Path) -> 
     model = Model(run_id=run_id, model_id=logged.model_id, signature=_signature())
     # A file that the user named with --save may be rewritten in place, so it is not linked.
     ours = model_file.parent == run.workspace.models
-    if logged.artifact_location.startswith(run.workspace.mlruns.as_uri() + "/"):
-        folder = Path(local_file_uri_to_path(logged.artifact_location))
+    folder = Path(local_file_uri_to_path(logged.artifact_location))
+    if not os.environ.get("MLFLOW_TRACKING_URI") and folder.is_relative_to(run.workspace.mlruns):
         _write(model, folder, model_file, link=ours)
-        _point(run.folder / NAME, folder)
+        run.record.mlflow_model = run.workspace.relative(folder)
     else:
         with tempfile.TemporaryDirectory() as scratch:
             _write(model, Path(scratch), model_file, link=True)
@@ -75,15 +74,6 @@ def _linked(source: Path, target: Path) -> bool:
     except OSError:  # another file system, or one without hard links
         return False
     return True
-
-
-def _point(shortcut: Path, folder: Path) -> None:
-    """A relative link, which works in a moved workspace and needs no tracking address."""
-    if shortcut.is_symlink():  # from an interrupted run of the same name
-        shortcut.unlink()
-    shortcut.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(OSError):  # Not every file system has links, and MLflow's address remains.
-        shortcut.symlink_to(os.path.relpath(folder, shortcut.parent), target_is_directory=True)
 
 
 def _own_requirement() -> str:

@@ -85,6 +85,8 @@ class RunRecord(Scored):
     timings: Timings = Field(default_factory=Timings)
     submission: str | None = None
     model_file: str | None = None
+    mlflow_model: str | None = None
+    """The folder of the logged model, if MLflow keeps it in the workspace."""
     report: str | None = None
     competition: str | None = None
     folds: str | None = None
@@ -134,6 +136,10 @@ class Run:
         return self._locate(self.record.model_file)
 
     @property
+    def mlflow_model(self) -> Path | None:
+        return self._locate(self.record.mlflow_model)
+
+    @property
     def report(self) -> Path | None:
         return self._locate(self.record.report)
 
@@ -147,7 +153,7 @@ class Run:
 
     def summary(self) -> dict[str, Any]:
         """What `--json` prints."""
-        paths = ("submission", "model_file", "report", "folds_file")
+        paths = ("submission", "model_file", "mlflow_model", "report", "folds_file")
         fields = {"name", "cv_rmse", "weight", "seconds", "params"}
         return {
             **self.record.model_dump(include={"name", "run_id", "cv_rmse", "test_rmse"}),

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import socket
+import warnings
 from collections.abc import Callable
 
 from svdstack.errors import InputError
@@ -15,6 +16,11 @@ _COLUMNS = [
     *(f"metrics.`{name}`" for name in ("cv_rmse", "test_rmse", "public_score", "weight")),
     *(f"params.`{name}`" for name in ("preset", "seed")),
 ]
+# MLflow's assistant is not served, and its panel would open over a quarter of the first page.
+_LANDING = """<!doctype html><script>
+localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
+location.replace({page});
+</script>"""
 
 
 def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None]) -> None:
@@ -39,14 +45,13 @@ def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None
         os.environ["_MLFLOW_SERVER_FILE_STORE"] = uri
         os.environ["_MLFLOW_SERVER_ARTIFACT_ROOT"] = (workspace.mlruns / "artifacts").as_uri()
         os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
-        from flask import redirect
-
         # Only the Flask app: the ASGI one around it adds a gateway to language models and an
         # assistant that runs commands, and contacts Docker when it starts.
         from mlflow.server import app
         from werkzeug.serving import make_server
 
-        app.add_url_rule("/runs", "svdstack_runs", lambda: redirect(page))
+        app.add_url_rule("/runs", "svdstack_runs", lambda: _LANDING.format(page=json.dumps(page)))
+        warnings.filterwarnings("ignore", module="mlflow")
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         server = make_server(HOST, 0, app, threaded=True, fd=listener.fileno())
         announce(f"http://{HOST}:{listener.getsockname()[1]}/runs")

@@ -1,5 +1,6 @@
 """Where the members err: together or apart, and on which users and items."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,8 +12,9 @@ from svdstack.features.ratings import Floats
 
 MAX_ROWS = 200_000
 """Correlations are taken on about so many rows, which fixes them to the digits shown."""
-_LOWER_ENDS = (0, 1, 3, 10, 30, 100, 300, 1000)
-_LABELS = ("0", "1–2", "3–9", "10–29", "30–99", "100–299", "300–999", "1000+")
+_LOWER_ENDS = (1, 3, 10, 30, 100, 300, 1000)
+MIN_GROUP = 50
+"""A group with fewer rows joins its neighbour, since its RMSE would be mostly noise."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,13 @@ def by_support(
     theirs = codes[held_out]
     in_fold = theirs.astype(np.int64) * (int(assignment.max()) + 1) + assignment[held_out]
     support = np.bincount(codes)[theirs] - np.bincount(in_fold)[in_fold]
-    group_of = np.digitize(np.arange(_LOWER_ENDS[-1] + 1), _LOWER_ENDS) - 1
-    groups = group_of.take(support, mode="clip")
+    histogram = np.bincount(support)
+    starts = [int(support.min())]
+    for start in _LOWER_ENDS:
+        if min(histogram[starts[-1] : start].sum(), histogram[start:].sum()) >= MIN_GROUP:
+            starts.append(start)
+    groups = (np.digitize(np.arange(len(histogram)), starts) - 1)[support]
     rows = np.bincount(groups)
-    used = np.flatnonzero(rows)
-    squares = [np.bincount(groups, np.square(one - truth))[used] for one in predictions]
-    rmse = np.sqrt(np.array(squares) / rows[used])
-    return Breakdown([_LABELS[group] for group in used], rows[used].tolist(), rmse.tolist())
+    squares = np.array([np.bincount(groups, np.square(one - truth)) for one in predictions])
+    labels = [f"{a}–{b - 1}" if b > a + 1 else str(a) for a, b in itertools.pairwise(starts)]
+    return Breakdown([*labels, f"{starts[-1]}+"], rows.tolist(), np.sqrt(squares / rows).tolist())
