@@ -71,7 +71,7 @@ def main() -> None:
         folder = Path(temporary)
         files = make_demo().write(folder)
         arguments = ["--train", str(files.train), "--test", str(files.test), "--folds", "3"]
-        arguments += ["--models", "biased-svd,svdpp,asvd-dual", "--trials", "8"]
+        arguments += ["--models", "biased-svd,svdpp,asvd-dual", "--trials", "20"]
         expected = finish(arguments, folder / "unbroken")
         started = time.monotonic()  # of a second run, for which the kernels are compiled
         failures += finish(arguments, folder / "timed") != expected
