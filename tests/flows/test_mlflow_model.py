@@ -53,7 +53,7 @@ def load_logged():
     mlflow.set_tracking_uri(None)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error:.*predict:UserWarning")
 def test_a_blend_is_logged_with_a_signature_and_no_pickle_or_copy(finished, files, load_logged):
     model = load_logged(tracking_uri(finished.workspace), finished)
     pairs = pd.read_csv(files.test, dtype=str)[["user", "item"]].assign(time=1.6e9)

@@ -99,7 +99,9 @@ def test_a_browser_shows_the_scores_and_fetches_nothing(page, finished):
 
 def test_sixteen_members_fit_the_page_and_names_stay_text(page, finished):
     members = [
-        finished.models[n % 3].model_copy(update={"name": f"a-members-long-name-{n}", "trials": 0})
+        finished.models[n % 3].model_copy(
+            update={"name": f"a-members-very-very-long-name-{n}", "trials": 0}
+        )
         for n in range(16)
     ]
     members[0].name, members[0].params = "<i>", {MARKUP: MARKUP}

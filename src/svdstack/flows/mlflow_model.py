@@ -7,12 +7,13 @@ import shutil
 import tempfile
 from importlib.metadata import distribution, version
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from mlflow import MlflowClient, pyfunc
 from mlflow.entities import LoggedModelOutput
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, Schema
-from mlflow.utils.file_utils import local_file_uri_to_path
 
 from svdstack.flows.records import Run
 
@@ -28,7 +29,7 @@ def log_model(client: MlflowClient, run_id: str, run: Run, model_file: Path) -> 
     model = Model(run_id=run_id, model_id=logged.model_id, signature=_signature())
     # A file that the user named with --save may be rewritten in place, so it is not linked.
     ours = model_file.parent == run.workspace.models
-    folder = Path(local_file_uri_to_path(logged.artifact_location))
+    folder = Path(url2pathname(urlsplit(logged.artifact_location).path))
     if not os.environ.get("MLFLOW_TRACKING_URI") and folder.is_relative_to(run.workspace.mlruns):
         _write(model, folder, model_file, link=ours)
         run.record.mlflow_model = run.workspace.relative(folder)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from svdstack.flows.context import Context
 from svdstack.flows.finishing import step
-from svdstack.flows.mlflow_model import log_model
 from svdstack.flows.report.page import render
 from svdstack.flows.stored import Predictions
 from svdstack.flows.training import Trained
@@ -17,9 +16,12 @@ def publish(
 ) -> None:
     run, path = context.run, context.run.folder / "report.html"
     if model_file := run.model_file:
+        from svdstack.flows.mlflow_model import log_model  # Dask's workers have no use for MLflow.
+
         context.tracker.submit(lambda client, run_id: log_model(client, run_id, run, model_file))
     with context.finishing("Writing the report"):
         predictions = [member.predictions.out_of_fold for member in members]
-        write_text(path, render(run, context.problem, predictions, blend and blend.out_of_fold))
+        blended = blend.out_of_fold if blend else None
+        write_text(path, render(run, context.problem, predictions, blended))
     context.record.report = context.workspace.relative(path)
     context.tracker.log_file(path)
