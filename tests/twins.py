@@ -16,20 +16,19 @@ class User:
     leave_out: bool = False
 
 
-def user_vector(params, user, item):
+def user_vector(params, user):
     z = params["p"][user.number].copy()
     for j in user.looked:
         z += params["y"][j] / np.sqrt(len(user.looked))
     for j, weight in user.weights.items():
-        if not (user.leave_out and j == item):
-            z += weight * params["x"][j]
+        z += weight * params["x"][j]
     return z
 
 
 def error(params, user, item, rating, effects=()):
     biases = params["bu"][user.number] + params["bi"][item]
     time = sum(weight * params["t"][at] for at, weight in effects)
-    return rating - biases - time - params["q"][item] @ user_vector(params, user, item)
+    return rating - biases - time - params["q"][item] @ user_vector(params, user)
 
 
 def directions(params, penalties, user, item, rating, effects=()):
@@ -39,12 +38,12 @@ def directions(params, penalties, user, item, rating, effects=()):
         ("bu", user.number): e,
         ("bi", item): e,
         ("p", user.number): e * q,
-        ("q", item): e * user_vector(params, user, item),
+        ("q", item): e * user_vector(params, user),
     }
     for j in user.looked:
         pulls["y", j] = e * q / np.sqrt(len(user.looked))
     for j, weight in user.weights.items():
-        pulls["x", j] = e * q * (0 if user.leave_out and j == item else weight)
+        pulls["x", j] = e * q * weight
     for at, weight in effects:
         pulls["t", at] = e * weight
     return {
@@ -62,10 +61,17 @@ def run_batch(params, rates, penalties, users, steps, written):
     start = deepcopy(params)
     private = {u: params | {"x": start["x"].copy(), "y": start["y"].copy()} for u in users}
     for u, item, rating, effects in steps:
-        for (name, row), change in directions(
-            private[u], penalties, users[u], item, rating, effects
-        ).items():
-            private[u][name][row] += rates[name] * change
+        user, mine = users[u], private[u]
+        if user.leave_out:
+            # What is left out is the shared x_i, and the step that x_i should not take is debited
+            # there. The private copy takes it. ASVD has no p_u, so that can carry the term.
+            own, mine["p"][u] = user.weights[item], -user.weights[item] * params["x"][item]
+            pull = error(mine, user, item, rating) * mine["q"][item]
+            params["x"][item] -= rates["x"] * own * pull
+        for (name, row), change in directions(mine, penalties, user, item, rating, effects).items():
+            mine[name][row] += rates[name] * change
+        if user.leave_out:
+            mine["p"][u] = 0
 
     def decay(u):
         return (1 - rates["y"] * penalties["y"][0]) ** sum(step[0] == u for step in steps)

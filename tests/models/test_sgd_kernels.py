@@ -28,7 +28,7 @@ def parameters(trainer):
 
 
 def twin_epoch(params, trainer, batches):
-    """The twin takes only the order of the steps from the trainer. The rest is from the settings."""
+    """The twin takes only the order of the steps from the trainer, and the rest from settings."""
     model, data, plan = trainer.settings, trainer.data, trainer.schedule
     get, stream, n = model.get_params().get, plan.stream, plan.stream.n_shards
     u_of, i_of = plan.user_slot[data.ratings.pairs.users], plan.item_slot[data.ratings.pairs.items]
@@ -120,8 +120,9 @@ def assert_matches_twin(model, data):
         ("biased-svd", {"n_factors": 37}),
         ("svdpp", {}),
         ("time-svdpp", {"time_rate": 1.0, "time_shrinkage": 2.0}),
+        ("asvd", {}),
         ("asvd", {"leave_out": False}),
-        ("asvd", {"leave_out": False, "implicit": "unrated"}),
+        ("asvd", {"implicit": "unrated"}),
     ],
 )
 def test_kernel_matches_its_twin(tiny, monkeypatch, model, params):
@@ -131,7 +132,7 @@ def test_kernel_matches_its_twin(tiny, monkeypatch, model, params):
 
 @pytest.mark.parametrize(
     ("model", "params"),
-    [("svdpp", {}), ("asvd", {"leave_out": False}), ("asvd", {"implicit_reg": 0.0})],
+    [("svdpp", {}), ("asvd", {"leave_out": False})],
 )
 def test_a_batch_of_one_user_is_the_textbook_step(tiny, monkeypatch, model, params):
     monkeypatch.setattr(schedule, "_PER_LINE", 1)
@@ -140,13 +141,12 @@ def test_a_batch_of_one_user_is_the_textbook_step(tiny, monkeypatch, model, para
     assert trainer.schedule.n_batches == tiny.n_users
 
 
-@pytest.mark.parametrize("leave_out", [False, True])
-def test_the_twin_steps_down_the_gradient(leave_out):
+def test_the_twin_steps_down_the_gradient():
     rng = np.random.default_rng(0)
     params = {name: rng.normal(size=(5, 3)) for name in "pqxy"}
     params |= {name: rng.normal(size=5) for name in ("bu", "bi", "t")}
     penalties = {name: rng.random(5) for name in params}
-    step = twins.User(1, {0: 0.4, 2: -0.7}, [0, 2, 4], leave_out), 2, 0.8, [(1, 0.5), (3, 1.0)]
+    step = twins.User(1, {0: 0.4, 2: -0.7}, [0, 2, 4]), 2, 0.8, [(1, 0.5), (3, 1.0)]
     directions = twins.directions(params, penalties, *step)
 
     def loss():

@@ -84,6 +84,7 @@ def _seconds(column: pd.Series, name: str) -> Seconds:
     if not np.isfinite(times).all():
         row = int(np.isfinite(times).argmin())
         raise InputError(
-            f"The third column of {name} is taken as the time, but row {row + 1} has {column.iloc[row]!r}."
+            f"The third column of {name} is taken as the time, "
+            f"but row {row + 1} has {column.iloc[row]!r}."
         )
     return times if are_dates else to_seconds(times, find_unit(times))

@@ -24,7 +24,7 @@ class IdMap:
     """
 
     def __init__(self, labels: Sequence[str] | pd.Index[str] = ()) -> None:
-        self.labels = pd.Index(labels, dtype="str")
+        self.labels = pd.Index(pd.array(labels, dtype="str"))
 
     def __len__(self) -> int:
         return len(self.labels)

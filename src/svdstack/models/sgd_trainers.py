@@ -237,13 +237,18 @@ class SVDPlusPlusTrainer(PlainTrainer):
             looked=self.schedule.looked,
             y=aligned_zeros(n_items, width),
             x=aligned_zeros(n_items if with_x else 0, width),
+            decays=np.ones_like(self.users.counts),
             parts=aligned_zeros(stream.n_shards * n_seats, width),
             part_gains=aligned_zeros(stream.n_shards, n_seats),
             weights=aligned_zeros(stream.n_shards, n_weights),
             sums=aligned_zeros(n_seats, width),
             changes=aligned_zeros(n_seats, width),
-            terms=aligned_zeros(n_seats, 4),
+            gains=aligned_zeros(n_seats, 4),  # so that each group has whole cache lines
         )
+
+    def _run_epoch(self, threads: Threads) -> float:
+        np.power(self._step().implicit_keep, self.users.counts, out=self.implicit.decays)
+        return super()._run_epoch(threads)
 
     def _kernel(self) -> tuple[Any, ...]:
         return sgd.svdpp_epoch, self.implicit, None

@@ -90,7 +90,7 @@ class _TimeTerm:
         evidence = factor * self.evidence
         pulls = factor * weighted_sums(self.at, self.weighted, residuals, len(self.term))
         pulls += evidence * self.values
-        variances = 1 / (evidence + np.float32(self.precision))
+        variances = np.reciprocal(evidence + np.float32(self.precision))
         old, self.means = self.values, pulls * variances
         self.values = self.means + np.sqrt(variances, dtype=np.float32) * normals(rng, old.shape)
         self.doubt = float(variances @ evidence / evidence.sum())

@@ -19,8 +19,6 @@ from svdstack.models.threads import Team
 
 BIAS, BIAS_KEEP, KEEP, NORM = range(4)
 """The columns of `Side.terms`. A step multiplies by a keep, 1 − ηλ. NORM is count^-½."""
-DECAY, GAIN = range(2)
-"""The columns of `Implicit.terms`: a to the user's steps so far, and how far c moves the sum."""
 ONE, ZERO = np.float32(1), np.float32(0)
 
 
@@ -49,17 +47,19 @@ class Implicit(NamedTuple):
     looked: ItemSets
     y: Floats
     x: Floats
+    decays: Floats
+    """aⁿ for each user."""
     parts: Floats
     """Each shard's part of each user's sum, in row `shard * seats + seat`."""
     part_gains: Floats
-    """ASVD: each shard's part of each user's Σ w_j²."""
     weights: Floats
     """ASVD: w_j = |R(u)|^-½ (r_uj − b_uj) for each shard's ratings."""
     sums: Floats
-    """Each user's sum as the batch found it."""
+    """Each user's sum, kept current as if every step wrote to x and y."""
+    gains: Floats
+    """The sum of its squared weights, which is how far a step moves it."""
     changes: Floats
-    """The running c."""
-    terms: Floats
+    """The running c, once the batch's steps are over."""
 
 
 class Effects(NamedTuple):
@@ -89,6 +89,18 @@ def _cell(stream: Stream, batch: int, shard: int, group: int) -> range:
     return range(
         _cell_start(stream, batch, shard, group), _cell_start(stream, batch, shard, group + 1)
     )
+
+
+@inlined
+def _ahead(stream: Stream, n: int) -> int:
+    """The item that will be needed soon."""
+    item: int = stream.items[n + np.uint64(LOOKAHEAD)]
+    return item
+
+
+@inlined
+def _first_user(stream: Stream, batch: int) -> np.uint64:
+    return np.uint64(stream.groups[batch * stream.n_shards])
 
 
 @inlined
@@ -126,12 +138,12 @@ def plain_epoch(
     """b_u + b_i + q_i·p_u. With no bias rate and no mean, that is `svd` or `rsvd`."""
     mode, width = flush_denormals(), step.width
     for batch in batches:
-        first = np.uint64(stream.groups[batch * stream.n_shards])
+        first = _first_user(stream, batch)
         for turn in range(stream.n_shards):
             for shard in _shards(team, stream):
                 loss = ZERO
                 for n in _cell(stream, batch, shard, shard ^ turn):
-                    prefetch(items.vectors, stream.items[n + np.uint64(LOOKAHEAD)], width)
+                    prefetch(items.vectors, _ahead(stream, n), width)
                     u, i = first + stream.seats[n], stream.items[n]
                     p, q = load(users.vectors, u, width), load(items.vectors, i, width)
                     error = _residual(step, stream.values[n], users, u, items, i) - dot(p, q)
@@ -188,7 +200,7 @@ def _write_y(stream: Stream, batch: int, shard: int, width: Width, implicit: Imp
     excess = (ONE - ONE / implicit.looked.crowding[batch]) / max(n_users, ONE) * total
     for seat in seats:
         start, stop, norm = _looked(stream, batch, seat, shard, implicit.looked)
-        decay = implicit.terms[seat, DECAY]
+        decay = implicit.decays[_first_user(stream, batch) + np.uint64(seat)]
         change = norm * (load(implicit.changes, seat, width) - excess)
         for n in range(start, stop):
             j = implicit.looked.items[n]
@@ -197,15 +209,24 @@ def _write_y(stream: Stream, batch: int, shard: int, width: Width, implicit: Imp
 
 @inlined
 def _open_sums(stream: Stream, batch: int, group: int, width: Width, implicit: Implicit) -> None:
-    """Add up the shards' parts for one group's users."""
+    """Add up the shards' parts for one group's users. `changes` keeps a copy meanwhile."""
     for seat in _seats(stream, batch, group, 1):
         total, gain = zeros(width), ZERO
         for shard in range(stream.n_shards):
             total = total + load(implicit.parts, shard * len(implicit.sums) + seat, width)
             gain += implicit.part_gains[shard, seat]
         store(implicit.sums, seat, total)
-        store(implicit.changes, seat, zeros(width))
-        implicit.terms[seat, DECAY], implicit.terms[seat, GAIN] = ONE, gain
+        store(implicit.changes, seat, total)
+        implicit.gains[seat, 0] = gain
+
+
+@inlined
+def _close_sums(stream: Stream, batch: int, group: int, width: Width, implicit: Implicit) -> None:
+    """A sum has become aⁿ × what it was + gain × c, so c need not be stepped beside it."""
+    for seat in _seats(stream, batch, group, 1):
+        decay = implicit.decays[_first_user(stream, batch) + np.uint64(seat)]
+        moved = load(implicit.sums, seat, width) - decay * load(implicit.changes, seat, width)
+        store(implicit.changes, seat, ONE / max(implicit.gains[seat, 0], np.float32(1e-20)) * moved)
 
 
 @inlined
@@ -236,10 +257,10 @@ def svdpp_epoch(
     implicit: Implicit,
     effects: Effects | None,
 ) -> None:
-    """b_u + b_i + q_i·(p_u + |N(u)|^-½ Σ y_j), plus any time effects."""
+    """b_u + b_i + q_i·(p_u + s_u), with s_u = |N(u)|^-½ Σ y_j, plus any time effects."""
     mode, width = flush_denormals(), step.width
     for batch in batches:
-        first = np.uint64(stream.groups[batch * stream.n_shards])
+        first = _first_user(stream, batch)
         for shard in _shards(team, stream):
             _read_y(stream, batch, shard, width, implicit)
         meet(team.arrivals, team.size)
@@ -249,27 +270,23 @@ def svdpp_epoch(
             for shard in _shards(team, stream):
                 loss = ZERO
                 for n in _cell(stream, batch, shard, shard ^ turn):
-                    prefetch(items.vectors, stream.items[n + np.uint64(LOOKAHEAD)], width)
-                    seat, i = stream.seats[n], stream.items[n]
-                    u, decay = first + seat, implicit.terms[seat, DECAY]
+                    prefetch(items.vectors, _ahead(stream, n), width)
+                    seat, u, i = stream.seats[n], first + stream.seats[n], stream.items[n]
                     p, q = load(users.vectors, u, width), load(items.vectors, i, width)
-                    c = load(implicit.changes, seat, width)
-                    z = p + decay * load(implicit.sums, seat, width) + c
-                    error = _residual(step, stream.values[n], users, u, items, i) - dot(z, q)
+                    s = load(implicit.sums, seat, width)
+                    error = _residual(step, stream.values[n], users, u, items, i) - dot(p + s, q)
                     if effects is not None:
                         error -= _effect(effects, n)
                         _step_effects(effects, n, error)
+                    pull = step.implicit_rate * error
+                    store(implicit.sums, seat, step.implicit_keep * s + pull * q)
                     store(users.vectors, u, users.terms[u, KEEP] * p + step.rate * error * q)
-                    store(items.vectors, i, items.terms[i, KEEP] * q + step.rate * error * z)
-                    store(
-                        implicit.changes,
-                        seat,
-                        step.implicit_keep * c + step.implicit_rate * error * q,
-                    )
-                    implicit.terms[seat, DECAY] = decay * step.implicit_keep
+                    store(items.vectors, i, items.terms[i, KEEP] * q + step.rate * error * (p + s))
                     _step_biases(step, error, users, u, items, i)
                     loss += error * error
                 losses[shard, 0] += loss
+                if turn == stream.n_shards - 1:
+                    _close_sums(stream, batch, shard ^ turn, width, implicit)
             _end_turn(team, stream, turn)
         for shard in _shards(team, stream):
             _write_y(stream, batch, shard, width, implicit)
@@ -281,15 +298,12 @@ def _read_x(
     stream: Stream, batch: int, shard: int, step: Step, users: Side, items: Side, implicit: Implicit
 ) -> None:
     """Add one shard's part of Σ w_j x_j to each user's sum."""
-    first, start = (
-        np.uint64(stream.groups[batch * stream.n_shards]),
-        _cell_start(stream, batch, shard, 0),
-    )
+    first, start = _first_user(stream, batch), _cell_start(stream, batch, shard, 0)
     for n in range(start, _cell_start(stream, batch, shard + 1, 0)):
-        prefetch(implicit.x, stream.items[n + np.uint64(LOOKAHEAD)], step.width)
-        seat, j = stream.seats[n], stream.items[n]
-        u, row = first + seat, shard * len(implicit.sums) + seat
+        prefetch(implicit.x, _ahead(stream, n), step.width)
+        seat, u, j = stream.seats[n], first + stream.seats[n], stream.items[n]
         w = users.terms[u, NORM] * _residual(step, stream.values[n], users, u, items, j)
+        row = shard * len(implicit.sums) + seat
         part = load(implicit.parts, row, step.width)
         store(implicit.parts, row, part + w * load(implicit.x, j, step.width))
         implicit.part_gains[shard, seat] += w * w
@@ -299,11 +313,12 @@ def _read_x(
 @inlined
 def _write_x(stream: Stream, batch: int, shard: int, width: Width, implicit: Implicit) -> None:
     """x_j ← aⁿ x_j + w_j c, rating after rating."""
-    start = _cell_start(stream, batch, shard, 0)
+    first, start = _first_user(stream, batch), _cell_start(stream, batch, shard, 0)
     for n in range(start, _cell_start(stream, batch, shard + 1, 0)):
+        prefetch(implicit.x, _ahead(stream, n), width)
         seat, j = stream.seats[n], stream.items[n]
         change = implicit.weights[shard, n - start] * load(implicit.changes, seat, width)
-        store(implicit.x, j, implicit.terms[seat, DECAY] * load(implicit.x, j, width) + change)
+        store(implicit.x, j, implicit.decays[first + seat] * load(implicit.x, j, width) + change)
 
 
 @kernel
@@ -321,7 +336,7 @@ def asvd_epoch(
     """b_u + b_i + q_i·(Σ w_j x_j + |N(u)|^-½ Σ y_j), with j = i left out of the first if asked."""
     mode, width = flush_denormals(), step.width
     for batch in batches:
-        first = np.uint64(stream.groups[batch * stream.n_shards])
+        first = _first_user(stream, batch)
         for shard in _shards(team, stream):
             _read_y(stream, batch, shard, width, implicit)
             _read_x(stream, batch, shard, step, users, items, implicit)
@@ -332,29 +347,28 @@ def asvd_epoch(
             for shard in _shards(team, stream):
                 loss, start = ZERO, _cell_start(stream, batch, shard, 0)
                 for n in _cell(stream, batch, shard, shard ^ turn):
-                    prefetch(items.vectors, stream.items[n + np.uint64(LOOKAHEAD)], width)
-                    seat, i = stream.seats[n], stream.items[n]
-                    u, decay = first + seat, implicit.terms[seat, DECAY]
-                    q, c = load(items.vectors, i, width), load(implicit.changes, seat, width)
-                    s, w = load(implicit.sums, seat, width), implicit.weights[shard, n - start]
-                    z = decay * s + implicit.terms[seat, GAIN] * c
-                    if leave_out:
-                        z = z - w * (decay * load(implicit.x, i, width) + w * c)
+                    prefetch(items.vectors, _ahead(stream, n), width)
+                    prefetch(implicit.x, _ahead(stream, n), width)
+                    seat, u, i = stream.seats[n], first + stream.seats[n], stream.items[n]
+                    q, s = load(items.vectors, i, width), load(implicit.sums, seat, width)
+                    own, x = implicit.weights[shard, n - start], load(implicit.x, i, width)
+                    z = s - own * x if leave_out else s
                     error = _residual(step, stream.values[n], users, u, items, i) - dot(z, q)
-                    pull = step.implicit_rate * error * q
+                    pull = step.implicit_rate * error
                     if leave_out:  # take back now the share of this step that c will bring to x_i
-                        store(implicit.x, i, load(implicit.x, i, width) - w * pull)
-                        store(implicit.sums, seat, s - w * w * pull)
+                        store(implicit.x, i, x - own * pull * q)
+                    gain = implicit.gains[seat, 0]
+                    store(implicit.sums, seat, step.implicit_keep * s + gain * pull * q)
                     store(items.vectors, i, items.terms[i, KEEP] * q + step.rate * error * z)
-                    store(implicit.changes, seat, step.implicit_keep * c + pull)
-                    implicit.terms[seat, DECAY] = decay * step.implicit_keep
                     _step_biases(step, error, users, u, items, i)
                     loss += error * error
                 losses[shard, 0] += loss
+                if turn == stream.n_shards - 1:
+                    _close_sums(stream, batch, shard ^ turn, width, implicit)
             _end_turn(team, stream, turn)
         for shard in _shards(team, stream):
-            _write_y(stream, batch, shard, width, implicit)
             _write_x(stream, batch, shard, width, implicit)
+            _write_y(stream, batch, shard, width, implicit)
     restore_float_mode(mode)
 
 
