@@ -103,9 +103,8 @@ def updates_table(trainers: dict, n_ratings: int, options) -> None:
             f"{alone.peak_mb:.0f}",
         )
     limit = statistics.median(limits)
-    print(
-        f"\nLoad and store limit: {limit / 1e6:.0f} M updates/s, of which biased-svd reaches {rates['biased-svd', 1] / limit:.0%}."
-    )
+    share = rates["biased-svd", 1] / limit
+    print(f"\nLoad and store limit: {limit / 1e6:.0f} M updates/s. biased-svd reaches {share:.0%}.")
 
 
 def time_to_rmse_table(trainers: dict, test, options) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,8 +22,8 @@ class IdMap:
     `196.0`, which is what a float column makes of it, are one id.
     """
 
-    def __init__(self, labels: Sequence[str] | pd.Index[str] = ()) -> None:
-        self.labels = pd.Index(pd.array(labels, dtype="str"))
+    def __init__(self, labels: Any = ()) -> None:
+        self.labels: pd.Index[Any] = pd.Index(labels, dtype="str")
 
     def __len__(self) -> int:
         return len(self.labels)
