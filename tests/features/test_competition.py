@@ -205,5 +205,5 @@ def test_a_saved_competition_writes_the_same_submission(small_demo, tmp_path):
         assert copy.notes == original.notes
         assert copy.template.write(predictions, tmp_path / "b.csv").read_bytes() == submission
     (tmp_path / "saved").write_bytes((tmp_path / "saved").read_bytes()[:999])
-    with pytest.raises(InputError, match="not a saved competition"):
+    with pytest.raises(InputError, match="is damaged"):
         Competition.load(tmp_path / "saved")

@@ -80,7 +80,7 @@ def test_pickles_and_other_classes_are_not_loaded(saved, tmp_path):
         load(saved)
     manifest = json.dumps({"format": 1, "content": {"class": "Path", "fields": {"dict": {}}}})
     rewrite(saved, lambda members: members.update({"svdstack.json": manifest}))
-    with pytest.raises(InputError, match="not a svdstack model"):
+    with pytest.raises(InputError, match="not the kind of svdstack file"):
         load(saved)
 
 

@@ -1,10 +1,15 @@
-"""Saving a competition as one file of arrays and JSON, which loads without running any code."""
+"""Dataclasses of arrays in one file: a zip of JSON and .npy members, and no pickle.
 
+Reading builds only the classes that the caller lists, so a stranger's file runs no code. Their
+names and their fields' names are part of the format. The zip's checksums catch damage.
+"""
+
+import dataclasses
 import json
 import zipfile
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,71 +17,79 @@ from scipy.sparse import csr_array
 
 from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
-from svdstack.features.files.submission import Scale, Template
 from svdstack.features.ids import IdMap
-from svdstack.features.ratings import Pairs, Ratings, SideFeatures
 
 FORMAT = 1
-T = TypeVar("T")
-_PARTS = {kind.__name__: kind for kind in (Pairs, Ratings, SideFeatures, Scale, Template)}
+_MANIFEST = "svdstack.json"
 
 
-def save_fields(value: Any, path: Path) -> None:
-    arrays: dict[str, Any] = {}
-
-    def store(array: Any) -> str:
-        arrays[name := f"array{len(arrays)}"] = array
-        return name
-
-    def pack(part: Any) -> Any:
-        if isinstance(part, np.ndarray):
-            return {"array": store(part)}
-        if isinstance(part, IdMap):
-            return {"ids": store(_json_bytes(part.labels.tolist()))}
-        if isinstance(part, pa.Array):
-            return {"text": store(_json_bytes(part.to_pylist()))}
-        if isinstance(part, csr_array):
-            return {"csr": [pack(part.data), pack(part.indices), pack(part.indptr), part.shape]}
-        if is_dataclass(part):
-            named = {field.name: pack(getattr(part, field.name)) for field in fields(part)}
-            return {type(part).__name__: named}
-        return part
-
-    arrays["index"] = _json_bytes({"format": FORMAT, "value": pack(value)})
-    with atomic_path(path) as partial, partial.open("wb") as file:
-        np.savez(file, **arrays)
+def write(path: Path, value: Any) -> None:
+    with atomic_path(path) as partial, zipfile.ZipFile(partial, "w") as file:
+        manifest = json.dumps({"format": FORMAT, "content": _pack(value, file, {})})
+        file.writestr(zipfile.ZipInfo(_MANIFEST), manifest)
 
 
-def load_fields(kind: type[T], path: Path) -> T:
-    kinds = {**_PARTS, kind.__name__: kind}
-
-    def unpack(part: Any) -> Any:
-        if isinstance(part, list):
-            return tuple(map(unpack, part))
-        if not isinstance(part, dict):
-            return part
-        ((tag, content),) = part.items()
-        if tag == "array":
-            return arrays[content]
-        if tag == "ids":
-            return IdMap(json.loads(arrays[content].tobytes()))
-        if tag == "text":
-            return pa.array(json.loads(arrays[content].tobytes()), pa.string())
-        if tag == "csr":
-            *buffers, shape = unpack(content)
-            return csr_array(tuple(buffers), shape=shape)
-        return kinds[tag](**{name: unpack(field) for name, field in content.items()})
-
+def read(path: Path, classes: Iterable[type] = ()) -> Any:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file.")
     try:
-        with Path(path).open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-            index = json.loads(arrays["index"].tobytes())
-            if index["format"] != FORMAT:
-                raise ValueError(f"it has format {index['format']}, not {FORMAT}")
-            value: T = unpack(index["value"])
-    except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is not a saved competition that can be read: {error}") from None
-    return value
+        with zipfile.ZipFile(path) as file:
+            manifest = json.loads(file.read(_MANIFEST))
+            if manifest["format"] <= FORMAT:
+                return _unpack(manifest["content"], file, {kind.__name__: kind for kind in classes})
+    except Exception as error:  # zipfile, json and NumPy each have many ways to say this
+        raise InputError(
+            f"{path} is damaged, or is not the kind of svdstack file wanted here ({error})."
+        ) from error
+    raise InputError(
+        f"{path} has format {manifest['format']}, and this svdstack reads up to {FORMAT}. "
+        "Upgrade svdstack."
+    )
 
 
-def _json_bytes(value: Any) -> Any:
-    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+def _pack(value: Any, file: zipfile.ZipFile, written: dict[int, str]) -> Any:
+    if isinstance(value, np.ndarray):
+        if id(value) not in written:
+            written[id(value)] = f"{len(written)}.npy"
+            with file.open(zipfile.ZipInfo(written[id(value)]), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.ascontiguousarray(value), allow_pickle=False)
+        return {"array": written[id(value)]}
+    if isinstance(value, IdMap):
+        return {"ids": value.labels.tolist()}
+    if isinstance(value, pa.Array):
+        return {"text": value.to_pylist()}
+    if isinstance(value, csr_array):
+        return {
+            "csr": _pack([(value.data, value.indices, value.indptr), value.shape], file, written)
+        }
+    if dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {"class": type(value).__name__, "fields": _pack(fields, file, written)}
+    if isinstance(value, dict):
+        return {"dict": {name: _pack(part, file, written) for name, part in value.items()}}
+    if isinstance(value, tuple | list):
+        return [_pack(part, file, written) for part in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _unpack(node: Any, file: zipfile.ZipFile, classes: dict[str, Any]) -> Any:
+    match node:
+        case {"array": name}:
+            with file.open(name) as member:
+                array = np.lib.format.read_array(member, allow_pickle=False)
+                if member.read(1):  # reading to the end is also what checks the checksum
+                    raise ValueError(f"{name} is longer than its array")
+            return np.ascontiguousarray(array)
+        case {"ids": labels}:
+            return IdMap(labels)
+        case {"text": strings}:
+            return pa.array(strings, pa.string())
+        case {"csr": parts}:
+            return csr_array(*_unpack(parts, file, classes))
+        case {"class": name, "fields": fields}:
+            return classes[name](**_unpack(fields, file, classes))
+        case {"dict": parts}:
+            return {name: _unpack(part, file, classes) for name, part in parts.items()}
+        case list():
+            return tuple(_unpack(part, file, classes) for part in node)
+    return node

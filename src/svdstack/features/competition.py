@@ -6,13 +6,13 @@ import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError
-from svdstack.features.archive import load_fields, save_fields
+from svdstack.features import archive
 from svdstack.features.files.feature_table import read_feature_table
 from svdstack.features.files.matching import match_rows
 from svdstack.features.files.options import DEFAULT_OPTIONS, ReadOptions
@@ -101,11 +101,12 @@ class Competition:
 
     def save(self, path: Path) -> None:
         """Write everything, the template included, as arrays and JSON."""
-        save_fields(self, path)
+        archive.write(path, self)
 
     @staticmethod
     def load(path: Path) -> Competition:
-        return load_fields(Competition, path)
+        parts = Competition, Pairs, Ratings, SideFeatures, Scale, Template
+        return cast(Competition, archive.read(path, parts))
 
 
 def digest_of(*parts: Any) -> str:

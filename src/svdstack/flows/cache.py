@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from svdstack.errors import InputError
+from svdstack.features import archive
 from svdstack.flows.jobs import Job, Result
 from svdstack.flows.workspace import Workspace, digest
-from svdstack.models import archive
+from svdstack.models.blend import MODEL_PARTS
 
 _FIELDS = ("state", "predictions", "curve", "nbytes", "error", "seconds", "cost")
 
@@ -27,7 +28,7 @@ class Cache:
                 result = Result(**archive.read(path))
                 result.curve = list(result.curve)
                 if job.keep_model and result.state == "done":
-                    result.fitted = archive.read(self._model_path(job))
+                    result.fitted = archive.read(self._model_path(job), MODEL_PARTS)
             except InputError:
                 continue
             return result

@@ -12,11 +12,11 @@ import numpy as np
 
 from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
+from svdstack.features import archive
 from svdstack.features.competition import Competition, digest_of
 from svdstack.features.ratings import Floats
 from svdstack.features.splits import Folds, write_folds
 from svdstack.flows.workspace import Workspace
-from svdstack.models import archive
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Predictions:
 def store_competition(workspace: Workspace, competition: Competition) -> str:
     layout = np.frombuffer(pickle.dumps(competition.template), np.uint8)  # only to be hashed
     parts = competition.fit_digest, competition.test_digest, competition.test_ratings, layout
-    path = workspace.features / "data" / f"{digest_of(*parts)}.npz"
+    path = workspace.features / "data" / f"{digest_of(*parts)}.zip"
     if not zipfile.is_zipfile(path):
         competition.save(path)
     return workspace.relative(path)

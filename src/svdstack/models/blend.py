@@ -14,15 +14,32 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from svdstack.errors import InputError
+from svdstack.features import archive
 from svdstack.features.arrays import rating_values, split_columns
 from svdstack.features.ids import UNKNOWN, Codes, IdMap
 from svdstack.features.meta import Profiles
 from svdstack.features.ratings import Floats, Pairs, Ratings
-from svdstack.models import archive
+from svdstack.features.times import Drift, TimeEffects, Windows
+from svdstack.models.factors import Factors, Link, OrderedLink, Table
 from svdstack.models.fitted import Fitted, Scale
+from svdstack.models.neighbourhood import Neighbourhood
 from svdstack.models.stacker import Stacker
 
 _PAIRS_AT_ONCE = 2**18
+MODEL_PARTS = (
+    Factors,
+    Table,
+    Link,
+    OrderedLink,
+    TimeEffects,
+    Drift,
+    Windows,
+    Neighbourhood,
+    Stacker,
+    Pairs,
+    Ratings,
+)
+"""The only classes that a model file may hold."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -154,7 +171,7 @@ class Blend:
 
 def load(path: str | Path) -> Blend:
     """Open a model file. It holds arrays and JSON only, so opening it runs none of its code."""
-    content = archive.read(Path(path))
+    content = archive.read(Path(path), MODEL_PARTS)
     try:
         return Blend(**content)
     except TypeError:

@@ -59,6 +59,7 @@ class Neighbourhood(Fitted):
         base = self.base.fold_in(new, trained_on)
         if self.between_users:
             return replace(self, base=base)
+        new = new.take(new.pairs.items < len(self.neighbours))
         others = self.residuals.take(~np.isin(self.residuals.pairs.users, new.pairs.users))
         return replace(self, base=base, residuals=Ratings.joined(others, residuals_of(base, new)))
 
