@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+import textwrap
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -152,7 +153,7 @@ def _show_sides(title: str, runs: tuple[Run, Run], rows: dict[str, Any]) -> None
 
 def _cell(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(_cell, value))
+        return textwrap.fill(", ".join(map(_cell, value)), 44, break_on_hyphens=False)
     if isinstance(value, float):
         return f"{value:.6g}"
     return "-" if value in (None, "") else str(value)

@@ -16,9 +16,10 @@ _COLUMNS = [
     *(f"metrics.`{name}`" for name in ("cv_rmse", "test_rmse", "public_score", "weight")),
     *(f"params.`{name}`" for name in ("preset", "seed")),
 ]
-# MLflow's assistant is not served, and its panel would open over a quarter of the first page.
+# Or else MLflow opens the panel of its assistant, which is not served, and its menus for GenAI.
 _LANDING = """<!doctype html><script>
 localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
+localStorage.setItem("mlflow.workflowType_v1", '"machine_learning"');
 location.replace({page});
 </script>"""
 
@@ -52,7 +53,8 @@ def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None
 
         app.add_url_rule("/runs", "svdstack_runs", lambda: _LANDING.format(page=json.dumps(page)))
         warnings.filterwarnings("ignore", module="mlflow")
-        logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        for name in ("werkzeug", "mlflow.server.handlers"):  # The pages show what goes wrong.
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         server = make_server(HOST, 0, app, threaded=True, fd=listener.fileno())
         announce(f"http://{HOST}:{listener.getsockname()[1]}/runs")
         server.serve_forever()
