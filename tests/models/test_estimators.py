@@ -1,5 +1,7 @@
 """What every model promises, checked for every model."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +11,7 @@ from sklearn.metrics import root_mean_squared_error as rmse
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 
 from svdstack import BiasedSVD, DivergenceError, InputError, load
+from svdstack.features.ratings import Dataset, Pairs, Ratings
 from svdstack.models.registry import create
 from svdstack.models.search_space import Choice
 
@@ -181,3 +184,19 @@ def test_bad_arguments_are_named(params, X, y, message):
 def test_a_misspelt_model_gets_a_suggestion():
     with pytest.raises(InputError, match="Did you mean 'svdpp-dual'"):
         create("svd++-dual")
+
+
+@pytest.mark.parametrize("dual", [False, True])
+@pytest.mark.parametrize("model", ["svdpp", "asvd", "bayesian-svdpp", "knn"])
+def test_one_huge_user_and_many_tiny_ones_take_linear_memory(model, dual, small):
+    rng = np.random.default_rng(0)
+    users = np.concatenate([np.zeros(50_000, int), np.repeat(np.arange(1, 150_001), 2)])
+    items = np.concatenate([np.arange(50_000), rng.integers(50_000, size=300_000)])
+    ratings = rng.integers(1, 6, len(users)).astype(np.float32)
+    data = Dataset(Ratings(Pairs(*np.int32([users, items])), ratings), 150_001, 50_000)
+    estimator = small(model, n_epochs=1, dual=dual)
+    tracemalloc.start()
+    estimator.train(data)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.5 * estimator.memory(len(users), data.n_users, data.n_items) + 30e6 < 1e9

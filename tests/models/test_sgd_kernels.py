@@ -99,7 +99,7 @@ def twin_epoch(params, trainer, batches):
 
 
 def assert_matches_twin(model, data):
-    trainer = model.set_params(init_scale=0.2).trainer(data, np.random.default_rng(0))
+    trainer = model.set_params(init_scale=0.2, lr_decay=0.8).trainer(data, np.random.default_rng(0))
     trainer.rng, same_rng = np.random.default_rng(1), np.random.default_rng(1)
     expected = parameters(trainer)
     with Threads(2) as threads:

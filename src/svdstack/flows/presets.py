@@ -21,6 +21,7 @@ _SVD_FAMILY: Mapping[str, Mapping[str, object]] = {
     "svdpp": {},
     "svdpp-dual": {},
 }
+_UNTUNED_AUTOENCODER = {"n_factors": 128, "reg": 5.0, "decoder_reg": 35.0}
 
 PRESETS = {
     "fast": Preset(
@@ -32,7 +33,7 @@ PRESETS = {
             "time-svdpp-dual": {},
             "bayesian-svdpp": {},
             "knn": {},
-            "autoencoder-dual": {"n_factors": 128, "reg": 5.0, "decoder_reg": 35.0},
+            "autoencoder-dual": _UNTUNED_AUTOENCODER,
         },
         trials=16,
         folds=5,
@@ -42,13 +43,13 @@ PRESETS = {
             **_SVD_FAMILY,
             "time-svdpp": {},
             "time-svdpp-dual": {},
-            "bayesian-svdpp": {"n_epochs": 300},
+            "bayesian-svdpp": {"n_epochs": 240},
             # It is its own dual, so this is a second chain, with more factors.
-            "bayesian-svdpp-dual": {"n_factors": 63, "n_epochs": 150},
-            "bayesian-probit": {"n_epochs": 300},
+            "bayesian-svdpp-dual": {"n_factors": 63, "n_epochs": 120},
+            "bayesian-probit": {"n_epochs": 240},
             "knn": {},
             "knn-dual": {},
-            "autoencoder": {"n_factors": 128},
+            "autoencoder": _UNTUNED_AUTOENCODER,
             "autoencoder-dual": {},
         },
         trials=16,

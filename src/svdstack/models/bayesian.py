@@ -51,7 +51,7 @@ class BayesianSVDPlusPlus(Estimator):
         return None
 
     def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
-        floats = (4 * self.max_draws + 12) * padded((self.n_factors or 31) + 1)
+        floats = (4 * min(self.max_draws, self.n_epochs) + 12) * padded((self.n_factors or 31) + 1)
         return 130 * n_ratings + 4 * floats * (n_users + n_items)
 
 

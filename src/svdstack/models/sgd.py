@@ -29,8 +29,8 @@ class SVD(Estimator):
     n_factors: FactorCount = 32
     n_epochs: Count = 25
     learning_rate: Positive = 0.013
-    lr_decay: Annotated[float, Field(gt=0, le=1)] = 0.92
-    """SGD's learning rate is multiplied by this after each epoch."""
+    lr_decay: Annotated[float, Field(gt=0, le=1)] | None = None
+    """SGD's learning rate is multiplied by this after each epoch. None ends it at an eighth."""
     init_scale: Positive = 0.008
     """The standard deviation of the starting factors."""
     solver: Literal["sgd", "batch"] = "sgd"
@@ -81,7 +81,7 @@ class RSVD(SVD):
     def search_space(self, data: Dataset) -> dict[str, Range]:
         return super().search_space(data) | {
             "learning_rate": Uniform(0.008, 0.05, log=True),
-            "reg": Uniform(0.03, 0.13, log=True),
+            "reg": Uniform(0.02, 0.13, log=True),
         }
 
 
@@ -109,7 +109,7 @@ class BiasedSVD(RSVD):
     def search_space(self, data: Dataset) -> dict[str, Range]:
         return super().search_space(data) | {
             "learning_rate": Uniform(0.02, 0.07, log=True),
-            "shrinkage": Uniform(10, 100, log=True),
+            "shrinkage": Uniform(5, 100, log=True),
             "bias_rate": Uniform(0.3, 2, log=True),
         }
 
@@ -119,7 +119,7 @@ class SVDPlusPlus(BiasedSVD):
     """μ + b_u + b_i + q_i·(p_u + |N(u)|^-½ Σ y_j). Koren, 2008."""
 
     learning_rate: Positive = 0.02
-    init_scale: Positive = 0.008
+    init_scale: Positive = 0.012
     reg: NonNegative = 0.045
     shrinkage: NonNegative = 25.0
     bias_rate: Positive = 1.0
@@ -142,8 +142,8 @@ class SVDPlusPlus(BiasedSVD):
     def search_space(self, data: Dataset) -> dict[str, Range]:
         return super().search_space(data) | {
             "learning_rate": Uniform(0.01, 0.03, log=True),
-            "init_scale": Uniform(0.003, 0.03, log=True),
-            "reg": Uniform(0.03, 0.11, log=True),
+            "init_scale": Uniform(0.004, 0.04, log=True),
+            "reg": Uniform(0.02, 0.11, log=True),
             "bias_rate": Uniform(0.4, 2.5, log=True),
             "implicit_rate": Uniform(0.5, 4, log=True),
             "implicit_reg": Uniform(1.5, 8, log=True),

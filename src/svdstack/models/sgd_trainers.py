@@ -160,7 +160,8 @@ class PlainTrainer:
         return (sgd.plain_epoch,)
 
     def _rate(self) -> float:
-        return self.settings.learning_rate * self.settings.lr_decay**self.epoch
+        decay = self.settings.lr_decay or math.pow(1 / 8, 1 / self.settings.n_epochs)
+        return self.settings.learning_rate * decay**self.epoch
 
     def _step(self) -> sgd.Step:
         numbers = (
