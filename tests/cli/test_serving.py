@@ -103,7 +103,7 @@ def test_bad_pairs_leave_the_output_as_it_was(
 def test_the_output_cannot_be_an_input_nor_the_model_a_table(command, finished, write, out):
     pairs = write("user,item\n1,1\n")
     assert "input files" in command("predict", finished.model_file, pairs, "--out", pairs).stderr
-    assert "not a svdstack model" in command("predict", pairs, pairs, "--out", out).stderr
+    assert "pairs.csv is damaged" in command("predict", pairs, pairs, "--out", out).stderr
 
 
 def test_recommend_gives_the_same_rows_in_every_form(command, finished, files, out, monkeypatch):

@@ -48,6 +48,12 @@ def test_one_model_without_folds_has_no_section_that_needs_them(files, workspace
     assert sections(run) == ["members", "settings"]
 
 
+def test_a_blend_of_stored_members_leaves_their_trials_to_their_own_report(used, finished):
+    run = svdstack.blend("first", workspace=used)
+    assert set(sections(finished)) ^ set(sections(run)) == {"tuning"}
+    assert (run.mlflow_model / "MLmodel").is_file()
+
+
 def test_a_campaign_shows_its_trials_and_importances(quick, workspace):
     pins = {"biased-svd": {"n_factors": 4, "n_epochs": 4}}
     settings = quick | {"models": ["biased-svd"], "set": pins, "search": None, "trials": 8}
