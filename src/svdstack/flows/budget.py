@@ -49,8 +49,8 @@ class Budget:
             kept[best] = left.pop(best)
             spare -= self._cost(best, {}, best.cost)
         # A submission is owed whatever the limit, if need be from an unfinished model.
-        chosen = list(kept) or [min(candidates, key=lambda candidate: candidate.cost)]
         diverged = [c for c, probe in probes.items() if probe.state == "diverged"]
+        chosen = list(kept) or [min(candidates, key=lambda c: (c in diverged, c.cost))]
         if dropped := [c.name for c in candidates if c not in chosen and c not in diverged]:
             say(f"The time limit leaves no room for {', '.join(dropped)}.")
         return chosen + [candidate for candidate in diverged if candidate not in chosen]
@@ -80,12 +80,14 @@ class Budget:
         Quick members finish in the first pass. Slow ones only show their cost there, and are
         then probed from the cheapest up, as far as the time allows.
         """
+        # Compiling the kernels is in no projection, and must not use up the whole limit.
+        deadline = (time.time() + self.deadline) / 2
 
         def run(members: list[Candidate], allowance: float) -> dict[Candidate, Result]:
-            how = {"deadline": self.deadline, "allowance": allowance}
+            how = {"deadline": deadline, "allowance": allowance}
             results = self._dispatcher.run([c.job(self._problem, 0, {}, **how) for c in members])
             for candidate, result in zip(members, results, strict=True):
-                candidate.cost = result.cost if result.state != "diverged" else math.inf
+                candidate.cost = result.cost if result.state != "diverged" else 0.0
             return dict(zip(members, results, strict=True))
 
         share = PROBING_SHARE * self._spare()
@@ -105,12 +107,12 @@ class Budget:
     def _options(self, candidate: Candidate) -> list[tuple[float, dict[str, Any]]]:
         """What finishing the member would cost with each of its settings, the best first."""
         options = [(trial.cost, trial.params) for trial in ranked(candidate.trials)]
-        options = options or [(candidate.cost if math.isfinite(candidate.cost) else 0.0, {})]
+        options = options or [(candidate.cost, {})]
         return [(self._cost(candidate, p, one_fit), p) for one_fit, p in options]
 
     def _cost(self, candidate: Candidate, params: Mapping[str, Any], one_fit: float) -> float:
         jobs = [candidate.job(self._problem, fold, params) for fold in self._problem.fits]
-        return MARGIN * one_fit * sum(job not in self._dispatcher.cache for job in jobs)
+        return sum(MARGIN * one_fit for job in jobs if job not in self._dispatcher.cache)
 
     def _spare(self) -> float:
         """The thread-seconds that are left."""
