@@ -53,7 +53,15 @@ def show_run(run: Run, as_json: bool, **more_json: Any) -> None:
 def show_table(rows: Sequence[Mapping[str, str]], last: Mapping[str, str] | None = None) -> None:
     """Text as it is, never markup. Columns with nothing in them are left out."""
     every_row = [*rows, *filter(None, [last])]
-    first, *others = [name for name in rows[0] if any(row.get(name) for row in every_row)]
+    names = [name for name in rows[0] if any(row.get(name) for row in every_row)]
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    width = sum(
+        2 + max(len(name), *(len(row.get(name, "")) for row in every_row)) for name in names
+    )
+    # In a narrow terminal the headings take two lines, before any cell has to.
+    first, *others = (name.replace(" ", "\n") if width > console.width else name for name in names)
     table = Table(
         Column(first, overflow="fold"),
         *(Column(name, justify="right", overflow="fold") for name in others),
@@ -63,11 +71,8 @@ def show_table(rows: Sequence[Mapping[str, str]], last: Mapping[str, str] | None
         collapse_padding=True,
     )
     for row in every_row:
-        cells = (row.get(name, "") for name in (first, *others))
+        cells = (row.get(name, "") for name in names)
         table.add_row(*cells, style="bold" if row is last else None)
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 200
     console.print(table)
 
 
