@@ -90,6 +90,7 @@ def test_two_kills_and_a_ctrl_c_lose_nothing(quick, workspace, tmp_path):
         )
 
     process = start()
+    wait_until((here.mlruns / "prefect").exists, process)
     wait_until(lambda: list(here.mlruns.glob(".*partial")), process)  # MLflow's database, half made
     interrupt(process, signal.SIGKILL)
 
