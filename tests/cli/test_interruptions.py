@@ -73,7 +73,7 @@ def test_two_kills_and_a_ctrl_c_lose_nothing(quick, workspace, tmp_path):
     (home := tmp_path / "home").mkdir()
     ours = ("PREFECT_", "MLFLOW_", "DO_NOT_TRACK", "PYTEST_", "CI")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    environment |= {"HOME": str(home), "PYTHONPATH": str(tmp_path)}
+    environment |= {"HOME": str(home), "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     environment |= {"HOSTS_FILE": str(tmp_path / "hosts")}
     here = Workspace.at(tmp_path)
 

@@ -68,14 +68,14 @@ def test_flags_win_over_the_file(command, config, used):
 
 def test_train_equals_the_estimator(command, files, workspace, tmp_path):
     data = ["--train", files.train, "--test", files.test, "--no-test-pairs", "--ignore-times"]
-    model = ["--factors", 4, "--lr", 0.01, "--epochs", 5, "--set", "lr_decay=0.9", "--seed", 3]
+    model = ["--factors", 4, "--lr", 0.01, "--epochs", 5, "--set", "init_scale=0.05", "--seed", 3]
     results = ["--out", tmp_path / "out.csv", "--save", tmp_path / "one.svdstack"]
     assert (
         command("train", "svdpp-dual", *data, *model, *results, "--workspace", workspace).status
         == 0
     )
     train, test = pd.read_csv(files.train), pd.read_csv(files.test)[["user", "item"]]
-    settings = {"learning_rate": 0.01, "lr_decay": 0.9, "dual": True, "random_state": 3}
+    settings = {"learning_rate": 0.01, "init_scale": 0.05, "dual": True, "random_state": 3}
     same = svdstack.SVDPlusPlus(n_factors=4, n_epochs=5, **settings)
     expected = same.fit(train[["user", "item"]], train["rating"]).predict(test)
     assert pd.read_csv(tmp_path / "out.csv")["rating"].to_numpy() == pytest.approx(expected, 1e-5)

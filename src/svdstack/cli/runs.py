@@ -109,7 +109,7 @@ def train(
     reg: Annotated[float | None, flags.flag("Model", "--reg", "reg, the penalty", "X")] = None,
     epochs: Annotated[int | None, flags.flag("Model", "--epochs", "n_epochs", "N")] = None,
     set: Annotated[
-        list[str] | None, flags.flag("Model", "--set", "Any other, as in lr_decay=0.9.", "P=V")
+        list[str] | None, flags.flag("Model", "--set", "Any other, as in init_scale=0.05.", "P=V")
     ] = None,
     seed: Annotated[int | None, flags.flag("Model", "--seed", "random_state", "N")] = None,
     folds: flags.Folds = None,
