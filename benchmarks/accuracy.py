@@ -12,7 +12,7 @@ import numpy as np
 import svdstack
 from svdstack.features.meta import meta_features
 from svdstack.features.scoring import score_submission
-from svdstack.flows.problem import Problem
+from svdstack.flows.fits.problem import Problem
 from svdstack.models.stacker import fit_stacker
 from tasks import FILES, files_of, print_header, print_row, solution_of
 

@@ -19,8 +19,8 @@ from measuring import cost_of, timed
 from peers import Surprise, myfm_predictions
 from svdstack import BayesianSVDPlusPlus
 from svdstack.features.scoring import score_submission
-from svdstack.flows.records import all_runs
-from svdstack.flows.workspace import Workspace
+from svdstack.flows.store.records import all_runs
+from svdstack.flows.store.workspace import Workspace
 from tasks import SVDSTACK, files_of, movielens_1m, print_header, print_row, solution_of
 
 

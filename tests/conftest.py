@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import pytest
 
 import svdstack
-from svdstack.flows.server import LocalServer, go_offline
-from svdstack.flows.workspace import Workspace
+from svdstack.flows.services.server import LocalServer, go_offline
+from svdstack.flows.store.workspace import Workspace
 
 go_offline()
 for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
@@ -59,7 +59,7 @@ def prefect_api(tmp_path_factory):
 @pytest.fixture(scope="session")
 def new_workspace(prefect_api, tmp_path_factory):
     """Makes workspaces that start from a copy of an empty MLflow database, to save its creation."""
-    from svdstack.flows.tracking import tracking_uri
+    from svdstack.flows.services.tracking import tracking_uri
 
     template = Workspace.at(tmp_path_factory.mktemp("template"))
     tracking_uri(template)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from svdstack.errors import DivergenceError, InputError
     from svdstack.flows.api import blend, run, tune
-    from svdstack.flows.settings import Member
+    from svdstack.flows.config.settings import Member
     from svdstack.models.autoencoder import Autoencoder
     from svdstack.models.bayesian import BayesianSVDPlusPlus
     from svdstack.models.blend import load
@@ -43,7 +43,7 @@ __all__ = [
 _MODULES = {
     "errors": ("DivergenceError", "InputError"),
     "flows.api": ("blend", "run", "tune"),
-    "flows.settings": ("Member",),
+    "flows.config.settings": ("Member",),
     "models.autoencoder": ("Autoencoder",),
     "models.bayesian": ("BayesianSVDPlusPlus",),
     "models.blend": ("load",),

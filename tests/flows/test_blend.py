@@ -5,7 +5,7 @@ import pytest
 import svdstack
 from svdstack import InputError
 from svdstack.flows.api import train
-from svdstack.flows.workspace import Workspace
+from svdstack.flows.store.workspace import Workspace
 
 
 def train_member(quick, workspace, **settings):

@@ -16,7 +16,7 @@ import pytest
 
 import svdstack
 from svdstack import InputError
-from svdstack.flows.workspace import Workspace
+from svdstack.flows.store.workspace import Workspace
 
 HOST = "127.0.0.1"
 PRIVATE = f"--host {HOST} --dashboard-address {HOST}:0 --no-dashboard"
@@ -82,6 +82,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_submission(
         f"mlflow server --host {HOST} --port {mlflow.split(':')[1]} --workers 1 "
         f"--backend-store-uri sqlite:///{workspace}/mlruns/mlflow.db",
         MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+        PATH=str(Path(sys.executable).parent),  # It would call on any `docker` that it found.
     )
     wait_for(f"http://{prefect}/api/health")
     wait_for(f"http://{mlflow}/health")

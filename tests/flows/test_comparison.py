@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from svdstack.features.ratings import rmse
-from svdstack.flows.comparison import paired_gap
+from svdstack.flows.results.comparison import paired_gap
 
 N_USERS = 200
 

@@ -14,9 +14,9 @@ import requests
 
 import svdstack
 from svdstack.flows import api
-from svdstack.flows.records import find_run
-from svdstack.flows.tracking import tracking_uri
-from svdstack.flows.workspace import Workspace, sqlite_uri
+from svdstack.flows.services.tracking import tracking_uri
+from svdstack.flows.store.records import find_run
+from svdstack.flows.store.workspace import Workspace, sqlite_uri
 
 PAIRS = pd.DataFrame({"user": ["007", "7", "new", "7"], "item": ["01", "01", "1", "new"]})
 

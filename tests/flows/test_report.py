@@ -8,11 +8,11 @@ from mlflow import MlflowClient
 
 import svdstack
 from svdstack.flows import api
-from svdstack.flows.problem import Problem
-from svdstack.flows.report.charts import Axis
-from svdstack.flows.report.page import render
-from svdstack.flows.report.residuals import MIN_GROUP, by_support, correlations
-from svdstack.flows.tracking import tracking_uri
+from svdstack.flows.fits.problem import Problem
+from svdstack.flows.results.report.charts import Axis
+from svdstack.flows.results.report.page import render
+from svdstack.flows.results.report.residuals import MIN_GROUP, by_support, correlations
+from svdstack.flows.services.tracking import tracking_uri
 
 MARKUP = '<img src="x.png"> & <b id="typed">{{ 1 }}</b>'
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]

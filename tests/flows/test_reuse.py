@@ -5,8 +5,8 @@ import pytest
 
 import svdstack
 from svdstack import InputError
-from svdstack.flows.records import all_runs, find_run
-from svdstack.flows.workspace import Workspace
+from svdstack.flows.store.records import all_runs, find_run
+from svdstack.flows.store.workspace import Workspace
 
 
 def fits(run):

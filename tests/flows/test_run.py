@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import BaseEstimator, RegressorMixin
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import svdstack
 from svdstack import BiasedSVD, DivergenceError, InputError, Member
-from svdstack.flows.records import find_run
-from svdstack.flows.tracking import tracking_uri
+from svdstack.flows.services.tracking import tracking_uri
+from svdstack.flows.store.records import find_run
 
 
 class ItemMean(RegressorMixin, BaseEstimator):
@@ -188,9 +189,9 @@ def test_divergence_names_the_learning_rate_and_submits_nothing(quick, workspace
 
 
 def test_many_ratings_switch_to_a_probe_and_a_sample_of_users(quick, workspace, monkeypatch):
-    monkeypatch.setattr("svdstack.flows.preparing.PROBE_FROM", 1_000)
-    monkeypatch.setattr("svdstack.flows.preparing.TUNING_SAMPLE", 1_000)
-    monkeypatch.setattr("svdstack.flows.problem.RATINGS_KEPT", 1_000)
+    monkeypatch.setattr("svdstack.flows.steps.preparing.PROBE_FROM", 1_000)
+    monkeypatch.setattr("svdstack.flows.steps.preparing.TUNING_SAMPLE", 1_000)
+    monkeypatch.setattr("svdstack.flows.fits.problem.RATINGS_KEPT", 1_000)
     run = svdstack.run(**quick | {"folds": None}, workspace=workspace)
     assert run.folds().n_folds == 1
     assert any("probe" in note and "of the users" in note for note in run.record.notes)
@@ -202,3 +203,18 @@ def test_a_model_too_large_for_the_memory_is_refused(quick, workspace, monkeypat
     monkeypatch.setattr(BiasedSVD, "memory", lambda *_: 10**15)
     with pytest.raises(InputError, match=r"biased-svd .* GB is free"):
         svdstack.run(**quick, workspace=workspace)
+
+
+class BlasWatcher(ItemMean):
+    seen = set()  # noqa: RUF012
+
+    def fit(self, X, y):
+        self.seen.update(p["num_threads"] for p in threadpool_info() if p["user_api"] == "blas")
+        return super().fit(X, y)
+
+
+def test_parallel_folds_hold_blas_to_one_thread(files, workspace):
+    with threadpool_limits(2):
+        members = [Member("watcher", BlasWatcher())]
+        svdstack.run(train=files.train, models=members, folds=2, threads=2, workspace=workspace)
+    assert BlasWatcher.seen == {1}

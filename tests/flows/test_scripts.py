@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import svdstack
-from svdstack.flows.presets import PRESETS, Preset
+from svdstack.flows.config.presets import PRESETS, Preset
 
 SCRIPTS = Path(__file__).parents[2] / "flows"
 

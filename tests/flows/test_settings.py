@@ -3,10 +3,10 @@ import pytest
 
 from svdstack import InputError, Member, SVDPlusPlus
 from svdstack.features.competition import load_competition
-from svdstack.flows.candidates import applicable, candidates_for
-from svdstack.flows.config import read_config, to_toml
-from svdstack.flows.presets import PRESETS
-from svdstack.flows.settings import Settings
+from svdstack.flows.config.presets import PRESETS
+from svdstack.flows.config.settings import Settings
+from svdstack.flows.config.toml_file import read_config, to_toml
+from svdstack.flows.steps.candidates import applicable, candidates_for
 from svdstack.models.search_space import Choice, Integers, Uniform
 
 

@@ -4,9 +4,9 @@ from optuna.trial import TrialState
 
 import svdstack
 from svdstack import BiasedSVD, Member
-from svdstack.flows.studies import Study, open_storage
-from svdstack.flows.trials import Trial, curve_epochs, pruned_at, pruning_bar
-from svdstack.flows.workspace import Workspace, sqlite_uri
+from svdstack.flows.steps.studies import Study, open_storage
+from svdstack.flows.steps.trials import Trial, curve_epochs, pruned_at, pruning_bar
+from svdstack.flows.store.workspace import Workspace, sqlite_uri
 from svdstack.models.search_space import Choice, Integers, Uniform
 
 SPACE = {"x": Uniform(0.01, 10, log=True), "n": Integers(1, 9), "kind": Choice(("a", "b"))}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import twins
-from svdstack.models import schedule, sgd_trainers
+from svdstack.models.descent import schedule, trainers
 from svdstack.models.kernels.sgd import BIAS
 from svdstack.models.registry import create
 from svdstack.models.threads import Threads
@@ -126,7 +126,7 @@ def assert_matches_twin(model, data):
     ],
 )
 def test_kernel_matches_its_twin(tiny, monkeypatch, model, params):
-    monkeypatch.setattr(sgd_trainers.SVDPlusPlusTrainer, "batching", schedule.Batching(4, 100))
+    monkeypatch.setattr(trainers.SVDPlusPlusTrainer, "batching", schedule.Batching(4, 100))
     assert_matches_twin(create(model).set_params(**{"n_factors": 5} | params), tiny)
 
 
@@ -136,7 +136,7 @@ def test_kernel_matches_its_twin(tiny, monkeypatch, model, params):
 )
 def test_a_batch_of_one_user_is_the_textbook_step(tiny, monkeypatch, model, params):
     monkeypatch.setattr(schedule, "_PER_LINE", 1)
-    monkeypatch.setattr(sgd_trainers.SVDPlusPlusTrainer, "batching", schedule.Batching(1, 1))
+    monkeypatch.setattr(trainers.SVDPlusPlusTrainer, "batching", schedule.Batching(1, 1))
     trainer = assert_matches_twin(create(model).set_params(n_factors=5, **params), tiny)
     assert trainer.schedule.n_batches == tiny.n_users
 

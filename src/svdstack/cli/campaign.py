@@ -16,11 +16,11 @@ from svdstack.cli import run_flags as flags
 from svdstack.cli.results import number, show_run, show_table
 from svdstack.cli.terminal import TerminalProgress
 from svdstack.errors import InputError
-from svdstack.flows.workspace import Workspace
+from svdstack.flows.store.workspace import Workspace
 
 if TYPE_CHECKING:
-    from svdstack.flows.comparison import Gap
-    from svdstack.flows.records import Run
+    from svdstack.flows.results.comparison import Gap
+    from svdstack.flows.store.records import Run
 
 RunKey = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or MLflow id.")]
 
@@ -36,8 +36,8 @@ def leaderboard(
     as_json: flags.Json = False,
 ) -> None:
     """List the runs, best first, or one run's members."""
-    from svdstack.flows.leaderboard import attach_public_score, entry, standings
-    from svdstack.flows.records import find_run
+    from svdstack.flows.results.leaderboard import attach_public_score, entry, standings
+    from svdstack.flows.store.records import find_run
 
     folder = Workspace.at(workspace or Path.cwd())
     if run is not None:
@@ -64,8 +64,8 @@ def compare(
     as_json: flags.Json = False,
 ) -> None:
     """Show what differs in two runs, and whether the gap in RMSE is more than noise."""
-    from svdstack.flows import comparison
-    from svdstack.flows.records import find_run
+    from svdstack.flows.results import comparison
+    from svdstack.flows.store.records import find_run
 
     folder = Workspace.at(workspace or Path.cwd())
     runs = find_run(folder, first), find_run(folder, second)
@@ -97,7 +97,7 @@ def ui(
     """Open MLflow on this workspace's runs, until Ctrl-C."""
     import webbrowser
 
-    from svdstack.flows.ui import serve
+    from svdstack.flows.services.ui import serve
 
     def announce(url: str) -> None:
         typer.echo(json.dumps({"url": url}) if as_json else f"MLflow is at {url}")

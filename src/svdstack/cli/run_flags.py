@@ -10,7 +10,7 @@ import typer
 
 from svdstack.errors import InputError
 from svdstack.features.files.options import ReadOptions
-from svdstack.flows.presets import PRESETS
+from svdstack.flows.config.presets import PRESETS
 
 
 def flag(panel: str, name: str, text: str, metavar: str | None = None) -> Any:

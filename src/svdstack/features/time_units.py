@@ -23,6 +23,7 @@ def find_unit(numbers: Seconds) -> str:
 
 def to_seconds(numbers: Seconds, unit: str) -> Seconds:
     if unit == "day numbers":
-        return np.round((numbers.clip(-1e9, 1e9) - _SPREADSHEET_DAY_OF_1970) * DAY)
+        days: Seconds = numbers.clip(-1e9, 1e9) - _SPREADSHEET_DAY_OF_1970
+        return np.round(days * DAY)
     ticks_a_second: int = 1000 ** _TICKS.index(unit)
     return numbers / ticks_a_second

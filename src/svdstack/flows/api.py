@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from svdstack.errors import InputError
-from svdstack.flows.config import read_config
+from svdstack.flows.config.presets import PRESETS
+from svdstack.flows.config.settings import Settings
+from svdstack.flows.config.toml_file import read_config
 from svdstack.flows.launch import launch
-from svdstack.flows.presets import PRESETS
 from svdstack.flows.progress import Progress
-from svdstack.flows.records import Kind, Run
-from svdstack.flows.settings import Settings
-from svdstack.flows.workspace import Workspace, shortest
+from svdstack.flows.store.records import Kind, Run
+from svdstack.flows.store.workspace import Workspace, shortest
 
 if TYPE_CHECKING:
-    from svdstack.flows.preparing import Plan
+    from svdstack.flows.steps.preparing import Plan
 
 Config = str | os.PathLike[str] | None
 QUIET = Progress()
@@ -65,7 +65,7 @@ def blend(
     settings.check_files(also_read=map(Path, files))
 
     def prepare(workspace: Workspace) -> Plan:
-        from svdstack.flows.gathering import gather
+        from svdstack.flows.steps.gathering import gather
 
         return gather(workspace, settings, keys, outside)
 
@@ -92,7 +92,7 @@ def demo(*, progress: Progress = QUIET, **settings: Any) -> tuple[Run, float]:
 
     def prepare(_: Workspace) -> Plan:
         from svdstack.features.synthetic import make_demo
-        from svdstack.flows import preparing
+        from svdstack.flows.steps import preparing
 
         made = make_demo()
         replace(made, test=made.test.assign(rating=made.solution["rating"])).write(folder)
@@ -122,7 +122,7 @@ def _settings(config: Config, keywords: Mapping[str, Any]) -> Settings:
 
 def _launch(kind: Kind, settings: Settings, progress: Progress) -> Run:
     def prepare(_: Workspace) -> Plan:
-        from svdstack.flows import preparing
+        from svdstack.flows.steps import preparing
 
         return preparing.prepare(kind, settings)
 

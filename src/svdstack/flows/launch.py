@@ -13,18 +13,18 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from svdstack.flows import server
-from svdstack.flows.config import to_toml
-from svdstack.flows.naming import free_name
+from svdstack.flows.config.settings import Settings
+from svdstack.flows.config.toml_file import to_toml
 from svdstack.flows.progress import Progress
-from svdstack.flows.records import Kind, Run, RunRecord
-from svdstack.flows.settings import Settings
-from svdstack.flows.workspace import Workspace, write_text
+from svdstack.flows.services import server
+from svdstack.flows.store.naming import free_name
+from svdstack.flows.store.records import Kind, Run, RunRecord
+from svdstack.flows.store.workspace import Workspace, write_text
 
 if TYPE_CHECKING:
-    from svdstack.flows.dispatch import Capacity
-    from svdstack.flows.preparing import Plan
-    from svdstack.flows.tracking import Tracker
+    from svdstack.flows.fits.dispatch import Capacity
+    from svdstack.flows.services.tracking import Tracker
+    from svdstack.flows.steps.preparing import Plan
 
 _LIBRARIES = ("svdstack", "numba", "numpy", "scikit-learn", "optuna", "prefect", "mlflow")
 
@@ -66,9 +66,9 @@ def _run_flow(
     server.import_prefect(api)
     from threadpoolctl import threadpool_limits
 
-    from svdstack.flows.cache import Cache
     from svdstack.flows.context import Context
-    from svdstack.flows.dispatch import Dispatcher
+    from svdstack.flows.fits.cache import Cache
+    from svdstack.flows.fits.dispatch import Dispatcher
     from svdstack.flows.pipelines import FLOWS
 
     record = run.record
@@ -87,7 +87,7 @@ def _run_flow(
 @contextmanager
 def _recorded(settings: Settings, run: Run) -> Iterator[Tracker]:
     """run.json is written last, so a folder without it is a run that did not finish."""
-    from svdstack.flows.tracking import Tracker
+    from svdstack.flows.services.tracking import Tracker
 
     record, config = run.record, run.folder / "competition.toml"
     tracker = Tracker(run.workspace, record)
@@ -113,14 +113,14 @@ def _recorded(settings: Settings, run: Run) -> Iterator[Tracker]:
 def _workers(settings: Settings, plan: Plan) -> Iterator[tuple[Any, Capacity]]:
     from prefect.task_runners import ThreadPoolTaskRunner
 
-    from svdstack.flows.dispatch import Capacity
+    from svdstack.flows.fits.dispatch import Capacity
 
     problems = list({plan.problem, plan.tuning_problem})
     with ExitStack() as stack:
         for problem in problems:
             stack.enter_context(problem.shared())
         if settings.scheduler:
-            from svdstack.flows.cluster import on_cluster
+            from svdstack.flows.fits.cluster import on_cluster
 
             yield stack.enter_context(
                 on_cluster(settings.scheduler, problems, settings.threads or 1)

@@ -8,10 +8,10 @@ from typing import Any
 from prefect import flow
 
 from svdstack.flows.context import Context
-from svdstack.flows.finishing import keep, save_model, save_tuned_settings, stack, submit
-from svdstack.flows.publishing import publish
-from svdstack.flows.training import describe, predict_out_of_fold
-from svdstack.flows.tuning import tune_members
+from svdstack.flows.steps.finishing import keep, save_model, save_tuned_settings, stack, submit
+from svdstack.flows.steps.publishing import publish
+from svdstack.flows.steps.training import describe, predict_out_of_fold
+from svdstack.flows.steps.tuning import tune_members
 
 
 @flow(name="svdstack-run", persist_result=False)

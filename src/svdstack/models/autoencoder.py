@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from svdstack.features.ratings import Dataset, Floats, summarise
+from svdstack.models.descent.trainers import check_loss
 from svdstack.models.estimator import (
     Count,
     Estimator,
@@ -15,15 +16,14 @@ from svdstack.models.estimator import (
     Share,
     Trainer,
 )
-from svdstack.models.factors import Factors
 from svdstack.models.kernels import network
 from svdstack.models.kernels.sorting import Indices, Offsets
 from svdstack.models.kernels.vectors import aligned_zeros, padded, width_of
 from svdstack.models.search_space import Range, Uniform
 from svdstack.models.sgd import baseline
-from svdstack.models.sgd_trainers import check_loss
 from svdstack.models.sparse import implicit_matrix, user_rows
 from svdstack.models.threads import Threads
+from svdstack.models.trained.factors import Factors
 
 _STEPS_PER_EPOCH = 8
 _DECODER_RATE = 0.2  # of the learning rate: its inputs are dense, where the encoder's are sparse

@@ -7,10 +7,10 @@ import numpy as np
 from pydantic import Field
 
 from svdstack.features.ratings import Dataset
+from svdstack.models.descent.schedule import rating_counts
 from svdstack.models.estimator import Count, Estimator, Trainer
 from svdstack.models.gibbs.sampler import Sampler
 from svdstack.models.kernels.vectors import padded
-from svdstack.models.schedule import rating_counts
 
 MAX_LEVELS = 32
 _SPARSE_BELOW = 20  # ratings for each user and item

@@ -20,10 +20,10 @@ from svdstack.features.ids import UNKNOWN, Codes, IdMap
 from svdstack.features.meta import Profiles
 from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.features.times import Drift, TimeEffects, Windows
-from svdstack.models.factors import Factors, Link, OrderedLink, Table
-from svdstack.models.fitted import Fitted, Scale
-from svdstack.models.neighbourhood import Neighbourhood
 from svdstack.models.stacker import Stacker
+from svdstack.models.trained.factors import Factors, Link, OrderedLink, Table
+from svdstack.models.trained.fitted import Fitted, Scale
+from svdstack.models.trained.neighbourhood import Neighbourhood
 
 _PAIRS_AT_ONCE = 2**18
 MODEL_PARTS = (

@@ -22,9 +22,9 @@ from svdstack.errors import InputError
 from svdstack.features.arrays import encode_training
 from svdstack.features.ratings import Dataset, rmse
 from svdstack.models.blend import Blend
-from svdstack.models.fitted import Fitted
 from svdstack.models.search_space import Range
 from svdstack.models.threads import Threads, usable_threads
+from svdstack.models.trained.fitted import Fitted
 
 MAX_FACTORS = 1024
 FactorCount = Annotated[int, Field(ge=1, le=MAX_FACTORS)]

@@ -8,13 +8,13 @@ from pydantic import Field
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Dataset, Floats, Ratings
+from svdstack.models.descent.trainers import PlainTrainer
 from svdstack.models.estimator import MAX_FACTORS, Count, Estimator, Positive, Trainer
 from svdstack.models.kernels.neighbours import find_neighbours
-from svdstack.models.neighbourhood import Neighbourhood, compress, residuals_of
 from svdstack.models.search_space import Choice, Range, Uniform
 from svdstack.models.sgd import BiasedSVD, baseline
-from svdstack.models.sgd_trainers import PlainTrainer
 from svdstack.models.threads import Threads
+from svdstack.models.trained.neighbourhood import Neighbourhood, compress, residuals_of
 
 _MAX_PER_USER = 1000  # ratings of one user that count towards similarities, which keeps time linear
 

@@ -11,12 +11,12 @@ import numpy as np
 from pydantic import Field
 
 from svdstack.features.ratings import Dataset, Floats
-from svdstack.models import sgd_trainers as trainers
+from svdstack.models.descent import trainers
 from svdstack.models.estimator import Count, Estimator, FactorCount, NonNegative, Positive, Trainer
-from svdstack.models.factors import Factors
 from svdstack.models.kernels.vectors import padded
 from svdstack.models.search_space import Choice, Range, Uniform
 from svdstack.models.threads import Threads
+from svdstack.models.trained.factors import Factors
 
 Rates = tuple[float, float, float, float]
 """η of the factors, of the biases, and of x and y; and 1 − ηλ of x and y."""

@@ -14,7 +14,7 @@ from sklearn.linear_model import Ridge
 
 from svdstack.features.meta import COLD_COLUMNS
 from svdstack.features.ratings import Floats, rmse
-from svdstack.models.fitted import Scale
+from svdstack.models.trained.fitted import Scale
 
 Doubles = NDArray[np.float64]
 _PENALTIES = (3.0, 10.0, 30.0, 100.0, 300.0, 1e3, 3e3, 1e4)

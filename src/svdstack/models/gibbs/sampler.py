@@ -9,7 +9,6 @@ import numpy as np
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Dataset, Floats, summarise
 from svdstack.features.times import Term, TimeEffects, time_terms
-from svdstack.models.factors import Factors, Table
 from svdstack.models.gibbs.likelihood import Gaussian, NoiseWeights, OrderedProbit
 from svdstack.models.gibbs.prior import RELAXATION, Prior, build_design
 from svdstack.models.gibbs.randoms import normals
@@ -18,6 +17,7 @@ from svdstack.models.kernels.scoring import row_products
 from svdstack.models.kernels.vectors import aligned_zeros, padded, width_of
 from svdstack.models.sparse import user_rows
 from svdstack.models.threads import Threads
+from svdstack.models.trained.factors import Factors, Table
 
 if TYPE_CHECKING:
     from svdstack.models.bayesian import BayesianSVDPlusPlus

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from svdstack.features.ratings import Floats
+from svdstack.models.descent.schedule import LOOKAHEAD, ItemSets, Stream
 from svdstack.models.kernels.compiling import inlined, kernel
 from svdstack.models.kernels.processor import flush_denormals, meet, restore_float_mode
 from svdstack.models.kernels.sorting import Indices, Offsets
 from svdstack.models.kernels.vectors import Width, dot, load, prefetch, store, zeros
-from svdstack.models.schedule import LOOKAHEAD, ItemSets, Stream
 from svdstack.models.threads import Team
 
 BIAS, BIAS_KEEP, KEEP, NORM = range(4)

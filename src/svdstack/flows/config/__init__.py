@@ -1,0 +1,1 @@
+"""A run's settings: their one checked form, the presets, and competition.toml."""

@@ -1,0 +1,53 @@
+"""Presets: which members to train, with what pinned, and how much to tune them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Preset:
+    members: Mapping[str, Mapping[str, object]]
+    """Each model's name, and the parameters that are pinned for it."""
+    trials: int
+    folds: int
+
+
+# Strong, cheap members come first: under a time limit they are tried in this order.
+_SGD_AND_NEIGHBOURS: Mapping[str, Mapping[str, object]] = {
+    "svdpp-dual": {},
+    "knn": {},
+    "asvd-dual": {},
+    "svdpp": {},
+    "asvd": {},
+    "biased-svd": {},
+    "rsvd": {},
+    "svd": {},
+    "time-svdpp-dual": {},
+}
+_UNTUNED_AUTOENCODER = {"n_factors": 128, "reg": 5.0, "decoder_reg": 35.0}
+
+PRESETS = {
+    "fast": Preset(
+        {"svdpp-dual": {}, "knn": {}, "asvd-dual": {}, "biased-svd": {}}, trials=0, folds=3
+    ),
+    "default": Preset(
+        {**_SGD_AND_NEIGHBOURS, "bayesian-svdpp": {}, "autoencoder-dual": _UNTUNED_AUTOENCODER},
+        trials=16,
+        folds=5,
+    ),
+    "best": Preset(
+        {
+            **_SGD_AND_NEIGHBOURS,
+            "bayesian-svdpp": {"n_epochs": 240},
+            "autoencoder-dual": {},
+            "bayesian-probit": {"n_epochs": 240},
+            # It is its own dual, so this is a second chain, with more factors.
+            "bayesian-svdpp-dual": {"n_factors": 63, "n_epochs": 120},
+            "time-svdpp": {},
+            "knn-dual": {},
+            "autoencoder": _UNTUNED_AUTOENCODER,
+        },
+        trials=16,
+        folds=5,
+    ),
+}

@@ -1,0 +1,1 @@
+"""Fits as cached jobs, on this machine's threads or on Dask."""

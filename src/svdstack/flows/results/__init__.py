@@ -1,0 +1,1 @@
+"""Using finished runs: the leaderboard, comparisons, the report and model files."""

@@ -1,0 +1,1 @@
+"""The private Prefect server, and everything that talks to MLflow."""

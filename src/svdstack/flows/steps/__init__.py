@@ -1,0 +1,1 @@
+"""The steps of a flow: prepare, tune, train, stack and submit."""

@@ -1,0 +1,109 @@
+"""Collecting members for `blend`, from earlier runs and from other tools' files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from svdstack.errors import InputError
+from svdstack.features.scoring import read_predictions
+from svdstack.flows.config.settings import Settings, check_name
+from svdstack.flows.fits.problem import Problem
+from svdstack.flows.steps.preparing import Plan
+from svdstack.flows.steps.training import Trained
+from svdstack.flows.store.records import MemberRecord, Run, all_runs, find_run
+from svdstack.flows.store.stored import Predictions
+from svdstack.flows.store.workspace import Workspace, file_digest
+from svdstack.models.blend import load
+from svdstack.models.trained.fitted import Fitted
+
+Outside = tuple[str, Any, Any]
+"""Another tool's member: its name, its out-of-fold predictions and its test predictions."""
+
+_MUST_SHARE = {
+    "ratings": "were trained on different ratings",
+    "folds": "have different folds, so a blend would leak. Use the same --folds, --split and "
+    "--fold-seed, or pass one's folds.csv to --fold-file",
+    "test": "predict different test rows",
+}
+
+
+def gather(
+    workspace: Workspace, settings: Settings, keys: Sequence[str], outside: Sequence[Outside]
+) -> Plan:
+    notes: list[str] = []
+    runs = _named(workspace, keys) if keys else _latest_and_its_like(workspace, notes)
+    problem = Problem(runs[0].competition(), runs[0].folds())
+    if settings.out and problem.competition.test is None:
+        raise InputError(f"--out needs pairs to predict, and run {runs[0].name} had none.")
+    notes.insert(0, f"Blending the members of {', '.join(run.name for run in runs)}.")
+
+    # Runs share whatever they have reused, and a member counts once.
+    origins: dict[str | None, tuple[Run, MemberRecord]] = {}
+    for run in runs:
+        for record in run.models:
+            origins.setdefault(record.predictions, (run, record))
+    wants_models = settings.save_model and not outside
+    models = {run.name: _models(run, runs[0]) for run in runs if wants_models}
+    names = [record.name for _, record in origins.values()]
+    members = []
+    for run, record in origins.values():
+        name = record.name if names.count(record.name) == 1 else f"{run.name}.{record.name}"
+        copy = record.model_copy(update={"name": name, "dual_gain": None, "test_rmse": None})
+        fitted = models.get(run.name, {}).get(record.name)
+        members.append(Trained(copy, run.predictions(record), fitted))
+    for name, out_of_fold, test in outside:
+        if check_name(name) in [member.record.name for member in members]:
+            raise InputError(f"The blend already has a member {name}. Choose another name.")
+        members.append(Trained(MemberRecord(name=name), _read(problem, out_of_fold, test)))
+    if settings.save_model and (lacking := [m.record.name for m in members if not m.fitted]):
+        why = outside[0][0] if outside else lacking[0]
+        notes.append(f"No model file is saved: there is no model of {why} to put in it.")
+    return Plan(problem, problem, notes, trained=members)
+
+
+def _named(workspace: Workspace, keys: Sequence[str]) -> list[Run]:
+    first, *others = runs = [find_run(workspace, key) for key in keys]
+    for run in runs:
+        run.folds()  # Says so if the run stored no predictions.
+    for run in others:
+        if difference := _difference(first, run):
+            raise InputError(f"Runs {first.name} and {run.name} {difference}.")
+    return runs
+
+
+def _latest_and_its_like(workspace: Workspace, notes: list[str]) -> list[Run]:
+    stored = [run for run in all_runs(workspace) if run.record.folds and run.record.kind != "blend"]
+    if not stored:
+        raise InputError(
+            f"There is nothing to blend in {workspace.root}. "
+            "`run` and `train --folds K` store members."
+        )
+    alike = [run for run in reversed(stored) if not _difference(stored[-1], run)]
+    if len(alike) < len(stored):
+        notes.append(f"{len(stored) - len(alike)} run(s) on other data or folds are left out.")
+    return alike
+
+
+def _difference(one: Run, other: Run) -> str | None:
+    ours, theirs = one.record.digests, other.record.digests
+    return next((how for key, how in _MUST_SHARE.items() if ours[key] != theirs[key]), None)
+
+
+def _models(run: Run, first: Run) -> dict[str, Fitted]:
+    """The run's fitted members, if they use the same codes for ids as the first run does."""
+    path, data = run.model_file, run.record.digests["data"]
+    if not (path and path.is_file()) or data != first.record.digests["data"]:
+        return {}
+    # A file that the user named may have been replaced by another run's since.
+    return load(path).members if file_digest(path) == run.record.digests["model"] else {}
+
+
+def _read(problem: Problem, out_of_fold: Any, test: Any) -> Predictions:
+    data = problem.competition
+    return Predictions(
+        read_predictions(out_of_fold, data, problem.validation.pairs, folds=problem.parts),
+        read_predictions(test, data, data.test) if data.test else np.empty(0, np.float32),
+    )

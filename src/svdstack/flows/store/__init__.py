@@ -1,0 +1,1 @@
+"""The workspace, and what runs leave in it."""

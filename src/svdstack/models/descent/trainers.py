@@ -1,0 +1,308 @@
+"""Fits of the SVD family under way: their arrays, and the call of each epoch's kernel.
+
+Ratings are divided by their standard deviation, so one set of defaults serves every scale.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from svdstack.errors import DivergenceError
+from svdstack.features.ratings import Dataset, Floats, Summary, summarise
+from svdstack.features.times import TimeEffects, time_terms
+from svdstack.models.descent.schedule import Batching, build_schedule, rating_counts
+from svdstack.models.kernels import sgd
+from svdstack.models.kernels.scoring import row_products
+from svdstack.models.kernels.sgd import BIAS, BIAS_KEEP, KEEP, NORM
+from svdstack.models.kernels.sorting import Offsets
+from svdstack.models.kernels.vectors import LANES, aligned_zeros, padded, width_of
+from svdstack.models.threads import Threads
+from svdstack.models.trained.factors import Factors, Link, Table
+
+if TYPE_CHECKING:
+    from svdstack.models.sgd import SVD, AsymmetricSVD, SVDPlusPlus, TimeSVDPlusPlus
+
+_BLOWN_UP = 1e4  # a mean squared error that no fit comes back from, in variances
+_MAX_LEVEL, _FAR_FROM_ZERO = 3.5, 10
+
+
+def check_loss(loss: float, model: object, learning_rate: float) -> None:
+    if not loss < _BLOWN_UP:
+        raise DivergenceError(
+            f"{type(model).__name__} diverged: the learning rate is too high "
+            f"(learning_rate={learning_rate:g}). Try a third of it."
+        )
+
+
+def _link_without_mean(summary: Summary) -> Link:
+    """Here the factors must carry μ, which is scaled down to a level that they can.
+
+    On a scale far from zero that would drown the differences, so such a scale is shifted.
+    """
+    if abs(summary.mean) > _FAR_FROM_ZERO * summary.spread:
+        return Link(
+            summary.mean - math.copysign(_MAX_LEVEL * summary.spread, summary.mean), summary.spread
+        )
+    return Link(0.0, max(summary.spread, abs(summary.mean) / _MAX_LEVEL))
+
+
+class _Rows:
+    """One side's parameters in the schedule's order, with their penalties."""
+
+    def __init__(self, slots: Offsets, size: int, counts: Offsets, settings: SVD) -> None:
+        self.slots, self.counts = slots, np.zeros(size, np.float32)
+        self.counts[slots] = counts
+        self.side = sgd.Side(
+            aligned_zeros(size, padded(settings.n_factors)), aligned_zeros(size, 4)
+        )
+        self.side.terms[:, NORM] = 1 / np.sqrt(self.counts.clip(min=1))
+        self.penalty, self.bias_penalty = settings.penalties(self.counts.clip(min=1))
+
+    def start(self, level: float, settings: SVD, rng: np.random.Generator) -> None:
+        """Uniform noise around `level`. Rows without ratings stay at zero."""
+        rated = self.slots[self.counts[self.slots] > 0]
+        noise = rng.random((len(rated), settings.n_factors), np.float32)
+        noise -= 0.5
+        noise *= settings.init_scale * 12**0.5
+        self.side.vectors[rated, : settings.n_factors] = noise + np.float32(level)
+
+    def set_rates(self, rate: float, bias_rate: float) -> None:
+        self.side.terms[:, KEEP] = (1 - rate * self.penalty).clip(min=0)
+        self.side.terms[:, BIAS_KEEP] = (1 - bias_rate * self.bias_penalty).clip(min=0)
+
+    def by_code(self, rows: Floats) -> Floats:
+        """A copy in the order of the codes, with a last row of zeros."""
+        table = np.zeros((len(self.slots) + 1, *rows.shape[1:]), np.float32)
+        np.take(rows, self.slots, axis=0, out=table[:-1], mode="clip")
+        return table
+
+    def table(self, vectors: Floats, centred: bool) -> Table:
+        vectors = self.by_code(vectors)
+        if not centred:  # a zero vector would predict 0, so cold rows get the typical one
+            counts = self.by_code(self.counts)
+            vectors[counts == 0] = counts @ vectors / counts.sum()
+        return Table(vectors, self.by_code(self.side.terms[:, BIAS]))
+
+
+class PlainTrainer:
+    """`svd`, `rsvd` and `biased-svd` by SGD."""
+
+    batching = Batching(n_shards=8, ratings_per_batch=100_000)
+
+    def __init__(
+        self, settings: SVD, data: Dataset, rng: np.random.Generator, implicit: str | None = None
+    ) -> None:
+        self.settings, self.data, self.rng, self.epoch = settings, data, rng, 0
+        self.schedule = schedule = data.derived(build_schedule, self.batching, implicit)
+        self.summary = summary = data.derived(summarise)
+        if settings.biased:
+            self.link, level = Link(summary.mean, summary.spread), 0.0
+        else:
+            self.link = _link_without_mean(summary)
+            level = (
+                abs(summary.mean - self.link.offset) / self.link.slope / settings.n_factors
+            ) ** 0.5
+        user_counts, item_counts = data.derived(rating_counts)
+        self.shrinkings = float(user_counts @ user_counts) / np.count_nonzero(item_counts)
+        """How many steps of an epoch penalise a typical y_j."""
+        self.users = _Rows(schedule.user_slot, schedule.stream.groups[-1], user_counts, settings)
+        self.items = _Rows(schedule.item_slot, schedule.item_slot.max() + 1, item_counts, settings)
+        self.users.start(level, settings, rng)
+        self.items.start(math.copysign(level, summary.mean), settings, rng)
+
+    def advance(self, threads: Threads) -> None:
+        with np.errstate(all="ignore"):
+            loss = self._run_epoch(threads) / len(self.data.ratings)
+        self.epoch += 1
+        check_loss(loss, self.settings, self.settings.learning_rate)
+
+    def snapshot(self) -> Factors:
+        fitted = self._fitted()
+        # The last steps can overflow without showing in the loss.
+        for table in (fitted.users, fitted.items):
+            for values in (table.vectors, table.biases):
+                check_loss(
+                    max(values.max(), -values.min()), self.settings, self.settings.learning_rate
+                )
+        return fitted
+
+    def _fitted(self) -> Factors:
+        users, items = (
+            rows.table(rows.side.vectors, self.settings.biased) for rows in (self.users, self.items)
+        )
+        return Factors(self.summary.scale, users, items, self.link)
+
+    def _run_epoch(self, threads: Threads) -> float:
+        stream, step = self.schedule.stream, self._step()
+        for rows in (self.users, self.items):
+            rows.set_rates(float(step.rate), float(step.bias_rate))
+        batches = self.rng.permutation(self.schedule.n_batches)
+        losses = np.zeros((stream.n_shards, LANES))
+        kernel, *extras = self._kernel()
+        threads.run(
+            kernel,
+            stream.n_shards,
+            stream,
+            batches,
+            step,
+            self.users.side,
+            self.items.side,
+            losses,
+            *extras,
+        )
+        return float(losses.sum())
+
+    def _kernel(self) -> tuple[Any, ...]:
+        return (sgd.plain_epoch,)
+
+    def _rate(self) -> float:
+        decay = self.settings.lr_decay or math.pow(1 / 8, 1 / self.settings.n_epochs)
+        return self.settings.learning_rate * decay**self.epoch
+
+    def _step(self) -> sgd.Step:
+        numbers = (
+            self.link.offset,
+            1 / self.link.slope,
+            *self.settings.rates(self._rate(), self.shrinkings),
+        )
+        return sgd.Step(width_of(self.items.side.vectors), *np.array(numbers, np.float32))
+
+
+class BatchTrainer(PlainTrainer):
+    """The same models by full-batch gradient descent with momentum.
+
+    A row's step is its mean gradient times `learning_rate × min(count, cap)`: what an epoch of SGD
+    would give a quiet row, and no more for a busy one, which would overshoot.
+    """
+
+    momentum = 0.85
+
+    def __init__(self, settings: SVD, data: Dataset, rng: np.random.Generator) -> None:
+        super().__init__(settings, data, rng)
+        self.cap = 16 if settings.biased else 8  # factors that carry μ make the loss steeper
+        pairs = data.ratings.pairs
+        self.u = self.users.slots[pairs.users].astype(np.int32)
+        self.i = self.items.slots[pairs.items].astype(np.int32)
+        order = np.argsort(self.u, kind="stable")
+        self.u, self.i = self.u[order], self.i[order]
+        self.targets = (data.ratings.values[order] - self.link.offset) / np.float32(self.link.slope)
+        self.starts = np.concatenate([[0], np.cumsum(self.users.counts, dtype=np.int64)])
+        self.velocities: dict[tuple[_Rows, str], Any] = {}
+
+    def _run_epoch(self, threads: Threads) -> float:
+        (p, user_terms), (q, item_terms) = self.users.side, self.items.side
+        errors = self.targets - row_products(p, self.u, q, self.i)
+        errors -= user_terms[self.u, BIAS] + item_terms[self.i, BIAS]
+        matrix = csr_array((errors, self.i, self.starts), shape=(len(p), len(q)))
+        pulls = [(self.users, matrix @ q, matrix.sum(1)), (self.items, matrix.T @ p, matrix.sum(0))]
+        for rows, pull, bias_pull in pulls:
+            self._descend(rows, "vectors", rows.side.vectors.T, pull.T, rows.penalty)
+            if self.settings.biased:
+                self._descend(
+                    rows, "biases", rows.side.terms[:, BIAS], bias_pull, rows.bias_penalty
+                )
+        return float(np.square(errors, dtype=np.float64).sum())
+
+    def _descend(
+        self, rows: _Rows, name: str, values: Floats, pull: Floats, penalty: Floats
+    ) -> None:
+        rates = self.settings.learning_rate * rows.counts.clip(max=self.cap)
+        step = rates * (pull / rows.counts.clip(min=1) - penalty * values) / (1 + rates * penalty)
+        self.velocities[rows, name] = self.momentum * self.velocities.get((rows, name), 0) + step
+        values += self.velocities[rows, name]
+
+
+class SVDPlusPlusTrainer(PlainTrainer):
+    # Users of a batch push the same y_j without seeing each other, so batches must be small.
+    batching = Batching(n_shards=4, ratings_per_batch=2_000)
+
+    def __init__(
+        self,
+        settings: SVDPlusPlus | AsymmetricSVD,
+        data: Dataset,
+        rng: np.random.Generator,
+        implicit: str = "all",
+        with_x: bool = False,
+    ) -> None:
+        super().__init__(settings, data, rng, implicit)
+        stream = self.schedule.stream
+        assert self.schedule.looked is not None
+        n_items, width = self.items.side.vectors.shape
+        n_seats = padded(np.diff(stream.groups[:: stream.n_shards]).max())
+        n_weights = padded(np.diff(stream.cells[:: stream.n_shards]).max()) if with_x else 0
+        self.implicit = sgd.Implicit(
+            looked=self.schedule.looked,
+            y=aligned_zeros(n_items, width),
+            x=aligned_zeros(n_items if with_x else 0, width),
+            decays=np.ones_like(self.users.counts),
+            parts=aligned_zeros(stream.n_shards * n_seats, width),
+            part_gains=aligned_zeros(stream.n_shards, n_seats),
+            weights=aligned_zeros(stream.n_shards, n_weights),
+            sums=aligned_zeros(n_seats, width),
+            changes=aligned_zeros(n_seats, width),
+            gains=aligned_zeros(n_seats, 4),  # so that each group has whole cache lines
+        )
+
+    def _run_epoch(self, threads: Threads) -> float:
+        np.power(self._step().implicit_keep, self.users.counts, out=self.implicit.decays)
+        return super()._run_epoch(threads)
+
+    def _kernel(self) -> tuple[Any, ...]:
+        return sgd.svdpp_epoch, self.implicit, None
+
+    def _fitted(self) -> Factors:
+        users, items, implicit = self.users, self.items, self.implicit
+        z = users.side.vectors.copy()
+        sgd.implicit_sums(self.schedule.stream, self._step(), users.side, items.side, implicit, z)
+        item_table = Table(
+            items.by_code(items.side.vectors),
+            items.by_code(items.side.terms[:, BIAS]),
+            looked=items.by_code(implicit.y),
+            rated=items.by_code(implicit.x) if len(implicit.x) else None,
+        )
+        return Factors(
+            self.summary.scale, users.table(z, True), item_table, self.link, self._times()
+        )
+
+    def _times(self) -> TimeEffects:
+        return TimeEffects()
+
+
+class AsymmetricTrainer(SVDPlusPlusTrainer):
+    def __init__(self, settings: AsymmetricSVD, data: Dataset, rng: np.random.Generator) -> None:
+        super().__init__(settings, data, rng, settings.implicit, with_x=True)
+        self.leave_out = bool(settings.leave_out)
+        self.users.side.vectors[:] = 0  # there is no p_u
+
+    def _kernel(self) -> tuple[Any, ...]:
+        return sgd.asvd_epoch, self.implicit, self.leave_out
+
+
+class TimeTrainer(SVDPlusPlusTrainer):
+    def __init__(self, settings: TimeSVDPlusPlus, data: Dataset, rng: np.random.Generator) -> None:
+        super().__init__(settings, data, rng)
+        located, rows = data.derived(time_terms), self.schedule.rows
+        assert rows is not None
+        self.time_rate = settings.time_rate
+        self.terms = tuple(term for term, _, _ in located)
+        self.ends = np.cumsum([0, *map(len, self.terms)])
+        self.columns = np.empty((len(rows), len(located)), np.uint32)
+        self.weights = np.empty((len(rows), len(located)), np.float32)
+        for n, (_, at, weights) in enumerate(located):
+            self.columns[:, n], self.weights[:, n] = at[rows] + self.ends[n], weights[rows]
+        counts = np.bincount(self.columns.ravel(), minlength=self.ends[-1]).clip(min=1)
+        self.time_penalty = (settings.time_shrinkage / counts).astype(np.float32)
+        self.values = np.zeros(self.ends[-1], np.float32)
+
+    def _kernel(self) -> tuple[Any, ...]:
+        rate = np.float32(self._rate() * self.time_rate)
+        keeps = (1 - rate * self.time_penalty).clip(min=0)
+        effects = sgd.Effects(self.columns, self.weights, self.values, keeps, rate)
+        return sgd.svdpp_epoch, self.implicit, effects
+
+    def _times(self) -> TimeEffects:
+        return TimeEffects(self.terms, tuple(np.split(self.values.copy(), self.ends[1:])[:-1]))

@@ -1,0 +1,109 @@
+"""The form that every trained factor model takes: two tables of vectors, and biases."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtr
+
+from svdstack.features.ids import known_or_last
+from svdstack.features.ratings import Floats, Pairs, Ratings
+from svdstack.features.times import TimeEffects
+from svdstack.models.kernels.scoring import row_products
+from svdstack.models.kernels.vectors import LANES
+from svdstack.models.trained.fitted import Fitted
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """One row for each user (or item), and a last one for all that are unknown."""
+
+    vectors: Floats
+    biases: Floats
+    looked: Floats | None = None
+    """y: what looking at this row adds to a vector of the other side."""
+    rated: Floats | None = None
+    """x: what rating it adds, for each unit of residual."""
+    variances: Floats | None = None
+    """Ordered probit: this row's factor in the noise variance, and its own score variance."""
+
+    def __len__(self) -> int:
+        return len(self.biases)
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """From a score to a rating: `offset + slope × score`."""
+
+    offset: float
+    slope: float
+
+    def __call__(self, scores: Floats, variances: Floats | None) -> Floats:
+        return np.float32(self.offset) + np.float32(self.slope) * scores
+
+
+@dataclass(frozen=True, eq=False)
+class OrderedLink:
+    """The expected level, when a score plus normal noise falls between the cuts."""
+
+    levels: NDArray[np.float64]
+    cuts: NDArray[np.float64]
+
+    def __call__(self, scores: Floats, variances: Floats | None) -> Floats:
+        spread = np.float32(1) if variances is None else np.sqrt(variances)
+        ratings = np.full(scores.shape, self.levels[0], np.float32)
+        for step, cut in zip(np.diff(self.levels), self.cuts, strict=True):
+            ratings += np.float32(step) * ndtr((scores - np.float32(cut)) / spread)
+        return ratings
+
+
+@dataclass(frozen=True, eq=False)
+class Factors(Fitted):
+    """link(b_u + b_i + z_u·q_i + time effects). Implicit sums are already inside the vectors."""
+
+    users: Table
+    items: Table
+    link: Link | OrderedLink
+    times: TimeEffects = field(default_factory=TimeEffects)
+
+    def __post_init__(self) -> None:
+        # Kernels check no bounds, and these arrays may come from anybody's file.
+        width = self.users.vectors.shape[1]
+        for table in (self.users, self.items):
+            if (
+                table.vectors.shape != (len(table), width)
+                or table.vectors.dtype != np.float32
+                or width % LANES
+                or not len(table)
+            ):
+                raise ValueError("the tables of factors do not match")
+
+    def estimate(self, pairs: Pairs) -> Floats:
+        return self.link(*self.scores(pairs))
+
+    def scores(self, pairs: Pairs) -> tuple[Floats, Floats | None]:
+        """What the link is given: the scores, and their variances if it needs them."""
+        users, items = self.users, self.items
+        u, i = known_or_last(pairs.users, len(users)), known_or_last(pairs.items, len(items))
+        scores = row_products(users.vectors, u, items.vectors, i)
+        scores += users.biases[u] + items.biases[i]
+        if self.times.terms:
+            scores += self.times.total(pairs)
+        if users.variances is None or items.variances is None:
+            return scores, None
+        (user_noise, user_doubt), (item_noise, item_doubt) = (
+            users.variances[u].T,
+            items.variances[i].T,
+        )
+        return scores, user_noise * item_noise + (user_doubt + item_doubt)
+
+    def transposed(self) -> Self:
+        return replace(self, users=self.items, items=self.users, times=self.times.transposed())
+
+    def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
+        from svdstack.models.trained.fold_in import fold_in_users  # which needs this module
+
+        return replace(self, users=fold_in_users(self, new, trained_on))

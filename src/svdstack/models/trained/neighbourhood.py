@@ -1,0 +1,81 @@
+"""A trained neighbourhood model: a factor model, corrected by similar items' residuals."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from svdstack.features.ids import Codes, known_or_last
+from svdstack.features.ratings import Floats, Pairs, Ratings
+from svdstack.models.kernels.neighbours import Sparse, average_residuals
+from svdstack.models.trained.factors import Factors
+from svdstack.models.trained.fitted import Fitted
+
+
+@dataclass(frozen=True, eq=False)
+class Neighbourhood(Fitted):
+    base: Factors
+    residuals: Ratings
+    """What the base model leaves of each training rating."""
+    neighbours: Codes
+    similarities: Floats
+    """A row for each item, and a last row of zeros for unknown ones."""
+    damping: float
+    between_users: bool = False
+    """Whether the neighbours are users, and not items."""
+
+    def __post_init__(self) -> None:
+        # Kernels check no bounds, and these arrays may come from anybody's file.
+        pairs = self.residuals.pairs
+        for codes in (self.neighbours, pairs.users if self.between_users else pairs.items):
+            if codes.dtype != np.int32 or codes.view(np.uint32).max() >= len(self.neighbours):
+                raise ValueError("the neighbours are out of range")
+        if self.similarities.shape != self.neighbours.shape:
+            raise ValueError("the similarities do not match the neighbours")
+
+    def estimate(self, pairs: Pairs) -> Floats:
+        turned = pairs.transposed() if self.between_users else pairs
+        rows = known_or_last(turned.users, len(self._rows[0]) - 1)
+        columns = known_or_last(turned.items, len(self.neighbours))
+        order = np.argsort(rows, kind="stable")
+        out = self.base.estimate(pairs)
+        out[order] += average_residuals(
+            rows[order],
+            columns[order],
+            self._rows,
+            self.neighbours,
+            self.similarities,
+            self.damping,
+        )
+        return out
+
+    def transposed(self) -> Self:
+        base, residuals = self.base.transposed(), self.residuals.transposed()
+        return replace(self, base=base, residuals=residuals, between_users=not self.between_users)
+
+    def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
+        """A new user's residuals count at once among items, but they get no neighbouring users."""
+        base = self.base.fold_in(new, trained_on)
+        if self.between_users:
+            return replace(self, base=base)
+        new = new.take(new.pairs.items < len(self.neighbours))
+        others = self.residuals.take(~np.isin(self.residuals.pairs.users, new.pairs.users))
+        return replace(self, base=base, residuals=Ratings.joined(others, residuals_of(base, new)))
+
+    @cached_property
+    def _rows(self) -> Sparse:
+        residuals = self.residuals.transposed() if self.between_users else self.residuals
+        return compress(residuals, int(residuals.pairs.users.max()) + 2)
+
+
+def residuals_of(base: Factors, ratings: Ratings) -> Ratings:
+    pairs = ratings.pairs
+    return Ratings(Pairs(pairs.users, pairs.items), ratings.values - base.predict(pairs))
+
+
+def compress(ratings: Ratings, n_users: int) -> Sparse:
+    pairs = ratings.pairs
+    order = np.argsort(pairs.users, kind="stable")
+    starts = np.concatenate([[0], np.bincount(pairs.users, minlength=n_users).cumsum()])
+    return starts, pairs.items[order], ratings.values[order]
