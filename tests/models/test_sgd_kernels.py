@@ -7,7 +7,7 @@ import pytest
 
 import twins
 from svdstack.models.descent import schedule, trainers
-from svdstack.models.kernels.sgd import BIAS
+from svdstack.models.kernels.arguments import BIAS
 from svdstack.models.registry import create
 from svdstack.models.threads import Threads
 

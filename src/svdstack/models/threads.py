@@ -3,18 +3,11 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-
-class Team(NamedTuple):
-    """One thread's place among those that run a kernel together."""
-
-    thread: int
-    size: int
-    arrivals: NDArray[np.int64]
+from svdstack.models.kernels.arguments import Team
 
 
 def usable_threads(n_jobs: int | None) -> int:

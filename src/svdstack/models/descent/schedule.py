@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from svdstack.features.ratings import Dataset, Floats, Pairs
+from svdstack.features.ratings import Dataset, Pairs
 from svdstack.models.kernels import sorting
+from svdstack.models.kernels.arguments import LOOKAHEAD, ItemSets, Stream
 from svdstack.models.kernels.sorting import Indices, Offsets
 
-LOOKAHEAD = 8
-"""Kernels prefetch this many ratings ahead, so the stream is that much longer than the data."""
 _PER_LINE = 4  # users or items whose biases share a cache line, and so must share a thread
 _MAX_PER_GROUP = 64
 
@@ -25,29 +23,6 @@ class Batching(NamedTuple):
     n_shards: int
     """A power of two, and the most threads that one fit can use."""
     ratings_per_batch: int
-
-
-class Stream(NamedTuple):
-    """The ratings, cell after cell. Users and items are numbered by their slots."""
-
-    n_shards: int
-    groups: Offsets
-    """The first user of each (batch, group)."""
-    cells: Offsets
-    """The first rating of each (batch, shard, group)."""
-    seats: NDArray[np.uint16]
-    """Each rating's user, counted from the first user of its batch."""
-    items: Indices
-    values: Floats
-
-
-class ItemSets(NamedTuple):
-    """A set of items for each user, cut by shard."""
-
-    starts: Offsets
-    items: Indices
-    crowding: Floats
-    """For each batch, how many times over its users would make a change that they all want."""
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,17 @@ from svdstack.features.ratings import Dataset, Floats, Summary, summarise
 from svdstack.features.times import TimeEffects, time_terms
 from svdstack.models.descent.schedule import Batching, build_schedule, rating_counts
 from svdstack.models.kernels import sgd
+from svdstack.models.kernels.arguments import (
+    BIAS,
+    BIAS_KEEP,
+    KEEP,
+    NORM,
+    Effects,
+    Implicit,
+    Side,
+    Step,
+)
 from svdstack.models.kernels.scoring import row_products
-from svdstack.models.kernels.sgd import BIAS, BIAS_KEEP, KEEP, NORM
 from svdstack.models.kernels.sorting import Offsets
 from svdstack.models.kernels.vectors import LANES, aligned_zeros, padded, width_of
 from svdstack.models.threads import Threads
@@ -56,9 +65,7 @@ class _Rows:
     def __init__(self, slots: Offsets, size: int, counts: Offsets, settings: SVD) -> None:
         self.slots, self.counts = slots, np.zeros(size, np.float32)
         self.counts[slots] = counts
-        self.side = sgd.Side(
-            aligned_zeros(size, padded(settings.n_factors)), aligned_zeros(size, 4)
-        )
+        self.side = Side(aligned_zeros(size, padded(settings.n_factors)), aligned_zeros(size, 4))
         self.side.terms[:, NORM] = 1 / np.sqrt(self.counts.clip(min=1))
         self.penalty, self.bias_penalty = settings.penalties(self.counts.clip(min=1))
 
@@ -163,13 +170,13 @@ class PlainTrainer:
         decay = self.settings.lr_decay or math.pow(1 / 8, 1 / self.settings.n_epochs)
         return self.settings.learning_rate * decay**self.epoch
 
-    def _step(self) -> sgd.Step:
+    def _step(self) -> Step:
         numbers = (
             self.link.offset,
             1 / self.link.slope,
             *self.settings.rates(self._rate(), self.shrinkings),
         )
-        return sgd.Step(width_of(self.items.side.vectors), *np.array(numbers, np.float32))
+        return Step(width_of(self.items.side.vectors), *np.array(numbers, np.float32))
 
 
 class BatchTrainer(PlainTrainer):
@@ -234,7 +241,7 @@ class SVDPlusPlusTrainer(PlainTrainer):
         n_items, width = self.items.side.vectors.shape
         n_seats = padded(np.diff(stream.groups[:: stream.n_shards]).max())
         n_weights = padded(np.diff(stream.cells[:: stream.n_shards]).max()) if with_x else 0
-        self.implicit = sgd.Implicit(
+        self.implicit = Implicit(
             looked=self.schedule.looked,
             y=aligned_zeros(n_items, width),
             x=aligned_zeros(n_items if with_x else 0, width),
@@ -301,7 +308,7 @@ class TimeTrainer(SVDPlusPlusTrainer):
     def _kernel(self) -> tuple[Any, ...]:
         rate = np.float32(self._rate() * self.time_rate)
         keeps = (1 - rate * self.time_penalty).clip(min=0)
-        effects = sgd.Effects(self.columns, self.weights, self.values, keeps, rate)
+        effects = Effects(self.columns, self.weights, self.values, keeps, rate)
         return sgd.svdpp_epoch, self.implicit, effects
 
     def _times(self) -> TimeEffects:

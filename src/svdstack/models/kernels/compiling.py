@@ -1,6 +1,7 @@
 """How kernels are compiled and cached."""
 
 import hashlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -10,10 +11,10 @@ import numba
 F = TypeVar("F", bound=Callable[..., Any])
 
 _FOLDER = Path(__file__).parent
-# Numba checks only a kernel's own file for changes, so the cache is named by the primitives' too.
-_PRIMITIVES = hashlib.sha256(
-    b"".join((_FOLDER / name).read_bytes() for name in ("vectors.py", "processor.py"))
-).hexdigest()[:12]
+_USER_CACHE = os.path.expanduser("~/.cache/svdstack")  # noqa: PTH111 (Path raises with no home)
+_HOME = _FOLDER / "__pycache__" if os.access(_FOLDER, os.W_OK) else _USER_CACHE
+# Numba notices changes only in a kernel's own file, so the cache is named by all of this folder.
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(_FOLDER.glob("*.py"))))).hexdigest()
 # Fused multiply-adds only: NaN and infinity keep their meaning, and sums keep their order.
 _OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
 
@@ -21,7 +22,7 @@ _OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
 def kernel(function: F) -> F:
     """Compile on first use, release the GIL, and cache on disk wherever Numba can write."""
     chosen = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(Path(chosen or _FOLDER / "__pycache__") / _PRIMITIVES)
+    numba.config.CACHE_DIR = str(Path(chosen or _HOME) / _SOURCES[:12])
     try:
         return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:  # a read-only install, and a read-only home

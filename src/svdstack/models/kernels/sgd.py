@@ -4,72 +4,30 @@ Every thread calls the epoch with its own `Team`, and they walk the schedule tog
 cell several users take turns, so the processor overlaps their steps.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
 from svdstack.features.ratings import Floats
-from svdstack.models.descent.schedule import LOOKAHEAD, ItemSets, Stream
+from svdstack.models.kernels.arguments import (
+    BIAS,
+    BIAS_KEEP,
+    KEEP,
+    LOOKAHEAD,
+    NORM,
+    Effects,
+    Implicit,
+    ItemSets,
+    Side,
+    Step,
+    Stream,
+    Team,
+)
 from svdstack.models.kernels.compiling import inlined, kernel
 from svdstack.models.kernels.processor import flush_denormals, meet, restore_float_mode
-from svdstack.models.kernels.sorting import Indices, Offsets
+from svdstack.models.kernels.sorting import Offsets
 from svdstack.models.kernels.vectors import Width, dot, load, prefetch, store, zeros
-from svdstack.models.threads import Team
 
-BIAS, BIAS_KEEP, KEEP, NORM = range(4)
-"""The columns of `Side.terms`. A step multiplies by a keep, 1 − ηλ. NORM is count^-½."""
 ONE, ZERO = np.float32(1), np.float32(0)
-
-
-class Side(NamedTuple):
-    """The users' parameters, or the items'."""
-
-    vectors: Floats
-    terms: Floats
-
-
-class Step(NamedTuple):
-    """What all the steps of an epoch share."""
-
-    width: Width
-    mean: np.float32
-    inverse_scale: np.float32
-    rate: np.float32
-    bias_rate: np.float32
-    implicit_rate: np.float32
-    implicit_keep: np.float32
-
-
-class Implicit(NamedTuple):
-    """The factors behind the implicit sums, and room for one batch of those sums."""
-
-    looked: ItemSets
-    y: Floats
-    x: Floats
-    decays: Floats
-    """aⁿ for each user."""
-    parts: Floats
-    """Each shard's part of each user's sum, in row `shard * seats + seat`."""
-    part_gains: Floats
-    weights: Floats
-    """ASVD: w_j = |R(u)|^-½ (r_uj − b_uj) for each shard's ratings."""
-    sums: Floats
-    """Each user's sum, kept current as if every step wrote to x and y."""
-    gains: Floats
-    """The sum of its squared weights, which is how far a step moves it."""
-    changes: Floats
-    """The running c, once the batch's steps are over."""
-
-
-class Effects(NamedTuple):
-    """Linear terms that each belong to one user or one item: rating n adds weights · values."""
-
-    columns: Indices
-    weights: Floats
-    values: Floats
-    keeps: Floats
-    rate: np.float32
 
 
 @inlined

@@ -1,0 +1,96 @@
+"""The named groups of arrays that the SGD kernels take."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from svdstack.features.ratings import Floats
+from svdstack.models.kernels.sorting import Indices, Offsets
+from svdstack.models.kernels.vectors import Width
+
+LOOKAHEAD = 8
+"""Kernels prefetch this many ratings ahead, so the stream is that much longer than the data."""
+BIAS, BIAS_KEEP, KEEP, NORM = range(4)
+"""The columns of `Side.terms`. A step multiplies by a keep, 1 − ηλ. NORM is count^-½."""
+
+
+class Team(NamedTuple):
+    """One thread's place among those that run a kernel together."""
+
+    thread: int
+    size: int
+    arrivals: NDArray[np.int64]
+
+
+class Stream(NamedTuple):
+    """The ratings, cell after cell. Users and items are numbered by their slots."""
+
+    n_shards: int
+    groups: Offsets
+    """The first user of each (batch, group)."""
+    cells: Offsets
+    """The first rating of each (batch, shard, group)."""
+    seats: NDArray[np.uint16]
+    """Each rating's user, counted from the first user of its batch."""
+    items: Indices
+    values: Floats
+
+
+class ItemSets(NamedTuple):
+    """A set of items for each user, cut by shard."""
+
+    starts: Offsets
+    items: Indices
+    crowding: Floats
+    """For each batch, how many times over its users would make a change that they all want."""
+
+
+class Side(NamedTuple):
+    """The users' parameters, or the items'."""
+
+    vectors: Floats
+    terms: Floats
+
+
+class Step(NamedTuple):
+    """What all the steps of an epoch share."""
+
+    width: Width
+    mean: np.float32
+    inverse_scale: np.float32
+    rate: np.float32
+    bias_rate: np.float32
+    implicit_rate: np.float32
+    implicit_keep: np.float32
+
+
+class Implicit(NamedTuple):
+    """The factors behind the implicit sums, and room for one batch of those sums."""
+
+    looked: ItemSets
+    y: Floats
+    x: Floats
+    decays: Floats
+    """aⁿ for each user."""
+    parts: Floats
+    """Each shard's part of each user's sum, in row `shard * seats + seat`."""
+    part_gains: Floats
+    weights: Floats
+    """ASVD: w_j = |R(u)|^-½ (r_uj − b_uj) for each shard's ratings."""
+    sums: Floats
+    """Each user's sum, kept current as if every step wrote to x and y."""
+    gains: Floats
+    """The sum of its squared weights, which is how far a step moves it."""
+    changes: Floats
+    """The running c, once the batch's steps are over."""
+
+
+class Effects(NamedTuple):
+    """Linear terms that each belong to one user or one item: rating n adds weights · values."""
+
+    columns: Indices
+    weights: Floats
+    values: Floats
+    keeps: Floats
+    rate: np.float32
