@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--workspace", help="keep the work here; times then leave out reused fits")
     options = parser.parse_args()
 
-    print_header("task", "CV RMSE", "test RMSE", "seconds", "orchestration", "model file")
+    print_header("task", "CV RMSE", "test RMSE", "seconds")
     families = {}
     for task in options.tasks:
         with tempfile.TemporaryDirectory() as scratch:
@@ -70,8 +70,6 @@ def main() -> None:
                 f"{run.cv_rmse:.4f}",
                 f"{score.rmse:.4f}",
                 f"{timings.total:.0f}",
-                f"{timings.orchestration / timings.total:.0%}",
-                f"{run.model_file.stat().st_size / 1e6:.0f} MB",
             )
             if options.families:
                 families[task] = growing_blend(run)

@@ -200,3 +200,43 @@ def test_one_huge_user_and_many_tiny_ones_take_linear_memory(model, dual, small)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1.5 * estimator.memory(len(users), data.n_users, data.n_items) + 30e6 < 1e9
+
+
+def test_predict_goes_by_column_names(small, split):
+    X, y, X_test, y_test = split
+    model = small("time-svdpp").fit(X, y)
+    shuffled = X_test.assign(rating=y_test, Id=range(len(y_test))).iloc[:, ::-1]
+    renamed = shuffled.rename(columns={"user": "userId", "item": "movieId", "timestamp": "time"})
+    for frame in (shuffled, renamed):
+        np.testing.assert_array_equal(model.predict(frame), model.predict(X_test))
+    with pytest.raises(InputError, match="knows none of the ids"):
+        model.predict("0" + X_test[["user", "item"]].astype(str))
+
+
+def test_ratings_left_in_x_are_not_taken_for_times(small, demo):
+    with pytest.raises(InputError, match="is the ratings"):
+        small("time-svdpp").fit(demo.train[["user", "item", "rating"]], demo.train["rating"])
+
+
+def test_a_few_rows_get_the_time_unit_of_the_training_rows(small, split):
+    X, y = split[0].assign(timestamp=split[0]["timestamp"] - split[0]["timestamp"].min()), split[1]
+    model, early = small("time-svdpp").fit(X, y), X["timestamp"] < 1e5
+    assert early.any()
+    np.testing.assert_array_equal(model.predict(X[early]), model.predict(X)[early])
+
+
+def test_ratings_given_in_one_sitting_do_not_drift_away(small, split):
+    X, y, X_test, y_test = split
+    minutes = np.random.default_rng(0).uniform(0, 300, len(X))
+    model = small("bayesian-svdpp").fit(X.assign(timestamp=1e9 + minutes), y)
+    now, later = (
+        rmse(y_test, model.predict(X_test.assign(timestamp=1e9 + wait))) for wait in (0, 3e6)
+    )
+    assert later < 1.1 * now
+
+
+def test_early_stopping_waits_for_the_burn_in(small, tiny):
+    epochs = []
+    model = small("bayesian-svdpp", n_epochs=100, burn_in=0.5, early_stopping=True)
+    model.train(tiny, lambda epoch, *_: epochs.append(epoch))
+    assert len(epochs) > 50

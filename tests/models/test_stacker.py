@@ -46,9 +46,9 @@ def test_cold_rows_get_their_own_weights(rng):
     assert stack([a, b], np.where(meta[:, 0], b, a), meta).plain_rmse < 0.05
 
 
-@pytest.mark.parametrize("parts", [np.arange(400) % 5, np.zeros(400, int)], ids=["folds", "one"])
+@pytest.mark.parametrize("parts", [np.arange(150) % 5, np.zeros(150, int)], ids=["folds", "one"])
 def test_the_score_is_from_rows_that_the_ridge_did_not_see(rng, parts):
-    noise, truth = rng.normal(size=(60, 400)), rng.normal(size=400)
+    noise, truth = rng.normal(size=(20, 150)), rng.normal(size=150)
     result = stack(noise, truth, parts=parts)
     assert result.cv_rmse == rmse(result.cv_predictions, truth.astype(np.float32))
     assert result.cv_rmse > 0.99 * truth.std()

@@ -7,6 +7,7 @@ from svdstack.features.ratings import Seconds
 DAY = 86_400
 LATEST = 1e11
 """In seconds, the year 5138. A larger number counts something finer."""
+COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{6})?$"
 _SPREADSHEET_DAY_OF_1970 = 25_569
 _MOST_DAYS = 1e5
 _TICKS = ("epoch seconds", "epoch milliseconds", "epoch microseconds", "epoch nanoseconds")
@@ -19,6 +20,12 @@ def find_unit(numbers: Seconds) -> str:
         return "day numbers"
     typical = np.median(sizes)
     return _TICKS[sum(typical >= LATEST * 1000**power for power in range(len(_TICKS) - 1))]
+
+
+def nearest_unit(numbers: Seconds, moment: float) -> str:
+    """The unit that puts these times nearest to a known one. A few rows cannot tell by size."""
+    typical = np.median(numbers, keepdims=True)
+    return min(UNITS, key=lambda unit: abs(to_seconds(typical, unit)[0] - moment))
 
 
 def to_seconds(numbers: Seconds, unit: str) -> Seconds:

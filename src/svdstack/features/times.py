@@ -27,6 +27,10 @@ class Windows:
     def __len__(self) -> int:
         return len(self.keys)
 
+    @property
+    def owners(self) -> NDArray[np.int64]:
+        return (self.keys + 2**31) >> 32
+
     def locate(self, codes: Codes, times: Seconds) -> tuple[Codes, Floats]:
         """Each rating's effect and its weight, which is 0 where there is none."""
         keys = _keys(codes, times, self.seconds)
@@ -45,6 +49,10 @@ class Drift:
 
     def __len__(self) -> int:
         return len(self.centres)
+
+    @property
+    def owners(self) -> NDArray[np.int64]:
+        return np.arange(len(self))
 
     def locate(self, codes: Codes, times: Seconds) -> tuple[Codes, Floats]:
         at = codes.clip(0, len(self) - 1)
@@ -75,6 +83,14 @@ class TimeEffects:
                 total += weights * values[at]
         return total
 
+    def without_users(self, codes: Codes) -> TimeEffects:
+        """The same, with these users' own effects at zero."""
+        values = tuple(
+            effects if term.on_items else effects * ~np.isin(term.owners, codes)
+            for term, effects in zip(self.terms, self.values, strict=True)
+        )
+        return TimeEffects(self.terms, values)
+
     def transposed(self) -> TimeEffects:
         terms = tuple(replace(term, on_items=not term.on_items) for term in self.terms)
         return TimeEffects(terms, self.values)
@@ -96,7 +112,8 @@ def _side_terms(on_items: bool, codes: Codes, size: int, times: Seconds) -> list
     counts = np.bincount(codes, minlength=size)
     centres = np.bincount(codes, times, size) / np.where(counts, counts, np.nan)
     unit = float(np.sqrt(np.mean(np.square(Drift(on_items, centres, 1.0).locate(codes, times)[1]))))
-    terms: list[Term] = [Drift(on_items, centres, unit)] if unit > 0 else []
+    # A unit below a day would blow a slope learnt within one sitting up over later dates.
+    terms: list[Term] = [Drift(on_items, centres, max(unit, 1.0))] if unit > 0 else []
     coarser = int(np.count_nonzero(counts))
     for seconds in reversed(_WINDOWS):
         keys, sizes = np.unique(_keys(codes, times, seconds), return_counts=True)

@@ -138,6 +138,7 @@ class _Trainer:
         hidden += self.b.values
         network.add_rows(self.width, *rated, self.x.values, hidden)
         network.add_rows(self.width, *looked, self.y.values, hidden)
+        hidden[:, self.settings.n_factors :] = 0  # the padding
         return np.tanh(hidden, out=hidden)
 
     def _step(self, users: Offsets) -> float:

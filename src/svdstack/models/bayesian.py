@@ -45,6 +45,9 @@ class BayesianSVDPlusPlus(Estimator):
         by_density = 15 if len(data.ratings) < _SPARSE_BELOW * rows else 31
         return Sampler(self, self.n_factors or by_density, data, rng)
 
+    def _warm_up(self) -> int:
+        return int(self.n_epochs * self.burn_in)
+
     def why_not(self, data: Dataset) -> str | None:
         if self.ordered_probit and not 2 <= (levels := data.derived(_count_levels)) <= MAX_LEVELS:
             return f"ordered probit needs 2 to {MAX_LEVELS} rating levels, and there are {levels}"

@@ -15,7 +15,7 @@ from scipy.sparse import csr_array
 
 from svdstack.errors import InputError
 from svdstack.features import archive
-from svdstack.features.arrays import rating_values, split_columns
+from svdstack.features.arrays import Layout, rating_values
 from svdstack.features.ids import UNKNOWN, Codes, IdMap
 from svdstack.features.meta import Profiles
 from svdstack.features.ratings import Floats, Pairs, Ratings
@@ -26,6 +26,7 @@ from svdstack.models.trained.fitted import Fitted, Scale
 from svdstack.models.trained.neighbourhood import Neighbourhood
 
 _PAIRS_AT_ONCE = 2**18
+_MANY_ROWS = 20  # that a few rows are all new is no sign of a mistake
 MODEL_PARTS = (
     Factors,
     Table,
@@ -36,6 +37,7 @@ MODEL_PARTS = (
     Windows,
     Neighbourhood,
     Stacker,
+    Layout,
     Pairs,
     Ratings,
 )
@@ -54,6 +56,7 @@ class Blend:
     ratings: Ratings
     members: dict[str, Fitted]
     stacker: Stacker | None
+    layout: Layout
 
     def __repr__(self) -> str:
         size = f"{len(self.users)} users, {len(self.items)} items"
@@ -66,8 +69,21 @@ class Blend:
 
     def predict(self, X: Any) -> NDArray[np.float64]:
         """Ratings for rows of user, item and optionally a time. New ids get the cold-start rule."""
-        users, items, times = split_columns(X)
+        users, items, times = self.layout.split(X)
         pairs = Pairs(self.users.encode(users), self.items.encode(items), times)
+        if (
+            len(pairs) >= _MANY_ROWS
+            and (pairs.users == UNKNOWN).all()
+            and (pairs.items == UNKNOWN).all()
+        ):
+            raise InputError(
+                f"The model knows none of the ids in these {len(pairs):,} rows. Ids are compared "
+                "as text: read them with dtype=str if they have leading zeros."
+            )
+        return self.predict_codes(pairs)
+
+    def predict_codes(self, pairs: Pairs) -> NDArray[np.float64]:
+        """The same for pairs that are already encoded with `users` and `items`."""
         return self._estimate(pairs).astype(np.float64).clip(*self.scale)
 
     def recommend(self, users: Any = None, n: int = 10) -> pd.DataFrame:
@@ -108,7 +124,7 @@ class Blend:
         A user who already has ratings is worked out afresh from the old and the new together.
         Ratings of unknown items say nothing to the model, and are passed over.
         """
-        raw_users, raw_items, _ = split_columns(X)
+        raw_users, raw_items, _ = self.layout.split(X)
         values = rating_values(y, len(raw_users))
         users, user_codes = self.users.extend(raw_users)
         given = Ratings(Pairs(user_codes, self.items.encode(raw_items)), values)
@@ -131,7 +147,7 @@ class Blend:
 
     def save(self, path: str | Path) -> None:
         """Write a self-contained model file for `svdstack.load`."""
-        archive.write(Path(path), {field.name: getattr(self, field.name) for field in fields(self)})
+        archive.write(Path(path), {part.name: getattr(self, part.name) for part in fields(self)})
 
     def _estimate(self, pairs: Pairs) -> Floats:
         out = np.empty(len(pairs), np.float32)

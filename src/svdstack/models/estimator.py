@@ -16,14 +16,13 @@ from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter, ValidationError
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
-from threadpoolctl import ThreadpoolController
 
 from svdstack.errors import InputError
 from svdstack.features.arrays import encode_training
 from svdstack.features.ratings import Dataset, rmse
 from svdstack.models.blend import Blend
 from svdstack.models.search_space import Range
-from svdstack.models.threads import Threads, usable_threads
+from svdstack.models.threads import Threads, one_blas_thread, usable_threads
 from svdstack.models.trained.fitted import Fitted
 
 MAX_FACTORS = 1024
@@ -100,8 +99,7 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         stopper = _EarlyStopping(data, self, rng) if self.early_stopping else None
         data = stopper.training if stopper else data
 
-        # BLAS gives other bits on other thread counts, and its threads are outside the budget.
-        with _thread_pools().limit(limits=1), Threads(usable_threads(self.n_jobs)) as threads:
+        with one_blas_thread, Threads(usable_threads(self.n_jobs)) as threads:
             trainer = self.trainer(data.transposed() if self.dual else data, rng)
 
             def snapshot() -> Fitted:
@@ -111,7 +109,7 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
                 trainer.advance(threads)
                 if on_epoch:
                     on_epoch(epoch, self.n_epochs, snapshot)
-                if stopper and stopper.is_done(snapshot()):
+                if stopper and epoch > self._warm_up() and stopper.is_done(snapshot()):
                     break
             return stopper.best if stopper else snapshot()
 
@@ -128,10 +126,9 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         `history` holds (user, item) pairs that were looked at. The first column of a features
         frame is the id.
         """
-        users, items, data = encode_training(X, y, history, user_features, item_features)
-        self.model_ = Blend(
-            users, items, data.ratings, {type(self).__name__: self.train(data)}, None
-        )
+        users, items, data, layout = encode_training(X, y, history, user_features, item_features)
+        members = {type(self).__name__: self.train(data)}
+        self.model_ = Blend(users, items, data.ratings, members, None, layout)
         return self
 
     def predict(self, X: Any) -> NDArray[np.float64]:
@@ -149,6 +146,10 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
     def save(self, path: str | Path) -> None:
         """Write a model file for `svdstack.load`."""
         self._model().save(path)
+
+    def _warm_up(self) -> int:
+        """How many epochs pass before a snapshot is fit to be the result."""
+        return 0
 
     def _model(self) -> Blend:
         check_is_fitted(self, "model_")
@@ -184,6 +185,3 @@ class _EarlyStopping:
 def _validators(model: type[Estimator]) -> dict[str, TypeAdapter[Any]]:
     hints = get_type_hints(model, include_extras=True)
     return {field.name: TypeAdapter(hints[field.name]) for field in dataclasses.fields(model)}
-
-
-_thread_pools = cache(ThreadpoolController)

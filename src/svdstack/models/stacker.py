@@ -17,6 +17,8 @@ from svdstack.features.ratings import Floats, rmse
 from svdstack.models.trained.fitted import Scale
 
 Doubles = NDArray[np.float64]
+_Penalties = tuple[float, float]
+"""On the constant weights, and on how they vary."""
 _PENALTIES = (3.0, 10.0, 30.0, 100.0, 300.0, 1e3, 3e3, 1e4)
 _BLOCK, _N_PARTS = 2**14, 5
 
@@ -87,32 +89,25 @@ def fit_stacker(
     blank = Stacker(scale, mean, spread, meta.mean(axis=0), unit, np.zeros(shape))
     grams = [_gram(blank, predictions[rows], meta[rows], truth[rows]) for rows in rows_of]
 
-    def cross_validate(
-        contexts: list[int], penalties: list[tuple[float, float]]
-    ) -> tuple[Stacker, Floats]:
+    def fit(contexts: list[int], choices: list[_Penalties]) -> tuple[_Penalties, Stacker, Floats]:
+        """The best of these penalties, the stacker that they give, and its CV predictions."""
         problems = [_Problem(sum(grams, -gram), shape, contexts) for gram in grams]
-        fits = {pair: [problem.solve(*pair) for problem in problems] for pair in penalties}
+        fits = {pair: [problem.solve(*pair) for problem in problems] for pair in choices}
         best = min(fits, key=lambda pair: sum(map(_squared_error, fits[pair], grams)))
         out = np.empty(len(truth), np.float32)
         for rows, coefficients in zip(rows_of, fits[best], strict=True):
-            out[rows] = replace(blank, coefficients=coefficients).predict(
-                predictions[rows], meta[rows]
-            )
-        chosen.append(best[0])
-        return replace(
-            blank, coefficients=_Problem(np.sum(grams, axis=0), shape, contexts).solve(*best)
-        ), out
+            without_them = replace(blank, coefficients=coefficients)
+            out[rows] = without_them.predict(predictions[rows], meta[rows])
+        coefficients = _Problem(np.sum(grams, axis=0), shape, contexts).solve(*best)
+        return best, replace(blank, coefficients=coefficients), out
 
-    chosen: list[float] = []
-    plain = cross_validate([0, *(1 + n for n in COLD_COLUMNS)], [(p, p) for p in _PENALTIES])
-    weighted = cross_validate(list(range(shape[0])), [(chosen[0], 3 * p) for p in _PENALTIES])
-    plain_rmse, weighted_rmse = rmse(plain[1], truth), rmse(weighted[1], truth)
-    stacker, cv_predictions = weighted if weighted_rmse < plain_rmse else plain
+    plain = fit([0, *(1 + n for n in COLD_COLUMNS)], [(p, p) for p in _PENALTIES])
+    weighted = fit(list(range(shape[0])), [(plain[0][0], 3 * p) for p in _PENALTIES])
+    scores = rmse(plain[2], truth), rmse(weighted[2], truth)
+    _, stacker, cv_predictions = weighted if scores[1] < scores[0] else plain
     _, on_average, *departures = stacker.coefficients[0]
     weights = np.array(departures) + (1 + on_average - sum(departures)) / len(departures)
-    return Stacking(
-        stacker, weights, cv_predictions, min(plain_rmse, weighted_rmse), plain_rmse, weighted_rmse
-    )
+    return Stacking(stacker, weights, cv_predictions, min(scores), *scores)
 
 
 class _Problem:

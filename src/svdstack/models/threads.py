@@ -1,11 +1,14 @@
 """Running a kernel on several threads at once."""
 
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from svdstack.models.kernels.arguments import Team
 
@@ -45,3 +48,29 @@ class Threads(ThreadPoolExecutor):
         kernel(0, self.size, *args)
         for other in others:
             other.result()
+
+
+class _OneBlasThread:
+    """Holds BLAS at one thread while any fit runs. On more it would give other bits."""
+
+    def __init__(self) -> None:
+        self._lock, self._fits = threading.Lock(), 0
+
+    @cached_property
+    def _pools(self) -> ThreadpoolController:
+        return ThreadpoolController()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._fits:
+                self._limit = self._pools.limit(limits=1)
+            self._fits += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._fits -= 1
+            if not self._fits:
+                self._limit.restore_original_limits()
+
+
+one_blas_thread = _OneBlasThread()

@@ -15,7 +15,7 @@ from svdstack.features.files.names import is_number
 from svdstack.features.files.options import DateOrder
 from svdstack.features.files.sheet import Batch, Text, shown
 from svdstack.features.ratings import Seconds
-from svdstack.features.time_units import LATEST, UNITS, find_unit, to_seconds
+from svdstack.features.time_units import COMPACT_DATE, LATEST, UNITS, find_unit, to_seconds
 
 _PLAIN_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _GROUPED = r"^[-+]?[1-9][0-9]{{0,2}}(\{0}[0-9]{{3}})+(\{1}[0-9]*)?$"
@@ -126,8 +126,7 @@ class TimeFormat:
             order = order or _find_date_order(batch, text)
             names = {None: "dates", "dmy": "day-first dates", "mdy": "month-first dates"}
             return TimeFormat(names[order], order)
-        compact = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{6})?$"
-        if pc.all(pc.match_substring_regex(text, compact)).as_py():
+        if pc.all(pc.match_substring_regex(text, COMPACT_DATE)).as_py():
             return TimeFormat("dates")
         return TimeFormat(find_unit(_time_numbers(batch, column)))
 

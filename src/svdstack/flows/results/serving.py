@@ -28,7 +28,7 @@ from svdstack.features.files.table import (
 from svdstack.features.files.writing import id_text, joined, new_file, number_text, whole
 from svdstack.features.id_checks import check_ids
 from svdstack.features.ids import UNKNOWN
-from svdstack.features.ratings import Floats
+from svdstack.features.ratings import Floats, Pairs
 from svdstack.models.blend import Blend, load
 
 Say = Callable[[str], None]
@@ -114,7 +114,8 @@ class _Predictor:
             self.counts.rows += len(table)
             warm = self._rated_users[users] & self._rated_items[items]
             self.counts.cold_rows += int(np.count_nonzero(~warm))
-            yield table, self.scale.snap(self._blend.predict(table.pairs()).astype(np.float32))
+            predictions = self._blend.predict_codes(Pairs(users, items, table.times))
+            yield table, self.scale.snap(predictions.astype(np.float32))
         if table and not checked:
             self._check(table)
 

@@ -108,6 +108,9 @@ def applicable(
 def largest(candidate: Candidate) -> Any:
     """Its estimator with each count, such as that of the factors, at the top of its range."""
     counts = {name: r.high for name, r in candidate.space.items() if isinstance(r, Integers)}
+    for name, r in candidate.space.items():
+        if isinstance(r, Choice) and all(type(option) is int for option in r.options):
+            counts[name] = max(map(int, r.options))
     return _with(candidate.estimator, counts)
 
 

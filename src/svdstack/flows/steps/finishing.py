@@ -6,6 +6,7 @@ import numpy as np
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from svdstack.features.arrays import Layout
 from svdstack.features.meta import meta_features
 from svdstack.features.ratings import rmse
 from svdstack.flows.config.settings import Settings
@@ -62,9 +63,11 @@ def save_model(context: Context, members: list[Trained], stacker: Stacker | None
     if len(fitted) < len(members):
         return
     competition = context.problem.competition
+    ratings, times = competition.ratings, competition.ratings.pairs.times
+    layout = Layout(moment=None if times is None else float(times[0]))
     path = context.settings.save or model_path(context.workspace, context.run.name)
     with context.finishing("Saving the model"):
-        Blend(competition.users, competition.items, competition.ratings, fitted, stacker).save(path)
+        Blend(competition.users, competition.items, ratings, fitted, stacker, layout).save(path)
         context.record.digests["model"] = file_digest(path)
     context.record.model_file = context.workspace.relative(path)
 

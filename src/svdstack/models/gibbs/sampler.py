@@ -106,12 +106,10 @@ class _Draws:
     Factors can be averaged only over a short run, because the chain slowly rotates them.
     """
 
-    def __init__(self, side: _Side, other: _Side, n_draws: int) -> None:
+    def __init__(self, side: _Side, other: _Side, n_draws: int, keep_y: bool) -> None:
         self.side, self.other = side, other
         self.vectors = np.zeros((n_draws, len(side.vectors), side.k), np.float32)
-        self.looked = np.zeros(
-            (n_draws, *other.prior.implicit_weights[:, : side.k].shape), np.float32
-        )
+        self.looked = np.zeros(self.vectors.shape, np.float32) if keep_y else None
         self.biases = np.zeros(len(side.vectors))
         self.variances = np.zeros((len(side.vectors), 2))
 
@@ -119,7 +117,8 @@ class _Draws:
         side, k = self.side, self.side.k
         self.vectors[draw] += side.means[:, :k]
         self.biases += side.means[:, k]
-        self.looked[draw] += self.other.prior.implicit_weights[:, :k]
+        if self.looked is not None:
+            self.looked[draw] += self.other.prior.implicit_weights[:, :k]
         if with_variances:
             self.variances += np.column_stack([side.noise.variances, side.doubt(self.other)])
 
@@ -139,7 +138,7 @@ class _Draws:
         return Table(
             joined(self.vectors),
             (self.biases / sweeps.sum()).astype(np.float32),
-            looked=joined(self.looked) if self.looked.size else None,
+            looked=None if self.looked is None else joined(self.looked),
             variances=variances if self.variances.any() else None,
         )
 
@@ -150,22 +149,17 @@ class Sampler:
     ) -> None:
         self.settings, self.rng, self.sweep = settings, rng, 0
         self.scale = data.derived(summarise).scale
-        self.users, self.items = (
-            _Side(data, settings, k, rng),
-            _Side(data.transposed(), settings, k, rng),
-        )
+        self.users = _Side(data, settings, k, rng)
+        self.items = _Side(data.transposed(), settings, k, rng)
         self.likelihood = OrderedProbit(data) if settings.ordered_probit else Gaussian(data)
         self.terms = [_TimeTerm(*located) for located in data.derived(time_terms) if settings.times]
         self.time_scores = np.zeros(len(data.ratings), np.float32)
         self._weigh()
         self.burn_in = int(settings.n_epochs * settings.burn_in)
-        self.sweeps = np.zeros(
-            min(settings.max_draws, settings.n_epochs - self.burn_in), np.float32
-        )
-        self.draws = (
-            _Draws(self.users, self.items, len(self.sweeps)),
-            _Draws(self.items, self.users, len(self.sweeps)),
-        )
+        self.n_kept = settings.n_epochs - self.burn_in
+        self.sweeps = np.zeros(min(settings.max_draws, self.n_kept), np.float32)
+        """How many sweeps each draw has so far."""
+        self.draws = self._new_draws(len(self.sweeps))
 
     def advance(self, threads: Threads) -> None:
         users, items, likelihood = self.users, self.items, self.likelihood
@@ -194,22 +188,24 @@ class Sampler:
             self._weigh()
 
         if self.sweep >= self.burn_in:
-            self._keep(
-                (self.sweep - self.burn_in)
-                * len(self.sweeps)
-                // (self.settings.n_epochs - self.burn_in)
-            )
+            self._keep((self.sweep - self.burn_in) * len(self.sweeps) // self.n_kept)
         self.sweep += 1
 
     def snapshot(self) -> Factors:
         if not self.sweeps.any():  # still burning in, so there is only the present sweep to show
-            draws = _Draws(self.users, self.items, 1), _Draws(self.items, self.users, 1)
+            draws = self._new_draws(1)
             for side in draws:
                 side.add(0, self.settings.ordered_probit)
             return self._fitted(draws, np.ones(1, np.float32), [term.means for term in self.terms])
         return self._fitted(
             self.draws, self.sweeps, [term.total / self.sweeps.sum() for term in self.terms]
         )
+
+    def _new_draws(self, count: int) -> tuple[_Draws, _Draws]:
+        """Only the real items' y are kept, to fold users in. In a dual those are `self.users`."""
+        implicit, dual = self.settings.implicit, self.settings.dual
+        users = _Draws(self.users, self.items, count, implicit and dual)
+        return users, _Draws(self.items, self.users, count, implicit and not dual)
 
     def _weigh(self) -> None:
         self.weights = self.users.noise.of_ratings * self.items.noise.of_ratings

@@ -101,9 +101,12 @@ class Factors(Fitted):
         return scores, user_noise * item_noise + (user_doubt + item_doubt)
 
     def transposed(self) -> Self:
-        return replace(self, users=self.items, items=self.users, times=self.times.transposed())
+        """Only the items' x and y serve to fold users in, so the others are let go."""
+        users = replace(self.items, looked=None, rated=None)
+        return replace(self, users=users, items=self.users, times=self.times.transposed())
 
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
         from svdstack.models.trained.fold_in import fold_in_users  # which needs this module
 
-        return replace(self, users=fold_in_users(self, new, trained_on))
+        times = self.times.without_users(new.pairs.users)
+        return replace(self, users=fold_in_users(self, new, trained_on), times=times)
