@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from svdstack.flows.services.server import LocalServer, go_offline
 from svdstack.flows.store.workspace import Workspace
 
 go_offline()
+# A background job ignores Ctrl-C, and so would the commands that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)  # Tests never write to a developer's own servers.
 
