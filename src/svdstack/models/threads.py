@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -28,10 +29,11 @@ class Threads(ThreadPoolExecutor):
     def __init__(self, size: int) -> None:
         super().__init__(max(1, size - 1), thread_name_prefix="svdstack-kernel")
         self.size = size
+        self._team_size, self._compiled = 1 << (size.bit_length() - 1), False
 
     def run(self, kernel: Callable[..., None], n_shards: int, *args: Any) -> None:
         """Call `kernel(team, *args)` on as many threads as can share the shards equally."""
-        size = min(n_shards, 1 << (self.size.bit_length() - 1))
+        size, started, worked = min(n_shards, self._team_size), time.monotonic(), time.thread_time()
         arrivals = np.zeros(16, np.int64)[8:]  # a cache line to itself
         try:
             others = [self.submit(kernel, Team(n, size, arrivals), *args) for n in range(1, size)]
@@ -41,6 +43,12 @@ class Threads(ThreadPoolExecutor):
             raise
         for other in others:
             other.result()
+        # On a busy machine the threads keep waiting for one that is off its core, and fewer are
+        # much faster. The result is the same.
+        elapsed, worked = time.monotonic() - started, time.thread_time() - worked
+        if self._compiled and elapsed > 0.1 and worked < 0.6 * elapsed:
+            self._team_size = max(1, size // 2)
+        self._compiled = True
 
     def share(self, kernel: Callable[..., None], *args: Any) -> None:
         """Call `kernel(thread, n_threads, *args)` on every thread. They never meet."""
