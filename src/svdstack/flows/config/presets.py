@@ -28,7 +28,9 @@ _UNTUNED_AUTOENCODER = {"n_factors": 128, "reg": 5.0, "decoder_reg": 35.0}
 
 PRESETS = {
     "fast": Preset(
-        {"svdpp-dual": {}, "knn": {}, "asvd-dual": {}, "biased-svd": {}}, trials=0, folds=3
+        {"svdpp-dual": {}, "knn": {}, "asvd-dual": {}, "svdpp": {}, "biased-svd": {}},
+        trials=0,
+        folds=3,
     ),
     "default": Preset(
         {**_SGD_AND_NEIGHBOURS, "bayesian-svdpp": {}, "autoencoder-dual": _UNTUNED_AUTOENCODER},
