@@ -70,6 +70,7 @@ class _TimeLeft(bars.ProgressColumn):
 
 
 def _time_left(task: bars.Task) -> str:
-    if not (seconds := task.time_remaining):
+    # The first fits may be compiling their kernels, which says nothing about the rest.
+    if task.percentage < 4 or not (seconds := task.time_remaining):
         return ""
     return f"about {seconds:.0f} s left" if seconds < 120 else f"about {seconds / 60:.0f} min left"
