@@ -7,7 +7,6 @@ import pytest
 
 import twins
 from svdstack.models.descent import schedule, trainers
-from svdstack.models.kernels.arguments import BIAS
 from svdstack.models.registry import create
 from svdstack.models.threads import Threads
 
@@ -18,8 +17,8 @@ def parameters(trainer):
     arrays = {
         "p": users.vectors,
         "q": items.vectors,
-        "bu": users.terms[:, BIAS],
-        "bi": items.terms[:, BIAS],
+        "bu": users.terms["bias"],
+        "bi": items.terms["bias"],
         "y": implicit.y if implicit else none,
         "x": implicit.x if implicit and len(implicit.x) else none,
         "t": getattr(trainer, "values", np.zeros(0)),

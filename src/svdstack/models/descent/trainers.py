@@ -17,10 +17,7 @@ from svdstack.features.times import TimeEffects, time_terms
 from svdstack.models.descent.schedule import Batching, build_schedule, rating_counts
 from svdstack.models.kernels import sgd
 from svdstack.models.kernels.arguments import (
-    BIAS,
-    BIAS_KEEP,
-    KEEP,
-    NORM,
+    TERMS,
     Effects,
     Implicit,
     Side,
@@ -28,6 +25,7 @@ from svdstack.models.kernels.arguments import (
 )
 from svdstack.models.kernels.scoring import row_products
 from svdstack.models.kernels.sorting import Offsets
+from svdstack.models.kernels.sums import implicit_sums
 from svdstack.models.kernels.vectors import LANES, aligned_zeros, padded, width_of
 from svdstack.models.threads import Threads
 from svdstack.models.trained.factors import Factors, Link, Table
@@ -65,8 +63,9 @@ class _Rows:
     def __init__(self, slots: Offsets, size: int, counts: Offsets, settings: SVD) -> None:
         self.slots, self.counts = slots, np.zeros(size, np.float32)
         self.counts[slots] = counts
-        self.side = Side(aligned_zeros(size, padded(settings.n_factors)), aligned_zeros(size, 4))
-        self.side.terms[:, NORM] = 1 / np.sqrt(self.counts.clip(min=1))
+        terms = aligned_zeros(size * TERMS.itemsize // 4).view(TERMS)
+        self.side = Side(aligned_zeros(size, padded(settings.n_factors)), terms)
+        self.side.terms["norm"] = 1 / np.sqrt(self.counts.clip(min=1))
         self.penalty, self.bias_penalty = settings.penalties(self.counts.clip(min=1))
 
     def start(self, level: float, settings: SVD, rng: np.random.Generator) -> None:
@@ -78,8 +77,8 @@ class _Rows:
         self.side.vectors[rated, : settings.n_factors] = noise + np.float32(level)
 
     def set_rates(self, rate: float, bias_rate: float) -> None:
-        self.side.terms[:, KEEP] = (1 - rate * self.penalty).clip(min=0)
-        self.side.terms[:, BIAS_KEEP] = (1 - bias_rate * self.bias_penalty).clip(min=0)
+        self.side.terms["keep"] = (1 - rate * self.penalty).clip(min=0)
+        self.side.terms["bias_keep"] = (1 - bias_rate * self.bias_penalty).clip(min=0)
 
     def by_code(self, rows: Floats) -> Floats:
         """A copy in the order of the codes, with a last row of zeros."""
@@ -92,7 +91,7 @@ class _Rows:
         if not centred:  # a zero vector would predict 0, so cold rows get the typical one
             counts = self.by_code(self.counts)
             vectors[counts == 0] = counts @ vectors / counts.sum()
-        return Table(vectors, self.by_code(self.side.terms[:, BIAS]))
+        return Table(vectors, self.by_code(self.side.terms["bias"]))
 
 
 class PlainTrainer:
@@ -203,15 +202,13 @@ class BatchTrainer(PlainTrainer):
     def _run_epoch(self, threads: Threads) -> float:
         (p, user_terms), (q, item_terms) = self.users.side, self.items.side
         errors = self.targets - row_products(p, self.u, q, self.i)
-        errors -= user_terms[self.u, BIAS] + item_terms[self.i, BIAS]
+        errors -= user_terms["bias"][self.u] + item_terms["bias"][self.i]
         matrix = csr_array((errors, self.i, self.starts), shape=(len(p), len(q)))
         pulls = [(self.users, matrix @ q, matrix.sum(1)), (self.items, matrix.T @ p, matrix.sum(0))]
         for rows, pull, bias_pull in pulls:
             self._descend(rows, "vectors", rows.side.vectors.T, pull.T, rows.penalty)
             if self.settings.biased:
-                self._descend(
-                    rows, "biases", rows.side.terms[:, BIAS], bias_pull, rows.bias_penalty
-                )
+                self._descend(rows, "biases", rows.side.terms["bias"], bias_pull, rows.bias_penalty)
         return float(np.square(errors, dtype=np.float64).sum())
 
     def _descend(
@@ -264,10 +261,10 @@ class SVDPlusPlusTrainer(PlainTrainer):
     def _fitted(self) -> Factors:
         users, items, implicit = self.users, self.items, self.implicit
         z = users.side.vectors.copy()
-        sgd.implicit_sums(self.schedule.stream, self._step(), users.side, items.side, implicit, z)
+        implicit_sums(self.schedule.stream, self._step(), users.side, items.side, implicit, z)
         item_table = Table(
             items.by_code(items.side.vectors),
-            items.by_code(items.side.terms[:, BIAS]),
+            items.by_code(items.side.terms["bias"]),
             looked=items.by_code(implicit.y),
             rated=items.by_code(implicit.x) if len(implicit.x) else None,
         )

@@ -1,6 +1,6 @@
 """The named groups of arrays that the SGD kernels take."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,10 +9,11 @@ from svdstack.features.ratings import Floats
 from svdstack.models.kernels.sorting import Indices, Offsets
 from svdstack.models.kernels.vectors import Width
 
+ONE, ZERO = np.float32(1), np.float32(0)
 LOOKAHEAD = 8
 """Kernels prefetch this many ratings ahead, so the stream is that much longer than the data."""
-BIAS, BIAS_KEEP, KEEP, NORM = range(4)
-"""The columns of `Side.terms`. A step multiplies by a keep, 1 − ηλ. NORM is count^-½."""
+TERMS = np.dtype([(name, np.float32) for name in ("bias", "bias_keep", "keep", "norm")], align=True)
+"""A row's scalars. A step multiplies by a keep, 1 − ηλ. The norm is count^-½."""
 
 
 class Team(NamedTuple):
@@ -50,7 +51,8 @@ class Side(NamedTuple):
     """The users' parameters, or the items'."""
 
     vectors: Floats
-    terms: Floats
+    terms: Any
+    """An array of `TERMS`. Kernels read a record's fields as attributes, which no type says."""
 
 
 class Step(NamedTuple):

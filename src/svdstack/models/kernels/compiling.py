@@ -32,7 +32,7 @@ def kernel(function: F) -> F:
 
 
 def inlined(function: F) -> F:
-    """A part of a kernel in the same file, compiled into its caller."""
+    """A part of a kernel, compiled into its caller."""
     return cast(
         F, numba.njit(forceinline=True, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
     )

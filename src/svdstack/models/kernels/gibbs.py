@@ -10,9 +10,9 @@ from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats
 from svdstack.models.kernels.compiling import inlined, kernel
 from svdstack.models.kernels.sorting import Indices, Offsets
-from svdstack.models.kernels.vectors import LANES, Width, dot, load, outer, store, zeros
+from svdstack.models.kernels.vectors import LANES, STRIP, Width, dot, load, outer, store, zeros
 
-_LINE, _TILE = (0,), (0,) * LANES
+_LINE, _TILE = (0,), (0,) * STRIP
 _ROWS_AT_ONCE = 32
 ONE, _PER_BIT = np.float32(1), np.float32(2**-16)
 
@@ -38,16 +38,17 @@ def _normal_equations(
 ) -> None:
     """The upper triangle of prior + Σ w v vᵀ, in tiles that each stay in registers."""
     lines = len(width)
-    for a in range(lines):
-        for b in range(a, lines):
+    strips = lines * LANES // STRIP
+    for a in range(strips):
+        for b in range(a * STRIP // LANES, lines):
             total = zeros(_TILE)
             for n in range(np.uint64(data.starts[row]), np.uint64(data.starts[row + 1])):
                 j = data.others[n]
                 weighted = data.other_weights[j] * load(data.design, j * lines + b, _LINE)
-                total = total + outer(data.design, j * lines + a, weighted)
+                total = total + outer(data.design, j * strips + a, weighted)
             store(tile, 0, total)
-            for n in range(LANES):
-                at = (a * LANES + n) * lines + b
+            for n in range(STRIP):
+                at = (a * STRIP + n) * lines + b
                 store(
                     matrix,
                     at,
@@ -88,7 +89,7 @@ def solve_rows(
     """
     full = len(prior)
     matrix, upper = np.zeros((full, full), np.float32), np.zeros((full, full), np.float32)
-    units, tile = np.zeros((full, full), np.float32), np.empty((LANES, LANES), np.float32)
+    units, tile = np.zeros((full, full), np.float32), np.empty((STRIP, LANES), np.float32)
     solved = np.empty(full, np.float32)
     for j in range(size):
         upper[j, j:], units[j, j] = 1, 1

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
@@ -19,6 +19,9 @@ from svdstack.features.ratings import Floats
 
 LANES = 16
 """Floats in a 64-byte cache line. Rows are padded to whole lines and start on one."""
+
+STRIP = 16 if binding.get_host_cpu_features().get("avx512f") else 4
+"""How many lines a running sum can have and still stay in registers. It changes no result."""
 
 Width = tuple[int, ...]
 """A row's width as a type that Numba can see: a tuple with one entry for each line."""
@@ -134,6 +137,33 @@ def store(typing: Any, rows: Any, row: Any, vector: Any) -> Any:
     return types.none(rows, row, vector), emit
 
 
+def _line_address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    """A pointer to one line of one row. `values` start with (rows, row, width, line)."""
+    row = _address(context, builder, kinds, values, len(kinds[2]) * LANES)
+    first = builder.bitcast(row, ir.VectorType(_FLOAT, LANES).as_pointer())
+    return builder.gep(first, [values[3]])
+
+
+@primitive
+def load_line(typing: Any, rows: Any, row: Any, width: Any, line: Any) -> Any:
+    """One line of a row. Several whole rows do not fit in the registers; a line of each does."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_line_address(context, builder, signature.args, values), align=4)
+
+    return Vector(LANES)(rows, row, width, line), emit
+
+
+@primitive
+def store_line(typing: Any, rows: Any, row: Any, width: Any, line: Any, vector: Any) -> Any:
+    """Write a one-line vector over one line of a row."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[4], _line_address(context, builder, signature.args, values), align=4)
+
+    return types.none(rows, row, width, line, vector), emit
+
+
 @primitive
 def prefetch(typing: Any, rows: Any, row: Any, width: Any) -> Any:
     """Start bringing a row into the first-level cache."""
@@ -168,20 +198,20 @@ def dot(typing: Any, left: Any, right: Any) -> Any:
 
 
 @primitive
-def outer(typing: Any, numbers: Any, line: Any, vector: Any) -> Any:
-    """A 16 x 16 tile, row by row: each float in one line of `numbers`, times a one-line vector."""
+def outer(typing: Any, numbers: Any, strip: Any, vector: Any) -> Any:
+    """`STRIP` lines: each float in one strip of `numbers`, times a one-line vector."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = _address(context, builder, signature.args, values, LANES)
+        address = _address(context, builder, signature.args, values, STRIP)
         first = builder.bitcast(address, _FLOAT.as_pointer())
-        loads = (builder.load(builder.gep(first, [_INT(n)])) for n in range(LANES))
+        loads = (builder.load(builder.gep(first, [_INT(n)])) for n in range(STRIP))
         parts = [_splat(builder, number, LANES) for number in loads]
         while len(parts) > 1:
             both = list(range(2 * parts[0].type.count))
             parts = [
                 _pick(builder, a, b, both) for a, b in zip(parts[::2], parts[1::2], strict=True)
             ]
-        repeated = _pick(builder, values[2], values[2], list(range(LANES)) * LANES)
+        repeated = _pick(builder, values[2], values[2], list(range(LANES)) * STRIP)
         return builder.fmul(parts[0], repeated, flags=["contract"])
 
-    return Vector(LANES * LANES)(numbers, line, vector), emit
+    return Vector(STRIP * LANES)(numbers, strip, vector), emit
