@@ -103,7 +103,9 @@ def test_bad_pairs_leave_the_output_as_it_was(
 def test_the_output_cannot_be_an_input_nor_the_model_a_table(command, finished, write, out):
     pairs = write("user,item\n1,1\n")
     assert "input files" in command("predict", finished.model_file, pairs, "--out", pairs).stderr
-    assert "pairs.csv is damaged" in command("predict", pairs, pairs, "--out", out).stderr
+    refusal = command("predict", pairs, pairs, "--out", out).stderr
+    assert "pairs.csv is damaged" in refusal
+    assert "The model comes first" in refusal
 
 
 def test_recommend_gives_the_same_rows_in_every_form(command, finished, files, out, monkeypatch):
@@ -139,6 +141,12 @@ def test_new_users_are_folded_in(command, finished, write, out):
     assert "1 rating(s) are of items that the model does not know" in done.stderr
     fan, foe = read(out)["rating"]
     assert fan > foe
+
+    listed = command("recommend", finished.model_file, "--ratings", ratings, "-n", 1).stdout
+    assert read(io.StringIO(listed))["user"].tolist() == ["fan", "foe"]
+    tens = write("user,item,rating\nfan,1,10\nfan,2,4\n", "tens.csv")
+    warned = command("recommend", finished.model_file, "--ratings", tens).stderr
+    assert "1 rating(s) lie outside the model's scale" in warned
 
     done = command(
         "recommend", finished.model_file, "--ratings", ratings, "--user", "fan", "-n", 99

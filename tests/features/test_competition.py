@@ -28,6 +28,12 @@ def test_odd_ids_stay_apart_and_come_back_as_typed(save, tmp_path):
     assert written.splitlines()[1:] == [f"{a},{a},2" for a in ids]
 
 
+def test_more_answers_than_ratings_raise_a_doubt(train, save):
+    fewer = save(train.read_text().splitlines()[:-1], "fewer.csv")
+    assert any("swapped" in note for note in load_competition(fewer, train).notes)
+    assert not any("swapped" in note for note in load_competition(train, fewer).notes)
+
+
 def test_a_test_file_of_strangers_is_refused(train, save):
     with pytest.raises(InputError, match=r"No user and no item of .*test\.csv is known"):
         load_competition(train, save(["user,item", "1,2", "3,4"], "test.csv"))

@@ -197,6 +197,24 @@ def test_a_damaged_row_is_refused_even_in_a_test_file(line, message, save):
         read_table(save(["user,item,rating", "7,31,4", "7,32,5", line]), "test")
 
 
+@pytest.mark.parametrize("time", ["8.75E+08", "1,26076E+12", "1E+009"])
+def test_a_time_that_a_spreadsheet_rounded_is_refused(time, save):
+    path = save(["user;item;rating;timestamp", f"7;31;4;{time}", f"7;32;5;{time}"])
+    with pytest.raises(InputError, match=r"line 2: the time .* looks rounded.*--ignore-times"):
+        read_table(path, "train")
+    assert len(read_table(path, "train", ReadOptions(ignore_times=True))) == 2
+
+
+def test_a_time_with_an_exponent_and_all_its_digits_is_read(save):
+    path = save(["user,item,rating,timestamp", "7,31,4,1.260759144E+09", "7,32,5,1e+09"])
+    assert read_table(path, "train").times.tolist() == [1_260_759_144, 1_000_000_000]
+
+
+def test_a_test_file_is_not_taken_for_a_solution(save):
+    with pytest.raises(InputError, match=r"no column for a rating.*Is it the test file"):
+        read_table(save(["user,item,timestamp", "7,31,1260759144"]), "solution")
+
+
 @pytest.mark.parametrize("first", ["7,31", "7,31,n/a", "7"])
 def test_a_damaged_first_row_is_not_taken_for_a_title(first, save):
     with pytest.raises(InputError, match="line 1"):

@@ -39,6 +39,24 @@ def test_members_of_several_runs_are_stacked(quick, files, used, tmp_path):
         svdstack.blend("first", "third", workspace=used)
 
 
+def test_the_samples_layout_wins_whatever_the_order_of_the_runs(quick, files, used, tmp_path):
+    pairs = pd.read_csv(files.test)
+    ids = pairs["user"].astype(str) + "_" + pairs["item"].astype(str)
+    pd.DataFrame({"Id": ids, "Stars": 3}).to_csv(sample := tmp_path / "sample.csv", index=False)
+    train_member(quick, used, sample_submission=None, name="plain")
+    train_member(quick, used, sample_submission=sample, seed=1, name="shaped")
+    blended = svdstack.blend("plain", "shaped", workspace=used)
+    assert blended.submission.read_text().startswith("Id,Stars\n")
+    assert "The submission is laid out like that of shaped." in blended.record.notes
+    assert blended.record.settings["sample_submission"] == str(sample)
+    assert "preset" not in blended.record.settings
+
+
+def test_a_shared_member_is_taken_from_the_run_that_saved_it(quick, used):
+    unsaved = svdstack.run(**quick, workspace=used, save_model=False)
+    assert svdstack.blend(unsaved, "first").model_file.is_file()
+
+
 def test_another_tools_predictions_are_matched_by_id(finished, files, used):
     rng = np.random.default_rng(0)
     out_of_fold = pd.read_csv(finished.folds_file)

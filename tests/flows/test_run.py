@@ -78,6 +78,7 @@ def test_mlflow_holds_the_whole_run(finished, tmp_path):
     assert parent.data.metrics["cv_rmse"] == finished.cv_rmse
     assert parent.data.metrics["timings.training"] > 0
     assert parent.data.params["seed"] == "0"
+    assert parent.data.params["folds"] == str(finished.folds().n_folds)
     assert parent.data.params["version.digest.ratings"] == finished.record.digests["ratings"]
     assert parent.data.params["version.numba"]
     assert children(parent).keys() == {member.name for member in finished.models}

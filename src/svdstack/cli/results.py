@@ -21,7 +21,7 @@ def show_run(run: Run, as_json: bool, **more_json: Any) -> None:
     if as_json:
         typer.echo(json.dumps(run.summary() | more_json))
         return
-    rows = [_member_row(member) for member in run.models]
+    rows = [_member_row(member) for member in sorted(run.models, key=lambda m: m.cv_rmse or 0)]
     blend = None
     if run.record.kind == "tune":
         rows = [{"model": row["model"], "best RMSE": row["CV RMSE"]} | row for row in rows]

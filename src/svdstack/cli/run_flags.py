@@ -23,7 +23,7 @@ def _file(name: str, text: str) -> Any:
 
 Config = Annotated[
     Path | None,
-    typer.Argument(metavar="[competition.toml]", help="Settings from a file. Flags win."),
+    typer.Argument(metavar="competition.toml", help="Settings from a file. Flags win."),
 ]
 Train = Annotated[Path | None, _file("--train", "The ratings.")]
 Test = Annotated[Path | None, _file("--test", "The pairs to predict. Ratings are only scored.")]

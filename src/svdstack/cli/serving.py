@@ -56,18 +56,19 @@ def predict(
     _check_out(out, model_file, pairs, ratings, sample_submission)
     with TerminalProgress() as progress:
         progress.stage("Predicting")
-        blend = open_model(model_file, ratings, options, progress.note)
+        blend, _ = open_model(model_file, ratings, options, progress.note)
         counts = predict_file(blend, pairs, out, sample_submission, options)
     if as_json:
         typer.echo(json.dumps({"out": str(out), **asdict(counts)}))
     else:
-        typer.echo(f"{out}: {counts.rows:,} predictions, {counts.cold_rows:,} of them cold")
+        typer.echo(f"{out}: {counts.rows:,} prediction(s), {counts.cold_rows:,} of them cold")
 
 
 def recommend(
     model_file: ModelFile,
     user: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Repeatable. By default, every user.")
+        list[str] | None,
+        typer.Option(metavar="ID", help="Repeatable. By default those of --ratings, or all."),
     ] = None,
     n: Annotated[int, typer.Option("-n", help="How many items for each user.")] = 10,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a CSV file.")] = None,
@@ -85,8 +86,8 @@ def recommend(
     from svdstack.flows.results.serving import csv_text, open_model, written_to
 
     _check_out(out, model_file, ratings)
-    blend = open_model(model_file, ratings, options, TerminalProgress().note)
-    users = list(dict.fromkeys(user)) if user else None
+    blend, folded_in = open_model(model_file, ratings, options, TerminalProgress().note)
+    users = list(dict.fromkeys(user)) if user else folded_in
     blocks = blend.recommend_in_blocks(users, n)
     # The first block is where an unknown user is refused, which must precede any output.
     blocks = itertools.chain([next(blocks)], blocks)

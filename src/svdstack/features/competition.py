@@ -156,6 +156,8 @@ def load_competition(
         check_ids(table, users, items, flag, trust_order=_order_is_trusted(table, rated, said))
         users, items, asked = _encode(table, users, items, rows)
         answers = None if test is None else _answers(table, rows, rated.scale, options, notes)
+        if answers is not None and len(answers) > len(ratings):
+            notes.append(f"{table.name} has more ratings than the training file. Are they swapped?")
         ratings, asked = _share_times(ratings, asked, notes)
         cold_rows = _count_cold(ratings.pairs, asked, notes)
     if test_pairs:

@@ -43,7 +43,7 @@ def launch(
             name=free_name(workspace, settings.name, settings.preset if kind == "run" else kind),
             kind=kind,
             started=started,
-            settings=settings.described(),
+            settings=_as_used(kind, settings, plan),
             versions={"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
             digests=dict(plan.problem.digests),
             notes=plan.notes,
@@ -58,6 +58,15 @@ def launch(
         run = Run(workspace, record)
         _run_flow(settings, run, plan, progress, api)
     return run
+
+
+def _as_used(kind: Kind, settings: Settings, plan: Plan) -> dict[str, Any]:
+    """With what the preset decided spelt out, so that runs compare by what they did."""
+    used = settings.described()
+    if kind in ("run", "tune"):
+        return used | {"folds": plan.problem.n_folds, "trials": settings.n_trials}
+    del used["preset"]
+    return used | plan.data_settings
 
 
 def _run_flow(

@@ -76,9 +76,15 @@ def find_columns(
     if needs_rating and "rating" not in found:
         if role == "train" and not _spare_columns(sheet, found):
             raise InputError(
-                f"{sheet.name} has pairs but no ratings ({sheet.form}). If those are in a second "
-                "file, give --train-ratings; if the separator is wrong, --sep. If there are none, "
-                "this is implicit data, which can only serve as --history."
+                f"{sheet.name} has pairs but no ratings ({sheet.form}). Is it the test file? If "
+                "the ratings are in a second file, give --train-ratings; if the separator is "
+                "wrong, --sep. Implicit data, with no ratings, can only serve as --history."
+            )
+        if sheet.header and not _spare_columns(sheet, found):
+            names = shown(sheet.sep.join(sheet.header))
+            raise InputError(
+                f"{sheet.name} has no column for a rating, only {names}. "
+                f"Is it the test file? If not, name the columns with {columns_flag(role)}."
             )
         raise _unclear(sheet, role, "which column holds the rating")
     return columns

@@ -22,7 +22,6 @@ PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
 _UNPACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # zipfile raises RuntimeError for a password, and NotImplementedError (one too) for a method.
 _UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
-_ENCODING_HINT = "If it is text, name its encoding, such as --encoding cp1252 or --encoding utf-16."
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def read_blocks(path: Path, encoding: str | None) -> Iterator[Block]:
             if line == 1:
                 text = text.removeprefix("\ufeff")
             block = Block(path, line, text if text.endswith("\n") else text + "\n")
-            _check_text(block, encoding or "UTF-8")
+            _check_text(block, encoding)
             yield block
             line += text.count("\n")
 
@@ -59,7 +58,16 @@ def _rest_of_quoted_field(text: str, file: IO[str]) -> str:
     return rest
 
 
-def _check_text(block: Block, encoding: str) -> None:
+def _not_text(encoding: str | None) -> str:
+    if encoding:
+        return f"not {encoding} text. --encoding is for every text file, so save them all alike."
+    return (
+        "not UTF-8 text. If it is text, name its encoding, such as --encoding cp1252 or "
+        "--encoding utf-16."
+    )
+
+
+def _check_text(block: Block, encoding: str | None) -> None:
     def refuse(position: int, problem: str) -> InputError:
         line = block.first_line + block.text.count("\n", 0, position)
         return InputError(f"{block.path}, line {line}: {problem}")
@@ -69,9 +77,9 @@ def _check_text(block: Block, encoding: str) -> None:
         if not text.isascii():
             text.encode()
     except UnicodeEncodeError as error:
-        raise refuse(error.start, f"this is not {encoding} text. {_ENCODING_HINT}") from None
+        raise refuse(error.start, f"this is {_not_text(encoding)}") from None
     if "\0" in text:
-        raise refuse(text.index("\0"), f"this is not {encoding} text. {_ENCODING_HINT}")
+        raise refuse(text.index("\0"), f"this is {_not_text(encoding)}")
     start = 0
     while start < len(text):
         end = text.rfind("\n", start, start + MAX_LINE_CHARS + 1)
@@ -97,7 +105,7 @@ def _open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     except FileNotFoundError:
         raise InputError(f"{path} does not exist.") from None
     except UnicodeError:
-        raise InputError(f"{path} is not {encoding} text. {_ENCODING_HINT}") from None
+        raise InputError(f"{path} is {_not_text(encoding)}") from None
     except _UNREADABLE as error:
         raise InputError(f"{path} cannot be read: {error}.") from None
 

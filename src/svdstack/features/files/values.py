@@ -20,6 +20,7 @@ from svdstack.features.time_units import COMPACT_DATE, LATEST, UNITS, find_unit,
 _PLAIN_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _GROUPED = r"^[-+]?[1-9][0-9]{{0,2}}(\{0}[0-9]{{3}})+(\{1}[0-9]*)?$"
 GROUPED_INTEGER = "^[1-9][0-9]{0,2}([,. \u00a0\u202f][0-9]{3})+$"
+_ROUNDED_TIME = r"^\d([.,]\d{1,5})?E\+0*(8|9|1\d)$"
 _YEAR_LAST = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4}|\d\d)\b"
 
 
@@ -151,6 +152,12 @@ def _time_numbers(batch: Batch, column: int) -> NDArray[np.float64]:
     try:
         return np.asarray(text.cast(pa.int64()), np.float64)
     except pa.ArrowInvalid:
+        if (row := first_row(pc.match_substring_regex(text, _ROUNDED_TIME))) is not None:
+            raise batch.error(
+                row,
+                f"the time {shown(text[row].as_py())} looks rounded by a spreadsheet. "
+                "Use the original file, or do without times: --ignore-times.",
+            ) from None
         grouped = pc.match_substring_regex(text, GROUPED_INTEGER)
         # A time of 12.345 is a day and its fraction; one of 1.260.759.144 has no fraction.
         grouped = pc.and_(grouped, pc.greater(pc.utf8_length(text), 7))

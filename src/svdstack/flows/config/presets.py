@@ -28,7 +28,14 @@ _UNTUNED_AUTOENCODER = {"n_factors": 128, "reg": 5.0, "decoder_reg": 35.0}
 
 PRESETS = {
     "fast": Preset(
-        {"svdpp-dual": {}, "knn": {}, "asvd-dual": {}, "svdpp": {}, "biased-svd": {}},
+        {
+            "svdpp-dual": {},
+            "knn": {},
+            "asvd-dual": {},
+            "svdpp": {},
+            "biased-svd": {},
+            "time-svdpp-dual": {},
+        },
         trials=0,
         folds=3,
     ),

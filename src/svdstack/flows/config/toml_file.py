@@ -21,7 +21,10 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         written = tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+        problem = f"{path} cannot be read: {error.strerror}."
+        if path.suffix != ".toml":
+            problem += " A word with no flag is taken for a file of settings. Lists take commas."
+        raise InputError(problem) from None
     except ValueError as error:
         raise InputError(
             f"{path} is not a TOML file of settings: {error}. Ratings go after --train."

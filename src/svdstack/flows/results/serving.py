@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from svdstack.errors import InputError
 from svdstack.features.files.matching import match_rows
 from svdstack.features.files.options import ReadOptions
 from svdstack.features.files.submission import (
@@ -41,19 +42,32 @@ class Counts:
     """Those whose user or item has no rating in the model."""
 
 
-def open_model(model_file: Path, ratings: Path | None, options: ReadOptions, say: Say) -> Blend:
-    """The saved blend, with the users of the ratings file folded in if there is one."""
-    blend = load(model_file)
+def open_model(
+    model_file: Path, ratings: Path | None, options: ReadOptions, say: Say
+) -> tuple[Blend, list[str] | None]:
+    """The saved blend, with the users of any ratings file folded in, and those users."""
+    try:
+        blend = load(model_file)
+    except InputError as error:
+        if model_file.suffix == ".svdstack":
+            raise
+        raise InputError(f"{error} The model comes first, such as models/RUN.svdstack.") from error
     if ratings is None:
-        return blend
+        return blend, None
     table = read_table(ratings, "train", options)
     check_columns_are_plausible(table)
     say(table.description)
+    assert table.ratings is not None
     folded = blend.fold_in(table.pairs(), table.ratings)
     say(f"Folded in {len(table.users.categories):,} user(s).")
     if unknown := np.count_nonzero(blend.items.encode(table.items) == UNKNOWN):
         say(f"{unknown:,} rating(s) are of items that the model does not know, and are not used.")
-    return folded
+    scale = Scale.of(blend.ratings.values)
+    if outside := np.count_nonzero((table.ratings < scale.low) | (table.ratings > scale.high)):
+        say(
+            f"{outside:,} rating(s) lie outside the model's scale, {scale.low:g} to {scale.high:g}."
+        )
+    return folded, list(table.users.unique())
 
 
 def predict_file(

@@ -9,7 +9,7 @@ import numpy as np
 
 from svdstack.errors import InputError
 from svdstack.features.scoring import read_predictions
-from svdstack.flows.config.settings import Settings, check_name
+from svdstack.flows.config.settings import READ_OPTIONS, SOURCES, Settings, check_name
 from svdstack.flows.fits.problem import Problem
 from svdstack.flows.steps.preparing import Plan
 from svdstack.flows.steps.training import Trained
@@ -28,6 +28,8 @@ _MUST_SHARE = {
     "--fold-seed, or pass one's folds.csv to --fold-file",
     "test": "predict different test rows",
 }
+_OF_THE_DATA = (*SOURCES, *READ_OPTIONS, "test_pairs", "split", "folds", "fold_seed", "fold_file")
+_OF_THE_LAYOUT = ("sample_submission", "test_layout", "round_to_scale")
 
 
 def gather(
@@ -35,9 +37,10 @@ def gather(
 ) -> Plan:
     notes: list[str] = []
     runs = _named(workspace, keys) if keys else _latest_and_its_like(workspace, notes)
-    problem = Problem(runs[0].competition(), runs[0].folds())
+    lead = _with_the_organisers_layout(runs, notes)
+    problem = Problem(lead.competition(), lead.folds())
     if settings.out and problem.competition.test is None:
-        raise InputError(f"--out needs pairs to predict, and run {runs[0].name} had none.")
+        raise InputError(f"--out needs pairs to predict, and run {lead.name} had none.")
     notes.insert(0, f"Blending the members of {', '.join(run.name for run in runs)}.")
 
     # Runs share whatever they have reused, and a member counts once.
@@ -46,22 +49,31 @@ def gather(
         for record in run.models:
             origins.setdefault(record.predictions, (run, record))
     wants_models = settings.save_model and not outside
-    models = {run.name: _models(run, runs[0]) for run in runs if wants_models}
+    models = {key: fitted for run in runs if wants_models for key, fitted in _models(run, lead)}
     names = [record.name for _, record in origins.values()]
     members = []
     for run, record in origins.values():
         name = record.name if names.count(record.name) == 1 else f"{run.name}.{record.name}"
         copy = record.model_copy(update={"name": name, "dual_gain": None, "test_rmse": None})
-        fitted = models.get(run.name, {}).get(record.name)
-        members.append(Trained(copy, run.predictions(record), fitted))
+        members.append(Trained(copy, run.predictions(record), models.get(record.predictions)))
     for name, out_of_fold, test in outside:
         if check_name(name) in [member.record.name for member in members]:
             raise InputError(f"The blend already has a member {name}. Choose another name.")
         members.append(Trained(MemberRecord(name=name), _read(problem, out_of_fold, test)))
     if settings.save_model and (lacking := [m.record.name for m in members if not m.fitted]):
-        why = outside[0][0] if outside else lacking[0]
-        notes.append(f"No model file is saved: there is no model of {why} to put in it.")
-    return Plan(problem, problem, notes, trained=members)
+        why = ", ".join(map(repr, [name for name, *_ in outside] or lacking))
+        notes.append(f"No model file is saved: there is no saved model of {why} to put in it.")
+    given = {key: value for key, value in lead.record.settings.items() if key in _OF_THE_DATA}
+    return Plan(problem, problem, notes, trained=members, data_settings=given)
+
+
+def _with_the_organisers_layout(runs: list[Run], notes: list[str]) -> Run:
+    """The run whose submission the blend's resembles: the first of those that were told most."""
+    told = [tuple(bool(run.record.settings.get(key)) for key in _OF_THE_LAYOUT) for run in runs]
+    lead = runs[told.index(max(told))]
+    if len(set(told)) > 1:
+        notes.append(f"The submission is laid out like that of {lead.name}.")
+    return lead
 
 
 def _named(workspace: Workspace, keys: Sequence[str]) -> list[Run]:
@@ -92,13 +104,15 @@ def _difference(one: Run, other: Run) -> str | None:
     return next((how for key, how in _MUST_SHARE.items() if ours[key] != theirs[key]), None)
 
 
-def _models(run: Run, first: Run) -> dict[str, Fitted]:
-    """The run's fitted members, if they use the same codes for ids as the first run does."""
+def _models(run: Run, lead: Run) -> list[tuple[str | None, Fitted]]:
+    """The run's fitted members by their predictions, if they use the lead's codes for ids."""
     path, data = run.model_file, run.record.digests["data"]
-    if not (path and path.is_file()) or data != first.record.digests["data"]:
-        return {}
-    # A file that the user named may have been replaced by another run's since.
-    return load(path).members if file_digest(path) == run.record.digests["model"] else {}
+    if not (path and path.is_file()) or data != lead.record.digests["data"]:
+        return []
+    if file_digest(path) != run.record.digests["model"]:
+        return []  # A file that the user named has been replaced by another run's since.
+    fitted = load(path).members
+    return [(member.predictions, fitted[member.name]) for member in run.models]
 
 
 def _read(problem: Problem, out_of_fold: Any, test: Any) -> Predictions:

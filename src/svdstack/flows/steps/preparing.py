@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -37,6 +37,8 @@ class Plan:
     candidates: list[Candidate] = field(default_factory=list)
     trained: list[Trained] = field(default_factory=list)
     """Members that need no training."""
+    data_settings: dict[str, Any] = field(default_factory=dict)
+    """For a blend, how the run that it follows read and split the data."""
     threads: int = 1
     fits_at_once: int = 1
 

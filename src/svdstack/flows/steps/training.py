@@ -75,9 +75,7 @@ def describe(candidate: Candidate) -> MemberRecord:
 def _wants_models(context: Context, candidates: list[Candidate]) -> bool:
     foreign = [candidate.name for candidate in candidates if not is_ours(candidate.estimator)]
     if context.settings.save_model and foreign:
-        context.warn(
-            f"No model file is saved: it holds only svdstack's own models, and not {foreign[0]}."
-        )
+        context.warn(f"No model file is saved: {foreign[0]!r} is not one of svdstack's own models.")
     return context.settings.save_model and not foreign
 
 

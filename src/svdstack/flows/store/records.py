@@ -99,6 +99,9 @@ class Run:
     workspace: Workspace
     record: RunRecord
 
+    def __repr__(self) -> str:
+        return f"Run(name={self.name!r}, cv_rmse={self.cv_rmse}, submission={self.submission!r})"
+
     @property
     def name(self) -> str:
         return self.record.name
