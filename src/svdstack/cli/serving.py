@@ -61,7 +61,7 @@ def predict(
     if as_json:
         typer.echo(json.dumps({"out": str(out), **asdict(counts)}))
     else:
-        typer.echo(f"{out}: {counts.rows:,} prediction(s), {counts.cold_rows:,} of them cold")
+        typer.echo(f"{out}: {counts.rows:,} predictions, {counts.cold_rows:,} of them cold")
 
 
 def recommend(

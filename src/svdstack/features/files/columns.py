@@ -65,6 +65,7 @@ def find_columns(
             unnamed = not any(name and not name.isdigit() for name in sheet.header or ())
             found = like_train or (_by_values(sheet, role) if unnamed else found)
             certain = False
+    spare = _spare_columns(sheet, found)
     _drop_unused(found, sheet, role, options)
     columns = _with_compound(sheet, found, certain)
     has_ids = columns.compound or {"user", "item"} <= found.keys()
@@ -74,16 +75,16 @@ def find_columns(
     if not has_ids and not (role in SUBMISSION_ROLES and row_id in found):
         raise _unclear(sheet, role, "which columns hold the user and the item")
     if needs_rating and "rating" not in found:
-        if role == "train" and not _spare_columns(sheet, found):
+        if role == "train" and not spare:
             raise InputError(
                 f"{sheet.name} has pairs but no ratings ({sheet.form}). Is it the test file? If "
                 "the ratings are in a second file, give --train-ratings; if the separator is "
                 "wrong, --sep. Implicit data, with no ratings, can only serve as --history."
             )
-        if sheet.header and not _spare_columns(sheet, found):
-            names = shown(sheet.sep.join(sheet.header))
+        if sheet.header and not spare:
+            header = shown(sheet.sep.join(sheet.header))
             raise InputError(
-                f"{sheet.name} has no column for a rating, only {names}. "
+                f"{sheet.name} has no column for a rating, only {header}. "
                 f"Is it the test file? If not, name the columns with {columns_flag(role)}."
             )
         raise _unclear(sheet, role, "which column holds the rating")

@@ -62,7 +62,7 @@ def open_model(
     say(f"Folded in {len(table.users.categories):,} user(s).")
     if unknown := np.count_nonzero(blend.items.encode(table.items) == UNKNOWN):
         say(f"{unknown:,} rating(s) are of items that the model does not know, and are not used.")
-    scale = Scale.of(blend.ratings.values)
+    scale = Scale.of(blend.ratings.values, rounded=False)
     if outside := np.count_nonzero((table.ratings < scale.low) | (table.ratings > scale.high)):
         say(
             f"{outside:,} rating(s) lie outside the model's scale, {scale.low:g} to {scale.high:g}."
