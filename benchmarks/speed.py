@@ -17,6 +17,7 @@ from pathlib import Path
 import numba
 import numpy as np
 from sklearn.metrics import root_mean_squared_error as rmse
+from sklearn.model_selection import GridSearchCV, ShuffleSplit
 
 from measuring import cost_of, timed
 from peers import Cornac, Libmf, Surprise
@@ -33,8 +34,8 @@ class Ours:
         self.name = name
         self.X, self.y = train[["user", "item"]].to_numpy(), train["rating"].to_numpy()
 
-    def fit(self, factors: int, epochs: int, threads: int):
-        settings = {"n_factors": factors, "n_epochs": epochs, "n_jobs": threads}
+    def fit(self, factors: int, epochs: int, threads: int, **settings):
+        settings |= {"n_factors": factors, "n_epochs": epochs, "n_jobs": threads}
         return create(self.name).set_params(**settings).fit(self.X, self.y)
 
 
@@ -52,7 +53,7 @@ def contenders(scratch: Path) -> dict:
 
 def epoch_seconds(name: str, trainer, factors: int, threads: int) -> float:
     """A long fit less a short one, which leaves out reading, set-up and saving."""
-    few, many = {"Surprise SVD": (1, 4), "Surprise SVD++": (0, 1)}.get(name, (2, 32))
+    few, many = {"Surprise SVD": (1, 4), "Surprise SVD++": (0, 1)}.get(name, (2, 62))
     short, long = (timed(trainer.fit, factors, epochs, threads) for epochs in (few, many))
     return (long - short) / (many - few)
 
@@ -107,9 +108,28 @@ def updates_table(trainers: dict, n_ratings: int, options) -> None:
     print(f"\nLoad and store limit: {limit / 1e6:.0f} M updates/s. biased-svd reaches {share:.0%}.")
 
 
+def quickest_settings(trainer: Ours, factors: int) -> dict:
+    """The best of six settings after five epochs, on a tenth of the training ratings."""
+    model = create(trainer.name).set_params(n_factors=factors, n_epochs=5)
+    grid = {
+        "reg": [round(model.reg * times, 3) for times in (2 / 3, 1, 3 / 2)],
+        "learning_rate": [model.learning_rate, 2 * model.learning_rate],
+    }
+    holdout = ShuffleSplit(1, test_size=0.1, random_state=0)
+    search = GridSearchCV(model, grid, cv=holdout, refit=False)
+    return search.fit(trainer.X, trainer.y).best_params_
+
+
+def epochs_to_reach(target: float, fit, test) -> int | None:
+    for epochs in range(1, 41):
+        if rmse(test["rating"], fit(epochs, 1).predict(test[["user", "item"]])) <= target:
+            return epochs
+    return None
+
+
 def time_to_rmse_table(trainers: dict, test, options) -> None:
-    """LIBMF gets its best of six settings, and is charged for its epochs only."""
-    libmf, factors = trainers["LIBMF"], options.factors
+    """LIBMF gets its best of six settings on the test file, and is charged for its epochs only."""
+    libmf, ours, factors = trainers["LIBMF"], trainers["svdpp-dual"], options.factors
     grid = itertools.product((0.04, 0.05, 0.065), (0.05, 0.1))
     curves = {
         (l2, rate): libmf.curve(test, factors, 100, "-l2", l2, "-r", rate) for l2, rate in grid
@@ -119,30 +139,17 @@ def time_to_rmse_table(trainers: dict, test, options) -> None:
         (next((n + 1 for n, score in enumerate(curve) if score <= target), np.inf), key)
         for key, curve in curves.items()
     )
-    needed = {"LIBMF": epochs}
-    for name in ("biased-svd", "svdpp-dual"):
-        for n in range(1, 41):
-            predictions = trainers[name].fit(factors, n, 1).predict(test[["user", "item"]])
-            if rmse(test["rating"], predictions) <= target:
-                needed[name] = n
-                break
-    seconds = {name: [] for name in needed}
-    for _, (name, n) in itertools.product(range(options.rounds), needed.items()):
-        theirs = name == "LIBMF"
-        seconds[name].append(
-            n * epoch_seconds(name, libmf, factors, 1)
-            if theirs
-            else timed(trainers[name].fit, factors, n, 1)
-        )
-    print_header(f"to test RMSE {target}", "epochs", "seconds", f"÷ LIBMF (-l2 {l2} -r {rate})")
-    for name, times in seconds.items():
-        median = statistics.median(times)
-        print_row(
-            name,
-            needed[name],
-            f"{median:.2f}",
-            f"{median / statistics.median(seconds['LIBMF']):.2f}",
-        )
+    peer = f"LIBMF -l2 {l2} -r {rate}"
+    entries = {peer: (epochs, lambda: epochs * epoch_seconds("LIBMF", libmf, factors, 1))}
+    for settings in ({}, quickest_settings(ours, factors)):
+        fit = partial(ours.fit, factors, **settings)
+        if needed := epochs_to_reach(target, fit, test):
+            entries[f"svdpp-dual {settings or 'defaults'}"] = needed, partial(timed, fit, needed, 1)
+    rounds = [[measure() for _, measure in entries.values()] for _ in range(options.rounds)]
+    medians = np.median(rounds, axis=0)
+    print_header(f"to test RMSE {target}", "epochs", "seconds", "÷ LIBMF")
+    for (name, (needed, _)), seconds in zip(entries.items(), medians, strict=True):
+        print_row(name, needed, f"{seconds:.2f}", f"{seconds / medians[0]:.2f}")
 
 
 def compile_table(scratch: Path) -> None:
