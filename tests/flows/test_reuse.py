@@ -23,6 +23,18 @@ def test_a_repeat_trains_nothing_and_overwrites_nothing(finished, quick, used, t
     assert (used / "submissions" / "first-2.csv").read_text() == "mine"
 
 
+def test_a_repeat_reuses_the_stacker_and_saves_the_same_model(finished, quick, used):
+    def written():
+        return {path: path.stat().st_mtime_ns for path in Workspace.at(used).cached_files()}
+
+    before = written()
+    assert sum(b'"Stacking"' in path.read_bytes() for path in before) == 1
+    again = svdstack.run(**quick, workspace=used)
+    assert written() == before
+    assert [m.weight for m in again.models] == [m.weight for m in finished.models]
+    assert again.model_file.read_bytes() == finished.model_file.read_bytes()
+
+
 @pytest.mark.parametrize("config", ["mlruns/runs/first/competition.toml", "models/first.toml"])
 def test_a_runs_own_files_repeat_it(finished, used, config):
     again = svdstack.run(used / config, workspace=used)

@@ -5,6 +5,7 @@ names and their fields' names are part of the format. The zip's checksums catch 
 """
 
 import dataclasses
+import hashlib
 import json
 import zipfile
 from collections.abc import Iterable
@@ -47,13 +48,16 @@ def read(path: Path, classes: Iterable[type] = ()) -> Any:
     )
 
 
-def _pack(value: Any, file: zipfile.ZipFile, written: dict[int, str]) -> Any:
+def _pack(value: Any, file: zipfile.ZipFile, written: dict[Any, str]) -> Any:
     if isinstance(value, np.ndarray):
-        if id(value) not in written:
-            written[id(value)] = f"{len(written)}.npy"
-            with file.open(zipfile.ZipInfo(written[id(value)]), "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, np.ascontiguousarray(value), allow_pickle=False)
-        return {"array": written[id(value)]}
+        # Equal arrays are stored once, so the bytes do not depend on what was shared in memory.
+        array = np.ascontiguousarray(value)
+        key = array.dtype, array.shape, hashlib.sha256(array.data).digest()
+        if key not in written:
+            written[key] = f"{len(written)}.npy"
+            with file.open(zipfile.ZipInfo(written[key]), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+        return {"array": written[key]}
     if isinstance(value, IdMap):
         return {"ids": value.labels.tolist()}
     if isinstance(value, pa.Array):

@@ -16,6 +16,9 @@ from svdstack.features.meta import COLD_COLUMNS
 from svdstack.features.ratings import Floats, rmse
 from svdstack.models.trained.fitted import Scale
 
+VERSION = 1
+"""Raised whenever the same predictions, or their meta-features, would give another stacker."""
+
 Doubles = NDArray[np.float64]
 _Penalties = tuple[float, float]
 """On the constant weights, and on how they vary."""

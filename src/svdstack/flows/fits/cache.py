@@ -1,5 +1,7 @@
 """Finished fits, kept under the key of everything that went into them."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from svdstack.errors import InputError
@@ -7,6 +9,7 @@ from svdstack.features import archive
 from svdstack.flows.fits.jobs import Job, Result
 from svdstack.flows.store.workspace import Workspace, digest
 from svdstack.models.blend import MODEL_PARTS
+from svdstack.models.stacker import Stacker, Stacking
 
 _FIELDS = ("state", "predictions", "curve", "nbytes", "error", "seconds", "cost")
 
@@ -41,6 +44,15 @@ class Cache:
             archive.write(self._model_path(job), result.fitted)
         path = self._result_path(job, pruned=result.state == "pruned")
         archive.write(path, {name: getattr(result, name) for name in _FIELDS})
+
+    def stacking(self, key: str, fit: Callable[[], Stacking]) -> Stacking:
+        """The one kept under this key, or else a new one from `fit`."""
+        path = self._results / f"{key}.fit"
+        with suppress(InputError):
+            kept: Stacking = archive.read(path, (Stacking, Stacker))
+            return kept
+        archive.write(path, stacking := fit())
+        return stacking
 
     def _result_path(self, job: Job, pruned: bool = False) -> Path:
         # Where a fit is pruned depends on the bar. What a whole fit gives does not.

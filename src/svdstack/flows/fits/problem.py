@@ -116,8 +116,8 @@ class Problem:
         if not by_fold:
             return np.empty(0, np.float32)
         rows = np.empty((len(self.parts), *by_fold[0].shape[1:]), np.float32)
-        for fold, theirs in enumerate(by_fold):
-            rows[self.parts == fold] = theirs
+        for at, theirs in zip(self._rows_by_fold, by_fold, strict=True):
+            rows[at] = theirs
         return rows
 
     def sample_of_users(self, n_ratings: int) -> Problem:
@@ -135,6 +135,10 @@ class Problem:
             template=None,
         )
         return Problem(part, replace(self.folds, assignment=self.folds.assignment[rows]))
+
+    @cached_property
+    def _rows_by_fold(self) -> list[NDArray[np.intp]]:
+        return [np.flatnonzero(self.parts == fold) for fold in range(self.n_folds)]
 
     @property
     def _assignment(self) -> NDArray[np.int8]:

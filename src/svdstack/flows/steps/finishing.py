@@ -7,21 +7,24 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from svdstack.features.arrays import Layout
+from svdstack.features.competition import digest_of
 from svdstack.features.meta import meta_features
-from svdstack.features.ratings import rmse
+from svdstack.features.ratings import Floats, rmse
 from svdstack.flows.config.settings import Settings
 from svdstack.flows.config.toml_file import to_toml
 from svdstack.flows.context import Context
+from svdstack.flows.fits.problem import Problem
 from svdstack.flows.steps.candidates import Candidate
 from svdstack.flows.steps.gains import gain
 from svdstack.flows.steps.training import Trained
 from svdstack.flows.store.naming import model_path, tuned_settings_path
 from svdstack.flows.store.records import Scored
 from svdstack.flows.store.stored import Predictions, store_competition, store_folds
-from svdstack.flows.store.workspace import file_digest, write_text
+from svdstack.flows.store.workspace import digest, file_digest, write_text
 from svdstack.models.blend import Blend
 from svdstack.models.registry import DUAL
-from svdstack.models.stacker import Stacker, fit_stacker
+from svdstack.models.stacker import VERSION as STACKER_VERSION
+from svdstack.models.stacker import Stacker, Stacking, fit_stacker
 
 step = task(cache_policy=NO_CACHE, persist_result=False)
 
@@ -32,14 +35,10 @@ def stack(context: Context, members: list[Trained]) -> tuple[Stacker, Prediction
     problem = context.problem
     ratings, test = problem.competition.ratings, problem.queries(None)
     with context.finishing("Stacking"):
-        folds = range(problem.n_folds)
-        meta = [meta_features(problem.kept(fold), problem.queries(fold)) for fold in folds]
-        stacking = fit_stacker(
-            np.column_stack([member.predictions.out_of_fold for member in members]),
-            problem.gather(meta),
-            problem.validation.values,
-            problem.parts,
-            (float(ratings.values.min()), float(ratings.values.max())),
+        columns = [member.predictions.out_of_fold for member in members]
+        data = problem.digests["ratings"], problem.digests["folds"], digest_of(*columns)
+        stacking = context.dispatcher.cache.stacking(
+            digest("stacker", STACKER_VERSION, data), lambda: _fit_stacker(problem, columns)
         )
         for member, weight in zip(members, stacking.weights, strict=True):
             member.record.weight = float(weight)
@@ -55,6 +54,18 @@ def stack(context: Context, members: list[Trained]) -> tuple[Stacker, Prediction
     }
     context.tracker.log_metrics(scores)
     return stacking.stacker, Predictions(stacking.cv_predictions, test_predictions)
+
+
+def _fit_stacker(problem: Problem, columns: list[Floats]) -> Stacking:
+    values, folds = problem.competition.ratings.values, range(problem.n_folds)
+    meta = [meta_features(problem.kept(fold), problem.queries(fold)) for fold in folds]
+    return fit_stacker(
+        np.column_stack(columns),
+        problem.gather(meta),
+        problem.validation.values,
+        problem.parts,
+        (float(values.min()), float(values.max())),
+    )
 
 
 @step
