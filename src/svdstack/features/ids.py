@@ -35,14 +35,15 @@ class IdMap:
     def encode(self, ids: Any) -> Codes:
         """The code of each id, or UNKNOWN."""
         positions, labels = _factorize(ids)
-        return np.asarray(self._codes_of(labels)[positions])
+        return np.asarray(self._keys.get_indexer(_comparable(labels)).astype(np.int32)[positions])
 
     def extend(self, ids: Any) -> tuple[IdMap, Codes]:
         """A map that also holds the new ids, after the present ones, and each id's code in it."""
         positions, labels = _factorize(ids)
-        new = labels[self._codes_of(labels) == UNKNOWN]
-        extended = IdMap(self.labels.append(new[~_comparable(new).duplicated()]))
-        return extended, extended._codes_of(labels)[positions]
+        keys = _comparable(labels)
+        new = (self._keys.get_indexer(keys) == UNKNOWN) & ~keys.duplicated()
+        codes = self._keys.append(keys[new]).get_indexer(keys).astype(np.int32)
+        return IdMap(self.labels.append(labels[new])), codes[positions]
 
     def decode(self, codes: Codes) -> pd.Index[str]:
         """The ids as they were first typed."""
@@ -51,9 +52,6 @@ class IdMap:
     def head(self, count: int) -> IdMap:
         """The map of the first `count` ids."""
         return IdMap(self.labels[:count])
-
-    def _codes_of(self, labels: pd.Index[str]) -> Codes:
-        return self._keys.get_indexer(_comparable(labels)).astype(np.int32)
 
 
 def known_or_last(codes: Codes, n_rows: int) -> Codes:
@@ -72,7 +70,9 @@ def _factorize(ids: Any) -> tuple[NDArray[np.integer[Any]], pd.Index[str]]:
         rank[used] = np.where(used < 0, UNKNOWN, np.arange(len(used)))
         positions, distinct = rank[positions], column.cat.categories.take(used[used >= 0])
     else:
-        positions, distinct = pd.factorize(column)
+        # Ids repeat. A hash table sized for the rows, the default, would not stay in the cache.
+        values: Any = column.values
+        positions, distinct = pd.factorize(values, size_hint=2**14)
     if len(positions) and positions.min() < 0:
         raise InputError(f"Row {positions.argmin() + 1} has no user or item id.")
     return positions, pd.Index(distinct).astype("str")
