@@ -19,6 +19,12 @@ def timed(work, *args) -> float:
     return time.perf_counter() - start
 
 
+def stolen_share(since) -> float:
+    """The share of working time since `psutil.cpu_times()` that a virtual machine's host took."""
+    spent = {name: now - getattr(since, name) for name, now in psutil.cpu_times()._asdict().items()}
+    return spent.get("steal", 0) / (sum(spent.values()) - spent["idle"])
+
+
 def cost_of(*command: object, **options) -> Cost:
     """Memory is resident memory, summed over the command's processes, 20 times a second."""
     start, peak = time.perf_counter(), 0

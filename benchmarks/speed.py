@@ -16,10 +16,11 @@ from pathlib import Path
 
 import numba
 import numpy as np
+import psutil
 from sklearn.metrics import root_mean_squared_error as rmse
 from sklearn.model_selection import GridSearchCV, ShuffleSplit
 
-from measuring import cost_of, timed
+from measuring import cost_of, stolen_share, timed
 from peers import Cornac, Libmf, Surprise
 from svdstack.models.kernels import vectors
 from svdstack.models.registry import create
@@ -74,7 +75,7 @@ def load_store_limit(factors: int) -> float:
 
 
 def updates_table(trainers: dict, n_ratings: int, options) -> None:
-    seconds, limits = {}, []
+    seconds, limits, started = {}, [], psutil.cpu_times()
     for turn in range(options.rounds):
         limits.append(load_store_limit(options.factors))
         for (name, trainer), threads in itertools.product(trainers.items(), (1, 2)):
@@ -82,6 +83,7 @@ def updates_table(trainers: dict, n_ratings: int, options) -> None:
             if not (("Surprise" in name and threads == 2) or (name == "Surprise SVD++" and turn)):
                 taken = epoch_seconds(name, trainer, options.factors, threads)
                 seconds.setdefault((name, threads), []).append(taken)
+    print(f"The host took {stolen_share(started):.1%} of the processor time.")
     rates = {key: n_ratings / statistics.median(times) for key, times in seconds.items()}
     peer = max((rates[name, 1] for name in PLAIN_PEERS if name in trainers), default=np.nan)
 
