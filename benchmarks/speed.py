@@ -1,6 +1,6 @@
 """Training speed on MovieLens 1M, side by side with whichever peers are installed.
 
-python benchmarks/speed.py FOLDER [--factors 64] [--rounds 5]
+python benchmarks/speed.py FOLDER [--factors 64] [--rounds 15]
 
 Install the peers with `pip install -e ".[peers]"`. LIBMF joins in if `mf-train` is on PATH.
 """
@@ -168,7 +168,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--factors", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", help="just one short fit of this trainer, to measure its memory")
     options = parser.parse_args()
     train, test = movielens_1m(options.folder)
