@@ -138,7 +138,7 @@ def test_new_users_are_folded_in(command, finished, write, out):
     pairs = write("user,item\nfan,20\nfoe,20\n")
     done = command("predict", finished.model_file, pairs, "--ratings", ratings, "--out", out)
     assert "0 of them cold" in done.stdout
-    assert "1 rating(s) are of items that the model does not know" in done.stderr
+    assert "1 rating of items that the model does not know" in done.stderr
     fan, foe = read(out)["rating"]
     assert fan > foe
 
@@ -146,7 +146,7 @@ def test_new_users_are_folded_in(command, finished, write, out):
     assert read(io.StringIO(listed))["user"].tolist() == ["fan", "foe"]
     tens = write("user,item,rating\nfan,1,10\nfan,2,4\n", "tens.csv")
     warned = command("recommend", finished.model_file, "--ratings", tens).stderr
-    assert "1 rating(s) lie outside the model's scale" in warned
+    assert "1 rating outside the model's scale" in warned
 
     done = command(
         "recommend", finished.model_file, "--ratings", ratings, "--user", "fan", "-n", 99

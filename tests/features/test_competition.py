@@ -105,7 +105,7 @@ def test_a_pair_rated_again(rule, with_times, kept, save, rated):
     ratings = competition.ratings
     assert ratings.values[ratings.pairs.users == 0].tolist() == kept
     assert ratings.values[ratings.pairs.users != 0].tolist() == [row[2] for row in rated]
-    assert "1 pair(s) are rated more than once, in 3 rows" in competition.notes[1]
+    assert "1 pair rated more than once, in 3 rows" in competition.notes[1]
     with pytest.raises(InputError, match="user '1' and item '2'"):
         load_competition(path, options=ReadOptions(duplicates="error"))
 

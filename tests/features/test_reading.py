@@ -175,7 +175,7 @@ def test_a_bad_rating_is_reported_or_dropped(value, save):
     assert (repr(value) if value else "empty") in str(error.value)
     table = read_table(path, "train", ReadOptions(drop_bad_ratings=True))
     assert contents(table) == [["7", "9"], ["31", "33"], [4, -2]]
-    assert "1 row(s) with a bad rating dropped" in table.description
+    assert "1 row with a bad rating dropped" in table.description
 
 
 @pytest.mark.parametrize(

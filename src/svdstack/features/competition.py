@@ -25,6 +25,7 @@ from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, SideFeatures
 from svdstack.features.side_features import encode_features
 from svdstack.features.training_file import TrainingFile, read_training_file
+from svdstack.plurals import counted
 
 
 @dataclass(frozen=True, eq=False)
@@ -260,7 +261,9 @@ def _answers(
     if n_missing == len(values) or values.min() == values.max():
         notes.append(f"The ratings in {table.name} are filler, and are not scored")
     elif n_missing:
-        notes.append(f"{n_missing:,} row(s) of {table.name} have no rating, so it is not scored")
+        notes.append(
+            f"{table.name} has {counted(n_missing, 'row')} with no rating, so it is not scored"
+        )
     elif np.mean((values < scale.low) | (values > scale.high)) > 0.5:
         notes.append(f"The ratings in {table.name} are off the training scale, and are not scored")
     else:

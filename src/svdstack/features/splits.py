@@ -22,6 +22,7 @@ from svdstack.features.ids import Codes
 from svdstack.features.ratings import Pairs
 from svdstack.features.resemblance import Resemblance, compare_to_training
 from svdstack.features.scoring import rows_of_pairs
+from svdstack.plurals import counted
 
 Scheme = Literal["auto", "random", "time", "user", "item"]
 Assignment = NDArray[np.int8]
@@ -88,8 +89,8 @@ def make_folds(
     n_folds = 1 if probe or scheme == "time" else n_folds
     if not _are_usable(assignment, n_folds):
         raise InputError(
-            f"There are too few ratings or ids for --split {scheme} with {n_folds} fold(s). "
-            "Try fewer --folds, or --split random."
+            f"There are too few ratings or ids for --split {scheme} with "
+            f"{counted(n_folds, 'fold')}. Try fewer --folds, or --split random."
         )
     return Folds(assignment, n_folds, scheme, f"{how}, since {why}.")
 
@@ -206,9 +207,11 @@ def read_folds(source: Source, competition: Competition) -> Folds:
     assignment = np.where(given < 0, NEVER, np.searchsorted(numbers, given)).astype(np.int8)
     if len(numbers) > MAX_FOLDS or not _are_usable(assignment, len(numbers)):
         raise InputError(
-            f"{table.name} has {len(numbers):,} fold(s). It needs 2 to {MAX_FOLDS}, or one "
+            f"{table.name} has {counted(len(numbers), 'fold')}. It needs 2 to {MAX_FOLDS}, or one "
             "beside rows with the fold -1, which are never held out."
         )
     if competition.has_repeats and keep_together(pairs, assignment):
         raise InputError(f"{table.name} puts one pair in two folds, which would leak.")
-    return Folds(assignment, len(numbers), "file", f"{len(numbers)} fold(s) from {table.name}.")
+    return Folds(
+        assignment, len(numbers), "file", f"{counted(len(numbers), 'fold')} from {table.name}."
+    )

@@ -11,6 +11,7 @@ from svdstack.features.files.submission import Scale
 from svdstack.features.files.table import check_columns_are_plausible, read_table
 from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Pairs, Ratings
+from svdstack.plurals import counted
 
 MIN_RATINGS = 10
 _OUTCOMES = {
@@ -66,11 +67,11 @@ def read_training_file(source: Source, options: ReadOptions) -> TrainingFile:
             user = users.labels[ratings.pairs.users[rows[0]]]
             item = items.labels[ratings.pairs.items[rows[0]]]
             raise InputError(
-                f"{name}: {len(starts):,} pair(s) are rated more than once, such as user "
+                f"{name} has {counted(len(starts), 'pair')} rated more than once, such as user "
                 f"{shown(user)} and item {shown(item)}. Choose another rule with --duplicates."
             )
         notes.append(
-            f"{len(starts):,} pair(s) are rated more than once, in {len(rows):,} rows: "
+            f"{counted(len(starts), 'pair')} rated more than once, in {len(rows):,} rows: "
             f"{_OUTCOMES[options.duplicates]} (--duplicates)"
         )
         ratings = merge_repeats(ratings, rows, starts, options.duplicates)
@@ -97,4 +98,6 @@ def _check_ratings(name: str, ratings: Ratings) -> None:
             "was seen, not how it was liked. It can serve as --history beside real ratings."
         )
     if len(values) < MIN_RATINGS:
-        raise InputError(f"{name} has only {len(values)} rating(s). {MIN_RATINGS} are needed.")
+        raise InputError(
+            f"{name} has only {counted(len(values), 'rating')}. {MIN_RATINGS} are needed."
+        )

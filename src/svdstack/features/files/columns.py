@@ -109,8 +109,8 @@ def _unclear(sheet: Sheet, role: Role, question: str) -> InputError:
     example = "user,item" if role in ("test", "history") else "user,item,rating"
     split = " If the fields are split wrongly, give --sep." if sheet.width == 1 else ""
     return InputError(
-        f"{sheet.name}: cannot tell {question} in {shown(sheet.sep.join(top))}. Say what the "
-        f"{sheet.width} column(s) hold, in order, such as {columns_flag(role)} {example} "
+        f"{sheet.name}: cannot tell {question} in {shown(sheet.sep.join(top))}. Say what each "
+        f"column holds ({sheet.width} in all), in order, such as {columns_flag(role)} {example} "
         f"(the words are {', '.join(MEANINGS[:-1])}, and - to skip a column).{split}"
     )
 

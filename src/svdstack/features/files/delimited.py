@@ -18,6 +18,7 @@ import pyarrow.csv
 from svdstack.errors import InputError
 from svdstack.features.files.sheet import Batch, Text, shown
 from svdstack.features.files.streams import Block, read_blocks
+from svdstack.plurals import counted
 
 _STAND_IN = "\x1f"
 """The parsers take a separator of one character, so a longer one is replaced by this."""
@@ -40,9 +41,9 @@ def commonest(widths: Iterator[int]) -> int:
 
 def wrong_width(path: Path, row: Row, width: int, sep: str) -> InputError:
     return InputError(
-        f"{path}, line {row.line}: {shown(sep.join(row.fields))} has {len(row.fields)} field(s) "
-        f"where {width} are expected. Mend that line, or give --sep if {sep!r} is not the "
-        "separator."
+        f"{path}, line {row.line}: {shown(sep.join(row.fields))} has "
+        f"{counted(len(row.fields), 'field')} where {width} are expected. "
+        f"Mend that line, or give --sep if {sep!r} is not the separator."
     )
 
 

@@ -12,6 +12,7 @@ from svdstack.features.files.names import count_meanings, is_number
 from svdstack.features.files.options import ReadOptions
 from svdstack.features.files.sheet import SAMPLE_ROWS, Sheet, check_width
 from svdstack.features.files.streams import Block
+from svdstack.plurals import counted
 
 MAX_TITLE_ROWS = 30
 # In order of trust: a comma may be a decimal mark, and a space part of a name.
@@ -52,7 +53,7 @@ def open_delimited(first: Block, options: ReadOptions, *, one_column: bool = Fal
     form = f"{SEPARATORS.get(sep, repr(sep))}, {'a' if top else 'no'} header"
     return Sheet(
         name=str(path),
-        form=form + (f", {n_titles} title line(s) skipped" if n_titles else ""),
+        form=form + (f", {counted(n_titles, 'title line')} skipped" if n_titles else ""),
         header=_fit_header(path, top, rows, width, sep) if top else None,
         sample=tuple(zip(*whole, strict=True)),
         batches=partial(read_batches, path, options.encoding, sep, rows[0].line, width),

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from svdstack.errors import InputError
 from svdstack.features.files.sheet import SAMPLE_ROWS, Batch, Sheet, shown
 from svdstack.features.files.streams import Block, read_blocks
+from svdstack.plurals import counted
 
 
 def starts_with_heading(block: Block) -> bool:
@@ -62,7 +63,7 @@ def _batches(
             if (widths != width).any():
                 row = int((widths != width).argmax())
                 line = shown(lines[rows[row]].as_py())
-                raise batch.error(row, f"{line} has {widths[row]} field(s), not {width}.")
+                raise batch.error(row, f"{line} has {counted(widths[row], 'field')}, not {width}.")
             columns += [pc.utf8_trim_whitespace(pc.list_element(fields, n)) for n in range(width)]
             yield batch, width
 

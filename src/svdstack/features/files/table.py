@@ -20,6 +20,7 @@ from svdstack.features.files.sheet import Batch, Sheet, Text, shown
 from svdstack.features.files.sources import Source, open_sheet
 from svdstack.features.files.values import TimeFormat, first_row, parse_numbers
 from svdstack.features.ratings import Floats, Seconds
+from svdstack.plurals import counted
 
 MAX_RATING = 1e15
 
@@ -231,11 +232,11 @@ class _Reader:
             parts.append(f"{what}{unit}" if sheet.in_blocks else f"{what} = {where}{unit}")
         said = ", ".join(parts)
         if (n_unused := sum(map(any, sheet.sample)) - len(parts)) > 0:
-            said += f", {n_unused} other column(s) not used"
+            said += f", {counted(n_unused, 'other column')} not used"
         if self.role == "train" and self.options.train_ratings:
             said += f", ratings from {self.options.train_ratings}"
         if self.n_dropped:
-            said += f"; {self.n_dropped:,} row(s) with a bad rating dropped"
+            said += f"; {counted(self.n_dropped, 'row')} with a bad rating dropped"
         return f"{sheet.name}: {n_rows:,} rows; {sheet.form}; {said}"
 
 

@@ -31,6 +31,7 @@ from svdstack.features.id_checks import check_ids
 from svdstack.features.ids import UNKNOWN
 from svdstack.features.ratings import Floats, Pairs
 from svdstack.models.blend import Blend, load
+from svdstack.plurals import counted
 
 Say = Callable[[str], None]
 
@@ -59,13 +60,14 @@ def open_model(
     say(table.description)
     assert table.ratings is not None
     folded = blend.fold_in(table.pairs(), table.ratings)
-    say(f"Folded in {len(table.users.categories):,} user(s).")
+    say(f"Folded in {counted(len(table.users.categories), 'user')}.")
     if unknown := np.count_nonzero(blend.items.encode(table.items) == UNKNOWN):
-        say(f"{unknown:,} rating(s) are of items that the model does not know, and are not used.")
+        say(f"Left out {counted(unknown, 'rating')} of items that the model does not know.")
     scale = Scale.of(blend.ratings.values, rounded=False)
     if outside := np.count_nonzero((table.ratings < scale.low) | (table.ratings > scale.high)):
         say(
-            f"{outside:,} rating(s) lie outside the model's scale, {scale.low:g} to {scale.high:g}."
+            f"Found {counted(outside, 'rating')} outside the model's scale, "
+            f"{scale.low:g} to {scale.high:g}."
         )
     return folded, list(table.users.unique())
 

@@ -18,6 +18,7 @@ from svdstack.flows.store.stored import Predictions
 from svdstack.flows.store.workspace import Workspace, file_digest
 from svdstack.models.blend import load
 from svdstack.models.trained.fitted import Fitted
+from svdstack.plurals import counted
 
 Outside = tuple[str, Any, Any]
 """Another tool's member: its name, its out-of-fold predictions and its test predictions."""
@@ -95,7 +96,7 @@ def _latest_and_its_like(workspace: Workspace, notes: list[str]) -> list[Run]:
         )
     alike = [run for run in reversed(stored) if not _difference(stored[-1], run)]
     if len(alike) < len(stored):
-        notes.append(f"{len(stored) - len(alike)} run(s) on other data or folds are left out.")
+        notes.append(f"Left out {counted(len(stored) - len(alike), 'run')} on other data or folds.")
     return alike
 
 
