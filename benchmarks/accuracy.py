@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 import svdstack
-from svdstack.features.meta import meta_features
 from svdstack.features.scoring import score_submission
 from svdstack.flows.fits.problem import Problem
 from svdstack.models.stacker import fit_stacker
@@ -29,8 +28,7 @@ FAMILIES = {
 def growing_blend(run) -> dict[str, float]:
     """The cross-validated RMSE of a plain ridge as each family joins, then of the weighted one."""
     problem = Problem(run.competition(), run.folds())
-    folds, truth = range(problem.n_folds), problem.validation.values
-    meta = problem.gather([meta_features(problem.kept(k), problem.queries(k)) for k in folds])
+    meta, truth = problem.validation_meta(), problem.validation.values
     scores, prefixes = {}, []
     for family, names in FAMILIES.items():
         prefixes += names

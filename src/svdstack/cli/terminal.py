@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from svdstack.flows.progress import Progress
+from svdstack.plurals import counted
 
 SECONDS_BETWEEN_LINES = 15
 
@@ -51,7 +52,7 @@ class TerminalProgress(Progress):
         self._bars.add_task(title, total=total)
         self._last_line = time.monotonic()
         if self._bars.disable and total:
-            typer.echo(f"{title}: {total:,.0f} fit{'s' * (total != 1)}", err=True)
+            typer.echo(f"{title}: {counted(round(total), 'fit')}", err=True)
 
     def advance(self, amount: float) -> None:
         (task,) = self._bars.tasks

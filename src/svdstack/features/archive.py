@@ -5,7 +5,6 @@ names and their fields' names are part of the format. The zip's checksums catch 
 """
 
 import dataclasses
-import hashlib
 import json
 import zipfile
 from collections.abc import Iterable
@@ -18,6 +17,7 @@ from scipy.sparse import csr_array
 
 from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
+from svdstack.features.digests import digest_of
 from svdstack.features.ids import IdMap
 
 FORMAT = 1
@@ -48,11 +48,11 @@ def read(path: Path, classes: Iterable[type] = ()) -> Any:
     )
 
 
-def _pack(value: Any, file: zipfile.ZipFile, written: dict[Any, str]) -> Any:
+def _pack(value: Any, file: zipfile.ZipFile, written: dict[str, str]) -> Any:
     if isinstance(value, np.ndarray):
         # Equal arrays are stored once, so the bytes do not depend on what was shared in memory.
         array = np.ascontiguousarray(value)
-        key = array.dtype, array.shape, hashlib.sha256(array.data).digest()
+        key = digest_of(array)
         if key not in written:
             written[key] = f"{len(written)}.npy"
             with file.open(zipfile.ZipInfo(written[key]), "w", force_zip64=True) as member:

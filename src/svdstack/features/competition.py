@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features import archive
+from svdstack.features.digests import digest_of
 from svdstack.features.files.feature_table import read_feature_table
 from svdstack.features.files.matching import match_rows
 from svdstack.features.files.options import DEFAULT_OPTIONS, ReadOptions
@@ -108,18 +108,6 @@ class Competition:
     def load(path: Path) -> Competition:
         parts = Competition, Pairs, Ratings, SideFeatures, Scale, Template
         return cast(Competition, archive.read(path, parts))
-
-
-def digest_of(*parts: Any) -> str:
-    """A short hash of arrays, id maps and plain values."""
-    digest = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, np.ndarray):
-            digest.update(f"{part.dtype}{part.shape}".encode())
-            digest.update(np.ascontiguousarray(part).data)
-        else:
-            digest.update(ascii(part.labels.tolist() if isinstance(part, IdMap) else part).encode())
-    return digest.hexdigest()[:16]
 
 
 def load_competition(

@@ -12,7 +12,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError
-from svdstack.features.competition import Competition, digest_of
+from svdstack.features.competition import Competition
+from svdstack.features.digests import digest_of
 from svdstack.features.duplicates import keep_together
 from svdstack.features.files.options import ReadOptions
 from svdstack.features.files.sources import Source

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from svdstack.features.competition import Competition
+from svdstack.features.meta import meta_features
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.features.splits import Folds
 from svdstack.flows.store.workspace import digest
@@ -119,6 +120,11 @@ class Problem:
         for at, theirs in zip(self._rows_by_fold, by_fold, strict=True):
             rows[at] = theirs
         return rows
+
+    def validation_meta(self) -> Floats:
+        """The meta-features of `validation`, each row's taken without its own fold."""
+        folds = range(self.n_folds)
+        return self.gather([meta_features(self.kept(fold), self.queries(fold)) for fold in folds])
 
     def sample_of_users(self, n_ratings: int) -> Problem:
         """The same problem for a fixed random share of the users, with about so many ratings."""

@@ -7,7 +7,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from svdstack.features.arrays import Layout
-from svdstack.features.competition import digest_of
+from svdstack.features.digests import digest_of
 from svdstack.features.meta import meta_features
 from svdstack.features.ratings import Floats, rmse
 from svdstack.flows.config.settings import Settings
@@ -57,11 +57,10 @@ def stack(context: Context, members: list[Trained]) -> tuple[Stacker, Prediction
 
 
 def _fit_stacker(problem: Problem, columns: list[Floats]) -> Stacking:
-    values, folds = problem.competition.ratings.values, range(problem.n_folds)
-    meta = [meta_features(problem.kept(fold), problem.queries(fold)) for fold in folds]
+    values = problem.competition.ratings.values
     return fit_stacker(
         np.column_stack(columns),
-        problem.gather(meta),
+        problem.validation_meta(),
         problem.validation.values,
         problem.parts,
         (float(values.min()), float(values.max())),

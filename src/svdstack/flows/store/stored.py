@@ -13,7 +13,8 @@ import numpy as np
 from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
 from svdstack.features import archive
-from svdstack.features.competition import Competition, digest_of
+from svdstack.features.competition import Competition
+from svdstack.features.digests import digest_of
 from svdstack.features.ratings import Floats
 from svdstack.features.splits import Folds, write_folds
 from svdstack.flows.store.workspace import Workspace

@@ -12,6 +12,7 @@ from svdstack.flows.results.report.charts import Axis, Chart, Series
 from svdstack.flows.results.report.residuals import by_support, correlations
 from svdstack.flows.store.records import MemberRecord, Run
 from svdstack.models.registry import DUAL
+from svdstack.plurals import counted
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("svdstack.flows.results.report", "."),
@@ -29,6 +30,7 @@ def render(run: Run, problem: Problem, members: Sequence[Floats], blend: Floats 
     scores = [score for entry in [record, *scored] if (score := entry.cv_rmse) is not None]
     ranked = sorted(run.models, key=lambda member: member.cv_rmse or math.inf)
     return _TEMPLATES.get_template("page.html").render(
+        counted=counted,
         record=record,
         data=problem.competition,
         folds=problem.folds,
