@@ -1,14 +1,17 @@
 """Fixtures for tests that run flows. Each is built once, and only if a test asks for it."""
 
 import os
+import runpy
 import shutil
 import signal
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 import svdstack
+from svdstack.flows.config.presets import PRESETS, Preset
 from svdstack.flows.services.server import LocalServer, go_offline
 from svdstack.flows.store.workspace import Workspace
 
@@ -112,3 +115,46 @@ def command(capsys, monkeypatch):
         return Outcome(exited.value.code or 0, *capsys.readouterr())
 
     return invoke
+
+
+@pytest.fixture
+def scaled_down(workspace, monkeypatch):
+    """A workspace in which scripts get smaller models and fewer trials than they ask for."""
+
+    def capped(flow):
+        return lambda *args, **given: flow(*args, **given | {"trials": 1, "threads": 1})
+
+    small = {"n_factors": 4, "n_epochs": 4}
+    names = ["biased-svd", "asvd", "asvd-dual", "svdpp", "svdpp-dual"]
+    monkeypatch.setitem(PRESETS, "default", Preset(dict.fromkeys(names, small), 1, 2))
+    monkeypatch.setitem(PRESETS, "fast", Preset({"svdpp": small}, 0, 2))
+    monkeypatch.setitem(vars(svdstack), "run", capped(svdstack.run))
+    monkeypatch.setitem(vars(svdstack), "tune", capped(svdstack.tune))
+    monkeypatch.chdir(workspace)
+    return workspace
+
+
+@pytest.fixture
+def run_script(scaled_down, files, monkeypatch, capsys):
+    """Runs one of the scripts of flows/, and gives the submission that it names last."""
+
+    def run(path):
+        monkeypatch.setattr(sys, "argv", [path.name, str(files.train), str(files.test)])
+        runpy.run_path(str(path), run_name="__main__")
+        return Path(capsys.readouterr().out.split()[-1]).read_text()
+
+    return run
+
+
+@pytest.fixture
+def run_deployment(scaled_down, files, prefect_api):
+    """Calls the flow that a deployment script serves, and gives the path of its submission."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    def run(path):
+        Path("c.toml").write_text(f"train='{files.train}'\ntest='{files.test}'\npreset='fast'")
+        with temporary_settings({PREFECT_API_URL: prefect_api.url}):
+            runpy.run_path(str(path))["competition"]("c.toml")
+        return scaled_down / "submissions" / "fast-1.csv"
+
+    return run
