@@ -1,7 +1,7 @@
 """Dataclasses of arrays in one file: a zip of JSON and .npy members, and no pickle.
 
-Reading builds only the classes that the caller lists, so a stranger's file runs no code. Their
-names and their fields' names are part of the format. The zip's checksums catch damage.
+Reading builds only the classes that the caller lists, so a stranger's file runs no code.
+The zip's checksums catch damage.
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
 from svdstack.features.digests import digest_of
 from svdstack.features.ids import IdMap
+from svdstack.features.tags import TAGS
 
 FORMAT = 1
 _MANIFEST = "svdstack.json"
@@ -37,7 +38,7 @@ def read(path: Path, classes: Iterable[type] = ()) -> Any:
         with zipfile.ZipFile(path) as file:
             manifest = json.loads(file.read(_MANIFEST))
             if manifest["format"] <= FORMAT:
-                return _unpack(manifest["content"], file, {kind.__name__: kind for kind in classes})
+                return _unpack(manifest["content"], file, {TAGS[kind]: kind for kind in classes})
     except Exception as error:  # zipfile, json and NumPy each have many ways to say this
         raise InputError(
             f"{path} is damaged, or is not the kind of svdstack file wanted here ({error})."
@@ -68,7 +69,7 @@ def _pack(value: Any, file: zipfile.ZipFile, written: dict[str, str]) -> Any:
         }
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return {"class": type(value).__name__, "fields": _pack(fields, file, written)}
+        return {"class": TAGS[type(value)], "fields": _pack(fields, file, written)}
     if isinstance(value, dict):
         return {"dict": {name: _pack(part, file, written) for name, part in value.items()}}
     if isinstance(value, tuple | list):

@@ -11,9 +11,11 @@ from svdstack.features.files.names import meaning_of
 from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, Seconds
 from svdstack.features.side_features import encode_features
+from svdstack.features.tags import stored
 from svdstack.features.time_units import COMPACT_DATE, find_unit, nearest_unit, to_seconds
 
 
+@stored("Layout")
 @dataclass(frozen=True)
 class Layout:
     """What a model remembers of the rows that it was trained on, to read later ones alike."""

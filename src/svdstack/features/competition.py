@@ -24,10 +24,12 @@ from svdstack.features.id_checks import check_ids, check_spelling
 from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, SideFeatures
 from svdstack.features.side_features import encode_features
+from svdstack.features.tags import stored
 from svdstack.features.training_file import TrainingFile, read_training_file
 from svdstack.plurals import counted
 
 
+@stored("Competition")
 @dataclass(frozen=True, eq=False)
 class Competition:
     users: IdMap

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from svdstack.features.ids import Codes
+from svdstack.features.tags import stored
 
 Floats = NDArray[np.float32]
 Seconds = NDArray[np.float64]
@@ -19,6 +20,7 @@ Rows = NDArray[np.bool_] | NDArray[np.integer[Any]] | slice
 T = TypeVar("T")
 
 
+@stored("Pairs")
 @dataclass(frozen=True, eq=False)
 class Pairs:
     """(user, item) codes, with times in seconds since 1970 if there are any."""
@@ -50,6 +52,7 @@ class Pairs:
         return Pairs(self.items, self.users, self.times)
 
 
+@stored("Ratings")
 @dataclass(frozen=True, eq=False)
 class Ratings:
     """Pairs and the rating of each."""
@@ -73,6 +76,7 @@ class Ratings:
         return Ratings(self.pairs.transposed(), self.values)
 
 
+@stored("SideFeatures")
 @dataclass(frozen=True, eq=False)
 class SideFeatures:
     """What is known about users or items besides their ratings: one row for each code."""

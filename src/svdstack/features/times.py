@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Dataset, Floats, Pairs, Seconds
+from svdstack.features.tags import stored
 from svdstack.features.time_units import DAY
 
 _WINDOWS = (120.0, 1_200.0, DAY, 14 * DAY, 180 * DAY)
@@ -16,6 +17,7 @@ _DRIFT_POWER = 0.4  # Koren's β
 _MIN_SHARED = 0.2  # a window is no use unless this share of the ratings have company in it
 
 
+@stored("Windows")
 @dataclass(frozen=True, eq=False)
 class Windows:
     """One effect for each user (or item) and window of time in which it has ratings."""
@@ -38,6 +40,7 @@ class Windows:
         return at.astype(np.int32), (self.keys[at] == keys).astype(np.float32)
 
 
+@stored("Drift")
 @dataclass(frozen=True, eq=False)
 class Drift:
     """One slope for each user (or item), on sign(t − t̄) |t − t̄|^0.4."""
@@ -68,6 +71,7 @@ def locate(term: Term, pairs: Pairs) -> tuple[Codes, Floats]:
     return term.locate(pairs.items if term.on_items else pairs.users, pairs.times)
 
 
+@stored("TimeEffects")
 @dataclass(frozen=True, eq=False)
 class TimeEffects:
     """Time terms with a learnt value for each of their effects."""

@@ -14,6 +14,7 @@ from sklearn.linear_model import Ridge
 
 from svdstack.features.meta import COLD_COLUMNS
 from svdstack.features.ratings import Floats, rmse
+from svdstack.features.tags import stored
 from svdstack.models.trained.fitted import Scale
 
 VERSION = 1
@@ -26,6 +27,7 @@ _PENALTIES = (3.0, 10.0, 30.0, 100.0, 300.0, 1e3, 3e3, 1e4)
 _BLOCK, _N_PARTS = 2**14, 5
 
 
+@stored("Stacker")
 @dataclass(frozen=True, eq=False)
 class Stacker:
     """average + Σ coefficient × context × signal, in standard deviations of the ratings.
@@ -64,6 +66,7 @@ class Stacker:
         )
 
 
+@stored("Stacking")
 @dataclass(frozen=True, eq=False)
 class Stacking:
     """A stacker, and its scores on rows that it did not learn from."""

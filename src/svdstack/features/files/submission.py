@@ -20,11 +20,13 @@ from svdstack.features.files.streams import PACKED_SUFFIXES
 from svdstack.features.files.table import Table
 from svdstack.features.files.writing import id_text, joined, new_file, number_text, quoted, whole
 from svdstack.features.ratings import Floats
+from svdstack.features.tags import stored
 
 PLAIN_HEADER = "user,item,rating"
 MAX_STEPS = 1_001
 
 
+@stored("Scale")
 @dataclass(frozen=True)
 class Scale:
     """The range of the training ratings, and the values to round to if that was asked for."""
@@ -55,6 +57,7 @@ class Scale:
         return steps[np.searchsorted((steps[1:] + steps[:-1]) / 2, values, side="right")]
 
 
+@stored("Template")
 @dataclass(frozen=True, eq=False)
 class Template:
     """Every line of the submission, with a gap where its prediction goes."""

@@ -11,12 +11,14 @@ from scipy.special import ndtr
 
 from svdstack.features.ids import known_or_last
 from svdstack.features.ratings import Floats, Pairs, Ratings
+from svdstack.features.tags import stored
 from svdstack.features.times import TimeEffects
 from svdstack.models.kernels.scoring import row_products
 from svdstack.models.kernels.vectors import LANES
 from svdstack.models.trained.fitted import Fitted
 
 
+@stored("Table")
 @dataclass(frozen=True, eq=False)
 class Table:
     """One row for each user (or item), and a last one for all that are unknown."""
@@ -34,6 +36,7 @@ class Table:
         return len(self.biases)
 
 
+@stored("Link")
 @dataclass(frozen=True, eq=False)
 class Link:
     """From a score to a rating: `offset + slope × score`."""
@@ -45,6 +48,7 @@ class Link:
         return np.float32(self.offset) + np.float32(self.slope) * scores
 
 
+@stored("OrderedLink")
 @dataclass(frozen=True, eq=False)
 class OrderedLink:
     """The expected level, when a score plus normal noise falls between the cuts."""
@@ -60,6 +64,7 @@ class OrderedLink:
         return ratings
 
 
+@stored("Factors")
 @dataclass(frozen=True, eq=False)
 class Factors(Fitted):
     """link(b_u + b_i + z_u·q_i + time effects). Implicit sums are already inside the vectors."""

@@ -8,11 +8,13 @@ import numpy as np
 
 from svdstack.features.ids import Codes, known_or_last
 from svdstack.features.ratings import Floats, Pairs, Ratings
+from svdstack.features.tags import stored
 from svdstack.models.kernels.neighbours import Sparse, average_residuals
 from svdstack.models.trained.factors import Factors
 from svdstack.models.trained.fitted import Fitted
 
 
+@stored("Neighbourhood")
 @dataclass(frozen=True, eq=False)
 class Neighbourhood(Fitted):
     base: Factors
