@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import svdstack
-from svdstack.features.scoring import score_submission
-from svdstack.flows.fits.problem import Problem
+from svdstack.files.scoring import score_submission
+from svdstack.jobs.problem import Problem
 from svdstack.models.stacker import fit_stacker
 from tasks import FILES, files_of, print_header, print_row, solution_of
 

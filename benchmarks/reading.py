@@ -16,9 +16,9 @@ from pathlib import Path
 import pandas as pd
 import psutil
 
-from svdstack.features.competition import load_competition
-from svdstack.features.files.table import read_table
 from svdstack.features.synthetic import write_long_tailed
+from svdstack.files.competition import load_competition
+from svdstack.files.table import read_table
 
 READERS = {
     "pandas.read_csv": pd.read_csv,

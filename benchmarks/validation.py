@@ -12,9 +12,8 @@ from pathlib import Path
 import pandas as pd
 
 import svdstack
-from svdstack.features.competition import load_competition
-from svdstack.features.local_split import choose_test_rows
-from svdstack.features.splits import make_folds
+from svdstack.files.competition import load_competition
+from svdstack.files.local_split import choose_test_rows
 
 TEST_SETS = {
     "random": "random",
@@ -35,7 +34,7 @@ def read_movielens(folder: Path) -> pd.DataFrame:
 def compare(ratings: pd.DataFrame, by: str, seed: int, preset: str, workspace: str) -> list[str]:
     in_test = choose_test_rows(load_competition(ratings), by, seed=seed)
     data = {"train": ratings[~in_test], "test": ratings[in_test]}
-    picked = make_folds(load_competition(**data)).scheme
+    picked = load_competition(**data).make_folds().scheme
     cells = [TEST_SETS[by], f"`{picked}`"]
     for split in ("auto", "random"):
         run = svdstack.run(

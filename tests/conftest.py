@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import svdstack
-from svdstack.flows.config.presets import PRESETS, Preset
-from svdstack.flows.services.server import LocalServer, go_offline
-from svdstack.flows.store.workspace import Workspace
+from svdstack.services.server import LocalServer, go_offline
+from svdstack.settings.presets import PRESETS, Preset
+from svdstack.workspace.folders import Workspace
 
 go_offline()
 # A background job ignores Ctrl-C, and so would the commands that tests send it to.
@@ -65,7 +65,7 @@ def prefect_api(tmp_path_factory):
 @pytest.fixture(scope="session")
 def new_workspace(prefect_api, tmp_path_factory):
     """Makes workspaces that start from a copy of an empty MLflow database, to save its creation."""
-    from svdstack.flows.services.tracking import tracking_uri
+    from svdstack.services.tracking import tracking_uri
 
     template = Workspace.at(tmp_path_factory.mktemp("template"))
     tracking_uri(template)
@@ -158,3 +158,40 @@ def run_deployment(scaled_down, files, prefect_api):
         return scaled_down / "submissions" / "fast-1.csv"
 
     return run
+
+
+@pytest.fixture(scope="session")
+def small_demo():
+    from svdstack.features.synthetic import make_demo
+
+    return make_demo(300, 120, ratings_per_user=20)
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Write a file from its lines, or from its exact text or bytes."""
+
+    def write(content, name="ratings.csv"):
+        if not isinstance(content, str | bytes):
+            content = "".join(f"{line}\n" for line in content)
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def rated():
+    """Twelve rows of user, item, rating and time, with no pair twice."""
+    return [
+        (user, item, 1 + (3 * user + item) % 5, 1_260_000_000 + 86_400 * (user + item))
+        for user in (7, 8, 9)
+        for item in (31, 32, 52, 60)
+    ]
+
+
+@pytest.fixture
+def train(save, rated):
+    return save(["user,item,rating", *(f"{u},{i},{r}" for u, i, r, _ in rated)], "train.csv")

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from svdstack.errors import DivergenceError, InputError
     from svdstack.flows.api import blend, run, tune
-    from svdstack.flows.config.settings import Member
     from svdstack.models.autoencoder import Autoencoder
     from svdstack.models.bayesian import BayesianSVDPlusPlus
     from svdstack.models.blend import load
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
         SVDPlusPlus,
         TimeSVDPlusPlus,
     )
+    from svdstack.settings.settings import Member
 
 __all__ = [
     "RSVD",
@@ -43,7 +43,7 @@ __all__ = [
 _MODULES = {
     "errors": ("DivergenceError", "InputError"),
     "flows.api": ("blend", "run", "tune"),
-    "flows.config.settings": ("Member",),
+    "settings.settings": ("Member",),
     "models.autoencoder": ("Autoencoder",),
     "models.bayesian": ("BayesianSVDPlusPlus",),
     "models.blend": ("load",),

@@ -12,8 +12,8 @@ import requests
 from mlflow import MlflowClient
 
 from svdstack.flows import api
-from svdstack.flows.services.tracking import tracking_uri
-from svdstack.flows.store.workspace import Workspace
+from svdstack.services.tracking import tracking_uri
+from svdstack.workspace.folders import Workspace
 
 
 @pytest.fixture(scope="module")

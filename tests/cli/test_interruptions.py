@@ -12,9 +12,9 @@ from contextlib import closing
 import psutil
 
 import svdstack
-from svdstack.flows.config.settings import Settings
-from svdstack.flows.config.toml_file import to_toml
-from svdstack.flows.store.workspace import Workspace
+from svdstack.settings.settings import Settings
+from svdstack.settings.toml_file import to_toml
+from svdstack.workspace.folders import Workspace
 
 # Python imports this at start-up, in the command and in its server.
 WATCH_SOCKETS = """

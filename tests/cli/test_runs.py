@@ -9,8 +9,8 @@ import pytest
 
 import svdstack
 from svdstack.cli.terminal import TerminalProgress
-from svdstack.flows.config.settings import Settings
-from svdstack.flows.config.toml_file import to_toml
+from svdstack.settings.settings import Settings
+from svdstack.settings.toml_file import to_toml
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_blend_takes_several_outside_members(command, files, used):
 
 
 def test_the_demo_says_that_it_is_synthetic(command, workspace, monkeypatch):
-    from svdstack.flows.config.presets import PRESETS, Preset
+    from svdstack.settings.presets import PRESETS, Preset
 
     monkeypatch.setitem(PRESETS, "default", Preset({"svdpp": {"n_factors": 8}}, 0, 2))
     done = command("demo", "--workspace", workspace, "--threads", 1, "--json")

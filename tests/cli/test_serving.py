@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import svdstack
-from svdstack.features.files import streams
+from svdstack.files.tables import streams
 from svdstack.flows import api
 
 

@@ -6,10 +6,11 @@ import pytest
 
 from svdstack.errors import InputError
 from svdstack.features import splits
-from svdstack.features.competition import load_competition
-from svdstack.features.files.options import ReadOptions
-from svdstack.features.local_split import choose_test_rows
-from svdstack.features.splits import NEVER, make_folds, read_folds, write_folds
+from svdstack.features.splits import NEVER
+from svdstack.files.competition import load_competition
+from svdstack.files.fold_file import read_folds, write_folds
+from svdstack.files.local_split import choose_test_rows
+from svdstack.files.options import ReadOptions
 
 
 @pytest.fixture(scope="module")
@@ -30,15 +31,15 @@ def cold_share(competition, folds, side):
 
 def test_a_random_test_file_gets_equal_random_folds(ratings):
     competition = held_back(ratings, "random")
-    folds = make_folds(competition)
+    folds = competition.make_folds()
     assert (folds.scheme, folds.n_folds) == ("random", 5)
     assert np.ptp(np.bincount(folds.assignment)) <= 1
-    assert folds.digest == make_folds(competition).digest != make_folds(competition, seed=1).digest
+    assert folds.digest == competition.make_folds().digest != competition.make_folds(seed=1).digest
 
 
 def test_a_later_test_file_gets_the_latest_ratings(ratings):
     competition = held_back(ratings, "latest")
-    folds = make_folds(competition)
+    folds = competition.make_folds()
     held, times = folds.held_out(0), competition.ratings.pairs.times
     assert (folds.scheme, folds.n_folds, held.sum()) == ("time", 1, len(competition.test))
     assert times[held].min() >= times[~held].max()
@@ -47,7 +48,7 @@ def test_a_later_test_file_gets_the_latest_ratings(ratings):
 
 def test_each_users_latest_are_mirrored(ratings):
     competition = held_back(ratings, "user-latest")
-    folds = make_folds(competition)
+    folds = competition.make_folds()
     held, pairs = folds.held_out(0), competition.ratings.pairs
     assert folds.scheme == "time"
     assert "each user" in folds.reason
@@ -65,7 +66,7 @@ def test_folds_are_as_cold_as_the_test_file(side, share, ratings):
     if side == "item":
         ratings = ratings.rename(columns={"user": "item", "item": "user"})
     competition = load_competition(ratings[~in_test], ratings[in_test])
-    folds = make_folds(competition)
+    folds = competition.make_folds()
     assert folds.scheme == side
     assert folds.assignment.min() == 0
     assert cold_share(competition, folds, f"{side}s") == pytest.approx(share, abs=0.04)
@@ -77,7 +78,7 @@ def test_sparse_data_and_tied_times_still_look_random():
     frame = pd.DataFrame({"user": users, "item": np.arange(6_000) % 499, "rating": users % 5})
     competition = held_back(frame.assign(time=1e9 + 86_400 * users).drop_duplicates(), "random")
     assert competition.cold_rows > 0.2 * len(competition.test)
-    assert make_folds(competition).scheme == "random"
+    assert competition.make_folds().scheme == "random"
 
 
 @pytest.mark.parametrize("scheme", ["random", "time", "user", "item"])
@@ -86,7 +87,7 @@ def test_folds_ignore_ratings_and_keep_a_repeated_pair_together(scheme, ratings)
     twice = pd.concat([ratings, again])
     flipped = twice.assign(rating=6 - twice["rating"])
     first, second = (
-        make_folds(load_competition(frame, options=ReadOptions(duplicates="keep")), scheme)
+        load_competition(frame, options=ReadOptions(duplicates="keep")).make_folds(scheme)
         for frame in (twice, flipped)
     )
     assert first.digest == second.digest
@@ -97,8 +98,8 @@ def test_folds_ignore_ratings_and_keep_a_repeated_pair_together(scheme, ratings)
 def test_a_probe_is_one_holdout_of_bounded_size(by, ratings, monkeypatch):
     monkeypatch.setattr(splits, "PROBE_ROWS", 300)
     competition = held_back(ratings, by)
-    folds = make_folds(competition, probe=True)
-    assert (folds.scheme, folds.n_folds) == (make_folds(competition).scheme, 1)
+    folds = competition.make_folds(probe=True)
+    assert (folds.scheme, folds.n_folds) == (competition.make_folds().scheme, 1)
     assert set(folds.assignment) == {0, NEVER}
     assert folds.held_out(0).sum() == pytest.approx(300, rel=0.3)
 
@@ -109,13 +110,13 @@ def test_a_probe_is_one_holdout_of_bounded_size(by, ratings, monkeypatch):
 )
 def test_impossible_folds_are_refused(settings, message, train):
     with pytest.raises(InputError, match=message):
-        make_folds(load_competition(train), *settings)
+        load_competition(train).make_folds(*settings)
 
 
 @pytest.mark.parametrize("scheme", ["random", "time"])
 def test_folds_survive_a_file_in_any_order(scheme, ratings, tmp_path):
     competition = load_competition(ratings)
-    folds = make_folds(competition, scheme)
+    folds = competition.make_folds(scheme)
     frame = pd.read_csv(write_folds(folds, competition, tmp_path / "folds.csv"))
     assert list(frame) == ["user", "item", "fold"]
     read = read_folds(frame[::-1], competition)

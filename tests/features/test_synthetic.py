@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from svdstack.features.competition import load_competition
-from svdstack.features.scoring import score_submission
 from svdstack.features.synthetic import make_demo, write_long_tailed
+from svdstack.files.competition import load_competition
+from svdstack.files.scoring import score_submission
 
 
 def test_the_demo_is_a_whole_competition(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import svdstack
 from svdstack import InputError
 from svdstack.flows.api import train
-from svdstack.flows.store.workspace import Workspace
+from svdstack.workspace.folders import Workspace
 
 
 def train_member(quick, workspace, **settings):
@@ -75,7 +75,7 @@ def test_another_tools_predictions_are_matched_by_id(finished, files, used):
 
 
 def test_missing_runs_are_named(used, workspace):
-    with pytest.raises(InputError, match="Did you mean first"):
+    with pytest.raises(InputError, match="Did you mean 'first'"):
         svdstack.blend("frist", workspace=used)
     with pytest.raises(InputError, match="nothing to blend"):
         svdstack.blend(workspace=workspace)

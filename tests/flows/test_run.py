@@ -10,8 +10,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import svdstack
 from svdstack import BiasedSVD, DivergenceError, InputError, Member
-from svdstack.flows.services.tracking import tracking_uri
-from svdstack.flows.store.records import find_run
+from svdstack.services.tracking import tracking_uri
+from svdstack.workspace.records import find_run
 
 
 class ItemMean(RegressorMixin, BaseEstimator):
@@ -192,7 +192,7 @@ def test_divergence_names_the_learning_rate_and_submits_nothing(quick, workspace
 def test_many_ratings_switch_to_a_probe_and_a_sample_of_users(quick, workspace, monkeypatch):
     monkeypatch.setattr("svdstack.flows.steps.preparing.PROBE_FROM", 1_000)
     monkeypatch.setattr("svdstack.flows.steps.preparing.TUNING_SAMPLE", 1_000)
-    monkeypatch.setattr("svdstack.flows.fits.problem.RATINGS_KEPT", 1_000)
+    monkeypatch.setattr("svdstack.jobs.problem.RATINGS_KEPT", 1_000)
     run = svdstack.run(**quick | {"folds": None}, workspace=workspace)
     assert run.folds().n_folds == 1
     assert any("probe" in note and "of the users" in note for note in run.record.notes)

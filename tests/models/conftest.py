@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from svdstack.features.arrays import encode_training
 from svdstack.features.synthetic import make_demo
+from svdstack.files.arrays import encode_training
 from svdstack.models.registry import MODELS, create
 
 

@@ -9,7 +9,7 @@ from rich import filesize
 
 from svdstack.cli import run_flags as flags
 from svdstack.cli.terminal import TerminalProgress
-from svdstack.flows.store.workspace import Workspace
+from svdstack.workspace.folders import Workspace
 
 
 def cache(

@@ -16,11 +16,11 @@ from svdstack.cli import run_flags as flags
 from svdstack.cli.results import number, show_run, show_table
 from svdstack.cli.terminal import TerminalProgress
 from svdstack.errors import InputError
-from svdstack.flows.store.workspace import Workspace
+from svdstack.workspace.folders import Workspace
 
 if TYPE_CHECKING:
-    from svdstack.flows.results.comparison import Gap
-    from svdstack.flows.store.records import Run
+    from svdstack.results.comparison import Gap
+    from svdstack.workspace.records import Run
 
 RunKey = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or MLflow id.")]
 
@@ -36,8 +36,8 @@ def leaderboard(
     as_json: flags.Json = False,
 ) -> None:
     """List the runs, best first, or one run's members."""
-    from svdstack.flows.results.leaderboard import attach_public_score, entry, standings
-    from svdstack.flows.store.records import find_run
+    from svdstack.results.leaderboard import attach_public_score, entry, standings
+    from svdstack.workspace.records import find_run
 
     folder = Workspace.at(workspace or Path.cwd())
     if run is not None:
@@ -64,8 +64,8 @@ def compare(
     as_json: flags.Json = False,
 ) -> None:
     """Show what differs in two runs, and whether the gap in RMSE is more than noise."""
-    from svdstack.flows.results import comparison
-    from svdstack.flows.store.records import find_run
+    from svdstack.results import comparison
+    from svdstack.workspace.records import find_run
 
     folder = Workspace.at(workspace or Path.cwd())
     runs = find_run(folder, first), find_run(folder, second)
@@ -97,7 +97,7 @@ def ui(
     """Open MLflow on this workspace's runs, until Ctrl-C."""
     import webbrowser
 
-    from svdstack.flows.services.ui import serve
+    from svdstack.services.ui import serve
 
     def announce(url: str) -> None:
         typer.echo(json.dumps({"url": url}) if as_json else f"MLflow is at {url}")

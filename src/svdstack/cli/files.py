@@ -31,7 +31,7 @@ def inspect(
 ) -> None:
     """Show how a file is understood, with its counts, ratings and duplicates."""
     options = flags.read_options(locals())
-    from svdstack.features.inspection import inspect_file
+    from svdstack.files.inspection import inspect_file
 
     found = inspect_file(file, options)
     if as_json:
@@ -88,8 +88,8 @@ def split(
 ) -> None:
     """Turn a ratings file into a local competition: train, test, sample and solution."""
     options = flags.read_options(locals())
-    from svdstack.features.competition import load_competition
-    from svdstack.features.local_split import choose_test_rows, write_local_competition
+    from svdstack.files.competition import load_competition
+    from svdstack.files.local_split import choose_test_rows, write_local_competition
 
     names = ("train", "test", "sample_submission", "solution", "history")
     if file.resolve() in [(out / f"{name}.csv").resolve() for name in names]:
@@ -120,7 +120,7 @@ def score(
 ) -> None:
     """Give a submission's RMSE and MAE. Rows are matched by id; --columns is the solution's."""
     options = flags.read_options(locals())
-    from svdstack.features.scoring import score_submission
+    from svdstack.files.scoring import score_submission
 
     result = score_submission(submission, solution, options)
     _show_notes(result.notes)

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from svdstack.features.files import options
-from svdstack.features.files.options import ReadOptions
+from svdstack.files import options
+from svdstack.files.options import ReadOptions
 
 
 def _flag(name: str, text: str, metavar: str | None = None) -> Any:

@@ -11,10 +11,10 @@ from rich import box, filesize
 from rich.console import Console
 from rich.table import Column, Table
 
-from svdstack.flows.store.workspace import shortest
+from svdstack.workspace.folders import shortest
 
 if TYPE_CHECKING:
-    from svdstack.flows.store.records import MemberRecord, Run
+    from svdstack.workspace.records import MemberRecord, Run
 
 
 def show_run(run: Run, as_json: bool, **more_json: Any) -> None:

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from svdstack.errors import InputError
-from svdstack.features.files.options import ReadOptions
-from svdstack.flows.config.presets import PRESETS
+from svdstack.files.options import ReadOptions
+from svdstack.settings.presets import PRESETS
 
 
 def flag(panel: str, name: str, text: str, metavar: str | None = None) -> Any:

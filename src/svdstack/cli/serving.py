@@ -51,7 +51,7 @@ def predict(
 ) -> None:
     """Predict a file of pairs with a saved model."""
     options = flags.read_options(locals())
-    from svdstack.flows.results.serving import open_model, predict_file
+    from svdstack.results.serving import open_model, predict_file
 
     _check_out(out, model_file, pairs, ratings, sample_submission)
     with TerminalProgress() as progress:
@@ -83,7 +83,7 @@ def recommend(
 ) -> None:
     """Give the best items that each user has not rated."""
     options = flags.read_options(locals())
-    from svdstack.flows.results.serving import csv_text, open_model, written_to
+    from svdstack.results.serving import csv_text, open_model, written_to
 
     _check_out(out, model_file, ratings)
     blend, folded_in = open_model(model_file, ratings, options, TerminalProgress().note)
@@ -105,7 +105,7 @@ def recommend(
 
 
 def _check_out(out: Path | None, *inputs: Path | None) -> None:
-    from svdstack.flows.config.settings import Settings
+    from svdstack.settings.settings import Settings
 
     Settings.of({"out": out}).check_files(also_read=filter(None, inputs))
 

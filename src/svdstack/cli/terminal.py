@@ -8,7 +8,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from svdstack.flows.progress import Progress
+from svdstack.jobs.progress import Progress
 from svdstack.plurals import counted
 
 SECONDS_BETWEEN_LINES = 15

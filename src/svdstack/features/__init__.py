@@ -1,1 +1,1 @@
-"""Ratings in memory: reading files, ids, splits, implicit sets and synthetic data."""
+"""Ratings in memory, folds, and features made from them."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from scipy.sparse import csr_array
 
@@ -61,6 +62,8 @@ def _pack(value: Any, file: zipfile.ZipFile, written: dict[str, str]) -> Any:
         return {"array": written[key]}
     if isinstance(value, IdMap):
         return {"ids": value.labels.tolist()}
+    if isinstance(value, pd.Categorical):
+        return {"labels": value.categories.tolist(), "codes": _pack(value.codes, file, written)}
     if isinstance(value, pa.Array):
         return {"text": value.to_pylist()}
     if isinstance(value, csr_array):
@@ -87,6 +90,9 @@ def _unpack(node: Any, file: zipfile.ZipFile, classes: dict[str, Any]) -> Any:
             return np.ascontiguousarray(array)
         case {"ids": labels}:
             return IdMap(labels)
+        case {"labels": labels, "codes": codes}:
+            categories = pd.Index(labels, dtype="str")
+            return pd.Categorical.from_codes(_unpack(codes, file, classes), categories)
         case {"text": strings}:
             return pa.array(strings, pa.string())
         case {"csr": parts}:

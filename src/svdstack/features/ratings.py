@@ -4,30 +4,35 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
+from svdstack.features.columns import Column, Rows
 from svdstack.features.ids import Codes
 from svdstack.features.tags import stored
 
 Floats = NDArray[np.float32]
 Seconds = NDArray[np.float64]
-Rows = NDArray[np.bool_] | NDArray[np.integer[Any]] | slice
 T = TypeVar("T")
 
 
 @stored("Pairs")
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """(user, item) codes, with times in seconds since 1970 if there are any."""
+    """Rows of (user, item) codes, and whatever further columns they have."""
 
     users: Codes
     items: Codes
     times: Seconds | None = None
+    """Since 1970."""
+    context: dict[str, Column] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"context": {}} | state)  # The first release's pickles have none.
 
     @staticmethod
     def empty() -> Pairs:
@@ -35,10 +40,14 @@ class Pairs:
 
     @staticmethod
     def joined(*parts: Pairs) -> Pairs:
-        """All the parts' pairs in order, without their times."""
+        """All the parts' rows in order, with the columns that they all have."""
+        times = [part.times for part in parts if part.times is not None]
+        shared = [name for name in parts[0].context if all(name in p.context for p in parts)]
         return Pairs(
             np.concatenate([part.users for part in parts]),
             np.concatenate([part.items for part in parts]),
+            np.concatenate(times) if len(times) == len(parts) else None,
+            {name: Column.joined([part.context[name] for part in parts]) for name in shared},
         )
 
     def __len__(self) -> int:
@@ -46,10 +55,11 @@ class Pairs:
 
     def take(self, rows: Rows) -> Pairs:
         times = None if self.times is None else self.times[rows]
-        return Pairs(self.users[rows], self.items[rows], times)
+        context = {name: column.take(rows) for name, column in self.context.items()}
+        return Pairs(self.users[rows], self.items[rows], times, context)
 
     def transposed(self) -> Pairs:
-        return Pairs(self.items, self.users, self.times)
+        return replace(self, users=self.items, items=self.users)
 
 
 @stored("Ratings")
@@ -62,7 +72,7 @@ class Ratings:
 
     @staticmethod
     def joined(*parts: Ratings) -> Ratings:
-        """All the parts' ratings in order, without their times."""
+        """All the parts' ratings in order, with the columns that they all have."""
         pairs = Pairs.joined(*(part.pairs for part in parts))
         return Ratings(pairs, np.concatenate([part.values for part in parts]))
 

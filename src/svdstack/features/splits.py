@@ -4,25 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Literal, get_args
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError
-from svdstack.features.competition import Competition
 from svdstack.features.digests import digest_of
-from svdstack.features.duplicates import keep_together
-from svdstack.features.files.options import ReadOptions
-from svdstack.features.files.sources import Source
-from svdstack.features.files.table import read_table
-from svdstack.features.files.writing import write_csv
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Pairs
+from svdstack.features.repeats import keep_together
 from svdstack.features.resemblance import Resemblance, compare_to_training
-from svdstack.features.scoring import rows_of_pairs
 from svdstack.plurals import counted
 
 Scheme = Literal["auto", "random", "time", "user", "item"]
@@ -52,30 +44,32 @@ class Folds:
 
 
 def make_folds(
-    competition: Competition,
+    pairs: Pairs,
+    test: Pairs | None,
     scheme: Scheme = "auto",
     n_folds: int = 5,
     seed: int = 0,
     *,
     probe: bool = False,
+    whole_pairs: bool = False,
 ) -> Folds:
     """Assign the ratings to folds, from their pairs and times alone.
 
-    `time` gives one holdout, and so does `probe`, of at most about PROBE_ROWS ratings.
+    `time` gives one holdout, and so does `probe`, of at most about PROBE_ROWS ratings. With
+    `whole_pairs`, the ratings of a repeated pair stay in one fold.
     """
-    pairs = competition.ratings.pairs
     if scheme not in get_args(Scheme):
         raise InputError(f"--split must be one of {', '.join(get_args(Scheme))}, not {scheme!r}.")
     if not 2 <= n_folds <= min(MAX_FOLDS, len(pairs)):
         raise InputError(f"--folds must be from 2 to {min(MAX_FOLDS, len(pairs))}, not {n_folds}.")
-    likeness = compare_to_training(competition.test, pairs)
+    likeness = compare_to_training(test, pairs)
     scheme, why = likeness.best_scheme() if scheme == "auto" else (scheme, "it was asked for")
     rng = np.random.default_rng(seed)
     most = PROBE_ROWS if probe else len(pairs)
     share = min(1 / n_folds, most / len(pairs)) if probe else None
 
     if scheme == "time":
-        assignment, how = _latest(pairs, competition.test, likeness, n_folds, most, rng)
+        assignment, how = _latest(pairs, test, likeness, n_folds, most, rng)
     else:
         assignment = _deal(len(pairs), n_folds, share, rng)
         how = "One random holdout" if probe else f"{n_folds} random folds"
@@ -85,10 +79,10 @@ def make_folds(
         _hold_out_whole(assignment, codes, cold, n_folds, share, rng)
         how = "One holdout" if probe else f"{n_folds} folds"
         how += f" with {cold:.0%} of the ratings held out as whole {scheme}s"
-    if competition.has_repeats:
+    if whole_pairs:
         keep_together(pairs, assignment)
     n_folds = 1 if probe or scheme == "time" else n_folds
-    if not _are_usable(assignment, n_folds):
+    if not are_usable(assignment, n_folds):
         raise InputError(
             f"There are too few ratings or ids for --split {scheme} with "
             f"{counted(n_folds, 'fold')}. Try fewer --folds, or --split random."
@@ -96,7 +90,7 @@ def make_folds(
     return Folds(assignment, n_folds, scheme, f"{how}, since {why}.")
 
 
-def _are_usable(assignment: Assignment, n_folds: int) -> bool:
+def are_usable(assignment: Assignment, n_folds: int) -> bool:
     sizes = [int(np.count_nonzero(assignment == fold)) for fold in range(n_folds)]
     return 0 < min(sizes, default=0) <= max(sizes) < len(assignment)
 
@@ -185,34 +179,3 @@ def latest_of_each_user(
     held = np.zeros(len(pairs), bool)
     held[order[np.repeat(np.cumsum(counts) - 1, taken) - from_end]] = True
     return held
-
-
-def write_folds(folds: Folds, competition: Competition, path: Path) -> Path:
-    """Export `user,item,fold` for other tools. The fold -1 is never held out."""
-    pairs = competition.ratings.pairs
-    columns = {
-        "user": pd.Categorical.from_codes(pairs.users, competition.users.labels),
-        "item": pd.Categorical.from_codes(pairs.items, competition.items.labels),
-        "fold": folds.assignment,
-    }
-    return write_csv(columns, path)
-
-
-def read_folds(source: Source, competition: Competition) -> Folds:
-    """Folds from `user,item,fold`, matched by id and renumbered from 0 in their order."""
-    table = read_table(source, "folds", ReadOptions())
-    assert table.folds is not None
-    pairs = competition.ratings.pairs
-    given = table.folds[rows_of_pairs(table, competition, pairs)]
-    numbers = np.unique(given[given >= 0])
-    assignment = np.where(given < 0, NEVER, np.searchsorted(numbers, given)).astype(np.int8)
-    if len(numbers) > MAX_FOLDS or not _are_usable(assignment, len(numbers)):
-        raise InputError(
-            f"{table.name} has {counted(len(numbers), 'fold')}. It needs 2 to {MAX_FOLDS}, or one "
-            "beside rows with the fold -1, which are never held out."
-        )
-    if competition.has_repeats and keep_together(pairs, assignment):
-        raise InputError(f"{table.name} puts one pair in two folds, which would leak.")
-    return Folds(
-        assignment, len(numbers), "file", f"{counted(len(numbers), 'fold')} from {table.name}."
-    )

@@ -1,1 +1,1 @@
-"""Prefect flows and tasks, tuning, tracking and the workspace."""
+"""The Prefect flows, their tasks, and the functions that start them."""

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from svdstack.errors import InputError
-from svdstack.flows.config.presets import PRESETS
-from svdstack.flows.config.settings import Settings
-from svdstack.flows.config.toml_file import read_config
 from svdstack.flows.launch import launch
-from svdstack.flows.progress import Progress
-from svdstack.flows.store.records import Kind, Run
-from svdstack.flows.store.workspace import Workspace, shortest
+from svdstack.jobs.progress import Progress
+from svdstack.settings.presets import PRESETS
+from svdstack.settings.settings import Settings
+from svdstack.settings.toml_file import read_config
+from svdstack.workspace.folders import Workspace, shortest
+from svdstack.workspace.records import Kind, Run
 
 if TYPE_CHECKING:
     from svdstack.flows.steps.preparing import Plan

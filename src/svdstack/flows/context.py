@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from svdstack.flows.config.settings import Settings
-from svdstack.flows.fits.dispatch import Dispatcher
-from svdstack.flows.steps.budget import Budget
-from svdstack.flows.store.records import Run
+from svdstack.jobs.dispatch import Dispatcher
+from svdstack.settings.settings import Settings
+from svdstack.tuning.budget import Budget
+from svdstack.workspace.records import Run
 
 if TYPE_CHECKING:  # Dask's workers import this module, and have no use for MLflow.
-    from svdstack.flows.services.tracking import Tracker
     from svdstack.flows.steps.preparing import Plan
+    from svdstack.services.tracking import Tracker
 
 _current: ContextVar[Context] = ContextVar("svdstack")
 

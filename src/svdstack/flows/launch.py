@@ -13,18 +13,18 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from svdstack.flows.config.settings import Settings
-from svdstack.flows.config.toml_file import to_toml
-from svdstack.flows.progress import Progress
-from svdstack.flows.services import server
-from svdstack.flows.store.naming import free_name
-from svdstack.flows.store.records import Kind, Run, RunRecord
-from svdstack.flows.store.workspace import Workspace, write_text
+from svdstack.jobs.progress import Progress
+from svdstack.services import server
+from svdstack.settings.settings import Settings
+from svdstack.settings.toml_file import to_toml
+from svdstack.workspace.folders import Workspace, write_text
+from svdstack.workspace.naming import free_name
+from svdstack.workspace.records import Kind, Run, RunRecord
 
 if TYPE_CHECKING:
-    from svdstack.flows.fits.dispatch import Capacity
-    from svdstack.flows.services.tracking import Tracker
     from svdstack.flows.steps.preparing import Plan
+    from svdstack.jobs.dispatch import Capacity
+    from svdstack.services.tracking import Tracker
 
 _LIBRARIES = ("svdstack", "numba", "numpy", "scikit-learn", "optuna", "prefect", "mlflow")
 
@@ -76,9 +76,9 @@ def _run_flow(
     from threadpoolctl import threadpool_limits
 
     from svdstack.flows.context import Context
-    from svdstack.flows.fits.cache import Cache
-    from svdstack.flows.fits.dispatch import Dispatcher
     from svdstack.flows.pipelines import FLOWS
+    from svdstack.jobs.cache import Cache
+    from svdstack.jobs.dispatch import Dispatcher
 
     record = run.record
     with (
@@ -96,7 +96,7 @@ def _run_flow(
 @contextmanager
 def _recorded(settings: Settings, run: Run) -> Iterator[Tracker]:
     """run.json is written last, so a folder without it is a run that did not finish."""
-    from svdstack.flows.services.tracking import Tracker
+    from svdstack.services.tracking import Tracker
 
     record, config = run.record, run.folder / "competition.toml"
     tracker = Tracker(run.workspace, record)
@@ -122,14 +122,14 @@ def _recorded(settings: Settings, run: Run) -> Iterator[Tracker]:
 def _workers(settings: Settings, plan: Plan) -> Iterator[tuple[Any, Capacity]]:
     from prefect.task_runners import ThreadPoolTaskRunner
 
-    from svdstack.flows.fits.dispatch import Capacity
+    from svdstack.jobs.dispatch import Capacity
 
     problems = list({plan.problem, plan.tuning_problem})
     with ExitStack() as stack:
         for problem in problems:
             stack.enter_context(problem.shared())
         if settings.scheduler:
-            from svdstack.flows.fits.cluster import on_cluster
+            from svdstack.jobs.cluster import on_cluster
 
             yield stack.enter_context(
                 on_cluster(settings.scheduler, problems, settings.threads or 1)

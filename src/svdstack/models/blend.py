@@ -15,18 +15,18 @@ from scipy.sparse import csr_array
 
 from svdstack.errors import InputError
 from svdstack.features import archive
-from svdstack.features.arrays import Layout, rating_values
-from svdstack.features.ids import UNKNOWN, Codes, IdMap
+from svdstack.features.arrays import Layout
+from svdstack.features.ids import Codes, IdMap
 from svdstack.features.meta import Profiles
 from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.features.times import Drift, TimeEffects, Windows
+from svdstack.files.arrays import encode_new_ratings, encode_pairs, encode_users
 from svdstack.models.stacker import Stacker
 from svdstack.models.trained.factors import Factors, Link, OrderedLink, Table
 from svdstack.models.trained.fitted import Fitted, Scale
 from svdstack.models.trained.neighbourhood import Neighbourhood
 
 _PAIRS_AT_ONCE = 2**18
-_MANY_ROWS = 20  # that a few rows are all new is no sign of a mistake
 MODEL_PARTS = (
     Factors,
     Table,
@@ -69,18 +69,7 @@ class Blend:
 
     def predict(self, X: Any) -> NDArray[np.float64]:
         """Ratings for rows of user, item and optionally a time. New ids get the cold-start rule."""
-        users, items, times = self.layout.split(X)
-        pairs = Pairs(self.users.encode(users), self.items.encode(items), times)
-        if (
-            len(pairs) >= _MANY_ROWS
-            and (pairs.users == UNKNOWN).all()
-            and (pairs.items == UNKNOWN).all()
-        ):
-            raise InputError(
-                f"The model knows none of the ids in these {len(pairs):,} rows. Ids are compared "
-                "as text: read them with dtype=str if they have leading zeros."
-            )
-        return self.predict_codes(pairs)
+        return self.predict_codes(encode_pairs(X, self.layout, self.users, self.items))
 
     def predict_codes(self, pairs: Pairs) -> NDArray[np.float64]:
         """The same for pairs that are already encoded with `users` and `items`."""
@@ -94,17 +83,8 @@ class Blend:
         """The rows of `recommend`, a few users at a time."""
         if n < 1:
             raise InputError(f"The number of recommendations must be at least 1, not {n}.")
-        names = (
-            self.users.labels
-            if users is None
-            else pd.Index([users] if np.ndim(users) == 0 else users)
-        )
-        codes, n_items = self.users.encode(names), len(self.items)
-        if (codes == UNKNOWN).any():
-            raise InputError(
-                f"The model does not know user {str(names[int(codes.argmin())])!r}. "
-                "Give some of their ratings with --ratings, or with fold_in() in Python."
-            )
+        everybody, n_items = np.arange(len(self.users), dtype=np.int32), len(self.items)
+        codes = everybody if users is None else encode_users(users, self.users)
         n, step = min(n, n_items), max(1, _PAIRS_AT_ONCE // n_items)
         for start in range(0, max(1, len(codes)), step):
             block = codes[start : start + step]
@@ -124,13 +104,7 @@ class Blend:
         A user who already has ratings is worked out afresh from the old and the new together.
         Ratings of unknown items say nothing to the model, and are passed over.
         """
-        raw_users, raw_items, _ = self.layout.split(X)
-        values = rating_values(y, len(raw_users))
-        users, user_codes = self.users.extend(raw_users)
-        given = Ratings(Pairs(user_codes, self.items.encode(raw_items)), values)
-        given = given.take(given.pairs.items != UNKNOWN)
-        if not len(given):
-            raise InputError("The model knows none of the items in these ratings.")
+        users, given = encode_new_ratings(X, y, self.layout, self.users, self.items)
         theirs = np.isin(self.ratings.pairs.users, given.pairs.users)
         new = Ratings.joined(self.ratings.take(theirs), given)
         repeated = pd.DataFrame({"u": new.pairs.users, "i": new.pairs.items}).duplicated(

@@ -18,8 +18,8 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from svdstack.errors import InputError
-from svdstack.features.arrays import encode_training
 from svdstack.features.ratings import Dataset, rmse
+from svdstack.files.arrays import encode_training
 from svdstack.models.blend import Blend
 from svdstack.models.search_space import Range
 from svdstack.models.threads import Threads, one_blas_thread, usable_threads
@@ -116,7 +116,7 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         history: Any = None,
         user_features: pd.DataFrame | None = None,
         item_features: pd.DataFrame | None = None,

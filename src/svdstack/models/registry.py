@@ -1,7 +1,6 @@
 """Every model, by its name on the command line."""
 
 from collections.abc import Callable
-from difflib import get_close_matches
 from functools import partial
 
 from svdstack.errors import InputError
@@ -10,6 +9,7 @@ from svdstack.models.bayesian import BayesianSVDPlusPlus
 from svdstack.models.estimator import Estimator
 from svdstack.models.knn import Neighbours
 from svdstack.models.sgd import RSVD, SVD, AsymmetricSVD, BiasedSVD, SVDPlusPlus, TimeSVDPlusPlus
+from svdstack.suggestions import did_you_mean
 
 MODELS: dict[str, Callable[..., Estimator]] = {
     "svd": SVD,
@@ -30,12 +30,10 @@ def create(name: str) -> Estimator:
     """The model of this name at its defaults. Any name takes the suffix `-dual`."""
     primal = name.removesuffix(DUAL)
     if primal not in MODELS:
-        close = get_close_matches(
-            name.lower().replace("++", "pp"), [*MODELS, *(model + DUAL for model in MODELS)], 1
-        )
-        hint = f"Did you mean {close[0]!r}? " if close else ""
+        names = [*MODELS, *(model + DUAL for model in MODELS)]
+        hint = did_you_mean(name.lower().replace("++", "pp"), names)
         raise InputError(
-            f"There is no model {name!r}. {hint}"
+            f"There is no model {name!r}.{hint} "
             f"The models are {', '.join(MODELS)}, each also with {DUAL}."
         )
     return MODELS[primal](dual=name != primal)

@@ -10,21 +10,21 @@ from svdstack.features.arrays import Layout
 from svdstack.features.digests import digest_of
 from svdstack.features.meta import meta_features
 from svdstack.features.ratings import Floats, rmse
-from svdstack.flows.config.settings import Settings
-from svdstack.flows.config.toml_file import to_toml
 from svdstack.flows.context import Context
-from svdstack.flows.fits.problem import Problem
-from svdstack.flows.steps.candidates import Candidate
-from svdstack.flows.steps.gains import gain
 from svdstack.flows.steps.training import Trained
-from svdstack.flows.store.naming import model_path, tuned_settings_path
-from svdstack.flows.store.records import Scored
-from svdstack.flows.store.stored import Predictions, store_competition, store_folds
-from svdstack.flows.store.workspace import digest, file_digest, write_text
+from svdstack.jobs.candidates import Candidate
+from svdstack.jobs.problem import Problem
+from svdstack.metrics.gains import gain
 from svdstack.models.blend import Blend
 from svdstack.models.registry import DUAL
 from svdstack.models.stacker import VERSION as STACKER_VERSION
 from svdstack.models.stacker import Stacker, Stacking, fit_stacker
+from svdstack.settings.settings import Settings
+from svdstack.settings.toml_file import to_toml
+from svdstack.workspace.folders import digest, file_digest, write_text
+from svdstack.workspace.naming import model_path, tuned_settings_path
+from svdstack.workspace.records import Scored
+from svdstack.workspace.stored import Predictions, store_competition, store_folds
 
 step = task(cache_policy=NO_CACHE, persist_result=False)
 

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from svdstack.errors import InputError
-from svdstack.features.scoring import read_predictions
-from svdstack.flows.config.settings import READ_OPTIONS, SOURCES, Settings, check_name
-from svdstack.flows.fits.problem import Problem
+from svdstack.files.scoring import read_predictions
 from svdstack.flows.steps.preparing import Plan
 from svdstack.flows.steps.training import Trained
-from svdstack.flows.store.records import MemberRecord, Run, all_runs, find_run
-from svdstack.flows.store.stored import Predictions
-from svdstack.flows.store.workspace import Workspace, file_digest
+from svdstack.jobs.problem import Problem
 from svdstack.models.blend import load
 from svdstack.models.trained.fitted import Fitted
 from svdstack.plurals import counted
+from svdstack.settings.settings import READ_OPTIONS, SOURCES, Settings, check_name
+from svdstack.workspace.folders import Workspace, file_digest
+from svdstack.workspace.records import MemberRecord, Run, all_runs, find_run
+from svdstack.workspace.stored import Predictions
 
 Outside = tuple[str, Any, Any]
 """Another tool's member: its name, its out-of-fold predictions and its test predictions."""

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from svdstack.errors import InputError
-from svdstack.features.competition import Competition, load_competition
-from svdstack.features.splits import PROBE_FROM, Folds, make_folds, read_folds
-from svdstack.flows.config.presets import PRESETS
-from svdstack.flows.config.settings import SOURCES, Settings
-from svdstack.flows.fits.foreign import is_ours
-from svdstack.flows.fits.problem import RATINGS_KEPT, Problem
-from svdstack.flows.steps.candidates import Candidate, applicable, candidates_for, largest
-from svdstack.flows.store.records import Kind
-from svdstack.flows.store.workspace import shortest
+from svdstack.features.splits import PROBE_FROM, Folds
+from svdstack.files.competition import Competition, load_competition
+from svdstack.files.fold_file import read_folds
+from svdstack.jobs.candidates import Candidate, applicable, candidates_for, largest
+from svdstack.jobs.foreign import is_ours
+from svdstack.jobs.problem import RATINGS_KEPT, Problem
 from svdstack.models.threads import usable_threads
+from svdstack.settings.presets import PRESETS
+from svdstack.settings.settings import SOURCES, Settings
+from svdstack.workspace.folders import shortest
+from svdstack.workspace.records import Kind
 
 if TYPE_CHECKING:
     from svdstack.flows.steps.training import Trained
@@ -83,7 +84,7 @@ def _split(competition: Competition, settings: Settings) -> Folds:
         return read_folds(settings.fold_file, competition)
     probe = len(competition.ratings) >= PROBE_FROM and settings.folds is None
     n_folds = settings.folds or PRESETS[settings.preset].folds
-    return make_folds(competition, settings.split, n_folds, settings.fold_seed, probe=probe)
+    return competition.make_folds(settings.split, n_folds, settings.fold_seed, probe=probe)
 
 
 def _fits_in_memory(problem: Problem, candidates: list[Candidate], tuned: bool) -> int:

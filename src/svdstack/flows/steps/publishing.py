@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from svdstack.flows.context import Context
-from svdstack.flows.results.report.page import render
 from svdstack.flows.steps.finishing import step
 from svdstack.flows.steps.training import Trained
-from svdstack.flows.store.stored import Predictions
-from svdstack.flows.store.workspace import write_text
+from svdstack.results.report.page import render
+from svdstack.workspace.folders import write_text
+from svdstack.workspace.stored import Predictions
 
 
 @step
@@ -16,7 +16,7 @@ def publish(
 ) -> None:
     run, path = context.run, context.run.folder / "report.html"
     if model_file := run.model_file:
-        from svdstack.flows.services.mlflow_model import (
+        from svdstack.services.mlflow_model import (
             log_model,  # Dask's workers have no use for MLflow.
         )
 

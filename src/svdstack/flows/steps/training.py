@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from svdstack.errors import DivergenceError
 from svdstack.flows.context import Context
-from svdstack.flows.fits.foreign import is_ours
-from svdstack.flows.fits.jobs import Job, Result
-from svdstack.flows.steps.candidates import Candidate
-from svdstack.flows.steps.trials import Trial, ranked
-from svdstack.flows.store.records import MemberRecord
-from svdstack.flows.store.stored import Predictions
+from svdstack.jobs.candidates import Candidate
+from svdstack.jobs.foreign import is_ours
+from svdstack.jobs.job import Job, Result
 from svdstack.models.trained.fitted import Fitted
+from svdstack.tuning.trials import Trial, ranked
+from svdstack.workspace.records import MemberRecord
+from svdstack.workspace.stored import Predictions
 
 
 @dataclass(eq=False)

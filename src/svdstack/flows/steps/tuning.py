@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from svdstack.features.ratings import rmse
 from svdstack.flows.context import Context
-from svdstack.flows.fits.foreign import params_of
-from svdstack.flows.fits.jobs import Result
-from svdstack.flows.fits.problem import Problem
-from svdstack.flows.steps.candidates import Candidate
-from svdstack.flows.steps.trials import Trial, pruned_at, pruning_bar, ranked
-from svdstack.flows.store.workspace import digest
+from svdstack.jobs.candidates import Candidate
+from svdstack.jobs.foreign import params_of
+from svdstack.jobs.job import Result
+from svdstack.jobs.problem import Problem
+from svdstack.tuning.trials import Trial, pruned_at, pruning_bar, ranked
+from svdstack.workspace.folders import digest
 
 if TYPE_CHECKING:
-    from svdstack.flows.steps.studies import Study
+    from svdstack.tuning.studies import Study
 
 VALIDATION_ROWS = 20_000
 """With fewer, a search mostly fits their noise."""
@@ -31,7 +31,7 @@ def tune_members(context: Context, candidates: list[Candidate], then_train: bool
     tunable = [candidate for candidate in candidates if candidate.space]
     if not total or not tunable:
         return
-    from svdstack.flows.steps.studies import (  # Untuned runs never import Optuna.
+    from svdstack.tuning.studies import (  # Untuned runs never import Optuna.
         Study,
         open_storage,
     )

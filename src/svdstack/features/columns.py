@@ -1,0 +1,35 @@
+"""What a row says besides its user, its item and its time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api.types import union_categoricals
+
+from svdstack.features.tags import stored
+
+Kind = Literal["category", "number", "date", "list", "text"]
+Rows = NDArray[np.bool_] | NDArray[np.integer[Any]] | slice
+
+
+@stored("Column")
+@dataclass(frozen=True, eq=False)
+class Column:
+    kind: Kind
+    values: Any
+    """Floats for numbers, and seconds since 1970 for dates. For the other kinds a Categorical of
+    text, in which a list is written `a|b`. NaN is a missing value."""
+
+    @staticmethod
+    def joined(parts: Sequence[Column]) -> Column:
+        values = [part.values for part in parts]
+        join: Any = union_categoricals if isinstance(values[0], pd.Categorical) else np.concatenate
+        return Column(parts[0].kind, join(values))
+
+    def take(self, rows: Rows) -> Column:
+        return Column(self.kind, self.values[rows])

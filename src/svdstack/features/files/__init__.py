@@ -1,1 +1,0 @@
-"""A competition's files: reading them as they come, and writing and scoring submissions."""

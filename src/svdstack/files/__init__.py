@@ -1,0 +1,1 @@
+"""The organiser's files in, and submissions out."""

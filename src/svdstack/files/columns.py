@@ -1,0 +1,292 @@
+"""Which column of a sheet holds what: from the flags, the header, or else the values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from svdstack.errors import InputError
+from svdstack.files.names import is_number, meaning_of, plain
+from svdstack.files.options import ReadOptions, Role
+from svdstack.files.tables.sheet import Sheet, shown
+from svdstack.files.values import compound_pattern, looks_like_times
+
+MEANINGS = ("user", "item", "rating", "time", "user_item", "item_user", "id", "fold")
+SUBMISSION_ROLES = ("sample", "submission", "solution")
+_OWN_FLAG = {
+    "test": "test_columns",
+    "history": "history_columns",
+    "sample": "submission_columns",
+    "submission": "submission_columns",
+}
+
+Found = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Columns:
+    at: Mapping[str, int]
+    """The position of each of MEANINGS that the sheet has."""
+    certain: bool
+    """Whether a header or a flag, and not just their order, says which id is the user."""
+    compound: tuple[int, str] | None = None
+    """The column that holds both ids, and the pattern that splits it."""
+    item_first: bool = False
+
+    @property
+    def words(self) -> dict[int, str]:
+        """What each used column holds, from left to right, as `--columns` would say it."""
+        words = {at: what for what, at in sorted(self.at.items(), key=lambda entry: entry[1])}
+        if self.compound:
+            words[self.compound[0]] = "item_user" if self.item_first else "user_item"
+        return words
+
+
+def columns_flag(role: Role) -> str:
+    return "--" + _OWN_FLAG.get(role, "columns").replace("_", "-")
+
+
+def find_columns(
+    sheet: Sheet, role: Role, options: ReadOptions, known_names: Mapping[str, str]
+) -> Columns:
+    """`known_names` gives the meaning of each name in the training file's header."""
+    own: str | None = getattr(options, _OWN_FLAG.get(role, "columns"))
+    needs_rating = role in SUBMISSION_ROLES or (role == "train" and not options.train_ratings)
+    certain = True
+    if own and "=" not in own:
+        found = _by_position(sheet, own, columns_flag(role))
+    elif sheet.in_blocks:
+        found = _in_blocks(sheet, role)
+    else:
+        names = {**known_names, **_given_names(options.columns, "--columns")}
+        names |= _given_names(own, columns_flag(role))
+        _check_names_exist(sheet, own, role)
+        found = _by_name(sheet, role, names, needs_rating) if sheet.header else {}
+        if not found.keys() & {"user", "item", "user_item", "item_user", "id"}:
+            like_train = _like_train(sheet, role, options.columns)
+            unnamed = not any(name and not name.isdigit() for name in sheet.header or ())
+            found = like_train or (_by_values(sheet, role) if unnamed else found)
+            certain = False
+    spare = _spare_columns(sheet, found)
+    _drop_unused(found, sheet, role, options)
+    columns = _with_compound(sheet, found, certain)
+    has_ids = columns.compound or {"user", "item"} <= found.keys()
+    row_id = "item" if sheet.in_blocks else "id"
+    if role == "folds" and not (has_ids and "fold" in found):
+        raise InputError(f"{sheet.name} needs the columns user, item and fold.")
+    if not has_ids and not (role in SUBMISSION_ROLES and row_id in found):
+        raise _unclear(sheet, role, "which columns hold the user and the item")
+    if needs_rating and "rating" not in found:
+        if role == "train" and not spare:
+            raise InputError(
+                f"{sheet.name} has pairs but no ratings ({sheet.form}). Is it the test file? If "
+                "the ratings are in a second file, give --train-ratings; if the separator is "
+                "wrong, --sep. Implicit data, with no ratings, can only serve as --history."
+            )
+        if sheet.header and not spare:
+            header = shown(sheet.sep.join(sheet.header))
+            raise InputError(
+                f"{sheet.name} has no column for a rating, only {header}. "
+                f"Is it the test file? If not, name the columns with {columns_flag(role)}."
+            )
+        raise _unclear(sheet, role, "which column holds the rating")
+    return columns
+
+
+def _drop_unused(found: Found, sheet: Sheet, role: Role, options: ReadOptions) -> None:
+    wants_times = role in ("train", "test", "sample", "any") and not options.ignore_times
+    if "time" in found and not (wants_times and any(sheet.sample[found["time"]])):
+        del found["time"]
+    filler = set(sheet.sample[found["rating"]]) if role == "any" and "rating" in found else ()
+    if len(filler) == 1 and not any(map(is_number, filler)):
+        del found["rating"]
+    if role in ("history", "folds") or (role == "train" and options.train_ratings):
+        found.pop("rating", None)
+    if role not in ("folds", "submission"):
+        found.pop("fold", None)
+
+
+def _unclear(sheet: Sheet, role: Role, question: str) -> InputError:
+    top = sheet.header or [column[0] for column in sheet.sample]
+    example = "user,item" if role in ("test", "history") else "user,item,rating"
+    split = " If the fields are split wrongly, give --sep." if sheet.width == 1 else ""
+    return InputError(
+        f"{sheet.name}: cannot tell {question} in {shown(sheet.sep.join(top))}. Say what each "
+        f"column holds ({sheet.width} in all), in order, such as {columns_flag(role)} {example} "
+        f"(the words are {', '.join(MEANINGS[:-1])}, and - to skip a column).{split}"
+    )
+
+
+def _meaning(word: str, flag: str) -> str | None:
+    word = word.strip().lower()
+    if word in ("-", "_", "", "skip"):
+        return None
+    meaning = word if word in MEANINGS else (meaning_of(word) or ("",))[0]
+    if not meaning:
+        raise InputError(f"{flag}: {shown(word)} is not one of {', '.join(MEANINGS)} or -.")
+    return "rating" if meaning == "prediction" else meaning
+
+
+def _listed(spec: str, flag: str) -> list[str | None]:
+    meanings = [_meaning(word, flag) for word in spec.split(",")]
+    for meaning in MEANINGS:
+        if meanings.count(meaning) > 1:
+            raise InputError(f"{flag} names the {meaning} twice.")
+    return meanings
+
+
+def _positions(meanings: Sequence[str | None], columns: Sequence[int]) -> Found:
+    return {meaning: at for meaning, at in zip(meanings, columns, strict=False) if meaning}
+
+
+def _by_position(sheet: Sheet, spec: str, flag: str) -> Found:
+    meanings = _listed(spec, flag)
+    if len(meanings) > sheet.width:
+        raise InputError(
+            f"{flag} lists {len(meanings)} columns, but {sheet.name} has {sheet.width}."
+        )
+    return _positions(meanings, range(sheet.width))
+
+
+def _like_train(sheet: Sheet, role: Role, spec: str | None) -> Found:
+    """The training file's order of columns, less what a narrower file must lack."""
+    if not spec or "=" in spec:
+        return {}
+    meanings = _listed(spec, "--columns")
+    filled = _spare_columns(sheet, {})
+    for lacking in ((), ("rating",), ("time",), ("rating", "time"), ("rating", "time", None)):
+        kept = [meaning for meaning in meanings if meaning not in lacking]
+        found = _positions(kept, filled)
+        stands_for_rating = "time" in found and "rating" in lacking and role != "history"
+        if stands_for_rating and not looks_like_times(sheet.sample[found["time"]]):
+            continue
+        if len(kept) == len(filled) and ("rating" in found or role not in SUBMISSION_ROLES):
+            return found
+    return {}
+
+
+def _given_names(spec: str | None, flag: str) -> dict[str, str]:
+    if not spec or "=" not in spec:
+        return {}
+    parts = [part.partition("=") for part in spec.split(",")]
+    if not all(name for _, _, name in parts):
+        raise InputError(f"{flag}: give every column by name (user=NAME), or all by position.")
+    return {plain(name): _meaning(word, flag) or "-" for word, _, name in parts}
+
+
+def _check_names_exist(sheet: Sheet, spec: str | None, role: Role) -> None:
+    header = {plain(name) for name in sheet.header or ()}
+    for name in _given_names(spec, columns_flag(role)).keys() - header:
+        has = shown(", ".join(sheet.header)) if sheet.header else "no header"
+        raise InputError(f"{columns_flag(role)}: no column {name!r} in {sheet.name} ({has}).")
+
+
+def _by_name(sheet: Sheet, role: Role, given: Mapping[str, str], needs_rating: bool) -> Found:
+    header = sheet.header or ()
+    claims: dict[str, list[tuple[int, int]]] = {}
+    for at, name in enumerate(header):
+        claim = (given[plain(name)], -2) if plain(name) in given else meaning_of(name)
+        if claim and claim[0] == "prediction":
+            claim = ("rating", -3 if role in ("submission", "sample") else 9)
+        if claim and claim[0] != "-":
+            claims.setdefault(claim[0], []).append((claim[1], at))
+    found = {}
+    for meaning, rivals in claims.items():
+        (doubt, at), *others = sorted(rivals)
+        if others and others[0][0] == doubt:
+            rivals_named = f"{shown(header[at])} or {shown(header[others[0][1]])}"
+            raise _unclear(sheet, role, f"whether {rivals_named} is the {meaning}")
+        found[meaning] = at
+    _add_by_elimination(found, sheet, role, needs_rating)
+    return found
+
+
+def _add_by_elimination(found: Found, sheet: Sheet, role: Role, needs_rating: bool) -> None:
+    """If one thing is missing and one named column is left over, that column holds it."""
+    header = sheet.header or ()
+    spare = [at for at in _spare_columns(sheet, found) if not _is_index_name(header[at])]
+    whole_id = found.keys() & {"user_item", "item_user"} or (
+        "id" in found and (role in SUBMISSION_ROLES or compound_pattern(sheet.sample[found["id"]]))
+    )
+    missing = [side for side in ("user", "item") if side not in found and not whole_id]
+    missing += ["rating"] if needs_rating and "rating" not in found else []
+    if len(spare) == 1 and len(missing) == 1 and found:
+        found[missing[0]] = spare[0]
+    elif missing == ["user", "item"] and sheet.width == 2 and "rating" in found:
+        found.setdefault("id", 1 - found["rating"])
+
+
+def _is_index_name(name: str) -> bool:
+    return plain(name) in ("", "unnamed0", "index")
+
+
+def _spare_columns(sheet: Sheet, found: Found) -> list[int]:
+    return [
+        at for at, values in enumerate(sheet.sample) if any(values) and at not in found.values()
+    ]
+
+
+def _in_blocks(sheet: Sheet, role: Role) -> Found:
+    if sheet.width == 2:
+        return {"item": 0, "rating" if role in SUBMISSION_ROLES else "user": 1}
+    return {"item": 0, "user": 1} | _trailing(sheet, role, range(2, sheet.width))
+
+
+def _by_values(sheet: Sheet, role: Role) -> Found:
+    """With no header: the user, the item, then a rating and a time told apart by their looks."""
+    filled = _spare_columns(sheet, {})
+    if not filled:
+        return {}
+    first = sheet.sample[filled[0]]
+    counts = len(first) > 2 and any(
+        all(value == str(n) for n, value in enumerate(first, start)) for start in (0, 1)
+    )
+    if counts and len(filled) > 2 and (sheet.header or _is_index(sheet, role, filled)):
+        filled = filled[1:]
+    rest = [sheet.sample[at] for at in filled[1:]]
+    is_row_id = compound_pattern(sheet.sample[filled[0]]) or (rest and role in SUBMISSION_ROLES)
+    if is_row_id and len(rest) < 2 and all(map(_are_numbers, rest)):
+        return _positions(["id", "rating"], filled)
+    if role == "folds":
+        return _positions(["user", "item", "fold"], filled)
+    ids = _positions(["user", "item"], filled)
+    return ids if role == "history" else ids | _trailing(sheet, role, filled[2:])
+
+
+def _is_index(sheet: Sheet, role: Role, filled: list[int]) -> bool:
+    """A first column that counts the rows is an index, unless each user has just one row."""
+    n_plain = sum(not looks_like_times(sheet.sample[at]) for at in filled[2:])
+    if n_plain == 1 and role in ("test", "history"):
+        third = sheet.sample[filled[2]]
+        if len(set(third)) > 21 and not any("." in value for value in third):
+            raise _unclear(sheet, role, "whether the first column is the user or a row number")
+    return n_plain > 1
+
+
+def _trailing(sheet: Sheet, role: Role, columns: Sequence[int]) -> Found:
+    times = [at for at in columns if looks_like_times(sheet.sample[at])]
+    numbers = [at for at in columns if at not in times and _are_numbers(sheet.sample[at])]
+    if len(times) > 1 or len(numbers) > 1:
+        raise _unclear(sheet, role, "which columns hold the rating and the time")
+    return _positions(["rating"], numbers) | _positions(["time"], times)
+
+
+def _are_numbers(values: Sequence[str]) -> bool:
+    return sum(map(is_number, values)) >= len(values) / 2
+
+
+def _with_compound(sheet: Sheet, found: Found, certain: bool) -> Columns:
+    meaning = next((name for name in ("user_item", "item_user", "id") if name in found), None)
+    if meaning is None or {"user", "item"} <= found.keys():
+        return Columns(found, certain)
+    values = sheet.sample[found[meaning]]
+    found["id"] = found.pop(meaning)
+    pattern = compound_pattern(values)
+    if pattern is None:
+        return Columns(found, certain)
+    item_first, certain = meaning == "item_user", meaning != "id"
+    # A separate user or item column shows which half is which.
+    for side in found.keys() & {"user", "item"}:
+        own = list(zip(values, sheet.sample[found[side]], strict=True))
+        leads = sum(both.startswith(one) for both, one in own)
+        ends = sum(both.endswith(one) for both, one in own)
+        item_first, certain = (leads >= ends) == (side == "item"), True
+    return Columns(found, certain, (found["id"], pattern), item_first)

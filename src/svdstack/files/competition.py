@@ -1,0 +1,289 @@
+"""A competition in memory: everything that its files say, with ids encoded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from svdstack.errors import InputError
+from svdstack.features import archive
+from svdstack.features.digests import digest_of
+from svdstack.features.ids import IdMap
+from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, SideFeatures
+from svdstack.features.side_features import encode_features
+from svdstack.features.splits import Folds, Scheme, make_folds
+from svdstack.features.tags import stored
+from svdstack.files.feature_table import read_feature_table
+from svdstack.files.id_checks import check_ids, check_spelling
+from svdstack.files.matching import match_rows
+from svdstack.files.options import DEFAULT_OPTIONS, ReadOptions
+from svdstack.files.submission import Scale, Template, plain_template, template_like
+from svdstack.files.table import Table, read_table
+from svdstack.files.tables.sheet import shown
+from svdstack.files.tables.sources import Source
+from svdstack.files.training_file import TrainingFile, read_training_file
+from svdstack.plurals import counted
+
+
+@stored("Competition")
+@dataclass(frozen=True, eq=False)
+class Competition:
+    users: IdMap
+    items: IdMap
+    """Ids with ratings first, then those of the history and the features, test-only ids last."""
+    ratings: Ratings
+    history: Pairs
+    user_features: SideFeatures | None
+    item_features: SideFeatures | None
+    test: Pairs | None
+    """In the order of the submission's rows."""
+    test_ratings: Floats | None
+    """For scoring only. None unless the test file has real answers."""
+    template: Template | None
+    test_pairs: bool
+    """Whether pairs that are to be predicted count as looked at."""
+    notes: tuple[str, ...]
+    cold_rows: int
+    """Test rows whose user or item has no rating."""
+    n_users: int
+    n_items: int
+    """How many ids a fit sees: without `test_pairs`, not the test-only ones."""
+    has_repeats: bool = False
+    """Whether some pair has several ratings, which takes `--duplicates keep`."""
+
+    def dataset(self, held_out: NDArray[np.bool_] | None = None) -> Dataset:
+        """What a fit may see when the ratings marked in `held_out` are to be predicted."""
+        ratings, looked_at = self.ratings, [self.history]
+        if self.test_pairs and self.test is not None:
+            looked_at.append(self.test)
+        if held_out is not None and held_out.any():
+            ratings = ratings.take(~held_out)
+            if self.test_pairs:
+                looked_at.append(self.ratings.pairs.take(held_out))
+        history = Pairs.joined(*looked_at) if len(looked_at) > 1 else self.history
+        return Dataset(
+            ratings, self.n_users, self.n_items, history, self.user_features, self.item_features
+        )
+
+    def make_folds(
+        self, scheme: Scheme = "auto", n_folds: int = 5, seed: int = 0, *, probe: bool = False
+    ) -> Folds:
+        """Folds that resemble the test pairs."""
+        pairs, whole = self.ratings.pairs, self.has_repeats
+        return make_folds(pairs, self.test, scheme, n_folds, seed, probe=probe, whole_pairs=whole)
+
+    @cached_property
+    def ratings_digest(self) -> str:
+        """Of the rated rows alone: their ids, order and ratings."""
+        pairs = self.ratings.pairs
+        return digest_of(
+            self.users.head(pairs.users.max() + 1),
+            self.items.head(pairs.items.max() + 1),
+            pairs.users,
+            pairs.items,
+            self.ratings.values,
+        )
+
+    @cached_property
+    def fit_digest(self) -> str:
+        """Of everything that a fit may see."""
+        history = self.dataset().history
+        parts: list[Any] = [self.ratings_digest, self.ratings.pairs.times]
+        parts += [history.users, history.items]
+        for side in (self.user_features, self.item_features):
+            parts.append(side and side.groups)
+            if side:
+                parts += [side.matrix.indptr, side.matrix.indices, side.matrix.data]
+        ids = self.users.head(self.n_users), self.items.head(self.n_items)
+        return digest_of(*parts, *ids, self.test_pairs)
+
+    @cached_property
+    def test_digest(self) -> str:
+        """Of the test rows' ids, order and times, and not of their ratings."""
+        if self.test is None:
+            return digest_of(None)
+        users, items = self.users.decode(self.test.users), self.items.decode(self.test.items)
+        return digest_of(IdMap(users), IdMap(items), self.test.times)
+
+    def save(self, path: Path) -> None:
+        """Write everything, the template included, as arrays and JSON."""
+        archive.write(path, self)
+
+    @staticmethod
+    def load(path: Path) -> Competition:
+        parts = Competition, Pairs, Ratings, SideFeatures, Scale, Template
+        return cast(Competition, archive.read(path, parts))
+
+
+def load_competition(
+    train: Source,
+    test: Source | None = None,
+    sample_submission: Source | None = None,
+    history: Source | None = None,
+    user_features: Source | None = None,
+    item_features: Source | None = None,
+    *,
+    options: ReadOptions = DEFAULT_OPTIONS,
+    test_pairs: bool = True,
+) -> Competition:
+    """Read a competition's files, and check them against each other."""
+    rated = read_training_file(train, options)
+    users, items, ratings, looked_at = rated.users, rated.items, rated.ratings, rated.marked
+    notes = list(rated.notes)
+
+    if history is not None:
+        table = read_table(history, "history", options, rated.column_names)
+        trusted = _order_is_trusted(table, rated, options.history_columns)
+        check_ids(table, users, items, "--history-columns", trust_order=trusted)
+        users, items, pairs = _encode(table, users, items)
+        looked_at = Pairs.joined(looked_at, pairs)
+        notes.append(table.description)
+    users, about_users = _read_features(user_features, "user", users, options, notes)
+    items, about_items = _read_features(item_features, "item", items, options, notes)
+    n_users, n_items = len(users), len(items)
+
+    asked, answers, template, cold_rows = None, None, None, 0
+    if test is not None or sample_submission is not None:
+        table, rows, template = _read_test(test, sample_submission, rated, options, notes)
+        said = options.submission_columns if test is None else options.test_columns
+        flag = "--submission-columns" if test is None else "--test-columns"
+        check_ids(table, users, items, flag, trust_order=_order_is_trusted(table, rated, said))
+        users, items, asked = _encode(table, users, items, rows)
+        answers = None if test is None else _answers(table, rows, rated.scale, options, notes)
+        if answers is not None and len(answers) > len(ratings):
+            notes.append(f"{table.name} has more ratings than the training file. Are they swapped?")
+        ratings, asked = _share_times(ratings, asked, notes)
+        cold_rows = _count_cold(ratings.pairs, asked, notes)
+    if test_pairs:
+        n_users, n_items = len(users), len(items)
+    return Competition(
+        users=users,
+        items=items,
+        ratings=ratings,
+        history=looked_at,
+        user_features=_with_rows(about_users, n_users),
+        item_features=_with_rows(about_items, n_items),
+        test=asked,
+        test_ratings=answers,
+        template=template,
+        test_pairs=test_pairs,
+        notes=tuple(notes),
+        cold_rows=cold_rows,
+        n_users=n_users,
+        n_items=n_items,
+        has_repeats=rated.has_repeats,
+    )
+
+
+def _order_is_trusted(table: Table, rated: TrainingFile, own_flag: str | None) -> bool:
+    return bool(own_flag) or (table.columns.certain and rated.columns_certain)
+
+
+def _encode(
+    table: Table, users: IdMap, items: IdMap, rows: Any = slice(None)
+) -> tuple[IdMap, IdMap, Pairs]:
+    users, user_codes = users.extend(table.users[rows])
+    items, item_codes = items.extend(table.items[rows])
+    times = None if table.times is None else table.times[rows]
+    return users, items, Pairs(user_codes, item_codes, times)
+
+
+def _read_features(
+    source: Source | None, side: str, ids: IdMap, options: ReadOptions, notes: list[str]
+) -> tuple[IdMap, SideFeatures | None]:
+    if source is None:
+        return ids, None
+    frame, name = read_feature_table(source, side, options)
+    extended, codes = ids.extend(frame.iloc[:, 0])
+    check_spelling(name, side, extended.decode(codes), ids)
+    n_known = np.count_nonzero(codes < len(ids))
+    if not n_known:
+        raise InputError(
+            f"No {side} of {name} is in the training file. Its ids were taken from "
+            f"{shown(frame.columns[0])}; the id must be the first column."
+        )
+    features = encode_features(frame, extended)
+    notes.append(
+        f"{name}: {len(frame):,} rows, for {n_known:,} of {len(ids):,} known {side}s; "
+        f"{len(features.groups):,} features from {len(set(features.groups))} of "
+        f"{frame.shape[1] - 1} columns"
+    )
+    return extended, features if len(features.groups) else None
+
+
+def _with_rows(features: SideFeatures | None, n_ids: int) -> SideFeatures | None:
+    if features is not None:
+        features.matrix.resize((n_ids, features.matrix.shape[1]))
+    return features
+
+
+def _read_test(
+    test: Source | None,
+    sample: Source | None,
+    rated: TrainingFile,
+    options: ReadOptions,
+    notes: list[str],
+) -> tuple[Table, Any, Template]:
+    """The table of pairs to predict, its rows in the submission's order, and the template."""
+    table = None if test is None else read_table(test, "test", options, rated.column_names)
+    if table is not None:
+        notes.append(table.description)
+    if sample is None:
+        assert table is not None
+        if options.test_layout:
+            return table, slice(None), template_like(table, rated.scale, options)
+        return table, slice(None), plain_template(table, rated.scale)
+
+    shape = read_table(sample, "sample", options, rated.column_names)
+    notes.append(shape.description)
+    template = template_like(shape, rated.scale, options)
+    if table is not None:
+        return table, match_rows(shape, table), template
+    if not {"user", "item"} <= shape.ids.keys():
+        raise InputError(f"{shape.name} does not name users and items. Give --test as well.")
+    return shape, slice(None), template
+
+
+def _answers(
+    table: Table, rows: Any, scale: Scale, options: ReadOptions, notes: list[str]
+) -> Floats | None:
+    if table.ratings is None:
+        return None
+    values: Floats = table.ratings[rows]
+    n_missing = np.count_nonzero(np.isnan(values) | (values == options.history_marker))
+    if n_missing == len(values) or values.min() == values.max():
+        notes.append(f"The ratings in {table.name} are filler, and are not scored")
+    elif n_missing:
+        notes.append(
+            f"{table.name} has {counted(n_missing, 'row')} with no rating, so it is not scored"
+        )
+    elif np.mean((values < scale.low) | (values > scale.high)) > 0.5:
+        notes.append(f"The ratings in {table.name} are off the training scale, and are not scored")
+    else:
+        return values
+    return None
+
+
+def _share_times(ratings: Ratings, asked: Pairs, notes: list[str]) -> tuple[Ratings, Pairs]:
+    """Times that only one side has could help in validation and then not on the leaderboard."""
+    if (ratings.pairs.times is None) == (asked.times is None):
+        return ratings, asked
+    lacking = "test" if asked.times is None else "training"
+    notes.append(f"Times are not used, since the {lacking} file has none")
+    return replace(ratings, pairs=replace(ratings.pairs, times=None)), replace(asked, times=None)
+
+
+def _count_cold(rated: Pairs, asked: Pairs, notes: list[str]) -> int:
+    new_user, new_item = asked.users > rated.users.max(), asked.items > rated.items.max()
+    cold_rows = int(np.count_nonzero(new_user | new_item))
+    if cold_rows:
+        notes.append(
+            f"{cold_rows:,} of {len(asked):,} test rows are cold: {new_user.sum():,} have a new "
+            f"user, {new_item.sum():,} a new item, {(new_user & new_item).sum():,} both"
+        )
+    return cold_rows

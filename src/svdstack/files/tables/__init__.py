@@ -1,0 +1,1 @@
+"""Turning any source into columns of text."""

@@ -1,1 +1,0 @@
-"""Fits as cached jobs, on this machine's threads or on Dask."""

@@ -1,1 +1,0 @@
-"""The workspace, and what runs leave in it."""

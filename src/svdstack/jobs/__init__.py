@@ -1,0 +1,1 @@
+"""A fit as a cached job, on threads or on Dask."""

@@ -1,0 +1,62 @@
+"""Finished fits, kept under the key of everything that went into them."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from svdstack.errors import InputError
+from svdstack.features import archive
+from svdstack.jobs.job import Job, Result
+from svdstack.models.blend import MODEL_PARTS
+from svdstack.models.stacker import Stacker, Stacking
+from svdstack.workspace.folders import Workspace, digest
+
+_FIELDS = ("state", "predictions", "curve", "nbytes", "error", "seconds", "cost")
+
+
+class Cache:
+    """Only the process that holds the workspace's lock writes here."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._results, self._models = workspace.caches
+
+    def __contains__(self, job: Job) -> bool:
+        has_model = not job.keep_model or self._model_path(job).exists()
+        return has_model and self._result_path(job).exists()
+
+    def get(self, job: Job) -> Result | None:
+        """None if the job has to be run, which includes when its entry is damaged."""
+        for path in (self._result_path(job), self._result_path(job, pruned=True)):
+            try:
+                result = Result(**archive.read(path))
+                result.curve = list(result.curve)
+                if job.keep_model and result.state == "done":
+                    result.fitted = archive.read(self._model_path(job), MODEL_PARTS)
+            except InputError:
+                continue
+            return result
+        return None
+
+    def put(self, job: Job, result: Result) -> None:
+        if result.state == "late":
+            return
+        if result.fitted is not None:
+            archive.write(self._model_path(job), result.fitted)
+        path = self._result_path(job, pruned=result.state == "pruned")
+        archive.write(path, {name: getattr(result, name) for name in _FIELDS})
+
+    def stacking(self, key: str, fit: Callable[[], Stacking]) -> Stacking:
+        """The one kept under this key, or else a new one from `fit`."""
+        path = self._results / f"{key}.fit"
+        with suppress(InputError):
+            kept: Stacking = archive.read(path, (Stacking, Stacker))
+            return kept
+        archive.write(path, stacking := fit())
+        return stacking
+
+    def _result_path(self, job: Job, pruned: bool = False) -> Path:
+        # Where a fit is pruned depends on the bar. What a whole fit gives does not.
+        return self._results / f"{digest(job.key, job.bar) if pruned else job.key}.fit"
+
+    def _model_path(self, job: Job) -> Path:
+        return self._models / f"{job.key}.fit"

@@ -1,0 +1,187 @@
+"""From the settings to the members that a run will try, and the jobs that train them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+
+from svdstack.errors import InputError
+from svdstack.features.ratings import Dataset
+from svdstack.jobs.foreign import fingerprint, is_ours, params_of
+from svdstack.jobs.job import Job
+from svdstack.jobs.problem import Problem
+from svdstack.models import registry
+from svdstack.models.search_space import Choice, Integers, Range, Uniform
+from svdstack.settings.presets import PRESETS
+from svdstack.settings.ranges import Span, parse_ranges
+from svdstack.settings.settings import Member, Settings
+from svdstack.suggestions import did_you_mean
+from svdstack.tuning.trials import Trial
+from svdstack.workspace.folders import digest
+
+_NOT_SETTINGS = {"n_jobs"}  # These change no prediction.
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A member on its way through a run."""
+
+    name: str
+    estimator: Any
+    pinned: set[str]
+    by_user: bool
+    """Whether the user chose any of its parameters."""
+    space: dict[str, Range]
+    study: str | None = None
+    trials: list[Trial] = field(default_factory=list)
+    choices: list[dict[str, Any]] = field(default_factory=lambda: [{}])
+    """Tuned parameters to train with: the best first, then what to fall back on."""
+    cost: float = 0.0
+    """Thread-seconds for one fit at its defaults. Only a time limit measures it."""
+
+    def __post_init__(self) -> None:
+        kind = type(self.estimator)
+        self._code = (
+            (kind.__name__, kind.version)
+            if is_ours(self.estimator)
+            else fingerprint(self.estimator)
+        )
+
+    def params(self, tuned: Mapping[str, Any]) -> dict[str, Any]:
+        """All its parameters as plain values, with the tuned ones in place."""
+        params = params_of(self.estimator) | dict(tuned)
+        return {name: _plain(value) for name, value in params.items() if name not in _NOT_SETTINGS}
+
+    def identity(self, tuned: Mapping[str, Any]) -> str:
+        settings = self.params(tuned) if is_ours(self.estimator) else dict(tuned)
+        # 1 and 1.0 train the same model.
+        numbers = {name: float(value) for name, value in settings.items() if type(value) is int}
+        return digest(self._code, settings | numbers)
+
+    def job(self, problem: Problem, fold: int | None, tuned: Mapping[str, Any], **how: Any) -> Job:
+        key = digest(problem.digest(fold), self.identity(tuned))
+        label = f"{self.name}, {'all ratings' if fold is None else f'fold {fold}'}"
+        return Job(key, label, problem.token, _with(self.estimator, tuned), fold, **how)
+
+
+def candidates_for(settings: Settings, use_preset: bool) -> list[Candidate]:
+    """Checks every name and parameter. Needs no data, so that mistakes show at once."""
+    wanted = settings.models or list(PRESETS[settings.preset].members)
+    names = [member if isinstance(member, str) else member.name for member in wanted]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"The model {repeated[0]} is given twice.")
+    candidates = [_candidate(member, settings, use_preset) for member in wanted]
+    for name in [*settings.set, *settings.search]:
+        if name not in names:
+            raise InputError(
+                f"There are settings for {name!r}, which is not among this run's models "
+                f"({', '.join(names)}).{did_you_mean(name, names)}"
+            )
+    return candidates
+
+
+def applicable(
+    candidates: list[Candidate], data: Dataset, skip: Callable[[str], None]
+) -> list[Candidate]:
+    """Those that can use this data, each with its whole search space."""
+    kept, reasons = [], []
+    for candidate in candidates:
+        if is_ours(estimator := candidate.estimator):
+            if reason := estimator.why_not(data):
+                reasons.append(f"{candidate.name} is skipped: {reason}.")
+                continue
+            own = estimator.search_space(data).items()
+            free = {name: values for name, values in own if name not in candidate.pinned}
+            candidate.space = free | candidate.space
+        kept.append(candidate)
+    if not kept:
+        raise InputError(" ".join(["There is no model to train.", *reasons]))
+    for reason in reasons:
+        skip(reason)
+    return kept
+
+
+def largest(candidate: Candidate) -> Any:
+    """Its estimator with each count, such as that of the factors, at the top of its range."""
+    counts = {name: r.high for name, r in candidate.space.items() if isinstance(r, Integers)}
+    for name, r in candidate.space.items():
+        if isinstance(r, Choice) and all(type(option) is int for option in r.options):
+            counts[name] = max(map(int, r.options))
+    return _with(candidate.estimator, counts)
+
+
+def _candidate(member: str | Member, settings: Settings, use_preset: bool) -> Candidate:
+    if isinstance(member, str):
+        name, estimator = member, registry.create(member)
+        preset = dict(PRESETS[settings.preset].members.get(name, {})) if use_preset else {}
+        chosen, ranges = set[str](), None
+    else:
+        name, estimator = member.name, clone(member.estimator, safe=False)
+        preset, chosen, ranges = {}, _changed_from_defaults(estimator), member.ranges()
+    pins = settings.set.get(name, {})
+    search = {**(ranges or {}), **parse_ranges(name, settings.search.get(name, {}))}
+    known = params_of(estimator, deep=True)
+    _check_names(name, [*pins, *search], known)
+
+    seeds = [param for param in known if param.split("__")[-1] == "random_state"]
+    unset = [p for p in seeds if known[p] is None or (is_ours(estimator) and p not in chosen)]
+    estimator = _with(estimator, dict.fromkeys(unset, settings.seed) | preset | pins)
+    _check_values(name, estimator)
+    space = {
+        param: _range(name, estimator, param, values)
+        for param, values in search.items()
+        if param not in pins
+    }
+    # A Member's own search space replaces the model's. Ranges in the settings add to it.
+    pinned = set(known) if ranges is not None else {*preset, *chosen, *pins}
+    return Candidate(name, estimator, pinned, bool(chosen or pins), space)
+
+
+def _changed_from_defaults(estimator: Any) -> set[str]:
+    if not is_ours(estimator):
+        return set()
+    fields = dataclasses.fields(estimator)
+    return {field.name for field in fields if getattr(estimator, field.name) != field.default}
+
+
+def _range(name: str, estimator: Any, param: str, values: Span | list[Any]) -> Range:
+    for value in (values.low, values.high) if isinstance(values, Span) else values:
+        _check_values(name, _with(estimator, {param: value}))
+    if not isinstance(values, Span):
+        return Choice(tuple(values))
+    real = isinstance(params_of(estimator, deep=True)[param], float)
+    if isinstance(values.low, int) and isinstance(values.high, int) and not real:
+        return Integers(values.low, values.high, values.log)
+    return Uniform(float(values.low), float(values.high), values.log)
+
+
+def _check_names(name: str, params: Iterable[str], known: Mapping[str, Any]) -> None:
+    for param in params:
+        if param not in known:
+            raise InputError(
+                f"{name} has no parameter {param!r}.{did_you_mean(param, known)} "
+                f"It has: {', '.join(known) or 'none'}."
+            )
+
+
+def _check_values(name: str, estimator: Any) -> None:
+    if is_ours(estimator):
+        try:
+            estimator.check_params()
+        except InputError as error:
+            kind = type(estimator).__name__
+            raise InputError(f"{name}: {str(error).removeprefix(f'{kind}: ')}") from None
+
+
+def _with(estimator: Any, params: Mapping[str, Any]) -> Any:
+    return clone(estimator).set_params(**params) if params else estimator
+
+
+def _plain(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, str | int | float | None) else repr(value)

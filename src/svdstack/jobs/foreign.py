@@ -1,0 +1,78 @@
+"""Members that are somebody else's regressor, and so work on raw ids."""
+
+from __future__ import annotations
+
+import inspect
+import pickle
+import uuid
+from typing import Any
+
+import joblib
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.utils.validation import has_fit_parameter
+from threadpoolctl import threadpool_limits
+
+from svdstack.errors import InputError
+from svdstack.features.ratings import Dataset, Floats, Pairs
+from svdstack.files.competition import Competition
+from svdstack.models.estimator import Estimator
+
+
+def is_ours(estimator: Any) -> bool:
+    """A subclass from elsewhere is not: a model file could not be loaded without its code."""
+    return isinstance(estimator, Estimator) and type(estimator).__module__.startswith("svdstack.")
+
+
+def fingerprint(regressor: Any) -> str:
+    """Changes with the regressor's settings, and with any file that defines a part of it."""
+    parts = [regressor, *params_of(regressor, deep=True).values()]
+    classes = [type(part) for part in parts if hasattr(part, "fit")]
+    functions = [part for part in parts if inspect.isfunction(part)]
+    try:
+        modules: list[Any] = [inspect.getmodule(code) or code for code in [*classes, *functions]]
+        return str(joblib.hash([regressor, [inspect.getsource(module) for module in modules]]))
+    except (OSError, TypeError, AttributeError, pickle.PicklingError):
+        return uuid.uuid4().hex  # There is no telling whether it changed, so reuse nothing.
+
+
+def params_of(regressor: Any, deep: bool = False) -> dict[str, Any]:
+    return dict(regressor.get_params(deep=deep)) if hasattr(regressor, "get_params") else {}
+
+
+class ForeignFit:
+    """A fitted foreign regressor that predicts encoded pairs, as our own fitted models do."""
+
+    nbytes = None
+
+    def __init__(self, label: str, regressor: Any, data: Dataset, competition: Competition) -> None:
+        self._label, self._competition = label, competition
+        self._regressor = clone(regressor, safe=False)
+        extras = {}
+        if len(data.history) and has_fit_parameter(regressor, "history"):
+            extras["history"] = self._frame(data.history)
+        with threadpool_limits(1, user_api="openmp"):  # OpenMP's limit is for each thread
+            ratings = data.ratings.values.astype(np.float64)
+            self._regressor.fit(self._frame(data.ratings.pairs), ratings, **extras)
+        self._scale = data.ratings.values.min(), data.ratings.values.max()
+
+    def predict(self, pairs: Pairs) -> Floats:
+        if not len(pairs):
+            return np.empty(0, np.float32)
+        with threadpool_limits(1, user_api="openmp"):
+            predictions = np.asarray(
+                self._regressor.predict(self._frame(pairs)), np.float32
+            ).ravel()
+        if len(predictions) != len(pairs) or not np.isfinite(predictions).all():
+            raise InputError(f"{self._label}: predict must give one finite number for each row.")
+        return predictions.clip(*self._scale)
+
+    def _frame(self, pairs: Pairs) -> pd.DataFrame:
+        columns: dict[str, Any] = {
+            "user": self._competition.users.decode(pairs.users),
+            "item": self._competition.items.decode(pairs.items),
+        }
+        if pairs.times is not None:
+            columns["time"] = pairs.times
+        return pd.DataFrame(columns)

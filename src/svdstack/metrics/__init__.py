@@ -1,0 +1,1 @@
+"""What a score is, and the best thing to submit for it."""

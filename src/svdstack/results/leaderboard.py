@@ -1,0 +1,68 @@
+"""The workspace's runs in order of merit, and the scores that the organiser gave them."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from svdstack.errors import InputError
+from svdstack.services.server import go_offline
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.records import Run, all_runs
+
+
+def standings(workspace: Workspace) -> list[dict[str, Any]]:
+    """Best first among runs that share folds, and the latest run's folds first."""
+    runs = all_runs(workspace)
+    groups = list(dict.fromkeys(_validation(run) for run in reversed(runs)))
+    entries = [entry(run) | {"folds": groups.index(_validation(run)) + 1} for run in runs]
+    return sorted(entries, key=lambda e: (e["cv_rmse"] is None, e["folds"], e["cv_rmse"] or 0))
+
+
+def entry(run: Run) -> dict[str, Any]:
+    """A run's summary, with its cost. `fit_seconds` counts reused fits too."""
+    record = run.record
+    return run.summary() | {
+        **record.model_dump(mode="json", include={"kind", "started", "public_score"}),
+        "seconds": record.timings.total,
+        "fit_seconds": sum(member.seconds + member.tuning_seconds for member in run.models),
+        "models": [
+            member.model_dump(mode="json", exclude={"predictions", "curve"})
+            for member in run.models
+        ],
+    }
+
+
+def attach_public_score(run: Run, score: float, warn: Callable[[str], None]) -> None:
+    """This takes no lock: nothing else rewrites a finished run, and another may be training."""
+    if not math.isfinite(score):
+        raise InputError(f"--public-score must be a finite number, not {score}.")
+    if run.submission is None:
+        raise InputError(f"Run {run.name} wrote no submission, so it cannot have a public score.")
+    run.record.public_score = score
+    run.save()
+    if trouble := _mirror(run, score):
+        warn(f"The score is saved with the run, but not in MLflow: {trouble}")
+
+
+def _mirror(run: Run, score: float) -> str | None:
+    database = run.workspace.mlruns / "mlflow.db"
+    if not (database.exists() or os.environ.get("MLFLOW_TRACKING_URI")):
+        return f"there is no {database}, and MLFLOW_TRACKING_URI is not set."
+    go_offline()
+    from mlflow import MlflowClient
+    from mlflow.exceptions import MlflowException
+
+    from svdstack.services.tracking import tracking_uri
+
+    try:
+        client = MlflowClient(tracking_uri(run.workspace))
+        client.log_metric(run.run_id, "public_score", score)
+        client.log_artifact(run.run_id, str(run.folder / "run.json"))
+    except MlflowException as error:
+        return str(error)
+    return None
+
+
+def _validation(run: Run) -> tuple[str | None, str | None]:
+    return run.record.digests.get("ratings"), run.record.digests.get("folds")

@@ -1,0 +1,82 @@
+"""From a run's record and predictions to its page. A section with nothing to show is left out."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from svdstack.features.ratings import Floats
+from svdstack.jobs.problem import Problem
+from svdstack.models.registry import DUAL
+from svdstack.plurals import counted
+from svdstack.results.report.charts import Axis, Chart, Series
+from svdstack.results.report.residuals import by_support, correlations
+from svdstack.workspace.records import MemberRecord, Run
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("svdstack.results.report", "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def render(run: Run, problem: Problem, members: Sequence[Floats], blend: Floats | None) -> str:
+    """`members` and `blend` are out-of-fold predictions, the former in the record's order."""
+    record, scored = run.record, [m for m in run.models if m.cv_rmse is not None]
+    is_blend = blend is not None and len(scored) > 1
+    scores = [score for entry in [record, *scored] if (score := entry.cv_rmse) is not None]
+    ranked = sorted(run.models, key=lambda member: member.cv_rmse or math.inf)
+    return _TEMPLATES.get_template("page.html").render(
+        counted=counted,
+        record=record,
+        data=problem.competition,
+        folds=problem.folds,
+        members=ranked,
+        is_blend=is_blend,
+        scores=Axis.over(scores) if len(scored) > 1 else None,
+        duals=_duals(run.models),
+        curves=[(m, Chart.of(Series("member", points))) for m in ranked if (points := _curve(m))],
+        searches=_searches(run),
+        **_residuals(run, problem, members, blend, is_blend),
+    )
+
+
+def _duals(members: Sequence[MemberRecord]) -> list[tuple[MemberRecord, MemberRecord]]:
+    named = {member.name: member for member in members if member.cv_rmse is not None}
+    return [(primal, named[name + DUAL]) for name, primal in named.items() if name + DUAL in named]
+
+
+def _curve(member: MemberRecord) -> list[tuple[int, float]]:
+    points = [(epoch, score) for epoch, score in member.curve if math.isfinite(score)]
+    return points if len(points) > 1 else []
+
+
+def _searches(run: Run) -> Sequence[object]:
+    tuned = [member for member in run.models if member.trials]
+    if not tuned or run.record.kind == "blend":  # A blend's trials are in their own runs' reports.
+        return []
+    from svdstack.results.report.searches import searches  # Untuned runs never import Optuna.
+
+    return searches(run.workspace, tuned)
+
+
+def _residuals(
+    run: Run, problem: Problem, members: Sequence[Floats], blend: Floats | None, is_blend: bool
+) -> dict[str, Any]:
+    if blend is None or problem.folds is None:
+        return {"correlations": None, "breakdowns": {}}
+    by_name = dict(zip((member.name for member in run.models), members, strict=True))
+    names = [member.name for member in sorted(run.models, key=lambda m: m.cv_rmse or math.inf)]
+    ranked = [by_name[name] for name in names] if is_blend else []
+    truth, pairs = problem.validation.values, problem.competition.ratings.pairs
+    breakdowns = {}
+    for side, codes in (("user", pairs.users), ("item", pairs.items)):
+        groups = by_support([blend, *ranked], truth, codes, problem.folds.assignment)
+        lines = zip(("blend", "member"), groups.rmse, strict=False)  # The best member alone.
+        series = [Series(style, list(enumerate(scores))) for style, scores in lines]
+        breakdowns[side] = groups, Chart.of(*reversed(series), x=Axis.of_labels(groups.labels))
+    matrix = correlations(ranked, truth).tolist() if is_blend else None
+    return {"correlations": matrix, "breakdowns": breakdowns}

@@ -1,0 +1,148 @@
+"""Using a model file on other files: predictions, recommendations and new users' ratings.
+
+Nothing here needs a workspace, Prefect, MLflow or Optuna.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from svdstack.errors import InputError
+from svdstack.features.ids import UNKNOWN
+from svdstack.features.ratings import Floats, Pairs
+from svdstack.files.id_checks import check_ids
+from svdstack.files.matching import match_rows
+from svdstack.files.options import ReadOptions
+from svdstack.files.submission import (
+    PLAIN_HEADER,
+    Scale,
+    template_like,
+    write_predictions,
+)
+from svdstack.files.table import (
+    Table,
+    check_columns_are_plausible,
+    read_pairs_in_chunks,
+    read_table,
+)
+from svdstack.files.writing import id_text, joined, new_file, number_text, whole
+from svdstack.models.blend import Blend, load
+from svdstack.plurals import counted
+
+Say = Callable[[str], None]
+
+
+@dataclass
+class Counts:
+    rows: int = 0
+    cold_rows: int = 0
+    """Those whose user or item has no rating in the model."""
+
+
+def open_model(
+    model_file: Path, ratings: Path | None, options: ReadOptions, say: Say
+) -> tuple[Blend, list[str] | None]:
+    """The saved blend, with the users of any ratings file folded in, and those users."""
+    try:
+        blend = load(model_file)
+    except InputError as error:
+        if model_file.suffix == ".svdstack":
+            raise
+        raise InputError(f"{error} The model comes first, such as models/RUN.svdstack.") from error
+    if ratings is None:
+        return blend, None
+    table = read_table(ratings, "train", options)
+    check_columns_are_plausible(table)
+    say(table.description)
+    assert table.ratings is not None
+    folded = blend.fold_in(table.pairs(), table.ratings)
+    say(f"Folded in {counted(len(table.users.categories), 'user')}.")
+    if unknown := np.count_nonzero(blend.items.encode(table.items) == UNKNOWN):
+        say(f"Left out {counted(unknown, 'rating')} of items that the model does not know.")
+    scale = Scale.of(blend.ratings.values, rounded=False)
+    if outside := np.count_nonzero((table.ratings < scale.low) | (table.ratings > scale.high)):
+        say(
+            f"Found {counted(outside, 'rating')} outside the model's scale, "
+            f"{scale.low:g} to {scale.high:g}."
+        )
+    return folded, list(table.users.unique())
+
+
+def predict_file(
+    blend: Blend, pairs: Path, out: Path, sample: Path | None, options: ReadOptions
+) -> Counts:
+    """Write what a run would submit for these pairs. Only the plain layout is streamed."""
+    predictor = _Predictor(blend, options)
+    if sample is None and not options.test_layout:
+        write_predictions(predictor.predict(read_pairs_in_chunks(pairs, options)), out)
+        return predictor.counts
+    table = read_table(pairs, "test", options)
+    shape = table if sample is None else read_table(sample, "sample", options)
+    rows = slice(None) if sample is None else match_rows(shape, table)
+    ((_, predictions),) = predictor.predict([table])
+    template_like(shape, predictor.scale, options).write(predictions[rows], out)
+    return predictor.counts
+
+
+def csv_text(blocks: Iterable[pd.DataFrame]) -> Iterator[str]:
+    """Blocks of recommendations as `user,item,rating`, written like a submission."""
+    yield PLAIN_HEADER + "\n"
+    yield from map(_csv_lines, blocks)
+
+
+def written_to(path: Path, blocks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    """Pass the blocks on. Once the last is taken, `path` holds them all as CSV."""
+    with new_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        file.write(PLAIN_HEADER + "\n")
+        for block in blocks:
+            file.write(_csv_lines(block))
+            yield block
+
+
+def _csv_lines(block: pd.DataFrame) -> str:
+    ids = [id_text(pd.Categorical(block[side]), ",") for side in ("user", "item")]
+    ratings = number_text(block["rating"].to_numpy(np.float32))
+    return whole(joined([joined([*ids, ratings], ","), "\n"]))
+
+
+class _Predictor:
+    def __init__(self, blend: Blend, options: ReadOptions) -> None:
+        self._blend, self._options = blend, options
+        self.scale = Scale.of(blend.ratings.values, rounded=options.round_to_scale)
+        self.counts = Counts()
+        rated = blend.ratings.pairs
+        self._rated_users = _marks(rated.users, len(blend.users))
+        self._rated_items = _marks(rated.items, len(blend.items))
+
+    def predict(self, tables: Iterable[Table]) -> Iterator[tuple[Table, Floats]]:
+        """The first chunk with a known id is checked, so that a file may start with new ones."""
+        checked, table = False, None
+        for table in tables:
+            users = self._blend.users.encode(table.users)
+            items = self._blend.items.encode(table.items)
+            if not checked and ((users != UNKNOWN) | (items != UNKNOWN)).any():
+                self._check(table)
+                checked = True
+            self.counts.rows += len(table)
+            warm = self._rated_users[users] & self._rated_items[items]
+            self.counts.cold_rows += int(np.count_nonzero(~warm))
+            predictions = self._blend.predict_codes(Pairs(users, items, table.times))
+            yield table, self.scale.snap(predictions.astype(np.float32))
+        if table and not checked:
+            self._check(table)
+
+    def _check(self, table: Table) -> None:
+        said = bool(self._options.test_columns or self._options.columns)
+        users, items = self._blend.users, self._blend.items
+        check_ids(table, users, items, "--test-columns", trust_order=said or table.columns.certain)
+
+
+def _marks(codes: NDArray[np.int32], n_codes: int) -> NDArray[np.bool_]:
+    """Whether each code occurs, with a last entry for UNKNOWN to index."""
+    marks = np.zeros(n_codes + 1, bool)
+    marks[codes] = True
+    return marks

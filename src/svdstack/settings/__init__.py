@@ -1,0 +1,1 @@
+"""A run's settings, its presets, and competition.toml."""

@@ -1,0 +1,245 @@
+"""A run's settings, checked once. The command line, competition.toml and Python share them."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from svdstack.errors import InputError
+from svdstack.files.options import ReadOptions
+from svdstack.settings.presets import PRESETS
+from svdstack.settings.ranges import Ranges, parse_ranges
+from svdstack.suggestions import did_you_mean
+from svdstack.workspace.folders import check_writable
+
+SOURCES = ("train", "test", "sample_submission", "history", "user_features", "item_features")
+INPUTS = (*SOURCES, "fold_file", "train_ratings")
+READ_OPTIONS = tuple(field.name for field in dataclasses.fields(ReadOptions))
+_DURATION = re.compile(r"(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.]+)s?)?")
+
+
+@dataclass(frozen=True)
+class Member:
+    """A regressor over raw (user, item[, time]) rows, under a name of its own in the blend.
+
+    `search_space` maps a parameter to a `(low, high)` range, to `{"low":, "high":, "log":}` or to
+    a list of choices. With None, one of svdstack's estimators is tuned in the parameters left at
+    their defaults, and any other regressor is used as it is. With `{}` nothing is tuned.
+    """
+
+    name: str
+    estimator: Any
+    search_space: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        fits = hasattr(self.estimator, "fit") and hasattr(self.estimator, "predict")
+        if isinstance(self.estimator, type) or not fits:
+            raise InputError(f"Member {self.name} needs an object with fit(X, y) and predict(X).")
+        self.ranges()
+
+    def ranges(self) -> Ranges | None:
+        return None if self.search_space is None else parse_ranges(self.name, self.search_space)
+
+
+def check_name(name: str) -> str:
+    """Names become file names and MLflow keys."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w([\w.-]{0,78}\w)?", name):
+        raise InputError(
+            f"{name!r} cannot be a name. Use up to 80 letters and digits, with . - _ between them."
+        )
+    return name
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().absolute()
+
+
+def _source(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return _absolute(Path(value))
+    pandas = sys.modules.get("pandas")  # Whoever has a DataFrame has imported it.
+    if value is None or (pandas and isinstance(value, pandas.DataFrame)):
+        return value
+    raise ValueError("it must be a path or a DataFrame")
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (match := _DURATION.fullmatch(value.replace(" ", ""))):
+        raise ValueError("write a time such as 90s, 10m or 1h30m")
+    hours, minutes, seconds = (float(part or 0) for part in match.groups())
+    return 3600 * hours + 60 * minutes + seconds
+
+
+Source = Annotated[Any, AfterValidator(_source)]
+Location = Annotated[Path, AfterValidator(_absolute)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+
+
+class Settings(BaseModel):
+    """Each field is a flag, a key of competition.toml and a keyword in Python.
+
+    So is each field of `read`, with no nesting.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    train: Source = None
+    test: Source = None
+    sample_submission: Source = None
+    history: Source = None
+    user_features: Source = None
+    item_features: Source = None
+    read: ReadOptions = ReadOptions()
+    test_pairs: bool = True
+
+    split: Literal["auto", "random", "time", "user", "item"] = "auto"
+    folds: Annotated[int, Field(ge=2, le=100)] | None = None
+    fold_seed: Seed = 0
+    fold_file: Source = None
+
+    preset: str = "default"
+    models: Annotated[list[str | InstanceOf[Member]], Field(min_length=1)] | None = None
+    set: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """For each model, the parameters to pin."""
+    search: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """For each model, ranges to search in place of its own."""
+    trials: Annotated[int, Field(ge=0, le=100_000)] | None = None
+    time_limit: Seconds | None = None
+    seed: Seed = 0
+
+    out: Location | None = None
+    save: Location | None = None
+    save_model: bool = True
+    name: Annotated[str, AfterValidator(check_name)] | None = None
+    workspace: Location = Field(default_factory=Path.cwd)
+    threads: Annotated[int, Field(ge=1)] | None = None
+    scheduler: str | None = None
+
+    @classmethod
+    def of(cls, *layers: Mapping[str, Any]) -> Self:
+        """Settings from flat mappings, later ones winning. None stands for "not given"."""
+        fields: dict[str, Any] = {}
+        known = [*cls.model_fields.keys() - {"read"}, *READ_OPTIONS]
+        for key, value in (item for layer in layers for item in layer.items()):
+            if key not in known:
+                raise InputError(f"There is no setting {key!r}.{did_you_mean(key, known)}")
+            if value is not None and key in ("set", "search"):
+                fields[key] = _merged(fields.get(key, {}), key, value)
+            elif value is not None:
+                fields[key] = value
+        read = {key: fields.pop(key) for key in READ_OPTIONS if key in fields}
+        try:
+            return cls.model_validate(fields | {"read": read})
+        except ValidationError as error:
+            raise InputError(_explain(error)) from None
+
+    @field_validator("preset")
+    @classmethod
+    def _known_preset(cls, preset: str) -> str:
+        if preset not in PRESETS:
+            raise ValueError(f"the presets are {', '.join(PRESETS)}")
+        return preset
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _listed(cls, models: Any) -> Any:
+        if isinstance(models, str):
+            return [name.strip() for name in models.split(",") if name.strip()]
+        return [models] if isinstance(models, Member) else models
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name, ranges in self.search.items():
+            parse_ranges(name, ranges)
+        if self.fold_file is not None and (self.folds or self.split != "auto"):
+            raise InputError(
+                "--fold-file already says what the folds are. Drop --folds and --split."
+            )
+        if self.save and not self.save_model:
+            raise InputError("--save and --no-save-model contradict each other.")
+        return self
+
+    @property
+    def n_trials(self) -> int:
+        return PRESETS[self.preset].trials if self.trials is None else self.trials
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting that has a value, by the name that `of` takes."""
+        fields = {key: value for key, value in self if key != "read"} | vars(self.read)
+        return {key: value for key, value in fields.items() if value is not None}
+
+    def described(self) -> dict[str, Any]:
+        """The same as JSON, for the record."""
+        return {key: _described(value) for key, value in self.flat().items()}
+
+    def check_files(self, also_read: Iterable[Path] = ()) -> None:
+        """Refuse a result that could not be written, or would replace an input."""
+        given = self.flat()
+        inputs = [*also_read, *(given[key] for key in INPUTS if isinstance(given.get(key), Path))]
+        for flag, path in (("--out", self.out), ("--save", self.save)):
+            if path:
+                check_writable(path, flag)
+                if path.exists() and any(p.exists() and path.samefile(p) for p in inputs):
+                    raise InputError(f"{flag} {path} is one of the input files.")
+        if self.out and self.save and self.out.resolve() == self.save.resolve():
+            raise InputError("--out and --save name the same file.")
+
+
+def _merged(earlier: dict[str, Any], key: str, later: Any) -> dict[str, Any]:
+    """Takes `{"svdpp": {"reg": 0.1}}` and `{"svdpp.reg": 0.1}` alike."""
+    if not isinstance(later, Mapping):
+        raise InputError(f"{key} must map each model to its parameters, and is {later!r}.")
+    merged = {name: dict(params) for name, params in earlier.items()}
+    for name, value in later.items():
+        if not isinstance(value, Mapping):
+            if "." not in name:
+                raise InputError(f"{key}: {name!r} needs a model's name, as in svdpp.{name}.")
+            name, _, param = name.rpartition(".")
+            value = {param: value}
+        merged.setdefault(name, {}).update(value)
+    return merged
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, Member):
+        return value.name
+    if isinstance(value, list | tuple):
+        return [_described(part) for part in value]
+    if isinstance(value, Mapping):
+        return {key: _described(part) for key, part in value.items()}
+    if isinstance(value, str | int | float | None):
+        return value
+    return "<DataFrame>" if hasattr(value, "iloc") else str(value)
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    if isinstance(cause := first.get("ctx", {}).get("error"), InputError):
+        return str(cause)
+    key = next(str(part) for part in first["loc"] if part != "read")
+    reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if key == "models":
+        reason = "give one or more names or Members"
+    return f"--{key.replace('_', '-')} cannot be {str(first['input'])[:60]!r}: {reason}."

@@ -1,0 +1,61 @@
+"""competition.toml: a run's settings as a file."""
+
+import dataclasses
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from svdstack.errors import InputError
+from svdstack.settings.ranges import Span, parse_ranges
+from svdstack.settings.settings import INPUTS, Member, Settings
+
+_PATHS = (*INPUTS, "out", "save", "workspace")
+# These say where a run happens, and change none of its results.
+_PLACES = ("out", "save", "name", "workspace", "threads", "scheduler")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The file's settings, with its paths taken from its own folder."""
+    try:
+        written = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        problem = f"{path} cannot be read: {error.strerror}."
+        if path.suffix != ".toml":
+            problem += " A word with no flag is taken for a file of settings. Lists take commas."
+        raise InputError(problem) from None
+    except ValueError as error:
+        raise InputError(
+            f"{path} is not a TOML file of settings: {error}. Ratings go after --train."
+        ) from None
+    fields = {key.replace("-", "_"): value for key, value in written.items()}
+    for key in _PATHS:
+        if isinstance(fields.get(key), str):
+            fields[key] = path.parent / Path(fields[key]).expanduser()
+    return fields
+
+
+def to_toml(settings: Settings) -> str:
+    """The file that repeats a run, with a comment for what only Python can give."""
+    given = settings.flat()
+    fields = {key: value for key, value in settings.described().items() if key not in _PLACES}
+    in_python = [key for key in INPUTS if key in given and not isinstance(given[key], Path)]
+    in_python += [f"the member {m.name}" for m in settings.models or [] if isinstance(m, Member)]
+    fields["search"] = {
+        name: {
+            param: dataclasses.asdict(values) if isinstance(values, Span) else values
+            for param, values in parse_ranges(name, ranges).items()
+        }
+        for name, ranges in settings.search.items()
+    }
+    fields = {key: _for_toml(value) for key, value in fields.items() if value != {}}
+    comments = "".join(f"# Only Python can supply {what}.\n" for what in in_python)
+    return comments + tomli_w.dumps(fields)
+
+
+def _for_toml(value: Any) -> Any:
+    """TOML has no null."""
+    if isinstance(value, dict):
+        return {key: _for_toml(part) for key, part in value.items() if part is not None}
+    return [part for part in value if part is not None] if isinstance(value, list) else value

@@ -1,0 +1,1 @@
+"""Optuna's studies, and spending a time limit."""

@@ -1,0 +1,131 @@
+"""Optuna studies in SQLite, written so that a kill or a resume changes no trial."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import optuna
+import sqlalchemy
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.storages import RDBStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from svdstack.atomic import atomic_path
+from svdstack.errors import InputError
+from svdstack.models.search_space import Choice, Integers, Range
+from svdstack.tuning.trials import BATCH, Trial
+from svdstack.workspace.folders import Workspace, sqlite_uri
+
+_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+
+
+@contextmanager
+def open_storage(workspace: Workspace) -> Iterator[RDBStorage]:
+    """The workspace's studies, with Optuna's log lines off meanwhile."""
+    path = workspace.mlruns / "optuna.db"
+    if not path.exists():
+        with atomic_path(path) as partial:
+            RDBStorage(sqlite_uri(partial)).engine.dispose()
+    try:
+        storage = RDBStorage(sqlite_uri(path))
+    except sqlalchemy.exc.DatabaseError as error:
+        raise InputError(f"{path} is damaged. Delete it; cached fits are still reused.") from error
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield storage
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+        storage.remove_session()
+        storage.engine.dispose()
+
+
+class Study:
+    """Only finished trials are stored, in order, so there is never a running one to repair."""
+
+    def __init__(
+        self, storage: RDBStorage, name: str, space: Mapping[str, Range], seed: int
+    ) -> None:
+        self.name = name
+        self._seed = seed
+        self._space = {param: _distribution(values) for param, values in sorted(space.items())}
+        self._stored = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
+        self.trials = [_thaw(trial) for trial in self._stored.get_trials(deepcopy=False)]
+
+    @property
+    def earlier_batches(self) -> list[Trial]:
+        return self.trials[: len(self.trials) // BATCH * BATCH]
+
+    def propose(self, defaults: Mapping[str, Any], total: int) -> list[dict[str, Any]]:
+        """The settings for what is left of the present batch, up to `total` trials in all."""
+        earlier = self.earlier_batches
+        seed = (self._seed * 100_003 + len(earlier)) % 2**32
+        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=BATCH - 1)
+        scratch = optuna.create_study(sampler=sampler)
+        # A trial that lacks a parameter would hide that parameter from the joint model.
+        scratch.add_trials(
+            self._freeze(trial, for_sampler=True)
+            for trial in earlier
+            if trial.params.keys() == self._space.keys()
+        )
+        batch = [scratch.ask(self._space).params for _ in range(BATCH)]
+        if not earlier:
+            batch[0] = self._nearest(defaults)
+        return batch[len(self.trials) - len(earlier) : total - len(earlier)]
+
+    def add(self, trial: Trial) -> None:
+        self._stored.add_trial(self._freeze(trial))
+        self.trials.append(trial)
+
+    def _nearest(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults, moved into the space where the user's ranges leave them out."""
+        nearest = {}
+        for param, values in self._space.items():
+            default = defaults.get(param)
+            if isinstance(values, CategoricalDistribution):
+                nearest[param] = default if default in values.choices else values.choices[0]
+            elif isinstance(default, int | float):
+                nearest[param] = min(max(default, values.low), values.high)  # type: ignore[attr-defined]
+        return nearest
+
+    def _freeze(self, trial: Trial, for_sampler: bool = False) -> FrozenTrial:
+        state, value = _STATES[trial.state], trial.rmse
+        if for_sampler and trial.state == "failed":
+            # The sampler ignores failures, and would go back to where training diverged.
+            state, value = TrialState.PRUNED, None
+        return optuna.trial.create_trial(
+            state=state,
+            value=value,
+            params=trial.params,
+            distributions={param: self._space[param] for param in trial.params},
+            intermediate_values={} if for_sampler else dict(trial.curve),
+            user_attrs={"seconds": trial.seconds, "cost": trial.cost},
+        )
+
+
+def _thaw(trial: FrozenTrial) -> Trial:
+    state: Any = next((name for name, known in _STATES.items() if known == trial.state), "failed")
+    return Trial(
+        trial.number,
+        trial.params,
+        state,
+        trial.value,
+        sorted(trial.intermediate_values.items()),
+        trial.user_attrs.get("seconds", 0.0),
+        trial.user_attrs.get("cost", 0.0),
+    )
+
+
+def _distribution(values: Range) -> BaseDistribution:
+    if isinstance(values, Choice):
+        return CategoricalDistribution(values.options)
+    if isinstance(values, Integers):
+        return IntDistribution(values.low, values.high, log=values.log)
+    return FloatDistribution(values.low, values.high, log=values.log)

@@ -1,0 +1,1 @@
+"""The folders that runs write to, and the runs' records."""

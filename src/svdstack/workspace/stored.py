@@ -1,0 +1,64 @@
+"""The arrays that a run keeps under features/, each named by its content."""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from svdstack.atomic import atomic_path
+from svdstack.errors import InputError
+from svdstack.features import archive
+from svdstack.features.digests import digest_of
+from svdstack.features.ratings import Floats
+from svdstack.features.splits import Folds
+from svdstack.files.competition import Competition
+from svdstack.files.fold_file import write_folds
+from svdstack.workspace.folders import Workspace
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    out_of_fold: Floats
+    """One for each rating that some fold holds out, in the order of the ratings."""
+    test: Floats
+
+    def store(self, workspace: Workspace) -> str:
+        path = workspace.features / "predictions" / f"{digest_of(self.out_of_fold, self.test)}.npz"
+        with atomic_path(path) as partial, partial.open("wb") as file:
+            np.savez(file, out_of_fold=self.out_of_fold, test=self.test)
+        return workspace.relative(path)
+
+    @staticmethod
+    def read(path: Path) -> Predictions:
+        try:
+            with path.open("rb") as file, np.load(file) as arrays:
+                return Predictions(arrays["out_of_fold"], arrays["test"])
+        except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
+            raise InputError(f"{path} is damaged. Repeat the run that wrote it.") from error
+
+
+def store_competition(workspace: Workspace, competition: Competition) -> str:
+    layout = np.frombuffer(pickle.dumps(competition.template), np.uint8)  # only to be hashed
+    parts = competition.fit_digest, competition.test_digest, competition.test_ratings, layout
+    path = workspace.features / "data" / f"{digest_of(*parts)}.zip"
+    if not zipfile.is_zipfile(path):
+        competition.save(path)
+    return workspace.relative(path)
+
+
+def store_folds(workspace: Workspace, competition: Competition, folds: Folds) -> str:
+    folder = workspace.features / "folds" / digest_of(competition.ratings_digest, folds.digest)
+    if not (folder / "folds.csv").exists():
+        write_folds(folds, competition, folder / "folds.csv")
+    fields = {field.name: getattr(folds, field.name) for field in dataclasses.fields(folds)}
+    archive.write(folder / "folds.zip", fields)
+    return workspace.relative(folder / "folds.zip")
+
+
+def read_folds(path: Path) -> Folds:
+    return Folds(**archive.read(path))

@@ -1,0 +1,122 @@
+"""A real Dask scheduler, two workers, a Prefect server and an MLflow server, all on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+import svdstack
+from svdstack import InputError
+from svdstack.workspace.folders import Workspace
+
+HOST = "127.0.0.1"
+PRIVATE = f"--host {HOST} --dashboard-address {HOST}:0 --no-dashboard"
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in sockets]
+
+
+def wait_for(url):
+    for _ in range(1200):
+        with suppress(OSError), urllib.request.urlopen(url):
+            return
+        time.sleep(0.25)
+    raise TimeoutError(url)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a program in a folder of its own, and ends it and its children after the test."""
+    processes = []
+
+    def start(line, **variables):
+        (folder := tmp_path / f"process-{len(processes)}").mkdir()
+        program, *words = line.split()
+        inherited = {k: v for k, v in os.environ.items() if k != "PREFECT_API_URL"}
+        with (folder / "log").open("w") as log:
+            processes.append(
+                subprocess.Popen(
+                    [Path(sys.executable).with_name(program), *words],
+                    cwd=folder,
+                    env=inherited | {"PREFECT_HOME": str(folder)} | variables,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            )
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_local_submission(
+    finished, quick, workspace, start, tmp_path, monkeypatch
+):
+    from distributed import Client
+    from mlflow import MlflowClient
+
+    dask, prefect, mlflow = (f"{HOST}:{port}" for port in free_ports(3))
+    start(f"dask scheduler {PRIVATE} --port {dask.split(':')[1]}")
+    workers = [start(f"dask worker {dask} {PRIVATE} --nthreads 1 --no-nanny") for _ in range(2)]
+    start(
+        f"prefect server start --host {HOST} --port {prefect.split(':')[1]} --no-ui --no-services",
+        PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
+    )
+    start(
+        f"mlflow server --host {HOST} --port {mlflow.split(':')[1]} --workers 1 "
+        f"--backend-store-uri sqlite:///{workspace}/mlruns/mlflow.db",
+        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+        PATH=str(Path(sys.executable).parent),  # It would call on any `docker` that it found.
+    )
+    wait_for(f"http://{prefect}/api/health")
+    wait_for(f"http://{mlflow}/health")
+    server = MlflowClient(f"http://{mlflow}")
+    server.rename_experiment("1", "unused")  # A new one keeps its artifacts behind the server.
+    with Client(dask, set_as_default=False) as client:
+        client.wait_for_workers(2)
+    monkeypatch.setenv("PREFECT_API_URL", f"http://{prefect}/api")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://{mlflow}")
+
+    driver = Workspace.at(tmp_path / "driver")
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(svdstack.run, **quick, scheduler=dask, workspace=driver.root)
+        while len(driver.cached_files()) < 7 and not running.done():
+            time.sleep(0.005)
+        assert not running.done(), running.result()
+        workers[0].kill()
+        run = running.result()
+
+    assert run.submission.read_bytes() == finished.submission.read_bytes()
+    assert server.get_run(run.run_id).info.status == "FINISHED"
+    assert run.submission.name in [file.path for file in server.list_artifacts(run.run_id)]
+    assert not (driver.mlruns / "mlflow.db").exists()
+    with urllib.request.urlopen(f"http://{prefect}/api/flow_runs/filter", data=b"{}") as answer:
+        (flow_run,) = json.load(answer)
+    assert (flow_run["name"], flow_run["state_type"]) == (run.name, "COMPLETED")
+
+
+@pytest.mark.parametrize("variable", ["PREFECT_API_URL", "MLFLOW_TRACKING_URI"])
+def test_a_server_that_does_not_answer_is_named(quick, workspace, monkeypatch, variable):
+    with socket.socket() as deaf:
+        deaf.bind((HOST, 0))
+        monkeypatch.setenv(variable, f"http://{HOST}:{deaf.getsockname()[1]}/api")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        with pytest.raises(InputError, match=variable):
+            svdstack.run(**quick, workspace=workspace)
+    assert not Workspace.at(workspace).cached_files()

@@ -1,0 +1,125 @@
+import re
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from mlflow import MlflowClient
+
+import svdstack
+from svdstack.flows import api
+from svdstack.jobs.problem import Problem
+from svdstack.results.report.charts import Axis
+from svdstack.results.report.page import render
+from svdstack.results.report.residuals import MIN_GROUP, by_support, correlations
+from svdstack.services.tracking import tracking_uri
+
+MARKUP = '<img src="x.png"> & <b id="typed">{{ 1 }}</b>'
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+def sections(run):
+    return re.findall(r'<section id="(\w+)"', run.report.read_text("utf-8"))
+
+
+@pytest.fixture(scope="module")
+def page():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        yield browser.new_page(viewport={"width": 1200, "height": 800})
+        browser.close()
+
+
+def test_a_run_logs_its_report(finished):
+    client = MlflowClient(tracking_uri(finished.workspace))
+    assert "report.html" in [file.path for file in client.list_artifacts(finished.run_id)]
+    assert " ".join(sections(finished)) == (
+        "members duals curves correlations support tuning settings"
+    )
+
+
+def test_one_model_without_folds_has_no_section_that_needs_them(files, workspace):
+    params = {"n_factors": 4, "n_epochs": 2}
+    run = api.train("biased-svd", params, train=files.train, workspace=workspace, threads=1)
+    assert sections(run) == ["members", "settings"]
+
+
+def test_a_blend_of_stored_members_leaves_their_trials_to_their_own_report(used, finished):
+    run = svdstack.blend("first", workspace=used)
+    assert set(sections(finished)) ^ set(sections(run)) == {"tuning"}
+    assert (run.mlflow_model / "MLmodel").is_file()
+
+
+def test_a_campaign_shows_its_trials_and_importances(quick, workspace):
+    pins = {"biased-svd": {"n_factors": 4, "n_epochs": 4}}
+    settings = quick | {"models": ["biased-svd"], "set": pins, "search": None, "trials": 8}
+    run = svdstack.tune(**settings, workspace=workspace)
+    assert sections(run) == ["members", "curves", "tuning", "settings"]
+    shares = re.findall(r'importance" title="([\d.]+)%"', run.report.read_text("utf-8"))
+    assert len(shares) > 1
+    assert sum(map(float, shares)) == pytest.approx(100, abs=0.5)
+
+
+def test_support_is_counted_without_the_fold_and_small_groups_are_merged():
+    # Users with one rating are cold when it is held out. The others keep 20 of their 40.
+    codes = np.concatenate([np.arange(MIN_GROUP), np.repeat([100, 101], 40), [200, 200]])
+    folds = (np.arange(len(codes)) % 2).astype(np.int8)
+    truth = np.zeros(len(codes), np.float32)
+    groups = by_support([np.where(codes < 100, 2, 0.5)], truth, codes, folds)
+    assert (groups.labels, groups.rows, groups.rmse) == (["0", "1+"], [MIN_GROUP, 82], [[2, 0.5]])
+
+
+def test_correlations_are_those_of_the_errors():
+    truth, error = np.random.default_rng(0).normal(size=(2, 100))
+    matrix = correlations([truth + error, truth - error, truth], truth)
+    assert matrix[0] == pytest.approx([1, -1, 0])
+
+
+@pytest.mark.parametrize("values", [(0.8871, 0.913), (0, 0), (3.5, 3.5), (-2e-7, 1e-7), (9, 4e9)])
+def test_an_axis_holds_its_values_under_distinct_labels(values):
+    axis = Axis.over(values)
+    assert axis.low <= min(values) <= max(values) <= axis.high
+    assert 2 <= len({label for _, label in axis.ticks}) == len(axis.ticks) <= 6
+
+
+def test_a_browser_shows_the_scores_and_fetches_nothing(page, finished):
+    requests, complaints = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: complaints.append(message.text))
+    page.goto(finished.report.as_uri())
+
+    assert (requests, complaints) == ([finished.report.as_uri()], [])
+    assert page.inner_text("#cv-rmse") == f"{finished.cv_rmse:.4f}"
+    ranked = sorted(finished.models, key=lambda member: member.cv_rmse)
+    names = page.locator("#members td:first-child").all_inner_texts()
+    assert names == ["blend", *(member.name for member in ranked)]
+    dots = [dot.bounding_box()["x"] for dot in page.locator("#members .dot.member").all()]
+    assert dots == sorted(set(dots))
+    curves = [line.bounding_box() for line in page.locator("#curves polyline").all()]
+    assert [curve["width"] > 100 for curve in curves] == [True] * len(ranked)
+
+
+def test_sixteen_members_fit_the_page_and_names_stay_text(page, finished):
+    members = [
+        finished.models[n % 3].model_copy(
+            update={"name": f"a-members-very-very-long-name-{n}", "trials": 0}
+        )
+        for n in range(16)
+    ]
+    members[0].name, members[0].params = "<i>", {MARKUP: MARKUP}
+    changes = {"name": MARKUP, "notes": [MARKUP], "members": members}
+    run = replace(finished, record=finished.record.model_copy(update=changes))
+    predictions = [run.predictions(member).out_of_fold for member in members]
+    problem = Problem(run.competition(), run.folds())
+    page.set_content(render(run, problem, predictions, run.predictions().out_of_fold))
+
+    assert page.inner_text("h1") == page.inner_text("li") == MARKUP
+    assert "<i>" in page.locator("#members td:first-child").all_inner_texts()
+    assert page.locator("img, #typed").count() == 0
+    assert page.locator("#correlations td.cool").count() == 16 * 15 // 2
+    too_wide = "all => all.filter(e => e.scrollWidth > e.clientWidth).length"
+    assert page.eval_on_selector_all("html, section, figure", too_wide) == 0

@@ -1,0 +1,98 @@
+import optuna
+import pytest
+
+from svdstack import InputError, Member, SVDPlusPlus
+from svdstack.files.competition import load_competition
+from svdstack.jobs.candidates import applicable, candidates_for
+from svdstack.models.search_space import Choice, Integers, Uniform
+from svdstack.settings.presets import PRESETS
+from svdstack.settings.settings import Settings
+from svdstack.settings.toml_file import read_config, to_toml
+
+
+def candidates(**settings):
+    return candidates_for(Settings.of(settings), use_preset=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"trails": 3}, "no setting 'trails'. Did you mean 'trials'"),
+        ({"folds": 1}, "--folds cannot be '1'"),
+        ({"preset": "quick"}, "the presets are fast"),
+        ({"time_limit": "soon"}, "such as 90s"),
+        ({"time_limit": "0s"}, "--time-limit"),
+        ({"name": "../up"}, "cannot be a name"),
+        ({"train": 3}, "a path or a DataFrame"),
+        ({"duplicates": "some"}, "--duplicates"),
+        ({"encoding": "klingon"}, "--encoding"),
+        ({"fold_file": "folds.csv", "folds": 3}, "--fold-file"),
+        ({"models": ""}, "--models"),
+        ({"models": [SVDPlusPlus()]}, "names or Members"),
+        ({"models": "svdp"}, "Did you mean 'svdpp'"),
+        ({"models": "svd,svd"}, "twice"),
+        ({"set": {"reg": 1}}, "needs a model's name"),
+        ({"set": {"svdpp.n_factor": 8}}, "Did you mean 'n_factors'"),
+        ({"set": {"svdpp.n_factors": 0}}, "svdpp: n_factors=0"),
+        ({"set": {"svdpp.reg": 1}, "models": "svd"}, "not among this run's models"),
+        ({"search": {"svdpp": {"reg": {"low": 1, "hi": 2}}}}, "low, high"),
+        ({"search": {"svdpp": {"reg": {"low": 2, "high": 1}}}}, "low <= high"),
+        ({"search": {"svdpp": {"reg": {"low": -1, "high": 1}}}}, "reg=-1"),
+        ({"search": {"svdpp": {"n_factors": []}}}, "one or more"),
+    ],
+)
+def test_mistakes_are_named(settings, message):
+    with pytest.raises(InputError, match=message):
+        candidates(**settings)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("90s", 90), ("1h 30m", 5400), (2, 2)])
+def test_time_limits(text, seconds):
+    assert Settings.of({"time_limit": text}).time_limit == seconds
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_is_valid(preset):
+    assert [c.name for c in candidates(preset=preset)] == list(PRESETS[preset].members)
+
+
+def test_flags_win_over_the_file_whose_paths_are_its_own(tmp_path):
+    (tmp_path / "competition.toml").write_text(
+        'train = "a.csv"\nfold-seed = 1\ntrials = 2\nsep = ";"\n'
+        "[set.svdpp]\nreg = 0.1\nn_factors = 8\n"
+        "[search.svd]\nn_factors = [2, 4]\nlearning_rate = { low = 0.001, high = 0.1 }\n"
+    )
+    flags = {"trials": 0, "fold_seed": None, "set": {"svdpp.reg": 0.2}}
+    settings = Settings.of(read_config(tmp_path / "competition.toml"), flags)
+    assert settings.train == tmp_path / "a.csv"
+    assert (settings.trials, settings.fold_seed, settings.read.sep) == (0, 1, ";")
+    assert settings.set == {"svdpp": {"reg": 0.2, "n_factors": 8}}
+    (tmp_path / "again.toml").write_text(to_toml(settings))
+    assert to_toml(Settings.of(read_config(tmp_path / "again.toml"))) == to_toml(settings)
+
+
+def test_a_members_search_space_takes_plain_values_and_optunas():
+    space = {
+        "reg": (0, 1),
+        "n_factors": {"low": 2, "high": 8},
+        "n_epochs": [10, 20],
+        "learning_rate": optuna.distributions.FloatDistribution(0.001, 0.1, log=True),
+    }
+    (candidate,) = candidates(models=[Member("mine", SVDPlusPlus(), space)], seed=7)
+    assert candidate.space == {
+        "reg": Uniform(0.0, 1.0),
+        "n_factors": Integers(2, 8),
+        "n_epochs": Choice((10, 20)),
+        "learning_rate": Uniform(0.001, 0.1, log=True),
+    }
+    assert candidate.estimator.random_state == 7
+
+
+def test_a_model_that_cannot_apply_is_skipped_with_one_line(files):
+    untimed, lines = load_competition(files.solution).dataset(), []
+    kept = applicable(candidates(models="time-svdpp,svd"), untimed, lines.append)
+    assert [candidate.name for candidate in kept] == ["svd"]
+    (line,) = lines
+    assert line.startswith("time-svdpp is skipped")
+    with pytest.raises(InputError, match="no model to train"):
+        applicable(candidates(models="time-svdpp"), untimed, lines.append)
