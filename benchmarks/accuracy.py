@@ -35,8 +35,8 @@ def growing_blend(run) -> dict[str, float]:
         members = [member for member in run.models if member.name.startswith(tuple(prefixes))]
         columns = np.column_stack([run.predictions(member).out_of_fold for member in members])
         stacking = fit_stacker(columns, meta, truth, problem.parts, (truth.min(), truth.max()))
-        scores[family] = stacking.plain_rmse
-    return scores | {"+ feature weights": stacking.weighted_rmse}
+        scores[family] = stacking.scores["plain_ridge"]
+    return scores | {"+ feature weights": stacking.scores["weighted_ridge"]}
 
 
 def main() -> None:

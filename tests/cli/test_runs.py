@@ -44,7 +44,14 @@ def test_json_is_one_object_with_the_promised_keys(command, finished, config, us
     assert result.keys() >= {"run_id", "report", "cv_rmse", "cold_rows"}
     assert result["submission"] == str(out)
     assert (result["model_file"], result["test_rmse"]) == (None, None)
-    assert result["models"][0].keys() == {"name", "cv_rmse", "weight", "seconds", "params"}
+    assert result["models"][0].keys() == {
+        "name",
+        "cv_score",
+        "cv_rmse",
+        "weight",
+        "seconds",
+        "params",
+    }
     assert out.read_bytes() == finished.submission.read_bytes()
     assert "train.csv" in done.stderr
 

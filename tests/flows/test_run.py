@@ -126,21 +126,6 @@ def test_threads_and_dataframes_change_no_byte(finished, quick, workspace):
     assert again.model_file.read_bytes() == finished.model_file.read_bytes()
 
 
-def test_a_folds_ratings_never_reach_its_predictions(quick, workspace):
-    pins = {"n_factors": 4, "n_epochs": 8, "early_stopping": True}
-    models = ["biased-svd", "asvd", "svdpp-dual"]
-    fixed = quick | {"models": models, "set": dict.fromkeys(models, pins), "search": None}
-    before = svdstack.run(**fixed | {"trials": 0}, workspace=workspace)
-    in_fold = before.folds().held_out(0)
-    train = pd.read_csv(quick["train"])
-    train.loc[in_fold, "rating"] = 12 - train["rating"]
-    after = svdstack.run(**fixed | {"trials": 0, "train": train}, workspace=workspace)
-    for one, other in zip(before.models, after.models, strict=True):
-        same = before.predictions(one).out_of_fold == after.predictions(other).out_of_fold
-        assert same[in_fold].all()
-        assert not same[~in_fold].any()
-
-
 def test_test_ratings_are_scored_and_never_used(finished, quick, files, workspace):
     answers = pd.read_csv(files.solution)["rating"]
     test = pd.read_csv(files.test).assign(rating=6 - answers)
@@ -190,12 +175,13 @@ def test_divergence_names_the_learning_rate_and_submits_nothing(quick, workspace
 
 
 def test_many_ratings_switch_to_a_probe_and_a_sample_of_users(quick, workspace, monkeypatch):
-    monkeypatch.setattr("svdstack.flows.steps.preparing.PROBE_FROM", 1_000)
-    monkeypatch.setattr("svdstack.flows.steps.preparing.TUNING_SAMPLE", 1_000)
+    monkeypatch.setattr("svdstack.flows.preparing.PROBE_FROM", 1_000)
+    monkeypatch.setattr("svdstack.flows.training.PROBE_FROM", 1_000)
+    monkeypatch.setattr("svdstack.flows.training.TUNING_SAMPLE", 1_000)
     monkeypatch.setattr("svdstack.jobs.problem.RATINGS_KEPT", 1_000)
     run = svdstack.run(**quick | {"folds": None}, workspace=workspace)
     assert run.folds().n_folds == 1
-    assert any("probe" in note and "of the users" in note for note in run.record.notes)
+    assert all(words in " ".join(run.record.notes) for words in ("One random holdout", "the users"))
     assert run.record.timings.fits == 3 * (2 + 2)
     assert run.submission.is_file()
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from svdstack.features.meta import meta_features
-from svdstack.features.ratings import Pairs, Ratings, rmse
+from svdstack.features.ratings import Pairs, Ratings
+from svdstack.metrics.metric import rmse
 from svdstack.models.stacker import fit_stacker
 
 SIZE, SCALE = 6000, (-50.0, 50.0)
@@ -23,7 +24,7 @@ def test_planted_weights_are_found(rng):
     a, b, c = rng.normal(size=(3, SIZE))
     result = stack([a, b, c], 0.7 * a + 0.3 * b + rng.normal(0, 0.2, SIZE))
     np.testing.assert_allclose(result.weights, [0.7, 0.3, 0], atol=0.02)
-    assert result.cv_rmse == pytest.approx(0.2, abs=0.01)
+    assert min(result.scores.values()) == pytest.approx(0.2, abs=0.01)
 
 
 def test_near_identical_members_share_their_weight(rng):
@@ -35,23 +36,28 @@ def test_near_identical_members_share_their_weight(rng):
 def test_weights_follow_a_meta_feature_when_that_scores_better(rng):
     a, b = rng.normal(size=(2, SIZE))
     meta = rng.uniform(size=(SIZE, 8))
-    result = stack([a, b], meta[:, 1] * a + (1 - meta[:, 1]) * b + rng.normal(0, 0.1, SIZE), meta)
-    assert result.cv_rmse == result.weighted_rmse < 0.12 < 0.3 < result.plain_rmse
+    truth = np.float32(meta[:, 1] * a + (1 - meta[:, 1]) * b + rng.normal(0, 0.1, SIZE))
+    result = stack([a, b], truth, meta)
+    assert rmse(truth, result.cv_predictions) == result.scores["weighted_ridge"] < 0.12
+    assert result.scores["plain_ridge"] > 0.3
 
 
 def test_cold_rows_get_their_own_weights(rng):
     a, b = rng.normal(size=(2, SIZE))
     meta = np.zeros((SIZE, 8))
     meta[:, 0] = rng.random(SIZE) < 0.2
-    assert stack([a, b], np.where(meta[:, 0], b, a), meta).plain_rmse < 0.05
+    assert stack([a, b], np.where(meta[:, 0], b, a), meta).scores["plain_ridge"] < 0.05
 
 
-@pytest.mark.parametrize("parts", [np.arange(150) % 5, np.zeros(150, int)], ids=["folds", "one"])
-def test_the_score_is_from_rows_that_the_ridge_did_not_see(rng, parts):
-    noise, truth = rng.normal(size=(20, 150)), rng.normal(size=150)
-    result = stack(noise, truth, parts=parts)
-    assert result.cv_rmse == rmse(result.cv_predictions, truth.astype(np.float32))
-    assert result.cv_rmse > 0.99 * truth.std()
+@pytest.mark.parametrize("parts", [np.arange(SIZE) % 5, np.zeros(SIZE, int)], ids=["folds", "one"])
+def test_a_rows_answer_never_reaches_its_cross_validated_prediction(rng, parts):
+    # Only row 0 sets the third member apart from b, so a ridge that saw that row would fit it.
+    a, b = rng.normal(size=(2, SIZE))
+    bump = 20.0 * (np.arange(SIZE) == 0)
+    members, meta = np.column_stack([a, b, b + bump]), np.zeros((SIZE, 8))
+    result = stack(members.T, a + bump, meta, parts)
+    assert result.stacker.estimate(members, meta)[0] == pytest.approx(a[0] + 20, abs=1)
+    assert result.cv_predictions[0] == pytest.approx(a[0], abs=1)
 
 
 def test_meta_features_describe_the_user_and_the_item():

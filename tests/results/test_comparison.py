@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from svdstack.features.ratings import rmse
+from svdstack.metrics.metric import rmse
 from svdstack.results.comparison import paired_gap
 
 N_USERS = 200

@@ -70,7 +70,7 @@ def test_support_is_counted_without_the_fold_and_small_groups_are_merged():
     folds = (np.arange(len(codes)) % 2).astype(np.int8)
     truth = np.zeros(len(codes), np.float32)
     groups = by_support([np.where(codes < 100, 2, 0.5)], truth, codes, folds)
-    assert (groups.labels, groups.rows, groups.rmse) == (["0", "1+"], [MIN_GROUP, 82], [[2, 0.5]])
+    assert (groups.labels, groups.rows, groups.scores) == (["0", "1+"], [MIN_GROUP, 82], [[2, 0.5]])
 
 
 def test_correlations_are_those_of_the_errors():

@@ -3,15 +3,15 @@ import pytest
 
 from svdstack import InputError, Member, SVDPlusPlus
 from svdstack.files.competition import load_competition
-from svdstack.jobs.candidates import applicable, candidates_for
+from svdstack.jobs.recipes import applicable, recipes_for
 from svdstack.models.search_space import Choice, Integers, Uniform
 from svdstack.settings.presets import PRESETS
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config, to_toml
 
 
-def candidates(**settings):
-    return candidates_for(Settings.of(settings), use_preset=True)
+def recipes(**settings):
+    return recipes_for(Settings.of(settings), use_preset=True)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def candidates(**settings):
 )
 def test_mistakes_are_named(settings, message):
     with pytest.raises(InputError, match=message):
-        candidates(**settings)
+        recipes(**settings)
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("90s", 90), ("1h 30m", 5400), (2, 2)])
@@ -53,7 +53,7 @@ def test_time_limits(text, seconds):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_is_valid(preset):
-    assert [c.name for c in candidates(preset=preset)] == list(PRESETS[preset].members)
+    assert [c.name for c in recipes(preset=preset)] == list(PRESETS[preset].members)
 
 
 def test_flags_win_over_the_file_whose_paths_are_its_own(tmp_path):
@@ -78,21 +78,21 @@ def test_a_members_search_space_takes_plain_values_and_optunas():
         "n_epochs": [10, 20],
         "learning_rate": optuna.distributions.FloatDistribution(0.001, 0.1, log=True),
     }
-    (candidate,) = candidates(models=[Member("mine", SVDPlusPlus(), space)], seed=7)
-    assert candidate.space == {
+    (recipe,) = recipes(models=[Member("mine", SVDPlusPlus(), space)], seed=7)
+    assert recipe.space == {
         "reg": Uniform(0.0, 1.0),
         "n_factors": Integers(2, 8),
         "n_epochs": Choice((10, 20)),
         "learning_rate": Uniform(0.001, 0.1, log=True),
     }
-    assert candidate.estimator.random_state == 7
+    assert recipe.estimator.random_state == 7
 
 
 def test_a_model_that_cannot_apply_is_skipped_with_one_line(files):
     untimed, lines = load_competition(files.solution).dataset(), []
-    kept = applicable(candidates(models="time-svdpp,svd"), untimed, lines.append)
-    assert [candidate.name for candidate in kept] == ["svd"]
+    kept = applicable(recipes(models="time-svdpp,svd"), untimed, lines.append)
+    assert [recipe.name for recipe in kept] == ["svd"]
     (line,) = lines
     assert line.startswith("time-svdpp is skipped")
     with pytest.raises(InputError, match="no model to train"):
-        applicable(candidates(models="time-svdpp"), untimed, lines.append)
+        applicable(recipes(models="time-svdpp"), untimed, lines.append)

@@ -4,10 +4,12 @@ from optuna.trial import TrialState
 
 import svdstack
 from svdstack import BiasedSVD, Member
+from svdstack.jobs.curves import curve_epochs, pruned_at, pruning_bar
+from svdstack.metrics.metric import RMSE, Ranking
 from svdstack.models.search_space import Choice, Integers, Uniform
 from svdstack.tuning.studies import Study, open_storage
-from svdstack.tuning.trials import Trial, curve_epochs, pruned_at, pruning_bar
 from svdstack.workspace.folders import Workspace, sqlite_uri
+from svdstack.workspace.records import Trial
 
 SPACE = {"x": Uniform(0.01, 10, log=True), "n": Integers(1, 9), "kind": Choice(("a", "b"))}
 
@@ -27,7 +29,7 @@ def tune(files, workspace, space, trials):
 def search(folder, stops):
     for total in stops:
         with open_storage(Workspace.at(folder)) as storage:
-            study = Study(storage, "toy", SPACE, seed=3)
+            study = Study(storage, "toy", SPACE, 3, RMSE.ranking)
             while len(study.trials) < total:
                 for params in study.propose({"x": 1.0, "n": 20, "kind": "b"}, total):
                     failed = params["x"] > 3
@@ -91,10 +93,17 @@ def test_pruning_depends_neither_on_the_cache_nor_on_where_a_study_stopped(files
     ],
     ids=["the median", "stuck", "slow starter", "overfits"],
 )
-def test_the_pruning_rule(scores, points):
-    median = list(enumerate([1.2, 1.1, 1.0, 0.95, 0.92, 0.91, 0.9, 0.9], 1))
-    bar = pruning_bar([Trial(n, {}, "complete", 0.9, median, 0.0) for n in range(4)])
-    assert pruned_at(list(enumerate(scores, 1)), bar) == points
+@pytest.mark.parametrize("higher_is_better", [False, True])
+def test_the_pruning_rule(scores, points, higher_is_better):
+    def curve(errors):
+        return [(n, 2 - error if higher_is_better else error) for n, error in enumerate(errors, 1)]
+
+    median, ranking = (
+        curve([1.2, 1.1, 1.0, 0.95, 0.92, 0.91, 0.9, 0.9]),
+        Ranking("", higher_is_better),
+    )
+    bar = pruning_bar([Trial(n, {}, "complete", 0.9, median, 0.0) for n in range(4)], ranking)
+    assert pruned_at(curve(scores), bar, ranking) == points
 
 
 def test_a_curve_has_up_to_eight_points_and_ends_on_the_last_epoch():

@@ -63,7 +63,7 @@ def compare(
     workspace: flags.Workspace = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Show what differs in two runs, and whether the gap in RMSE is more than noise."""
+    """Show what differs in two runs, and whether the gap in their scores is more than noise."""
     from svdstack.results import comparison
     from svdstack.workspace.records import find_run
 
@@ -78,7 +78,9 @@ def compare(
         typer.echo(json.dumps({"runs": [r.summary() for r in runs], **asdict(found), **verdicts}))
         return
     _show_sides("what differs", runs, found.differences)
-    _show_sides("RMSE", runs, _scores(*runs))
+    _show_sides(
+        " / ".join(dict.fromkeys(r.record.metric.title for r in runs)), runs, _scores(*runs)
+    )
     for label, gap in zip(("CV", "Test"), gaps.values(), strict=True):
         if gap:
             typer.echo(f"{label}: {_verdict(gap, *runs)}")
@@ -108,15 +110,18 @@ def ui(
 
 
 def _show_standings(entries: list[dict[str, Any]]) -> None:
-    mixed = len({entry["folds"] for entry in entries if entry["cv_rmse"] is not None}) > 1
+    mixed = len({entry["folds"] for entry in entries if entry["cv_score"] is not None}) > 1
+    title, *others = dict.fromkeys(entry["metric_label"] for entry in entries)
+    title = "score" if others else title
     show_table(
         [
             {
                 "run": entry["name"],
                 "kind": entry["kind"],
-                "folds": f"#{entry['folds']}" if mixed and entry["cv_rmse"] is not None else "",
-                "CV RMSE": number(entry["cv_rmse"]),
-                "test RMSE": number(entry["test_rmse"]),
+                "folds": f"#{entry['folds']}" if mixed and entry["cv_score"] is not None else "",
+                "metric": entry["metric_label"] if others else "",
+                f"CV {title}": number(entry["cv_score"]),
+                f"test {title}": number(entry["test_score"]),
                 "public": number(entry["public_score"], ""),
                 "members": str(len(entry["models"])),
                 "seconds": number(entry["fit_seconds"], ".1f"),
@@ -126,15 +131,15 @@ def _show_standings(entries: list[dict[str, Any]]) -> None:
         ]
     )
     if mixed:
-        typer.echo("\nCV scores compare only among runs with the same folds.")
+        typer.echo("\nCV scores compare only among runs with the same folds and metric.")
 
 
 def _scores(*runs: Run) -> dict[str, tuple[str, ...]]:
-    members = [{member.name: member.cv_rmse for member in run.models} for run in runs]
+    members = [{member.name: member.cv_score for member in run.models} for run in runs]
     names = dict.fromkeys(name for theirs in members for name in theirs)
     rows = {f"{name}, CV": [theirs.get(name) for theirs in members] for name in names} | {
-        "run, CV": [run.cv_rmse for run in runs],
-        "run, test": [run.test_rmse for run in runs],
+        "run, CV": [run.cv_score for run in runs],
+        "run, test": [run.test_score for run in runs],
         "run, public": [run.record.public_score for run in runs],
     }
     return {name: tuple(map(number, row)) for name, row in rows.items() if set(row) != {None}}
@@ -162,7 +167,7 @@ def _cell(value: Any) -> str:
 def _verdict(gap: Gap, first: Run, second: Run) -> str:
     if gap.low == gap.high == 0:
         return "the runs make the same errors."
-    direction = "better" if gap.gap < 0 else "worse"
+    direction = "better" if first.record.metric.loss(gap.gap) < 0 else "worse"
     return (
         f"{second.name} is {abs(gap.gap):.5f} {direction} than {first.name}, which is "
         f"{'more than' if gap.significant else 'within'} noise\n"

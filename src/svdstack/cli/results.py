@@ -21,16 +21,15 @@ def show_run(run: Run, as_json: bool, **more_json: Any) -> None:
     if as_json:
         typer.echo(json.dumps(run.summary() | more_json))
         return
-    rows = [_member_row(member) for member in sorted(run.models, key=lambda m: m.cv_rmse or 0)]
+    title = run.record.metric.title
+    cv, test = f"{'best' if run.record.kind == 'tune' else 'CV'} {title}", f"test {title}"
+    rows = [_member_row(member, cv, test) for member in run.best_first]
     blend = None
-    if run.record.kind == "tune":
-        rows = [{"model": row["model"], "best RMSE": row["CV RMSE"]} | row for row in rows]
-        rows = [row | {"CV RMSE": ""} for row in rows]
-    elif run.record.kind != "train":
+    if run.record.kind in ("run", "blend"):
         blend = {
             "model": "blend",
-            "CV RMSE": number(run.cv_rmse),
-            "test RMSE": number(run.test_rmse),
+            cv: number(run.cv_score),
+            test: number(run.test_score),
             "seconds": number(run.record.timings.finishing, ".1f"),
             "size": filesize.decimal(run.model_file.stat().st_size) if run.model_file else "",
         }
@@ -80,11 +79,11 @@ def number(value: float | None, style: str = ".4f") -> str:
     return "" if value is None else format(value, style)
 
 
-def _member_row(member: MemberRecord) -> dict[str, str]:
+def _member_row(member: MemberRecord, cv: str, test: str) -> dict[str, str]:
     return {
         "model": member.name,
-        "CV RMSE": number(member.cv_rmse),
-        "test RMSE": number(member.test_rmse),
+        cv: number(member.cv_score),
+        test: number(member.test_score),
         "weight": number(member.weight, ".2f"),
         "dual adds": number(member.dual_gain),
         "trials": str(member.trials or ""),

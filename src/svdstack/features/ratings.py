@@ -149,7 +149,3 @@ def summarise(data: Dataset) -> Summary:
     return Summary(
         mean, float(np.sqrt(variance)) or 1.0, (float(values.min()), float(values.max()))
     )
-
-
-def rmse(predictions: Floats, truth: Floats) -> float:
-    return float(np.sqrt(np.mean(np.square(predictions - truth, dtype=np.float64))))

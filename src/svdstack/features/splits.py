@@ -58,10 +58,7 @@ def make_folds(
     `time` gives one holdout, and so does `probe`, of at most about PROBE_ROWS ratings. With
     `whole_pairs`, the ratings of a repeated pair stay in one fold.
     """
-    if scheme not in get_args(Scheme):
-        raise InputError(f"--split must be one of {', '.join(get_args(Scheme))}, not {scheme!r}.")
-    if not 2 <= n_folds <= min(MAX_FOLDS, len(pairs)):
-        raise InputError(f"--folds must be from 2 to {min(MAX_FOLDS, len(pairs))}, not {n_folds}.")
+    check_split(pairs, scheme, n_folds)
     likeness = compare_to_training(test, pairs)
     scheme, why = likeness.best_scheme() if scheme == "auto" else (scheme, "it was asked for")
     rng = np.random.default_rng(seed)
@@ -88,6 +85,16 @@ def make_folds(
             f"{counted(n_folds, 'fold')}. Try fewer --folds, or --split random."
         )
     return Folds(assignment, n_folds, scheme, f"{how}, since {why}.")
+
+
+def check_split(pairs: Pairs, scheme: Scheme, n_folds: int) -> None:
+    """Refuse what is plainly impossible, without making any folds."""
+    if scheme not in get_args(Scheme):
+        raise InputError(f"--split must be one of {', '.join(get_args(Scheme))}, not {scheme!r}.")
+    if not 2 <= n_folds <= min(MAX_FOLDS, len(pairs)):
+        raise InputError(f"--folds must be from 2 to {min(MAX_FOLDS, len(pairs))}, not {n_folds}.")
+    if scheme == "time" and pairs.times is None:
+        raise InputError("--split time needs times in the training file and in any test file.")
 
 
 def are_usable(assignment: Assignment, n_folds: int) -> bool:
@@ -138,8 +145,6 @@ def _latest(
     most: int,
     rng: np.random.Generator,
 ) -> tuple[Assignment, str]:
-    if pairs.times is None:
-        raise InputError("--split time needs times in the training file and in any test file.")
     size = len(pairs) / n_folds
     if test is not None:
         # As many as the test file has, within what is enough to stack on and leaves enough to fit.

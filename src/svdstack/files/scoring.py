@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features.ids import UNKNOWN
-from svdstack.features.ratings import Floats, Pairs, rmse
+from svdstack.features.ratings import Floats, Pairs
 from svdstack.features.repeats import pair_keys
 from svdstack.files.competition import Competition
 from svdstack.files.matching import Positions, find_keys, match_rows
@@ -15,6 +15,7 @@ from svdstack.files.options import DEFAULT_OPTIONS, ReadOptions
 from svdstack.files.table import Table, read_table
 from svdstack.files.tables.sheet import shown
 from svdstack.files.tables.sources import Source
+from svdstack.metrics.metric import rmse
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def score_submission(
     predictions = given.ratings[match_rows(answers, given)]
     mae = float(np.mean(np.abs(predictions - answers.ratings), dtype=np.float64))
     notes = (given.description, answers.description)
-    return Score(rmse(predictions, answers.ratings), mae, len(answers), notes)
+    return Score(rmse(answers.ratings, predictions), mae, len(answers), notes)
 
 
 def read_predictions(

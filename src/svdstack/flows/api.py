@@ -18,7 +18,7 @@ from svdstack.workspace.folders import Workspace, shortest
 from svdstack.workspace.records import Kind, Run
 
 if TYPE_CHECKING:
-    from svdstack.flows.steps.preparing import Plan
+    from svdstack.flows.values import Inputs
 
 Config = str | os.PathLike[str] | None
 QUIET = Progress()
@@ -64,10 +64,10 @@ def blend(
     files = [file for _, *pair in outside for file in pair if isinstance(file, str | os.PathLike)]
     settings.check_files(also_read=map(Path, files))
 
-    def prepare(workspace: Workspace) -> Plan:
-        from svdstack.flows.steps.gathering import gather
+    def prepare(journal: Progress) -> Inputs:
+        from svdstack.flows.gathering import gather
 
-        return gather(workspace, settings, keys, outside)
+        return gather(Workspace.at(settings.workspace), settings, keys, outside, journal)
 
     return launch("blend", settings, progress, prepare)
 
@@ -90,16 +90,15 @@ def demo(*, progress: Progress = QUIET, **settings: Any) -> tuple[Run, float]:
     checked = Settings.of({"name": "demo", "trials": trials}, files, settings)
     floors = []
 
-    def prepare(_: Workspace) -> Plan:
+    def prepare(journal: Progress) -> Inputs:
         from svdstack.features.synthetic import make_demo
-        from svdstack.flows.steps import preparing
+        from svdstack.flows import preparing
 
         made = make_demo()
         replace(made, test=made.test.assign(rating=made.solution["rating"])).write(folder)
         floors.append(made.noise_floor)
-        plan = preparing.prepare("run", checked)
-        plan.notes.insert(0, f"This competition is synthetic. Its files are in {shortest(folder)}.")
-        return plan
+        journal.note(f"This competition is synthetic. Its files are in {shortest(folder)}.")
+        return preparing.prepare("run", checked, journal)
 
     return launch("run", checked, progress, prepare), floors[0]
 
@@ -121,9 +120,9 @@ def _settings(config: Config, keywords: Mapping[str, Any]) -> Settings:
 
 
 def _launch(kind: Kind, settings: Settings, progress: Progress) -> Run:
-    def prepare(_: Workspace) -> Plan:
-        from svdstack.flows.steps import preparing
+    def prepare(journal: Progress) -> Inputs:
+        from svdstack.flows import preparing
 
-        return preparing.prepare(kind, settings)
+        return preparing.prepare(kind, settings, journal)
 
     return launch(kind, settings, progress, prepare)

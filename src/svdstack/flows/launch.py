@@ -8,12 +8,12 @@ from __future__ import annotations
 import platform
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from svdstack.jobs.progress import Progress
+from svdstack.jobs.progress import Journal, Progress
 from svdstack.services import server
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
@@ -22,117 +22,91 @@ from svdstack.workspace.naming import free_name
 from svdstack.workspace.records import Kind, Run, RunRecord
 
 if TYPE_CHECKING:
-    from svdstack.flows.steps.preparing import Plan
-    from svdstack.jobs.dispatch import Capacity
-    from svdstack.services.tracking import Tracker
+    from svdstack.flows.runtime import Runtime
+    from svdstack.flows.values import Inputs
+    from svdstack.jobs.dispatch import Workers
 
 _LIBRARIES = ("svdstack", "numba", "numpy", "scikit-learn", "optuna", "prefect", "mlflow")
 
 
 def launch(
-    kind: Kind, settings: Settings, progress: Progress, prepare: Callable[[Workspace], Plan]
+    kind: Kind, settings: Settings, progress: Progress, prepare: Callable[[Progress], Inputs]
 ) -> Run:
-    """Run the flow of this kind on what `prepare` reads. All input is refused by then."""
-    workspace = Workspace.at(settings.workspace)
+    """Run the flow of this kind on what `prepare` reads. Bad input is refused by then."""
+    workspace, journal = Workspace.at(settings.workspace), Journal(progress)
     settings.check_files()
     with workspace.locked(progress.warn), server.booting(workspace.mlruns / "prefect") as api:
         started = datetime.now(UTC)
-        progress.stage("Reading")
-        plan = prepare(workspace)
-        record = RunRecord(
+        journal.stage("Reading")
+        inputs = prepare(journal)
+        opening = RunRecord(
             name=free_name(workspace, settings.name, settings.preset if kind == "run" else kind),
             kind=kind,
+            metric=inputs.metric.ranking,
             started=started,
-            settings=_as_used(kind, settings, plan),
+            settings=inputs.used,
             versions={"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
-            digests=dict(plan.problem.digests),
-            notes=plan.notes,
-            cold_rows=plan.problem.competition.cold_rows,
         )
-        if settings.name and record.name != settings.name:
-            record.notes.append(f"The name {settings.name} is taken, so this is {record.name}.")
-        for note in record.notes:
-            progress.note(note)
-        record.timings.reading = time.time() - started.timestamp()
-        progress.stage("Starting Prefect and MLflow")
-        run = Run(workspace, record)
-        _run_flow(settings, run, plan, progress, api)
+        if settings.name and opening.name != settings.name:
+            journal.note(f"The name {settings.name} is taken, so this is {opening.name}.")
+        opening.timings.reading = time.time() - started.timestamp()
+        journal.stage("Starting Prefect and MLflow")
+        server.import_prefect(api)
+        from svdstack.flows.pipelines import FLOWS
+
+        with running(Run(workspace, opening), settings, inputs, journal, api) as runtime:
+            flow = FLOWS[kind].with_options(
+                name=f"svdstack-{kind}",
+                flow_run_name=opening.name,
+                task_runner=runtime.dispatcher.workers.runner,
+            )
+            return _saved(flow(settings, inputs, runtime), runtime)
+
+
+@contextmanager
+def running(
+    run: Run, settings: Settings, inputs: Inputs, journal: Journal, api: server.LocalServer | None
+) -> Iterator[Runtime]:
+    """MLflow, Prefect's API and the workers, for as long as a flow needs them."""
+    from threadpoolctl import threadpool_limits
+
+    from svdstack.flows.runtime import Runtime
+    from svdstack.jobs.cache import Cache
+    from svdstack.jobs.dispatch import Dispatcher
+    from svdstack.services.tracking import Tracker
+
+    with Tracker(run.workspace, run.record) as tracker:
+        if run.record.kind != "blend":
+            write_text(config := run.folder / "competition.toml", to_toml(settings))
+            tracker.log_file(config)
+        with (
+            server.connected(api),
+            _workers(settings, inputs.fits_at_once) as workers,
+            Dispatcher(Cache(run.workspace), workers, journal, run.record.timings) as dispatcher,
+            threadpool_limits(1),
+        ):
+            yield Runtime(run, dispatcher, tracker, journal)
+
+
+def _saved(run: Run, runtime: Runtime) -> Run:
+    """run.json is written last, so a folder without it is a run that did not finish."""
+    record, tracker = run.record, runtime.tracker
+    record.run_id = tracker.run_id
+    tracker.wait()
+    record.timings.total = time.time() - record.started.timestamp()
+    run.save()
+    tracker.log_record(record)
+    tracker.log_file(run.folder / "run.json")
     return run
 
 
-def _as_used(kind: Kind, settings: Settings, plan: Plan) -> dict[str, Any]:
-    """With what the preset decided spelt out, so that runs compare by what they did."""
-    used = settings.described()
-    if kind in ("run", "tune"):
-        return used | {"folds": plan.problem.n_folds, "trials": settings.n_trials}
-    del used["preset"]
-    return used | plan.data_settings
+def _workers(settings: Settings, room: int) -> AbstractContextManager[Workers]:
+    from svdstack.jobs.dispatch import Workers
+    from svdstack.models.threads import usable_threads
 
+    if settings.scheduler:
+        from svdstack.jobs.cluster import on_cluster
 
-def _run_flow(
-    settings: Settings, run: Run, plan: Plan, progress: Progress, api: server.LocalServer | None
-) -> None:
-    server.import_prefect(api)
-    from threadpoolctl import threadpool_limits
-
-    from svdstack.flows.context import Context
-    from svdstack.flows.pipelines import FLOWS
-    from svdstack.jobs.cache import Cache
-    from svdstack.jobs.dispatch import Dispatcher
-
-    record = run.record
-    with (
-        _recorded(settings, run) as tracker,
-        server.connected(api),
-        _workers(settings, plan) as (task_runner, capacity),
-        threadpool_limits(1),
-    ):
-        dispatcher = Dispatcher(Cache(run.workspace), capacity, progress, record.timings)
-        flow = FLOWS[record.kind].with_options(task_runner=task_runner, flow_run_name=record.name)
-        with Context(settings, run, plan, dispatcher, tracker).entered():
-            flow(record.settings)
-
-
-@contextmanager
-def _recorded(settings: Settings, run: Run) -> Iterator[Tracker]:
-    """run.json is written last, so a folder without it is a run that did not finish."""
-    from svdstack.services.tracking import Tracker
-
-    record, config = run.record, run.folder / "competition.toml"
-    tracker = Tracker(run.workspace, record)
-    try:
-        if record.kind != "blend":
-            write_text(config, to_toml(settings))
-            tracker.log_file(config)
-        yield tracker
-        record.run_id = tracker.run_id
-        tracker.wait()
-        record.timings.total = time.time() - record.started.timestamp()
-        run.save()
-        tracker.log_record(record)
-        tracker.log_file(run.folder / "run.json")
-    except BaseException as error:
-        tracker.close("FAILED" if isinstance(error, Exception) else "KILLED")
-        raise
-    tracker.close("FINISHED")
-    tracker.wait()
-
-
-@contextmanager
-def _workers(settings: Settings, plan: Plan) -> Iterator[tuple[Any, Capacity]]:
-    from prefect.task_runners import ThreadPoolTaskRunner
-
-    from svdstack.jobs.dispatch import Capacity
-
-    problems = list({plan.problem, plan.tuning_problem})
-    with ExitStack() as stack:
-        for problem in problems:
-            stack.enter_context(problem.shared())
-        if settings.scheduler:
-            from svdstack.jobs.cluster import on_cluster
-
-            yield stack.enter_context(
-                on_cluster(settings.scheduler, problems, settings.threads or 1)
-            )
-        else:
-            yield ThreadPoolTaskRunner(plan.fits_at_once), Capacity(plan.fits_at_once, plan.threads)
+        return on_cluster(settings.scheduler, settings.threads or 1)
+    threads = usable_threads(settings.threads or -1)
+    return nullcontext(Workers.local(min(threads, room), threads))

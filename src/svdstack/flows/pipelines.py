@@ -1,69 +1,58 @@
-"""The Prefect flows. `launch.py` reads and splits the data first, so bad input starts none.
-
-A flow's parameter is the settings as JSON, for Prefect to show. The data is in the context.
-"""
-
-from typing import Any
+"""The Prefect flows. Each step is a task that takes values and returns what it made."""
 
 from prefect import flow
 
-from svdstack.flows.context import Context
-from svdstack.flows.steps.finishing import keep, save_model, save_tuned_settings, stack, submit
-from svdstack.flows.steps.publishing import publish
-from svdstack.flows.steps.training import describe, predict_out_of_fold
-from svdstack.flows.steps.tuning import tune_members
+from svdstack.flows.finishing import save_model, stack, submit
+from svdstack.flows.publishing import publish, record, record_trials
+from svdstack.flows.runtime import Runtime
+from svdstack.flows.training import cross_validate, split, tune
+from svdstack.flows.values import Inputs, Stacked
+from svdstack.jobs.problem import Problem
+from svdstack.settings.settings import Settings
+from svdstack.workspace.records import Run
+
+pipeline = flow(persist_result=False, validate_parameters=False)
 
 
-@flow(name="svdstack-run", persist_result=False)
-def run(settings: dict[str, Any]) -> None:
-    """Tune each model, predict out of fold, stack the predictions and submit."""
-    context = Context.current()
-    candidates = context.budget.affordable(context.plan.candidates, context.note)
-    tune_members(context, candidates)
-    members = predict_out_of_fold(context, candidates)
-    stacker, predictions = stack(context, members)
-    keep(context, members, predictions)
-    save_model(context, members, stacker)
-    save_tuned_settings(context, candidates)
-    submit(context, predictions)
-    publish(context, members, predictions)
+@pipeline
+def run_flow(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
+    """Split, tune each model, predict out of fold, stack the predictions and submit."""
+    problem = split(inputs, settings, runtime)
+    recipes = tune(inputs.recipes, problem, settings, runtime)
+    members = cross_validate(recipes, problem, settings, runtime)
+    blend = stack(members, problem, runtime)
+    return _deliver(blend, problem, settings, runtime)
 
 
-@flow(name="svdstack-tune", persist_result=False)
-def tune(settings: dict[str, Any]) -> None:
+@pipeline
+def tune_flow(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
     """Only the trials. A later run on the same data and folds picks them up."""
-    context = Context.current()
-    tune_members(context, context.plan.candidates, then_train=False)
-    for candidate in context.plan.candidates:
-        if not candidate.space:
-            context.note(f"{candidate.name} has nothing to tune.")
-        context.record.members.append(member := describe(candidate))
-        context.tracker.log_member(member, candidate.trials)
-    save_tuned_settings(context, context.plan.candidates)
-    publish(context)
+    problem = split(inputs, settings, runtime)
+    recipes = tune(inputs.recipes, problem, settings, runtime, then_train=False)
+    return publish(record_trials(recipes, problem, settings, runtime), None, problem, runtime)
 
 
-@flow(name="svdstack-train", persist_result=False)
-def train(settings: dict[str, Any]) -> None:
+@pipeline
+def train_flow(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
     """One model as it is set, with no tuning and no stacker."""
-    context = Context.current()
-    (member,) = predict_out_of_fold(context, context.plan.candidates)
-    keep(context, [member], member.predictions)
-    save_model(context, [member], None)
-    submit(context, member.predictions)
-    publish(context, [member], member.predictions)
+    whole = Problem(inputs.competition, None, inputs.metric)
+    problem = split(inputs, settings, runtime) if settings.wants_folds else whole
+    (member,) = cross_validate(inputs.recipes, problem, settings, runtime)
+    return _deliver(Stacked([member], None, member.predictions), problem, settings, runtime)
 
 
-@flow(name="svdstack-blend", persist_result=False)
-def blend(settings: dict[str, Any]) -> None:
+@pipeline
+def blend_flow(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
     """Stack stored predictions, with no training."""
-    context = Context.current()
-    members = context.plan.trained
-    stacker, predictions = stack(context, members)
-    keep(context, members, predictions)
-    save_model(context, members, stacker)
-    submit(context, predictions)
-    publish(context, members, predictions)
+    problem = Problem(inputs.competition, inputs.folds, inputs.metric)
+    return _deliver(stack(inputs.members, problem, runtime), problem, settings, runtime)
 
 
-FLOWS = {"run": run, "tune": tune, "train": train, "blend": blend}
+def _deliver(blend: Stacked, problem: Problem, settings: Settings, runtime: Runtime) -> Run:
+    model_file = save_model(blend, problem, settings, runtime)
+    submission = submit(blend, problem, settings, runtime)
+    run = record(blend, submission, model_file, problem, settings, runtime)
+    return publish(run, blend, problem, runtime)
+
+
+FLOWS = {"run": run_flow, "tune": tune_flow, "train": train_flow, "blend": blend_flow}

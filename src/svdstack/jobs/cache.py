@@ -8,10 +8,10 @@ from svdstack.errors import InputError
 from svdstack.features import archive
 from svdstack.jobs.job import Job, Result
 from svdstack.models.blend import MODEL_PARTS
-from svdstack.models.stacker import Stacker, Stacking
+from svdstack.models.stacking import Stacking
 from svdstack.workspace.folders import Workspace, digest
 
-_FIELDS = ("state", "predictions", "curve", "nbytes", "error", "seconds", "cost")
+_FIELDS = ("state", "predictions", "curve", "watched", "nbytes", "error", "seconds", "cost")
 
 
 class Cache:
@@ -24,12 +24,17 @@ class Cache:
         has_model = not job.keep_model or self._model_path(job).exists()
         return has_model and self._result_path(job).exists()
 
-    def get(self, job: Job) -> Result | None:
-        """None if the job has to be run, which includes when its entry is damaged."""
-        for path in (self._result_path(job), self._result_path(job, pruned=True)):
+    def get(self, job: Job, watched: tuple[str, ...]) -> Result | None:
+        """None if the job has to be run, which includes when its entry is damaged.
+
+        A fit serves every metric, but its curve only the one with the key `watched`.
+        """
+        for path in (self._result_path(job), self._pruned_path(job, watched)):
             try:
                 result = Result(**archive.read(path))
-                result.curve = list(result.curve)
+                if result.watched != watched and job.bar is not None:
+                    continue
+                result.curve = list(result.curve) if result.watched == watched else []
                 if job.keep_model and result.state == "done":
                     result.fitted = archive.read(self._model_path(job), MODEL_PARTS)
             except InputError:
@@ -42,21 +47,25 @@ class Cache:
             return
         if result.fitted is not None:
             archive.write(self._model_path(job), result.fitted)
-        path = self._result_path(job, pruned=result.state == "pruned")
+        pruned = result.state == "pruned"
+        path = self._pruned_path(job, result.watched) if pruned else self._result_path(job)
         archive.write(path, {name: getattr(result, name) for name in _FIELDS})
 
     def stacking(self, key: str, fit: Callable[[], Stacking]) -> Stacking:
         """The one kept under this key, or else a new one from `fit`."""
         path = self._results / f"{key}.fit"
         with suppress(InputError):
-            kept: Stacking = archive.read(path, (Stacking, Stacker))
+            kept: Stacking = archive.read(path, (Stacking, *MODEL_PARTS))
             return kept
         archive.write(path, stacking := fit())
         return stacking
 
-    def _result_path(self, job: Job, pruned: bool = False) -> Path:
-        # Where a fit is pruned depends on the bar. What a whole fit gives does not.
-        return self._results / f"{digest(job.key, job.bar) if pruned else job.key}.fit"
+    def _result_path(self, job: Job) -> Path:
+        return self._results / f"{job.key}.fit"
+
+    def _pruned_path(self, job: Job, watched: tuple[str, ...]) -> Path:
+        """Where a fit is pruned depends on the bar. What a whole fit gives does not."""
+        return self._results / f"{digest(job.key, job.bar, *watched)}.fit"
 
     def _model_path(self, job: Job) -> Path:
         return self._models / f"{job.key}.fit"

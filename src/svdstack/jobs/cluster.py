@@ -15,55 +15,53 @@ from prefect_dask.task_runners import DaskTaskRunner
 from threadpoolctl import threadpool_limits
 
 from svdstack.errors import InputError
-from svdstack.jobs.dispatch import Capacity
+from svdstack.jobs.dispatch import Workers
 from svdstack.jobs.problem import Problem
 
 SECONDS_TO_CONNECT = 10
 SECONDS_FOR_A_WORKER = 60
 
 
-class _HoldProblems(WorkerPlugin):
+class _HoldProblem(WorkerPlugin):
     """The scheduler gives this to every worker once, new and restarted ones included."""
 
-    def __init__(self, problems: list[Problem]) -> None:
-        self.name = f"svdstack-{problems[0].token}"
-        self._problems = problems
+    def __init__(self, problem: Problem) -> None:
+        self.name = f"svdstack-{problem.token}"
+        self._problem = problem
 
     def setup(self, worker: Worker) -> None:
         import svdstack.jobs.job  # noqa: F401  Loads the BLAS that is limited next.
 
         threadpool_limits(1)
         self._held = ExitStack()
-        for problem in self._problems:
-            self._held.enter_context(problem.shared())
+        self._held.enter_context(self._problem.shared())
 
     def teardown(self, worker: Worker) -> None:
         self._held.close()
 
 
 @contextmanager
-def on_cluster(
-    address: str, problems: list[Problem], threads: int
-) -> Iterator[tuple[Any, Capacity]]:
-    """Send the data to the workers. Yields Prefect's task runner and the cluster's size."""
+def on_cluster(address: str, threads: int) -> Iterator[Workers]:
+    """The cluster's workers, with so many threads for each fit. They drop the data afterwards."""
     try:
         client: Any = Client(address, timeout=SECONDS_TO_CONNECT, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, ValueError) as error:
         raise InputError(f"No Dask scheduler answers at {address}: {error}") from error
-    with client:
+    with client, ExitStack() as sent:
         try:
             client.wait_for_workers(1, timeout=SECONDS_FOR_A_WORKER)
         except TimeoutError:
             raise InputError(f"The Dask scheduler at {address} has no workers.") from None
         _check_workers(client)
-        plugin = _HoldProblems(problems)
-        try:
+
+        def send(problem: Problem) -> None:
+            plugin = _HoldProblem(problem)
+            sent.callback(client.unregister_worker_plugin, plugin.name)
             client.register_plugin(plugin)
-            fits = sum(client.nthreads().values())
-            runner = DaskTaskRunner(address=address, client_kwargs={"set_as_default": False})
-            yield runner, Capacity(fits, fits * threads, remote=True)
-        finally:
-            client.unregister_worker_plugin(plugin.name)
+
+        fits = sum(client.nthreads().values())
+        runner = DaskTaskRunner(address=address, client_kwargs={"set_as_default": False})
+        yield Workers(runner, fits, fits * threads, send)
 
 
 def _check_workers(client: Any) -> None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import queue
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.task_runners import ThreadPoolTaskRunner
 
 from svdstack.jobs.cache import Cache
 from svdstack.jobs.job import Job, Result, execute
@@ -26,44 +29,69 @@ def fit(job: Job, threads: int) -> Result:
 
 
 @dataclass(frozen=True)
-class Capacity:
+class Workers:
+    """This process's threads, or a cluster."""
+
+    runner: Any
+    """Prefect's task runner."""
     fits: int
     """How many may run at once."""
     threads: int
     """How many they have between them. Kernels spin while they wait, so this is never exceeded."""
-    remote: bool = False
+    send: Callable[[Problem], None] | None = None
+    """Gives a problem to workers in other processes."""
+
+    @staticmethod
+    def local(fits: int, threads: int) -> Workers:
+        return Workers(ThreadPoolTaskRunner(fits), fits, threads)
+
+    @property
+    def remote(self) -> bool:
+        return self.send is not None
 
 
-class Dispatcher:
+class Dispatcher(ExitStack):
+    """A context manager: leaving it stops any fit that is still running."""
+
     def __init__(
-        self, cache: Cache, capacity: Capacity, progress: Progress, timings: Timings
+        self, cache: Cache, workers: Workers, progress: Progress, timings: Timings
     ) -> None:
-        self.cache = cache
-        self.capacity = capacity
-        self.progress = progress
+        super().__init__()
+        self.cache, self.workers, self.progress = cache, workers, progress
         self._timings = timings
         self._seen: set[str] = set()
+        self._shared: set[Problem] = set()
 
-    def run(self, jobs: Sequence[Job]) -> list[Result]:
+    def run(self, problem: Problem, jobs: Sequence[Job]) -> list[Result]:
         """Each job's result. Jobs start in order, and each is one unit of progress."""
         distinct = {job.key: job for job in jobs}
-        results = {key: result for key, job in distinct.items() if (result := self.cache.get(job))}
+        found = {key: self.cache.get(job, problem.metric.key) for key, job in distinct.items()}
+        results = {key: result for key, result in found.items() if result}
         self._timings.reused_fits += len(results.keys() - self._seen)
         self._seen |= distinct.keys()
         missing = [job for key, job in distinct.items() if key not in results]
         self.progress.advance(len(jobs) - len(missing))
+        if missing:
+            self._share_problem(problem)
         try:
-            fresh = self._train(deque(missing))
+            with _without_parameters():
+                fresh = self._train(problem, deque(missing))
         except BaseException:
-            for job in missing:
-                Problem.find(job.problem).cancelled.set()
+            problem.cancelled.set()
             raise
         self._timings.fits += len(fresh)
         self._timings.training += _seconds_covered(list(fresh.values()))
         results |= fresh
         return [results[job.key] for job in jobs]
 
-    def _train(self, waiting: deque[Job]) -> dict[str, Result]:
+    def _share_problem(self, problem: Problem) -> None:
+        if problem not in self._shared:
+            self._shared.add(problem)
+            self.enter_context(problem.shared())
+            if self.workers.send:
+                self.workers.send(problem)
+
+    def _train(self, problem: Problem, waiting: deque[Job]) -> dict[str, Result]:
         results: dict[str, Result] = {}
         running: dict[Any, tuple[Job, int]] = {}
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -71,9 +99,9 @@ class Dispatcher:
 
         def start_more() -> None:
             # A cluster is sent spare jobs, so that no worker waits for the network.
-            room = self.capacity.fits * (2 if self.capacity.remote else 1)
+            room = self.workers.fits * (2 if self.workers.remote else 1)
             while waiting and len(running) < room:
-                threads = self._share(len(waiting), [used for _, used in running.values()])
+                threads = self._threads_for(len(waiting), [used for _, used in running.values()])
                 job = waiting.popleft()
                 future = fit.submit(job, threads)
                 running[future] = job, threads
@@ -91,18 +119,27 @@ class Dispatcher:
                 start_more()
                 self.cache.put(job, results[job.key])
             done = len(results) + sum(
-                Problem.find(job.problem).progress.get(job.key, 0.0) for job, _ in running.values()
+                problem.progress.get(job.key, 0.0) for job, _ in running.values()
             )
             self.progress.advance(done - reported)
             reported = done
         return results
 
-    def _share(self, waiting: int, in_use: list[int]) -> int:
+    def _threads_for(self, waiting: int, in_use: list[int]) -> int:
         """The threads for the next fit: one, unless there are more threads than fits to run."""
-        fits, threads = self.capacity.fits, self.capacity.threads
-        if self.capacity.remote:
+        fits, threads = self.workers.fits, self.workers.threads
+        if self.workers.remote:
             return threads // fits
         return max(1, (threads - sum(in_use)) // min(waiting, fits - len(in_use)))
+
+
+@contextmanager
+def _without_parameters() -> Iterator[None]:
+    """Prefect would send the calling flow's and task's, data and all, with every remote fit."""
+    with ExitStack() as stack:
+        for context in filter(None, (FlowRunContext.get(), TaskRunContext.get())):
+            stack.enter_context(context.model_copy(update={"parameters": {}}))
+        yield
 
 
 def _seconds_covered(results: list[Result]) -> float:

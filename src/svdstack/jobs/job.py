@@ -13,11 +13,11 @@ import numpy as np
 from sklearn.base import clone
 
 from svdstack.errors import DivergenceError
-from svdstack.features.ratings import Floats, rmse
+from svdstack.features.ratings import Floats
+from svdstack.jobs.curves import Bar, curve_epochs, pruned_at
 from svdstack.jobs.foreign import ForeignFit, is_ours
 from svdstack.jobs.problem import Problem
 from svdstack.models.trained.fitted import Fitted
-from svdstack.tuning.trials import Bar, curve_epochs, pruned_at
 from svdstack.workspace.records import Curve
 
 CURVE_ROWS = 50_000
@@ -35,7 +35,8 @@ class Job:
     fold: int | None
     """The fold to hold out and predict. None fits everything and predicts the test pairs."""
     keep_model: bool = False
-    bar: Bar = ()
+    bar: Bar | None = None
+    """A trial has one, even if it is empty, and needs a learning curve under its own metric."""
     deadline: float = math.inf
     """Stop at this `time.time()`."""
     allowance: float = math.inf
@@ -50,6 +51,8 @@ class Result:
     predictions: Floats = field(default_factory=lambda: np.empty(0, np.float32))
     fitted: Fitted | None = None
     curve: Curve = field(default_factory=list)
+    watched: tuple[str, ...] = ()
+    """The key of the metric that the curve is of."""
     nbytes: int | None = None
     error: str = ""
     started: float = 0.0
@@ -77,8 +80,9 @@ class _Stop(Exception):
 class _Fit:
     def __init__(self, job: Job, threads: int) -> None:
         self.job, self.threads = job, threads
-        self.result = Result(started=time.time())
         self.problem = Problem.find(job.problem)
+        self.metric = self.problem.metric
+        self.result = Result(started=time.time(), watched=self.metric.key)
         self._epochs = 0
         self._warm = self.result.started
         if job.fold == 0:
@@ -93,7 +97,7 @@ class _Fit:
         dataset = self.problem.dataset(job.fold)
         if is_ours(job.estimator):
             estimator = clone(job.estimator).set_params(n_jobs=self.threads)
-            fitted = estimator.train(dataset, self._on_epoch)
+            fitted = estimator.train(dataset, self._on_epoch, self.metric)
             self._measure(self._epochs, lambda: fitted)
         else:
             fitted = ForeignFit(job.label, job.estimator, dataset, self.problem.competition)
@@ -119,7 +123,7 @@ class _Fit:
             raise _Stop
         if epoch in curve_epochs(n_epochs):
             self._measure(epoch, snapshot)
-            if pruned_at(result.curve, job.bar):
+            if pruned_at(result.curve, job.bar or (), self.metric.ranking):
                 result.state = "pruned"
                 raise _Stop
 
@@ -132,7 +136,8 @@ class _Fit:
     def _measure(self, epoch: int, snapshot: Callable[[], Fitted]) -> None:
         curve = self.result.curve
         if self.job.fold == 0 and not (curve and curve[-1][0] == epoch):
-            curve.append((epoch, rmse(snapshot().predict(self._sample.pairs), self._sample.values)))
+            predictions = snapshot().predict(self._sample.pairs)
+            curve.append((epoch, self.metric.score(self._sample.values, predictions)))
 
     def _predict(self, fitted: Any) -> None:
         self.result.predictions = fitted.predict(self.problem.queries(self.job.fold))

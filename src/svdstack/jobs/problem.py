@@ -1,4 +1,4 @@
-"""A competition with its folds: the data that jobs name, and each process holds once."""
+"""A competition with its folds and its metric: what jobs name, and each process holds once."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from svdstack.features.meta import meta_features
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.features.splits import Folds
 from svdstack.files.competition import Competition
+from svdstack.metrics.metric import RMSE, Metric
 from svdstack.workspace.folders import digest
 
 RATINGS_KEPT = 30_000_000
@@ -28,8 +29,10 @@ _shared: dict[str, Problem] = {}
 class Problem:
     """Throughout, the fold None holds out nothing, and asks for the test pairs."""
 
-    def __init__(self, competition: Competition, folds: Folds | None, token: str = "") -> None:
-        self.competition, self.folds = competition, folds
+    def __init__(
+        self, competition: Competition, folds: Folds | None, metric: Metric = RMSE, token: str = ""
+    ) -> None:
+        self.competition, self.folds, self.metric = competition, folds, metric
         self.n_folds = folds.n_folds if folds else 0
         self.fits: list[int | None] = [*range(self.n_folds), None]
         self.token = token or uuid.uuid4().hex
@@ -45,7 +48,7 @@ class Problem:
         return len(self.competition.ratings)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Problem, (self.competition, self.folds, self.token)
+        return Problem, (self.competition, self.folds, self.metric, self.token)
 
     @staticmethod
     def find(token: str) -> Problem:
@@ -140,7 +143,8 @@ class Problem:
             test_ratings=None,
             template=None,
         )
-        return Problem(part, replace(self.folds, assignment=self.folds.assignment[rows]))
+        folds = replace(self.folds, assignment=self.folds.assignment[rows])
+        return Problem(part, folds, self.metric)
 
     @cached_property
     def _rows_by_fold(self) -> list[NDArray[np.intp]]:

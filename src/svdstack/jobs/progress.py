@@ -22,3 +22,25 @@ class Progress:
 
     def advance(self, amount: float) -> None:
         """So many more units of the present stage are done."""
+
+
+class Journal(Progress):
+    """Passes everything on, and keeps the notes and warnings for the run's record."""
+
+    def __init__(self, shown: Progress) -> None:
+        self._shown = shown
+        self.notes: list[str] = []
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+        self._shown.note(text)
+
+    def warn(self, text: str) -> None:
+        self.notes.append(text)
+        self._shown.warn(text)
+
+    def stage(self, title: str, total: float | None = None) -> None:
+        self._shown.stage(title, total)
+
+    def advance(self, amount: float) -> None:
+        self._shown.advance(amount)

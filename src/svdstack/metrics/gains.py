@@ -5,14 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from svdstack.features.ratings import Floats
+from svdstack.metrics.metric import Metric
 
 
-def gain(member: Floats, others: Sequence[Floats], truth: Floats) -> float:
-    """By how much adding `member` lowers the RMSE of a least-squares blend of `others`."""
-    return _blend_rmse(others, truth) - _blend_rmse([*others, member], truth)
+def gain(member: Floats, others: Sequence[Floats], truth: Floats, metric: Metric) -> float:
+    """By how much adding `member` improves a least-squares blend of `others`."""
+    scores = (_blend_score(members, truth, metric) for members in (others, [*others, member]))
+    return metric.ranking.gain(*scores)
 
 
-def _blend_rmse(members: Sequence[Floats], truth: Floats) -> float:
+def _blend_score(members: Sequence[Floats], truth: Floats, metric: Metric) -> float:
     design = np.column_stack([np.ones(len(truth)), *members])
     weights = np.linalg.lstsq(design.T @ design, design.T @ truth)[0]
-    return float(np.std(design @ weights - truth))
+    return metric.score(truth, design @ weights)

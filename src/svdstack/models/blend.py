@@ -21,7 +21,8 @@ from svdstack.features.meta import Profiles
 from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.features.times import Drift, TimeEffects, Windows
 from svdstack.files.arrays import encode_new_ratings, encode_pairs, encode_users
-from svdstack.models.stacker import Stacker
+from svdstack.models.stacker import RidgeStacker
+from svdstack.models.stacking import Stacker
 from svdstack.models.trained.factors import Factors, Link, OrderedLink, Table
 from svdstack.models.trained.fitted import Fitted, Scale
 from svdstack.models.trained.neighbourhood import Neighbourhood
@@ -36,7 +37,7 @@ MODEL_PARTS = (
     Drift,
     Windows,
     Neighbourhood,
-    Stacker,
+    RidgeStacker,
     Layout,
     Pairs,
     Ratings,

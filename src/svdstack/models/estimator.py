@@ -18,8 +18,9 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from svdstack.errors import InputError
-from svdstack.features.ratings import Dataset, rmse
+from svdstack.features.ratings import Dataset
 from svdstack.files.arrays import encode_training
+from svdstack.metrics.metric import RMSE, Metric
 from svdstack.models.blend import Blend
 from svdstack.models.search_space import Range
 from svdstack.models.threads import Threads, one_blas_thread, usable_threads
@@ -90,13 +91,15 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
                 reason = error.errors()[0]["msg"].lower()
                 raise InputError(f"{type(self).__name__}: {name}={value!r}: {reason}.") from None
 
-    def train(self, data: Dataset, on_epoch: OnEpoch | None = None) -> Fitted:
-        """Fit on encoded data, and leave this estimator as it is."""
+    def train(
+        self, data: Dataset, on_epoch: OnEpoch | None = None, metric: Metric = RMSE
+    ) -> Fitted:
+        """Fit on encoded data, and leave this estimator as it is. `metric` stops it early."""
         self.check_params()
         if reason := self.why_not(data):
             raise InputError(f"{type(self).__name__} cannot be used here: {reason}.")
         rng = np.random.default_rng(self.random_state)
-        stopper = _EarlyStopping(data, self, rng) if self.early_stopping else None
+        stopper = _EarlyStopping(data, self, metric, rng) if self.early_stopping else None
         data = stopper.training if stopper else data
 
         with one_blas_thread, Threads(usable_threads(self.n_jobs)) as threads:
@@ -159,8 +162,10 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
 class _EarlyStopping:
     """Watches a random part of the training ratings, which the trainer sees only as history."""
 
-    def __init__(self, data: Dataset, settings: Estimator, rng: np.random.Generator) -> None:
-        size = len(data.ratings)
+    def __init__(
+        self, data: Dataset, settings: Estimator, metric: Metric, rng: np.random.Generator
+    ) -> None:
+        self.metric, size = metric, len(data.ratings)
         if size < 2:
             raise InputError("Early stopping needs at least two ratings.")
         held_out = rng.permutation(size) < np.clip(
@@ -174,10 +179,11 @@ class _EarlyStopping:
         self.patience, self.stale, self.lowest = settings.n_iter_no_change, 0, np.inf
 
     def is_done(self, fitted: Fitted) -> bool:
-        score = rmse(fitted.predict(self.validation.pairs), self.validation.values)
+        score = self.metric.score(self.validation.values, fitted.predict(self.validation.pairs))
+        loss = self.metric.ranking.loss(score)
         self.stale += 1
-        if score < self.lowest:
-            self.best, self.lowest, self.stale = fitted, score, 0
+        if loss < self.lowest or self.lowest == np.inf:
+            self.best, self.lowest, self.stale = fitted, loss, 0
         return self.stale >= self.patience
 
 

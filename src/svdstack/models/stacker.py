@@ -7,29 +7,37 @@ towards equal weights, not towards zero, and near-identical members cannot get h
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.linear_model import Ridge
 
 from svdstack.features.meta import COLD_COLUMNS
-from svdstack.features.ratings import Floats, rmse
+from svdstack.features.ratings import Floats
 from svdstack.features.tags import stored
+from svdstack.metrics.metric import RMSE, Metric
+from svdstack.models.stacking import Stacking
 from svdstack.models.trained.fitted import Scale
 
-VERSION = 1
+VERSION = 2
 """Raised whenever the same predictions, or their meta-features, would give another stacker."""
 
 Doubles = NDArray[np.float64]
-_Penalties = tuple[float, float]
-"""On the constant weights, and on how they vary."""
 _PENALTIES = (3.0, 10.0, 30.0, 100.0, 300.0, 1e3, 3e3, 1e4)
 _BLOCK, _N_PARTS = 2**14, 5
 
 
+class _Penalties(NamedTuple):
+    constant: float
+    """On the weights that every row has."""
+    varying: float
+    """On how they change with the contexts."""
+
+
 @stored("Stacker")
 @dataclass(frozen=True, eq=False)
-class Stacker:
+class RidgeStacker:
     """average + Σ coefficient × context × signal, in standard deviations of the ratings.
 
     The signals are 1, the average and each member's departure from it. The contexts are 1 and,
@@ -43,9 +51,6 @@ class Stacker:
     meta_unit: Floats
     coefficients: Doubles
     """(contexts, signals). A plain stacker has zeros in all but the first row and the cold rows."""
-
-    def predict(self, predictions: Floats, meta: Floats) -> Floats:
-        return self.estimate(predictions, meta).clip(*self.scale)
 
     def estimate(self, predictions: Floats, meta: Floats) -> Floats:
         """Before clipping. einsum, unlike BLAS, gives a row the same bits in any company."""
@@ -66,22 +71,22 @@ class Stacker:
         )
 
 
-@stored("Stacking")
-@dataclass(frozen=True, eq=False)
-class Stacking:
-    """A stacker, and its scores on rows that it did not learn from."""
+Stacker = RidgeStacker  # the name in the first release's pickles
 
-    stacker: Stacker
-    weights: Doubles
-    """Each member's weight for a typical pair."""
+
+class _Fit(NamedTuple):
+    penalties: _Penalties
+    stacker: RidgeStacker
     cv_predictions: Floats
-    cv_rmse: float
-    plain_rmse: float
-    weighted_rmse: float
 
 
 def fit_stacker(
-    predictions: Floats, meta: Floats, truth: Floats, parts: NDArray[np.integer], scale: Scale
+    predictions: Floats,
+    meta: Floats,
+    truth: Floats,
+    parts: NDArray[np.integer],
+    scale: Scale,
+    metric: Metric = RMSE,
 ) -> Stacking:
     """Fit a plain and a feature-weighted ridge, and keep the one that cross-validates better."""
     names, parts = np.unique(parts, return_inverse=True)
@@ -92,31 +97,32 @@ def fit_stacker(
     unit[list(COLD_COLUMNS)] = 1
     shape = (meta.shape[1] + 2, predictions.shape[1] + 2)
     mean, spread = float(truth.mean()), float(truth.std()) or 1.0
-    blank = Stacker(scale, mean, spread, meta.mean(axis=0), unit, np.zeros(shape))
+    blank = RidgeStacker(scale, mean, spread, meta.mean(axis=0), unit, np.zeros(shape))
     grams = [_gram(blank, predictions[rows], meta[rows], truth[rows]) for rows in rows_of]
 
-    def fit(contexts: list[int], choices: list[_Penalties]) -> tuple[_Penalties, Stacker, Floats]:
-        """The best of these penalties, the stacker that they give, and its CV predictions."""
-        problems = [_Problem(sum(grams, -gram), shape, contexts) for gram in grams]
-        fits = {pair: [problem.solve(*pair) for problem in problems] for pair in choices}
+    def fit(contexts: list[int], choices: list[_Penalties]) -> _Fit:
+        """With the best of these penalties."""
+        regressions = [_Regression(sum(grams, -gram), shape, contexts) for gram in grams]
+        fits = {pair: [one.solve(*pair) for one in regressions] for pair in choices}
         best = min(fits, key=lambda pair: sum(map(_squared_error, fits[pair], grams)))
         out = np.empty(len(truth), np.float32)
         for rows, coefficients in zip(rows_of, fits[best], strict=True):
             without_them = replace(blank, coefficients=coefficients)
-            out[rows] = without_them.predict(predictions[rows], meta[rows])
-        coefficients = _Problem(np.sum(grams, axis=0), shape, contexts).solve(*best)
-        return best, replace(blank, coefficients=coefficients), out
+            out[rows] = without_them.estimate(predictions[rows], meta[rows]).clip(*scale)
+        coefficients = _Regression(np.sum(grams, axis=0), shape, contexts).solve(*best)
+        return _Fit(best, replace(blank, coefficients=coefficients), out)
 
-    plain = fit([0, *(1 + n for n in COLD_COLUMNS)], [(p, p) for p in _PENALTIES])
-    weighted = fit(list(range(shape[0])), [(plain[0][0], 3 * p) for p in _PENALTIES])
-    scores = rmse(plain[2], truth), rmse(weighted[2], truth)
-    _, stacker, cv_predictions = weighted if scores[1] < scores[0] else plain
-    _, on_average, *departures = stacker.coefficients[0]
+    plain = fit([0, *(1 + n for n in COLD_COLUMNS)], [_Penalties(p, p) for p in _PENALTIES])
+    choices = [_Penalties(plain.penalties.constant, 3 * p) for p in _PENALTIES]
+    fits = {"plain_ridge": plain, "weighted_ridge": fit(list(range(shape[0])), choices)}
+    scores = {name: metric.score(truth, one.cv_predictions) for name, one in fits.items()}
+    best = fits[min(scores, key=lambda name: metric.ranking.loss(scores[name]))]
+    _, on_average, *departures = best.stacker.coefficients[0]
     weights = np.array(departures) + (1 + on_average - sum(departures)) / len(departures)
-    return Stacking(stacker, weights, cv_predictions, min(scores), *scores)
+    return Stacking(best.stacker, weights, best.cv_predictions, scores)
 
 
-class _Problem:
+class _Regression:
     """A regression on some contexts, squeezed into a square matrix with the same solution."""
 
     def __init__(self, gram: Doubles, shape: tuple[int, int], contexts: list[int]) -> None:
@@ -137,7 +143,7 @@ class _Problem:
         return coefficients
 
 
-def _gram(stacker: Stacker, predictions: Floats, meta: Floats, truth: Floats) -> Doubles:
+def _gram(stacker: RidgeStacker, predictions: Floats, meta: Floats, truth: Floats) -> Doubles:
     """[X y]ᵀ[X y], built in blocks so that the wide X never exists whole."""
     gram = np.zeros((stacker.coefficients.size + 1,) * 2)
     for rows in _blocks(len(truth)):

@@ -9,9 +9,13 @@ from scipy.special import stdtrit
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats
+from svdstack.metrics.metric import RMSE, Metric
+from svdstack.metrics.registry import METRICS
 from svdstack.workspace.records import Run
 
 CONFIDENCE = 0.95
+_ROWS_TO_SCORE = 10_000_000
+"""What a jackknife may score in all. It decides the number of groups."""
 _NO_EFFECT = ("name", "workspace", "out", "save", "digest.model")
 _CONSEQUENCES = ("params.", "digest.", "version.")
 """Listed after the settings."""
@@ -19,7 +23,7 @@ _CONSEQUENCES = ("params.", "digest.", "version.")
 
 @dataclass(frozen=True)
 class Gap:
-    """The second RMSE less the first, on the same rows, and its interval."""
+    """The second score less the first, on the same rows, and its interval."""
 
     gap: float
     low: float
@@ -41,33 +45,53 @@ class Comparison:
     """Why a gap is missing."""
 
 
-def paired_gap(first: Floats, second: Floats, truth: Floats, users: Codes) -> Gap | None:
-    """Users are the independent units, since one user's errors move together.
-
-    The gap is the difference of the mean squares over the sum of the RMSEs. The interval is
-    Student's, from that difference's cluster-robust standard error. One user gives none.
-    """
-    counts = np.bincount(users)
-    n_users = int(np.count_nonzero(counts))
-    if n_users < 2:
+def paired_gap(
+    first: Floats, second: Floats, truth: Floats, users: Codes, metric: Metric = RMSE
+) -> Gap | None:
+    """Users are the independent units, since one user's errors move together. One gives no gap."""
+    known, owners = np.unique(users, return_inverse=True)
+    if len(known) < 2:
         return None
+
+    def gap_on(rows: Any) -> float:
+        return metric.score(truth[rows], second[rows]) - metric.score(truth[rows], first[rows])
+
+    if metric == RMSE:
+        error, units = _error_of_squares(first, second, truth, owners), len(known)
+    else:
+        units = min(len(known), int(np.clip(_ROWS_TO_SCORE // len(truth), 30, 200)))
+        groups = (np.random.default_rng(0).permutation(len(known)) % units)[owners]
+        error = np.nanstd([gap_on(groups != n) for n in range(units)]) * np.sqrt(units - 1)
+    gap, margin = gap_on(slice(None)), float(stdtrit(units - 1, (1 + CONFIDENCE) / 2) * error)
+    return Gap(gap, gap - margin, gap + margin, len(truth), len(known))
+
+
+def _error_of_squares(first: Floats, second: Floats, truth: Floats, users: Any) -> Any:
+    """RMSE needs no jackknife: its gap is that of the mean squares, over the sum of the roots."""
+    counts = np.bincount(users)
     before, after = (np.square(side - truth, dtype=np.float64) for side in (first, second))
-    change = (after - before).mean()
-    surprises = np.bincount(users, after - before) - counts * change
-    error = np.sqrt(np.square(surprises).sum() * n_users / (n_users - 1)) / len(truth)
-    margin = stdtrit(n_users - 1, (1 + CONFIDENCE) / 2) * error
-    both = np.sqrt(before.mean()) + np.sqrt(after.mean()) or 1.0
-    gap, low, high = (float((change + shift) / both) for shift in (0, -margin, margin))
-    return Gap(gap, low, high, len(truth), n_users)
+    surprises = np.bincount(users, after - before) - counts * (after - before).mean()
+    error = np.sqrt(np.square(surprises).sum() * len(counts) / (len(counts) - 1)) / len(truth)
+    return error / (np.sqrt(before.mean()) + np.sqrt(after.mean()) or 1.0)
 
 
-def compare(first: Run, second: Run) -> Comparison:
+def compare(first: Run, second: Run, metric: Metric | None = None) -> Comparison:
     found = Comparison(_differences(first, second))
     if unstored := [run.name for run in (first, second) if not run.record.predictions]:
         found.notes.append(
             f"There is no paired gap, since {unstored[0]} stored no predictions. "
             "`run`, `blend` and `train --folds K` store them."
         )
+        return found
+
+    if first.record.metric != second.record.metric:
+        found.notes.append(
+            f"There is no paired gap between {first.metric} and {second.metric}. "
+            "`blend RUN --metric` restacks a run for another metric."
+        )
+        return found
+    if not (metric := metric or METRICS.get(first.metric)):
+        found.notes.append(f"There is no paired gap, since only your code knows {first.metric}.")
         return found
 
     ours, theirs = first.record.digests, second.record.digests
@@ -82,12 +106,14 @@ def compare(first: Run, second: Run) -> Comparison:
     else:
         held_out = data.ratings.take(first.folds().assignment >= 0)
         users = held_out.pairs.users
-        found.cv = paired_gap(one.out_of_fold, other.out_of_fold, held_out.values, users)
+        found.cv = paired_gap(one.out_of_fold, other.out_of_fold, held_out.values, users, metric)
 
-    if data.test and data.test_ratings is not None and second.test_rmse is not None:
+    if data.test and data.test_ratings is not None and second.test_score is not None:
         answers = second.competition().test_ratings
         if ours["test"] == theirs["test"] and np.all(data.test_ratings == answers):
-            found.test = paired_gap(one.test, other.test, data.test_ratings, data.test.users)
+            found.test = paired_gap(
+                one.test, other.test, data.test_ratings, data.test.users, metric
+            )
         else:
             found.notes.append("The test scores cannot be compared: the test files differ.")
     return found

@@ -12,11 +12,16 @@ from svdstack.workspace.records import Run, all_runs
 
 
 def standings(workspace: Workspace) -> list[dict[str, Any]]:
-    """Best first among runs that share folds, and the latest run's folds first."""
+    """Best first among runs that share folds and a metric, and the latest run's group first."""
     runs = all_runs(workspace)
     groups = list(dict.fromkeys(_validation(run) for run in reversed(runs)))
-    entries = [entry(run) | {"folds": groups.index(_validation(run)) + 1} for run in runs]
-    return sorted(entries, key=lambda e: (e["cv_rmse"] is None, e["folds"], e["cv_rmse"] or 0))
+
+    def standing(run: Run) -> tuple[bool, int, float]:
+        group = groups.index(_validation(run))
+        return run.cv_score is None, group, run.record.metric.loss(run.cv_score)
+
+    runs.sort(key=standing)
+    return [entry(run) | {"folds": groups.index(_validation(run)) + 1} for run in runs]
 
 
 def entry(run: Run) -> dict[str, Any]:
@@ -24,6 +29,7 @@ def entry(run: Run) -> dict[str, Any]:
     record = run.record
     return run.summary() | {
         **record.model_dump(mode="json", include={"kind", "started", "public_score"}),
+        "metric_label": record.metric.title,
         "seconds": record.timings.total,
         "fit_seconds": sum(member.seconds + member.tuning_seconds for member in run.models),
         "models": [
@@ -64,5 +70,5 @@ def _mirror(run: Run, score: float) -> str | None:
     return None
 
 
-def _validation(run: Run) -> tuple[str | None, str | None]:
-    return run.record.digests.get("ratings"), run.record.digests.get("folds")
+def _validation(run: Run) -> tuple[object, ...]:
+    return run.record.metric, run.record.digests.get("ratings"), run.record.digests.get("folds")

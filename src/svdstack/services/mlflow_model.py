@@ -15,30 +15,34 @@ from mlflow.entities import LoggedModelOutput
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, Schema
 
-from svdstack.workspace.records import Run
+from svdstack.workspace.folders import Workspace
 
 NAME = "model"
 _ENTRY = Path(__file__).with_name("mlflow_entry.py")
 _BLEND = "blend.svdstack"
 
 
-def log_model(client: MlflowClient, run_id: str, run: Run, model_file: Path) -> None:
-    """Afterwards `runs:/<run_id>/model` loads it."""
+def log_model(
+    workspace: Workspace, model_file: Path, client: MlflowClient, run_id: str
+) -> str | None:
+    """Afterwards `runs:/<run_id>/model` loads it. Gives its folder, if the workspace has that."""
     experiment = client.get_run(run_id).info.experiment_id
     logged = client.create_logged_model(experiment, NAME, source_run_id=run_id)
     model = Model(run_id=run_id, model_id=logged.model_id, signature=_signature())
     # A file that the user named with --save may be rewritten in place, so it is not linked.
-    ours = model_file.parent == run.workspace.models
+    ours = model_file.parent == workspace.models
     folder = Path(url2pathname(urlsplit(logged.artifact_location).path))
-    if not os.environ.get("MLFLOW_TRACKING_URI") and folder.is_relative_to(run.workspace.mlruns):
+    if not os.environ.get("MLFLOW_TRACKING_URI") and folder.is_relative_to(workspace.mlruns):
         _write(model, folder, model_file, link=ours)
-        run.record.mlflow_model = run.workspace.relative(folder)
+        kept = workspace.relative(folder)
     else:
+        kept = None
         with tempfile.TemporaryDirectory() as scratch:
             _write(model, Path(scratch), model_file, link=True)
             client.log_model_artifacts(logged.model_id, scratch)
     client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
     client.finalize_logged_model(logged.model_id, "READY")
+    return kept
 
 
 def _signature() -> ModelSignature:

@@ -6,11 +6,11 @@ import os
 import socket
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
@@ -18,9 +18,10 @@ from mlflow.exceptions import MlflowException
 
 from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
-from svdstack.tuning.trials import Trial
 from svdstack.workspace.folders import Workspace, sqlite_uri
-from svdstack.workspace.records import MemberRecord, RunRecord
+from svdstack.workspace.records import MemberRecord, RunRecord, Scored, Trial
+
+T = TypeVar("T")
 
 EXPERIMENT = "svdstack"
 KIND = "svdstack.kind"
@@ -30,7 +31,7 @@ _ARTIFACT_COLUMNS = {
     "runs": "artifact_uri",
     "logged_models": "artifact_location",
 }
-Series = tuple[str, Iterable[tuple[int, float | None]]]
+Steps = tuple[str, Iterable[tuple[int, float | None]]]
 
 
 def tracking_uri(workspace: Workspace) -> str:
@@ -53,7 +54,7 @@ class Tracker:
     """Writes to MLflow in order on a thread of its own, so that no fit waits for it."""
 
     def __init__(self, workspace: Workspace, record: RunRecord) -> None:
-        self._workspace = workspace
+        self._workspace, self._metric = workspace, record.metric.slug
         self._own_database = not os.environ.get("MLFLOW_TRACKING_URI")
         self._origin = f"{socket.gethostname()}:{workspace.root}"
         self._children: dict[str, str] = {}
@@ -64,45 +65,57 @@ class Tracker:
         if not is_new:
             self._opened.result()  # A wrong address or a damaged file must show before training.
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error:
+            self._close("FAILED" if isinstance(error, Exception) else "KILLED")
+        else:
+            self._close("FINISHED")
+            self.wait()
+
     @property
     def run_id(self) -> str:
         return self._opened.result()
 
-    def submit(self, write: Callable[[MlflowClient, str], object]) -> None:
+    def submit(self, write: Callable[[MlflowClient, str], T]) -> Future[T]:
         """Queue `write(client, run_id)`. If it fails, `wait` raises."""
         if self._opened.done():
             self._opened.result()
-        self._writes.append(self._thread.submit(self._write, write))
+        self._writes.append(queued := self._thread.submit(self._write, write))
+        return queued
 
     def log_file(self, path: Path) -> None:
         self.submit(lambda client, run_id: client.log_artifact(run_id, str(path)))
 
-    def log_metrics(self, metrics: Mapping[str, float]) -> None:
+    def log_scores(self, scores: Mapping[str, float]) -> None:
+        """Each as `<name>_<metric>`."""
+        metrics = {f"{name}_{self._metric}": score for name, score in scores.items()}
         self.submit(lambda _, run_id: self._log(run_id, {}, metrics))
 
     def log_trial(self, member: str, trial: Trial) -> None:
         def write(client: MlflowClient, _: str) -> None:
             tags = {"mlflow.parentRunId": self._child(member), "svdstack.state": trial.state}
             run_id = self._create(f"{member} trial {trial.number}", "trial", tags)
-            metrics = {"trial_rmse": trial.rmse, "seconds": trial.seconds}
-            self._log(run_id, trial.params, metrics, ("curve_rmse", trial.curve))
+            metrics = {f"trial_{self._metric}": trial.score, "seconds": trial.seconds}
+            self._log(run_id, trial.params, metrics, (f"curve_{self._metric}", trial.curve))
             client.set_terminated(run_id, "FAILED" if trial.state == "failed" else "FINISHED")
 
         self.submit(write)
 
-    def log_member(self, member: MemberRecord, trials: list[Trial]) -> None:
+    def log_member(self, member: MemberRecord, trials: Sequence[Trial]) -> None:
         """Trials that an earlier run made stay under that run; their scores are repeated here."""
 
         def write(client: MlflowClient, _: str) -> None:
             run_id = self._child(member.name)
-            scores = ("cv_rmse", "test_rmse", "weight", "dual_gain")
-            costs = ("seconds", "tuning_seconds", "nbytes", "trials")
+            facts = ("weight", "dual_gain", "seconds", "tuning_seconds", "nbytes", "trials")
             self._log(
                 run_id,
                 member.params | ({"study": member.study} if member.study else {}),
-                member.model_dump(include={*scores, *costs}),
-                ("curve_rmse", member.curve),
-                ("trial_rmse", [(trial.number, trial.rmse) for trial in trials]),
+                self._scores(member) | member.model_dump(include={*facts}),
+                (f"curve_{self._metric}", member.curve),
+                (f"trial_{self._metric}", [(trial.number, trial.score) for trial in trials]),
             )
             client.set_terminated(run_id)
             del self._children[member.name]
@@ -117,7 +130,8 @@ class Tracker:
             **{f"version.{name}": version for name, version in record.versions.items()},
         }
         metrics = {
-            **record.model_dump(include={"cv_rmse", "test_rmse", "cold_rows"}),
+            **self._scores(record),
+            "cold_rows": record.cold_rows,
             **{f"weight.{member.name}": member.weight for member in record.members},
             **{f"timings.{name}": value for name, value in record.timings},
         }
@@ -128,7 +142,7 @@ class Tracker:
         for write in [self._opened, *self._writes]:
             write.result()
 
-    def close(self, status: str) -> None:
+    def _close(self, status: str) -> None:
         """End the run, and any child still open, as FINISHED, FAILED or KILLED."""
 
         def write(client: MlflowClient, run_id: str) -> None:
@@ -139,6 +153,10 @@ class Tracker:
 
         self._writes.append(self._thread.submit(self._write, write))
         self._thread.shutdown()
+
+    def _scores(self, scored: Scored) -> dict[str, float | None]:
+        own = {f"cv_{self._metric}": scored.cv_score, f"test_{self._metric}": scored.test_score}
+        return own | scored.model_dump(include={"cv_rmse", "test_rmse"})
 
     def _open(self, record: RunRecord) -> str:
         try:
@@ -161,9 +179,9 @@ class Tracker:
             if origin == self._origin or (origin and self._own_database):
                 self._client.set_terminated(run.info.run_id, "KILLED")
 
-    def _write(self, write: Callable[[MlflowClient, str], object]) -> None:
+    def _write(self, write: Callable[[MlflowClient, str], T]) -> T:
         run_id = self.run_id
-        write(self._client, run_id)
+        return write(self._client, run_id)
 
     def _child(self, member: str) -> str:
         if member not in self._children:
@@ -180,7 +198,7 @@ class Tracker:
         run_id: str,
         params: Mapping[str, Any],
         metrics: Mapping[str, float | None],
-        *series: Series,
+        *series: Steps,
     ) -> None:
         now = int(time.time() * 1000)
         singles = [(name, [(0, value)]) for name, value in metrics.items()]

@@ -10,12 +10,9 @@ from collections.abc import Callable
 from svdstack.errors import InputError
 from svdstack.services.server import HOST, go_offline
 from svdstack.workspace.folders import Workspace
+from svdstack.workspace.records import all_runs
 
 USUAL_PORT = 5000
-_COLUMNS = [
-    *(f"metrics.`{name}`" for name in ("cv_rmse", "test_rmse", "public_score", "weight")),
-    *(f"params.`{name}`" for name in ("preset", "seed")),
-]
 # Or else MLflow opens the panel of its assistant, which is not served, and its menus for GenAI.
 _LANDING = """<!doctype html><script>
 localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
@@ -34,13 +31,13 @@ def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None
         raise InputError(f"There are no runs in {workspace.root} yet.")
     go_offline()
     if theirs.startswith(("http://", "https://")):
-        announce(theirs.rstrip("/") + _runs_page(theirs))
+        announce(theirs.rstrip("/") + _runs_page(theirs, workspace))
         return
     with _listen(port) as listener:
         from svdstack.services.tracking import tracking_uri
 
         uri = tracking_uri(workspace)
-        page = _runs_page(uri)
+        page = _runs_page(uri, workspace)
         # How `mlflow server` configures its workers. It also switches on the checks of Host
         # and Origin, which keep other sites' pages out.
         os.environ["_MLFLOW_SERVER_FILE_STORE"] = uri
@@ -70,14 +67,23 @@ def _listen(port: int | None) -> socket.socket:
         return socket.create_server((HOST, 0))
 
 
-def _runs_page(uri: str) -> str:
+def _columns(workspace: Workspace) -> list[str]:
+    metrics = dict.fromkeys(run.record.metric.slug for run in reversed(all_runs(workspace)))
+    scores = [f"{rows}_{metric}" for metric in metrics or ["rmse"] for rows in ("cv", "test")]
+    return [
+        *(f"metrics.`{name}`" for name in (*scores, "public_score", "weight")),
+        *(f"params.`{name}`" for name in ("preset", "seed")),
+    ]
+
+
+def _runs_page(uri: str, workspace: Workspace) -> str:
     """The runs table in a saved view: MLflow's own shows no scores, and is full of trials."""
     from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
 
     from svdstack.services.tracking import EXPERIMENT, KIND
 
-    view = {"searchFilter": f"tags.`{KIND}` != 'trial'", "selectedColumns": _COLUMNS}
+    view = {"searchFilter": f"tags.`{KIND}` != 'trial'", "selectedColumns": _columns(workspace)}
     try:
         client = MlflowClient(uri)
         if (experiment := client.get_experiment_by_name(EXPERIMENT)) is None:

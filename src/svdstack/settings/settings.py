@@ -20,11 +20,13 @@ from pydantic import (
     InstanceOf,
     ValidationError,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
 from svdstack.errors import InputError
 from svdstack.files.options import ReadOptions
+from svdstack.metrics.metric import Metric
 from svdstack.settings.presets import PRESETS
 from svdstack.settings.ranges import Ranges, parse_ranges
 from svdstack.suggestions import did_you_mean
@@ -119,6 +121,7 @@ class Settings(BaseModel):
     fold_seed: Seed = 0
     fold_file: Source = None
 
+    metric: InstanceOf[Metric] | None = None
     preset: str = "default"
     models: Annotated[list[str | InstanceOf[Member]], Field(min_length=1)] | None = None
     set: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -185,13 +188,23 @@ class Settings(BaseModel):
     def n_trials(self) -> int:
         return PRESETS[self.preset].trials if self.trials is None else self.trials
 
+    @property
+    def n_folds(self) -> int:
+        return self.folds or PRESETS[self.preset].folds
+
+    @property
+    def wants_folds(self) -> bool:
+        """Whether they were asked for, as they must be for `train` to make any."""
+        return bool(self.folds) or self.fold_file is not None
+
     def flat(self) -> dict[str, Any]:
         """Every setting that has a value, by the name that `of` takes."""
         fields = {key: value for key, value in self if key != "read"} | vars(self.read)
         return {key: value for key, value in fields.items() if value is not None}
 
+    @model_serializer
     def described(self) -> dict[str, Any]:
-        """The same as JSON, for the record."""
+        """The same as JSON, for the record and for Prefect's API. It holds no data."""
         return {key: _described(value) for key, value in self.flat().items()}
 
     def check_files(self, also_read: Iterable[Path] = ()) -> None:
@@ -223,7 +236,7 @@ def _merged(earlier: dict[str, Any], key: str, later: Any) -> dict[str, Any]:
 
 
 def _described(value: Any) -> Any:
-    if isinstance(value, Member):
+    if isinstance(value, Member | Metric):
         return value.name
     if isinstance(value, list | tuple):
         return [_described(part) for part in value]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import optuna
 import sqlalchemy
@@ -19,10 +19,13 @@ from optuna.trial import FrozenTrial, TrialState
 
 from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
+from svdstack.metrics.metric import Ranking
 from svdstack.models.search_space import Choice, Integers, Range
-from svdstack.tuning.trials import BATCH, Trial
 from svdstack.workspace.folders import Workspace, sqlite_uri
+from svdstack.workspace.records import Trial
 
+BATCH = 4
+"""Trials are drawn and pruned knowing only earlier batches, so any number of threads agrees."""
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
 
 
@@ -51,12 +54,20 @@ class Study:
     """Only finished trials are stored, in order, so there is never a running one to repair."""
 
     def __init__(
-        self, storage: RDBStorage, name: str, space: Mapping[str, Range], seed: int
+        self,
+        storage: RDBStorage,
+        name: str,
+        space: Mapping[str, Range],
+        seed: int,
+        ranking: Ranking,
     ) -> None:
         self.name = name
         self._seed = seed
         self._space = {param: _distribution(values) for param, values in sorted(space.items())}
-        self._stored = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
+        self._direction = direction_of(ranking)
+        self._stored = optuna.create_study(
+            storage=storage, study_name=name, direction=self._direction, load_if_exists=True
+        )
         self.trials = [_thaw(trial) for trial in self._stored.get_trials(deepcopy=False)]
 
     @property
@@ -68,7 +79,7 @@ class Study:
         earlier = self.earlier_batches
         seed = (self._seed * 100_003 + len(earlier)) % 2**32
         sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=BATCH - 1)
-        scratch = optuna.create_study(sampler=sampler)
+        scratch = optuna.create_study(sampler=sampler, direction=self._direction)
         # A trial that lacks a parameter would hide that parameter from the joint model.
         scratch.add_trials(
             self._freeze(trial, for_sampler=True)
@@ -96,7 +107,7 @@ class Study:
         return nearest
 
     def _freeze(self, trial: Trial, for_sampler: bool = False) -> FrozenTrial:
-        state, value = _STATES[trial.state], trial.rmse
+        state, value = _STATES[trial.state], trial.score
         if for_sampler and trial.state == "failed":
             # The sampler ignores failures, and would go back to where training diverged.
             state, value = TrialState.PRUNED, None
@@ -108,6 +119,10 @@ class Study:
             intermediate_values={} if for_sampler else dict(trial.curve),
             user_attrs={"seconds": trial.seconds, "cost": trial.cost},
         )
+
+
+def direction_of(ranking: Ranking) -> Literal["maximize", "minimize"]:
+    return "maximize" if ranking.higher_is_better else "minimize"
 
 
 def _thaw(trial: FrozenTrial) -> Trial:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from svdstack.errors import InputError
+from svdstack.metrics.metric import RMSE, Ranking
 from svdstack.suggestions import did_you_mean
 from svdstack.workspace.folders import Workspace, write_text
 
@@ -22,17 +24,44 @@ if TYPE_CHECKING:
 FORMAT = 1
 Kind = Literal["run", "tune", "train", "blend"]
 Curve = list[tuple[int, float]]
-"""(epoch, RMSE on held-out ratings of the first fold)"""
+"""(epoch, score on held-out ratings of the first fold)"""
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    params: dict[str, Any]
+    state: Literal["complete", "pruned", "failed"]
+    score: float | None
+    curve: Curve
+    seconds: float
+    cost: float = 0.0
+    """The thread-seconds of one fit with these parameters, on all the users."""
+
+
+def ranked(trials: Iterable[Trial], ranking: Ranking) -> list[Trial]:
+    """The complete trials, best first."""
+    complete = (trial for trial in trials if trial.state == "complete")
+    return sorted(complete, key=lambda trial: ranking.loss(trial.score))
 
 
 class Scored(BaseModel):
     """A member, or a run's blend."""
 
     name: str
+    cv_score: float | None = None
+    """The run's metric over all held-out ratings. After `tune` alone, the best trial's score."""
+    test_score: float | None = None
     cv_rmse: float | None = None
-    """Over all held-out ratings. After `tune` alone, a member's best trial's score."""
+    """Of the expected ratings, whatever the metric."""
     test_rmse: float | None = None
     predictions: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """It had no metric but RMSE."""
+        return {"cv_score": fields.get("cv_rmse"), "test_score": fields.get("test_rmse")} | fields
 
 
 class MemberRecord(Scored):
@@ -47,7 +76,7 @@ class MemberRecord(Scored):
     """Its study in mlruns/optuna.db, of which the run used the first `trials`."""
     trials: int = 0
     dual_gain: float | None = None
-    """For a dual whose primal is a member: how much blending the two lowers the primal's RMSE."""
+    """For a dual whose primal is a member: how much their blend improves on the primal."""
 
 
 class Timings(BaseModel):
@@ -73,6 +102,7 @@ class RunRecord(Scored):
 
     format: int = FORMAT
     kind: Kind
+    metric: Ranking = RMSE.ranking
     run_id: str = ""
     started: datetime
     settings: dict[str, Any]
@@ -100,7 +130,8 @@ class Run:
     record: RunRecord
 
     def __repr__(self) -> str:
-        return f"Run(name={self.name!r}, cv_rmse={self.cv_rmse}, submission={self.submission!r})"
+        score = f"cv_{self.record.metric.slug}={self.cv_score}"
+        return f"Run(name={self.name!r}, {score}, submission={self.submission!r})"
 
     @property
     def name(self) -> str:
@@ -109,6 +140,18 @@ class Run:
     @property
     def run_id(self) -> str:
         return self.record.run_id
+
+    @property
+    def metric(self) -> str:
+        return self.record.metric.name
+
+    @property
+    def cv_score(self) -> float | None:
+        return self.record.cv_score
+
+    @property
+    def test_score(self) -> float | None:
+        return self.record.test_score
 
     @property
     def cv_rmse(self) -> float | None:
@@ -125,6 +168,10 @@ class Run:
     @property
     def models(self) -> list[MemberRecord]:
         return self.record.members
+
+    @property
+    def best_first(self) -> list[MemberRecord]:
+        return sorted(self.models, key=lambda member: self.record.metric.loss(member.cv_score))
 
     @property
     def folder(self) -> Path:
@@ -157,9 +204,10 @@ class Run:
     def summary(self) -> dict[str, Any]:
         """What `--json` prints."""
         paths = ("submission", "model_file", "mlflow_model", "report", "folds_file")
-        fields = {"name", "cv_rmse", "weight", "seconds", "params"}
+        fields = {"name", "cv_score", "cv_rmse", "weight", "seconds", "params"}
         return {
-            **self.record.model_dump(include={"name", "run_id", "cv_rmse", "test_rmse"}),
+            **self.record.model_dump(include={"run_id", *Scored.model_fields} - {"predictions"}),
+            "metric": self.metric,
             **{name: (path := getattr(self, name)) and str(path) for name in paths},
             "cold_rows": self.cold_rows,
             "models": [member.model_dump(mode="json", include=fields) for member in self.models],

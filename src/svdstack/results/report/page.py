@@ -25,13 +25,14 @@ _TEMPLATES = jinja2.Environment(
 
 def render(run: Run, problem: Problem, members: Sequence[Floats], blend: Floats | None) -> str:
     """`members` and `blend` are out-of-fold predictions, the former in the record's order."""
-    record, scored = run.record, [m for m in run.models if m.cv_rmse is not None]
+    record, scored = run.record, [m for m in run.models if m.cv_score is not None]
     is_blend = blend is not None and len(scored) > 1
-    scores = [score for entry in [record, *scored] if (score := entry.cv_rmse) is not None]
-    ranked = sorted(run.models, key=lambda member: member.cv_rmse or math.inf)
+    scores = [score for entry in [record, *scored] if (score := entry.cv_score) is not None]
+    ranked = run.best_first
     return _TEMPLATES.get_template("page.html").render(
         counted=counted,
         record=record,
+        metric=record.metric,
         data=problem.competition,
         folds=problem.folds,
         members=ranked,
@@ -45,7 +46,7 @@ def render(run: Run, problem: Problem, members: Sequence[Floats], blend: Floats 
 
 
 def _duals(members: Sequence[MemberRecord]) -> list[tuple[MemberRecord, MemberRecord]]:
-    named = {member.name: member for member in members if member.cv_rmse is not None}
+    named = {member.name: member for member in members if member.cv_score is not None}
     return [(primal, named[name + DUAL]) for name, primal in named.items() if name + DUAL in named]
 
 
@@ -60,7 +61,7 @@ def _searches(run: Run) -> Sequence[object]:
         return []
     from svdstack.results.report.searches import searches  # Untuned runs never import Optuna.
 
-    return searches(run.workspace, tuned)
+    return searches(run.workspace, tuned, run.record.metric)
 
 
 def _residuals(
@@ -69,13 +70,15 @@ def _residuals(
     if blend is None or problem.folds is None:
         return {"correlations": None, "breakdowns": {}}
     by_name = dict(zip((member.name for member in run.models), members, strict=True))
-    names = [member.name for member in sorted(run.models, key=lambda m: m.cv_rmse or math.inf)]
+    names = [member.name for member in run.best_first]
     ranked = [by_name[name] for name in names] if is_blend else []
     truth, pairs = problem.validation.values, problem.competition.ratings.pairs
     breakdowns = {}
     for side, codes in (("user", pairs.users), ("item", pairs.items)):
-        groups = by_support([blend, *ranked], truth, codes, problem.folds.assignment)
-        lines = zip(("blend", "member"), groups.rmse, strict=False)  # The best member alone.
+        groups = by_support(
+            [blend, *ranked], truth, codes, problem.folds.assignment, problem.metric
+        )
+        lines = zip(("blend", "member"), groups.scores, strict=False)  # The best member alone.
         series = [Series(style, list(enumerate(scores))) for style, scores in lines]
         breakdowns[side] = groups, Chart.of(*reversed(series), x=Axis.of_labels(groups.labels))
     matrix = correlations(ranked, truth).tolist() if is_blend else None

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats
+from svdstack.metrics.metric import RMSE, Metric
 
 MAX_ROWS = 200_000
 """Correlations are taken on about so many rows, which fixes them to the digits shown."""
 _LOWER_ENDS = (1, 3, 10, 30, 100, 300, 1000)
 MIN_GROUP = 50
-"""A group with fewer rows joins its neighbour, since its RMSE would be mostly noise."""
+"""A group with fewer rows joins its neighbour, since its score would be mostly noise."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Breakdown:
 
     labels: list[str]
     rows: list[int]
-    rmse: list[list[float]]
+    scores: list[list[float]]
     """For each set of predictions, that of each group."""
 
 
@@ -36,7 +37,11 @@ def correlations(predictions: Sequence[Floats], truth: Floats) -> NDArray[np.flo
 
 
 def by_support(
-    predictions: Sequence[Floats], truth: Floats, codes: Codes, assignment: NDArray[np.int8]
+    predictions: Sequence[Floats],
+    truth: Floats,
+    codes: Codes,
+    assignment: NDArray[np.int8],
+    metric: Metric = RMSE,
 ) -> Breakdown:
     """`codes` and `assignment` give the user (or item) and the fold of every rating."""
     held_out = assignment >= 0
@@ -49,7 +54,7 @@ def by_support(
         if min(histogram[starts[-1] : start].sum(), histogram[start:].sum()) >= MIN_GROUP:
             starts.append(start)
     groups = (np.digitize(np.arange(len(histogram)), starts) - 1)[support]
-    rows = np.bincount(groups)
-    squares = np.array([np.bincount(groups, np.square(one - truth)) for one in predictions])
+    members = [np.flatnonzero(groups == group) for group in range(len(starts))]
+    scores = [[metric.score(truth[rows], one[rows]) for rows in members] for one in predictions]
     labels = [f"{a}–{b - 1}" if b > a + 1 else str(a) for a, b in itertools.pairwise(starts)]
-    return Breakdown([*labels, f"{starts[-1]}+"], rows.tolist(), np.sqrt(squares / rows).tolist())
+    return Breakdown([*labels, f"{starts[-1]}+"], list(map(len, members)), scores)

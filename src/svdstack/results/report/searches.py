@@ -4,11 +4,13 @@ import itertools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import optuna
 from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
 from optuna.trial import FrozenTrial, TrialState
 
+from svdstack.metrics.metric import Ranking
 from svdstack.results.report.charts import Axis, Chart, Series
 from svdstack.tuning.studies import open_storage
 from svdstack.workspace.folders import Workspace
@@ -28,18 +30,20 @@ class Search:
     importances: dict[str, float]
 
 
-def searches(workspace: Workspace, members: Sequence[MemberRecord]) -> list[Search]:
+def searches(
+    workspace: Workspace, members: Sequence[MemberRecord], ranking: Ranking
+) -> list[Search]:
     """For each member with a complete trial, from the trials that its run used."""
     with open_storage(workspace) as storage:
         studies = [optuna.load_study(study_name=m.study, storage=storage) for m in members]
         found = [
-            _search(member, study.get_trials(deepcopy=False)[: member.trials])
+            _search(member, study.get_trials(deepcopy=False)[: member.trials], ranking)
             for member, study in zip(members, studies, strict=True)
         ]
     return list(filter(None, found))
 
 
-def _search(member: MemberRecord, trials: list[FrozenTrial]) -> Search | None:
+def _search(member: MemberRecord, trials: list[FrozenTrial], ranking: Ranking) -> Search | None:
     def scores(state: TrialState) -> list[tuple[int, float]]:
         return [(trial.number, trial.value or 0.0) for trial in trials if trial.state == state]
 
@@ -47,11 +51,11 @@ def _search(member: MemberRecord, trials: list[FrozenTrial]) -> Search | None:
     if not complete:
         return None
     numbers, values = zip(*complete, strict=True)
-    records = list(itertools.accumulate(values, min))
+    records = list(itertools.accumulate(values, partial(min, key=ranking.loss)))
     ends = [*numbers[1:], trials[-1].number]
     stairs = [(n, best) for *span, best in zip(numbers, ends, records, strict=True) for n in span]
     # A few wild trials would flatten the rest, so the axis stops short of the worst quarter.
-    shown = sorted(value for _, value in complete + pruned)
+    shown = sorted((value for _, value in complete + pruned), key=ranking.loss)
     history = Chart.of(
         Series("faint", pruned, line=False),
         Series("blend", stairs, dots=False),
@@ -60,19 +64,20 @@ def _search(member: MemberRecord, trials: list[FrozenTrial]) -> Search | None:
     )
     failed = len(trials) - len(complete) - len(pruned)
     best = trials[numbers[values.index(records[-1])]]
-    return Search(member, history, best, len(pruned), failed, _importances(trials, max(values)))
+    return Search(member, history, best, len(pruned), failed, _importances(trials, ranking))
 
 
-def _importances(trials: list[FrozenTrial], worst: float) -> dict[str, float]:
+def _importances(trials: list[FrozenTrial], ranking: Ranking) -> dict[str, float]:
     """PED-ANOVA sets the best trials against all. Pruned and failed ones count as not the best."""
     if len(trials) < MIN_TRIALS or len(trials[-1].params) < 2:
         return {}
+    losses = {t.number: ranking.loss(t.value) for t in trials if t.state == TrialState.COMPLETE}
     study = optuna.create_study()
     study.add_trials(
         optuna.trial.create_trial(
             params=trial.params,
             distributions=trial.distributions,
-            value=trial.value if trial.state == TrialState.COMPLETE else worst + trial.number + 1,
+            value=losses.get(trial.number, max(losses.values()) + trial.number + 1),
         )
         for trial in trials
     )

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,42 +15,39 @@ from svdstack.features.ratings import Dataset
 from svdstack.jobs.foreign import fingerprint, is_ours, params_of
 from svdstack.jobs.job import Job
 from svdstack.jobs.problem import Problem
+from svdstack.metrics.metric import RMSE, Ranking
 from svdstack.models import registry
 from svdstack.models.search_space import Choice, Integers, Range, Uniform
 from svdstack.settings.presets import PRESETS
 from svdstack.settings.ranges import Span, parse_ranges
 from svdstack.settings.settings import Member, Settings
 from svdstack.suggestions import did_you_mean
-from svdstack.tuning.trials import Trial
 from svdstack.workspace.folders import digest
+from svdstack.workspace.records import MemberRecord, Trial, ranked
 
 _NOT_SETTINGS = {"n_jobs"}  # These change no prediction.
 
 
-@dataclass(eq=False)
-class Candidate:
-    """A member on its way through a run."""
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """How to train a member: checked, with its settings in place, and later with its trials."""
 
     name: str
+    place: int
+    """Among the run's members."""
     estimator: Any
+    code: object
+    """What stands for the estimator's code in a key."""
     pinned: set[str]
     by_user: bool
     """Whether the user chose any of its parameters."""
     space: dict[str, Range]
     study: str | None = None
-    trials: list[Trial] = field(default_factory=list)
-    choices: list[dict[str, Any]] = field(default_factory=lambda: [{}])
+    trials: Sequence[Trial] = ()
+    choices: Sequence[dict[str, Any]] = ({},)
     """Tuned parameters to train with: the best first, then what to fall back on."""
     cost: float = 0.0
     """Thread-seconds for one fit at its defaults. Only a time limit measures it."""
-
-    def __post_init__(self) -> None:
-        kind = type(self.estimator)
-        self._code = (
-            (kind.__name__, kind.version)
-            if is_ours(self.estimator)
-            else fingerprint(self.estimator)
-        )
 
     def params(self, tuned: Mapping[str, Any]) -> dict[str, Any]:
         """All its parameters as plain values, with the tuned ones in place."""
@@ -61,44 +58,58 @@ class Candidate:
         settings = self.params(tuned) if is_ours(self.estimator) else dict(tuned)
         # 1 and 1.0 train the same model.
         numbers = {name: float(value) for name, value in settings.items() if type(value) is int}
-        return digest(self._code, settings | numbers)
+        return digest(self.code, settings | numbers)
+
+    def record(self, ranking: Ranking) -> MemberRecord:
+        """What is known of the member from its tuning alone."""
+        best = next(iter(ranked(self.trials, ranking)), None)
+        return MemberRecord(
+            name=self.name,
+            params=self.params(self.choices[0]),
+            cv_score=best.score if best else None,
+            cv_rmse=best.score if best and ranking == RMSE.ranking else None,
+            curve=best.curve if best else [],
+            study=self.study,
+            trials=len(self.trials),
+            tuning_seconds=sum(trial.seconds for trial in self.trials),
+        )
 
     def job(self, problem: Problem, fold: int | None, tuned: Mapping[str, Any], **how: Any) -> Job:
-        key = digest(problem.digest(fold), self.identity(tuned))
+        stops_early = is_ours(self.estimator) and self.params(tuned)["early_stopping"]
+        metric = problem.metric.key if stops_early else ()
+        key = digest(problem.digest(fold), self.identity(tuned), *metric)
         label = f"{self.name}, {'all ratings' if fold is None else f'fold {fold}'}"
         return Job(key, label, problem.token, _with(self.estimator, tuned), fold, **how)
 
 
-def candidates_for(settings: Settings, use_preset: bool) -> list[Candidate]:
+def recipes_for(settings: Settings, use_preset: bool) -> list[Recipe]:
     """Checks every name and parameter. Needs no data, so that mistakes show at once."""
     wanted = settings.models or list(PRESETS[settings.preset].members)
     names = [member if isinstance(member, str) else member.name for member in wanted]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"The model {repeated[0]} is given twice.")
-    candidates = [_candidate(member, settings, use_preset) for member in wanted]
+    recipes = [_recipe(n, member, settings, use_preset) for n, member in enumerate(wanted)]
     for name in [*settings.set, *settings.search]:
         if name not in names:
             raise InputError(
                 f"There are settings for {name!r}, which is not among this run's models "
                 f"({', '.join(names)}).{did_you_mean(name, names)}"
             )
-    return candidates
+    return recipes
 
 
-def applicable(
-    candidates: list[Candidate], data: Dataset, skip: Callable[[str], None]
-) -> list[Candidate]:
+def applicable(recipes: list[Recipe], data: Dataset, skip: Callable[[str], None]) -> list[Recipe]:
     """Those that can use this data, each with its whole search space."""
     kept, reasons = [], []
-    for candidate in candidates:
-        if is_ours(estimator := candidate.estimator):
+    for recipe in recipes:
+        if is_ours(estimator := recipe.estimator):
             if reason := estimator.why_not(data):
-                reasons.append(f"{candidate.name} is skipped: {reason}.")
+                reasons.append(f"{recipe.name} is skipped: {reason}.")
                 continue
             own = estimator.search_space(data).items()
-            free = {name: values for name, values in own if name not in candidate.pinned}
-            candidate.space = free | candidate.space
-        kept.append(candidate)
+            free = {name: values for name, values in own if name not in recipe.pinned}
+            recipe = replace(recipe, space=free | recipe.space)
+        kept.append(recipe)
     if not kept:
         raise InputError(" ".join(["There is no model to train.", *reasons]))
     for reason in reasons:
@@ -106,16 +117,16 @@ def applicable(
     return kept
 
 
-def largest(candidate: Candidate) -> Any:
+def largest(recipe: Recipe) -> Any:
     """Its estimator with each count, such as that of the factors, at the top of its range."""
-    counts = {name: r.high for name, r in candidate.space.items() if isinstance(r, Integers)}
-    for name, r in candidate.space.items():
+    counts = {name: r.high for name, r in recipe.space.items() if isinstance(r, Integers)}
+    for name, r in recipe.space.items():
         if isinstance(r, Choice) and all(type(option) is int for option in r.options):
             counts[name] = max(map(int, r.options))
-    return _with(candidate.estimator, counts)
+    return _with(recipe.estimator, counts)
 
 
-def _candidate(member: str | Member, settings: Settings, use_preset: bool) -> Candidate:
+def _recipe(place: int, member: str | Member, settings: Settings, use_preset: bool) -> Recipe:
     if isinstance(member, str):
         name, estimator = member, registry.create(member)
         preset = dict(PRESETS[settings.preset].members.get(name, {})) if use_preset else {}
@@ -139,7 +150,9 @@ def _candidate(member: str | Member, settings: Settings, use_preset: bool) -> Ca
     }
     # A Member's own search space replaces the model's. Ranges in the settings add to it.
     pinned = set(known) if ranges is not None else {*preset, *chosen, *pins}
-    return Candidate(name, estimator, pinned, bool(chosen or pins), space)
+    kind = type(estimator)
+    code = (kind.__name__, kind.version) if is_ours(estimator) else fingerprint(estimator)
+    return Recipe(name, place, estimator, code, pinned, bool(chosen or pins), space)
 
 
 def _changed_from_defaults(estimator: Any) -> set[str]:

@@ -9,9 +9,10 @@ import numpy as np
 
 from svdstack.errors import InputError
 from svdstack.files.scoring import read_predictions
-from svdstack.flows.steps.preparing import Plan
-from svdstack.flows.steps.training import Trained
+from svdstack.flows.values import CrossValidated, Inputs
 from svdstack.jobs.problem import Problem
+from svdstack.jobs.progress import Progress
+from svdstack.metrics.metric import RMSE
 from svdstack.models.blend import load
 from svdstack.models.trained.fitted import Fitted
 from svdstack.plurals import counted
@@ -34,8 +35,12 @@ _OF_THE_LAYOUT = ("sample_submission", "test_layout", "round_to_scale")
 
 
 def gather(
-    workspace: Workspace, settings: Settings, keys: Sequence[str], outside: Sequence[Outside]
-) -> Plan:
+    workspace: Workspace,
+    settings: Settings,
+    keys: Sequence[str],
+    outside: Sequence[Outside],
+    progress: Progress,
+) -> Inputs:
     notes: list[str] = []
     runs = _named(workspace, keys) if keys else _latest_and_its_like(workspace, notes)
     lead = _with_the_organisers_layout(runs, notes)
@@ -55,17 +60,23 @@ def gather(
     members = []
     for run, record in origins.values():
         name = record.name if names.count(record.name) == 1 else f"{run.name}.{record.name}"
-        copy = record.model_copy(update={"name": name, "dual_gain": None, "test_rmse": None})
-        members.append(Trained(copy, run.predictions(record), models.get(record.predictions)))
+        copy = record.model_copy(update={"name": name, "test_score": None, "test_rmse": None})
+        members.append(
+            CrossValidated(copy, run.predictions(record), models.get(record.predictions))
+        )
     for name, out_of_fold, test in outside:
         if check_name(name) in [member.record.name for member in members]:
             raise InputError(f"The blend already has a member {name}. Choose another name.")
-        members.append(Trained(MemberRecord(name=name), _read(problem, out_of_fold, test)))
+        members.append(CrossValidated(MemberRecord(name=name), _read(problem, out_of_fold, test)))
     if settings.save_model and (lacking := [m.record.name for m in members if not m.fitted]):
         why = ", ".join(map(repr, [name for name, *_ in outside] or lacking))
         notes.append(f"No model file is saved: there is no saved model of {why} to put in it.")
     given = {key: value for key, value in lead.record.settings.items() if key in _OF_THE_DATA}
-    return Plan(problem, problem, notes, trained=members, data_settings=given)
+    used = {key: value for key, value in settings.described().items() if key != "preset"} | given
+    for note in notes:
+        progress.note(note)
+    metric = settings.metric or RMSE
+    return Inputs(problem.competition, metric, problem.folds, used, members=members)
 
 
 def _with_the_organisers_layout(runs: list[Run], notes: list[str]) -> Run:

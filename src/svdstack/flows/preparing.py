@@ -1,0 +1,67 @@
+"""Before the flow: read the files, and refuse whatever could not be trained on."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from svdstack.errors import InputError
+from svdstack.features.splits import PROBE_FROM, PROBE_ROWS, check_split
+from svdstack.files.competition import Competition, load_competition
+from svdstack.files.fold_file import read_folds
+from svdstack.flows.values import Inputs
+from svdstack.jobs.capacity import fits_in_memory
+from svdstack.jobs.progress import Progress
+from svdstack.jobs.recipes import applicable, recipes_for
+from svdstack.metrics.metric import RMSE
+from svdstack.settings.settings import SOURCES, Settings
+from svdstack.workspace.folders import shortest
+from svdstack.workspace.records import Kind
+
+
+def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
+    recipes = recipes_for(settings, use_preset=kind != "train")
+    competition = _read(settings)
+    notes = list(competition.notes)
+    recipes = applicable(recipes, competition.dataset(), notes.append)
+
+    n_ratings, used = len(competition.ratings), settings.described()
+    folds, n_folds, held_out = None, 0, 0
+    if settings.fold_file is not None:
+        folds = read_folds(settings.fold_file, competition)
+        n_folds, held_out = folds.n_folds, n_ratings
+    elif kind != "train" or settings.wants_folds:
+        check_split(competition.ratings.pairs, settings.split, settings.n_folds)
+        probe = uses_a_probe(competition, settings)
+        n_folds, held_out = (1, PROBE_ROWS) if probe else (settings.n_folds, n_ratings)
+    fits = 1
+    if not settings.scheduler:
+        room = fits_in_memory(competition, recipes, n_folds, held_out, settings.n_trials > 0)
+        fits = 1 if n_ratings >= PROBE_FROM else room
+    if n_ratings >= PROBE_FROM:
+        notes.append(f"With {n_ratings:,} ratings, one fit at a time takes every thread.")
+
+    if kind == "train":
+        del used["preset"]
+    else:
+        used["trials"] = settings.n_trials
+    for note in notes:
+        progress.note(note)
+    metric = settings.metric or RMSE
+    return Inputs(competition, metric, folds, used, recipes=recipes, fits_at_once=fits)
+
+
+def uses_a_probe(competition: Competition, settings: Settings) -> bool:
+    return len(competition.ratings) >= PROBE_FROM and settings.folds is None
+
+
+def _read(settings: Settings) -> Competition:
+    if settings.train is None:
+        raise InputError("Give the ratings with --train, or as train in a competition.toml.")
+    if settings.out and settings.test is None and settings.sample_submission is None:
+        raise InputError("--out needs pairs to predict: give --test or --sample-submission.")
+    if settings.scheduler and not find_spec("prefect_dask"):
+        raise InputError("--scheduler needs Dask: pip install 'svdstack[dask]'.")
+    sources = [getattr(settings, name) for name in SOURCES]
+    sources = [shortest(source) if isinstance(source, Path) else source for source in sources]
+    return load_competition(*sources, options=settings.read, test_pairs=settings.test_pairs)

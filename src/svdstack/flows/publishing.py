@@ -1,0 +1,124 @@
+"""The last steps of every flow: the run's record, its report, and the model in MLflow."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from svdstack.flows.runtime import Runtime, step
+from svdstack.flows.values import Stacked
+from svdstack.jobs.problem import Problem
+from svdstack.jobs.recipes import Recipe
+from svdstack.metrics.gains import gain
+from svdstack.metrics.metric import RMSE
+from svdstack.models.registry import DUAL
+from svdstack.results.report.page import render
+from svdstack.settings.settings import Settings
+from svdstack.settings.toml_file import to_toml
+from svdstack.workspace.folders import file_digest, write_text
+from svdstack.workspace.naming import tuned_settings_path
+from svdstack.workspace.records import Run
+from svdstack.workspace.stored import Predictions, store_competition, store_folds
+
+
+@step
+def record(
+    blend: Stacked,
+    submission: Path | None,
+    model_file: Path | None,
+    problem: Problem,
+    settings: Settings,
+    runtime: Runtime,
+) -> Run:
+    """Score the members and the blend, and store what `blend` and `compare` will need."""
+    workspace = runtime.workspace
+    with runtime.finishing("Recording the run"):
+        members = []
+        for member in blend.members:
+            found = _scored(member.predictions, problem, runtime)
+            found["dual_gain"] = _dual_gain(member.record.name, blend, problem)
+            members.append(member.record.model_copy(update=found))
+            runtime.tracker.log_member(members[-1], member.trials)
+        fields = _scored(blend.predictions, problem, runtime) | {"members": members}
+        if problem.folds:
+            fields["competition"] = store_competition(workspace, problem.competition)
+            fields["folds"] = store_folds(workspace, problem.competition, problem.folds)
+        if submission:
+            fields["submission"] = workspace.relative(submission)
+        if model_file:
+            fields["model_file"] = workspace.relative(model_file)
+            fields["digests"] = problem.digests | {"model": file_digest(model_file)}
+    _save_tuned({m.record.name: m.tuned for m in blend.members if m.trials}, settings, runtime)
+    return _run(fields, problem, runtime)
+
+
+@step
+def record_trials(
+    recipes: list[Recipe], problem: Problem, settings: Settings, runtime: Runtime
+) -> Run:
+    """The record of a run that only tuned."""
+    members = [recipe.record(problem.metric.ranking) for recipe in recipes]
+    for recipe, member in zip(recipes, members, strict=True):
+        if not recipe.space:
+            runtime.journal.note(f"{recipe.name} has nothing to tune.")
+        runtime.tracker.log_member(member, recipe.trials)
+    _save_tuned({r.name: r.choices[0] for r in recipes if r.trials}, settings, runtime)
+    return _run({"members": members}, problem, runtime)
+
+
+@step
+def publish(run: Run, blend: Stacked | None, problem: Problem, runtime: Runtime) -> Run:
+    """The run with its report, and with its model in MLflow."""
+    logged, path = None, run.folder / "report.html"
+    if model_file := run.model_file:
+        from svdstack.services.mlflow_model import log_model  # Dask's workers need no MLflow.
+
+        logged = runtime.tracker.submit(partial(log_model, run.workspace, model_file))
+    with runtime.finishing("Writing the report"):
+        members = [member.predictions.out_of_fold for member in blend.members] if blend else []
+        blended = blend.predictions.out_of_fold if blend else None
+        write_text(path, render(run, problem, members, blended))
+    runtime.tracker.log_file(path)
+    fields = {"report": run.workspace.relative(path), "mlflow_model": logged and logged.result()}
+    return replace(run, record=run.record.model_copy(update=fields))
+
+
+def _run(fields: dict[str, Any], problem: Problem, runtime: Runtime) -> Run:
+    opening = runtime.opening
+    folds = {"folds": problem.n_folds} if opening.kind in ("run", "tune") else {}
+    known = {
+        "settings": opening.settings | folds,
+        "digests": problem.digests,
+        "notes": runtime.journal.notes,
+        "cold_rows": problem.competition.cold_rows,
+    }
+    return Run(runtime.workspace, opening.model_copy(update=known | fields))
+
+
+def _scored(predictions: Predictions, problem: Problem, runtime: Runtime) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if (answers := problem.competition.test_ratings) is not None:
+        fields["test_score"] = problem.metric.score(answers, predictions.test)
+        fields["test_rmse"] = RMSE.score(answers, predictions.test)
+    if problem.folds:
+        truth = problem.validation.values
+        fields["cv_score"] = problem.metric.score(truth, predictions.out_of_fold)
+        fields["cv_rmse"] = RMSE.score(truth, predictions.out_of_fold)
+        fields["predictions"] = predictions.store(runtime.workspace)
+    return fields
+
+
+def _dual_gain(name: str, blend: Stacked, problem: Problem) -> float | None:
+    columns = {member.record.name: member.predictions.out_of_fold for member in blend.members}
+    if not name.endswith(DUAL) or (primal := columns.get(name.removesuffix(DUAL))) is None:
+        return None
+    return gain(columns[name], [primal], problem.validation.values, problem.metric)
+
+
+def _save_tuned(tuned: dict[str, Any], settings: Settings, runtime: Runtime) -> None:
+    """Write the run's settings with what the tuning chose pinned, and no trials."""
+    if tuned:
+        pinned = Settings.of(settings.flat(), {"set": tuned, "trials": 0})
+        write_text(tuned_settings_path(runtime.workspace, runtime.opening.name), to_toml(pinned))

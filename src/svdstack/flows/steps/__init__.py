@@ -1,1 +1,0 @@
-"""The steps of a flow: prepare, tune, train, stack and submit."""

@@ -1,0 +1,129 @@
+"""The steps that lead to the members' predictions: split, tune and cross-validate."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from svdstack.errors import DivergenceError
+from svdstack.features.splits import PROBE_FROM
+from svdstack.flows.preparing import uses_a_probe
+from svdstack.flows.runtime import Runtime, step
+from svdstack.flows.values import CrossValidated, Inputs
+from svdstack.jobs.dispatch import Dispatcher
+from svdstack.jobs.foreign import is_ours
+from svdstack.jobs.job import Job, Result
+from svdstack.jobs.problem import Problem
+from svdstack.jobs.recipes import Recipe
+from svdstack.settings.settings import Settings
+from svdstack.workspace.stored import Predictions
+
+TUNING_SAMPLE = 4_000_000
+
+
+@step
+def split(inputs: Inputs, settings: Settings, runtime: Runtime) -> Problem:
+    """Make folds that resemble the test file, unless some were given."""
+    competition, probe = inputs.competition, uses_a_probe(inputs.competition, settings)
+    folds = inputs.folds or competition.make_folds(
+        settings.split, settings.n_folds, settings.fold_seed, probe=probe
+    )
+    runtime.journal.note(folds.reason)
+    return Problem(competition, folds, inputs.metric)
+
+
+@step
+def tune(
+    recipes: list[Recipe],
+    problem: Problem,
+    settings: Settings,
+    runtime: Runtime,
+    then_train: bool = True,
+) -> list[Recipe]:
+    """The recipes with their trials, and their choices of parameters from the best down.
+
+    With `then_train`, a time limit drops those that could not be trained afterwards.
+    """
+    budget = runtime.budget(settings.time_limit, problem)
+    recipes = budget.affordable(recipes) if then_train else recipes
+    if not settings.n_trials or not any(recipe.space for recipe in recipes):
+        return recipes
+    from svdstack.tuning.search import Search  # Untuned runs never import Optuna.
+
+    sample = problem.sample_of_users(TUNING_SAMPLE) if len(problem) >= PROBE_FROM else problem
+    if (share := len(sample) / len(problem)) < 1:
+        runtime.journal.note(f"Tuning uses {share:.0%} of the users.")
+    log_trial = runtime.tracker.log_trial
+    search = Search(sample, share, settings.n_trials, settings.seed, runtime.dispatcher, log_trial)
+    return search.run(
+        recipes, runtime.workspace, lambda tuned: budget.tuning_deadline(tuned * then_train)
+    )
+
+
+@step
+def cross_validate(
+    recipes: list[Recipe], problem: Problem, settings: Settings, runtime: Runtime
+) -> list[CrossValidated]:
+    """Train each on every fold and then on everything, with its best parameters that converge."""
+    budget, journal = runtime.budget(settings.time_limit, problem), runtime.journal
+    foreign = [recipe.name for recipe in recipes if not is_ours(recipe.estimator)]
+    if settings.save_model and foreign:
+        journal.warn(f"No model file is saved: {foreign[0]!r} is not one of svdstack's own models.")
+    keep_models = settings.save_model and not foreign
+
+    done: dict[int, CrossValidated] = {}
+    waiting = budget.trimmed(recipes)
+    while waiting:
+        # Whatever the time limit, one member has to come through.
+        owed = None if done else waiting[0]
+        jobs = {r: _jobs(r, problem, keep_models, budget.deadline, r is owed) for r in waiting}
+        waiting = []
+        for recipe, fits in _run(jobs, problem, runtime.dispatcher, budget.limited).items():
+            if error := next((fit.error for fit in fits if fit.state == "diverged"), None):
+                if len(recipe.choices) > 1:
+                    journal.note(f"{recipe.name} diverged, and falls back on its next trial.")
+                    waiting.append(replace(recipe, choices=recipe.choices[1:]))
+                elif recipe.by_user or len(recipes) == 1:
+                    raise DivergenceError(f"{recipe.name}: {error}")
+                else:
+                    journal.warn(f"{recipe.name} is left out. {error}")
+            elif all(fit.state == "done" for fit in fits):
+                done[recipe.place] = _assemble(recipe, problem, fits)
+            elif recipe is owed:
+                journal.warn(f"The time limit cut the training of {recipe.name} short.")
+                done[recipe.place] = _assemble(recipe, problem, fits)
+            else:
+                journal.note(f"The time limit came before {recipe.name} was trained.")
+    if not done:
+        raise DivergenceError("Every model diverged. Lower learning_rate with --set.")
+    return [done[place] for place in sorted(done)]
+
+
+def _jobs(recipe: Recipe, problem: Problem, keep: bool, deadline: float, owed: bool) -> list[Job]:
+    how = {"deadline": deadline, "must_predict": owed}
+    return [
+        recipe.job(problem, fold, recipe.choices[0], keep_model=keep and fold is None, **how)
+        for fold in problem.fits
+    ]
+
+
+def _run(
+    jobs: dict[Recipe, list[Job]], problem: Problem, dispatcher: Dispatcher, hurried: bool
+) -> dict[Recipe, list[Result]]:
+    queue = [job for theirs in jobs.values() for job in theirs]
+    # Fold by fold, each fold's data is laid out once. Against a deadline, whole members count.
+    if not problem.holds_every_fold and not hurried:
+        queue.sort(key=lambda job: problem.fits.index(job.fold))
+    dispatcher.progress.stage("Training", len(queue))
+    results = dict(zip((job.key for job in queue), dispatcher.run(problem, queue), strict=True))
+    problem.release()
+    return {recipe: [results[job.key] for job in theirs] for recipe, theirs in jobs.items()}
+
+
+def _assemble(recipe: Recipe, problem: Problem, fits: list[Result]) -> CrossValidated:
+    *folds, refit = fits
+    record = recipe.record(problem.metric.ranking)
+    record.seconds = sum(fit.seconds for fit in fits)
+    record.nbytes, record.curve = refit.nbytes, fits[0].curve or record.curve
+    out_of_fold = problem.gather([fit.predictions for fit in folds])
+    predictions = Predictions(out_of_fold, refit.predictions)
+    return CrossValidated(record, predictions, refit.fitted, recipe.trials, recipe.choices[0])

@@ -1,0 +1,64 @@
+"""What the steps of a flow hand to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from svdstack.features.splits import Folds
+from svdstack.files.competition import Competition
+from svdstack.jobs.recipes import Recipe
+from svdstack.metrics.metric import Metric
+from svdstack.models.stacking import Stacker
+from svdstack.models.trained.fitted import Fitted
+from svdstack.workspace.records import MemberRecord, Trial
+from svdstack.workspace.stored import Predictions
+
+
+@dataclass(frozen=True, eq=False)
+class CrossValidated:
+    """A member that is ready to be blended."""
+
+    record: MemberRecord
+    predictions: Predictions
+    fitted: Fitted | None = None
+    trials: Sequence[Trial] = ()
+    tuned: dict[str, Any] = field(default_factory=dict)
+    """The parameters that those trials chose."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stacked:
+    """Members with their weights, and what they predict together. One alone has no stacker."""
+
+    members: Sequence[CrossValidated]
+    stacker: Stacker | None
+    predictions: Predictions
+
+
+class Inputs:
+    """What was read and checked before the flow began."""
+
+    # With slots and no dataclass fields, Prefect neither searches it nor sends it to its API.
+    __slots__ = ("competition", "fits_at_once", "folds", "members", "metric", "recipes", "used")
+
+    def __init__(
+        self,
+        competition: Competition,
+        metric: Metric,
+        folds: Folds | None,
+        used: dict[str, Any],
+        *,
+        recipes: Sequence[Recipe] = (),
+        members: Sequence[CrossValidated] = (),
+        fits_at_once: int = 1,
+    ) -> None:
+        self.competition, self.metric = competition, metric
+        self.folds = folds
+        """If a file or an earlier run says what they are."""
+        self.used = used
+        """The settings for the record, with what was decided for the user spelt out."""
+        self.recipes, self.members = list(recipes), list(members)
+        """What is to be trained, and what needs no training."""
+        self.fits_at_once = fits_at_once

@@ -1,0 +1,33 @@
+"""What a blend needs of a stacker, and what fitting one gives."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from svdstack.features.ratings import Floats
+from svdstack.features.tags import stored
+
+
+class Stacker(Protocol):
+    """Turns the members' predictions, a column each, and the rows' meta-features into one."""
+
+    @property
+    def scale(self) -> tuple[float, float]:
+        """What its estimates are clipped to."""
+
+    def estimate(self, predictions: Floats, meta: Floats) -> Floats: ...
+
+
+@stored("Stacking")
+@dataclass(frozen=True, eq=False)
+class Stacking:
+    """A stacker, and what it makes of rows that it did not learn from."""
+
+    stacker: Stacker
+    weights: NDArray[np.float64]
+    """Each member's weight for a typical pair."""
+    cv_predictions: Floats
+    scores: dict[str, float]
+    """Those of the stackers that were tried, by name."""

@@ -1,0 +1,125 @@
+"""Tuning every member with Optuna, in rounds: one batch of trials for each member at a time."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from svdstack.jobs.curves import pruned_at, pruning_bar
+from svdstack.jobs.dispatch import Dispatcher
+from svdstack.jobs.foreign import params_of
+from svdstack.jobs.job import Result
+from svdstack.jobs.problem import Problem
+from svdstack.jobs.recipes import Recipe
+from svdstack.tuning.studies import Study, open_storage
+from svdstack.workspace.folders import Workspace, digest
+from svdstack.workspace.records import Trial, ranked
+
+VALIDATION_ROWS = 20_000
+"""With fewer, a search mostly fits their noise."""
+
+
+@dataclass(frozen=True)
+class Search:
+    problem: Problem
+    share: float
+    """Of all the ratings, that the problem has."""
+    total: int
+    """The trials for each member."""
+    seed: int
+    dispatcher: Dispatcher
+    on_trial: Callable[[str, Trial], None]
+    """Told of each new trial, and whose it is."""
+
+    def run(
+        self,
+        recipes: Sequence[Recipe],
+        workspace: Workspace,
+        deadline: Callable[[list[Recipe]], float],
+    ) -> list[Recipe]:
+        """The recipes with their trials. `deadline` is asked before each round, as they stand."""
+        progress = self.dispatcher.progress
+        with open_storage(workspace) as storage:
+            studies = {r: self._study(storage, r) for r in recipes if r.space}
+
+            def so_far() -> list[Recipe]:
+                return [self._tuned(r, studies[r]) if r in studies else r for r in recipes]
+
+            left = sum(max(0, self.total - len(study.trials)) for study in studies.values())
+            progress.stage("Tuning", left * len(self._scored_folds))
+            while unfinished := {r: s for r, s in studies.items() if len(s.trials) < self.total}:
+                end = deadline(so_far())
+                if time.time() >= end or not self._round(unfinished, end):
+                    progress.note("The time limit ended the tuning early.")
+                    break
+            return so_far()
+
+    def _study(self, storage: Any, recipe: Recipe) -> Study:
+        metric, space = self.problem.metric, sorted(recipe.space.items())
+        key = digest(self.problem.digest(0), recipe.identity({}), space, self.seed, *metric.key)
+        return Study(storage, f"{recipe.name}-{key[:12]}", recipe.space, self.seed, metric.ranking)
+
+    def _tuned(self, recipe: Recipe, study: Study) -> Recipe:
+        trials = study.trials[: self.total]
+        choices = [trial.params for trial in ranked(trials, self.problem.metric.ranking)]
+        return replace(recipe, study=study.name, trials=trials, choices=choices or [{}])
+
+    def _round(self, studies: dict[Recipe, Study], deadline: float) -> bool:
+        """Run and record each study's next batch. False if the deadline came first."""
+        problem, ranking, run = self.problem, self.problem.metric.ranking, self.dispatcher.run
+        bars = {r: pruning_bar(study.earlier_batches, ranking) for r, study in studies.items()}
+        proposals = [
+            (recipe, params)
+            for recipe, study in studies.items()
+            for params in study.propose(params_of(recipe.estimator, deep=True), self.total)
+        ]
+        firsts = run(
+            problem,
+            [r.job(problem, 0, params, bar=bars[r], deadline=deadline) for r, params in proposals],
+        )
+        for (recipe, _), first in zip(proposals, firsts, strict=True):
+            # Judged here as well, so that a whole fit from the cache fares as a fresh one would.
+            if points := pruned_at(first.curve, bars[recipe], ranking):
+                first.state, first.curve = "pruned", first.curve[:points]
+
+        more_folds = self._scored_folds[1:]
+        further = [
+            [recipe.job(problem, fold, params, deadline=deadline) for fold in more_folds]
+            if first.state == "done"
+            else []
+            for (recipe, params), first in zip(proposals, firsts, strict=True)
+        ]
+        self.dispatcher.progress.advance(len(more_folds) * further.count([]))
+        results = iter(run(problem, [job for jobs in further for job in jobs]))
+
+        late: set[Recipe] = set()
+        for (recipe, params), first, jobs in zip(proposals, firsts, further, strict=True):
+            fits = [first, *(next(results) for _ in jobs)]
+            if any(fit.state == "late" for fit in fits):
+                late.add(recipe)
+            if recipe not in late:  # A study has no gaps.
+                study = studies[recipe]
+                study.add(self._trial(len(study.trials), params, fits))
+                self.on_trial(recipe.name, study.trials[-1])
+        return not late
+
+    def _trial(self, number: int, params: dict[str, Any], fits: list[Result]) -> Trial:
+        first, seconds = fits[0], sum(fit.seconds for fit in fits)
+        if first.state == "pruned":
+            _, last_score = first.curve[-1]
+            return Trial(number, params, "pruned", last_score, first.curve, seconds)
+        if any(fit.state == "diverged" for fit in fits):
+            return Trial(number, params, "failed", None, first.curve, seconds)
+        truth = np.concatenate([self.problem.held_out(fold).values for fold in range(len(fits))])
+        score = self.problem.metric.score(truth, np.concatenate([f.predictions for f in fits]))
+        cost = first.cost / self.share
+        return Trial(number, params, "complete", score, first.curve, seconds, cost)
+
+    @property
+    def _scored_folds(self) -> range:
+        rows = len(self.problem.held_out(0))
+        return range(min(self.problem.n_folds, max(1, round(VALIDATION_ROWS / rows))))
