@@ -9,7 +9,7 @@ from pydantic import Field
 from svdstack.features.ratings import Dataset
 from svdstack.models.descent.schedule import rating_counts
 from svdstack.models.estimator import Count, Estimator, Trainer
-from svdstack.models.gibbs.sampler import Sampler
+from svdstack.models.gibbs.sampler import Chain, Sampler
 from svdstack.models.kernels.vectors import padded
 
 MAX_LEVELS = 32
@@ -43,7 +43,18 @@ class BayesianSVDPlusPlus(Estimator):
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         rows = sum(map(np.count_nonzero, data.derived(rating_counts)))
         by_density = 15 if len(data.ratings) < _SPARSE_BELOW * rows else 31
-        return Sampler(self, self.n_factors or by_density, data, rng)
+        chain = Chain(
+            n_factors=self.n_factors or by_density,
+            n_sweeps=self.n_epochs,
+            burn_in=self._warm_up(),
+            max_draws=self.max_draws,
+            ordered_probit=self.ordered_probit,
+            implicit=self.implicit,
+            noise_weights=self.noise_weights,
+            times=self.times,
+            dual=self.dual,
+        )
+        return Sampler(chain, data, rng)
 
     def _warm_up(self) -> int:
         return int(self.n_epochs * self.burn_in)

@@ -23,14 +23,16 @@ from svdstack.features.times import Drift, TimeEffects, Windows
 from svdstack.files.arrays import encode_new_ratings, encode_pairs, encode_users
 from svdstack.models.stacker import RidgeStacker
 from svdstack.models.stacking import Stacker
-from svdstack.models.trained.factors import Factors, Link, OrderedLink, Table
-from svdstack.models.trained.fitted import Fitted, Scale
+from svdstack.models.trained.embedding import Embedding
+from svdstack.models.trained.factors import Factors
+from svdstack.models.trained.fitted import Bounds, Fitted
+from svdstack.models.trained.links import Link, OrderedLink
 from svdstack.models.trained.neighbourhood import Neighbourhood
 
 _PAIRS_AT_ONCE = 2**18
 MODEL_PARTS = (
     Factors,
-    Table,
+    Embedding,
     Link,
     OrderedLink,
     TimeEffects,
@@ -64,7 +66,7 @@ class Blend:
         return f"<Blend of {', '.join(self.members)}: {size}>"
 
     @property
-    def scale(self) -> Scale:
+    def scale(self) -> Bounds:
         """The lowest and the highest rating that is ever predicted."""
         return (self.stacker or next(iter(self.members.values()))).scale
 

@@ -12,14 +12,12 @@ from pydantic import Field
 
 from svdstack.features.ratings import Dataset, Floats
 from svdstack.models.descent import trainers
+from svdstack.models.descent.rule import Rates
 from svdstack.models.estimator import Count, Estimator, FactorCount, NonNegative, Positive, Trainer
 from svdstack.models.kernels.vectors import padded
 from svdstack.models.search_space import Choice, Range, Uniform
 from svdstack.models.threads import Threads
 from svdstack.models.trained.factors import Factors
-
-Rates = tuple[float, float, float, float]
-"""η of the factors, of the biases, and of x and y; and 1 − ηλ of x and y."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -163,7 +161,7 @@ class AsymmetricSVD(SVDPlusPlus):
     _item_tables: ClassVar[int] = 3
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
-        return trainers.AsymmetricTrainer(self, data, rng)
+        return trainers.AsymmetricTrainer(self, data, rng, self.implicit, self.leave_out)
 
     def search_space(self, data: Dataset) -> dict[str, Range]:
         space = super().search_space(data) | {"implicit_rate": Uniform(0.4, 2.5, log=True)}
@@ -183,7 +181,7 @@ class TimeSVDPlusPlus(SVDPlusPlus):
     """An effect with n ratings has the penalty time_shrinkage / n."""
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
-        return trainers.TimeTrainer(self, data, rng)
+        return trainers.TimeTrainer(self, data, rng, self.time_rate, self.time_shrinkage)
 
     def why_not(self, data: Dataset) -> str | None:
         if data.ratings.pairs.times is None:

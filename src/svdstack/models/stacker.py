@@ -18,7 +18,7 @@ from svdstack.features.ratings import Floats
 from svdstack.features.tags import stored
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.models.stacking import Stacking
-from svdstack.models.trained.fitted import Scale
+from svdstack.models.trained.fitted import Bounds
 
 VERSION = 2
 """Raised whenever the same predictions, or their meta-features, would give another stacker."""
@@ -44,7 +44,7 @@ class RidgeStacker:
     in a feature-weighted stacker, each meta-feature and the average.
     """
 
-    scale: Scale
+    scale: Bounds
     mean: float
     spread: float
     meta_centre: Floats
@@ -85,7 +85,7 @@ def fit_stacker(
     meta: Floats,
     truth: Floats,
     parts: NDArray[np.integer],
-    scale: Scale,
+    scale: Bounds,
     metric: Metric = RMSE,
 ) -> Stacking:
     """Fit a plain and a feature-weighted ridge, and keep the one that cross-validates better."""

@@ -6,7 +6,7 @@ Ratings are divided by their standard deviation, so one set of defaults serves e
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -14,6 +14,7 @@ from scipy.sparse import csr_array
 from svdstack.errors import DivergenceError
 from svdstack.features.ratings import Dataset, Floats, Summary, summarise
 from svdstack.features.times import TimeEffects, time_terms
+from svdstack.models.descent.rule import Rule
 from svdstack.models.descent.schedule import Batching, build_schedule, rating_counts
 from svdstack.models.kernels import sgd
 from svdstack.models.kernels.arguments import (
@@ -28,10 +29,9 @@ from svdstack.models.kernels.sorting import Offsets
 from svdstack.models.kernels.sums import implicit_sums
 from svdstack.models.kernels.vectors import LANES, aligned_zeros, padded, width_of
 from svdstack.models.threads import Threads
-from svdstack.models.trained.factors import Factors, Link, Table
-
-if TYPE_CHECKING:
-    from svdstack.models.sgd import SVD, AsymmetricSVD, SVDPlusPlus, TimeSVDPlusPlus
+from svdstack.models.trained.embedding import Embedding
+from svdstack.models.trained.factors import Factors
+from svdstack.models.trained.links import Link
 
 _BLOWN_UP = 1e4  # a mean squared error that no fit comes back from, in variances
 _MAX_LEVEL, _FAR_FROM_ZERO = 3.5, 10
@@ -60,7 +60,7 @@ def _link_without_mean(summary: Summary) -> Link:
 class _Rows:
     """One side's parameters in the schedule's order, with their penalties."""
 
-    def __init__(self, slots: Offsets, size: int, counts: Offsets, settings: SVD) -> None:
+    def __init__(self, slots: Offsets, size: int, counts: Offsets, settings: Rule) -> None:
         self.slots, self.counts = slots, np.zeros(size, np.float32)
         self.counts[slots] = counts
         terms = aligned_zeros(size * TERMS.itemsize // 4).view(TERMS)
@@ -68,7 +68,7 @@ class _Rows:
         self.side.terms["norm"] = 1 / np.sqrt(self.counts.clip(min=1))
         self.penalty, self.bias_penalty = settings.penalties(self.counts.clip(min=1))
 
-    def start(self, level: float, settings: SVD, rng: np.random.Generator) -> None:
+    def start(self, level: float, settings: Rule, rng: np.random.Generator) -> None:
         """Uniform noise around `level`. Rows without ratings stay at zero."""
         rated = self.slots[self.counts[self.slots] > 0]
         noise = rng.random((len(rated), settings.n_factors), np.float32)
@@ -86,12 +86,12 @@ class _Rows:
         np.take(rows, self.slots, axis=0, out=table[:-1], mode="clip")
         return table
 
-    def table(self, vectors: Floats, centred: bool) -> Table:
+    def table(self, vectors: Floats, centred: bool) -> Embedding:
         vectors = self.by_code(vectors)
         if not centred:  # a zero vector would predict 0, so cold rows get the typical one
             counts = self.by_code(self.counts)
             vectors[counts == 0] = counts @ vectors / counts.sum()
-        return Table(vectors, self.by_code(self.side.terms["bias"]))
+        return Embedding(vectors, self.by_code(self.side.terms["bias"]))
 
 
 class PlainTrainer:
@@ -100,7 +100,7 @@ class PlainTrainer:
     batching = Batching(n_shards=8, ratings_per_batch=100_000)
 
     def __init__(
-        self, settings: SVD, data: Dataset, rng: np.random.Generator, implicit: str | None = None
+        self, settings: Rule, data: Dataset, rng: np.random.Generator, implicit: str | None = None
     ) -> None:
         self.settings, self.data, self.rng, self.epoch = settings, data, rng, 0
         self.schedule = schedule = data.derived(build_schedule, self.batching, implicit)
@@ -187,7 +187,7 @@ class BatchTrainer(PlainTrainer):
 
     momentum = 0.85
 
-    def __init__(self, settings: SVD, data: Dataset, rng: np.random.Generator) -> None:
+    def __init__(self, settings: Rule, data: Dataset, rng: np.random.Generator) -> None:
         super().__init__(settings, data, rng)
         self.cap = 16 if settings.biased else 8  # factors that carry μ make the loss steeper
         pairs = data.ratings.pairs
@@ -226,7 +226,7 @@ class SVDPlusPlusTrainer(PlainTrainer):
 
     def __init__(
         self,
-        settings: SVDPlusPlus | AsymmetricSVD,
+        settings: Rule,
         data: Dataset,
         rng: np.random.Generator,
         implicit: str = "all",
@@ -262,7 +262,7 @@ class SVDPlusPlusTrainer(PlainTrainer):
         users, items, implicit = self.users, self.items, self.implicit
         z = users.side.vectors.copy()
         implicit_sums(self.schedule.stream, self._step(), users.side, items.side, implicit, z)
-        item_table = Table(
+        item_table = Embedding(
             items.by_code(items.side.vectors),
             items.by_code(items.side.terms["bias"]),
             looked=items.by_code(implicit.y),
@@ -277,9 +277,16 @@ class SVDPlusPlusTrainer(PlainTrainer):
 
 
 class AsymmetricTrainer(SVDPlusPlusTrainer):
-    def __init__(self, settings: AsymmetricSVD, data: Dataset, rng: np.random.Generator) -> None:
-        super().__init__(settings, data, rng, settings.implicit, with_x=True)
-        self.leave_out = bool(settings.leave_out)
+    def __init__(
+        self,
+        settings: Rule,
+        data: Dataset,
+        rng: np.random.Generator,
+        implicit: str,
+        leave_out: bool,
+    ) -> None:
+        super().__init__(settings, data, rng, implicit, with_x=True)
+        self.leave_out = bool(leave_out)
         self.users.side.vectors[:] = 0  # there is no p_u
 
     def _kernel(self) -> tuple[Any, ...]:
@@ -287,11 +294,13 @@ class AsymmetricTrainer(SVDPlusPlusTrainer):
 
 
 class TimeTrainer(SVDPlusPlusTrainer):
-    def __init__(self, settings: TimeSVDPlusPlus, data: Dataset, rng: np.random.Generator) -> None:
+    def __init__(
+        self, settings: Rule, data: Dataset, rng: np.random.Generator, rate: float, shrinkage: float
+    ) -> None:
         super().__init__(settings, data, rng)
         located, rows = data.derived(time_terms), self.schedule.rows
         assert rows is not None
-        self.time_rate = settings.time_rate
+        self.time_rate = rate
         self.terms = tuple(term for term, _, _ in located)
         self.ends = np.cumsum([0, *map(len, self.terms)])
         self.columns = np.empty((len(rows), len(located)), np.uint32)
@@ -299,7 +308,7 @@ class TimeTrainer(SVDPlusPlusTrainer):
         for n, (_, at, weights) in enumerate(located):
             self.columns[:, n], self.weights[:, n] = at[rows] + self.ends[n], weights[rows]
         counts = np.bincount(self.columns.ravel(), minlength=self.ends[-1]).clip(min=1)
-        self.time_penalty = (settings.time_shrinkage / counts).astype(np.float32)
+        self.time_penalty = (shrinkage / counts).astype(np.float32)
         self.values = np.zeros(self.ends[-1], np.float32)
 
     def _kernel(self) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from svdstack.features.ids import Codes
 from svdstack.features.ratings import Dataset, Floats, summarise
 from svdstack.models.gibbs.randoms import bits, exponentials
 from svdstack.models.kernels.gibbs import slice_latents, weighted_sums
-from svdstack.models.trained.factors import Link, OrderedLink
+from svdstack.models.trained.links import Link, OrderedLink
 
 _SHAPES = np.geomspace(4, 500, 30)  # below 4, a few very steady users would outweigh the rest
 _ROWS_FOR_CUTS = 10_000

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,21 +17,32 @@ from svdstack.models.kernels.scoring import row_products
 from svdstack.models.kernels.vectors import aligned_zeros, padded, width_of
 from svdstack.models.sparse import user_rows
 from svdstack.models.threads import Threads
-from svdstack.models.trained.factors import Factors, Table
-
-if TYPE_CHECKING:
-    from svdstack.models.bayesian import BayesianSVDPlusPlus
+from svdstack.models.trained.embedding import Embedding
+from svdstack.models.trained.factors import Factors
 
 _SWEEPS_PER_WEIGHING = 3  # the noise weights settle much sooner than the vectors do
+
+
+class Chain(NamedTuple):
+    """What is sampled, for how long, and how much of it is kept."""
+
+    n_factors: int
+    n_sweeps: int
+    burn_in: int
+    max_draws: int
+    ordered_probit: bool
+    implicit: bool
+    noise_weights: bool
+    times: bool
+    dual: bool
+    """Whether the data's users are the real items."""
 
 
 class _Side:
     """The users, or given the transposed data the items. A vector is the factors, then the bias."""
 
-    def __init__(
-        self, data: Dataset, settings: BayesianSVDPlusPlus, k: int, rng: np.random.Generator
-    ) -> None:
-        self.k, self.rng, self.codes = k, rng, data.ratings.pairs.users
+    def __init__(self, data: Dataset, settings: Chain, rng: np.random.Generator) -> None:
+        self.k, self.rng, self.codes = settings.n_factors, rng, data.ratings.pairs.users
         self.rows = data.derived(user_rows)
         # Start near where the factors' spread will settle: from a small one it grows very slowly.
         spread = 0.45 * self.k**-0.25 * (1.15 if settings.ordered_probit else 1)
@@ -122,7 +133,7 @@ class _Draws:
         if with_variances:
             self.variances += np.column_stack([side.noise.variances, side.doubt(self.other)])
 
-    def table(self, sweeps: Floats, extra_doubt: float) -> Table:
+    def table(self, sweeps: Floats, extra_doubt: float) -> Embedding:
         """The draws side by side, scaled so that one inner product averages their predictions."""
         sweeps = sweeps[sweeps > 0]
         scales = 1 / np.sqrt(sweeps * sweeps.sum())
@@ -135,7 +146,7 @@ class _Draws:
             return table
 
         variances = (self.variances / sweeps.sum() + [0, extra_doubt]).astype(np.float32)
-        return Table(
+        return Embedding(
             joined(self.vectors),
             (self.biases / sweeps.sum()).astype(np.float32),
             looked=None if self.looked is None else joined(self.looked),
@@ -144,19 +155,16 @@ class _Draws:
 
 
 class Sampler:
-    def __init__(
-        self, settings: BayesianSVDPlusPlus, k: int, data: Dataset, rng: np.random.Generator
-    ) -> None:
+    def __init__(self, settings: Chain, data: Dataset, rng: np.random.Generator) -> None:
         self.settings, self.rng, self.sweep = settings, rng, 0
         self.scale = data.derived(summarise).scale
-        self.users = _Side(data, settings, k, rng)
-        self.items = _Side(data.transposed(), settings, k, rng)
+        self.users = _Side(data, settings, rng)
+        self.items = _Side(data.transposed(), settings, rng)
         self.likelihood = OrderedProbit(data) if settings.ordered_probit else Gaussian(data)
         self.terms = [_TimeTerm(*located) for located in data.derived(time_terms) if settings.times]
         self.time_scores = np.zeros(len(data.ratings), np.float32)
         self._weigh()
-        self.burn_in = int(settings.n_epochs * settings.burn_in)
-        self.n_kept = settings.n_epochs - self.burn_in
+        self.burn_in, self.n_kept = settings.burn_in, settings.n_sweeps - settings.burn_in
         self.sweeps = np.zeros(min(settings.max_draws, self.n_kept), np.float32)
         """How many sweeps each draw has so far."""
         self.draws = self._new_draws(len(self.sweeps))

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.special import ndtr
 
 from svdstack.features.ids import known_or_last
 from svdstack.features.ratings import Floats, Pairs, Ratings
@@ -15,53 +13,13 @@ from svdstack.features.tags import stored
 from svdstack.features.times import TimeEffects
 from svdstack.models.kernels.scoring import row_products
 from svdstack.models.kernels.vectors import LANES
+from svdstack.models.trained.embedding import Embedding
 from svdstack.models.trained.fitted import Fitted
+from svdstack.models.trained.fold_in import fold_in_users
+from svdstack.models.trained.links import Link, OrderedLink
 
-
-@stored("Table")
-@dataclass(frozen=True, eq=False)
-class Table:
-    """One row for each user (or item), and a last one for all that are unknown."""
-
-    vectors: Floats
-    biases: Floats
-    looked: Floats | None = None
-    """y: what looking at this row adds to a vector of the other side."""
-    rated: Floats | None = None
-    """x: what rating it adds, for each unit of residual."""
-    variances: Floats | None = None
-    """Ordered probit: this row's factor in the noise variance, and its own score variance."""
-
-    def __len__(self) -> int:
-        return len(self.biases)
-
-
-@stored("Link")
-@dataclass(frozen=True, eq=False)
-class Link:
-    """From a score to a rating: `offset + slope × score`."""
-
-    offset: float
-    slope: float
-
-    def __call__(self, scores: Floats, variances: Floats | None) -> Floats:
-        return np.float32(self.offset) + np.float32(self.slope) * scores
-
-
-@stored("OrderedLink")
-@dataclass(frozen=True, eq=False)
-class OrderedLink:
-    """The expected level, when a score plus normal noise falls between the cuts."""
-
-    levels: NDArray[np.float64]
-    cuts: NDArray[np.float64]
-
-    def __call__(self, scores: Floats, variances: Floats | None) -> Floats:
-        spread = np.float32(1) if variances is None else np.sqrt(variances)
-        ratings = np.full(scores.shape, self.levels[0], np.float32)
-        for step, cut in zip(np.diff(self.levels), self.cuts, strict=True):
-            ratings += np.float32(step) * ndtr((scores - np.float32(cut)) / spread)
-        return ratings
+Table = Embedding
+"""Its name in the first release's pickles, which also look for the links here."""
 
 
 @stored("Factors")
@@ -69,8 +27,8 @@ class OrderedLink:
 class Factors(Fitted):
     """link(b_u + b_i + z_u·q_i + time effects). Implicit sums are already inside the vectors."""
 
-    users: Table
-    items: Table
+    users: Embedding
+    items: Embedding
     link: Link | OrderedLink
     times: TimeEffects = field(default_factory=TimeEffects)
 
@@ -111,7 +69,6 @@ class Factors(Fitted):
         return replace(self, users=users, items=self.users, times=self.times.transposed())
 
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
-        from svdstack.models.trained.fold_in import fold_in_users  # which needs this module
-
         times = self.times.without_users(new.pairs.users)
-        return replace(self, users=fold_in_users(self, new, trained_on), times=times)
+        users = fold_in_users(self.users, self.items, self.link, self.predict, new, trained_on)
+        return replace(self, users=users, times=times)

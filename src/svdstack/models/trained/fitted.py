@@ -10,14 +10,14 @@ import numpy as np
 
 from svdstack.features.ratings import Floats, Pairs, Ratings
 
-Scale = tuple[float, float]
+Bounds = tuple[float, float]
 
 
 @dataclass(frozen=True, eq=False)
 class Fitted(ABC):
     """A trained model over codes. A code that it has not seen stands for a new user or item."""
 
-    scale: Scale
+    scale: Bounds
     """The lowest and the highest training rating."""
 
     @abstractmethod
