@@ -13,8 +13,9 @@ from svdstack.models.estimator import MAX_FACTORS, Count, Estimator, Positive, T
 from svdstack.models.kernels.neighbours import find_neighbours
 from svdstack.models.search_space import Choice, Range, Uniform
 from svdstack.models.sgd import BiasedSVD, baseline
+from svdstack.models.sparse import compress
 from svdstack.models.threads import Threads
-from svdstack.models.trained.neighbourhood import Neighbourhood, compress, residuals_of
+from svdstack.models.trained.neighbourhood import Neighbourhood, residuals_of
 
 _MAX_PER_USER = 1000  # ratings of one user that count towards similarities, which keeps time linear
 

@@ -1,13 +1,28 @@
-"""A data set as rows of users, for the models that work row by row."""
+"""Ratings as compressed rows, for the models that work row by row."""
 
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from svdstack.features.ratings import Dataset, Pairs
+from svdstack.features.ids import Codes
+from svdstack.features.ratings import Dataset, Ratings
 from svdstack.models.kernels import sorting
+from svdstack.models.kernels.neighbours import Sparse
 from svdstack.models.kernels.sorting import Indices, Offsets
+
+
+def group_by(codes: Codes, n_codes: int) -> tuple[Offsets, Indices]:
+    """A stable sort of codes below `n_codes`: (where each one's entries start, their positions)."""
+    return sorting.group_rows(
+        codes, codes, np.arange(n_codes), np.zeros(n_codes, np.int64), n_codes
+    )
+
+
+def compress(ratings: Ratings, n_users: int) -> Sparse:
+    """A row for each user, with their items and values in the order of `ratings`."""
+    starts, positions = group_by(ratings.pairs.users, n_users)
+    return starts, ratings.pairs.items[positions], ratings.values[positions]
 
 
 class UserRows(NamedTuple):
@@ -20,7 +35,7 @@ class UserRows(NamedTuple):
 
 
 def user_rows(data: Dataset) -> UserRows:
-    starts, positions = _grouped(data, data.ratings.pairs)
+    starts, positions = group_by(data.ratings.pairs.users, data.n_users + 1)
     return UserRows(starts, positions, data.ratings.pairs.items[positions].view(np.uint32))
 
 
@@ -29,7 +44,7 @@ def implicit_matrix(data: Dataset) -> csr_array:
     rows = data.derived(user_rows)
     starts, items = sorting.merge_sets(
         (rows.starts, rows.positions, data.ratings.pairs.items),
-        (*_grouped(data, data.history), data.history.items),
+        (*group_by(data.history.users, data.n_users + 1), data.history.items),
         np.arange(data.n_items),
         True,
     )
@@ -38,8 +53,3 @@ def implicit_matrix(data: Dataset) -> csr_array:
     return csr_array(
         (values, items.view(np.int32), starts), shape=(data.n_users + 1, data.n_items + 1)
     )
-
-
-def _grouped(data: Dataset, pairs: Pairs) -> tuple[Offsets, Indices]:
-    by_user, by_item = np.arange(data.n_users), np.zeros(data.n_items, np.int64)
-    return sorting.group_rows(pairs.users, pairs.items, by_user, by_item, data.n_users + 1)

@@ -28,6 +28,7 @@ from svdstack.models.kernels.scoring import row_products
 from svdstack.models.kernels.sorting import Offsets
 from svdstack.models.kernels.sums import implicit_sums
 from svdstack.models.kernels.vectors import LANES, aligned_zeros, padded, width_of
+from svdstack.models.sparse import group_by
 from svdstack.models.threads import Threads
 from svdstack.models.trained.embedding import Embedding
 from svdstack.models.trained.factors import Factors
@@ -191,12 +192,10 @@ class BatchTrainer(PlainTrainer):
         super().__init__(settings, data, rng)
         self.cap = 16 if settings.biased else 8  # factors that carry μ make the loss steeper
         pairs = data.ratings.pairs
-        self.u = self.users.slots[pairs.users].astype(np.int32)
-        self.i = self.items.slots[pairs.items].astype(np.int32)
-        order = np.argsort(self.u, kind="stable")
-        self.u, self.i = self.u[order], self.i[order]
+        users = self.users.slots[pairs.users].astype(np.int32)
+        self.starts, order = group_by(users, len(self.users.counts))
+        self.u, self.i = users[order], self.items.slots[pairs.items[order]].astype(np.int32)
         self.targets = (data.ratings.values[order] - self.link.offset) / np.float32(self.link.slope)
-        self.starts = np.concatenate([[0], np.cumsum(self.users.counts, dtype=np.int64)])
         self.velocities: dict[tuple[_Rows, str], Any] = {}
 
     def _run_epoch(self, threads: Threads) -> float:

@@ -14,6 +14,7 @@ from scipy.sparse import csr_array
 
 from svdstack.features.ids import Codes, known_or_last
 from svdstack.features.ratings import Floats, Pairs, Ratings
+from svdstack.models.sparse import group_by
 from svdstack.models.trained.embedding import Embedding
 from svdstack.models.trained.links import Link, OrderedLink
 
@@ -45,14 +46,11 @@ def fold_in_users(
         float(sample.values.var()) + float(np.mean((predict(sample.pairs) - sample.values) ** 2))
     ) / 2
 
-    codes, counts, starts = _starting_rows(items, link, new)
+    codes, _, starts = _starting_rows(items, link, new)
     table = _grown(users, int(codes.max()) + 1)
-    for code, start, rows in zip(
-        codes,
-        starts,
-        np.split(np.argsort(new.pairs.users, kind="stable"), counts.cumsum()[:-1]),
-        strict=True,
-    ):
+    firsts, positions = group_by(new.pairs.users, len(table))
+    for code, start in zip(codes, starts, strict=True):
+        rows = positions[firsts[code] : firsts[code + 1]]
         row = _regress(items, link, new.take(rows), start + centre, root, noise or 1.0)
         table.vectors[code], table.biases[code] = row[:-1], row[-1]
     if table.variances is not None:

@@ -10,6 +10,7 @@ from svdstack.features.ids import Codes, known_or_last
 from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.features.tags import stored
 from svdstack.models.kernels.neighbours import Sparse, average_residuals
+from svdstack.models.sparse import compress
 from svdstack.models.trained.factors import Factors
 from svdstack.models.trained.fitted import Fitted
 
@@ -74,10 +75,3 @@ class Neighbourhood(Fitted):
 def residuals_of(base: Factors, ratings: Ratings) -> Ratings:
     pairs = ratings.pairs
     return Ratings(Pairs(pairs.users, pairs.items), ratings.values - base.predict(pairs))
-
-
-def compress(ratings: Ratings, n_users: int) -> Sparse:
-    pairs = ratings.pairs
-    order = np.argsort(pairs.users, kind="stable")
-    starts = np.concatenate([[0], np.bincount(pairs.users, minlength=n_users).cumsum()])
-    return starts, pairs.items[order], ratings.values[order]
