@@ -3,10 +3,13 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+
+from svdstack.models.kernels.numba_internals import NO_REFERENCE_COUNTS, cache_in, chosen_cache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,18 +24,12 @@ _OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
 
 def kernel(function: F) -> F:
     """Compile on first use, release the GIL, and cache on disk wherever Numba can write."""
-    chosen = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(Path(chosen or _HOME) / _SOURCES[:12])
-    try:
-        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # a read-only install, and a read-only home
-        return cast(F, numba.njit(**_OPTIONS)(function))
-    finally:
-        numba.config.CACHE_DIR = chosen
+    compiled = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # a read-only install, and a read-only home
+        cache_in(Path(chosen_cache() or _HOME) / _SOURCES[:12], compiled, function)
+    return cast(F, compiled)
 
 
 def inlined(function: F) -> F:
     """A part of a kernel, compiled into its caller."""
-    return cast(
-        F, numba.njit(forceinline=True, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
-    )
+    return cast(F, numba.njit(forceinline=True, **NO_REFERENCE_COUNTS, **_OPTIONS)(function))

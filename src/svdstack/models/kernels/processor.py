@@ -6,8 +6,13 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
+from svdstack.models.kernels.numba_internals import (
+    array_data,
+    counting_loop,
+    declare_function,
+    stack_slot,
+)
 from svdstack.models.kernels.vectors import primitive
 
 _INT, _LONG = ir.IntType(32), ir.IntType(64)
@@ -17,7 +22,7 @@ _FLUSH_TO_ZERO = 0x8040
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+    return builder.call(declare_function(builder.module, kind, name), arguments)
 
 
 @primitive
@@ -28,12 +33,12 @@ def meet(typing: Any, arrivals: Any, n_threads: Any) -> Any:
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        counter = context.make_array(arrivals)(context, builder, values[0]).data
+        counter = array_data(context, builder, arrivals, values[0])
         count = values[1]
         with builder.if_then(builder.icmp_signed(">", count, _LONG(1))):
             before = builder.atomic_rmw("add", counter, _LONG(1), "acq_rel")
             goal = builder.mul(builder.add(builder.udiv(before, count), _LONG(1)), count)
-            with cgutils.for_range(builder, _LONG(2**62)) as spin:
+            with counting_loop(builder, _LONG(2**62)) as spin:
                 seen = builder.load_atomic(counter, "acquire", 8)
                 with builder.if_then(builder.icmp_signed(">=", seen, goal)):
                     spin.do_break()
@@ -49,8 +54,8 @@ def _swap_float_mode(builder: Any, change: Any) -> Any:
     """Only x86 slows down on denormals, so elsewhere this does nothing."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return _INT(0)
-    slot = cgutils.alloca_once(builder, _INT)
-    address = builder.bitcast(slot, cgutils.voidptr_t)
+    slot = stack_slot(builder, _INT)
+    address = builder.bitcast(slot, ir.IntType(8).as_pointer())
     _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), address)
     before = builder.load(slot)
     builder.store(change(before), slot)

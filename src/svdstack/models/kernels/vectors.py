@@ -12,10 +12,10 @@ from typing import Any, cast
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from svdstack.features.ratings import Floats
+from svdstack.models.kernels.numba_internals import array_data, declare_function
 
 LANES = 16
 """Floats in a 64-byte cache line. Rows are padded to whole lines and start on one."""
@@ -74,12 +74,10 @@ def _splat(builder: Any, number: Any, size: int) -> Any:
 
 def _address(context: Any, builder: Any, kinds: Any, values: Any, size: int) -> Any:
     """A pointer to `size` floats of the array `values[0]`, from the index `values[1]` on."""
-    array = context.make_array(kinds[0])(context, builder, values[0])
+    first = array_data(context, builder, kinds[0], values[0])
     index = context.cast(builder, values[1], kinds[1], types.intp)
     offset = builder.mul(index, index.type(size))
-    return builder.bitcast(
-        builder.gep(array.data, [offset]), ir.VectorType(_FLOAT, size).as_pointer()
-    )
+    return builder.bitcast(builder.gep(first, [offset]), ir.VectorType(_FLOAT, size).as_pointer())
 
 
 def _define_arithmetic(symbol: Any, instruction: str) -> None:
@@ -170,9 +168,9 @@ def prefetch(typing: Any, rows: Any, row: Any, width: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         address = _address(context, builder, signature.args, values, len(width) * LANES)
-        start = builder.bitcast(address, cgutils.voidptr_t)
+        start = builder.bitcast(address, ir.IntType(8).as_pointer())
         kind = ir.FunctionType(ir.VoidType(), [start.type, _INT, _INT, _INT])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        hint = declare_function(builder.module, kind, "llvm.prefetch.p0")
         for line in range(len(width)):
             builder.call(hint, [builder.gep(start, [_INT(64 * line)]), _INT(0), _INT(3), _INT(1)])
 

@@ -1,0 +1,35 @@
+"""Every name of Numba's that is outside its public interface. No other module uses one."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import cgutils
+from numba.core.caching import FunctionCache
+
+NO_REFERENCE_COUNTS = {"_nrt": False, "no_cpython_wrapper": True}
+"""Options for a function that only kernels call, and that allocates nothing."""
+
+counting_loop = cgutils.for_range
+declare_function = cgutils.get_or_insert_function
+stack_slot = cgutils.alloca_once
+
+
+def array_data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
+    """A pointer to an array's first element."""
+    return context.make_array(kind)(context, builder, array).data
+
+
+def chosen_cache() -> str:
+    """The folder that the user gave Numba for its cache, if any."""
+    return str(numba.config.CACHE_DIR)
+
+
+def cache_in(folder: Path, compiled: Any, function: Callable[..., Any]) -> None:
+    """As `cache=True`, but in this folder, and leaving the user's own functions where they are."""
+    chosen, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    try:
+        compiled._cache = FunctionCache(function)
+    finally:
+        numba.config.CACHE_DIR = chosen
