@@ -114,7 +114,7 @@ def test_fold_in_comes_close_to_training_again(name, suffix, small, split):
     np.testing.assert_array_equal(trained.predict(asked), before)
     np.testing.assert_array_equal(folded.predict(X[~new]), trained.predict(X[~new]))
     user = X["user"][given].iloc[0]
-    assert set(folded.recommend(user)["item"].astype(int)).isdisjoint(
+    assert set(folded.recommend(user, n=1000)["item"].astype(int)).isdisjoint(
         X["item"][given & (X["user"] == user)]
     )
 

@@ -26,7 +26,8 @@ def test_a_dual_is_its_primal_on_the_transposed_data(name, small, split, demo):
     np.testing.assert_allclose(dual.predict(X_test), primal.predict(X_test[turned]), atol=1e-5)
 
 
-def test_threads_do_not_change_the_bits_and_seeds_do(name, small, split):
+def test_threads_do_not_change_the_bits_and_seeds_do(name, small, split, monkeypatch):
+    monkeypatch.setattr("svdstack.models.estimator.usable_threads", int)  # even on one core
     X, y, X_test, _ = split
     one, two, other = (
         small(name, **params).fit(X, y).predict(X_test)
@@ -68,7 +69,7 @@ def test_new_users_and_items_get_what_is_known(name, small, split):
     liked, disliked, both, new_item = model.predict(rows)
     assert liked > both > disliked
     assert both == pytest.approx(y.mean(), abs=0.45)
-    assert 1 < new_item < 5
+    assert new_item == pytest.approx(y[X["user"] == X["user"][0]].mean(), abs=0.6)
     assert model.predict(X[:0]).shape == (0,)
 
 
@@ -82,7 +83,9 @@ def test_a_saved_model_predicts_the_same(name, small, split, tmp_path):
 def test_the_defaults_lie_in_the_search_space(name, tiny):
     model = create(name)
     model.check_params()
-    for param, values in model.search_space(tiny).items():
+    space = model.search_space(tiny)
+    assert bool(space) != name.startswith("bayesian")  # Those learn their own penalties.
+    for param, values in space.items():
         default = getattr(model, param)
         assert (
             default in values.options
@@ -92,8 +95,9 @@ def test_the_defaults_lie_in_the_search_space(name, tiny):
 
 
 def test_two_ratings_are_enough(name, small):
-    predictions = small(name).fit([["a", "x", 5], ["b", "y", 5]], [1, 2]).predict([["a", "y"]])
-    assert 1 <= predictions[0] <= 2
+    model = small(name).fit([["a", "x", 5], ["b", "y", 5]], [1, 2])
+    low, between, high = model.predict([["a", "x"], ["a", "y"], ["b", "y"]])
+    assert low < between < high
 
 
 @pytest.mark.parametrize("model", [*SGD, "autoencoder"])
@@ -109,7 +113,7 @@ def test_the_batch_solver_is_about_as_good_as_sgd(model, small, split):
         rmse(y_test, small(model, solver=solver).fit(X, y).predict(X_test))
         for solver in ("batch", "sgd")
     )
-    assert batch < 1.08 * sgd
+    assert sgd != batch < 1.08 * sgd
 
 
 def test_early_stopping_ends_a_fit_that_overfits(small, tiny):
@@ -157,6 +161,7 @@ def test_times_may_be_seconds_milliseconds_or_dates(small, split):
     X, y, X_test, _ = split
     model, seconds = small("time-svdpp").fit(X, y), X_test["timestamp"]
     dates = pd.to_datetime(seconds, unit="s")
+    assert (model.predict(X_test.assign(timestamp=seconds + 1e7)) != model.predict(X_test)).any()
     for times in (seconds * 1000, dates, dates.astype(str)):
         np.testing.assert_array_equal(
             model.predict(X_test.assign(timestamp=times)), model.predict(X_test)
@@ -239,4 +244,4 @@ def test_early_stopping_waits_for_the_burn_in(small, tiny):
     epochs = []
     model = small("bayesian-svdpp", n_epochs=100, burn_in=0.5, early_stopping=True)
     model.train(tiny, lambda epoch, *_: epochs.append(epoch))
-    assert len(epochs) > 50
+    assert 50 < len(epochs) < 100

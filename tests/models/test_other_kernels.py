@@ -103,6 +103,7 @@ def test_the_autoencoder_follows_its_gradient(tiny, monkeypatch):
 
     half_loss()
     for layer, pulls in [(layer, layer.pulls.copy()) for layer in layers]:
+        assert pulls.any()  # or else both sides below would be zero
         nudge = (0.003 * np.sign(pulls)).astype(np.float32)
         layer.values += nudge
         higher = half_loss()
