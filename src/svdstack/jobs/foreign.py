@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
-import pickle
-import uuid
 from typing import Any
 
-import joblib
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
@@ -23,18 +19,6 @@ from svdstack.models.estimator import Estimator
 def is_ours(estimator: Any) -> bool:
     """A subclass from elsewhere is not: a model file could not be loaded without its code."""
     return isinstance(estimator, Estimator) and type(estimator).__module__.startswith("svdstack.")
-
-
-def fingerprint(regressor: Any) -> str:
-    """Changes with the regressor's settings, and with any file that defines a part of it."""
-    parts = [regressor, *params_of(regressor, deep=True).values()]
-    classes = [type(part) for part in parts if hasattr(part, "fit")]
-    functions = [part for part in parts if inspect.isfunction(part)]
-    try:
-        modules: list[Any] = [inspect.getmodule(code) or code for code in [*classes, *functions]]
-        return str(joblib.hash([regressor, [inspect.getsource(module) for module in modules]]))
-    except (OSError, TypeError, AttributeError, pickle.PicklingError):
-        return uuid.uuid4().hex  # There is no telling whether it changed, so reuse nothing.
 
 
 def params_of(regressor: Any, deep: bool = False) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from sklearn.base import clone
 
 from svdstack.errors import InputError
 from svdstack.features.ratings import Dataset
-from svdstack.jobs.foreign import fingerprint, is_ours, params_of
+from svdstack.fingerprints import fingerprint
+from svdstack.jobs.foreign import is_ours, params_of
 from svdstack.jobs.job import Job
 from svdstack.jobs.problem import Problem
 from svdstack.metrics.metric import RMSE, Ranking
