@@ -6,4 +6,4 @@ class InputError(ValueError):
 
 
 class DivergenceError(InputError):
-    """Training blew up. The message names the learning rate."""
+    """Training blew up. The message names the learning rate, if the model has one."""

@@ -94,7 +94,7 @@ def cross_validate(
             else:
                 journal.note(f"The time limit came before {recipe.name} was trained.")
     if not done:
-        raise DivergenceError("Every model diverged. Lower learning_rate with --set.")
+        raise DivergenceError("Every model diverged. The warnings say what to try for each.")
     return [done[place] for place in sorted(done)]
 
 

@@ -32,6 +32,8 @@ class Cache:
         for path in (self._result_path(job), self._pruned_path(job, watched)):
             try:
                 result = Result(**archive.read(path))
+                if result.state == "diverged":  # as an earlier release kept them
+                    continue
                 if result.watched != watched and job.bar is not None:
                     continue
                 result.curve = list(result.curve) if result.watched == watched else []
@@ -43,7 +45,7 @@ class Cache:
         return None
 
     def put(self, job: Job, result: Result) -> None:
-        if result.state == "late":
+        if result.state in ("late", "diverged"):
             return
         if result.fitted is not None:
             archive.write(self._model_path(job), result.fitted)

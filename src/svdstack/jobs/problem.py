@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from svdstack.features.meta import meta_features
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.features.splits import Folds
+from svdstack.features.tails import has_far_tail
 from svdstack.files.competition import Competition
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.workspace.folders import digest
@@ -72,7 +73,8 @@ class Problem:
 
     def digest(self, fold: int | None) -> str:
         """Of all the data that this fold's predictions depend on."""
-        return digest(self.digests["data"], self.digests["test" if fold is None else "folds"], fold)
+        asked = self.digests["test" if fold is None else "folds"]
+        return digest(self.digests["data"], asked, fold, *self._treatment)
 
     @property
     def holds_every_fold(self) -> bool:
@@ -145,6 +147,11 @@ class Problem:
         )
         folds = replace(self.folds, assignment=self.folds.assignment[rows])
         return Problem(part, folds, self.metric)
+
+    @cached_property
+    def _treatment(self) -> list[str]:
+        """Fits and trials that took a far tail as it came must not pass for tamed ones."""
+        return ["tamed"] if has_far_tail(self.competition.dataset()) else []
 
     @cached_property
     def _rows_by_fold(self) -> list[NDArray[np.intp]]:

@@ -123,7 +123,7 @@ class _Trainer:
     def advance(self, threads: Threads) -> None:
         batches = np.array_split(self.rng.permutation(len(self.counts)), _STEPS_PER_EPOCH)
         loss = sum(self._step(users) for users in batches) / len(self.rated.values)
-        check_loss(loss, self.settings, self.settings.learning_rate)
+        check_loss(loss)
 
     def snapshot(self) -> Factors:
         users = replace(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,8 +18,9 @@ from pydantic import Field, TypeAdapter, ValidationError
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
-from svdstack.errors import InputError
+from svdstack.errors import DivergenceError, InputError
 from svdstack.features.ratings import Dataset
+from svdstack.features.tails import tamed
 from svdstack.files.arrays import encode_training
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.models.blend import Blend
@@ -98,11 +100,11 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         self.check_params()
         if reason := self.why_not(data):
             raise InputError(f"{type(self).__name__} cannot be used here: {reason}.")
-        rng = np.random.default_rng(self.random_state)
+        rng, data = np.random.default_rng(self.random_state), tamed(data)
         stopper = _EarlyStopping(data, self, metric, rng) if self.early_stopping else None
         data = stopper.training if stopper else data
 
-        with one_blas_thread, Threads(usable_threads(self.n_jobs)) as threads:
+        with self._advising(), one_blas_thread, Threads(usable_threads(self.n_jobs)) as threads:
             trainer = self.trainer(data.transposed() if self.dual else data, rng)
 
             def snapshot() -> Fitted:
@@ -153,6 +155,20 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
     def _warm_up(self) -> int:
         """How many epochs pass before a snapshot is fit to be the result."""
         return 0
+
+    @contextmanager
+    def _advising(self) -> Iterator[None]:
+        """Word a divergence for this model, even if it came from another that works inside it."""
+        try:
+            yield
+        except DivergenceError:
+            rate = getattr(self, "learning_rate", None)
+            advice = (
+                " on these ratings. Use another model."
+                if rate is None
+                else f": the learning rate is too high (learning_rate={rate:g}). Try a third of it."
+            )
+            raise DivergenceError(f"{type(self).__name__} diverged{advice}") from None
 
     def _model(self) -> Blend:
         check_is_fitted(self, "model_")

@@ -13,6 +13,7 @@ from scipy.sparse import csr_array
 
 from svdstack.errors import DivergenceError
 from svdstack.features.ratings import Dataset, Floats, Summary, summarise
+from svdstack.features.tails import ORDINARY, reach
 from svdstack.features.times import TimeEffects, time_terms
 from svdstack.models.descent.rule import Rule
 from svdstack.models.descent.schedule import Batching, build_schedule, rating_counts
@@ -38,12 +39,9 @@ _BLOWN_UP = 1e4  # a mean squared error that no fit comes back from, in variance
 _MAX_LEVEL, _FAR_FROM_ZERO = 3.5, 10
 
 
-def check_loss(loss: float, model: object, learning_rate: float) -> None:
+def check_loss(loss: float) -> None:
     if not loss < _BLOWN_UP:
-        raise DivergenceError(
-            f"{type(model).__name__} diverged: the learning rate is too high "
-            f"(learning_rate={learning_rate:g}). Try a third of it."
-        )
+        raise DivergenceError("Training diverged.")
 
 
 def _link_without_mean(summary: Summary) -> Link:
@@ -105,7 +103,10 @@ class PlainTrainer:
     ) -> None:
         self.settings, self.data, self.rng, self.epoch = settings, data, rng, 0
         self.schedule = schedule = data.derived(build_schedule, self.batching, implicit)
-        self.summary = summary = data.derived(summarise)
+        summary = data.derived(summarise)
+        # A step grows with the error, so no rating may be many units from the mean.
+        unit = max(summary.spread, reach(summary) / ORDINARY)
+        self.summary = summary = summary._replace(spread=unit)
         if settings.biased:
             self.link, level = Link(summary.mean, summary.spread), 0.0
         else:
@@ -125,16 +126,14 @@ class PlainTrainer:
         with np.errstate(all="ignore"):
             loss = self._run_epoch(threads) / len(self.data.ratings)
         self.epoch += 1
-        check_loss(loss, self.settings, self.settings.learning_rate)
+        check_loss(loss)
 
     def snapshot(self) -> Factors:
         fitted = self._fitted()
         # The last steps can overflow without showing in the loss.
         for table in (fitted.users, fitted.items):
             for values in (table.vectors, table.biases):
-                check_loss(
-                    max(values.max(), -values.min()), self.settings, self.settings.learning_rate
-                )
+                check_loss(max(values.max(), -values.min()))
         return fitted
 
     def _fitted(self) -> Factors:
