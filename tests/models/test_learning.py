@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 from sklearn.metrics import root_mean_squared_error as rmse
 
-from svdstack import InputError
+from svdstack import BayesianSVDPlusPlus, InputError
+from svdstack.files.competition import load_competition
 
 NOISE = 0.2
 
@@ -126,3 +127,15 @@ def test_users_who_rated_nearly_everything_do_not_make_a_batch_diverge(model, sm
     truth = rng.normal(size=(300, 2)) @ rng.normal(size=(2, 600)) + rng.normal(size=600)
     X = np.argwhere(rng.random(truth.shape) < 0.8)
     assert small(model, n_epochs=10).fit(X, truth[*X.T]).score(X, truth[*X.T]) > 0.9
+
+
+@pytest.mark.parametrize("dual", [False, True])
+@pytest.mark.parametrize(("n_ratings", "rank"), [(1_900, 15), (2_100, 31)])
+def test_a_bayesian_models_folds_get_the_rank_of_its_refit(n_ratings, rank, dual):
+    cells = np.random.default_rng(0).permutation(50 * 50)[:n_ratings]
+    frame = pd.DataFrame({"user": cells // 50, "item": cells % 50, "rating": cells % 7})
+    competition, model = load_competition(frame), BayesianSVDPlusPlus(dual=dual)
+    for held_out in (None, competition.make_folds().held_out(0)):
+        data = competition.dataset(held_out)
+        sampler = model.trainer(data.transposed() if dual else data, np.random.default_rng(0))
+        assert sampler.users.k == rank

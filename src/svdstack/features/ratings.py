@@ -107,6 +107,9 @@ class Dataset:
     """Pairs that were looked at. They may repeat, and may also be rated."""
     user_features: SideFeatures | None = None
     item_features: SideFeatures | None = None
+    part_of: Pairs | None = None
+    """All the rated pairs, if a fold of them is held out. What is chosen by the data's size is
+    chosen by theirs, so that the folds and the refit get the same model."""
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
     _lock: threading.RLock = field(default_factory=threading.RLock, init=False, repr=False)
 
@@ -130,6 +133,7 @@ def _transpose(data: Dataset) -> Dataset:
         data.history.transposed(),
         data.item_features,
         data.user_features,
+        data.part_of and data.part_of.transposed(),
     )
 
 

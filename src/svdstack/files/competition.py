@@ -67,7 +67,13 @@ class Competition:
                 looked_at.append(self.ratings.pairs.take(held_out))
         history = Pairs.joined(*looked_at) if len(looked_at) > 1 else self.history
         return Dataset(
-            ratings, self.n_users, self.n_items, history, self.user_features, self.item_features
+            ratings,
+            self.n_users,
+            self.n_items,
+            history,
+            self.user_features,
+            self.item_features,
+            self.ratings.pairs,
         )
 
     def make_folds(

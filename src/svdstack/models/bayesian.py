@@ -7,9 +7,9 @@ import numpy as np
 from pydantic import Field
 
 from svdstack.features.ratings import Dataset
-from svdstack.models.descent.schedule import rating_counts
 from svdstack.models.estimator import Count, Estimator, Trainer
 from svdstack.models.gibbs.sampler import Chain, Sampler
+from svdstack.models.kernels.sorting import count_codes
 from svdstack.models.kernels.vectors import padded
 
 MAX_LEVELS = 32
@@ -41,10 +41,8 @@ class BayesianSVDPlusPlus(Estimator):
     times: bool = True
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
-        rows = sum(map(np.count_nonzero, data.derived(rating_counts)))
-        by_density = 15 if len(data.ratings) < _SPARSE_BELOW * rows else 31
         chain = Chain(
-            n_factors=self.n_factors or by_density,
+            n_factors=self.n_factors or (15 if data.derived(_is_sparse) else 31),
             n_sweeps=self.n_epochs,
             burn_in=self._warm_up(),
             max_draws=self.max_draws,
@@ -67,6 +65,12 @@ class BayesianSVDPlusPlus(Estimator):
     def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
         floats = (4 * min(self.max_draws, self.n_epochs) + 12) * padded((self.n_factors or 31) + 1)
         return 130 * n_ratings + 4 * floats * (n_users + n_items)
+
+
+def _is_sparse(data: Dataset) -> bool:
+    pairs = data.part_of or data.ratings.pairs
+    counts = count_codes(pairs.users, data.n_users), count_codes(pairs.items, data.n_items)
+    return bool(len(pairs) < _SPARSE_BELOW * sum(map(np.count_nonzero, counts)))
 
 
 def _count_levels(data: Dataset) -> int:
