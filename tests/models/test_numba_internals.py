@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numba
 import numpy as np
+import pytest
 from llvmlite import ir
 
 import svdstack
@@ -36,6 +37,17 @@ def test_a_kernel_is_cached_in_our_folder_and_numbas_setting_is_kept(tmp_path):
     assert {path.suffix for path in tmp_path.rglob("*.nb?")} == {".nbi", ".nbc"}
     assert (len(first.stats.cache_hits), len(second.stats.cache_hits)) == (0, 1)
     assert internals.chosen_cache() == chosen
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda whole: whole[:50], bytes.swapcase])
+def test_a_damaged_cache_is_written_anew(tmp_path, suffix, damage):
+    cached_double(tmp_path)(2)
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    path.write_bytes(damage(path.read_bytes()))
+    for hits in (0, 1):
+        compiled = cached_double(tmp_path)
+        assert (compiled(2), len(compiled.stats.cache_hits)) == (4, hits)
 
 
 def test_a_part_of_a_kernel_counts_no_references():

@@ -26,10 +26,21 @@ def chosen_cache() -> str:
     return str(numba.config.CACHE_DIR)
 
 
+class _MendingCache(FunctionCache):  # type: ignore[misc]
+    """Numba's own raises at every start once a crash has damaged one of its files."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # unpickling has many ways to fail
+            self.flush()
+            return None
+
+
 def cache_in(folder: Path, compiled: Any, function: Callable[..., Any]) -> None:
     """As `cache=True`, but in this folder, and leaving the user's own functions where they are."""
     chosen, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
-        compiled._cache = FunctionCache(function)
+        compiled._cache = _MendingCache(function)
     finally:
         numba.config.CACHE_DIR = chosen
