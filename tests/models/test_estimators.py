@@ -14,6 +14,7 @@ from svdstack import BiasedSVD, DivergenceError, InputError, load
 from svdstack.features.ratings import Dataset, Pairs, Ratings
 from svdstack.models.registry import create
 from svdstack.models.search_space import Choice
+from svdstack.models.threads import usable_threads
 
 SGD = ["svd", "rsvd", "biased-svd", "asvd", "svdpp", "time-svdpp"]
 
@@ -140,6 +141,27 @@ def test_scikit_learn_drives_them(small, split):
     assert search.best_params_ == {"reg": 0.05}
     with pytest.raises(NotFittedError):
         clone(search.best_estimator_).predict(X_test)
+
+
+def test_the_columns_are_counted_and_named_as_in_scikit_learn(small, split):
+    X, y = split[:2]
+    model = small("svd", n_epochs=1)
+    assert not hasattr(model, "n_features_in_")
+    assert model.fit(X, y).feature_names_in_.tolist() == ["user", "item", "timestamp"]
+    assert model.n_features_in_ == 3
+    pairs = X[["user", "item"]]
+    for unnamed in (
+        pairs.to_numpy(),
+        pairs.to_numpy().tolist(),
+        pairs.set_axis(["user", 1], axis=1),
+    ):
+        assert model.fit(unnamed, y).n_features_in_ == 2
+        assert not hasattr(model, "feature_names_in_")
+
+
+def test_threads_stay_within_the_limit_that_joblib_finds(monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # It counts like a container's quota.
+    assert [usable_threads(n_jobs) for n_jobs in (None, -1, -5, 8)] == [1, 1, 1, 1]
 
 
 def test_a_second_fit_starts_afresh(small, split):

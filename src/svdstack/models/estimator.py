@@ -16,7 +16,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter, ValidationError
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from svdstack.errors import DivergenceError, InputError
 from svdstack.features.ratings import Dataset
@@ -134,6 +134,9 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         users, items, data, layout = encode_training(X, y, history, user_features, item_features)
         members = {type(self).__name__: self.train(data)}
         self.model_ = Blend(users, items, data.ratings, members, None, layout)
+        if isinstance(X, pd.DataFrame) and not all(type(name) is str for name in X):
+            X = X.set_axis(range(X.shape[1]), axis=1)  # scikit-learn refuses a mix of names
+        validate_data(self, X, skip_check_array=True)  # sets n_features_in_ and feature_names_in_
         return self
 
     def predict(self, X: Any) -> NDArray[np.float64]:

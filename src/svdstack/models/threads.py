@@ -1,6 +1,5 @@
 """Running a kernel on several threads at once."""
 
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
+import joblib
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
@@ -16,9 +16,7 @@ from svdstack.models.kernels.arguments import Team
 
 def usable_threads(n_jobs: int | None) -> int:
     """scikit-learn's meaning of `n_jobs`, but never more than the cores, as threads spin."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    cores: int = joblib.cpu_count()  # within the affinity mask, and a container's limit
     n_jobs = n_jobs or 1
     return max(1, cores + 1 + n_jobs) if n_jobs < 0 else min(n_jobs, cores)
 
