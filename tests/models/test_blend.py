@@ -117,13 +117,3 @@ def test_fold_in_comes_close_to_training_again(name, suffix, small, split):
     assert set(folded.recommend(user, n=1000)["item"].astype(int)).isdisjoint(
         X["item"][given & (X["user"] == user)]
     )
-
-
-def test_folding_in_a_known_user_does_not_count_their_time_effects_twice(small, split):
-    X, y = split[:2]
-    mine = X[X["user"] == X["user"][0]]
-    folded = small("bayesian-svdpp").fit(X, y).fold_in(X[:1], y[:1])
-    (member,) = folded.members.values()
-    for term, effects in zip(member.times.terms, member.times.values, strict=True):
-        assert effects[term.owners == 0].any() == term.on_items
-    assert rmse(y[mine.index], folded.predict(mine)) < y[mine.index].std()

@@ -31,5 +31,12 @@ class Column:
         join: Any = union_categoricals if isinstance(values[0], pd.Categorical) else np.concatenate
         return Column(parts[0].kind, join(values))
 
+    def blank(self, n_rows: int) -> Column:
+        """A column of this kind in which every value is missing."""
+        if isinstance(self.values, pd.Categorical):
+            missing = pd.Categorical.from_codes(np.full(n_rows, -1), dtype=self.values.dtype)
+            return Column(self.kind, missing)
+        return Column(self.kind, np.full(n_rows, np.nan, self.values.dtype))
+
     def take(self, rows: Rows) -> Column:
         return Column(self.kind, self.values[rows])

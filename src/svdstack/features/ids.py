@@ -59,6 +59,11 @@ def known_or_last(codes: Codes, n_rows: int) -> Codes:
     return np.minimum(codes.view(np.uint32), n_rows - 1).view(np.int32)
 
 
+def rows_to_grow(n_rows: int, at_least: int) -> Codes:
+    """The rows to take from such a table to lengthen it, the added codes still being unknown."""
+    return known_or_last(np.arange(max(n_rows, at_least), dtype=np.int32), n_rows)
+
+
 def _factorize(ids: Any) -> tuple[NDArray[np.integer[Any]], pd.Index[str]]:
     """The distinct ids as text, and where each id stands among them."""
     column = pd.Series(ids, copy=False)

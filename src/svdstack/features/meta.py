@@ -4,14 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from svdstack.features.ids import Codes, known_or_last
+from svdstack.features.ids import Codes, known_or_last, rows_to_grow
 from svdstack.features.ratings import Floats, Pairs, Ratings
+from svdstack.features.tags import stored
 
 _PRIOR_COUNT = 3  # imagined ratings of the overall mean and spread, which steady small samples
 COLD_COLUMNS = (0, 4)
 """The meta-features that are 1 for a user, or an item, without ratings."""
 
 
+@stored("Profiles")
 @dataclass(frozen=True, eq=False)
 class Profiles:
     """For each user and item: whether it is cold, its log count, its mean and its spread."""
@@ -21,10 +23,17 @@ class Profiles:
 
     @staticmethod
     def of(ratings: Ratings) -> "Profiles":
-        values = (ratings.values - ratings.values.mean()) / (ratings.values.std() or 1)
+        values = _standard(ratings.values, ratings.values)
         return Profiles(
             _profile(ratings.pairs.users, values), _profile(ratings.pairs.items, values)
         )
+
+    def fold_in(self, new: Ratings, trained_on: Ratings) -> "Profiles":
+        """With the rows of the users in `new` taken from it. As in the members, no other moves."""
+        theirs = _profile(new.pairs.users, _standard(new.values, trained_on.values))
+        users = self.users[rows_to_grow(len(self.users), len(theirs))]
+        users[new.pairs.users] = theirs[new.pairs.users]
+        return Profiles(users, self.items)
 
     def lookup(self, pairs: Pairs) -> Floats:
         users = self.users[known_or_last(pairs.users, len(self.users))]
@@ -34,6 +43,10 @@ class Profiles:
 def meta_features(ratings: Ratings, pairs: Pairs) -> Floats:
     """One row for each pair. For a fold's pairs, give the ratings without that fold."""
     return Profiles.of(ratings).lookup(pairs)
+
+
+def _standard(values: Floats, among: Floats) -> Floats:
+    return np.asarray((values - among.mean()) / (among.std() or 1))
 
 
 def _profile(codes: Codes, values: Floats) -> Floats:

@@ -28,7 +28,7 @@ class Pairs:
     users: Codes
     items: Codes
     times: Seconds | None = None
-    """Since 1970."""
+    """Since 1970. Only ratings that were folded in without one have NaN."""
     context: dict[str, Column] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -57,6 +57,15 @@ class Pairs:
         times = None if self.times is None else self.times[rows]
         context = {name: column.take(rows) for name, column in self.context.items()}
         return Pairs(self.users[rows], self.items[rows], times, context)
+
+    def with_columns_of(self, other: Pairs) -> Pairs:
+        """These rows with just the columns of `other`, and missing values in any they lack."""
+        times = np.full(len(self), np.nan) if self.times is None else self.times
+        context = {
+            name: self.context.get(name) or column.blank(len(self))
+            for name, column in other.context.items()
+        }
+        return replace(self, times=None if other.times is None else times, context=context)
 
     def transposed(self) -> Pairs:
         return replace(self, users=self.items, items=self.users)

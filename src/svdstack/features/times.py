@@ -29,15 +29,11 @@ class Windows:
     def __len__(self) -> int:
         return len(self.keys)
 
-    @property
-    def owners(self) -> NDArray[np.int64]:
-        return (self.keys + 2**31) >> 32
-
     def locate(self, codes: Codes, times: Seconds) -> tuple[Codes, Floats]:
         """Each rating's effect and its weight, which is 0 where there is none."""
-        keys = _keys(codes, times, self.seconds)
+        keys = _keys(codes, np.nan_to_num(times), self.seconds)
         at = np.searchsorted(self.keys, keys).clip(max=len(self) - 1)
-        return at.astype(np.int32), (self.keys[at] == keys).astype(np.float32)
+        return at.astype(np.int32), ((self.keys[at] == keys) & ~np.isnan(times)).astype(np.float32)
 
 
 @stored("Drift")
@@ -52,10 +48,6 @@ class Drift:
 
     def __len__(self) -> int:
         return len(self.centres)
-
-    @property
-    def owners(self) -> NDArray[np.int64]:
-        return np.arange(len(self))
 
     def locate(self, codes: Codes, times: Seconds) -> tuple[Codes, Floats]:
         at = codes.clip(0, len(self) - 1)
@@ -86,14 +78,6 @@ class TimeEffects:
                 at, weights = locate(term, pairs)
                 total += weights * values[at]
         return total
-
-    def without_users(self, codes: Codes) -> TimeEffects:
-        """The same, with these users' own effects at zero."""
-        values = tuple(
-            effects if term.on_items else effects * ~np.isin(term.owners, codes)
-            for term, effects in zip(self.terms, self.values, strict=True)
-        )
-        return TimeEffects(self.terms, values)
 
     def transposed(self) -> TimeEffects:
         terms = tuple(replace(term, on_items=not term.on_items) for term in self.terms)

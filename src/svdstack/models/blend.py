@@ -16,6 +16,7 @@ from scipy.sparse import csr_array
 from svdstack.errors import InputError
 from svdstack.features import archive
 from svdstack.features.arrays import Layout
+from svdstack.features.columns import Column
 from svdstack.features.ids import Codes, IdMap
 from svdstack.features.meta import Profiles
 from svdstack.features.ratings import Floats, Pairs, Ratings
@@ -41,6 +42,8 @@ MODEL_PARTS = (
     Neighbourhood,
     RidgeStacker,
     Layout,
+    Column,
+    Profiles,
     Pairs,
     Ratings,
 )
@@ -60,6 +63,8 @@ class Blend:
     members: dict[str, Fitted]
     stacker: Stacker | None
     layout: Layout
+    profiles: Profiles | None = None
+    """The meta-features, once fold-in has added ratings that the members' items know nothing of."""
 
     def __repr__(self) -> str:
         size = f"{len(self.users)} users, {len(self.items)} items"
@@ -104,23 +109,20 @@ class Blend:
     def fold_in(self, X: Any, y: Any) -> Blend:
         """A blend that also knows these ratings' users, with no training. This one is unchanged.
 
-        A user who already has ratings is worked out afresh from the old and the new together.
-        Ratings of unknown items say nothing to the model, and are passed over.
+        A known user moves only as far as the news takes them: a rating that the model has changes
+        nothing, and another rating of the same pair replaces it. Ratings of unknown items say
+        nothing to the model, and are passed over.
         """
         users, given = encode_new_ratings(X, y, self.layout, self.users, self.items)
-        theirs = np.isin(self.ratings.pairs.users, given.pairs.users)
-        new = Ratings.joined(self.ratings.take(theirs), given)
-        repeated = pd.DataFrame({"u": new.pairs.users, "i": new.pairs.items}).duplicated(
-            keep="last"
-        )
-        new = new.take(~repeated.to_numpy())
-        members = {name: member.fold_in(new, self.ratings) for name, member in self.members.items()}
-        return replace(
-            self,
-            users=users,
-            ratings=Ratings.joined(self.ratings.take(~theirs), new),
-            members=members,
-        )
+        old = self.ratings
+        news = _news(replace(given, pairs=given.pairs.with_columns_of(old.pairs)), old)
+        if not len(news):
+            return replace(self, users=users)
+        ratings = Ratings.joined(old.take(~np.isin(_keys(old), _keys(news))), news)
+        theirs = ratings.take(np.isin(ratings.pairs.users, news.pairs.users))
+        members = {name: member.fold_in(theirs, old) for name, member in self.members.items()}
+        profiles = self._profiles.fold_in(theirs, old) if self.stacker else None
+        return replace(self, users=users, ratings=ratings, members=members, profiles=profiles)
 
     def save(self, path: str | Path) -> None:
         """Write a self-contained model file for `svdstack.load`."""
@@ -154,12 +156,25 @@ class Blend:
 
     @cached_property
     def _profiles(self) -> Profiles:
-        return Profiles.of(self.ratings)
+        return self.profiles or Profiles.of(self.ratings)
 
     @cached_property
     def _seen(self) -> csr_array:
         pairs, shape = self.ratings.pairs, (len(self.users), len(self.items))
         return csr_array((np.ones(len(pairs), bool), (pairs.users, pairs.items)), shape=shape)
+
+
+def _keys(ratings: Ratings) -> NDArray[np.int64]:
+    """One number for each pair."""
+    return ratings.pairs.users.astype(np.int64) << 32 | ratings.pairs.items
+
+
+def _news(given: Ratings, old: Ratings) -> Ratings:
+    """The last rating given for each pair, unless `old` already has it."""
+    given = given.take(~pd.Index(_keys(given)).duplicated(keep="last"))
+    old = old.take(np.isin(old.pairs.users, given.pairs.users))
+    asked, had = (pd.MultiIndex.from_arrays([_keys(part), part.values]) for part in (given, old))
+    return given.take(~asked.isin(had))
 
 
 def load(path: str | Path) -> Blend:

@@ -15,7 +15,7 @@ from svdstack.models.kernels.scoring import row_products
 from svdstack.models.kernels.vectors import LANES
 from svdstack.models.trained.embedding import Embedding
 from svdstack.models.trained.fitted import Fitted
-from svdstack.models.trained.fold_in import fold_in_users
+from svdstack.models.trained.fold_in import FoldIn
 from svdstack.models.trained.links import Link, OrderedLink
 
 Table = Embedding
@@ -69,6 +69,5 @@ class Factors(Fitted):
         return replace(self, users=users, items=self.users, times=self.times.transposed())
 
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
-        times = self.times.without_users(new.pairs.users)
-        users = fold_in_users(self.users, self.items, self.link, self.predict, new, trained_on)
-        return replace(self, users=users, times=times)
+        fixed = FoldIn(self.items, self.link, self.times, self.scale, self.predict)
+        return replace(self, users=fixed.update(self.users, new, trained_on))

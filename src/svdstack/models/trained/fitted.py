@@ -30,7 +30,7 @@ class Fitted(ABC):
 
     @abstractmethod
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
-        """A model that knows the users in `new` from those ratings alone."""
+        """A model for which the users in `new` have those ratings, in place of their old ones."""
 
     def predict(self, pairs: Pairs) -> Floats:
         return self.estimate(pairs).clip(*self.scale)

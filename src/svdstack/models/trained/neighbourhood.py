@@ -74,4 +74,5 @@ class Neighbourhood(Fitted):
 
 def residuals_of(base: Factors, ratings: Ratings) -> Ratings:
     pairs = ratings.pairs
-    return Ratings(Pairs(pairs.users, pairs.items), ratings.values - base.predict(pairs))
+    residuals = ratings.values.clip(*base.scale) - base.predict(pairs)
+    return Ratings(Pairs(pairs.users, pairs.items), residuals)
