@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from svdstack.flows.api import blend, run, tune
     from svdstack.models.autoencoder import Autoencoder
     from svdstack.models.bayesian import BayesianSVDPlusPlus
-    from svdstack.models.blend import load
     from svdstack.models.knn import Neighbours
+    from svdstack.models.model_file import load
     from svdstack.models.sgd import (
         RSVD,
         SVD,
@@ -46,7 +46,7 @@ _MODULES = {
     "settings.settings": ("Member",),
     "models.autoencoder": ("Autoencoder",),
     "models.bayesian": ("BayesianSVDPlusPlus",),
-    "models.blend": ("load",),
+    "models.model_file": ("load",),
     "models.knn": ("Neighbours",),
     "models.sgd": ("RSVD", "SVD", "AsymmetricSVD", "BiasedSVD", "SVDPlusPlus", "TimeSVDPlusPlus"),
 }

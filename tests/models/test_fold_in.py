@@ -24,7 +24,7 @@ def blend():
 def rows_of(blend, at):
     pairs = blend.ratings.pairs.take(at)
     ids = {"user": blend.users.decode(pairs.users), "item": blend.items.decode(pairs.items)}
-    return pd.DataFrame(ids | {"time": pairs.times}), blend.ratings.values[at]
+    return pd.DataFrame(ids | {"timestamp": pairs.times}), blend.ratings.values[at]
 
 
 @pytest.mark.parametrize("suffix", ["", "-dual"])
@@ -81,6 +81,13 @@ def test_the_ratings_keep_their_times_and_context(blend, tmp_path):
         values = kept.context[name].values
         assert (values[:size] == column.values).all()
         assert pd.isna(values[size:]).tolist() == [True, True]
+
+
+def test_a_rating_of_an_item_that_no_member_knows_is_kept(blend, tmp_path):
+    wider = replace(blend, items=blend.items.extend(["only in the test file"])[0])
+    wider.fold_in([["somebody", "only in the test file"]], [4]).save(tmp_path / "folded")
+    offered = load(tmp_path / "folded").recommend("somebody", n=1000)["item"]
+    assert sorted(offered) == sorted(blend.items.labels)
 
 
 def test_a_wild_rating_counts_as_the_top_of_the_scale(small, split):

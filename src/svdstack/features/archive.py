@@ -1,7 +1,7 @@
 """Dataclasses of arrays in one file: a zip of JSON and .npy members, and no pickle.
 
 Reading builds only the classes that the caller lists, so a stranger's file runs no code.
-The zip's checksums catch damage.
+The zip's checksums catch damage, and a file may not unpack to many times its size.
 """
 
 import dataclasses
@@ -9,7 +9,7 @@ import json
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,7 @@ from svdstack.features.tags import TAGS
 
 FORMAT = 1
 _MANIFEST = "svdstack.json"
+_MAX_GROWTH = 50  # We do not compress, but a user may have, and equal arrays are stored once.
 
 
 def write(path: Path, value: Any) -> None:
@@ -36,8 +37,10 @@ def read(path: Path, classes: Iterable[type] = ()) -> Any:
     if not path.is_file():
         raise InputError(f"{path}: no such file.")
     try:
-        with zipfile.ZipFile(path) as file:
-            manifest = json.loads(file.read(_MANIFEST))
+        with zipfile.ZipFile(path) as zipped:
+            file = _Rationed(zipped, _MAX_GROWTH * path.stat().st_size)
+            with file.open(_MANIFEST) as member:
+                manifest = json.loads(member.read(file.size_of(_MANIFEST)))
             if manifest["format"] <= FORMAT:
                 return _unpack(manifest["content"], file, {TAGS[kind]: kind for kind in classes})
     except Exception as error:  # zipfile, json and NumPy each have many ways to say this
@@ -48,6 +51,24 @@ def read(path: Path, classes: Iterable[type] = ()) -> Any:
         f"{path} has format {manifest['format']}, and this svdstack reads up to {FORMAT}. "
         "Upgrade svdstack."
     )
+
+
+class _Rationed:
+    """A zip from which only so many bytes may be taken, however often a member is asked for."""
+
+    def __init__(self, file: zipfile.ZipFile, n_bytes: int) -> None:
+        self._file, self._left = file, n_bytes
+
+    def size_of(self, name: str) -> int:
+        return self._file.getinfo(name).file_size
+
+    def open(self, name: str) -> IO[bytes]:
+        self._left -= self.size_of(name)
+        # zipfile unpacks the other methods with no regard to the size that a member declares.
+        plain = self._file.getinfo(name).compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        if self._left < 0 or not plain:
+            raise ValueError("it is packed more tightly than any of svdstack's files")
+        return self._file.open(name)
 
 
 def _pack(value: Any, file: zipfile.ZipFile, written: dict[str, str]) -> Any:
@@ -80,7 +101,7 @@ def _pack(value: Any, file: zipfile.ZipFile, written: dict[str, str]) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _unpack(node: Any, file: zipfile.ZipFile, classes: dict[str, Any]) -> Any:
+def _unpack(node: Any, file: _Rationed, classes: dict[str, Any]) -> Any:
     match node:
         case {"array": name}:
             with file.open(name) as member:

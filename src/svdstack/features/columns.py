@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from pandas.api.types import union_categoricals
 
+from svdstack.features.annotations import MAY_BE_NAN
 from svdstack.features.tags import stored
 
 Kind = Literal["category", "number", "date", "list", "text"]
@@ -21,7 +22,7 @@ Rows = NDArray[np.bool_] | NDArray[np.integer[Any]] | slice
 @dataclass(frozen=True, eq=False)
 class Column:
     kind: Kind
-    values: Any
+    values: Annotated[Any, MAY_BE_NAN]
     """Floats for numbers, and seconds since 1970 for dates. For the other kinds a Categorical of
     text, in which a list is written `a|b`. NaN is a missing value."""
 

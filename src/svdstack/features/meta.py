@@ -9,7 +9,8 @@ from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.features.tags import stored
 
 _PRIOR_COUNT = 3  # imagined ratings of the overall mean and spread, which steady small samples
-COLD_COLUMNS = (0, 4)
+N_PROFILE_COLUMNS = 4
+COLD_COLUMNS = (0, N_PROFILE_COLUMNS)
 """The meta-features that are 1 for a user, or an item, without ratings."""
 
 

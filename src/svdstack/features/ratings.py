@@ -5,12 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Annotated, Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
+from svdstack.features.annotations import MAY_BE_NAN
 from svdstack.features.columns import Column, Rows
 from svdstack.features.ids import Codes
 from svdstack.features.tags import stored
@@ -27,7 +28,7 @@ class Pairs:
 
     users: Codes
     items: Codes
-    times: Seconds | None = None
+    times: Annotated[Seconds | None, MAY_BE_NAN] = None
     """Since 1970. Only ratings that were folded in without one have NaN."""
     context: dict[str, Column] = field(default_factory=dict)
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
 
+from svdstack.features.annotations import MAY_BE_NAN
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Dataset, Floats, Pairs, Seconds
 from svdstack.features.tags import stored
@@ -42,7 +44,7 @@ class Drift:
     """One slope for each user (or item), on sign(t − t̄) |t − t̄|^0.4."""
 
     on_items: bool
-    centres: Seconds
+    centres: Annotated[Seconds, MAY_BE_NAN]
     """The mean time of each one's ratings, or NaN."""
     unit: float
 

@@ -13,7 +13,7 @@ from svdstack.flows.values import CrossValidated, Inputs
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Progress
 from svdstack.metrics.metric import RMSE
-from svdstack.models.blend import load
+from svdstack.models.model_file import load
 from svdstack.models.trained.fitted import Fitted
 from svdstack.plurals import counted
 from svdstack.settings.settings import READ_OPTIONS, SOURCES, Settings, check_name

@@ -7,7 +7,7 @@ from pathlib import Path
 from svdstack.errors import InputError
 from svdstack.features import archive
 from svdstack.jobs.job import Job, Result
-from svdstack.models.blend import MODEL_PARTS
+from svdstack.models.model_file import MODEL_PARTS
 from svdstack.models.stacking import Stacking
 from svdstack.workspace.folders import Workspace, digest
 

@@ -16,38 +16,14 @@ from scipy.sparse import csr_array
 from svdstack.errors import InputError
 from svdstack.features import archive
 from svdstack.features.arrays import Layout
-from svdstack.features.columns import Column
 from svdstack.features.ids import Codes, IdMap
 from svdstack.features.meta import Profiles
 from svdstack.features.ratings import Floats, Pairs, Ratings
-from svdstack.features.times import Drift, TimeEffects, Windows
 from svdstack.files.arrays import encode_new_ratings, encode_pairs, encode_users
-from svdstack.models.stacker import RidgeStacker
 from svdstack.models.stacking import Stacker
-from svdstack.models.trained.embedding import Embedding
-from svdstack.models.trained.factors import Factors
 from svdstack.models.trained.fitted import Bounds, Fitted
-from svdstack.models.trained.links import Link, OrderedLink
-from svdstack.models.trained.neighbourhood import Neighbourhood
 
 _PAIRS_AT_ONCE = 2**18
-MODEL_PARTS = (
-    Factors,
-    Embedding,
-    Link,
-    OrderedLink,
-    TimeEffects,
-    Drift,
-    Windows,
-    Neighbourhood,
-    RidgeStacker,
-    Layout,
-    Column,
-    Profiles,
-    Pairs,
-    Ratings,
-)
-"""The only classes that a model file may hold."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -141,6 +117,8 @@ class Blend:
                     [member.predict(block) for member in self.members.values()]
                 )
                 out[rows] = self.stacker.estimate(predictions, self._profiles.lookup(block))
+        if not np.isfinite(out).all():  # Finite numbers in an edited file can still overflow.
+            raise InputError("The model is damaged: its predictions are not finite.")
         return out
 
     def _best_items(self, users: Codes, n: int) -> tuple[Codes, Floats]:
@@ -175,12 +153,3 @@ def _news(given: Ratings, old: Ratings) -> Ratings:
     old = old.take(np.isin(old.pairs.users, given.pairs.users))
     asked, had = (pd.MultiIndex.from_arrays([_keys(part), part.values]) for part in (given, old))
     return given.take(~asked.isin(had))
-
-
-def load(path: str | Path) -> Blend:
-    """Open a model file. It holds arrays and JSON only, so opening it runs none of its code."""
-    content = archive.read(Path(path), MODEL_PARTS)
-    try:
-        return Blend(**content)
-    except TypeError:
-        raise InputError(f"{path} is one of svdstack's working files, not a model file.") from None

@@ -30,7 +30,8 @@ from svdstack.files.table import (
     read_table,
 )
 from svdstack.files.writing import id_text, joined, new_file, number_text, whole
-from svdstack.models.blend import Blend, load
+from svdstack.models.blend import Blend
+from svdstack.models.model_file import load
 from svdstack.plurals import counted
 
 Say = Callable[[str], None]

@@ -5,14 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-import numpy as np
-
 from svdstack.features.ids import known_or_last
 from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.features.tags import stored
 from svdstack.features.times import TimeEffects
 from svdstack.models.kernels.scoring import row_products
-from svdstack.models.kernels.vectors import LANES
 from svdstack.models.trained.embedding import Embedding
 from svdstack.models.trained.fitted import Fitted
 from svdstack.models.trained.fold_in import FoldIn
@@ -31,18 +28,6 @@ class Factors(Fitted):
     items: Embedding
     link: Link | OrderedLink
     times: TimeEffects = field(default_factory=TimeEffects)
-
-    def __post_init__(self) -> None:
-        # Kernels check no bounds, and these arrays may come from anybody's file.
-        width = self.users.vectors.shape[1]
-        for table in (self.users, self.items):
-            if (
-                table.vectors.shape != (len(table), width)
-                or table.vectors.dtype != np.float32
-                or width % LANES
-                or not len(table)
-            ):
-                raise ValueError("the tables of factors do not match")
 
     def estimate(self, pairs: Pairs) -> Floats:
         return self.link(*self.scores(pairs))

@@ -28,15 +28,6 @@ class Neighbourhood(Fitted):
     between_users: bool = False
     """Whether the neighbours are users, and not items."""
 
-    def __post_init__(self) -> None:
-        # Kernels check no bounds, and these arrays may come from anybody's file.
-        pairs = self.residuals.pairs
-        for codes in (self.neighbours, pairs.users if self.between_users else pairs.items):
-            if codes.dtype != np.int32 or codes.view(np.uint32).max() >= len(self.neighbours):
-                raise ValueError("the neighbours are out of range")
-        if self.similarities.shape != self.neighbours.shape:
-            raise ValueError("the similarities do not match the neighbours")
-
     def estimate(self, pairs: Pairs) -> Floats:
         turned = pairs.transposed() if self.between_users else pairs
         rows = known_or_last(turned.users, len(self._rows[0]) - 1)
