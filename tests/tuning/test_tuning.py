@@ -46,6 +46,23 @@ def test_stopping_anywhere_changes_no_trial(tmp_path):
     assert whole[0].params == {"x": 1.0, "n": 9, "kind": "b"}
 
 
+def test_a_distributions_step_is_kept(files, workspace):
+    space = {
+        "reg": optuna.distributions.FloatDistribution(0.01, 0.31, step=0.1),
+        "n_epochs": optuna.distributions.IntDistribution(3, 23, step=10),
+    }
+    trials = stored_trials(tune(files, workspace, space, 6))
+    assert [trial.distributions for trial in trials] == [space] * 6
+    assert trials[0].params["n_epochs"] == 13  # The nearest to its own 16.
+    assert {round(trial.params["reg"], 9) for trial in trials} <= {0.01, 0.11, 0.21, 0.31}
+
+
+def test_a_step_is_in_a_studys_name_only_if_there_is_one():
+    assert repr(SPACE["x"]) == "Uniform(low=0.01, high=10, log=True)"
+    assert repr(SPACE["n"]) == "Integers(low=1, high=9, log=False)"
+    assert repr(Integers(1, 9, step=2)) != repr(SPACE["n"])
+
+
 def test_the_first_trial_is_the_defaults_and_pinned_parameters_are_not_searched(finished):
     first = stored_trials(finished)[0]
     assert first.params["reg"] == BiasedSVD().reg

@@ -169,9 +169,10 @@ def _range(name: str, estimator: Any, param: str, values: Span | list[Any]) -> R
     if not isinstance(values, Span):
         return Choice(tuple(values))
     real = isinstance(params_of(estimator, deep=True)[param], float)
-    if isinstance(values.low, int) and isinstance(values.high, int) and not real:
-        return Integers(values.low, values.high, values.log)
-    return Uniform(float(values.low), float(values.high), values.log)
+    low, high, step = values.low, values.high, values.step or 1
+    if isinstance(low, int) and isinstance(high, int) and isinstance(step, int) and not real:
+        return Integers(low, high, values.log, step)
+    return Uniform(float(low), float(high), values.log, values.step and float(values.step))
 
 
 def _check_names(name: str, params: Iterable[str], known: Mapping[str, Any]) -> None:

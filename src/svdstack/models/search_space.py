@@ -8,6 +8,10 @@ class Uniform:
     low: float
     high: float
     log: bool = False
+    step: float | None = None
+
+    def __repr__(self) -> str:
+        return _written(self, default_step=None)
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,10 @@ class Integers:
     low: int
     high: int
     log: bool = False
+    step: int = 1
+
+    def __repr__(self) -> str:
+        return _written(self, default_step=1)
 
 
 @dataclass(frozen=True)
@@ -23,3 +31,9 @@ class Choice:
 
 
 Range = Uniform | Integers | Choice
+
+
+def _written(span: Uniform | Integers, default_step: int | None) -> str:
+    """Studies are named by this text, and those of released versions had no step in it."""
+    step = "" if span.step == default_step else f", step={span.step!r}"
+    return f"{type(span).__name__}(low={span.low!r}, high={span.high!r}, log={span.log!r}{step})"

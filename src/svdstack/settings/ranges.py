@@ -15,6 +15,7 @@ class Span:
     low: float
     high: float
     log: bool = False
+    step: float | None = None
 
 
 Ranges = dict[str, Span | list[Any]]
@@ -29,7 +30,8 @@ def _parse(name: str, values: Any) -> Span | list[Any]:
     if hasattr(values, "choices"):
         values = list(values.choices)
     elif hasattr(values, "low"):
-        values = values.low, values.high, values.log
+        # Optuna gives whole numbers a step of 1 even on a log scale.
+        values = values.low, values.high, values.log, None if values.log else values.step
     if isinstance(values, list):
         if values and all(isinstance(value, str | int | float | None) for value in values):
             return values
@@ -37,11 +39,14 @@ def _parse(name: str, values: Any) -> Span | list[Any]:
     try:
         span = Span(**values) if isinstance(values, Mapping) else Span(*values)
         ordered = -math.inf < span.low <= span.high < math.inf
+        steps = span.step is None or (0 < span.step < math.inf and not span.log)
     except TypeError:
         raise InputError(
             f"The range for {name} must be a list of choices, or have low, high and "
-            f"optionally log. It is {values!r}."
+            f"optionally log or step. It is {values!r}."
         ) from None
     if not ordered or (span.log and span.low <= 0):
         raise InputError(f"The range for {name} needs low <= high, and with log also low > 0.")
+    if not steps:
+        raise InputError(f"The step for {name} must be above 0, and cannot go with log.")
     return span

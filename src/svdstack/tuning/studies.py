@@ -103,7 +103,7 @@ class Study:
             if isinstance(values, CategoricalDistribution):
                 nearest[param] = default if default in values.choices else values.choices[0]
             elif isinstance(default, int | float):
-                nearest[param] = min(max(default, values.low), values.high)  # type: ignore[attr-defined]
+                nearest[param] = _closest(default, values)
         return nearest
 
     def _freeze(self, trial: Trial, for_sampler: bool = False) -> FrozenTrial:
@@ -138,9 +138,15 @@ def _thaw(trial: FrozenTrial) -> Trial:
     )
 
 
+def _closest(value: float, span: Any) -> Any:
+    if span.step:
+        value = span.low + round((value - span.low) / span.step) * span.step
+    return min(max(value, span.low), span.high)
+
+
 def _distribution(values: Range) -> BaseDistribution:
     if isinstance(values, Choice):
         return CategoricalDistribution(values.options)
     if isinstance(values, Integers):
-        return IntDistribution(values.low, values.high, log=values.log)
-    return FloatDistribution(values.low, values.high, log=values.log)
+        return IntDistribution(values.low, values.high, log=values.log, step=values.step)
+    return FloatDistribution(values.low, values.high, log=values.log, step=values.step)
