@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -31,7 +32,7 @@ def show_run(run: Run, as_json: bool, **more_json: Any) -> None:
             cv: number(run.cv_score),
             test: number(run.test_score),
             "seconds": number(run.record.timings.finishing, ".1f"),
-            "size": filesize.decimal(run.model_file.stat().st_size) if run.model_file else "",
+            "size": _size(run.model_file),
         }
     show_table(rows, blend)
     files = {
@@ -77,6 +78,10 @@ def show_table(rows: Sequence[Mapping[str, str]], last: Mapping[str, str] | None
 
 def number(value: float | None, style: str = ".4f") -> str:
     return "" if value is None else format(value, style)
+
+
+def _size(path: Path | None) -> str:
+    return filesize.decimal(path.stat().st_size) if path and path.exists() else ""
 
 
 def _member_row(member: MemberRecord, cv: str, test: str) -> dict[str, str]:
