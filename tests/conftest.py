@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 import svdstack
-from svdstack.services.server import LocalServer, go_offline
+from svdstack.services.environment import go_offline
+from svdstack.services.prefect_internals import flush_events
+from svdstack.services.server import LocalServer
 from svdstack.settings.presets import PRESETS, Preset
 from svdstack.workspace.folders import Workspace
 
@@ -50,22 +52,21 @@ def quick(files):
 @pytest.fixture(scope="session")
 def prefect_api(tmp_path_factory):
     """One Prefect server for every workspace, since each of their own takes seconds to start."""
-    server = LocalServer(tmp_path_factory.mktemp("prefect"))
+    home = tmp_path_factory.mktemp("prefect")
+    server = LocalServer(home, home / "prefect.db")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PREFECT_API_URL", server.url)
         patch.setenv("PREFECT_HOME", str(server.home))
-        from prefect.events.worker import EventsWorker
-
         server.wait()
         yield server
-        EventsWorker.drain_all()
+        flush_events()
     server.stop()
 
 
 @pytest.fixture(scope="session")
 def new_workspace(prefect_api, tmp_path_factory):
     """Makes workspaces that start from a copy of an empty MLflow database, to save its creation."""
-    from svdstack.services.tracking import tracking_uri
+    from svdstack.services.mlflow_store import tracking_uri
 
     template = Workspace.at(tmp_path_factory.mktemp("template"))
     tracking_uri(template)

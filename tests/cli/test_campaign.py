@@ -12,7 +12,7 @@ import requests
 from mlflow import MlflowClient
 
 from svdstack.flows import api
-from svdstack.services.tracking import tracking_uri
+from svdstack.services.mlflow_store import tracking_uri
 from svdstack.workspace.folders import Workspace
 
 
@@ -97,7 +97,7 @@ def test_compare_prints_a_path_as_text(ask):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["compare", "weak", "stronk"], "Did you mean strong?"),
+        (["compare", "weak", "stronk"], "Did you mean 'strong'?"),
         (["compare", "weak", "weak"], "two different runs"),
         (["leaderboard", "it's [red]"], "no run it's [red]"),
         (["leaderboard", "--public-score", 1], "which run"),
@@ -109,6 +109,13 @@ def test_refusals(ask, arguments, message):
     done = ask(*arguments)
     assert (done.status, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+def test_a_run_is_shown_after_its_model_file_is_deleted(command, used):
+    (used / "models" / "first.svdstack").unlink()
+    done = command("leaderboard", "first", "--workspace", used)
+    assert done.status == 0
+    assert "blend" in done.stdout
 
 
 def test_an_empty_workspace_stays_empty(command, tmp_path):

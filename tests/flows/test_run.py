@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import svdstack
 from svdstack import BiasedSVD, DivergenceError, InputError, Member
-from svdstack.services.tracking import tracking_uri
+from svdstack.services.mlflow_store import tracking_uri
 from svdstack.workspace.records import find_run
 
 

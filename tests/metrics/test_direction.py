@@ -12,7 +12,7 @@ from svdstack.features.synthetic import make_demo
 from svdstack.files.arrays import encode_training
 from svdstack.metrics.metric import RMSE, Metric, rmse
 from svdstack.results.comparison import compare
-from svdstack.services.tracking import tracking_uri
+from svdstack.services.mlflow_store import tracking_uri
 
 
 def closeness(truth, predictions):

@@ -12,7 +12,7 @@ from svdstack.jobs.problem import Problem
 from svdstack.results.report.charts import Axis
 from svdstack.results.report.page import render
 from svdstack.results.report.residuals import MIN_GROUP, by_support, correlations
-from svdstack.services.tracking import tracking_uri
+from svdstack.services.mlflow_store import tracking_uri
 
 MARKUP = '<img src="x.png"> & <b id="typed">{{ 1 }}</b>'
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]

@@ -14,7 +14,7 @@ import requests
 
 import svdstack
 from svdstack.flows import api
-from svdstack.services.tracking import tracking_uri
+from svdstack.services.mlflow_store import tracking_uri
 from svdstack.workspace.folders import Workspace, sqlite_uri
 from svdstack.workspace.records import find_run
 

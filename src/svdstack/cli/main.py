@@ -10,6 +10,7 @@ import typer
 
 from svdstack.cli import cache, campaign, files, runs, serving
 from svdstack.errors import InputError
+from svdstack.services.environment import go_offline
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -47,6 +48,7 @@ def _options(
 def main() -> None:
     # Importing the libraries makes millions of objects and no garbage.
     gc.set_threshold(100_000)
+    go_offline()
     try:
         app()
     except InputError as error:
@@ -54,7 +56,7 @@ def main() -> None:
     except Exception as error:
         if not (trouble := _machine_trouble(error)):
             raise
-        _fail(f"{trouble}\nFinished work is kept: the same command resumes.", 1)
+        _fail("\n".join([trouble, *getattr(error, "__notes__", ())]), 1)
     finally:
         gc.freeze()  # Nor is there any point in searching them on the way out.
 

@@ -59,7 +59,7 @@ def blend(
     homes = [r.workspace.root for r in listed if isinstance(r, Run)]
     home = workspace or next(iter(homes), None)
     settings = Settings.of({"out": out, "name": name, "save_model": save_model, "workspace": home})
-    keys = [r.run_id if isinstance(r, Run) else r for r in listed]
+    keys = [r.run_id or r.name if isinstance(r, Run) else r for r in listed]
     outside = [(member, *files) for member, files in (members or {}).items()]
     files = [file for _, *pair in outside for file in pair if isinstance(file, str | os.PathLike)]
     settings.check_files(also_read=map(Path, files))

@@ -18,7 +18,7 @@ from svdstack.services import server
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
 from svdstack.workspace.folders import Workspace, write_text
-from svdstack.workspace.naming import free_name
+from svdstack.workspace.naming import free_name, resumable
 from svdstack.workspace.records import Kind, Run, RunRecord
 
 if TYPE_CHECKING:
@@ -35,12 +35,13 @@ def launch(
     """Run the flow of this kind on what `prepare` reads. Bad input is refused by then."""
     workspace, journal = Workspace.at(settings.workspace), Journal(progress)
     settings.check_files()
-    with workspace.locked(progress.warn), server.booting(workspace.mlruns / "prefect") as api:
+    home = workspace.mlruns / "prefect"
+    with workspace.locked(progress.warn), server.booting(home, journal.warn) as api:
         started = datetime.now(UTC)
         journal.stage("Reading")
         inputs = prepare(journal)
         opening = RunRecord(
-            name=free_name(workspace, settings.name, settings.preset if kind == "run" else kind),
+            name=free_name(workspace, settings.name, kind, settings.preset, inputs.used),
             kind=kind,
             metric=inputs.metric.ranking,
             started=started,
@@ -51,10 +52,14 @@ def launch(
             journal.note(f"The name {settings.name} is taken, so this is {opening.name}.")
         opening.timings.reading = time.time() - started.timestamp()
         journal.stage("Starting Prefect and MLflow")
-        server.import_prefect(api)
-        from svdstack.flows.pipelines import FLOWS
+        run = Run(workspace, opening)
+        with (
+            resumable(run),
+            server.libraries(api),
+            running(run, settings, inputs, journal, api) as runtime,
+        ):
+            from svdstack.flows.pipelines import FLOWS
 
-        with running(Run(workspace, opening), settings, inputs, journal, api) as runtime:
             flow = FLOWS[kind].with_options(
                 name=f"svdstack-{kind}",
                 flow_run_name=opening.name,
@@ -75,7 +80,7 @@ def running(
     from svdstack.jobs.dispatch import Dispatcher
     from svdstack.services.tracking import Tracker
 
-    with Tracker(run.workspace, run.record) as tracker:
+    with Tracker(run.workspace, run.record, journal.warn) as tracker:
         if run.record.kind != "blend":
             write_text(config := run.folder / "competition.toml", to_toml(settings))
             tracker.log_file(config)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from svdstack.errors import InputError
-from svdstack.services.server import go_offline
+from svdstack.services.environment import go_offline
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import Run, all_runs
 
@@ -57,15 +57,14 @@ def _mirror(run: Run, score: float) -> str | None:
         return f"there is no {database}, and MLFLOW_TRACKING_URI is not set."
     go_offline()
     from mlflow import MlflowClient
-    from mlflow.exceptions import MlflowException
 
-    from svdstack.services.tracking import tracking_uri
+    from svdstack.services.mlflow_store import tracking_uri
 
     try:
         client = MlflowClient(tracking_uri(run.workspace))
         client.log_metric(run.run_id, "public_score", score)
         client.log_artifact(run.run_id, str(run.folder / "run.json"))
-    except MlflowException as error:
+    except Exception as error:  # Each kind of store has errors of its own.
         return str(error)
     return None
 

@@ -5,43 +5,27 @@ Prefect's own temporary server is slow to start, outlives a kill -9 and can hang
 
 import atexit
 import http.client
-import logging
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from importlib.metadata import version
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from svdstack.errors import InputError
+from svdstack.services import environment
+from svdstack.services.environment import HOST
+from svdstack.services.prefect_database import usable_database
+from svdstack.services.prefect_internals import flush_events
 from svdstack.workspace.folders import sqlite_uri
 
-HOST = "127.0.0.1"
 SECONDS_TO_START = 180
 SECONDS_TO_STOP = 3
 
-# Prefect and MLflow read these when they are imported. The user's own values win.
-OFFLINE_AND_QUIET = {
-    "DO_NOT_TRACK": "true",
-    "MLFLOW_DISABLE_AGENT_HINT": "true",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-    "MLFLOW_MODEL_CATALOG_URI": "",
-    "MLFLOW_SKIP_PIP_REQUIREMENTS_CHECK": "true",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_UV_AUTO_DETECT": "false",
-    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
-    "PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL",
-    "PREFECT_LOGGING_LEVEL": "CRITICAL",
-    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-    "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
-}
 # The private server only has to record flow runs and task runs.
 _BARE_SERVER = {
     "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
@@ -55,39 +39,33 @@ _BARE_SERVER = {
 }
 
 
-def go_offline() -> None:
-    """Switch off the libraries' telemetry and log lines. Call it before importing them."""
-    for name, value in OFFLINE_AND_QUIET.items():
-        os.environ.setdefault(name, value)
-    logging.getLogger("EventsWorker").setLevel(logging.ERROR)  # Prefect's, but outside its tree
-
-
 class LocalServer:
     """A Prefect server on loopback that ends when this process does, however that happens."""
 
-    def __init__(self, home: Path) -> None:
-        self.home = home
+    def __init__(self, home: Path, database: Path | None) -> None:
+        """Without a database it has a temporary one, on a local disk."""
+        self.home, self.database = home, database
         self._lock = threading.Lock()
         self._log = home / "server.log"
-        # One database for each version of Prefect, so that none ever needs migrating.
-        self.database = home / version("prefect") / "prefect.db"
         home.mkdir(parents=True, exist_ok=True)
+        scratch = [] if database else [tempfile.mkdtemp(prefix="svdstack-prefect-")]
+        self._file = database or Path(*scratch, "prefect.db")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")}
-        environment = inherited | OFFLINE_AND_QUIET | _BARE_SERVER
-        environment["PREFECT_HOME"] = str(home)
-        environment["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = sqlite_uri(
-            self.database, "sqlite+aiosqlite"
-        )
+        own = {
+            "no_proxy": "*",
+            "PREFECT_HOME": str(home),
+            "PREFECT_SERVER_DATABASE_CONNECTION_URL": sqlite_uri(self._file, "sqlite+aiosqlite"),
+        }
         with socket.create_server((HOST, 0)) as listener, self._log.open("wb") as log:
             self.port: int = listener.getsockname()[1]
-            arguments = [str(listener.fileno()), str(self.database)]
+            arguments = [str(listener.fileno()), str(self._file), *scratch]
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "svdstack.services.server_process", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 cwd=home,  # away from the user's .env and modules
-                env=environment,
+                env=inherited | environment.OFFLINE | environment.QUIET | _BARE_SERVER | own,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,  # Ctrl-C is for the flow, which then reports here
             )
@@ -97,9 +75,9 @@ class LocalServer:
         self._greeting = http.client.HTTPConnection(HOST, self.port, timeout=SECONDS_TO_START)
         self._greeting.request("GET", "/api/admin/version")
 
-    @property
-    def running(self) -> bool:
-        return self._process.poll() is None
+    def serves(self, home: Path, database: Path | None) -> bool:
+        same = (self.home, self.database) == (home, database)
+        return same and self._process.poll() is None and self._file.exists()
 
     def wait(self) -> None:
         """Block until it has answered."""
@@ -129,26 +107,28 @@ class _Servers:
         atexit.register(self.stop_idle)
 
     @contextmanager
-    def lease(self, home: Path) -> Iterator[LocalServer]:
+    def lease(self, home: Path, say: Callable[[str], None]) -> Iterator[LocalServer]:
         with self._lock:
-            idle = self._idle
-            if self._in_use:
-                # Prefect sends all of a process's events to one address.
-                server = self._in_use[0]
-            elif idle and idle.home == home and idle.running and idle.database.exists():
-                server, self._idle = idle, None
-            else:
-                self.stop_idle()
-                server = LocalServer(home)
+            # Prefect sends all of a process's events to one address.
+            server = self._in_use[0] if self._in_use else self._idle_or_new(home, say)
             self._in_use.append(server)
-        try:
-            yield server
-        finally:
-            with self._lock:
-                self._in_use.remove(server)
-                if not self._in_use:
-                    self._idle = server
-                    _flush_events()
+        with environment.unproxied(server.url):
+            try:
+                yield server
+            finally:
+                with self._lock:
+                    self._in_use.remove(server)
+                    if not self._in_use:
+                        self._idle = server
+                        flush_events()
+
+    def _idle_or_new(self, home: Path, say: Callable[[str], None]) -> LocalServer:
+        database = usable_database(home, say)
+        if (idle := self._idle) and idle.serves(home, database):
+            self._idle = None
+            return idle
+        self.stop_idle()
+        return LocalServer(home, database)
 
     def stop_idle(self) -> None:
         if self._idle:
@@ -157,34 +137,36 @@ class _Servers:
 
 
 _servers = _Servers()
+_importing = threading.Lock()
 
 
 @contextmanager
-def booting(home: Path) -> Iterator[LocalServer | None]:
+def booting(home: Path, say: Callable[[str], None]) -> Iterator[LocalServer | None]:
     """Start a private server without waiting for it, unless the user has one."""
-    go_offline()
-    if os.environ.get("PREFECT_API_URL") or _inside_a_flow():
-        yield None
-        return
-    with _servers.lease(home) as server:
-        yield server
+    theirs = os.environ.get("PREFECT_API_URL", "")
+    with environment.offline, environment.unproxied(theirs):
+        if theirs or _inside_a_flow():
+            yield None
+        else:
+            with _servers.lease(home, say) as server:
+                yield server
 
 
-def import_prefect(server: LocalServer | None) -> None:
-    """Import Prefect without letting it create a folder in the user's home."""
-    if server is None or "PREFECT_HOME" in os.environ:
-        return
-    os.environ["PREFECT_HOME"] = str(server.home)
-    try:
-        import prefect.flow_engine  # noqa: F401
-    finally:
-        del os.environ["PREFECT_HOME"]
+@contextmanager
+def libraries(server: LocalServer | None) -> Iterator[None]:
+    """Import Prefect and MLflow with no trace in the caller's logging or home, and hush them."""
+    home = {"PREFECT_HOME": str(server.home)} if server and "PREFECT_HOME" not in os.environ else {}
+    with _importing, environment.variables(home), environment.logging_kept():
+        import mlflow  # noqa: F401
+        from prefect import flow  # noqa: F401
+    with nullcontext() if _inside_a_flow() else environment.quiet:
+        yield
 
 
 @contextmanager
 def connected(server: LocalServer | None) -> Iterator[None]:
     """Point Prefect at its API, once that answers."""
-    from prefect import get_client, settings
+    from prefect import settings
 
     if _inside_a_flow():
         yield
@@ -195,30 +177,25 @@ def connected(server: LocalServer | None) -> Iterator[None]:
         server.wait()
         updates[settings.PREFECT_LOGGING_TO_API_ENABLED] = False
         updates[settings.PREFECT_CLIENT_CSRF_SUPPORT_ENABLED] = False
-        _bypass_proxy()
-    with settings.temporary_settings(updates):
-        if not server:
-            with get_client(sync_client=True) as client:
-                if error := client.api_healthcheck():
-                    raise InputError(f"PREFECT_API_URL is {url}, which does not answer: {error}")
+    # Prefect may have been imported without these. Dask's workers get them with each task.
+    ours = (environment.OFFLINE | environment.QUIET).items()
+    defaults = {getattr(settings, name): value for name, value in ours if hasattr(settings, name)}
+    with settings.temporary_settings(updates, set_defaults=defaults):
+        if not server and (error := _trouble_with_api()):
+            raise InputError(f"PREFECT_API_URL is {url}, which does not answer: {error}")
         yield
+
+
+def _trouble_with_api() -> Exception | None:
+    from prefect import get_client
+
+    try:
+        with get_client(sync_client=True) as client:
+            return client.api_healthcheck()
+    except (ImportError, ValueError) as error:  # for a proxy that its client cannot use
+        return error
 
 
 def _inside_a_flow() -> bool:
     context = sys.modules.get("prefect.context")
     return bool(context and (context.FlowRunContext.get() or context.TaskRunContext.get()))
-
-
-def _flush_events() -> None:
-    """Prefect's event sender keeps its first address for good unless it is stopped."""
-    if worker := sys.modules.get("prefect.events.worker"):
-        # On a thread of its own, since beside a notebook's event loop it would not wait.
-        draining = threading.Thread(target=worker.EventsWorker.drain_all, args=[10])
-        draining.start()
-        draining.join()
-
-
-def _bypass_proxy() -> None:
-    direct = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
-    if direct != "*" and HOST not in direct.split(","):
-        os.environ["no_proxy"] = f"{direct},{HOST}".lstrip(",")

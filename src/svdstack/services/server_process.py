@@ -1,7 +1,11 @@
-"""The Prefect server that `server.py` starts: `python -m` this, with a socket's descriptor."""
+"""The Prefect server that `server.py` starts.
+
+Its arguments are a socket's descriptor, the database, and any folder to remove when it ends.
+"""
 
 import gc
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -10,6 +14,7 @@ import time
 from pathlib import Path
 
 from svdstack.atomic import atomic_path
+from svdstack.services.prefect_internals import create_app, create_tables
 
 SECONDS_TO_STOP = 2.0
 
@@ -19,12 +24,12 @@ def main() -> None:
     gc.disable()  # The imports make no garbage, and looking for some slows them.
     import sqlalchemy.orm
     import uvicorn
-    from prefect.server.api.server import create_app
 
     database = Path(sys.argv[2])
     if not database.exists():
-        _create_database(database)
-    app = create_app(ephemeral=True)
+        with atomic_path(database) as partial:
+            create_tables(partial)
+    app = create_app()
     sqlalchemy.orm.configure_mappers()  # now, while the parent is still importing
     gc.freeze()
     gc.enable()
@@ -35,27 +40,11 @@ def main() -> None:
 def _stop_with_parent() -> None:
     """The parent holds the other end of standard input, which closes even on kill -9."""
     os.read(0, 1)
+    for folder in sys.argv[3:]:
+        shutil.rmtree(folder, ignore_errors=True)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(SECONDS_TO_STOP)
     os._exit(1)
-
-
-def _create_database(path: Path) -> None:
-    """Create the present tables directly: replaying Prefect's migrations takes seconds."""
-    import sqlalchemy
-    from prefect.server.database.orm_models import Base
-    from sqlalchemy.schema import CreateTable
-
-    with atomic_path(path) as partial:
-        engine = sqlalchemy.create_engine(sqlalchemy.URL.create("sqlite", database=str(partial)))
-        with engine.begin() as connection:
-            connection.exec_driver_sql("PRAGMA synchronous = OFF")
-            for table in Base.metadata.tables.values():
-                connection.execute(CreateTable(table))
-                # Not `create_all`, which fails where Prefect declares one index twice.
-                for index in {index.name: index for index in table.indexes}.values():
-                    index.create(connection)
-        engine.dispose()
 
 
 if __name__ == "__main__":

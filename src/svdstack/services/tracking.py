@@ -2,89 +2,71 @@
 
 from __future__ import annotations
 
-import os
 import socket
-import sqlite3
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
-from mlflow.exceptions import MlflowException
 
-from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
-from svdstack.workspace.folders import Workspace, sqlite_uri
+from svdstack.services.mlflow_internals import disconnect
+from svdstack.services.mlflow_store import Say, experiment_id, tracking_uri, users_uri
+from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import MemberRecord, RunRecord, Scored, Trial
 
 T = TypeVar("T")
 
-EXPERIMENT = "svdstack"
 KIND = "svdstack.kind"
 _ORIGIN = "svdstack.origin"
-_ARTIFACT_COLUMNS = {
-    "experiments": "artifact_location",
-    "runs": "artifact_uri",
-    "logged_models": "artifact_location",
-}
+SLOW_SECONDS = 1.0
+"""A write that took longer than this to fail met a lock or a dead server, as the next would."""
 Steps = tuple[str, Iterable[tuple[int, float | None]]]
 
 
-def tracking_uri(workspace: Workspace) -> str:
-    """The user's MLFLOW_TRACKING_URI, or the workspace's database, made ready for use."""
-    if uri := os.environ.get("MLFLOW_TRACKING_URI"):
-        return uri
-    database = workspace.mlruns / "mlflow.db"
-    artifacts = _artifact_uri(workspace)
-    if not database.exists():
-        # MLflow's own creation is not atomic: a kill would leave a database that never opens.
-        with atomic_path(database) as partial:
-            client = MlflowClient(sqlite_uri(partial))
-            _experiment_id(client, artifacts)
-            _disconnect(client)
-    _follow_move(database, artifacts)
-    return sqlite_uri(database)
-
-
 class Tracker:
-    """Writes to MLflow in order on a thread of its own, so that no fit waits for it."""
+    """Writes to MLflow in order on a thread of its own, so that no fit waits for it.
 
-    def __init__(self, workspace: Workspace, record: RunRecord) -> None:
-        self._workspace, self._metric = workspace, record.metric.slug
-        self._own_database = not os.environ.get("MLFLOW_TRACKING_URI")
+    MLflow only mirrors the record, so a write that fails costs a warning and nothing else.
+    """
+
+    def __init__(self, workspace: Workspace, record: RunRecord, warn: Say) -> None:
+        self._workspace, self._metric, self._warn = workspace, record.metric.slug, warn
+        self._own_database = not users_uri()
         self._origin = f"{socket.gethostname()}:{workspace.root}"
         self._children: dict[str, str] = {}
-        self._writes: list[Future[Any]] = []
+        self._client: MlflowClient
+        self._run_id, self._warned, self._resting_until = "", False, 0.0
+        if not self._own_database:
+            try:
+                self._connect()
+            except Exception as error:  # Each kind of store has errors of its own.
+                raise InputError(f"MLflow cannot use MLFLOW_TRACKING_URI: {error}") from error
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="svdstack-mlflow")
-        is_new = self._own_database and not (workspace.mlruns / "mlflow.db").exists()
-        self._opened = self._thread.submit(self._open, record)
-        if not is_new:
-            self._opened.result()  # A wrong address or a damaged file must show before training.
+        self._opened = self._thread.submit(self._attempt, lambda: self._open(record))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error:
-            self._close("FAILED" if isinstance(error, Exception) else "KILLED")
-        else:
-            self._close("FINISHED")
-            self.wait()
+        stopped = "FAILED" if isinstance(error, Exception) else "KILLED"
+        self._close(stopped if error else "FINISHED")
 
     @property
     def run_id(self) -> str:
-        return self._opened.result()
+        """Empty if MLflow does not have the run."""
+        self._opened.result()
+        return self._run_id
 
-    def submit(self, write: Callable[[MlflowClient, str], T]) -> Future[T]:
-        """Queue `write(client, run_id)`. If it fails, `wait` raises."""
-        if self._opened.done():
-            self._opened.result()
-        self._writes.append(queued := self._thread.submit(self._write, write))
-        return queued
+    def submit(self, write: Callable[[MlflowClient, str], T]) -> Future[T | None]:
+        """Queue `write(client, run_id)`. If it fails or is left out, its result is None."""
+        return self._thread.submit(
+            self._attempt, lambda: write(self._client, self._run_id) if self._run_id else None
+        )
 
     def log_file(self, path: Path) -> None:
         self.submit(lambda client, run_id: client.log_artifact(run_id, str(path)))
@@ -139,53 +121,59 @@ class Tracker:
 
     def wait(self) -> None:
         """Until everything queued so far is written."""
-        for write in [self._opened, *self._writes]:
-            write.result()
+        self._thread.submit(lambda: None).result()
 
     def _close(self, status: str) -> None:
         """End the run, and any child still open, as FINISHED, FAILED or KILLED."""
 
         def write(client: MlflowClient, run_id: str) -> None:
-            for open_run in [*self._children.values(), run_id]:
+            for open_run in [run_id, *self._children.values()]:
                 client.set_terminated(open_run, status)
-            if self._own_database:
-                _disconnect(client)
 
-        self._writes.append(self._thread.submit(self._write, write))
+        self.submit(write)
         self._thread.shutdown()
+        if self._own_database and hasattr(self, "_client"):
+            disconnect(self._client)
+
+    def _attempt(self, write: Callable[[], T]) -> T | None:
+        if (started := time.monotonic()) < self._resting_until:
+            return None
+        try:
+            return write()
+        except Exception as error:
+            # Waiting as long for each of hundreds of writes would hold up the end of the run.
+            if (spent := time.monotonic() - started) > SLOW_SECONDS:
+                self._resting_until = time.monotonic() + 10 * spent
+            if not self._warned:
+                self._warned = True
+                lacks = "part of this run" if self._run_id else "this run"
+                self._warn(f"MLflow will lack {lacks}, which goes on regardless: {_reason(error)}")
+            return None
 
     def _scores(self, scored: Scored) -> dict[str, float | None]:
         own = {f"cv_{self._metric}": scored.cv_score, f"test_{self._metric}": scored.test_score}
         return own | scored.model_dump(include={"cv_rmse", "test_rmse"})
 
-    def _open(self, record: RunRecord) -> str:
-        try:
-            self._client = MlflowClient(tracking_uri(self._workspace))
-            artifacts = _artifact_uri(self._workspace) if self._own_database else None
-            self._experiment = _experiment_id(self._client, artifacts)
-        except sqlite3.OperationalError:
-            raise  # such as a full disk, which is no fault of the input
-        except (MlflowException, sqlite3.DatabaseError) as error:
-            database = self._workspace.mlruns / "mlflow.db"
-            where = database if self._own_database else "MLFLOW_TRACKING_URI"
-            raise InputError(f"MLflow cannot use {where}: {error}") from error
-        self._mark_killed_runs()
-        return self._create(record.name, record.kind, {})
+    def _connect(self) -> None:
+        self._client = MlflowClient(tracking_uri(self._workspace, self._warn))
+        self._experiment = experiment_id(self._client, self._workspace)
 
-    def _mark_killed_runs(self) -> None:
-        """We hold the workspace's lock, so a run from here that is still open was killed."""
-        for run in self._client.search_runs([self._experiment], "attributes.status = 'RUNNING'"):
+    def _open(self, record: RunRecord) -> None:
+        if self._own_database:
+            self._connect()
+        left_open = self._client.search_runs([self._experiment], "attributes.status = 'RUNNING'")
+        self._run_id = self._create(record.name, record.kind, {})
+        # We hold the workspace's lock, so a run from here that is still open has ended.
+        for run in left_open:
             origin = run.data.tags.get(_ORIGIN)
             if origin == self._origin or (origin and self._own_database):
-                self._client.set_terminated(run.info.run_id, "KILLED")
-
-    def _write(self, write: Callable[[MlflowClient, str], T]) -> T:
-        run_id = self.run_id
-        return write(self._client, run_id)
+                saved = self._workspace.runs / str(run.info.run_name) / "run.json"
+                finished = saved.is_file() and run.info.run_id.encode() in saved.read_bytes()
+                self._client.set_terminated(run.info.run_id, "FINISHED" if finished else "KILLED")
 
     def _child(self, member: str) -> str:
         if member not in self._children:
-            tags = {"mlflow.parentRunId": self.run_id}
+            tags = {"mlflow.parentRunId": self._run_id}
             self._children[member] = self._create(member, "member", tags)
         return self._children[member]
 
@@ -212,36 +200,6 @@ class Tracker:
         self._client.log_batch(run_id, points, texts)
 
 
-def _artifact_uri(workspace: Workspace) -> str:
-    return (workspace.mlruns / "artifacts").as_uri()
-
-
-def _experiment_id(client: MlflowClient, artifacts: str | None) -> str:
-    experiment = client.get_experiment_by_name(EXPERIMENT)
-    if experiment is None:
-        # Without this tag MLflow's UI opens on its pages for language models.
-        tags = {"mlflow.experimentKind": "custom_model_development"}
-        return client.create_experiment(EXPERIMENT, artifacts, tags)
-    if experiment.lifecycle_stage == "deleted":
-        client.restore_experiment(experiment.experiment_id)
-    return str(experiment.experiment_id)
-
-
-def _disconnect(client: MlflowClient) -> None:
-    """MLflow keeps its connections for good, even to a file that is then moved or deleted."""
-    client._tracking_client.store.engine.dispose()
-
-
-def _follow_move(database: Path, artifacts: str) -> None:
-    """MLflow stores absolute paths, which a moved or copied workspace has to rewrite."""
-    with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
-        query = "SELECT artifact_location FROM experiments WHERE name = ?"
-        (old,) = connection.execute(query, [EXPERIMENT]).fetchone() or [artifacts]
-        if old == artifacts or not old.endswith("/mlruns/artifacts"):
-            return
-        for table, column in _ARTIFACT_COLUMNS.items():
-            connection.execute(
-                f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                f"WHERE substr({column}, 1, length(:old)) = :old",
-                {"old": old, "new": artifacts},
-            )
+def _reason(error: Exception) -> str:
+    """Without the SQL or the web page that may follow."""
+    return textwrap.shorten(str(error).partition("\n")[0], 300) or type(error).__name__

@@ -2,17 +2,18 @@
 
 import json
 import logging
-import os
 import socket
 import warnings
 from collections.abc import Callable
 
 from svdstack.errors import InputError
-from svdstack.services.server import HOST, go_offline
+from svdstack.services.environment import HOST
+from svdstack.services.mlflow_internals import flask_app
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import all_runs
 
 USUAL_PORT = 5000
+_VIEW = "svdstack"
 # Or else MLflow opens the panel of its assistant, which is not served, and its menus for GenAI.
 _LANDING = """<!doctype html><script>
 localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
@@ -26,28 +27,19 @@ def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None
 
     If MLFLOW_TRACKING_URI is a server, that has the runs, and its address is all there is to give.
     """
-    theirs = os.environ.get("MLFLOW_TRACKING_URI", "")
-    if not theirs and not (workspace.mlruns / "mlflow.db").exists():
+    from svdstack.services.mlflow_store import artifact_uri, users_uri
+
+    if not users_uri() and not workspace.mlflow_database.exists():
         raise InputError(f"There are no runs in {workspace.root} yet.")
-    go_offline()
-    if theirs.startswith(("http://", "https://")):
-        announce(theirs.rstrip("/") + _runs_page(theirs, workspace))
+    if users_uri().startswith(("http://", "https://")):
+        uri, page = _runs_page(workspace)
+        announce(uri.rstrip("/") + page)
         return
     with _listen(port) as listener:
-        from svdstack.services.tracking import tracking_uri
-
-        uri = tracking_uri(workspace)
-        page = _runs_page(uri, workspace)
-        # How `mlflow server` configures its workers. It also switches on the checks of Host
-        # and Origin, which keep other sites' pages out.
-        os.environ["_MLFLOW_SERVER_FILE_STORE"] = uri
-        os.environ["_MLFLOW_SERVER_ARTIFACT_ROOT"] = (workspace.mlruns / "artifacts").as_uri()
-        os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
-        # Only the Flask app: the ASGI one around it adds a gateway to language models and an
-        # assistant that runs commands, and contacts Docker when it starts.
-        from mlflow.server import app
         from werkzeug.serving import make_server
 
+        uri, page = _runs_page(workspace)
+        app = flask_app(uri, artifact_uri(workspace))
         app.add_url_rule("/runs", "svdstack_runs", lambda: _LANDING.format(page=json.dumps(page)))
         warnings.filterwarnings("ignore", module="mlflow")
         for name in ("werkzeug", "mlflow.server.handlers"):  # The pages show what goes wrong.
@@ -76,21 +68,28 @@ def _columns(workspace: Workspace) -> list[str]:
     ]
 
 
-def _runs_page(uri: str, workspace: Workspace) -> str:
-    """The runs table in a saved view: MLflow's own shows no scores, and is full of trials."""
+def _runs_page(workspace: Workspace) -> tuple[str, str]:
+    """The store's address, and the runs table in a saved view.
+
+    MLflow's own view shows no scores, and is full of trials.
+    """
     from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
 
-    from svdstack.services.tracking import EXPERIMENT, KIND
+    from svdstack.services.mlflow_store import experiment_name, tracking_uri
+    from svdstack.services.tracking import KIND
 
     view = {"searchFilter": f"tags.`{KIND}` != 'trial'", "selectedColumns": _columns(workspace)}
     try:
-        client = MlflowClient(uri)
-        if (experiment := client.get_experiment_by_name(EXPERIMENT)) is None:
-            raise InputError("MLflow has no runs of svdstack yet.")
+        client = MlflowClient(uri := tracking_uri(workspace))
+        if (experiment := client.get_experiment_by_name(experiment_name())) is None:
+            raise InputError(
+                f"MLflow has no experiment {experiment_name()} yet. "
+                "MLFLOW_EXPERIMENT_NAME chooses another."
+            )
         number = experiment.experiment_id
-        client.set_experiment_tag(number, f"mlflow.sharedViewState.{EXPERIMENT}", json.dumps(view))
+        client.set_experiment_tag(number, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
     except MlflowException as error:
         raise InputError(f"MLflow cannot read the runs: {error}") from None
-    query = f"workflowType=machine_learning&viewStateShareKey={EXPERIMENT}"
-    return f"/#/experiments/{number}/runs?{query}"
+    query = f"workflowType=machine_learning&viewStateShareKey={_VIEW}"
+    return uri, f"/#/experiments/{number}/runs?{query}"

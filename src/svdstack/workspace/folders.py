@@ -49,6 +49,10 @@ class Workspace:
         return self.mlruns / "runs"
 
     @property
+    def mlflow_database(self) -> Path:
+        return self.mlruns / "mlflow.db"
+
+    @property
     def caches(self) -> tuple[Path, Path]:
         """Where the predictions of fits, and refitted members, are kept for reuse."""
         return self.features / "cache", self.models / "cache"
@@ -78,7 +82,7 @@ class Workspace:
             say(f"Waiting for another svdstack command, which is using {self.root}.")
             lock.acquire()
         try:
-            if not self._format_file.exists():
+            if self._stored_format() is None:
                 write_text(self._format_file, json.dumps({"format": FORMAT}))
             self._remove_partial_files()
             yield
@@ -89,14 +93,15 @@ class Workspace:
     def _format_file(self) -> Path:
         return self.mlruns / "svdstack.json"
 
-    def _check_format(self) -> None:
-        if not self._format_file.is_file():
-            return
+    def _stored_format(self) -> int | None:
+        """None also if the file is damaged. Runs and model files have formats of their own."""
         try:
-            newer = json.loads(self._format_file.read_bytes())["format"] > FORMAT
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{self._format_file} is damaged. Delete it and try again.") from None
-        if newer:
+            return int(json.loads(self._format_file.read_bytes())["format"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def _check_format(self) -> None:
+        if (self._stored_format() or FORMAT) > FORMAT:
             raise InputError(
                 f"A newer svdstack wrote the workspace {self.root}. "
                 "Upgrade svdstack, or choose another --workspace."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import pickle
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from svdstack.features.ratings import Floats
 from svdstack.features.splits import Folds
 from svdstack.files.competition import Competition
 from svdstack.files.fold_file import write_folds
-from svdstack.workspace.folders import Workspace
+from svdstack.workspace.folders import Workspace, file_digest, write_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,15 +47,13 @@ def store_competition(workspace: Workspace, competition: Competition) -> str:
     layout = np.frombuffer(pickle.dumps(competition.template), np.uint8)  # only to be hashed
     parts = competition.fit_digest, competition.test_digest, competition.test_ratings, layout
     path = workspace.features / "data" / f"{digest_of(*parts)}.zip"
-    if not zipfile.is_zipfile(path):
-        competition.save(path)
+    _store_once(path, competition.save)
     return workspace.relative(path)
 
 
 def store_folds(workspace: Workspace, competition: Competition, folds: Folds) -> str:
     folder = workspace.features / "folds" / digest_of(competition.ratings_digest, folds.digest)
-    if not (folder / "folds.csv").exists():
-        write_folds(folds, competition, folder / "folds.csv")
+    _store_once(folder / "folds.csv", lambda path: write_folds(folds, competition, path))
     fields = {field.name: getattr(folds, field.name) for field in dataclasses.fields(folds)}
     archive.write(folder / "folds.zip", fields)
     return workspace.relative(folder / "folds.zip")
@@ -62,3 +61,11 @@ def store_folds(workspace: Workspace, competition: Competition, folds: Folds) ->
 
 def read_folds(path: Path) -> Folds:
     return Folds(**archive.read(path))
+
+
+def _store_once(path: Path, write: Callable[[Path], object]) -> None:
+    """For a file that is slow to write: again only if it is no longer as it was written."""
+    seal = path.with_name(f".{path.name}.digest")
+    if not (path.exists() and seal.exists() and seal.read_bytes() == file_digest(path).encode()):
+        write(path)
+        write_text(seal, file_digest(path))

@@ -1,0 +1,141 @@
+"""The variables and loggers that a run needs changed, and putting them back for its caller."""
+
+import logging
+import os
+import sys
+import threading
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from svdstack.services import prefect_internals
+
+HOST = "127.0.0.1"
+# Here and in QUIET, the user's own values win.
+OFFLINE = {
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_SKIP_PIP_REQUIREMENTS_CHECK": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_UV_AUTO_DETECT": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
+}
+_LOGGERS = {
+    "MLFLOW_LOGGING_LEVEL": ("mlflow", "alembic"),
+    "PREFECT_LOGGING_INTERNAL_LEVEL": ("prefect._internal",),
+    "PREFECT_LOGGING_LEVEL": ("prefect", "prefect.client", prefect_internals.EVENTS_LOGGER),
+}
+QUIET = dict.fromkeys(_LOGGERS, "CRITICAL")
+
+
+def go_offline() -> None:
+    """Switch off telemetry and log lines for good, in a process of our own, before any import."""
+    os.environ.update(_unset(OFFLINE | QUIET))
+    logging.getLogger(prefect_internals.EVENTS_LOGGER).setLevel(logging.ERROR)
+
+
+class _Shared:
+    """A change to the whole process, which the first run to need it makes and the last undoes."""
+
+    def __init__(self, change: Callable[[], Iterator[None]]) -> None:
+        self._change = contextmanager(change)
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(self._change())
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+@_Shared
+def offline() -> Iterator[None]:
+    """No telemetry meanwhile. If that imports Prefect, it gets the user's settings afterwards."""
+    imported = "prefect.context" in sys.modules
+    with variables(_unset(OFFLINE)):
+        yield
+    if not imported and "prefect.context" in sys.modules:
+        existed = (home := Path("~/.prefect").expanduser()).exists()
+        prefect_internals.reread_settings()
+        if not existed:
+            with suppress(OSError):
+                home.rmdir()
+
+
+@_Shared
+def quiet() -> Iterator[None]:
+    """No log lines from Prefect or MLflow meanwhile. They must have been imported."""
+    loggers = [logging.getLogger(name) for unset in _unset(QUIET) for name in _LOGGERS[unset]]
+    levels = {logger: logger.level for logger in loggers}
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    yield
+    for logger, level in levels.items():
+        logger.setLevel(level)
+
+
+@_Shared
+def _loopback_direct() -> Iterator[None]:
+    proxies = urllib.request.getproxies()
+    direct = [proxies.pop("no", ""), HOST]
+    # Prefect's httpx fails on a SOCKS proxy even if it would not use it. A star in the list
+    # hides every proxy from httpx, and none from the libraries through which MLflow connects.
+    if any(url.lower().startswith("socks") for url in proxies.values()):
+        direct.append("*")
+    needed = proxies and direct[0] != "*"
+    with variables({"no_proxy": ",".join(filter(None, direct))} if needed else {}):
+        yield
+
+
+def unproxied(url: str) -> AbstractContextManager[object]:
+    """If the address is this machine's own, no proxy comes between meanwhile."""
+    return _loopback_direct if url.startswith(f"http://{HOST}:") else ExitStack()
+
+
+@contextmanager
+def variables(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def logging_kept() -> Iterator[None]:
+    """Undo what importing Prefect and MLflow does to the loggers that were there before."""
+    root = logging.getLogger()
+    known = [root, *(x for x in root.manager.loggerDict.values() if isinstance(x, logging.Logger))]
+    states = {x: (x.level, x.handlers[:], x.propagate, x.disabled) for x in known}
+    try:
+        with prefect_internals.handlers_hidden():
+            yield
+    finally:
+        consoles = [handler for handler in root.handlers if handler not in states[root][1]]
+        for logger, (level, *others) in states.items():
+            logger.setLevel(level)
+            logger.handlers, logger.propagate, logger.disabled = others  # type: ignore[assignment]
+        for handler in consoles:  # The caller's own flows are still to be heard.
+            logging.getLogger("prefect").addHandler(handler)
+
+
+def _unset(values: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in values.items() if name not in os.environ}

@@ -1,0 +1,68 @@
+"""All that we use of Prefect beyond its public API. Its test says when any of it has moved."""
+
+import logging
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+RUNS_TABLE = "flow_run"
+EVENTS_LOGGER = "EventsWorker"
+"""It is outside the tree of Prefect's other loggers."""
+
+
+def create_app() -> Any:
+    """The API, with the fewest services beside it."""
+    from prefect.server.api import server
+
+    return server.create_app(ephemeral=True)
+
+
+def create_tables(database: Path) -> None:
+    """Create the present tables directly: replaying Prefect's migrations takes seconds."""
+    import sqlalchemy
+    from prefect.server.database.orm_models import Base
+    from sqlalchemy.schema import CreateTable
+
+    engine = sqlalchemy.create_engine(sqlalchemy.URL.create("sqlite", database=str(database)))
+    with engine.begin() as connection:
+        connection.exec_driver_sql("PRAGMA synchronous = OFF")
+        for table in Base.metadata.tables.values():
+            connection.execute(CreateTable(table))
+            # Not `create_all`, which fails where Prefect declares one index twice.
+            for index in {index.name: index for index in table.indexes}.values():
+                index.create(connection)
+    engine.dispose()
+
+
+def flush_events() -> None:
+    """Prefect's event sender keeps its first address for good unless it is stopped."""
+    if "prefect.context" in sys.modules:
+        from prefect.events.worker import EventsWorker
+
+        # On a thread of its own, since beside a notebook's event loop it would not wait.
+        draining = threading.Thread(target=EventsWorker.drain_all, args=[10])
+        draining.start()
+        draining.join()
+
+
+def reread_settings() -> None:
+    """Prefect reads the environment and the user's profile when it is imported, and not again."""
+    from prefect.context import refresh_global_settings_context
+
+    with warnings.catch_warnings(action="ignore"):  # that its home cannot be made
+        refresh_global_settings_context()
+
+
+@contextmanager
+def handlers_hidden() -> Iterator[None]:
+    """Prefect's import closes every log handler, and a file opened with "w" then stays closed."""
+    handlers = logging._handlerList  # type: ignore[attr-defined]
+    hidden, handlers[:] = handlers[:], []
+    try:
+        yield
+    finally:
+        handlers[:0] = hidden
