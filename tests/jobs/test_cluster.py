@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ import pytest
 
 import svdstack
 from svdstack import InputError
+from svdstack.jobs.progress import Progress
 from svdstack.workspace.folders import Workspace
 
 HOST = "127.0.0.1"
@@ -109,6 +111,53 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_submission(
     with urllib.request.urlopen(f"http://{prefect}/api/flow_runs/filter", data=b"{}") as answer:
         (flow_run,) = json.load(answer)
     assert (flow_run["name"], flow_run["state_type"]) == (run.name, "COMPLETED")
+
+
+class AfterSomeFits(Progress):
+    def __init__(self, workspace, act):
+        self._workspace, self._act = Workspace.at(workspace), act
+
+    def advance(self, amount):
+        if len(self._workspace.cached_files()) >= 2:
+            self._act()
+
+
+def test_the_documented_worker_is_used_and_its_loss_ends_the_run(
+    quick, workspace, new_workspace, start, monkeypatch
+):
+    from distributed import Client, system
+
+    from svdstack.jobs import cluster
+
+    guide = (Path(__file__).parents[2] / "docs/distributed.md").read_text()
+    (flags,) = re.findall(r"`(--nthreads 1[^`]*)`", guide)
+    named, other, nowhere = (f"{HOST}:{port}" for port in free_ports(3))
+    scheduler, _ = (
+        start(f"dask scheduler {PRIVATE} --port {address.split(':')[1]}")
+        for address in (named, other)
+    )
+    proxies = {"all_proxy": f"socks5://{nowhere}", "http_proxy": f"http://{nowhere}"}
+    worker = start(f"dask worker {named} {PRIVATE} {flags} --no-nanny", no_proxy="", **proxies)
+    with Client(named, set_as_default=False) as client:
+        client.wait_for_workers(1)
+        (described,) = client.scheduler_info()["workers"].values()
+    assert described["memory_limit"] == system.MEMORY_LIMIT
+
+    # The caller's own client has no workers, so no fit could finish there.
+    monkeypatch.setattr(cluster, "SECONDS_FOR_A_WORKER", 1)
+    progress = AfterSomeFits(workspace, worker.kill)
+    with Client(other) as callers:
+        with pytest.raises(ConnectionError, match=r"(?s)lost every worker.*same command resumes"):
+            svdstack.run(**quick, scheduler=named, workspace=workspace, progress=progress)
+        assert Client.current() is callers
+    assert len(Workspace.at(workspace).cached_files()) >= 2
+
+    start(f"dask worker {named} {PRIVATE} {flags} --no-nanny")
+    with Client(named, set_as_default=False) as client:
+        client.wait_for_workers(1)
+    progress = AfterSomeFits(fresh := new_workspace(), scheduler.kill)
+    with pytest.raises(ConnectionError, match=named):
+        svdstack.run(**quick, scheduler=named, workspace=fresh, progress=progress)
 
 
 @pytest.mark.parametrize("variable", ["PREFECT_API_URL", "MLFLOW_TRACKING_URI"])

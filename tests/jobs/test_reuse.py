@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -60,6 +61,31 @@ def test_an_edited_file_is_noticed(finished, quick, used, tmp_path):
     edited = svdstack.run(**quick | {"history": tmp_path / "history.csv"}, workspace=used)
     assert edited.record.timings.reused_fits == 0
     assert edited.models[0].study != finished.models[0].study
+
+
+def test_a_notebooks_regressor_is_reused_until_a_module_of_its_is_edited(
+    files, workspace, tmp_path, monkeypatch
+):
+    cell = """
+import damping
+class Mean:
+    def fit(self, pairs, ratings):
+        self.means = pairs.assign(r=ratings).groupby("item").r.mean() * damping.share()
+    def predict(self, pairs):
+        return pairs["item"].map(self.means).fillna(3)
+"""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def run(share):
+        (tmp_path / "damping.py").write_text(f"def share(): return {share}")
+        exec(cell, notebook := {"__name__": "__main__"})
+        del sys.modules["damping"]
+        member = svdstack.Member("mean", notebook["Mean"]())
+        return svdstack.run(train=files.train, models=[member], folds=2, workspace=workspace)
+
+    first, again, edited = run(1), run(1), run(0.5)
+    assert (fits(first), fits(again), fits(edited)) == (3, 0, 3)
+    assert edited.models[0].cv_rmse > first.models[0].cv_rmse
 
 
 def test_another_seed_keeps_the_folds(finished, quick, used):

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from distributed import Client, Worker, WorkerPlugin
+from distributed import Client, KilledWorker, Worker, WorkerPlugin
 from prefect.settings import get_current_settings
+from prefect_dask.client import PrefectDaskClient
 from prefect_dask.task_runners import DaskTaskRunner
 from threadpoolctl import threadpool_limits
 
 from svdstack.errors import InputError
 from svdstack.jobs.dispatch import Workers
 from svdstack.jobs.problem import Problem
+from svdstack.services.environment import unproxied
 
 SECONDS_TO_CONNECT = 10
 SECONDS_FOR_A_WORKER = 60
@@ -25,9 +30,9 @@ SECONDS_FOR_A_WORKER = 60
 class _HoldProblem(WorkerPlugin):
     """The scheduler gives this to every worker once, new and restarted ones included."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, api_url: str) -> None:
         self.name = f"svdstack-{problem.token}"
-        self._problem = problem
+        self._problem, self._api_url = problem, api_url
 
     def setup(self, worker: Worker) -> None:
         import svdstack.jobs.job  # noqa: F401  Loads the BLAS that is limited next.
@@ -35,9 +40,39 @@ class _HoldProblem(WorkerPlugin):
         threadpool_limits(1)
         self._held = ExitStack()
         self._held.enter_context(self._problem.shared())
+        self._held.enter_context(unproxied(self._api_url))
 
     def teardown(self, worker: Worker) -> None:
         self._held.close()
+
+
+class _Runner(DaskTaskRunner):
+    """Prefect's own prefers any client that the caller has open to the address that it is given."""
+
+    @cached_property
+    def client(self) -> PrefectDaskClient:
+        return PrefectDaskClient(self.address, set_as_default=False)  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *args: Any) -> None:
+        if client := vars(self).pop("client", None):
+            client.close()
+        super().__exit__(*args)
+
+
+class _Watch:
+    """Dask keeps a task for ever, in case a worker should come."""
+
+    def __init__(self, client: Any, address: str) -> None:
+        self._client, self._address = client, address
+        self._empty_since: float | None = None
+
+    def __call__(self) -> None:
+        if self._client.status == "running" and self._client.nthreads():
+            self._empty_since = None
+        elif self._empty_since is None:
+            self._empty_since = time.monotonic()
+        elif time.monotonic() > self._empty_since + SECONDS_FOR_A_WORKER:
+            raise ConnectionError(f"The Dask scheduler at {self._address} has lost every worker.")
 
 
 @contextmanager
@@ -52,25 +87,34 @@ def on_cluster(address: str, threads: int) -> Iterator[Workers]:
             client.wait_for_workers(1, timeout=SECONDS_FOR_A_WORKER)
         except TimeoutError:
             raise InputError(f"The Dask scheduler at {address} has no workers.") from None
-        _check_workers(client)
+        api_url = str(get_current_settings().api.url)
+        _check_workers(client, api_url)
 
         def send(problem: Problem) -> None:
-            plugin = _HoldProblem(problem)
-            sent.callback(client.unregister_worker_plugin, plugin.name)
+            plugin = _HoldProblem(problem, api_url)
+            sent.callback(take_back, plugin.name)
             client.register_plugin(plugin)
 
+        def take_back(name: str) -> None:
+            if client.status == "running":
+                with suppress(OSError):  # A scheduler that has gone holds nothing.
+                    client.unregister_worker_plugin(name)
+
         fits = sum(client.nthreads().values())
-        runner = DaskTaskRunner(address=address, client_kwargs={"set_as_default": False})
-        yield Workers(runner, fits, fits * threads, send)
+        try:
+            yield Workers(
+                _Runner(address=address), fits, fits * threads, send, _Watch(client, address)
+            )
+        except (CancelledError, KilledWorker) as error:
+            raise ConnectionError(f"The Dask cluster at {address} lost a fit: {error}") from error
 
 
-def _check_workers(client: Any) -> None:
+def _check_workers(client: Any, url: str) -> None:
     ours = version("svdstack")
     for worker, theirs in client.run(version, "svdstack", on_error="return").items():
         if theirs != ours:
             has = "none" if isinstance(theirs, PackageNotFoundError) else theirs
             raise InputError(f"The Dask worker {worker} needs svdstack {ours}, and has {has}.")
-    url = get_current_settings().api.url
     for worker, error in client.run(_trouble_reaching, f"{url}/health").items():
         if error:
             raise InputError(
@@ -81,7 +125,8 @@ def _check_workers(client: Any) -> None:
 
 def _trouble_reaching(url: str) -> str | None:
     try:
-        urllib.request.urlopen(url, timeout=SECONDS_TO_CONNECT).close()
+        with unproxied(url):
+            urllib.request.urlopen(url, timeout=SECONDS_TO_CONNECT).close()
     except urllib.error.HTTPError:
         pass  # It answered, if only to ask for the key that comes with each task.
     except OSError as error:

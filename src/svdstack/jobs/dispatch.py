@@ -40,6 +40,8 @@ class Workers:
     """How many they have between them. Kernels spin while they wait, so this is never exceeded."""
     send: Callable[[Problem], None] | None = None
     """Gives a problem to workers in other processes."""
+    watch: Callable[[], None] = lambda: None
+    """Called while fits are awaited. It raises if there is nobody left to do them."""
 
     @staticmethod
     def local(fits: int, threads: int) -> Workers:
@@ -112,7 +114,7 @@ class Dispatcher(ExitStack):
             try:
                 future = finished.get(timeout=SECONDS_BETWEEN_REPORTS)
             except queue.Empty:
-                pass
+                self.workers.watch()
             else:
                 job, _ = running.pop(future)
                 results[job.key] = future.result()
