@@ -2,14 +2,15 @@
 
 import gzip
 import re
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import typer
 
-import svdstack.features
+import svdstack.files
+from svdstack.cli.main import app
 from svdstack.errors import InputError
 from svdstack.files.competition import load_competition
 from svdstack.files.options import ReadOptions
@@ -156,7 +157,12 @@ def test_a_dataframes_dates(zone):
         ("7,31,4,5\n", "--columns", {"columns": "user,item,-,rating"}, [7, 31, 5]),
         ("a,b,c\n7,31,4\n", "--columns", {"columns": "item,user,rating"}, [31, 7, 4]),
         ("uid,iid,score,stars\n7,31,4,5\n", "--columns", {"columns": "rating=stars"}, [7, 31, 5]),
-        ("uid,iid,r,day\n7,31,4,Monday\n", "--ignore-times", {"ignore_times": True}, [7, 31, 4]),
+        (
+            "uid,iid,r,day\n7,31,4,2005-13-40\n",
+            "--ignore-times",
+            {"ignore_times": True},
+            [7, 31, 4],
+        ),
     ],
 )
 def test_what_is_ambiguous_names_the_flag_that_settles_it(content, flag, options, row, save):
@@ -243,7 +249,7 @@ def test_ratings_first_with_no_header_are_refused(save):
         ("a.csv.gz", gzip.compress(b"7,31,4\n" * 99)[:-9], "cannot be read"),
         ("a.zip", "7,31,4", "cannot be read"),
         ("a.parquet", "7,31,4", "cannot be read as Parquet"),
-        ("a.xlsx", "PK", "Save it as CSV"),
+        ("a.xls", "PK", "Save it as CSV"),
         ("a.txt", "31:\n7,4,2005-09-06\n8,3\n", "line 3: '8,3' has 2 field"),
     ],
     ids=range(10),
@@ -289,7 +295,9 @@ def test_a_bad_option_is_named(options, train):
 
 
 def test_every_flag_that_the_readers_name_exists():
-    sources = (Path(svdstack.features.__file__).parent / "files").glob("*.py")
-    named = {flag for path in sources for flag in re.findall(r"--\w[\w-]+", path.read_text())}
-    options = {"--" + field.name.replace("_", "-") for field in fields(ReadOptions)}
-    assert named <= options | {"--history", "--help"}
+    sources = list(Path(svdstack.files.__file__).parent.rglob("*.py"))
+    named = {flag for path in sources for flag in re.findall(r"--[a-z][\w-]+", path.read_text())}
+    commands = typer.main.get_command(app).commands.values()
+    offered = {flag for command in commands for param in command.params for flag in param.opts}
+    assert "--grid" in named
+    assert named <= offered | {"--help"}

@@ -6,6 +6,7 @@ from svdstack.errors import InputError
 from svdstack.features.ids import IdMap
 from svdstack.features.side_features import encode_features
 from svdstack.files.competition import load_competition
+from svdstack.files.options import ReadOptions
 
 
 def encoded(values):
@@ -75,10 +76,76 @@ def test_a_features_file_reads_like_the_dataframe(lines, train, save):
     [
         (["user,age", "1,20", "2,30"], "No user of"),
         (["movieId,year", "7,1990", "8,1991"], "--item-features"),
-        (["user,tag", "7,a", "7,b"], "different rows for the user '7'"),
         (["user", "7"], "at least one more"),
     ],
 )
 def test_unusable_features_are_refused(lines, message, train, save):
     with pytest.raises(InputError, match=message):
         load_competition(train, user_features=save(lines))
+
+
+GENRES = [("a", "b"), ("a", "c"), ("b", "c"), ("a", "d"), ("b", "d"), ("c", "d")]
+
+
+@pytest.mark.parametrize(
+    "form", ["{}, {}", "{};{}", "{} {}", "[{}, {}]", "['{}' '{}']", '{{"{}","{}"}}']
+)
+def test_lists_however_they_are_written(form):
+    expected = encoded(["|".join(pair) for pair in GENRES])
+    assert expected.shape == (6, 4)
+    np.testing.assert_array_equal(encoded([form.format(*pair) for pair in GENRES]), expected)
+
+
+@pytest.mark.parametrize(
+    "names", [["United States", "United Kingdom"], ["1,000 - 5,000", "5,000 - 9,000"]]
+)
+def test_a_name_of_several_words_is_one_category(names):
+    assert encoded(names * 3).sum(axis=1).tolist() == [1] * 6
+
+
+@pytest.mark.parametrize(
+    "spelt",
+    [
+        ("300", "650", "1,200", "14,000"),
+        ("300", "650", "1.200", "14.000"),
+        ("$300.00", "$650.00", "$1,200.00", "$14,000.00"),
+        ("300,0", "650,0", "1.200,0", "14 000,0"),
+        ("0,3", "0,65", "1,200", "14"),
+    ],
+)
+def test_marks_for_thousands(spelt):
+    np.testing.assert_allclose(encoded(spelt), encoded([300, 650, 1200, 14000]), rtol=1e-6)
+
+
+def item_features(train, table, **options):
+    competition = load_competition(train, item_features=table, options=ReadOptions(**options))
+    return competition.item_features.matrix.toarray().tolist(), competition.notes[-1]
+
+
+@pytest.mark.parametrize("first", ["", "position", "id"])
+def test_a_table_is_not_joined_on_its_row_numbers(first, save):
+    train = save(f"{u},{i},{1 + (u + i) % 5}" for u in range(3) for i in range(1, 7))
+    rows = (f"{n},{item},{'aabbcc'[item - 1]}" for n, item in enumerate([3, 5, 1, 6, 2, 4], 1))
+    matrix, note = item_features(train, save([f"{first},ref,kind", *rows], "items.csv"))
+    if first == "id":
+        assert "joined on 'id', which may only number the rows, since 'ref'" in note
+    else:
+        assert matrix == np.repeat(np.eye(3), 2, axis=0).tolist()
+
+
+@pytest.mark.parametrize("tags", ["abc", "123"])
+def test_several_rows_for_an_id_are_gathered(tags, train, save):
+    held = {31: tags[:2], 32: tags[1:], 52: tags[::2], 60: tags[0]}
+    long = save(["item,tag", *(f"{i},{tag}" for i, own in held.items() for tag in own)], "a.csv")
+    short = save(["item,tag", *(f"{i},{'|'.join(own)}" for i, own in held.items())], "b.csv")
+    assert item_features(train, long)[0] == item_features(train, short)[0]
+
+
+def test_side_tables_have_an_encoding_of_their_own(save):
+    train = save(f"zoë,{n},{n % 5}" for n in range(12))
+    table = save("item,kind\n0,é\n1,é\n2,à\n3,à\n".encode("cp1252"), "items.csv")
+    with pytest.raises(InputError, match="--features-encoding cp1252"):
+        load_competition(train, item_features=table)
+    options = ReadOptions(features_encoding="cp1252")
+    competition = load_competition(train, item_features=table, options=options)
+    assert (competition.users.labels[0], len(competition.item_features.groups)) == ("zoë", 2)

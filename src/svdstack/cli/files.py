@@ -28,12 +28,15 @@ def inspect(
     train_ratings: flags.TrainRatings = None,
     history_marker: flags.HistoryMarker = None,
     drop_bad_ratings: flags.DropBadRatings = False,
+    grid: flags.Grid = False,
 ) -> None:
     """Show how a file is understood, with its counts, ratings and duplicates."""
     options = flags.read_options(locals())
     from svdstack.files.inspection import inspect_file
 
     found = inspect_file(file, options)
+    if found.notes:
+        _show_notes(found.notes)
     if as_json:
         typer.echo(json.dumps(asdict(found)))
         return
@@ -45,7 +48,7 @@ def inspect(
         "duplicates": f"{found.duplicates:,}",
         "times": f"{found.first_time} to {found.last_time} UTC" if found.has_time else "none",
     }
-    if history_marker is not None:
+    if history_marker is not None and not grid:
         facts["history"] = f"{found.history_rows:,} more rows with the marker {history_marker:g}"
     facts["ratings"] = "none"
     if len(found.histogram) == 1:
@@ -84,7 +87,11 @@ def split(
     train_ratings: flags.TrainRatings = None,
     history_marker: flags.HistoryMarker = None,
     drop_bad_ratings: flags.DropBadRatings = False,
+    grid: flags.Grid = False,
     duplicates: flags.Duplicates = None,
+    context: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Further columns to write to train and test.")
+    ] = None,
 ) -> None:
     """Turn a ratings file into a local competition: train, test, sample and solution."""
     options = flags.read_options(locals())

@@ -28,6 +28,9 @@ SubmissionColumns = Annotated[
     str | None, _flag("--submission-columns", "A sample's or a submission's columns.", "LIST")
 ]
 Encoding = Annotated[str | None, _flag("--encoding", "The text's encoding, if not UTF-8.")]
+FeaturesEncoding = Annotated[
+    str | None, _flag("--features-encoding", "That of the side tables, if it differs.")
+]
 Decimal = Annotated[str | None, _flag("--decimal", "The decimal mark, to settle 1,234.", "[.|,]")]
 DateOrder = Annotated[
     options.DateOrder | None, _flag("--date-order", "Day or month first, to settle 01/02/2024.")
@@ -44,7 +47,11 @@ DropBadRatings = Annotated[
 ]
 Duplicates = Annotated[
     options.Duplicates | None,
-    _flag("--duplicates", "What to do with a pair rated twice. By default the later rating wins."),
+    _flag(
+        "--duplicates",
+        "For a pair rated twice. By default the later rating wins, unless test pairs also occur "
+        "in training: then all are kept.",
+    ),
 ]
 RoundToScale = Annotated[
     bool, _flag("--round-to-scale", "Round the submission to the steps of the rating scale.")
@@ -52,6 +59,16 @@ RoundToScale = Annotated[
 TestLayout = Annotated[
     bool, _flag("--test-layout", "With no sample, submit in the test file's own layout.")
 ]
+Grid = Annotated[bool, _flag("--grid", "The ratings are a grid of users by items.")]
+Context = Annotated[
+    str | None,
+    _flag(
+        "--context",
+        "The further columns to use. By default, all that train and test share.",
+        "LIST",
+    ),
+]
+NoContext = Annotated[bool, _flag("--no-context", "Use no further columns.")]
 
 
 def read_options(arguments: Mapping[str, Any]) -> ReadOptions:

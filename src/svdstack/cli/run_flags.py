@@ -88,6 +88,10 @@ def settings_among(arguments: Mapping[str, Any], *others: str) -> dict[str, Any]
         for name, value in arguments.items()
         if name not in ("as_json", *others) and not (name in switches and value is False)
     }
+    if given.pop("no_context", False):
+        if given.get("context") is not None:
+            raise InputError("--context and --no-context contradict each other.")
+        given["context"] = False
     if pins := given.pop("set", None):
         given["set"] = parse_pins(pins)
     return given

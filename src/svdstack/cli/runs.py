@@ -49,6 +49,7 @@ def _competition_command(flow: str, description: str) -> Callable[..., None]:
         history_columns: reading.HistoryColumns = None,
         submission_columns: reading.SubmissionColumns = None,
         encoding: reading.Encoding = None,
+        features_encoding: reading.FeaturesEncoding = None,
         decimal: reading.Decimal = None,
         date_order: reading.DateOrder = None,
         ignore_times: reading.IgnoreTimes = False,
@@ -58,6 +59,9 @@ def _competition_command(flow: str, description: str) -> Callable[..., None]:
         duplicates: reading.Duplicates = None,
         round_to_scale: reading.RoundToScale = False,
         test_layout: reading.TestLayout = False,
+        grid: reading.Grid = False,
+        context: reading.Context = None,
+        no_context: reading.NoContext = False,
     ) -> None:
         settings = flags.settings_among(locals(), "flow")
         from svdstack.flows import api
@@ -128,6 +132,7 @@ def train(
     history_columns: reading.HistoryColumns = None,
     submission_columns: reading.SubmissionColumns = None,
     encoding: reading.Encoding = None,
+    features_encoding: reading.FeaturesEncoding = None,
     decimal: reading.Decimal = None,
     date_order: reading.DateOrder = None,
     ignore_times: reading.IgnoreTimes = False,
@@ -137,6 +142,9 @@ def train(
     duplicates: reading.Duplicates = None,
     round_to_scale: reading.RoundToScale = False,
     test_layout: reading.TestLayout = False,
+    grid: reading.Grid = False,
+    context: reading.Context = None,
+    no_context: reading.NoContext = False,
 ) -> None:
     """Fit one model, untuned. With --folds K, also store it as a member for blend."""
     settings = flags.settings_among(locals(), "model", "factors", "lr", "reg", "epochs")

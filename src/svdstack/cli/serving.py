@@ -57,7 +57,7 @@ def predict(
     with TerminalProgress() as progress:
         progress.stage("Predicting")
         blend, _ = open_model(model_file, ratings, options, progress.note)
-        counts = predict_file(blend, pairs, out, sample_submission, options)
+        counts = predict_file(blend, pairs, out, sample_submission, options, progress.note)
     if as_json:
         typer.echo(json.dumps({"out": str(out), **asdict(counts)}))
     else:

@@ -25,12 +25,14 @@ class Column:
     values: Annotated[Any, MAY_BE_NAN]
     """Floats for numbers, and seconds since 1970 for dates. For the other kinds a Categorical of
     text, in which a list is written `a|b`. NaN is a missing value."""
+    mark: str = ""
+    """How it was written: a decimal mark, a date's order, or what separated a list's members."""
 
     @staticmethod
     def joined(parts: Sequence[Column]) -> Column:
         values = [part.values for part in parts]
         join: Any = union_categoricals if isinstance(values[0], pd.Categorical) else np.concatenate
-        return Column(parts[0].kind, join(values))
+        return Column(parts[0].kind, join(values), parts[0].mark)
 
     def blank(self, n_rows: int) -> Column:
         """A column of this kind in which every value is missing."""
@@ -40,4 +42,4 @@ class Column:
         return Column(self.kind, np.full(n_rows, np.nan, self.values.dtype))
 
     def take(self, rows: Rows) -> Column:
-        return Column(self.kind, self.values[rows])
+        return Column(self.kind, self.values[rows], self.mark)

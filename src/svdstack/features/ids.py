@@ -13,13 +13,17 @@ from svdstack.errors import InputError
 
 Codes = NDArray[np.int32]
 UNKNOWN = -1
+# The joiners are part of some scripts' words, and so count as invisible only at an id's ends.
+_INVISIBLE = "[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]|^[\u200c\u200d]|[\u200c\u200d]$"
 
 
 class IdMap:
     """Ids in order of first appearance. An id's position is its code.
 
     Ids are compared as text, so `007` and `7` differ. The number 196, the text `196` and
-    `196.0`, which is what a float column makes of it, are one id.
+    `196.0`, which is what a float column makes of it, are one id. Spaces around an id and
+    invisible characters do not count. A number stands for the id that has zeros before it, if
+    there is just one and the number itself is not an id.
     """
 
     def __init__(self, labels: Any = ()) -> None:
@@ -30,17 +34,49 @@ class IdMap:
 
     @cached_property
     def _keys(self) -> pd.Index[str]:
-        return _comparable(self.labels)
+        keys = comparable(self.labels)
+        # A model of the first release may know two ids that are now one. The first stands for both.
+        if keys.has_duplicates:
+            keys = keys.where(~keys.duplicated(), "\0" + pd.RangeIndex(len(keys)).astype("str"))
+        return keys
+
+    @cached_property
+    def _padded(self) -> pd.Series:
+        """The ids with leading zeros, by the number that pandas makes of each."""
+        padded = self._keys[self._keys.str.fullmatch(r"0\d+")]
+        numbers = padded.str.replace(r"^0+(\d)", r"\1", regex=True)
+        sure = ~numbers.duplicated(keep=False) & ~numbers.isin(self._keys)
+        return pd.Series(padded[sure], numbers[sure])
+
+    def with_zeros(self, numbers: pd.Index[str]) -> pd.Index[str]:
+        """Ids that were held as numbers, with the leading zeros that they have here."""
+        if not len(self._padded):
+            return numbers
+        found = pd.Index(self._padded.reindex(comparable(numbers)), dtype="str")
+        return numbers.where(found.isna(), found)
+
+    def _distinct(self, ids: Any) -> tuple[NDArray[np.integer[Any]], pd.Index[str]]:
+        """The distinct ids as text, and where each id stands among them."""
+        positions, distinct = _factorize(ids)
+        if distinct.dtype == np.float32:  # Its text would have an exponent from a million on.
+            distinct = distinct.astype(np.float64)
+        labels = distinct.astype("str")
+        if distinct.dtype.kind in "iuf":
+            labels = self.with_zeros(labels)
+        elif distinct.dtype == object:  # pandas reads a long, mixed column partly as numbers.
+            is_text = np.array([isinstance(one, str) for one in distinct], bool)
+            labels = labels.where(is_text, self.with_zeros(labels))
+        return positions, labels
 
     def encode(self, ids: Any) -> Codes:
         """The code of each id, or UNKNOWN."""
-        positions, labels = _factorize(ids)
-        return np.asarray(self._keys.get_indexer(_comparable(labels)).astype(np.int32)[positions])
+        positions, labels = self._distinct(ids)
+        return np.asarray(self._keys.get_indexer(comparable(labels)).astype(np.int32)[positions])
 
     def extend(self, ids: Any) -> tuple[IdMap, Codes]:
         """A map that also holds the new ids, after the present ones, and each id's code in it."""
-        positions, labels = _factorize(ids)
-        keys = _comparable(labels)
+        positions, labels = self._distinct(ids)
+        keys = comparable(labels)
         new = (self._keys.get_indexer(keys) == UNKNOWN) & ~keys.duplicated()
         codes = self._keys.append(keys[new]).get_indexer(keys).astype(np.int32)
         return IdMap(self.labels.append(labels[new])), codes[positions]
@@ -64,8 +100,7 @@ def rows_to_grow(n_rows: int, at_least: int) -> Codes:
     return known_or_last(np.arange(max(n_rows, at_least), dtype=np.int32), n_rows)
 
 
-def _factorize(ids: Any) -> tuple[NDArray[np.integer[Any]], pd.Index[str]]:
-    """The distinct ids as text, and where each id stands among them."""
+def _factorize(ids: Any) -> tuple[NDArray[np.integer[Any]], pd.Index[Any]]:
     column = pd.Series(ids, copy=False)
     if isinstance(column.dtype, pd.CategoricalDtype):
         # Renumber the categories, not the rows: a file may have a hundred million of those.
@@ -80,8 +115,10 @@ def _factorize(ids: Any) -> tuple[NDArray[np.integer[Any]], pd.Index[str]]:
         positions, distinct = pd.factorize(values, size_hint=2**14)
     if len(positions) and positions.min() < 0:
         raise InputError(f"Row {positions.argmin() + 1} has no user or item id.")
-    return positions, pd.Index(distinct).astype("str")
+    return positions, pd.Index(distinct)
 
 
-def _comparable(labels: pd.Index[str]) -> pd.Index[str]:
+def comparable(labels: pd.Index[str]) -> pd.Index[str]:
+    """The text by which ids are told apart."""
+    labels = labels.str.replace(_INVISIBLE, "", regex=True).str.strip()
     return labels.str.replace(r"^(-?(?:0|[1-9]\d*))\.0+$", r"\1", regex=True)

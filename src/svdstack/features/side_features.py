@@ -6,19 +6,21 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array, hstack
 
 from svdstack.errors import InputError
+from svdstack.features.cells import as_numbers, cleaned, find_reading, list_mark, members_of
 from svdstack.features.ids import UNKNOWN, IdMap
 from svdstack.features.ratings import SideFeatures
 
 QUANTILE_BINS = 8
 MAX_CATEGORIES = 2_000
 MAX_DEVIATIONS = 3.0
-_MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "?", "-")
 
 
-def encode_features(frame: pd.DataFrame, ids: IdMap) -> SideFeatures:
+def encode_features(
+    frame: pd.DataFrame, ids: IdMap, decimal: str | None = None, date_order: str | None = None
+) -> SideFeatures:
     """Encode every column after the first, which holds the id.
 
-    Numbers are standardised and also binned; text is one-hot, and `a|b` holds two categories.
+    Numbers are standardised and also binned; text is one-hot, and a list holds several categories.
     Categories that only one id has tell nothing about any other, and are left out.
     """
     if frame.shape[1] < 2:
@@ -27,7 +29,9 @@ def encode_features(frame: pd.DataFrame, ids: IdMap) -> SideFeatures:
     rows = (codes != UNKNOWN) & ~pd.Series(codes).duplicated(keep="last").to_numpy()
     frame, codes = frame[rows], codes[rows]
     blocks = [
-        _encode_column(frame.iloc[:, number].set_axis(codes).sort_index(), len(ids))
+        _encode_column(
+            frame.iloc[:, number].set_axis(codes).sort_index(), len(ids), decimal, date_order
+        )
         for number in range(1, frame.shape[1])
     ]
     widths = np.array([block.shape[1] for block in blocks])
@@ -36,26 +40,17 @@ def encode_features(frame: pd.DataFrame, ids: IdMap) -> SideFeatures:
     return SideFeatures(csr_array(hstack(blocks, format="csr", dtype=np.float32)), groups)
 
 
-def _encode_column(column: pd.Series, n_ids: int) -> csr_array:
+def _encode_column(
+    column: pd.Series, n_ids: int, decimal: str | None, date_order: str | None
+) -> csr_array:
     """`column` is indexed by code."""
-    text = column.dropna().astype("str").str.normalize("NFKC").str.strip()
-    text = text[~text.str.lower().isin(_MISSING)]
-    numbers = _as_numbers(text)
-    if numbers is None or isinstance(column.dtype, pd.CategoricalDtype):
-        return _encode_categories(text, n_ids)
-    return _encode_numbers(numbers, n_ids)
-
-
-def _as_numbers(text: pd.Series) -> pd.Series | None:
-    """The column's numbers, if it is all but entirely numbers or dates."""
-    if text.str.match(r"\d{4}-\d\d-\d\d").mean() > 0.95:
-        dates = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True).dropna()
-        return dates.dt.as_unit("s").astype("int64")
-    # A leading zero marks a code, such as a postcode, and not a quantity.
-    if text.str.fullmatch(r"0\d+").any():
-        return None
-    numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float).dropna()
-    return numbers[np.isfinite(numbers)] if len(numbers) > 0.95 * len(text) else None
+    text = cleaned(column)
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return _encode_categories(members_of(text, list_mark(text) or "|"), n_ids)
+    reading = find_reading(text, "." if column.dtype.kind == "f" else decimal, date_order)
+    if reading.kind in ("number", "date"):
+        return _encode_numbers(pd.Series(as_numbers(text, reading), text.index).dropna(), n_ids)
+    return _encode_categories(members_of(text, reading.mark or "|"), n_ids)
 
 
 def _encode_numbers(numbers: pd.Series, n_ids: int) -> csr_array:
@@ -78,10 +73,8 @@ def _encode_numbers(numbers: pd.Series, n_ids: int) -> csr_array:
     )
 
 
-def _encode_categories(text: pd.Series, n_ids: int) -> csr_array:
-    tokens = text.str.split("|").explode().astype("str").str.strip()
+def _encode_categories(tokens: pd.Series, n_ids: int) -> csr_array:
     held = pd.DataFrame({"code": tokens.index, "token": tokens.to_numpy()}).drop_duplicates()
-    held = held[held["token"] != ""]
     counts = held["token"].value_counts().sort_index().sort_values(ascending=False, kind="stable")
     shared = counts[counts > 1]
     # Titles and names: the few that repeat do so by accident.

@@ -14,18 +14,16 @@ _TICKS = ("epoch seconds", "epoch milliseconds", "epoch microseconds", "epoch na
 UNITS = ("day numbers", *_TICKS)
 
 
-def find_unit(numbers: Seconds) -> str:
+def find_unit(numbers: Seconds, moment: float | None = None) -> str:
+    """By size, or by what puts them nearest to a known `moment`: a few rows cannot tell by size."""
+    if moment is not None:
+        middle = np.median(np.nan_to_num(numbers, posinf=0, neginf=0), keepdims=True)
+        return min(UNITS, key=lambda unit: abs(to_seconds(middle, unit)[0] - moment))
     sizes = np.nan_to_num(np.abs(numbers), posinf=0)
     if sizes.max(initial=0) < _MOST_DAYS:
         return "day numbers"
     typical = np.median(sizes)
     return _TICKS[sum(typical >= LATEST * 1000**power for power in range(len(_TICKS) - 1))]
-
-
-def nearest_unit(numbers: Seconds, moment: float) -> str:
-    """The unit that puts these times nearest to a known one. A few rows cannot tell by size."""
-    typical = np.median(numbers, keepdims=True)
-    return min(UNITS, key=lambda unit: abs(to_seconds(typical, unit)[0] - moment))
 
 
 def to_seconds(numbers: Seconds, unit: str) -> Seconds:

@@ -8,18 +8,25 @@ import pandas as pd
 from svdstack.errors import InputError
 from svdstack.features.arrays import Layout
 from svdstack.features.ids import UNKNOWN, Codes, IdMap
-from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, Seconds
-from svdstack.features.side_features import encode_features
-from svdstack.features.time_units import COMPACT_DATE, find_unit, nearest_unit, to_seconds
-from svdstack.files.names import meaning_of
+from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, SideFeatures
+from svdstack.files.context import context_like, lacking, understand
+from svdstack.files.feature_table import read_feature_table
+from svdstack.files.frames import Rows, as_frame, rows_to_predict, rows_to_train_on, warn
+from svdstack.files.id_checks import misspelling
+from svdstack.files.names import meaning_of, plain
+from svdstack.files.oddities import far_outliers
+from svdstack.files.options import DEFAULT_OPTIONS
+from svdstack.files.rating_column import MAX_RATING, are_truths, truth_values
+from svdstack.files.tables.sheet import SAMPLE_ROWS, shown
+from svdstack.files.tables.typed import as_text
 
 _MANY_ROWS = 20  # that a few rows are all new is no sign of a mistake
 
 
 def encode_pairs(X: Any, layout: Layout, users: IdMap, items: IdMap) -> Pairs:
     """Rows to predict, in a trained model's codes."""
-    raw_users, raw_items, times = _columns(X, layout)
-    pairs = Pairs(users.encode(raw_users), items.encode(raw_items), times)
+    rows = rows_to_predict(as_frame(X, layout.names), layout)
+    pairs = _pairs(rows, users.encode(rows.users), items.encode(rows.items), layout)
     if (
         len(pairs) >= _MANY_ROWS
         and (pairs.users == UNKNOWN).all()
@@ -27,8 +34,15 @@ def encode_pairs(X: Any, layout: Layout, users: IdMap, items: IdMap) -> Pairs:
     ):
         raise InputError(
             f"The model knows none of the ids in these {len(pairs):,} rows. Ids are compared "
-            "as text: read them with dtype=str if they have leading zeros."
+            "as text, so read them as for training: with dtype=str if they have leading zeros."
         )
+    sides = ("user", rows.users, pairs.users, users), ("item", rows.items, pairs.items, items)
+    for side, raw, codes, known in sides:
+        if (codes == UNKNOWN).any() and raw.dtype.kind not in "iuf":
+            labels = pd.Index(raw.drop_duplicates()).astype("str")
+            warn(misspelling("X", side, labels, known))
+    if len(pairs):
+        warn(lacking(layout, rows.times is not None, rows.further))
     return pairs
 
 
@@ -36,14 +50,19 @@ def encode_new_ratings(
     X: Any, y: Any, layout: Layout, users: IdMap, items: IdMap
 ) -> tuple[IdMap, Ratings]:
     """Ratings to fold in, and `users` with the new ones. Those of unknown items are left out."""
-    raw_users, raw_items, times = _columns(X, layout)
-    values = rating_values(y, len(raw_users))
-    users, user_codes = users.extend(raw_users)
-    given = Ratings(Pairs(user_codes, items.encode(raw_items), times), values)
+    frame, y = _with_ratings(as_frame(X, layout.names), y)
+    rows = rows_to_predict(frame, layout)
+    values = rating_values(y, len(frame))
+    users, user_codes = users.extend(rows.users)
+    given = Ratings(_pairs(rows, user_codes, items.encode(rows.items), layout), values)
     given = given.take(given.pairs.items != UNKNOWN)
     if not len(given):
         raise InputError("The model knows none of the items in these ratings.")
     return users, given
+
+
+def _pairs(rows: Rows, users: Codes, items: Codes, layout: Layout) -> Pairs:
+    return Pairs(users, items, rows.times, context_like(rows.further, layout, len(users)))
 
 
 def encode_users(names: Any, users: IdMap) -> Codes:
@@ -58,43 +77,20 @@ def encode_users(names: Any, users: IdMap) -> Codes:
     return codes
 
 
-def _columns(rows: Any, layout: Layout) -> tuple[Any, Any, Seconds | None]:
-    """Users, items and times: by the training names, else by known ones, else by position."""
-    frame = _frame(rows)
-    meanings = {name: found for name in frame if (found := meaning_of(str(name)))}
-    # The surest name for each meaning comes last, and so stays.
-    known = {meanings[name][0]: name for name in sorted(meanings, key=lambda n: -meanings[n][1])}
-    if layout.names and {*layout.names[:2]} <= {*frame}:
-        frame = frame[[name for name in layout.names if name in frame]]
-    elif {"user", "item"} <= known.keys():
-        frame = frame[[known[what] for what in ("user", "item", "time") if what in known]]
-    return _split(frame if layout.moment is not None else frame.iloc[:, :2], layout.moment)
-
-
-def _frame(rows: Any) -> pd.DataFrame:
-    frame = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows, copy=False)
-    return frame if frame.shape[1] else pd.DataFrame(columns=[0, 1])
-
-
-def _split(frame: pd.DataFrame, moment: float | None) -> tuple[Any, Any, Seconds | None]:
-    if frame.shape[1] not in (2, 3):
-        raise InputError(
-            f"There are {frame.shape[1]} columns. Give user, item and optionally a time."
-        )
-    times = _seconds(frame.iloc[:, 2], moment) if frame.shape[1] == 3 and len(frame) else None
-    return frame.iloc[:, 0], frame.iloc[:, 1], times
-
-
 def rating_values(y: Any, n_rows: int) -> Floats:
     try:
-        values = np.array(y, np.float32).reshape(-1)
+        given = np.asarray(y).reshape(-1)
+        if given.dtype.kind in "OU" and are_truths([str(v) for v in given[:SAMPLE_ROWS]]):
+            given = truth_values(as_text(pd.Series(given)))
+        with np.errstate(over="ignore"):
+            values = np.array(given, np.float32)
     except (TypeError, ValueError) as error:
         raise InputError(f"The ratings must be numbers: {error}.") from None
     if len(values) != n_rows or not n_rows:
         raise InputError(f"There are {n_rows} rows and {len(values)} ratings.")
-    if not np.isfinite(values).all():
-        row = np.isfinite(values).argmin()
-        raise InputError(f"The rating in row {row + 1} is {values[row]}.")
+    if not (valid := np.abs(values) <= MAX_RATING).all():
+        row = valid.argmin()
+        raise InputError(f"The rating in row {row + 1} is {given[row]}.")
     return values
 
 
@@ -104,60 +100,56 @@ def encode_training(
     history: Any,
     user_features: pd.DataFrame | None,
     item_features: pd.DataFrame | None,
+    context: bool = False,
 ) -> tuple[IdMap, IdMap, Dataset, Layout]:
-    frame = _frame(X)
-    rated_users, rated_items, times = _split(frame, None)
+    """With `context`, the further named columns of `X` are used too."""
+    frame, y = _with_ratings(as_frame(X), y)
     values = rating_values(y, len(frame))
-    if times is not None and np.ptp(values) and _equals(frame.iloc[:, 2], values):
-        raise InputError("The third column of X is the ratings. It can only be a time: drop it.")
-    names = tuple(frame) if all(isinstance(name, str) for name in frame) else ()
-    layout = Layout(tuple(map(str, names)), None if times is None else float(times[0]))
-    (users, user_codes), (items, item_codes) = (
-        IdMap().extend(rated_users),
-        IdMap().extend(rated_items),
-    )
+    rows = rows_to_train_on(frame, values, context=context)
+    understood = understand(rows.further, values, rows.times, DEFAULT_OPTIONS)
+    unused = [f"{shown(name)} is not used: {why}." for name, why in understood.left_out.items()]
+    far = far_outliers(values, lambda value: f"Row {(values == value).argmax() + 1}")
+    for doubt in (*unused, *understood.warnings, *far):
+        warn(doubt)
+    users, user_codes = IdMap().extend(rows.users)
+    items, item_codes = IdMap().extend(rows.items)
+    rated = Pairs(user_codes, item_codes, rows.times, understood.columns)
+    layout = Layout.of(rated, rows.names)
+
     looked = Pairs.empty()
     if history is not None:
-        looked_users, looked_items, _ = _columns(history, Layout(layout.names))
-        (users, looked_users), (items, looked_items) = (
-            users.extend(looked_users),
-            items.extend(looked_items),
-        )
+        seen = rows_to_predict(as_frame(history, layout.names), Layout(layout.names))
+        users, looked_users = users.extend(seen.users)
+        items, looked_items = items.extend(seen.items)
         looked = Pairs(looked_users, looked_items)
-    if user_features is not None:
-        users, _ = users.extend(user_features.iloc[:, 0])
-    if item_features is not None:
-        items, _ = items.extend(item_features.iloc[:, 0])
-    data = Dataset(
-        Ratings(Pairs(user_codes, item_codes, times), values),
-        len(users),
-        len(items),
-        looked,
-        None if user_features is None else encode_features(user_features, users),
-        None if item_features is None else encode_features(item_features, items),
-    )
+    names = dict(zip(map(plain, layout.names), ("user", "item"), strict=False))
+    users, about_users = _features(user_features, "user", users, names)
+    items, about_items = _features(item_features, "item", items, names)
+    data = Dataset(Ratings(rated, values), len(users), len(items), looked, about_users, about_items)
     return users, items, data, layout
 
 
-def _equals(column: pd.Series, values: Floats) -> bool:
-    return np.array_equal(pd.to_numeric(column, errors="coerce").to_numpy(np.float32), values)
+def _with_ratings(frame: pd.DataFrame, y: Any) -> tuple[pd.DataFrame, Any]:
+    """With no `y`, and in a sparse matrix, the ratings are among the rows' own columns."""
+    if y is None or frame.attrs.get("sparse"):
+        claims = [(meaning_of(str(name)) or ("", 0), at) for at, name in enumerate(frame)]
+        named = sorted((doubt, at) for (what, doubt), at in claims if what == "rating")
+        if not named:
+            raise InputError("Give the ratings as y, or in a column of X that is named 'rating'.")
+        name = frame.columns[named[0][1]]
+        return frame.drop(columns=name), frame[name] if y is None else y
+    if isinstance(y, pd.Series) and len(y) == len(frame) and not y.index.equals(frame.index):
+        numbered = frame.index.equals(pd.RangeIndex(len(frame)))
+        if not numbered and y.index.nlevels == 1 and y.index.isin(frame.index).all():
+            warn("X and y have the same index in different orders. They are matched by position.")
+    return frame, y
 
 
-def _seconds(column: pd.Series, moment: float | None) -> Seconds:
-    numbers = pd.to_numeric(column, errors="coerce")
-    are_dates = column.dtype.kind == "M" or numbers.isna().all()
-    if not are_dates and numbers.between(1900_01_01, 2099_12_31).all():
-        column = numbers.astype("int64").astype("str")
-        are_dates = column.str.match(COMPACT_DATE).all()
-    if are_dates:
-        dates = pd.to_datetime(column, utc=True, errors="coerce", format="ISO8601")
-        numbers = (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
-    times = numbers.to_numpy(np.float64, copy=True, na_value=np.nan)
-    if not np.isfinite(times).all():
-        row = int(np.isfinite(times).argmin())
-        raise InputError(
-            f"The third column is taken as the time, but row {row + 1} has {column.iloc[row]!r}."
-        )
-    if are_dates:
-        return times
-    return to_seconds(times, find_unit(times) if moment is None else nearest_unit(times, moment))
+def _features(
+    source: pd.DataFrame | None, side: str, ids: IdMap, names: dict[str, str]
+) -> tuple[IdMap, SideFeatures | None]:
+    if source is None:
+        return ids, None
+    table = read_feature_table(source, side, ids, DEFAULT_OPTIONS, names)
+    warn(table.mismatch or table.doubt)
+    return table.ids, table.features

@@ -1,13 +1,18 @@
 """Which column of a sheet holds what: from the flags, the header, or else the values."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from svdstack.errors import InputError
-from svdstack.files.names import is_number, meaning_of, plain
+from svdstack.features.arrays import Layout
+from svdstack.files.names import is_id_name, is_index_name, is_number, meaning_of, plain
 from svdstack.files.options import ReadOptions, Role
+from svdstack.files.rating_column import are_truths
+from svdstack.files.tables.grid import GRID_ADVICE, looks_like_grid
 from svdstack.files.tables.sheet import Sheet, shown
-from svdstack.files.values import compound_pattern, looks_like_times
+from svdstack.files.times import looks_like_times, may_be_times
+from svdstack.files.values import compound_pattern
 
 MEANINGS = ("user", "item", "rating", "time", "user_item", "item_user", "id", "fold")
 SUBMISSION_ROLES = ("sample", "submission", "solution")
@@ -30,6 +35,16 @@ class Columns:
     compound: tuple[int, str] | None = None
     """The column that holds both ids, and the pattern that splits it."""
     item_first: bool = False
+    context: Mapping[str, int] = field(default_factory=dict)
+    """The position of each further column that is wanted, by its name in the header."""
+    skipped: frozenset[int] = frozenset()
+    """Columns that must not become context: the user said so, or they have a meaning."""
+
+    def spare_names(self, sheet: Sheet) -> list[str]:
+        """The plain names of the columns that could be context."""
+        taken = {*self.at.values(), *self.skipped}
+        header = enumerate(sheet.header or ())
+        return [plain(name) for at, name in header if at not in taken and not is_index_name(name)]
 
     @property
     def words(self) -> dict[int, str]:
@@ -50,14 +65,14 @@ def find_columns(
     """`known_names` gives the meaning of each name in the training file's header."""
     own: str | None = getattr(options, _OWN_FLAG.get(role, "columns"))
     needs_rating = role in SUBMISSION_ROLES or (role == "train" and not options.train_ratings)
+    names = {**known_names, **given_names(options.columns, "--columns")}
+    names |= given_names(own, columns_flag(role))
     certain = True
     if own and "=" not in own:
         found = _by_position(sheet, own, columns_flag(role))
     elif sheet.in_blocks:
         found = _in_blocks(sheet, role)
     else:
-        names = {**known_names, **_given_names(options.columns, "--columns")}
-        names |= _given_names(own, columns_flag(role))
         _check_names_exist(sheet, own, role)
         found = _by_name(sheet, role, names, needs_rating) if sheet.header else {}
         if not found.keys() & {"user", "item", "user_item", "item_user", "id"}:
@@ -66,8 +81,25 @@ def find_columns(
             found = like_train or (_by_values(sheet, role) if unnamed else found)
             certain = False
     spare = _spare_columns(sheet, found)
+    claims = claims_of(sheet.header or (), names)
+    skipped = {*found.values(), *(at for _, at in claims.get("-", ()))}
+    if own and "=" not in own:
+        skipped.update(range(len(own.split(","))))
+    if options.ignore_times:
+        skipped.update(at for _, at in claims.get("time", ()) if may_be_times(sheet.sample[at]))
+    wanted = [at for _, at in claims.get("context", ()) if at not in found.values()]
+    # Of two columns with one name, the first.
+    context = {plain((sheet.header or ())[at]): at for at in reversed(wanted)}
     _drop_unused(found, sheet, role, options)
-    columns = _with_compound(sheet, found, certain)
+    columns = replace(
+        _with_compound(sheet, found, certain),
+        context={(sheet.header or ())[at]: at for at in sorted(context.values())},
+        skipped=frozenset(skipped),
+    )
+    if role in SUBMISSION_ROLES and sheet.width == 1 and are_ratings(sheet.sample[0]):
+        return Columns({"rating": 0}, certain=True)
+    if role in ("train", "any") and not sheet.header and sheet.width > 5 and looks_like_grid(sheet):
+        raise InputError(f"{sheet.name} has {sheet.width:,} columns of numbers. {GRID_ADVICE}")
     has_ids = columns.compound or {"user", "item"} <= found.keys()
     row_id = "item" if sheet.in_blocks else "id"
     if role == "folds" and not (has_ids and "fold" in found):
@@ -106,8 +138,13 @@ def _drop_unused(found: Found, sheet: Sheet, role: Role, options: ReadOptions) -
 
 def _unclear(sheet: Sheet, role: Role, question: str) -> InputError:
     top = sheet.header or [column[0] for column in sheet.sample]
+    if role in ("train", "any") and looks_like_grid(sheet):
+        return InputError(f"{sheet.name}: cannot tell {question}. {GRID_ADVICE}")
     example = "user,item" if role in ("test", "history") else "user,item,rating"
     split = " If the fields are split wrongly, give --sep." if sheet.width == 1 else ""
+    split += f" Or name them: {columns_flag(role)} user=NAME,item=NAME,rating=NAME." * bool(
+        sheet.header
+    )
     return InputError(
         f"{sheet.name}: cannot tell {question} in {shown(sheet.sep.join(top))}. Say what each "
         f"column holds ({sheet.width} in all), in order, such as {columns_flag(role)} {example} "
@@ -163,7 +200,7 @@ def _like_train(sheet: Sheet, role: Role, spec: str | None) -> Found:
     return {}
 
 
-def _given_names(spec: str | None, flag: str) -> dict[str, str]:
+def given_names(spec: str | None, flag: str) -> dict[str, str]:
     if not spec or "=" not in spec:
         return {}
     parts = [part.partition("=") for part in spec.split(",")]
@@ -174,48 +211,70 @@ def _given_names(spec: str | None, flag: str) -> dict[str, str]:
 
 def _check_names_exist(sheet: Sheet, spec: str | None, role: Role) -> None:
     header = {plain(name) for name in sheet.header or ()}
-    for name in _given_names(spec, columns_flag(role)).keys() - header:
+    for name in given_names(spec, columns_flag(role)).keys() - header:
         has = shown(", ".join(sheet.header)) if sheet.header else "no header"
         raise InputError(f"{columns_flag(role)}: no column {name!r} in {sheet.name} ({has}).")
 
 
-def _by_name(sheet: Sheet, role: Role, given: Mapping[str, str], needs_rating: bool) -> Found:
-    header = sheet.header or ()
+def names_in(layout: Layout) -> dict[str, str]:
+    """What the names of a trained model's columns stand for."""
+    names = {plain(name): "context" for name, _ in layout.context}
+    return names | dict(zip(map(plain, layout.names), ("user", "item", "time"), strict=False))
+
+
+def claims_of(header: Sequence[str], given: Mapping[str, str]) -> dict[str, list[tuple[int, int]]]:
+    """For each meaning, the columns whose names claim it: their doubts and places, surest first."""
     claims: dict[str, list[tuple[int, int]]] = {}
     for at, name in enumerate(header):
-        claim = (given[plain(name)], -2) if plain(name) in given else meaning_of(name)
-        if claim and claim[0] == "prediction":
-            claim = ("rating", -3 if role in ("submission", "sample") else 9)
-        if claim and claim[0] != "-":
+        if claim := (given[plain(name)], -2) if plain(name) in given else meaning_of(name):
             claims.setdefault(claim[0], []).append((claim[1], at))
+    return {meaning: sorted(rivals) for meaning, rivals in claims.items()}
+
+
+def _by_name(sheet: Sheet, role: Role, given: Mapping[str, str], needs_rating: bool) -> Found:
+    header = sheet.header or ()
+    claims = claims_of(header, given)
+    set_aside = {at for what in ("-", "context") for _, at in claims.pop(what, ())}
+    doubt = -3 if role in ("submission", "sample") else 9
+    claims.setdefault("rating", []).extend((doubt, at) for _, at in claims.pop("prediction", ()))
+    claims["time"] = [
+        (doubt, at)
+        for doubt, at in claims.get("time", ())
+        if doubt < 0 or may_be_times(sheet.sample[at])
+    ]
     found = {}
-    for meaning, rivals in claims.items():
+    for meaning, rivals in ((meaning, rivals) for meaning, rivals in claims.items() if rivals):
         (doubt, at), *others = sorted(rivals)
         if others and others[0][0] == doubt:
             rivals_named = f"{shown(header[at])} or {shown(header[others[0][1]])}"
             raise _unclear(sheet, role, f"whether {rivals_named} is the {meaning}")
         found[meaning] = at
-    _add_by_elimination(found, sheet, role, needs_rating)
+    spare = [at for at in _spare_columns(sheet, found) if at not in set_aside]
+    spare = [at for at in spare if not is_index_name(header[at])]
+    _add_by_elimination(found, spare, sheet, role, needs_rating)
     return found
 
 
-def _add_by_elimination(found: Found, sheet: Sheet, role: Role, needs_rating: bool) -> None:
-    """If one thing is missing and one named column is left over, that column holds it."""
+def _add_by_elimination(
+    found: Found, spare: list[int], sheet: Sheet, role: Role, needs_rating: bool
+) -> None:
+    """If one thing is missing and one column that is left over could hold it, it does."""
     header = sheet.header or ()
-    spare = [at for at in _spare_columns(sheet, found) if not _is_index_name(header[at])]
     whole_id = found.keys() & {"user_item", "item_user"} or (
         "id" in found and (role in SUBMISSION_ROLES or compound_pattern(sheet.sample[found["id"]]))
     )
     missing = [side for side in ("user", "item") if side not in found and not whole_id]
+    ids = [at for at in spare if is_id_name(header[at])]
+    if len(missing) == len(ids) == 1:
+        found[missing.pop()] = ids[0]
+        spare.remove(ids[0])
+    if role == "any" and not missing and len(spare) == 1:
+        needs_rating = are_ratings(sheet.sample[spare[0]]) and not is_id_name(header[spare[0]])
     missing += ["rating"] if needs_rating and "rating" not in found else []
     if len(spare) == 1 and len(missing) == 1 and found:
         found[missing[0]] = spare[0]
     elif missing == ["user", "item"] and sheet.width == 2 and "rating" in found:
         found.setdefault("id", 1 - found["rating"])
-
-
-def _is_index_name(name: str) -> bool:
-    return plain(name) in ("", "unnamed0", "index")
 
 
 def _spare_columns(sheet: Sheet, found: Found) -> list[int]:
@@ -248,6 +307,12 @@ def _by_values(sheet: Sheet, role: Role) -> Found:
     if role == "folds":
         return _positions(["user", "item", "fold"], filled)
     ids = _positions(["user", "item"], filled)
+    if (
+        sheet.sep == " "
+        and not any(map(str.isdigit, "".join(chain(*sheet.sample))))
+        and len(filled) > 2
+    ):
+        raise InputError(f"{sheet.name} has words and no numbers: it is text, not a table.")
     return ids if role == "history" else ids | _trailing(sheet, role, filled[2:])
 
 
@@ -267,6 +332,10 @@ def _trailing(sheet: Sheet, role: Role, columns: Sequence[int]) -> Found:
     if len(times) > 1 or len(numbers) > 1:
         raise _unclear(sheet, role, "which columns hold the rating and the time")
     return _positions(["rating"], numbers) | _positions(["time"], times)
+
+
+def are_ratings(values: Sequence[str]) -> bool:
+    return (_are_numbers(values) and not looks_like_times(values)) or are_truths(values)
 
 
 def _are_numbers(values: Sequence[str]) -> bool:

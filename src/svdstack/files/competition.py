@@ -12,21 +12,26 @@ from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features import archive
+from svdstack.features.arrays import Layout, Spellings
+from svdstack.features.columns import Column
 from svdstack.features.digests import digest_of
 from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, SideFeatures
-from svdstack.features.side_features import encode_features
 from svdstack.features.splits import Folds, Scheme, make_folds
 from svdstack.features.tags import stored
+from svdstack.files.context import context_like
+from svdstack.files.duplicates import settle_repeats
+from svdstack.files.explaining import explain, unused_in_training
 from svdstack.files.feature_table import read_feature_table
-from svdstack.files.id_checks import check_ids, check_spelling
+from svdstack.files.id_checks import check_ids
 from svdstack.files.matching import match_rows
-from svdstack.files.options import DEFAULT_OPTIONS, ReadOptions
+from svdstack.files.options import DEFAULT_OPTIONS, ReadOptions, Role
 from svdstack.files.submission import Scale, Template, plain_template, template_like
 from svdstack.files.table import Table, read_table
-from svdstack.files.tables.sheet import shown
-from svdstack.files.tables.sources import Source
+from svdstack.files.tables.sheet import Sheet
+from svdstack.files.tables.sources import Source, open_sheet
 from svdstack.files.training_file import TrainingFile, read_training_file
+from svdstack.memory import refusing_what_does_not_fit
 from svdstack.plurals import counted
 
 
@@ -54,7 +59,22 @@ class Competition:
     n_items: int
     """How many ids a fit sees: without `test_pairs`, not the test-only ones."""
     has_repeats: bool = False
-    """Whether some pair has several ratings, which takes `--duplicates keep`."""
+    """Whether some pair has several ratings."""
+    test_repeats: bool = False
+    """Whether the test pairs, too, repeat training pairs."""
+    column_names: tuple[str, ...] = ()
+    """The training file's names for the user, the item and any time."""
+    spellings: Spellings = ()
+
+    @property
+    def whole_pairs(self) -> bool:
+        """Whether a repeated pair's ratings must be held out together, as the test's are."""
+        return self.has_repeats and not self.test_repeats
+
+    @property
+    def layout(self) -> Layout:
+        """What a model of these ratings needs to read later rows, and to write levels, alike."""
+        return Layout.of(self.ratings.pairs, self.column_names, self.spellings)
 
     def dataset(self, held_out: NDArray[np.bool_] | None = None) -> Dataset:
         """What a fit may see when the ratings marked in `held_out` are to be predicted."""
@@ -80,7 +100,7 @@ class Competition:
         self, scheme: Scheme = "auto", n_folds: int = 5, seed: int = 0, *, probe: bool = False
     ) -> Folds:
         """Folds that resemble the test pairs."""
-        pairs, whole = self.ratings.pairs, self.has_repeats
+        pairs, whole = self.ratings.pairs, self.whole_pairs
         return make_folds(pairs, self.test, scheme, n_folds, seed, probe=probe, whole_pairs=whole)
 
     @cached_property
@@ -106,15 +126,15 @@ class Competition:
             if side:
                 parts += [side.matrix.indptr, side.matrix.indices, side.matrix.data]
         ids = self.users.head(self.n_users), self.items.head(self.n_items)
-        return digest_of(*parts, *ids, self.test_pairs)
+        return digest_of(*parts, *ids, self.test_pairs, *_context_parts(self.ratings.pairs))
 
     @cached_property
     def test_digest(self) -> str:
-        """Of the test rows' ids, order and times, and not of their ratings."""
+        """Of the test rows' ids, order, times and context, and not of their ratings."""
         if self.test is None:
             return digest_of(None)
         users, items = self.users.decode(self.test.users), self.items.decode(self.test.items)
-        return digest_of(IdMap(users), IdMap(items), self.test.times)
+        return digest_of(IdMap(users), IdMap(items), self.test.times, *_context_parts(self.test))
 
     def save(self, path: Path) -> None:
         """Write everything, the template included, as arrays and JSON."""
@@ -122,10 +142,22 @@ class Competition:
 
     @staticmethod
     def load(path: Path) -> Competition:
-        parts = Competition, Pairs, Ratings, SideFeatures, Scale, Template
+        parts = Competition, Pairs, Column, Ratings, SideFeatures, Scale, Template
         return cast(Competition, archive.read(path, parts))
 
 
+def _context_parts(pairs: Pairs) -> list[Any]:
+    parts: list[Any] = []
+    for name, column in pairs.context.items():
+        parts += [name, column.kind]
+        if column.kind in ("number", "date"):
+            parts.append(column.values)
+        else:
+            parts += [IdMap(column.values.categories), column.values.codes]
+    return parts
+
+
+@refusing_what_does_not_fit("the competition's files")
 def load_competition(
     train: Source,
     test: Source | None = None,
@@ -138,31 +170,38 @@ def load_competition(
     test_pairs: bool = True,
 ) -> Competition:
     """Read a competition's files, and check them against each other."""
-    rated = read_training_file(train, options)
-    users, items, ratings, looked_at = rated.users, rated.items, rated.ratings, rated.marked
-    notes = list(rated.notes)
+    sheet = open_sheet(train, "train", options)
+    test = None if test is None else open_sheet(test, "test", options)
+    sample = None if sample_submission is None else open_sheet(sample_submission, "sample", options)
+    rated = read_training_file(sheet, options, explain(sheet, test, sample, options))
+    users, items, looked_at = rated.users, rated.items, rated.marked
+    training_notes = [*rated.notes, *unused_in_training(sheet, test or sample, rated.column_names)]
+    notes: list[str] = []
 
     if history is not None:
-        table = read_table(history, "history", options, rated.column_names)
+        table = read_table(history, "history", options, rated.column_names).with_zeros(users, items)
         trusted = _order_is_trusted(table, rated, options.history_columns)
         check_ids(table, users, items, "--history-columns", trust_order=trusted)
-        users, items, pairs = _encode(table, users, items)
+        users, items, pairs = _encode(table, users, items, Layout())
         looked_at = Pairs.joined(looked_at, pairs)
         notes.append(table.description)
-    users, about_users = _read_features(user_features, "user", users, options, notes)
-    items, about_items = _read_features(item_features, "item", items, options, notes)
+    users, about_users = _read_features(user_features, "user", users, rated, options, notes)
+    items, about_items = _read_features(item_features, "item", items, rated, options, notes)
     n_users, n_items = len(users), len(items)
 
     asked, answers, template, cold_rows = None, None, None, 0
-    if test is not None or sample_submission is not None:
-        table, rows, template = _read_test(test, sample_submission, rated, options, notes)
+    if test or sample:
+        table, rows, template = _read_test(test, sample, rated, options, notes)
         said = options.submission_columns if test is None else options.test_columns
         flag = "--submission-columns" if test is None else "--test-columns"
         check_ids(table, users, items, flag, trust_order=_order_is_trusted(table, rated, said))
-        users, items, asked = _encode(table, users, items, rows)
+        users, items, asked = _encode(table, users, items, rated.layout, rows)
         answers = None if test is None else _answers(table, rows, rated.scale, options, notes)
-        if answers is not None and len(answers) > len(ratings):
+        if answers is not None and len(answers) > len(rated.ratings):
             notes.append(f"{table.name} has more ratings than the training file. Are they swapped?")
+    settled = settle_repeats(rated, asked, options.duplicates)
+    ratings = settled.ratings
+    if asked is not None:
         ratings, asked = _share_times(ratings, asked, notes)
         cold_rows = _count_cold(ratings.pairs, asked, notes)
     if test_pairs:
@@ -178,11 +217,14 @@ def load_competition(
         test_ratings=answers,
         template=template,
         test_pairs=test_pairs,
-        notes=tuple(notes),
+        notes=tuple(filter(None, [*training_notes, settled.note, *notes])),
         cold_rows=cold_rows,
         n_users=n_users,
         n_items=n_items,
-        has_repeats=rated.has_repeats,
+        has_repeats=settled.has_repeats,
+        test_repeats=settled.test_repeats,
+        column_names=rated.layout.names,
+        spellings=rated.layout.spellings,
     )
 
 
@@ -191,35 +233,31 @@ def _order_is_trusted(table: Table, rated: TrainingFile, own_flag: str | None) -
 
 
 def _encode(
-    table: Table, users: IdMap, items: IdMap, rows: Any = slice(None)
+    table: Table, users: IdMap, items: IdMap, layout: Layout, rows: Any = slice(None)
 ) -> tuple[IdMap, IdMap, Pairs]:
     users, user_codes = users.extend(table.users[rows])
     items, item_codes = items.extend(table.items[rows])
     times = None if table.times is None else table.times[rows]
-    return users, items, Pairs(user_codes, item_codes, times)
+    further = {name: column.take(rows) for name, column in table.further.items()}
+    context = context_like(further, layout, len(user_codes))
+    return users, items, Pairs(user_codes, item_codes, times, context)
 
 
 def _read_features(
-    source: Source | None, side: str, ids: IdMap, options: ReadOptions, notes: list[str]
+    source: Source | None,
+    side: str,
+    ids: IdMap,
+    rated: TrainingFile,
+    options: ReadOptions,
+    notes: list[str],
 ) -> tuple[IdMap, SideFeatures | None]:
     if source is None:
         return ids, None
-    frame, name = read_feature_table(source, side, options)
-    extended, codes = ids.extend(frame.iloc[:, 0])
-    check_spelling(name, side, extended.decode(codes), ids)
-    n_known = np.count_nonzero(codes < len(ids))
-    if not n_known:
-        raise InputError(
-            f"No {side} of {name} is in the training file. Its ids were taken from "
-            f"{shown(frame.columns[0])}; the id must be the first column."
-        )
-    features = encode_features(frame, extended)
-    notes.append(
-        f"{name}: {len(frame):,} rows, for {n_known:,} of {len(ids):,} known {side}s; "
-        f"{len(features.groups):,} features from {len(set(features.groups))} of "
-        f"{frame.shape[1] - 1} columns"
-    )
-    return extended, features if len(features.groups) else None
+    table = read_feature_table(source, side, ids, options, rated.column_names)
+    if table.mismatch:
+        raise InputError(table.mismatch)
+    notes += [table.description, *([f"Warning: {table.doubt}"] if table.doubt else [])]
+    return table.ids, table.features if len(table.features.groups) else None
 
 
 def _with_rows(features: SideFeatures | None, n_ids: int) -> SideFeatures | None:
@@ -229,24 +267,29 @@ def _with_rows(features: SideFeatures | None, n_ids: int) -> SideFeatures | None
 
 
 def _read_test(
-    test: Source | None,
-    sample: Source | None,
+    test: Sheet | None,
+    sample: Sheet | None,
     rated: TrainingFile,
     options: ReadOptions,
     notes: list[str],
 ) -> tuple[Table, Any, Template]:
     """The table of pairs to predict, its rows in the submission's order, and the template."""
-    table = None if test is None else read_table(test, "test", options, rated.column_names)
-    if table is not None:
+
+    def read(sheet: Sheet, role: Role, layout: Layout | None) -> Table:
+        table = read_table(sheet, role, options, rated.column_names, layout)
         notes.append(table.description)
+        return table.with_zeros(rated.users, rated.items)
+
+    # The times of a test file tell their own unit.
+    layout = replace(rated.layout, moment=None)
+    table = None if test is None else read(test, "test", layout)
     if sample is None:
         assert table is not None
         if options.test_layout:
             return table, slice(None), template_like(table, rated.scale, options)
         return table, slice(None), plain_template(table, rated.scale)
 
-    shape = read_table(sample, "sample", options, rated.column_names)
-    notes.append(shape.description)
+    shape = read(sample, "sample", None if test else layout)
     template = template_like(shape, rated.scale, options)
     if table is not None:
         return table, match_rows(shape, table), template

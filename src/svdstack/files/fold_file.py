@@ -41,7 +41,7 @@ def read_folds(source: Source, competition: Competition) -> Folds:
             f"{table.name} has {counted(len(numbers), 'fold')}. It needs 2 to {MAX_FOLDS}, or one "
             "beside rows with the fold -1, which are never held out."
         )
-    if competition.has_repeats and keep_together(pairs, assignment):
+    if competition.whole_pairs and keep_together(pairs, assignment):
         raise InputError(f"{table.name} puts one pair in two folds, which would leak.")
     return Folds(
         assignment, len(numbers), "file", f"{counted(len(numbers), 'fold')} from {table.name}."

@@ -22,7 +22,8 @@ def check_ids(table: Table, users: IdMap, items: IdMap, flag: str, *, trust_orde
             f"of its ids are not in the training file; swapped, {swapped / 2:.0%}. {advice}."
         )
     for side, ids, known in (("user", table.users, users), ("item", table.items, items)):
-        check_spelling(table.name, side, ids.categories, known)
+        if problem := misspelling(table.name, side, ids.categories, known):
+            raise InputError(problem)
     if unknown == 2:
         raise InputError(
             f"No user and no item of {table.name} is known from the training file. It starts "
@@ -32,21 +33,23 @@ def check_ids(table: Table, users: IdMap, items: IdMap, flag: str, *, trust_orde
         )
 
 
-def check_spelling(name: str, side: str, labels: pd.Index, known: IdMap) -> None:
+def misspelling(name: str, side: str, labels: pd.Index, known: IdMap) -> str | None:
     """`007` and `7` are two ids, but when many new ids differ only so, a program changed them."""
     new = labels[known.encode(labels) == UNKNOWN]
     if len(new) < 3:
-        return
+        return None
     unmatched = known.labels[~known.labels.isin(labels)]
     loose_new, loose_unmatched = _loose(new), _loose(unmatched)
     twins = np.flatnonzero(loose_new.isin(loose_unmatched))
     if len(twins) >= max(3, len(new) / 3):
         twin = unmatched[loose_unmatched == loose_new[twins[0]]][0]
-        raise InputError(
+        return (
             f"{name}: {len(twins):,} {side} ids differ from the training file's only in leading "
             f"zeros or in how their characters are stored, such as {new[twins[0]]!a} and "
-            f"{twin!a}. A spreadsheet may have changed them. Use the original files."
+            f"{twin!a}. A spreadsheet or pandas may have changed them. Use the original "
+            "files, or read them with dtype=str."
         )
+    return None
 
 
 def _loose(labels: pd.Index) -> pd.Index:

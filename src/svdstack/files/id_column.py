@@ -19,19 +19,18 @@ class IdColumn:
     """Text that arrives in pieces and is kept as four bytes a row."""
 
     def __init__(self) -> None:
-        self.labels = pa.array([], pa.string())
+        self.labels = pa.array([], pa.large_string())
         self.codes = bytearray()
         self.waiting: list[Text] = []
 
     def add(self, text: Text) -> None:
-        self.waiting.append(text)
+        self.waiting.append(text.cast(pa.large_string()))
         # Each merge hashes the known labels again, so wait until that is a small part of it.
         if sum(map(len, self.waiting)) >= 4 * len(self.labels):
             self._merge()
 
-    def finish(self, name: str) -> pd.Categorical:
+    def finish(self) -> pd.Categorical:
         self._merge()
-        _check_labels(name, self.labels)
         labels = pd.Index(self.labels.to_pandas(), dtype="str")
         return pd.Categorical.from_codes(
             np.frombuffer(self.codes, np.int32), labels, validate=False
@@ -52,7 +51,8 @@ def check_id_text(batch: Batch, what: str, text: Text) -> None:
         raise batch.error(len(text) - 1, f"{shown(last)} starts a row of totals. Remove it.")
 
 
-def _check_labels(name: str, labels: Text) -> None:
+def check_labels(name: str, ids: pd.Categorical) -> None:
+    labels = pa.array(ids.categories)
     row = first_row(pc.match_substring_regex(labels, _ROUNDED_OR_LOST))
     grouped = pc.match_substring_regex(labels, GROUPED_INTEGER)
     if row is None and pc.all(pc.or_(grouped, pc.utf8_is_digit(labels))).as_py():

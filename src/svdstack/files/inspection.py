@@ -10,6 +10,7 @@ from svdstack.features.repeats import find_repeats
 from svdstack.files.options import DEFAULT_OPTIONS, ReadOptions
 from svdstack.files.table import check_columns_are_plausible, read_table
 from svdstack.files.tables.sources import Source
+from svdstack.files.training_file import MIN_RATINGS
 
 MAX_BARS = 21
 
@@ -33,6 +34,8 @@ class Inspection:
     has_time: bool
     first_time: str | None
     last_time: str | None
+    notes: tuple[str, ...]
+    """What may be amiss."""
 
 
 def inspect_file(source: Source, options: ReadOptions = DEFAULT_OPTIONS) -> Inspection:
@@ -61,7 +64,14 @@ def inspect_file(source: Source, options: ReadOptions = DEFAULT_OPTIONS) -> Insp
         has_time=times is not None,
         first_time=None if times is None else _moment(times.min()),
         last_time=None if times is None else _moment(times.max()),
+        notes=(*table.doubts, *_too_few(values)),
     )
+
+
+def _too_few(values: Floats | None) -> list[str]:
+    if values is None or len(values) >= MIN_RATINGS:
+        return []
+    return [f"This can be a test file, but training needs {MIN_RATINGS} ratings."]
 
 
 def _histogram(values: Floats) -> dict[str, int]:

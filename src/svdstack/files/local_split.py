@@ -9,10 +9,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError
+from svdstack.features.columns import Column
 from svdstack.features.ratings import Pairs
 from svdstack.features.repeats import keep_together
 from svdstack.features.splits import ids_covering, latest_of_each_user, latest_overall
 from svdstack.files.competition import Competition
+from svdstack.files.names import plain
 from svdstack.files.writing import write_csv
 
 SplitBy = Literal["random", "latest", "user-latest", "new-users"]
@@ -75,13 +77,17 @@ def write_local_competition(
             "item": pd.Categorical.from_codes(pairs.items, competition.items.labels),
         }
 
-    def times(pairs: Pairs) -> dict[str, Any]:
-        return {} if pairs.times is None else {"timestamp": pairs.times}
+    def further(pairs: Pairs) -> dict[str, Any]:
+        columns: dict[str, Any] = {} if pairs.times is None else {"timestamp": pairs.times}
+        for name, column in pairs.context.items():
+            taken = plain(name) in ("user", "item", "rating", "timestamp")
+            columns[f"{name} (context)" if taken else name] = _written(column)
+        return columns
 
     filler = np.full(len(test), np.quantile(train.values, 0.5, method="lower"), np.float32)
     tables = {
-        "train": ids(train.pairs) | {"rating": train.values} | times(train.pairs),
-        "test": ids(test.pairs) | times(test.pairs),
+        "train": ids(train.pairs) | {"rating": train.values} | further(train.pairs),
+        "test": ids(test.pairs) | further(test.pairs),
         "sample_submission": ids(test.pairs) | {"rating": filler},
         "solution": ids(test.pairs) | {"rating": test.values},
     }
@@ -93,3 +99,10 @@ def write_local_competition(
     for name, columns in tables.items():
         write_csv(columns, paths[name])
     return LocalFiles(paths, len(train), len(test))
+
+
+def _written(column: Column) -> Any:
+    if column.kind != "date":
+        return column.values
+    dates = pd.Categorical(pd.to_datetime(column.values, unit="s"))
+    return pd.Categorical.from_codes(dates.codes, dates.categories.astype("str"))

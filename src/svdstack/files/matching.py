@@ -28,6 +28,8 @@ def find_keys(wanted: Keys, given: Keys) -> Positions:
 
 def match_rows(wanted: Table, given: Table) -> Positions:
     """The row of `given` for each row of `wanted`. Both must hold the same rows."""
+    if not (wanted.ids and given.ids):
+        return _in_order(wanted, given)
     attempts = []
     for ours, theirs in _shared_ids(wanted, given):
         keys = np.zeros(len(wanted), np.int64), np.zeros(len(given), np.int64)
@@ -53,6 +55,21 @@ def match_rows(wanted: Table, given: Table) -> Positions:
         raise InputError(
             f"{given.name} has {len(given):,} rows, but {wanted.name} has only {len(wanted):,}."
         )
+    return rows
+
+
+def _in_order(wanted: Table, given: Table) -> Positions:
+    """A file with no ids has the other's order, or that of the other's row numbers."""
+    if len(given) != len(wanted):
+        raise InputError(
+            f"{given.name} has {len(given):,} rows and {wanted.name} has {len(wanted):,}. "
+            "One has no ids, so they must have the same rows in the same order."
+        )
+    rows, ids = np.arange(len(wanted)), {**wanted.ids, **given.ids}
+    if ids.keys() == {"id"} and ids["id"].categories.str.fullmatch(r"[0-9]{1,15}").all():
+        numbers = ids["id"].categories.astype("int64").to_numpy()[ids["id"].codes]
+        if numbers.min() <= 1 and np.array_equal(np.sort(numbers), rows + numbers.min()):
+            return np.argsort(numbers) if given.ids else numbers - numbers.min()
     return rows
 
 

@@ -42,8 +42,20 @@ _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 
 
 def plain(name: str) -> str:
-    """`User-ID`, `user_id` and `userId` are one name."""
-    return re.sub(r"[\W_]", "", name.casefold())
+    """`User-ID`, `user_id` and `userId` are one name. So is RecBole's `user_id:token`."""
+    return re.sub(r":(token|float)(_seq)?$|[\W_]", "", name.casefold())
+
+
+def is_index_name(name: str) -> bool:
+    """What pandas, R and spreadsheets call a column of row numbers."""
+    return (
+        re.fullmatch(r"|unnamed\d+|index|level0|row(num|number|no|name)", plain(name)) is not None
+    )
+
+
+def is_id_name(name: str) -> bool:
+    """`question_id` and `questionId` name ids of some kind, and `paid` does not."""
+    return re.search(r"(?i:[\W_]id)$|[a-z]I[dD]$", name.removesuffix(":token")) is not None
 
 
 def meaning_of(name: str) -> tuple[str, int] | None:

@@ -28,6 +28,7 @@ class ReadOptions:
     history_columns: str | None = None
     submission_columns: str | None = None
     encoding: str | None = None
+    features_encoding: str | None = None
     decimal: str | None = None
     date_order: DateOrder | None = None
     ignore_times: bool = False
@@ -36,10 +37,16 @@ class ReadOptions:
     history_marker: float | None = None
     """A rating that means "seen but not rated"."""
     drop_bad_ratings: bool = False
-    duplicates: Duplicates = "last"
+    duplicates: Duplicates | None = None
+    """If not given, `keep` where test pairs also occur in training, and otherwise `last`."""
     round_to_scale: bool = False
     test_layout: bool = False
     """With no sample, write the submission in the test file's own layout."""
+    grid: bool = False
+    """The training file has a row for each user and a column for each item."""
+    context: bool | str | tuple[str, ...] | None = None
+    """The further columns to use: `a,b`, a list, or False. By default those that training and
+    test share. True is the same, but with no test file it is all of them."""
 
     def __post_init__(self) -> None:
         for flag, value, choices in (
@@ -54,12 +61,22 @@ class ReadOptions:
             not self.separator or set(self.separator) & set('"\r\n')
         ):
             raise InputError(f"--sep cannot be {self.sep!r}. Try ',', ';', '::', tab or space.")
-        try:
-            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
-        except LookupError:
-            raise InputError(
-                f"--encoding {self.encoding!r} is not known. Try cp1252, latin-1 or utf-16."
-            ) from None
+        encodings = {"--encoding": self.encoding, "--features-encoding": self.features_encoding}
+        for flag, encoding in encodings.items():
+            try:
+                io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
+            except LookupError:
+                raise InputError(
+                    f"{flag} {encoding!r} is not known. Try cp1252, latin-1 or utf-16."
+                ) from None
+
+    @property
+    def context_names(self) -> tuple[str, ...] | None:
+        """The columns that `context` names, or None if the files are to say."""
+        if self.context is None or isinstance(self.context, bool):
+            return () if self.context is False else None
+        names = self.context.split(",") if isinstance(self.context, str) else self.context
+        return tuple(name.strip() for name in names if name.strip())
 
     @property
     def separator(self) -> str | None:

@@ -14,9 +14,11 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from svdstack.errors import InputError
+from svdstack.features.arrays import Spellings
 from svdstack.features.ratings import Floats
 from svdstack.features.tags import stored
 from svdstack.files.options import ReadOptions
+from svdstack.files.rating_column import TRUTHS
 from svdstack.files.table import Table
 from svdstack.files.tables.sheet import Text
 from svdstack.files.tables.streams import PACKED_SUFFIXES
@@ -34,12 +36,14 @@ class Scale:
     low: float
     high: float
     steps: Sequence[float] = ()
+    spellings: Spellings = ()
+    """Empty if the ratings are too many to be levels."""
 
     @staticmethod
-    def of(ratings: Floats, *, rounded: bool) -> Scale:
+    def of(ratings: Floats, *, rounded: bool, spellings: Spellings = ()) -> Scale:
         low, high = float(ratings.min()), float(ratings.max())
         if not rounded:
-            return Scale(low, high)
+            return Scale(low, high, (), spellings)
         # Through text, since the steps of a scale are short decimals and float32 has none.
         seen = np.unique(ratings)[: MAX_STEPS + 1].astype(str).astype(float)
         step = np.diff(seen).min().round(6)
@@ -48,7 +52,17 @@ class Scale:
             seen = (seen[0] + step * np.arange(round((high - low) / step) + 1)).round(6)
         elif len(seen) > MAX_STEPS // 10:
             raise InputError("The ratings are not on a scale with steps: drop --round-to-scale.")
-        return Scale(low, high, seen.clip(low, high).tolist())
+        return Scale(low, high, seen.clip(low, high).tolist(), spellings)
+
+    @property
+    def levels(self) -> Floats:
+        return np.array([level for level, _ in self.spellings], np.float32)
+
+    def spell(self, values: Floats) -> Text:
+        """Levels as the training file writes them, and any other value as a plain number."""
+        spelt = pa.array([text for _, text in self.spellings], pa.string())
+        found = pc.index_in(pa.array(values), pa.array(self.levels))
+        return pc.coalesce(spelt.take(found), number_text(values))
 
     def snap(self, values: Floats) -> Floats:
         if not self.steps:
@@ -73,12 +87,16 @@ class Template:
     def __len__(self) -> int:
         return len(self.after) - int(self.after.null_count)
 
-    def write(self, predictions: ArrayLike, path: Path) -> Path:
-        """Write one prediction for each test row. On any error, `path` is left as it was."""
+    def write(self, predictions: ArrayLike, path: Path, *, as_levels: bool = False) -> Path:
+        """Write one prediction for each test row. On any error, `path` is left as it was.
+
+        `as_levels` writes the training file's levels as that file does: `1.0`, `05` or `yes`.
+        """
         values = np.asarray(predictions, np.float32)
         self._check_values(values)
         has_gap = np.asarray(self.after.is_valid())
-        numbers = pc.replace_substring(number_text(self.scale.snap(values)), ".", self.decimal)
+        written = self.scale.spell if as_levels else number_text
+        numbers = pc.replace_substring(written(self.scale.snap(values)), ".", self.decimal)
         gaps = numbers.take(pa.array(np.cumsum(has_gap) - 1, mask=~has_gap))
         lines = joined([self.before, gaps.fill_null(""), self.after.fill_null(""), "\n"])
         with new_file(path) as partial:
@@ -90,10 +108,15 @@ class Template:
         """Refuse a file unless its header, ids, order, row count and values are right."""
         text = pa.array([path.read_text(self.encoding)], pa.large_string())
         lines = pc.split_pattern(text, "\n").flatten()[:-1]
-        if len(lines) != len(self.before):
+        # A quoted cell may hold line breaks.
+        breaks = pc.count_substring(joined([self.before, self.after.fill_null("")]), "\n")
+        ends = np.cumsum(np.append(0, np.asarray(breaks) + 1))
+        if len(lines) != ends[-1]:
             raise InputError(
-                f"The submission has {len(lines):,} lines where {len(self.before):,} are expected."
+                f"The submission has {len(lines):,} lines where {ends[-1]:,} are expected."
             )
+        rows_of_lines = pa.LargeListArray.from_arrays(ends, lines)
+        lines = pc.binary_join(rows_of_lines, pa.scalar("\n", pa.large_string()))
         numbers = []
         for start in range(0, len(lines), 100_000):
             parts = (part[start : start + 100_000] for part in (lines, self.before, self.after))
@@ -110,7 +133,8 @@ class Template:
             try:
                 if after is None or not line.startswith(before) or not line.endswith(after):
                     raise ValueError
-                yield float(line[len(before) : len(line) - len(after)].replace(self.decimal, "."))
+                gap = line[len(before) : len(line) - len(after)]
+                yield float(TRUTHS.get(gap.lower(), gap.replace(self.decimal, ".")))
             except ValueError:
                 expected = before if after is None else f"{before}<rating>{after}"
                 raise InputError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,29 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError
+from svdstack.features.arrays import Layout, Spellings
+from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Floats, Seconds
-from svdstack.files.columns import Columns, columns_flag, find_columns
-from svdstack.files.id_column import IdColumn, check_id_text
+from svdstack.files.columns import Columns, columns_flag, find_columns, names_in
+from svdstack.files.context import Further
+from svdstack.files.id_column import IdColumn, check_id_text, check_labels
 from svdstack.files.names import plain
+from svdstack.files.oddities import far_outliers, unrated_marker
 from svdstack.files.options import DEFAULT_OPTIONS, ReadOptions, Role
+from svdstack.files.rating_column import RatingColumn
 from svdstack.files.tables.sheet import Batch, Sheet, Text, shown
 from svdstack.files.tables.sources import Source, open_sheet
-from svdstack.files.values import TimeFormat, first_row, parse_numbers
+from svdstack.files.times import TimeFormat
+from svdstack.files.values import first_row, parse_numbers
+from svdstack.memory import available_memory, check_room, refusing_what_does_not_fit
 from svdstack.plurals import counted
 
-MAX_RATING = 1e15
+_COPIES = 2
+"""Encoding the ids and looking for repeated pairs take as much memory again as the table."""
+_MOST_NAMED = 8
 
-Piece = dict[str, Any]
-"""One batch's columns by meaning: PyArrow text for ids, NumPy arrays for numbers."""
+Piece = dict[str | int, Any]
+"""One batch's columns by meaning, and its context by position: PyArrow text or NumPy numbers."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +52,11 @@ class Table:
     folds: NDArray[np.float64] | None
     description: str
     """How the file was understood, in one line."""
+    further: Mapping[str, Further] = field(default_factory=dict, repr=False)
+    """The columns that were asked for as context."""
+    spellings: Spellings = ()
+    doubts: tuple[str, ...] = ()
+    """Notes on training ratings that may not be what they seem."""
 
     def __len__(self) -> int:
         return self.n_rows
@@ -65,6 +79,23 @@ class Table:
         header = self.sheet.header or ()
         return {plain(header[at]): what for at, what in self.columns.words.items() if header}
 
+    @property
+    def id_names(self) -> tuple[str, ...]:
+        """The names of the user's, the item's and any time's column, if it has such."""
+        header, at = self.sheet.header, self.columns.at
+        if not header or not {"user", "item"} <= at.keys():
+            return ()
+        return tuple(header[at[what]] for what in ("user", "item", "time") if what in at)
+
+    def with_zeros(self, users: IdMap, items: IdMap) -> "Table":
+        """Ids that the source held as numbers get back the leading zeros of the known ones."""
+        ids: dict[str, Any] = dict(self.ids)
+        for side, known in (("user", users), ("item", items)):
+            if self.sheet.kinds.get(self.columns.at.get(side, -1)) == "number":
+                labels = known.with_zeros(ids[side].categories)
+                ids[side] = pd.Categorical.from_codes(ids[side].codes, labels)
+        return replace(self, ids=ids)
+
     def rated_rows(self, history_marker: float | None) -> NDArray[np.bool_] | slice:
         """The rows whose rating is not the marker: a slice, which copies nothing, if all."""
         if history_marker is None or self.ratings is None:
@@ -75,9 +106,11 @@ class Table:
         return rated
 
     def pairs(self) -> pd.DataFrame:
-        """The user, the item and any time, as an estimator's `predict` takes them."""
+        """The user, the item, any time and any context, as an estimator's `predict` takes them."""
         times = {} if self.times is None else {"time": self.times}
-        return pd.DataFrame({"user": self.users, "item": self.items, **times})
+        columns = {"user": self.users, "item": self.items, **times}
+        further = {name: np.asarray(column.text) for name, column in self.further.items()}
+        return pd.DataFrame(further | columns)[[*columns, *further.keys() - columns.keys()]]
 
 
 def read_table(
@@ -85,87 +118,132 @@ def read_table(
     role: Role,
     options: ReadOptions = DEFAULT_OPTIONS,
     known_names: Mapping[str, str] | None = None,
+    layout: Layout | None = None,
 ) -> Table:
-    """Read a whole file. `known_names` is the training table's `names`."""
-    reader = _Reader(open_sheet(source, role, options), role, options, known_names or {})
-    table = reader.gather(reader.pieces())
+    """Read a whole file.
+
+    `known_names` says what names in its header stand for, as the training table's `names` does.
+    With a model's or the training rows' `layout`, that one's context is read too.
+    """
+    reader = _Reader(open_sheet(source, role, options), role, options, known_names, layout)
+    with refusing_what_does_not_fit(reader.sheet.name):
+        table = reader.gather(reader.pieces())
     if not len(table):
         raise InputError(f"{table.name} has no row with a valid rating.")
     return table
 
 
-def read_pairs_in_chunks(source: Source, options: ReadOptions = DEFAULT_OPTIONS) -> Iterator[Table]:
+def read_pairs_in_chunks(
+    source: Source, options: ReadOptions = DEFAULT_OPTIONS, layout: Layout | None = None
+) -> Iterator[Table]:
     """A test file's rows, a few hundred thousand at a time, in constant memory."""
-    reader = _Reader(open_sheet(source, "test", options), "test", options, {})
-    for piece in reader.pieces():
-        yield reader.gather(iter([piece]))
+    reader = _Reader(open_sheet(source, "test", options), "test", options, None, layout)
+    for piece, _ in reader.pieces():
+        yield reader.gather(iter([(piece, 1.0)]))
 
 
 class _Reader:
     def __init__(
-        self, sheet: Sheet, role: Role, options: ReadOptions, known_names: Mapping[str, str]
+        self,
+        sheet: Sheet,
+        role: Role,
+        options: ReadOptions,
+        known_names: Mapping[str, str] | None,
+        layout: Layout | None,
     ) -> None:
         self.sheet, self.role, self.options = sheet, role, options
-        self.columns = find_columns(sheet, role, options, known_names)
+        self.moment = layout.moment if layout else None
+        names = {**(names_in(layout) if layout else {}), **(known_names or {})}
+        self.columns = find_columns(sheet, role, options, names)
         self.time_format: TimeFormat | None = None
+        self.ratings: RatingColumn | None = None
+        if (at := self.columns.at.get("rating")) is not None:
+            self.ratings = RatingColumn(at, sheet.sample[at], role, options)
         self.n_dropped = 0
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[tuple[Piece, float]]:
+        """Each with the share of the sheet that is read by then."""
         at, options = self.columns.at, self.options
         second_file = self._second_file() if self.role == "train" else None
         done = 0
         for batch in _read_ahead(self.sheet.batches()):
-            piece = self._ids(batch)
-            if "rating" in at:
-                piece["rating"] = self._ratings(batch, at["rating"])
-            elif second_file is not None:
+            piece: Piece = dict(self._ids(batch).items())
+            piece |= {column: batch.column(column) for column in self.columns.context.values()}
+            if second_file is not None:
                 piece["rating"] = second_file[done : done + batch.n_rows]
+            elif self.ratings:
+                piece["rating"] = self.ratings.parse(batch)
             if "time" in at:
                 self.time_format = self.time_format or TimeFormat.find(
-                    batch, at["time"], options.date_order
+                    batch, at["time"], options.date_order, self.moment
                 )
                 piece["time"] = self.time_format.parse(batch, at["time"])
             if "fold" in at:
                 piece["fold"] = _fold_numbers(batch, at["fold"])
             done += batch.n_rows
             if second_file is None or done <= len(second_file):
-                yield self._without_bad_ratings(piece)
+                yield self._without_bad_ratings(piece), batch.progress
         if second_file is not None and done != len(second_file):
             raise InputError(
                 f"{self.sheet.name} has {done:,} rows, but {options.train_ratings} has "
                 f"{len(second_file):,} ratings."
             )
 
-    def gather(self, pieces: Iterator[Piece]) -> Table:
-        ids: dict[str, IdColumn] = {}
+    def gather(self, pieces: Iterator[tuple[Piece, float]]) -> Table:
+        ids: dict[str | int, IdColumn] = {}
         # A bytearray grows in place, where joining a list of arrays would double the peak.
-        numbers: dict[str, bytearray] = {}
-        n_rows = 0
-        for piece in pieces:
+        numbers: dict[str | int, bytearray] = {}
+        n_rows, room = 0, available_memory()
+        for piece, progress in pieces:
             n_rows += len(next(iter(piece.values())))
             for what, values in piece.items():
                 if isinstance(values, np.ndarray):
                     numbers.setdefault(what, bytearray()).extend(values.data)
                 else:
                     ids.setdefault(what, IdColumn()).add(values)
+            held = sum(map(len, numbers.values())) + sum(len(text.codes) for text in ids.values())
+            # Labels may stop growing, so they count only as they are.
+            spelt = sum(text.labels.nbytes for text in ids.values())
+            check_room(self.sheet.name, _COPIES * (held / progress + spelt), room)
 
         def gathered(what: str, dtype: type) -> Any:
             return np.frombuffer(numbers[what], dtype) if what in numbers else None
 
-        finished = {what: ids.pop(what).finish(self.sheet.name) for what in list(ids)}
+        finished = {what: ids.pop(what).finish() for what in list(ids)}
         pa.default_memory_pool().release_unused()
+        further = {
+            name: Further(finished.pop(at), self.sheet.kinds.get(at))
+            for name, at in self.columns.context.items()
+            if at in finished
+        }
+        for labels in finished.values():
+            check_labels(self.sheet.name, labels)
+        ratings = gathered("rating", np.float32)
         return Table(
             sheet=self.sheet,
             columns=self.columns,
             n_rows=n_rows,
-            ids=finished,
-            ratings=gathered("rating", np.float32),
+            ids={str(what): labels for what, labels in finished.items()},
+            ratings=ratings,
             times=gathered("time", np.float64),
             folds=gathered("fold", np.float64),
             description=self._describe(n_rows),
+            further=further,
+            spellings=self.ratings.spellings if self.ratings else (),
+            doubts=self._doubts(ratings),
         )
 
-    def _ids(self, batch: Batch) -> Piece:
+    def _doubts(self, ratings: Floats | None) -> tuple[str, ...]:
+        if self.role not in ("train", "any") or ratings is None or self.ratings is None:
+            return ()
+        if (marker := self.options.history_marker) is not None:
+            ratings = ratings[ratings != np.float32(marker)]
+        if not len(ratings):
+            return ()
+        hints = unrated_marker(ratings, self.sheet.name) if marker is None else []
+        return (*far_outliers(ratings, self.ratings.place_of), *hints)
+
+    def _ids(self, batch: Batch) -> dict[str, Text]:
         at = self.columns.at
         wanted = ("user", "item") if self.role in ("train", "history") else ("user", "item", "id")
         piece = {what: batch.column(at[what]) for what in wanted if what in at}
@@ -191,29 +269,16 @@ class _Reader:
         if row >= 0 and all(batch.column(n)[row].as_py() == header[n] for n in at.values()):
             raise batch.error(row, "the header stands here again. Remove this line.")
 
-    def _ratings(self, batch: Batch, column: int) -> Floats:
-        values = parse_numbers(batch, column, self.options.decimal)
-        bad = ~(np.abs(values) <= MAX_RATING)
-        may_drop = self.role in ("train", "any")
-        if self.role in ("test", "sample") or (may_drop and self.options.drop_bad_ratings):
-            values[bad] = np.nan
-        elif bad.any():
-            row = int(bad.argmax())
-            value = batch.column(column)[row].as_py()
-            problem = f"{shown(value)} is not a finite number" if value else "is empty"
-            hint = " Mend it, or leave such rows out with --drop-bad-ratings." if may_drop else ""
-            raise batch.error(row, f"the rating {problem}.{hint}")
-        return values.astype(np.float32)
-
     def _second_file(self) -> Floats | None:
         if self.options.train_ratings is None:
             return None
-        sheet = open_sheet(self.options.train_ratings, "ratings", self.options, one_column=True)
+        sheet = open_sheet(self.options.train_ratings, "ratings", self.options)
         filled = [at for at, values in enumerate(sheet.sample) if any(values)]
         named = [at for at in filled if not sheet.header or sheet.header[at]]
         if len(named) != 1:
             raise InputError(f"{sheet.name}: --train-ratings takes a file with one column.")
-        return np.concatenate([self._ratings(batch, named[0]) for batch in sheet.batches()])
+        self.ratings = RatingColumn(named[0], sheet.sample[named[0]], self.role, self.options)
+        return np.concatenate([self.ratings.parse(batch) for batch in sheet.batches()])
 
     def _without_bad_ratings(self, piece: Piece) -> Piece:
         if self.role not in ("train", "any") or "rating" not in piece:
@@ -231,8 +296,14 @@ class _Reader:
             unit = f" ({self.time_format.name})" if what == "time" and self.time_format else ""
             parts.append(f"{what}{unit}" if sheet.in_blocks else f"{what} = {where}{unit}")
         said = ", ".join(parts)
-        if (n_unused := sum(map(any, sheet.sample)) - len(parts)) > 0:
-            said += f", {counted(n_unused, 'other column')} not used"
+        used = {*self.columns.words, *self.columns.context.values()}
+        unused = [at for at, values in enumerate(sheet.sample) if any(values) and at not in used]
+        if unused:
+            said += f", {counted(len(unused), 'other column')} not used"
+        if unused and sheet.header and len(unused) <= _MOST_NAMED:
+            said += f" ({', '.join(shown(sheet.header[at]) for at in unused)})"
+        if self.columns.at.keys() == {"rating"}:
+            said += ", no ids, so rows are matched by their order"
         if self.role == "train" and self.options.train_ratings:
             said += f", ratings from {self.options.train_ratings}"
         if self.n_dropped:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from svdstack.errors import InputError
 from svdstack.features.ids import UNKNOWN
 from svdstack.features.ratings import Floats, Pairs
+from svdstack.files.context import context_like, lacking
 from svdstack.files.id_checks import check_ids
 from svdstack.files.matching import match_rows
 from svdstack.files.options import ReadOptions
@@ -56,7 +57,8 @@ def open_model(
         raise InputError(f"{error} The model comes first, such as models/RUN.svdstack.") from error
     if ratings is None:
         return blend, None
-    table = read_table(ratings, "train", options)
+    table = read_table(ratings, "train", options, layout=blend.layout)
+    table = table.with_zeros(blend.users, blend.items)
     check_columns_are_plausible(table)
     say(table.description)
     assert table.ratings is not None
@@ -74,15 +76,16 @@ def open_model(
 
 
 def predict_file(
-    blend: Blend, pairs: Path, out: Path, sample: Path | None, options: ReadOptions
+    blend: Blend, pairs: Path, out: Path, sample: Path | None, options: ReadOptions, say: Say
 ) -> Counts:
     """Write what a run would submit for these pairs. Only the plain layout is streamed."""
-    predictor = _Predictor(blend, options)
+    predictor = _Predictor(blend, options, say)
     if sample is None and not options.test_layout:
-        write_predictions(predictor.predict(read_pairs_in_chunks(pairs, options)), out)
+        chunks = read_pairs_in_chunks(pairs, options, blend.layout)
+        write_predictions(predictor.predict(chunks), out)
         return predictor.counts
-    table = read_table(pairs, "test", options)
-    shape = table if sample is None else read_table(sample, "sample", options)
+    table = read_table(pairs, "test", options, layout=blend.layout)
+    shape = table if sample is None else read_table(sample, "sample", options, table.names)
     rows = slice(None) if sample is None else match_rows(shape, table)
     ((_, predictions),) = predictor.predict([table])
     template_like(shape, predictor.scale, options).write(predictions[rows], out)
@@ -111,9 +114,11 @@ def _csv_lines(block: pd.DataFrame) -> str:
 
 
 class _Predictor:
-    def __init__(self, blend: Blend, options: ReadOptions) -> None:
-        self._blend, self._options = blend, options
-        self.scale = Scale.of(blend.ratings.values, rounded=options.round_to_scale)
+    def __init__(self, blend: Blend, options: ReadOptions, say: Say) -> None:
+        self._blend, self._options, self._say = blend, options, say
+        self.scale = Scale.of(
+            blend.ratings.values, rounded=options.round_to_scale, spellings=blend.layout.spellings
+        )
         self.counts = Counts()
         rated = blend.ratings.pairs
         self._rated_users = _marks(rated.users, len(blend.users))
@@ -121,8 +126,12 @@ class _Predictor:
 
     def predict(self, tables: Iterable[Table]) -> Iterator[tuple[Table, Floats]]:
         """The first chunk with a known id is checked, so that a file may start with new ones."""
-        checked, table = False, None
-        for table in tables:
+        checked, table, layout = False, None, self._blend.layout
+        for typed in tables:
+            table = typed.with_zeros(self._blend.users, self._blend.items)
+            doubt = lacking(layout, table.times is not None, table.further)
+            if doubt and not self.counts.rows:
+                self._say(f"Warning: {doubt}")
             users = self._blend.users.encode(table.users)
             items = self._blend.items.encode(table.items)
             if not checked and ((users != UNKNOWN) | (items != UNKNOWN)).any():
@@ -131,8 +140,9 @@ class _Predictor:
             self.counts.rows += len(table)
             warm = self._rated_users[users] & self._rated_items[items]
             self.counts.cold_rows += int(np.count_nonzero(~warm))
-            predictions = self._blend.predict_codes(Pairs(users, items, table.times))
-            yield table, self.scale.snap(predictions.astype(np.float32))
+            context = context_like(table.further, layout, len(table))
+            predictions = self._blend.predict_codes(Pairs(users, items, table.times, context))
+            yield typed, self.scale.snap(predictions.astype(np.float32))
         if table and not checked:
             self._check(table)
 

@@ -17,7 +17,7 @@ import pyarrow.csv
 
 from svdstack.errors import InputError
 from svdstack.files.tables.sheet import Batch, Text, shown
-from svdstack.files.tables.streams import Block, read_blocks
+from svdstack.files.tables.streams import Block, Blocks
 from svdstack.plurals import counted
 
 _STAND_IN = "\x1f"
@@ -74,18 +74,19 @@ def read_rows(block: Block, sep: str) -> Iterator[Row]:
 
 
 def read_batches(
-    path: Path, encoding: str | None, sep: str, start: int, width: int
+    blocks: Blocks, sep: str, start: int, width: int, *, keep_empty: bool = False
 ) -> Iterator[Batch]:
-    for block in read_blocks(path, encoding):
+    """From the line `start` on. `keep_empty` keeps the rows that are only separators."""
+    for block in blocks():
         if block.first_line < start:
             text = block.text.split("\n", start - block.first_line)[-1]
             block = replace(block, first_line=start, text=text)
-        batch = _parse(block, sep, width)
+        batch = _parse(block, sep, width, keep_empty)
         if batch.n_rows:
             yield batch
 
 
-def _parse(block: Block, sep: str, width: int) -> Batch:
+def _parse(block: Block, sep: str, width: int, keep_empty: bool) -> Batch:
     text, delimiter = _normalise(block.text, sep)
     if '"' in text:
         _check_quotes(block, text, delimiter)
@@ -98,7 +99,7 @@ def _parse(block: Block, sep: str, width: int) -> Batch:
     def trimmed(number: int) -> Text:
         return pc.utf8_trim_whitespace(columns[number]) if padded else columns[number]
 
-    if pc.min(pc.binary_length(trimmed(0))).as_py() == 0:
+    if not keep_empty and pc.min(pc.binary_length(trimmed(0))).as_py() == 0:
         filled = reduce(pc.or_, (pc.not_equal(trimmed(number), "") for number in range(width)))
         columns = [column.filter(filled) for column in columns]
 
@@ -106,7 +107,7 @@ def _parse(block: Block, sep: str, width: int) -> Batch:
         found = next(islice(read_rows(block, sep), row, None), None)
         return f"{block.path}, line {found.line}" if found else str(block.path)
 
-    return Batch(len(columns[0]), cache(trimmed), place)
+    return Batch(len(columns[0]), cache(trimmed), place, block.progress)
 
 
 def _parse_columns(text: str, delimiter: str, width: int) -> list[Text]:

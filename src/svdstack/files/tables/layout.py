@@ -2,16 +2,16 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from svdstack.errors import InputError
-from svdstack.files.names import count_meanings, is_number
-from svdstack.files.options import ReadOptions
+from svdstack.files.names import count_meanings, is_number, meaning_of
+from svdstack.files.tables.comments import Comments, without_marked_lines
 from svdstack.files.tables.delimited import Row, commonest, read_batches, read_rows, wrong_width
-from svdstack.files.tables.sheet import SAMPLE_ROWS, Sheet, check_width
-from svdstack.files.tables.streams import Block
+from svdstack.files.tables.sheet import SAMPLE_ROWS, NoRowsError, Sheet, check_width
+from svdstack.files.tables.streams import Block, Blocks
 from svdstack.plurals import counted
 
 MAX_TITLE_ROWS = 30
@@ -26,23 +26,29 @@ SEPARATORS = {
 }
 
 
-def open_delimited(first: Block, options: ReadOptions, *, one_column: bool = False) -> Sheet:
+def open_delimited(
+    blocks: Blocks, sep: str | None, *, one_column: bool = False, grid: bool = False
+) -> Sheet:
     """Work out the layout from a file's first block."""
-    path = first.path
-    sep = options.separator
+    raw = next(blocks())
+    path = raw.path
     # One --sep serves all of a competition's files, and they need not all use it.
-    if sep is None or sep not in first.text:
-        sep = _find_separator(first)
+    if sep is None or sep not in raw.text:
+        sep = _find_separator(without_marked_lines(raw))
     if one_column and sep in ", ":
-        sep = _one_column_separator(first, sep)
+        sep = _one_column_separator(raw, sep)
+    comments = Comments.of(raw, sep)
+    first = comments.blanked(raw)
     rows = list(islice(read_rows(first, sep), SAMPLE_ROWS))
     if not rows:
-        raise InputError(f"{path} has no rows of data.")
+        raise NoRowsError(f"{path} has no rows of data.")
     n_titles = _count_titles(rows, sep)
     rows = rows[n_titles:]
     top = rows.pop(0) if _is_header(rows) else None
     if not rows:
-        raise InputError(f"{path} has a header but no rows of data.")
+        raise NoRowsError(f"{path} has a header but no rows of data.")
+    if top and _lacks_filler(top, rows):
+        rows = [Row(row.line, [*row.fields, ""]) for row in rows]
     width = commonest(len(row.fields) for row in rows)
     check_width(str(path), width)
     if top and not any(len(row.fields) == width and row.filled >= top.filled for row in rows):
@@ -51,12 +57,20 @@ def open_delimited(first: Block, options: ReadOptions, *, one_column: bool = Fal
     if not whole:
         raise wrong_width(path, rows[0], width, sep)
     form = f"{SEPARATORS.get(sep, repr(sep))}, {'a' if top else 'no'} header"
+    form += f", {counted(n_titles, 'title line')} skipped" if n_titles else ""
+    form += ", comments skipped" if first.text != raw.text else ""
+    # In a grid, a row of separators is a user with no ratings, and counts.
+    start = 1 if grid and not (top or n_titles) else rows[0].line
+
+    def data() -> Iterator[Block]:
+        return map(comments.blanked, blocks())
+
     return Sheet(
         name=str(path),
-        form=form + (f", {counted(n_titles, 'title line')} skipped" if n_titles else ""),
+        form=form,
         header=_fit_header(path, top, rows, width, sep) if top else None,
         sample=tuple(zip(*whole, strict=True)),
-        batches=partial(read_batches, path, options.encoding, sep, rows[0].line, width),
+        batches=partial(read_batches, data, sep, start, width, keep_empty=grid),
         sep=sep,
         header_line=first.text.split("\n", top.line)[top.line - 1].strip(" ") if top else None,
     )
@@ -80,7 +94,11 @@ def _find_separator(block: Block) -> str:
     by_spaces = agreement.pop(" ")
     best = max(agreement.values())
     likely = [sep for sep, count in agreement.items() if count and count >= 0.6 * best]
-    otherwise = " " if by_spaces else ","
+    # Only the header has a separator in a sample with no filler.
+    top = block.text.lstrip().partition("\n")[0]
+    otherwise = (
+        " " if by_spaces else next((sep for sep in agreement if named[sep] > 1 and sep in top), ",")
+    )
     return max(likely, key=lambda sep: (min(named[sep], 2), is_wide[sep]), default=otherwise)
 
 
@@ -134,10 +152,18 @@ def _is_header(rows: list[Row]) -> bool:
     return False
 
 
+def _lacks_filler(top: Row, rows: list[Row]) -> bool:
+    """A sample whose rows stop where the prediction is to go."""
+    names_prediction = (meaning_of(top.fields[-1]) or ("",))[0] in ("rating", "prediction")
+    are_short = all(len(row.fields) == top.filled - 1 for row in rows)
+    return are_short and (names_prediction or top.filled == 2)
+
+
 def _fit_header(path: Path, top: Row, rows: list[Row], width: int, sep: str) -> tuple[str, ...]:
     names = top.fields
-    # R writes row numbers and gives them no name.
-    if len(names) == width - 1 and all(row.fields[0] == str(n) for n, row in enumerate(rows, 1)):
+    # R writes row numbers and gives them no name. A separator at each row's end is no column.
+    is_wider = max(row.filled for row in rows) == top.filled + 1
+    if is_wider and all(row.fields[0] == str(n) for n, row in enumerate(rows, 1)):
         names = ["", *names]
     for row in rows:
         if row.filled > len(names):

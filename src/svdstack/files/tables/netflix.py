@@ -12,24 +12,24 @@ from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.files.tables.sheet import SAMPLE_ROWS, Batch, Sheet, shown
-from svdstack.files.tables.streams import Block, read_blocks
+from svdstack.files.tables.streams import TextFile
 from svdstack.plurals import counted
 
 
-def starts_with_heading(block: Block) -> bool:
-    return re.match(r"\s*\d+:[ \t,]*\n", block.text) is not None
+def starts_with_heading(text: str) -> bool:
+    return re.match(r"\d+:[ \t,]*[\r\n]", text.lstrip()) is not None
 
 
-def open_blocks(name: Path, paths: Sequence[Path], encoding: str | None) -> Sheet:
+def open_blocks(name: Path, files: Sequence[TextFile]) -> Sheet:
     """One file of blocks, or a folder's files in turn."""
-    batches = partial(_batches, paths, encoding)
+    batches = partial(_batches, files)
     first = next(batches(None), None)
     if first is None:
         raise InputError(f"{name} has no rows of data.")
     batch, width = first
     return Sheet(
         name=str(name),
-        form="blocks by item" + (f" in {len(paths):,} files" if len(paths) > 1 else ""),
+        form="blocks by item" + (f" in {len(files):,} files" if len(files) > 1 else ""),
         header=None,
         sample=tuple(tuple(batch.column(at)[:SAMPLE_ROWS].to_pylist()) for at in range(width + 1)),
         batches=lambda: (batch for batch, _ in batches(width)),
@@ -37,14 +37,12 @@ def open_blocks(name: Path, paths: Sequence[Path], encoding: str | None) -> Shee
     )
 
 
-def _batches(
-    paths: Sequence[Path], encoding: str | None, width: int | None
-) -> Iterator[tuple[Batch, int]]:
+def _batches(files: Sequence[TextFile], width: int | None) -> Iterator[tuple[Batch, int]]:
     """Each batch with the number of fields in a row, which the first row sets if it is None."""
-    for path in paths:
-        item = ""
-        for block in read_blocks(path, encoding):
-            if not item and not starts_with_heading(block):
+    for number, file in enumerate(files):
+        path, item = file.path, ""
+        for block in file.blocks():
+            if not item and not starts_with_heading(block.text):
                 raise InputError(f"{path} does not start with an item's heading, such as '31:'.")
             lines = pc.utf8_trim(pc.split_pattern(pa.array([block.text]), "\n").flatten(), " \t,")
             is_heading = pc.ends_with(lines, ":").to_numpy(zero_copy_only=False)
@@ -59,7 +57,9 @@ def _batches(
             width = width or int(widths[0])
             columns = [headings.take(np.cumsum(is_heading)[rows])]
             place = partial(_place, path, block.first_line + rows)
-            batch = Batch(len(rows), columns.__getitem__, place)
+            batch = Batch(
+                len(rows), columns.__getitem__, place, (number + block.progress) / len(files)
+            )
             if (widths != width).any():
                 row = int((widths != width).argmax())
                 line = shown(lines[rows[row]].as_py())

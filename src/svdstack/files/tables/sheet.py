@@ -1,16 +1,21 @@
 """The form that every kind of source takes on its way in: named columns of text, in batches."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from svdstack.errors import InputError
+from svdstack.features.columns import Kind
 
 MAX_COLUMNS = 10_000
 SAMPLE_ROWS = 500
 
 Text = Any
 """A PyArrow array of strings, with no nulls and no spaces around them."""
+
+
+class NoRowsError(InputError):
+    """A source is empty, as one part of a folder may be."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Batch:
     column: Callable[[int], Text]
     place: Callable[[int], str]
     """Where a row stands, such as `train.csv, line 12`. Slow: for messages only."""
+    progress: float = 1.0
+    """The share of the sheet that is read by now, or 1 while that is not known."""
 
     def error(self, row: int, problem: str) -> InputError:
         return InputError(f"{self.place(row)}: {problem}")
@@ -42,10 +49,12 @@ class Sheet:
     """The header as it was typed."""
     in_blocks: bool = False
     """The Netflix Prize's layout. The item, from each block's heading, is column 0."""
+    kinds: Mapping[int, Kind] = field(default_factory=dict)
+    """The columns that were numbers or categories before they became text."""
 
     def __post_init__(self) -> None:
         if not self.sample or not self.sample[0]:
-            raise InputError(f"{self.name} has no rows of data.")
+            raise NoRowsError(f"{self.name} has no rows of data.")
 
     @property
     def width(self) -> int:

@@ -1,131 +1,100 @@
-"""Opening a path or a DataFrame as a sheet, whatever its kind."""
+"""Opening a path, a DataFrame or a sparse matrix as a sheet, whatever its kind."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet
+from scipy.sparse import issparse
 
 from svdstack.errors import InputError
 from svdstack.files.options import ReadOptions
+from svdstack.files.tables.grid import open_grid
+from svdstack.files.tables.impostors import refuse_impostor
 from svdstack.files.tables.layout import open_delimited
+from svdstack.files.tables.matrices import entries_of, open_matrix_market, open_npz
 from svdstack.files.tables.netflix import open_blocks, starts_with_heading
-from svdstack.files.tables.sheet import SAMPLE_ROWS, Batch, Sheet, Text, check_width
-from svdstack.files.tables.streams import is_data_file, read_blocks
+from svdstack.files.tables.parts import check_are_parts, files_in, open_parts
+from svdstack.files.tables.records import is_json, open_json
+from svdstack.files.tables.sheet import NoRowsError, Sheet
+from svdstack.files.tables.streams import TextFile
+from svdstack.files.tables.typed import open_frame, open_parquet
+from svdstack.files.tables.workbook import open_workbook
+from svdstack.memory import refusing_what_does_not_fit
 
-Source = str | os.PathLike[str] | pd.DataFrame
-BATCH_ROWS = 250_000
+Source = str | os.PathLike[str] | pd.DataFrame | Sheet
+_PARQUET = (".parquet", ".pq")
+_WORKBOOK = (".xlsx", ".xlsm")
 
 
-def open_sheet(
-    source: Source, what: str, options: ReadOptions, *, one_column: bool = False
-) -> Sheet:
-    """`what` names a DataFrame in messages, since it has no path."""
+def open_sheet(source: Source, what: str, options: ReadOptions) -> Sheet:
+    """`what` is a Role, `ratings` for a file of them alone, or a side's `features`."""
+    if isinstance(source, Sheet):
+        return source
+    grid = options.grid and what in ("train", "any")
+    if issparse(source):
+        return open_frame(entries_of(source), f"the {what} matrix", "sparse, with ids from 0")
     if isinstance(source, pd.DataFrame):
-        return _open_frame(source, f"the {what} DataFrame")
-    if not isinstance(source, str | os.PathLike):
+        sheet = open_frame(_with_axes(source) if grid else source, f"the {what} DataFrame")
+    elif isinstance(source, str | os.PathLike):
+        file = TextFile(Path(source).expanduser(), options.encoding)
+        if what.endswith("features"):
+            encoding = options.features_encoding or options.encoding
+            file = replace(file, encoding=encoding, flag="--features-encoding")
+        with refusing_what_does_not_fit(str(source)):
+            sheet = _open_path(file, options.separator, one_column=what == "ratings", grid=grid)
+    else:
         raise InputError(f"The {what} data must be a path or a DataFrame, not {type(source)}.")
-    path = Path(source).expanduser()
-    if path.suffix.lower() in (".parquet", ".pq"):
-        return _open_parquet(path)
+    return open_grid(sheet, options.history_marker) if grid else sheet
+
+
+def _with_axes(grid: pd.DataFrame) -> pd.DataFrame:
+    """In memory a grid's users are its index, as `pivot` leaves them, unless a column is."""
+    if isinstance(grid.index, pd.RangeIndex) and any(isinstance(name, str) for name in grid):
+        return grid
+    return grid.rename_axis(index="user")
+
+
+def _open_path(file: TextFile, sep: str | None, *, one_column: bool, grid: bool) -> Sheet:
+    path, suffix = file.path, file.path.suffix.lower()
     if path.is_dir():
-        files = sorted(file for file in path.iterdir() if is_data_file(file.name))
-        first = next(read_blocks(files[0], options.encoding), None) if files else None
-        if first is None or not starts_with_heading(first):
-            raise InputError(f"{path} is a folder, and not one of Netflix blocks. Name a file.")
-        return open_blocks(path, files, options.encoding)
-    first = next(read_blocks(path, options.encoding), None)
-    if first is None:
-        raise InputError(f"{path} is empty.")
-    if starts_with_heading(first):
-        return open_blocks(path, [path], options.encoding)
-    return open_delimited(first, options, one_column=one_column)
+        return _open_folder(file, sep, one_column=one_column, grid=grid)
+    if suffix in _PARQUET:
+        return open_parquet(path)
+    if suffix == ".npz":
+        return open_npz(path)
+    if suffix in _WORKBOOK:
+        return open_workbook(path, grid=grid)
+    if path.parent.suffix.lower() in _WORKBOOK and path.parent.is_file():
+        return open_workbook(path.parent, path.name, grid=grid)
+    if suffix in (".xls", ".ods"):
+        raise InputError(f"{path} is a kind of spreadsheet that is not read. Save it as CSV first.")
+    opening = file.opening()
+    if not opening:
+        raise NoRowsError(f"{path} is empty.")
+    refuse_impostor(path, opening)
+    text = opening.decode(file.encoding or "utf-8", "replace").removeprefix("\ufeff")
+    if text.lstrip().startswith("%%MatrixMarket"):
+        return open_matrix_market(file)
+    if is_json(text):
+        return open_json(file, text)
+    if starts_with_heading(text):
+        return open_blocks(path, [file])
+    return open_delimited(file.blocks, sep, one_column=one_column, grid=grid)
 
 
-def _open_frame(frame: pd.DataFrame, name: str) -> Sheet:
-    if any(level is not None and level not in frame.columns for level in frame.index.names):
-        frame = frame.reset_index(allow_duplicates=True)
+def _open_folder(folder: TextFile, sep: str | None, *, one_column: bool, grid: bool) -> Sheet:
+    path, paths = folder.path, files_in(folder.path)
+    files = [replace(folder, path=part) for part in paths]
+    if paths and paths[0].is_file():
+        opening = files[0].opening().decode(folder.encoding or "utf-8", "replace")
+        if starts_with_heading(opening.removeprefix("\ufeff")):
+            return open_blocks(path, files)
+    check_are_parts(path, paths)
+    if paths[0].suffix.lower() in _PARQUET or path.suffix.lower() in _PARQUET:
+        return open_parquet(path, paths)
 
-    def pieces() -> Iterator[Sequence[Any]]:
-        for start in range(0, len(frame), BATCH_ROWS):
-            yield [column for _, column in frame.iloc[start : start + BATCH_ROWS].items()]
+    def open_part(part: Path) -> Sheet:
+        return _open_path(replace(folder, path=part), sep, one_column=one_column, grid=grid)
 
-    return _open_typed(name, "in memory", list(frame.columns), pieces)
-
-
-def _open_parquet(path: Path) -> Sheet:
-    def guarded() -> Iterator[Any]:
-        """The column names, then the columns of each piece."""
-        try:
-            with pyarrow.parquet.ParquetFile(path) as file:
-                names = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
-                yield names
-                yield from (batch.columns for batch in file.iter_batches(BATCH_ROWS, columns=names))
-        except FileNotFoundError:
-            raise InputError(f"{path} does not exist.") from None
-        except (OSError, UnicodeError, pa.ArrowException) as error:
-            raise InputError(f"{path} cannot be read as Parquet: {error}") from None
-
-    def pieces() -> Iterator[Sequence[Any]]:
-        stream = guarded()
-        next(stream)
-        yield from stream
-
-    return _open_typed(str(path), "Parquet", next(guarded()), pieces)
-
-
-def _open_typed(
-    name: str, form: str, labels: list[Any], pieces: Callable[[], Iterator[Sequence[Any]]]
-) -> Sheet:
-    """Typed columns become text too, so that one set of rules reads every source."""
-    check_width(name, len(labels))
-    header = tuple(str(label).strip() for label in labels)
-
-    def batches() -> Iterator[Batch]:
-        done = 0
-        for piece in pieces():
-            place = partial(_place, name, done)
-            yield Batch(len(piece[0]), cache(partial(_column_text, piece)), place)
-            done += len(piece[0])
-
-    head = [column[:SAMPLE_ROWS] for column in next(pieces(), [])]
-    return Sheet(
-        name=name,
-        form=form,
-        header=None if all(label.isdigit() for label in header) else header,
-        sample=tuple(tuple(_as_text(column).to_pylist()) for column in head),
-        batches=batches,
-    )
-
-
-def _place(name: str, rows_before: int, row: int) -> str:
-    return f"{name}, row {rows_before + row + 1}"
-
-
-def _column_text(piece: Sequence[Any], number: int) -> Text:
-    return _as_text(piece[number])
-
-
-def _as_text(column: Any) -> Text:
-    try:
-        values = pa.array(column, from_pandas=True) if isinstance(column, pd.Series) else column
-        if pa.types.is_floating(values.type) and _are_whole(values):
-            # Otherwise a long id in a float column would come out with an exponent.
-            values = values.cast(pa.int64())
-        text = values.cast(pa.string())
-    except (pa.ArrowException, OverflowError):
-        mixed = column if isinstance(column, pd.Series) else pd.Series(column.to_pylist())
-        text = pa.array(mixed.map(str, na_action="ignore"), pa.string(), from_pandas=True)
-    if isinstance(text, pa.ChunkedArray):
-        text = text.combine_chunks()
-    return pc.utf8_trim_whitespace(text.fill_null(""))
-
-
-def _are_whole(values: Any) -> bool:
-    whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**53))
-    return bool(pc.all(whole).as_py())
+    return open_parts(path, paths, open_part)

@@ -6,22 +6,27 @@ import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from svdstack.errors import InputError
+from svdstack.memory import available_memory, check_room
 
 BLOCK_CHARS = 4 << 20
 MAX_LINE_CHARS = 1 << 20
 MAX_UNPACKED_BYTES = 32 << 30
+_TELLING_CHARS = 32 << 20
+"""How much of a packed file must be read before it says how large the rest will be."""
 
 PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
 _UNPACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # zipfile raises RuntimeError for a password, and NotImplementedError (one too) for a method.
 _UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+
+Progress = Callable[[], float]
 
 
 @dataclass(frozen=True)
@@ -31,22 +36,91 @@ class Block:
     path: Path
     first_line: int
     text: str
+    progress: float = 1.0
+    """The share of the file that is read by now, or 1 while that is not known."""
 
 
-def read_blocks(path: Path, encoding: str | None) -> Iterator[Block]:
-    line, size = 1, 0
-    with _open_text(path, encoding) as file:
-        while text := file.read(BLOCK_CHARS):
-            text += file.readline(MAX_LINE_CHARS + 1)
-            text += _rest_of_quoted_field(text, file)
-            size += len(text)
-            _check_size(path, size)
-            if line == 1:
-                text = text.removeprefix("\ufeff")
-            block = Block(path, line, text if text.endswith("\n") else text + "\n")
-            _check_text(block, encoding)
+Blocks = Callable[[], Iterator[Block]]
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """A file that may be packed, or be a member of a zip."""
+
+    path: Path
+    encoding: str | None = None
+    flag: str = "--encoding"
+    """What sets this file's encoding."""
+
+    def opening(self) -> bytes:
+        """The first bytes, unpacked: enough to hold a whole line."""
+        with self._open() as (binary, _):
+            return binary.read(MAX_LINE_CHARS)
+
+    def blocks(self) -> Iterator[Block]:
+        line = 1
+        for text, progress in self._pieces():
+            block = Block(self.path, line, text if text.endswith("\n") else text + "\n", progress)
+            self._check_text(text, line)
+            _check_line_lengths(block)
             yield block
             line += text.count("\n")
+
+    def whole(self, growth: int) -> str:
+        """For a reader that cannot stream, and takes `growth` bytes for each character."""
+        pieces, size, room = [], 0, available_memory()
+        for text, progress in self._pieces():
+            size += len(text)
+            check_room(str(self.path), growth * size / progress, room)
+            pieces.append(text)
+        text = "".join(pieces)
+        self._check_text(text, 1)
+        return text
+
+    def _pieces(self) -> Iterator[tuple[str, float]]:
+        size = 0
+        with self._open() as (binary, share_read):
+            # Bad bytes are let through as surrogates, so that the message can give their line.
+            file = io.TextIOWrapper(binary, self.encoding or "utf-8", errors="surrogateescape")
+            while text := file.read(BLOCK_CHARS):
+                text += file.readline(MAX_LINE_CHARS + 1)
+                text += _rest_of_quoted_field(text, file)
+                text = text if size else text.removeprefix("\ufeff")
+                size += len(text)
+                progress = share_read() if size >= _TELLING_CHARS else 1.0
+                _check_size(self.path, size / progress)
+                yield text, progress
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[IO[bytes], Progress]]:
+        try:
+            with ExitStack() as stack:
+                yield _open_bytes(self.path, stack)
+        except FileNotFoundError:
+            raise InputError(f"{self.path} does not exist.") from None
+        except UnicodeError:
+            raise InputError(f"{self.path} is {self._not_text()}") from None
+        except _UNREADABLE as error:
+            raise InputError(f"{self.path} cannot be read: {error}.") from None
+
+    def _check_text(self, text: str, first_line: int) -> None:
+        position = text.find("\0")
+        try:
+            if not text.isascii():
+                text.encode()
+        except UnicodeEncodeError as error:
+            position = error.start
+        if position >= 0:
+            line = first_line + text.count("\n", 0, position)
+            raise InputError(f"{self.path}, line {line}: this is {self._not_text()}")
+
+    def _not_text(self) -> str:
+        if not self.encoding:
+            return (
+                f"not UTF-8 text. If it is text, name its encoding, such as {self.flag} cp1252 or "
+                f"{self.flag} utf-16."
+            )
+        return f"not {self.encoding} text. {self.flag} is for all such files, so save them alike."
 
 
 def _rest_of_quoted_field(text: str, file: IO[str]) -> str:
@@ -58,72 +132,39 @@ def _rest_of_quoted_field(text: str, file: IO[str]) -> str:
     return rest
 
 
-def _not_text(encoding: str | None) -> str:
-    if encoding:
-        return f"not {encoding} text. --encoding is for every text file, so save them all alike."
-    return (
-        "not UTF-8 text. If it is text, name its encoding, such as --encoding cp1252 or "
-        "--encoding utf-16."
-    )
-
-
-def _check_text(block: Block, encoding: str | None) -> None:
-    def refuse(position: int, problem: str) -> InputError:
-        line = block.first_line + block.text.count("\n", 0, position)
-        return InputError(f"{block.path}, line {line}: {problem}")
-
-    text = block.text
-    try:
-        if not text.isascii():
-            text.encode()
-    except UnicodeEncodeError as error:
-        raise refuse(error.start, f"this is {_not_text(encoding)}") from None
-    if "\0" in text:
-        raise refuse(text.index("\0"), f"this is {_not_text(encoding)}")
+def _check_line_lengths(block: Block) -> None:
     start = 0
-    while start < len(text):
-        end = text.rfind("\n", start, start + MAX_LINE_CHARS + 1)
+    while start < len(block.text):
+        end = block.text.rfind("\n", start, start + MAX_LINE_CHARS + 1)
         if end < 0:
-            raise refuse(start, f"the line is over the limit of {MAX_LINE_CHARS:,} characters.")
+            line = block.first_line + block.text.count("\n", 0, start)
+            raise InputError(
+                f"{block.path}, line {line}: the line is over the limit of {MAX_LINE_CHARS:,} "
+                "characters."
+            )
         start = end + 1
 
 
-def _check_size(path: Path, size: int) -> None:
+def _check_size(path: Path, size: float) -> None:
     if size > MAX_UNPACKED_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_UNPACKED_BYTES >> 30} GiB, unpacked.")
 
 
-@contextmanager
-def _open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
-    try:
-        with ExitStack() as stack:
-            # Bad bytes are let through as surrogates, so that the message can give their line.
-            binary = _open_bytes(path, stack)
-            yield stack.enter_context(
-                io.TextIOWrapper(binary, encoding or "utf-8", errors="surrogateescape")
-            )
-    except FileNotFoundError:
-        raise InputError(f"{path} does not exist.") from None
-    except UnicodeError:
-        raise InputError(f"{path} is {_not_text(encoding)}") from None
-    except _UNREADABLE as error:
-        raise InputError(f"{path} cannot be read: {error}.") from None
-
-
-def _open_bytes(path: Path, stack: ExitStack) -> Any:
-    suffix = path.suffix.lower()
-    if suffix in (".xlsx", ".xls", ".ods"):
-        raise InputError(f"{path} is a spreadsheet. Save it as CSV first.")
-    for archive_path in (path, *path.parents):
-        if archive_path.suffix.lower() == ".zip" and archive_path.is_file():
-            archive = stack.enter_context(zipfile.ZipFile(archive_path))
-            member = _find_member(archive, archive_path, path)
-            _check_size(path, member.file_size)
-            return archive.open(member)
+def _open_bytes(path: Path, stack: ExitStack) -> tuple[IO[bytes], Progress]:
+    zips = (part for part in (path, *path.parents) if part.suffix.lower() == ".zip")
+    if archive_path := next(filter(Path.is_file, zips), None):
+        archive = stack.enter_context(zipfile.ZipFile(archive_path))
+        member = _find_member(archive, archive_path, path)
+        _check_size(path, member.file_size)
+        unpacked = stack.enter_context(archive.open(member))
+        return unpacked, lambda: unpacked.tell() / member.file_size
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a plain file. Save its contents to one first.")
-    _check_size(path, path.stat().st_size)
-    return _UNPACKERS.get(suffix, open)(path, "rb")
+    size = path.stat().st_size
+    _check_size(path, size)
+    stored = stack.enter_context(path.open("rb"))
+    unpack = _UNPACKERS.get(path.suffix.lower())
+    return stack.enter_context(unpack(stored)) if unpack else stored, lambda: stored.tell() / size
 
 
 def _find_member(archive: zipfile.ZipFile, archive_path: Path, path: Path) -> zipfile.ZipInfo:
@@ -131,7 +172,7 @@ def _find_member(archive: zipfile.ZipFile, archive_path: Path, path: Path) -> zi
     members = [
         member
         for member in archive.infolist()
-        if not member.is_dir() and is_data_file(PurePosixPath(member.filename).name)
+        if not member.filename.endswith("/") and is_data_file(PurePosixPath(member.filename).name)
     ]
     wanted = path.relative_to(archive_path).as_posix()
     matches = [member for member in members if wanted in (".", member.filename)]

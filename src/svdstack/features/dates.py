@@ -1,0 +1,61 @@
+"""Dates as people and programs write them, in seconds since 1970."""
+
+import re
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from svdstack.features.ratings import Seconds
+
+DateOrder = Literal["dmy", "mdy"]
+DATE_START = (
+    r"^(\d{1,4}[-/.]\d\d?[-/.]\d|\d\d?[- ]\w{3,9}[- ,]+\d\d|[A-Z][a-z]{2,8}\.? \d\d?, \d{4})"
+)
+YEAR_LAST = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4}|\d\d)\b"
+
+
+def find_date_order(text: Any) -> DateOrder | None:
+    """What dates such as 19/9/2005 show, if any of this PyArrow text does."""
+    text = text.filter(pc.match_substring_regex(text, YEAR_LAST))
+    above_12 = r"(1[3-9]|[23]\d)[-/.]"
+    if pc.any(pc.match_substring_regex(text, rf"^({above_12}|\d\d?\.)")).as_py():
+        return "dmy"
+    if pc.any(pc.match_substring_regex(text, rf"^\d\d?[-/]{above_12}")).as_py():
+        return "mdy"
+    return None
+
+
+def parse_dates(text: Any, order: str | None) -> Seconds:
+    """NaN where the PyArrow text is not a date. A date that names no zone is in UTC."""
+    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
+        try:
+            return np.asarray(text.cast(kind).cast(pa.int64()), np.float64) / 1e6
+        except pa.ArrowInvalid:
+            continue
+    encoded = text.dictionary_encode()
+    dates = pd.Series(encoded.dictionary, dtype="str")
+    dates = dates.str.replace(r"^(\d{8})(\d{6})$", r"\1T\2", regex=True)
+    if order:
+        dates = dates.str.replace(YEAR_LAST, lambda date: _year_first(date, order), regex=True)
+    parsed = pd.to_datetime(dates, format="ISO8601", errors="coerce", utc=True)
+    # The lenient parser would make a date of "today" or "May", and guess the order of 1/2/2024.
+    spelt_out = parsed.isna() & dates.str.contains(r"\d\d.*[A-Za-z]{2}|[A-Za-z]{3}.*\d.*\d\d")
+    lenient = pd.to_datetime(dates[spelt_out], format="mixed", errors="coerce", utc=True)
+    seconds = _since_1970(parsed.where(dates.str.match(r"\d{4}")))
+    seconds[spelt_out.to_numpy()] = _since_1970(lenient)
+    return seconds[np.asarray(encoded.indices, np.int32)]
+
+
+def _year_first(date: re.Match[str], order: str) -> str:
+    day, month = date.group(1, 2) if order == "dmy" else date.group(2, 1)
+    century = "" if len(date[3]) == 4 else "19" if int(date[3]) >= 69 else "20"
+    return f"{century}{date[3]}-{month:0>2}-{day:0>2}"
+
+
+def _since_1970(dates: pd.Series) -> Seconds:
+    naive = dates.dt.tz_localize(None).to_numpy("datetime64[us]")
+    seconds: Seconds = (naive - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+    return seconds

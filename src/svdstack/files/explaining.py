@@ -1,0 +1,110 @@
+"""What the test file and the sample say about the training file's columns."""
+
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+
+from svdstack.errors import InputError
+from svdstack.features.cells import MISSING
+from svdstack.files.columns import are_ratings, find_columns
+from svdstack.files.names import is_id_name, is_index_name, meaning_of, plain
+from svdstack.files.options import ReadOptions
+from svdstack.files.tables.sheet import Sheet, shown
+from svdstack.suggestions import did_you_mean
+
+_REPEATS_THAT_TELL = 10
+Samples = dict[str, Sequence[str]]
+"""The first values of each named column, by its plain name."""
+
+
+def explain(
+    train: Sheet, test: Sheet | None, sample: Sheet | None, options: ReadOptions
+) -> dict[str, str]:
+    """The meanings that the training file's header alone might not give, by plain name."""
+    ours, asked = _by_name(train), _by_name(test or sample)
+    wanted = options.context_names
+    for name in wanted or ():
+        for sheet, has in ((train, ours), (test or sample, asked)):
+            if sheet and plain(name) not in has:
+                close = did_you_mean(name, sheet.header or ())
+                raise InputError(f"--context: {sheet.name} has no column {shown(name)}.{close}")
+    names = {plain(name): "context" for name in wanted or ()}
+    free = {name: values for name, values in ours.items() if name not in names}
+    if not _is_told_the_rating(options) and (
+        target := _target(train, free, asked, _by_name(sample), test)
+    ):
+        names[target] = "rating"
+    if wanted is None and (asked or options.context):
+        columns = find_columns(train, "train", options, names)
+        # A column that the test file leaves empty is one that it lacks.
+        shared = {
+            name for name in ours if not asked or any(asked.get(name, ())) or not any(ours[name])
+        }
+        shared &= (asked or ours).keys()
+        names |= {name: "context" for name in columns.spare_names(train) if name in shared}
+    return names
+
+
+def unused_in_training(train: Sheet, test: Sheet | None, used: Mapping[str, str]) -> list[str]:
+    """A note on the columns that could help in validation, and then not on the leaderboard."""
+    ours, asked = _by_name(train), _by_name(test)
+    only = [
+        name
+        for name in train.header or ()
+        if plain(name) not in used and any(ours.get(plain(name), ()))
+        if not any(asked.get(plain(name), ()))
+    ]
+    if test is None or not only:
+        return []
+    return [f"Never used, since only the training file has them: {', '.join(map(shown, only))}"]
+
+
+def _by_name(sheet: Sheet | None) -> Samples:
+    columns = zip(sheet.header, sheet.sample, strict=True) if sheet and sheet.header else ()
+    return {plain(name): values for name, values in columns if not is_index_name(name)}
+
+
+def _is_told_the_rating(options: ReadOptions) -> bool:
+    return bool(options.train_ratings or (options.columns and "=" not in options.columns))
+
+
+def _target(
+    train: Sheet, ours: Samples, asked: Samples, sample: Samples, test: Sheet | None
+) -> str | None:
+    """The column that the sample names, or else the one that the test file lacks."""
+    if not (asked or sample):
+        return None
+    id_names = {plain(name) for name in train.header or () if is_id_name(name)}
+    meanings = {name: meaning_of(name) or ("", 0) for name in ours}
+    lacked = [
+        name
+        for name, values in ours.items()
+        if meanings[name][0] in ("", "rating", "prediction")
+        and name not in id_names
+        and are_ratings(values)
+        and (_is_filler(asked.get(name, ())) or (test is None and name in sample))
+    ]
+    if len(in_sample := [name for name in lacked if name in sample]) == 1:
+        return in_sample[0]
+    # A test file may hold its answers. But a rating that is fixed for each item describes it.
+    named = [name for name in ours if meanings[name][0] == "rating"]
+    ids = [ours[name] for name in ours if meanings[name][0] in ("user", "item") or name in id_names]
+    answers = [n for n in named if n in lacked or not any(_follows(ours[n], own) for own in ids)]
+    if answers:
+        lacked = [name for name in lacked if name in answers]
+        surest = min(answers, key=lambda name: meanings[name][1])
+        if meanings[surest][1] == 0 and not {"target", "label", "y"} & {*lacked}:
+            return None
+    return lacked[0] if len(lacked) == 1 and ours.keys() & asked.keys() else None
+
+
+def _is_filler(values: Sequence[str]) -> bool:
+    """Absent, empty, or the same in so many rows that it is no accident."""
+    distinct = {value for value in values if value.lower() not in MISSING}
+    return not distinct or (distinct <= {"0", "0.0", "-1"} and len(set(values)) == 1)
+
+
+def _follows(values: Sequence[str], ids: Sequence[str]) -> bool:
+    rows = pd.DataFrame({"id": ids, "value": values})
+    n_ids = rows["id"].nunique()
+    return len(rows) - n_ids >= _REPEATS_THAT_TELL and len(rows.drop_duplicates()) == n_ids
