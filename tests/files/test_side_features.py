@@ -29,6 +29,11 @@ def test_numbers_are_standardised_and_binned_despite_outliers_and_gaps():
     assert bins.sum(axis=0).min() >= 12
 
 
+def test_a_common_word_among_numbers_is_a_gap():
+    numbers = list(map(str, range(20)))
+    np.testing.assert_array_equal(encoded(numbers + ["unknown"] * 9), encoded(numbers + [""] * 9))
+
+
 def test_dates_are_numbers_and_postcodes_are_not():
     dates = encoded(pd.date_range("2020-01-01", periods=50))
     assert np.corrcoef(dates[:, 0], np.arange(50))[0, 1] > 0.99
@@ -36,7 +41,14 @@ def test_dates_are_numbers_and_postcodes_are_not():
 
 
 @pytest.mark.parametrize(
-    "values", [[f"Film {n}" for n in range(50)] + ["Film 1"], ["a"] * 9, [7] * 9, [None] * 9]
+    "values",
+    [
+        [f"Film {n}" for n in range(50)] + ["Film 1"],
+        [f"Film {n}, The" for n in range(9)],
+        ["a"] * 9,
+        [7] * 9,
+        [None] * 9,
+    ],
 )
 def test_columns_that_tell_nothing_are_dropped(values):
     assert encoded(values).shape == (len(values), 0)

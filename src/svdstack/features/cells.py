@@ -15,7 +15,22 @@ from numpy.typing import NDArray
 from svdstack.features.columns import Kind
 from svdstack.features.dates import DATE_START, find_date_order, parse_dates
 
-MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "?", "-", "<na>", "\\n")
+MISSING = (
+    "",
+    "na",
+    "n/a",
+    "nan",
+    "null",
+    "#n/a",
+    "?",
+    "-",
+    "<na>",
+    "\\n",
+    "inf",
+    "#div/0!",
+    "#value!",
+    "#ref!",
+)
 GROUPED = r"^[-+]?[1-9][0-9]{{0,2}}(\{0}[0-9]{{3}})+(\{1}[0-9]*)?$"
 """A number with marks for its thousands and its decimals, once formatted with those two."""
 _PLAIN_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
@@ -47,7 +62,10 @@ def find_reading(
     # A leading zero marks a code, such as a postcode, and not a quantity.
     if len(text) and not text.str.fullmatch(r"0\d+").any():
         reading = Reading("number", decimal or _decimal_mark(_bare(text)))
-        if np.isfinite(as_numbers(text, reading)).mean() > _MOSTLY:
+        are_numbers = np.isfinite(as_numbers(text, reading))
+        # However often it occurs, a word such as `unknown` among many numbers is a gap.
+        has_gaps = text[~are_numbers].nunique() <= 2 and text[are_numbers].nunique() > 10
+        if are_numbers.mean() > _MOSTLY or has_gaps:
             return reading
     mark = list_mark(text)
     return Reading("list", mark) if mark else Reading("category")
@@ -100,7 +118,7 @@ def list_mark(text: pd.Series) -> str:
         # The comma of 1,000 separates nothing.
         if cells.str.replace(r"(\d),(\d{3})\b", r"\1\2", regex=True).str.contains(mark).any():
             counts = members_of(cells, mark).value_counts()
-            if counts[counts > 1].sum() >= 0.5 * counts.sum():
+            if (counts > 1).sum() > 1 and counts[counts > 1].sum() >= 0.5 * counts.sum():
                 return mark
     # Titles, names and prose have spaces too, but most of their words occur only once.
     counts = members_of(cells, " ").value_counts()

@@ -23,6 +23,8 @@ _OWN_FLAG = {
     "submission": "submission_columns",
 }
 
+_MOST_STEPS = 21
+
 Found = dict[str, int]
 
 
@@ -98,7 +100,8 @@ def find_columns(
     )
     if role in SUBMISSION_ROLES and sheet.width == 1 and are_ratings(sheet.sample[0]):
         return Columns({"rating": 0}, certain=True)
-    if role in ("train", "any") and not sheet.header and sheet.width > 5 and looks_like_grid(sheet):
+    on_one_scale = sheet.width > 5 and len(set(chain(*sheet.sample))) <= _MOST_STEPS
+    if role in ("train", "any") and on_one_scale and not sheet.header and looks_like_grid(sheet):
         raise InputError(f"{sheet.name} has {sheet.width:,} columns of numbers. {GRID_ADVICE}")
     has_ids = columns.compound or {"user", "item"} <= found.keys()
     row_id = "item" if sheet.in_blocks else "id"
@@ -321,7 +324,7 @@ def _is_index(sheet: Sheet, role: Role, filled: list[int]) -> bool:
     n_plain = sum(not looks_like_times(sheet.sample[at]) for at in filled[2:])
     if n_plain == 1 and role in ("test", "history"):
         third = sheet.sample[filled[2]]
-        if len(set(third)) > 21 and not any("." in value for value in third):
+        if len(set(third)) > _MOST_STEPS and not any("." in value for value in third):
             raise _unclear(sheet, role, "whether the first column is the user or a row number")
     return n_plain > 1
 

@@ -1,8 +1,11 @@
 """Which columns of an estimator's `X` hold what: by their names, and only then by position."""
 
+import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from traceback import walk_stack
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,7 @@ from svdstack.files.tables.sheet import SAMPLE_ROWS, shown
 from svdstack.files.tables.typed import as_text, kind_of_type
 from svdstack.files.times import looks_like_times, may_be_times, seconds_of
 
+_OURS = str(Path(__file__).parents[1])
 _MOST_UNNAMED = 4
 """The user, the item, a rating and a time."""
 
@@ -35,8 +39,11 @@ class Rows:
 
 
 def warn(doubt: str | None) -> None:
+    """A warning that points at the user's own line."""
     if doubt:
-        warnings.warn(doubt, stacklevel=4)
+        frames = enumerate(walk_stack(inspect.currentframe()), 1)
+        outside = (n for n, (frame, _) in frames if not frame.f_code.co_filename.startswith(_OURS))
+        warnings.warn(doubt, stacklevel=next(outside, 1))
 
 
 def as_frame(X: Any, names: Sequence[str] = ()) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """Reading a file of ratings or pairs, whole or in chunks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -105,12 +105,12 @@ class Table:
             raise InputError(f"Every rating in {self.name} is the --history-marker.")
         return rated
 
-    def pairs(self) -> pd.DataFrame:
-        """The user, the item, any time and any context, as an estimator's `predict` takes them."""
-        times = {} if self.times is None else {"time": self.times}
-        columns = {"user": self.users, "item": self.items, **times}
+    def pairs(self, names: Sequence[str] = ()) -> pd.DataFrame:
+        """The rows as an estimator takes them, under a model's `names` for the first columns."""
+        first = [self.users, self.items, *([] if self.times is None else [self.times])]
+        names = [*names, *("user", "item", "time")[len(names) :]]
         further = {name: np.asarray(column.text) for name, column in self.further.items()}
-        return pd.DataFrame(further | columns)[[*columns, *further.keys() - columns.keys()]]
+        return pd.DataFrame(dict(zip(names, first, strict=False)) | further)
 
 
 def read_table(

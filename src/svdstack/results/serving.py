@@ -62,7 +62,7 @@ def open_model(
     check_columns_are_plausible(table)
     say(table.description)
     assert table.ratings is not None
-    folded = blend.fold_in(table.pairs(), table.ratings)
+    folded = blend.fold_in(table.pairs(blend.layout.names), table.ratings)
     say(f"Folded in {counted(len(table.users.categories), 'user')}.")
     if unknown := np.count_nonzero(blend.items.encode(table.items) == UNKNOWN):
         say(f"Left out {counted(unknown, 'rating')} of items that the model does not know.")
