@@ -5,13 +5,15 @@ import io
 from contextlib import suppress
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from svdstack.errors import InputError
-from svdstack.files.competition import load_competition
+from svdstack.files.competition import Competition, load_competition
 from svdstack.files.inspection import inspect_file
+from svdstack.files.options import ReadOptions
 from svdstack.files.scoring import score_submission
 from svdstack.files.table import read_table
 
@@ -34,6 +36,7 @@ FRAGMENTS = [
     *("user", "item", "rating", "Id", "time", "fold", "user,item,rating,date\n", "7,31,4\n"),
     *("7", "31:", "4.5", "1,250", "7_31", "r7_c31", "nan", "1e999", "1260759144", "9" * 30),
     *("2005-09-06", "1/2/2005", "31 Feb 2005", "é", "\ufeff", "\x1f", "\x85", "²", "#"),
+    *('{"user":', '"rating":4}', "[", "]", "# ", "%%MatrixMarket matrix coordinate real general\n"),
     *(",", ",", ",", ";", "\t", "::", " ", '"', "\n", "\n", "\n", "\r"),
 ]
 fragments = st.sampled_from(FRAGMENTS)
@@ -79,7 +82,7 @@ def test_round_trip(users, items, sep, ending, quoting, order, seed, save, tmp_p
 @settings(seeded, max_examples=150)
 @given(
     content=st.one_of(st.binary(max_size=60), scrambled, tables, tables),
-    suffix=st.sampled_from([".csv"] * 9 + [".gz", ".zip", ".parquet"]),
+    suffix=st.sampled_from([".csv"] * 9 + [".gz", ".zip", ".parquet", ".npz", ".xlsx"]),
 )
 def test_any_content_is_read_or_refused(content, suffix, save, train):
     path = save(content, "any" + suffix)
@@ -88,7 +91,35 @@ def test_any_content_is_read_or_refused(content, suffix, save, train):
     with suppress(InputError):
         assert inspect_file(path).rows > 0
     with suppress(InputError):
+        assert inspect_file(path, ReadOptions(grid=True)).rows > 0
+    with suppress(InputError):
         assert score_submission(path, path).rows > 0
     for role in ("test", "sample_submission", "user_features"):
         with suppress(InputError):
             assert len(load_competition(train, **{role: path}).ratings) == 12
+
+
+CELLS = [
+    *("", "NA", "7", "007", "-1.5", "1,200", "1.200", "1e999", "1e300", "9" * 30, "$3", "٣"),
+    *("2005-09-06", "1/2/2005", "19/9/2005", "9999-99-99", "0001-01-01", "6 Sep 2005", "18:30"),
+    *("a", "a b", "a, b", "a|b", "|", ";", "[]", "[1, 2]", "['a' 'b']", "(", "yes", "\u200b"),
+    *("one two three four", "映" * 9, '"', "# a", "a\nb"),
+]
+columns = st.lists(st.sampled_from(CELLS), min_size=1, max_size=3)
+
+
+@settings(seeded, max_examples=30)
+@given(ours=columns, theirs=columns, name=st.sampled_from(["x", "date", "score", "x_id"]))
+def test_any_further_column_is_read_or_refused(ours, theirs, name, tmp_path):
+    n = np.arange(24)
+    ids = pd.DataFrame({"user": n // 4, "item": n % 4, "timestamp": 10**9 + n // 2})
+    train = ids.assign(rating=n % 5, **{name: np.resize(ours, 24)})
+    test = ids.assign(**{name: np.resize(theirs, 24)})
+    about = pd.DataFrame({"item": n % 16, name: np.resize(ours + theirs, 24)})
+    with suppress(InputError):
+        competition = load_competition(train, test, item_features=about)
+        competition.save(tmp_path / "saved")
+        assert Competition.load(tmp_path / "saved").fit_digest == competition.fit_digest
+        assert competition.test.context.keys() == competition.ratings.pairs.context.keys()
+        features = competition.item_features
+        assert features is None or np.isfinite(features.matrix.data).all()

@@ -36,6 +36,8 @@ GROUPED = r"^[-+]?[1-9][0-9]{{0,2}}(\{0}[0-9]{{3}})+(\{1}[0-9]*)?$"
 _PLAIN_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _BRACKETED = r"^[\[({](.*)[\])}]$"
 _MOSTLY = 0.95
+_LARGEST = 1e38
+"""What float32 holds. A larger number stands for a missing one."""
 _JUDGED = 20_000
 
 
@@ -76,7 +78,7 @@ def as_numbers(text: pd.Series, reading: Reading) -> NDArray[np.float64]:
     if reading.kind == "date":
         return parse_dates(_arrow(text), reading.mark or None)
     numbers = with_decimal_mark(_arrow(_bare(text)), reading.mark or ".")
-    return np.where(np.isfinite(numbers), numbers, np.nan)
+    return np.where(np.abs(numbers) < _LARGEST, numbers, np.nan)
 
 
 def with_decimal_mark(text: Any, mark: str) -> NDArray[np.float64]:

@@ -6,6 +6,18 @@ from itertools import chain
 
 from svdstack.errors import InputError
 from svdstack.features.arrays import Layout
+from svdstack.files.column_flags import (
+    MEANINGS,
+    OWN_FLAG,
+    SUBMISSION_ROLES,
+    Found,
+    by_position,
+    check_names_exist,
+    columns_flag,
+    given_names,
+    listed_meanings,
+    positions_of,
+)
 from svdstack.files.names import is_id_name, is_index_name, is_number, meaning_of, plain
 from svdstack.files.options import ReadOptions, Role
 from svdstack.files.rating_column import are_truths
@@ -14,18 +26,7 @@ from svdstack.files.tables.sheet import Sheet, shown
 from svdstack.files.times import looks_like_times, may_be_times
 from svdstack.files.values import compound_pattern
 
-MEANINGS = ("user", "item", "rating", "time", "user_item", "item_user", "id", "fold")
-SUBMISSION_ROLES = ("sample", "submission", "solution")
-_OWN_FLAG = {
-    "test": "test_columns",
-    "history": "history_columns",
-    "sample": "submission_columns",
-    "submission": "submission_columns",
-}
-
 _MOST_STEPS = 21
-
-Found = dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -57,25 +58,21 @@ class Columns:
         return words
 
 
-def columns_flag(role: Role) -> str:
-    return "--" + _OWN_FLAG.get(role, "columns").replace("_", "-")
-
-
 def find_columns(
     sheet: Sheet, role: Role, options: ReadOptions, known_names: Mapping[str, str]
 ) -> Columns:
     """`known_names` gives the meaning of each name in the training file's header."""
-    own: str | None = getattr(options, _OWN_FLAG.get(role, "columns"))
+    own: str | None = getattr(options, OWN_FLAG.get(role, "columns"))
     needs_rating = role in SUBMISSION_ROLES or (role == "train" and not options.train_ratings)
     names = {**known_names, **given_names(options.columns, "--columns")}
     names |= given_names(own, columns_flag(role))
     certain = True
     if own and "=" not in own:
-        found = _by_position(sheet, own, columns_flag(role))
+        found = by_position(sheet, own, columns_flag(role))
     elif sheet.in_blocks:
         found = _in_blocks(sheet, role)
     else:
-        _check_names_exist(sheet, own, role)
+        check_names_exist(sheet, own, role)
         found = _by_name(sheet, role, names, needs_rating) if sheet.header else {}
         if not found.keys() & {"user", "item", "user_item", "item_user", "id"}:
             like_train = _like_train(sheet, role, options.columns)
@@ -155,68 +152,21 @@ def _unclear(sheet: Sheet, role: Role, question: str) -> InputError:
     )
 
 
-def _meaning(word: str, flag: str) -> str | None:
-    word = word.strip().lower()
-    if word in ("-", "_", "", "skip"):
-        return None
-    meaning = word if word in MEANINGS else (meaning_of(word) or ("",))[0]
-    if not meaning:
-        raise InputError(f"{flag}: {shown(word)} is not one of {', '.join(MEANINGS)} or -.")
-    return "rating" if meaning == "prediction" else meaning
-
-
-def _listed(spec: str, flag: str) -> list[str | None]:
-    meanings = [_meaning(word, flag) for word in spec.split(",")]
-    for meaning in MEANINGS:
-        if meanings.count(meaning) > 1:
-            raise InputError(f"{flag} names the {meaning} twice.")
-    return meanings
-
-
-def _positions(meanings: Sequence[str | None], columns: Sequence[int]) -> Found:
-    return {meaning: at for meaning, at in zip(meanings, columns, strict=False) if meaning}
-
-
-def _by_position(sheet: Sheet, spec: str, flag: str) -> Found:
-    meanings = _listed(spec, flag)
-    if len(meanings) > sheet.width:
-        raise InputError(
-            f"{flag} lists {len(meanings)} columns, but {sheet.name} has {sheet.width}."
-        )
-    return _positions(meanings, range(sheet.width))
-
-
 def _like_train(sheet: Sheet, role: Role, spec: str | None) -> Found:
     """The training file's order of columns, less what a narrower file must lack."""
     if not spec or "=" in spec:
         return {}
-    meanings = _listed(spec, "--columns")
+    meanings = listed_meanings(spec, "--columns")
     filled = _spare_columns(sheet, {})
     for lacking in ((), ("rating",), ("time",), ("rating", "time"), ("rating", "time", None)):
         kept = [meaning for meaning in meanings if meaning not in lacking]
-        found = _positions(kept, filled)
+        found = positions_of(kept, filled)
         stands_for_rating = "time" in found and "rating" in lacking and role != "history"
         if stands_for_rating and not looks_like_times(sheet.sample[found["time"]]):
             continue
         if len(kept) == len(filled) and ("rating" in found or role not in SUBMISSION_ROLES):
             return found
     return {}
-
-
-def given_names(spec: str | None, flag: str) -> dict[str, str]:
-    if not spec or "=" not in spec:
-        return {}
-    parts = [part.partition("=") for part in spec.split(",")]
-    if not all(name for _, _, name in parts):
-        raise InputError(f"{flag}: give every column by name (user=NAME), or all by position.")
-    return {plain(name): _meaning(word, flag) or "-" for word, _, name in parts}
-
-
-def _check_names_exist(sheet: Sheet, spec: str | None, role: Role) -> None:
-    header = {plain(name) for name in sheet.header or ()}
-    for name in given_names(spec, columns_flag(role)).keys() - header:
-        has = shown(", ".join(sheet.header)) if sheet.header else "no header"
-        raise InputError(f"{columns_flag(role)}: no column {name!r} in {sheet.name} ({has}).")
 
 
 def names_in(layout: Layout) -> dict[str, str]:
@@ -306,10 +256,10 @@ def _by_values(sheet: Sheet, role: Role) -> Found:
     rest = [sheet.sample[at] for at in filled[1:]]
     is_row_id = compound_pattern(sheet.sample[filled[0]]) or (rest and role in SUBMISSION_ROLES)
     if is_row_id and len(rest) < 2 and all(map(_are_numbers, rest)):
-        return _positions(["id", "rating"], filled)
+        return positions_of(["id", "rating"], filled)
     if role == "folds":
-        return _positions(["user", "item", "fold"], filled)
-    ids = _positions(["user", "item"], filled)
+        return positions_of(["user", "item", "fold"], filled)
+    ids = positions_of(["user", "item"], filled)
     if (
         sheet.sep == " "
         and not any(map(str.isdigit, "".join(chain(*sheet.sample))))
@@ -334,7 +284,7 @@ def _trailing(sheet: Sheet, role: Role, columns: Sequence[int]) -> Found:
     numbers = [at for at in columns if at not in times and _are_numbers(sheet.sample[at])]
     if len(times) > 1 or len(numbers) > 1:
         raise _unclear(sheet, role, "which columns hold the rating and the time")
-    return _positions(["rating"], numbers) | _positions(["time"], times)
+    return positions_of(["rating"], numbers) | positions_of(["time"], times)
 
 
 def are_ratings(values: Sequence[str]) -> bool:

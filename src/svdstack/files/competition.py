@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -19,20 +19,18 @@ from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, SideFeatures
 from svdstack.features.splits import Folds, Scheme, make_folds
 from svdstack.features.tags import stored
+from svdstack.files.asked_pairs import count_cold, find_answers, read_test, share_times
 from svdstack.files.context import context_like
 from svdstack.files.duplicates import settle_repeats
 from svdstack.files.explaining import explain, unused_in_training
 from svdstack.files.feature_table import read_feature_table
 from svdstack.files.id_checks import check_ids
-from svdstack.files.matching import match_rows
-from svdstack.files.options import DEFAULT_OPTIONS, ReadOptions, Role
-from svdstack.files.submission import Scale, Template, plain_template, template_like
+from svdstack.files.options import DEFAULT_OPTIONS, ReadOptions
+from svdstack.files.submission import Scale, Template
 from svdstack.files.table import Table, read_table
-from svdstack.files.tables.sheet import Sheet
 from svdstack.files.tables.sources import Source, open_sheet
 from svdstack.files.training_file import TrainingFile, read_training_file
 from svdstack.memory import refusing_what_does_not_fit
-from svdstack.plurals import counted
 
 
 @stored("Competition")
@@ -191,19 +189,19 @@ def load_competition(
 
     asked, answers, template, cold_rows = None, None, None, 0
     if test or sample:
-        table, rows, template = _read_test(test, sample, rated, options, notes)
+        table, rows, template = read_test(test, sample, rated, options, notes)
         said = options.submission_columns if test is None else options.test_columns
         flag = "--submission-columns" if test is None else "--test-columns"
         check_ids(table, users, items, flag, trust_order=_order_is_trusted(table, rated, said))
         users, items, asked = _encode(table, users, items, rated.layout, rows)
-        answers = None if test is None else _answers(table, rows, rated.scale, options, notes)
+        answers = None if test is None else find_answers(table, rows, rated.scale, options, notes)
         if answers is not None and len(answers) > len(rated.ratings):
             notes.append(f"{table.name} has more ratings than the training file. Are they swapped?")
     settled = settle_repeats(rated, asked, options.duplicates)
     ratings = settled.ratings
     if asked is not None:
-        ratings, asked = _share_times(ratings, asked, notes)
-        cold_rows = _count_cold(ratings.pairs, asked, notes)
+        ratings, asked = share_times(ratings, asked, notes)
+        cold_rows = count_cold(ratings.pairs, asked, notes)
     if test_pairs:
         n_users, n_items = len(users), len(items)
     return Competition(
@@ -264,75 +262,3 @@ def _with_rows(features: SideFeatures | None, n_ids: int) -> SideFeatures | None
     if features is not None:
         features.matrix.resize((n_ids, features.matrix.shape[1]))
     return features
-
-
-def _read_test(
-    test: Sheet | None,
-    sample: Sheet | None,
-    rated: TrainingFile,
-    options: ReadOptions,
-    notes: list[str],
-) -> tuple[Table, Any, Template]:
-    """The table of pairs to predict, its rows in the submission's order, and the template."""
-
-    def read(sheet: Sheet, role: Role, layout: Layout | None) -> Table:
-        table = read_table(sheet, role, options, rated.column_names, layout)
-        notes.append(table.description)
-        return table.with_zeros(rated.users, rated.items)
-
-    # The times of a test file tell their own unit.
-    layout = replace(rated.layout, moment=None)
-    table = None if test is None else read(test, "test", layout)
-    if sample is None:
-        assert table is not None
-        if options.test_layout:
-            return table, slice(None), template_like(table, rated.scale, options)
-        return table, slice(None), plain_template(table, rated.scale)
-
-    shape = read(sample, "sample", None if test else layout)
-    template = template_like(shape, rated.scale, options)
-    if table is not None:
-        return table, match_rows(shape, table), template
-    if not {"user", "item"} <= shape.ids.keys():
-        raise InputError(f"{shape.name} does not name users and items. Give --test as well.")
-    return shape, slice(None), template
-
-
-def _answers(
-    table: Table, rows: Any, scale: Scale, options: ReadOptions, notes: list[str]
-) -> Floats | None:
-    if table.ratings is None:
-        return None
-    values: Floats = table.ratings[rows]
-    n_missing = np.count_nonzero(np.isnan(values) | (values == options.history_marker))
-    if n_missing == len(values) or values.min() == values.max():
-        notes.append(f"The ratings in {table.name} are filler, and are not scored")
-    elif n_missing:
-        notes.append(
-            f"{table.name} has {counted(n_missing, 'row')} with no rating, so it is not scored"
-        )
-    elif np.mean((values < scale.low) | (values > scale.high)) > 0.5:
-        notes.append(f"The ratings in {table.name} are off the training scale, and are not scored")
-    else:
-        return values
-    return None
-
-
-def _share_times(ratings: Ratings, asked: Pairs, notes: list[str]) -> tuple[Ratings, Pairs]:
-    """Times that only one side has could help in validation and then not on the leaderboard."""
-    if (ratings.pairs.times is None) == (asked.times is None):
-        return ratings, asked
-    lacking = "test" if asked.times is None else "training"
-    notes.append(f"Times are not used, since the {lacking} file has none")
-    return replace(ratings, pairs=replace(ratings.pairs, times=None)), replace(asked, times=None)
-
-
-def _count_cold(rated: Pairs, asked: Pairs, notes: list[str]) -> int:
-    new_user, new_item = asked.users > rated.users.max(), asked.items > rated.items.max()
-    cold_rows = int(np.count_nonzero(new_user | new_item))
-    if cold_rows:
-        notes.append(
-            f"{cold_rows:,} of {len(asked):,} test rows are cold: {new_user.sum():,} have a new "
-            f"user, {new_item.sum():,} a new item, {(new_user & new_item).sum():,} both"
-        )
-    return cold_rows

@@ -12,7 +12,7 @@ from svdstack.features.cells import as_numbers, cleaned, find_reading, members_o
 from svdstack.features.ids import UNKNOWN, IdMap
 from svdstack.features.ratings import SideFeatures
 from svdstack.features.side_features import encode_features
-from svdstack.files.columns import given_names
+from svdstack.files.column_flags import given_names
 from svdstack.files.id_checks import misspelling
 from svdstack.files.id_column import check_id_text
 from svdstack.files.names import is_index_name, meaning_of, plain

@@ -204,7 +204,8 @@ def _are_times(frame: pd.DataFrame, at: int) -> bool:
 
 def _equals(column: pd.Series, values: Floats) -> bool:
     numbers = pd.to_numeric(column, errors="coerce") if column.dtype.kind != "M" else column[:0]
-    return np.array_equal(numbers.to_numpy(np.float32, na_value=np.nan), values)
+    with np.errstate(over="ignore"):
+        return np.array_equal(numbers.to_numpy(np.float32, na_value=np.nan), values)
 
 
 def _wrong_shape(frame: pd.DataFrame) -> InputError:

@@ -1,6 +1,7 @@
 """A column of ids: keeping it small, and noticing when a spreadsheet has damaged it."""
 
 import re
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from svdstack.errors import InputError
-from svdstack.files.tables.sheet import Batch, Text, shown
+from svdstack.files.columns import Columns
+from svdstack.files.options import Role
+from svdstack.files.tables.sheet import Batch, Sheet, Text, shown
 from svdstack.files.values import GROUPED_INTEGER, first_row
 
 _SUMMARY_WORD = re.compile(r"(grand )?totals?:?|sum|average|mean|count", re.IGNORECASE)
@@ -40,6 +43,36 @@ class IdColumn:
         encoded = pa.concat_arrays([self.labels, *self.waiting]).dictionary_encode()
         self.codes.extend(encoded.indices[len(self.labels) :].to_numpy().data)
         self.labels, self.waiting = encoded.dictionary, []
+
+
+def ids_in(batch: Batch, sheet: Sheet, columns: Columns, role: Role) -> dict[str, Text]:
+    """The text of the user, the item and any row's own id, checked."""
+    at = columns.at
+    wanted = ("user", "item") if role in ("train", "history") else ("user", "item", "id")
+    piece = {what: batch.column(at[what]) for what in wanted if what in at}
+    if columns.compound:
+        column, pattern = columns.compound
+        halves = pc.extract_regex(batch.column(column), pattern)
+        if (row := first_row(halves.is_null())) is not None:
+            value = shown(batch.column(column)[row].as_py())
+            raise batch.error(row, f"{value} is not a user and an item like the ids above it.")
+        sides = ("item", "user") if columns.item_first else ("user", "item")
+        piece |= dict(zip(sides, halves.flatten(), strict=True))
+    for what, text in piece.items():
+        if what != "id" or "user" not in piece:
+            check_id_text(batch, what, text)
+            # In training, a second header is found at no cost, as a bad rating.
+            if what in at and not (role == "train" and "rating" in at):
+                _check_for_header(batch, sheet.header or (), at, what)
+    return piece
+
+
+def _check_for_header(
+    batch: Batch, header: Sequence[str], at: Mapping[str, int], what: str
+) -> None:
+    row = pc.index(batch.column(at[what]), header[at[what]]).as_py() if header else -1
+    if row >= 0 and all(batch.column(n)[row].as_py() == header[n] for n in at.values()):
+        raise batch.error(row, "the header stands here again. Remove this line.")
 
 
 def check_id_text(batch: Batch, what: str, text: Text) -> None:

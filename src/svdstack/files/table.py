@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features.arrays import Layout, Spellings
 from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Floats, Seconds
-from svdstack.files.columns import Columns, columns_flag, find_columns, names_in
+from svdstack.files.column_flags import columns_flag
+from svdstack.files.columns import Columns, find_columns, names_in
 from svdstack.files.context import Further
-from svdstack.files.id_column import IdColumn, check_id_text, check_labels
+from svdstack.files.id_column import IdColumn, check_labels, ids_in
 from svdstack.files.names import plain
 from svdstack.files.oddities import far_outliers, unrated_marker
 from svdstack.files.options import DEFAULT_OPTIONS, ReadOptions, Role
 from svdstack.files.rating_column import RatingColumn
-from svdstack.files.tables.sheet import Batch, Sheet, Text, shown
+from svdstack.files.tables.sheet import Batch, Sheet, shown
 from svdstack.files.tables.sources import Source, open_sheet
 from svdstack.files.times import TimeFormat
-from svdstack.files.values import first_row, parse_numbers
+from svdstack.files.values import parse_numbers
 from svdstack.memory import available_memory, check_room, refusing_what_does_not_fit
 from svdstack.plurals import counted
 
@@ -167,7 +167,7 @@ class _Reader:
         second_file = self._second_file() if self.role == "train" else None
         done = 0
         for batch in _read_ahead(self.sheet.batches()):
-            piece: Piece = dict(self._ids(batch).items())
+            piece: Piece = dict(ids_in(batch, self.sheet, self.columns, self.role).items())
             piece |= {column: batch.column(column) for column in self.columns.context.values()}
             if second_file is not None:
                 piece["rating"] = second_file[done : done + batch.n_rows]
@@ -242,32 +242,6 @@ class _Reader:
             return ()
         hints = unrated_marker(ratings, self.sheet.name) if marker is None else []
         return (*far_outliers(ratings, self.ratings.place_of), *hints)
-
-    def _ids(self, batch: Batch) -> dict[str, Text]:
-        at = self.columns.at
-        wanted = ("user", "item") if self.role in ("train", "history") else ("user", "item", "id")
-        piece = {what: batch.column(at[what]) for what in wanted if what in at}
-        if self.columns.compound:
-            column, pattern = self.columns.compound
-            halves = pc.extract_regex(batch.column(column), pattern)
-            if (row := first_row(halves.is_null())) is not None:
-                value = shown(batch.column(column)[row].as_py())
-                raise batch.error(row, f"{value} is not a user and an item like the ids above it.")
-            sides = ("item", "user") if self.columns.item_first else ("user", "item")
-            piece |= dict(zip(sides, halves.flatten(), strict=True))
-        for what, text in piece.items():
-            if what != "id" or "user" not in piece:
-                self._check_ids(batch, what, text)
-        return piece
-
-    def _check_ids(self, batch: Batch, what: str, text: Text) -> None:
-        check_id_text(batch, what, text)
-        header, at = self.sheet.header or (), self.columns.at
-        if self.role == "train" and "rating" in at:
-            return  # A second header is then found, at no cost, as a bad rating.
-        row = pc.index(text, header[at[what]]).as_py() if what in at and header else -1
-        if row >= 0 and all(batch.column(n)[row].as_py() == header[n] for n in at.values()):
-            raise batch.error(row, "the header stands here again. Remove this line.")
 
     def _second_file(self) -> Floats | None:
         if self.options.train_ratings is None:
