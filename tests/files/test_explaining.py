@@ -111,3 +111,23 @@ def test_a_cell_of_several_lines_survives_in_the_submission(train, save, tmp_pat
     template = load_competition(train, test, options=ReadOptions(test_layout=True)).template
     written = pd.read_csv(template.write([2, 3], tmp_path / "out.csv"))
     assert written.to_numpy().tolist() == [[7, 31, "slow\n# but\nstrong", 2], [8, 32, "fine", 3]]
+
+
+@pytest.mark.parametrize(
+    ("item", "other", "values"),
+    [
+        ("quiz_id", "course", ["art", "law"] * 24),
+        ("item", "place_id", N % 5),
+        ("item_id", "place_id", N % 5),
+    ],
+)
+def test_context_with_an_items_name_is_not_the_item(item, other, values):
+    train = ROWS.assign(quiz_id=N % 16, **{other: values}).rename(columns={"quiz_id": item})
+    competition = load_competition(train, train.drop(columns="marks"))
+    assert (len(competition.items), list(competition.test.context)) == (16, [other])
+
+
+@pytest.mark.parametrize("filler", ["", "?", 3])
+def test_the_target_may_be_filler_in_the_test_file(filler):
+    train = ROWS.assign(level=N % 3)
+    assert_read(load_competition(train, train.assign(marks=filler)))

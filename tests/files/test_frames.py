@@ -112,3 +112,8 @@ def test_a_side_table_is_joined_on_its_ids_wherever_they_are():
     ):
         matrix = trained(X, items=table)[2].item_features.matrix
         assert matrix.toarray().tolist() == np.repeat(np.eye(3), 2, axis=0).tolist()
+
+
+def test_the_column_named_item_is_the_item():
+    layout = encode_training(X.assign(place_id=N % 7), Y, None, None, None, context=True)[3]
+    assert (layout.names, layout.context) == (("user", "item"), (("place_id", "category"),))

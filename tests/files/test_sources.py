@@ -224,3 +224,10 @@ def test_counts_and_scales_from_zero_raise_no_doubt():
         assert not inspect_file(
             pd.DataFrame({"user": 1, "item": range(999), "rating": ratings})
         ).notes
+
+
+def test_a_file_with_tabs_need_not_quote(save):
+    reviews = ['"Great" he said', '"never closed', '12" vinyl', "fine"]
+    path = save(["user\titem\trating\treview", *(f"7\t31\t4\t{text}" for text in reviews)])
+    table = read_table(path, "train", known_names={"review": "context"})
+    assert list(table.further["review"].text) == reviews

@@ -149,7 +149,7 @@ def _why_not(name: str, column: Column, times: Seconds | None) -> str | None:
     n_distinct = given.nunique()
     if not n_distinct or (n_distinct == 1 and len(given) == len(values)):
         return "always the same"
-    named_time = (meaning_of(name) or ("",))[0] == "time" and column.kind != "text"
+    named_time = (meaning_of(name) or ("",))[0] == "time"
     if times is not None and (named_time or column.kind == "date") and _tells_time(values, times):
         return "the time again"
     if len(given) < _FEW_ROWS or n_distinct < _GIVEN_AWAY * len(given):

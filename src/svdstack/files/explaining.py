@@ -1,6 +1,7 @@
 """What the test file and the sample say about the training file's columns."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 import pandas as pd
 
@@ -34,6 +35,8 @@ def explain(
         target := _target(train, free, asked, _by_name(sample), test)
     ):
         names[target] = "rating"
+    if not options.columns:
+        names |= _ids(train, {name: values for name, values in free.items() if name in asked})
     if wanted is None and (asked or options.context):
         columns = find_columns(train, "train", options, names)
         # A column that the test file leaves empty is one that it lacks.
@@ -68,6 +71,29 @@ def _is_told_the_rating(options: ReadOptions) -> bool:
     return bool(options.train_ratings or (options.columns and "=" not in options.columns))
 
 
+def _ids(train: Sheet, shared: Samples) -> dict[str, str]:
+    """The ids, where a column of context has a name that would pass for one."""
+    id_names = [plain(name) for name in train.header or () if is_id_name(name)]
+    unclaimed = [name for name in id_names if name in shared and not meaning_of(name)]
+    found: dict[str, str] = {}
+    for side in ("user", "item"):
+        claims = [name for name in shared if (meaning_of(name) or ("",))[0] == side]
+        if side in claims and len(claims) > 1 and f"{side}id" not in claims:
+            found[side] = side
+        elif len(claims) == len(unclaimed) == 1 and claims[0] not in (side, *id_names):
+            # Such as `course`, with a few words, beside `question_id`.
+            words, ids = shared[claims[0]], shared[unclaimed[0]]
+            n_runs = sum(1 for _ in groupby(words))
+            are_words = not any(map(str.isdigit, "".join(words)))
+            if (
+                are_words
+                and 3 * len(set(words)) < min(n_runs, len(set(ids)), 40)
+                and len(set(ids)) < len(ids)
+            ):
+                found[unclaimed[0]] = side
+    return found
+
+
 def _target(
     train: Sheet, ours: Samples, asked: Samples, sample: Samples, test: Sheet | None
 ) -> str | None:
@@ -82,10 +108,12 @@ def _target(
         if meanings[name][0] in ("", "rating", "prediction")
         and name not in id_names
         and are_ratings(values)
-        and (_is_filler(asked.get(name, ())) or (test is None and name in sample))
+        and (len({*asked.get(name, ())}) <= 1 or (test is None and name in sample))
     ]
     if len(in_sample := [name for name in lacked if name in sample]) == 1:
         return in_sample[0]
+    # A column that is always the same in the test file may be filler, or a sparse flag.
+    lacked = [name for name in lacked if _is_absent(asked.get(name, ()))] or lacked
     # A test file may hold its answers. But a rating that is fixed for each item describes it.
     named = [name for name in ours if meanings[name][0] == "rating"]
     ids = [ours[name] for name in ours if meanings[name][0] in ("user", "item") or name in id_names]
@@ -98,10 +126,8 @@ def _target(
     return lacked[0] if len(lacked) == 1 and ours.keys() & asked.keys() else None
 
 
-def _is_filler(values: Sequence[str]) -> bool:
-    """Absent, empty, or the same in so many rows that it is no accident."""
-    distinct = {value for value in values if value.lower() not in MISSING}
-    return not distinct or (distinct <= {"0", "0.0", "-1"} and len(set(values)) == 1)
+def _is_absent(values: Sequence[str]) -> bool:
+    return all(value.lower() in MISSING for value in values)
 
 
 def _follows(values: Sequence[str], ids: Sequence[str]) -> bool:

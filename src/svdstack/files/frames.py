@@ -17,13 +17,14 @@ from svdstack.features.arrays import Layout
 from svdstack.features.ratings import Floats, Seconds
 from svdstack.files.columns import claims_of, names_in
 from svdstack.files.context import Further
-from svdstack.files.names import is_id_name, is_index_name, meaning_of
+from svdstack.files.names import is_id_name, is_index_name, meaning_of, plain
 from svdstack.files.tables.matrices import entries_of
 from svdstack.files.tables.sheet import SAMPLE_ROWS, shown
 from svdstack.files.tables.typed import as_text, kind_of_type
 from svdstack.files.times import looks_like_times, may_be_times, seconds_of
 
 _OURS = str(Path(__file__).parents[1])
+_SIDES = ("user", "item")
 _MOST_UNNAMED = 4
 """The user, the item, a rating and a time."""
 
@@ -130,10 +131,14 @@ def _meaning(name: Any) -> str:
 def _find(frame: pd.DataFrame, given: Mapping[str, str]) -> tuple[dict[str, int], list[int]]:
     """Where the user, the item and any named time are, and the other columns."""
     header = _header(frame) or ()
-    claims = claims_of(header, given)
-    found: dict[str, int] = {
-        side: claims[side][0][1] for side in ("user", "item") if side in claims
+    # A column named `item` is the item, even beside a `place_id`.
+    taken = {
+        given.get(name, name.removesuffix("id"))
+        for name in map(plain, header)
+        if name not in _SIDES
     }
+    claims = claims_of(header, {side: side for side in _SIDES if side not in taken} | {**given})
+    found: dict[str, int] = {side: claims[side][0][1] for side in _SIDES if side in claims}
     times = [
         at for _, at in claims.get("time", ()) if not len(frame) or may_be_times(_head(frame, at))
     ]
@@ -148,7 +153,7 @@ def _find(frame: pd.DataFrame, given: Mapping[str, str]) -> tuple[dict[str, int]
             spare.sort(key=lambda at: not is_id_name(header[at]))
         if len(spare) - len(others) >= len({"user", "item"} - found.keys()):
             spare.sort(key=others.__contains__)
-    for side in ("user", "item"):
+    for side in _SIDES:
         if side not in found:
             if not spare:
                 raise _wrong_shape(frame)

@@ -64,6 +64,8 @@ class RatingColumn:
             value = text[row].as_py()
             problem = f"{shown(value)} is not a finite number" if value else "is empty"
             hint = " Mend it, or leave such rows out with --drop-bad-ratings." if trains else ""
+            if value and bad.all():
+                hint = " Labels other than yes and no, or true and false, must be made numbers."
             raise batch.error(row, f"the rating {problem}.{hint}")
         ratings = values.astype(np.float32)
         if trains:

@@ -58,7 +58,29 @@ def _normalise(text: str, sep: str) -> tuple[str, str]:
         text, sep = text.replace(sep, _STAND_IN), _STAND_IN
     if '"' in text and f"{sep} " in text:
         text = re.sub(f'{re.escape(sep)} +"(?=[^"\n]*"(?:{re.escape(sep)}|\n))', sep + '"', text)
+    if sep in ("\t", _STAND_IN) and '"' in text and _quotes_are_text(text, sep):
+        field = f'(?<![^{sep}\n])[^{sep}\n"]*"[^{sep}\n]*'
+        text = re.sub(field, lambda found: '"' + found[0].replace('"', '""') + '"', text)
     return text, sep
+
+
+def _quotes_are_text(text: str, sep: str) -> bool:
+    """Files with tabs often quote nothing. Then each line is a row, whatever its reviews hold."""
+    lines = pc.split_pattern(pa.array([text]), "\n").flatten()
+    lines = lines.filter(pc.not_equal(lines, ""))
+    if (
+        len(pc.unique(pc.count_substring(lines, sep))) > 1
+        or pc.any(pc.starts_with(lines, '"')).as_py()
+    ):
+        return False
+    return not _are_whole_rows(lines, sep)
+
+
+def _are_whole_rows(lines: Text, delimiter: str) -> bool:
+    """Whether every quote that starts a field is closed on the same line."""
+    sep = re.escape(delimiter) if delimiter != _STAND_IN else r"\x1f"
+    field = rf'(?:"(?:[^"\n]|"")*"[^{sep}\n]*|[^"{sep}\n][^{sep}\n]*|)'
+    return bool(pc.all(pc.match_substring_regex(lines, f"^{field}(?:{sep}{field})*$")).as_py())
 
 
 def read_rows(block: Block, sep: str) -> Iterator[Row]:
@@ -145,10 +167,8 @@ def _parse_ragged(block: Block, sep: str, width: int) -> list[Text]:
 
 def _check_quotes(block: Block, text: str, delimiter: str) -> None:
     """A quote that is never closed would swallow the rows after it without a word."""
-    sep = re.escape(delimiter) if delimiter != _STAND_IN else r"\x1f"
-    field = rf'(?:"(?:[^"\n]|"")*"[^{sep}\n]*|[^"{sep}\n][^{sep}\n]*|)'
     lines = pc.split_pattern(pa.array([text]), "\n").flatten()
-    if pc.all(pc.match_substring_regex(lines, f"^{field}(?:{sep}{field})*$")).as_py():
+    if _are_whole_rows(lines, delimiter):
         return
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
