@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from svdstack.features.arrays import Layout
 from svdstack.features.digests import digest_of
 from svdstack.features.meta import meta_features
 from svdstack.features.ratings import Floats
@@ -68,11 +67,9 @@ def save_model(
     if len(fitted) < len(blend.members):
         return None
     data = problem.competition
-    times = data.ratings.pairs.times
-    layout = Layout(moment=None if times is None else float(times[0]))
     path = settings.save or model_path(runtime.workspace, runtime.opening.name)
     with runtime.finishing("Saving the model"):
-        Blend(data.users, data.items, data.ratings, fitted, blend.stacker, layout).save(path)
+        Blend(data.users, data.items, data.ratings, fitted, blend.stacker, data.layout).save(path)
     return path
 
 

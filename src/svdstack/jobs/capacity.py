@@ -1,12 +1,11 @@
 """How many fits this machine's memory has room for."""
 
-import psutil
-
 from svdstack.errors import InputError
 from svdstack.files.competition import Competition
 from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.problem import RATINGS_KEPT
 from svdstack.jobs.recipes import Recipe, largest
+from svdstack.memory import available_memory
 
 _BYTES_PER_LAID_OUT_RATING = 40
 _BYTES_PER_STACKED_ROW = 160
@@ -28,7 +27,7 @@ def fits_in_memory(
     one_fit = needs.get(name, _BYTES_PER_LAID_OUT_RATING * n_ratings)
     laid_out = min(n_ratings * n_folds, RATINGS_KEPT)
     shared = _BYTES_PER_LAID_OUT_RATING * laid_out + _BYTES_PER_STACKED_ROW * held_out
-    free = psutil.virtual_memory().available
+    free = available_memory()
     if shared + one_fit > free:
         raise InputError(
             f"Training {name} on these ratings needs about {(shared + one_fit) / 1e9:.1f} GB more "

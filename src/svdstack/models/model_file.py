@@ -66,7 +66,7 @@ def _within(what: str, low: float, high: float, *arrays: Any) -> None:
 
 def _blend(blend: Blend) -> None:
     for ids in (blend.users, blend.items):
-        _require((ids.encode(ids.labels) == np.arange(len(ids))).all(), "an id is given twice")
+        _require(ids.labels.is_unique, "an id is given twice")
     _require(len(blend.members) == 1 or blend.stacker, "the members have no stacker")
     for part in filter(None, [blend.stacker, *blend.members.values()]):
         _require(part.scale[0] <= part.scale[1], "a rating scale is upside down")
@@ -90,6 +90,10 @@ def _column(column: Column, blend: Blend) -> None:
     is_text = isinstance(column.values, pd.Categorical)
     fits = column.values.dtype.kind == "f" if column.kind in ("number", "date") else is_text
     _require(fits, f"a column does not hold values of the kind {column.kind!r}")
+
+
+def _layout(layout: Layout, blend: Blend) -> None:
+    _require(len(layout.marks) in (0, len(layout.context)), "the context lacks its marks")
 
 
 def _profiles(profiles: Profiles, blend: Blend) -> None:
@@ -168,7 +172,7 @@ def _ridge(stacker: RidgeStacker, blend: Blend) -> None:
 
 
 _CHECKS: dict[type, Callable[[Any, Blend], None] | None] = {
-    Layout: None,
+    Layout: _layout,
     Pairs: _pairs,
     Ratings: _ratings,
     Column: _column,
