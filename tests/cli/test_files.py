@@ -108,3 +108,20 @@ def test_split_replaces_nothing_unless_forced_and_never_its_input(ratings, tmp_p
 def test_every_option_has_its_flag(field):
     _, option = get_args(getattr(read_flags, field.title().replace("_", "")))
     assert option.default == "--" + field.replace("_", "-")
+
+
+def test_context_goes_from_the_flags_to_the_model_file(command, files, workspace, tmp_path):
+    def with_weather(path):
+        rows = pd.read_csv(path)
+        rows.assign(weather=rows.index % 3, shop=rows.index % 2).to_csv(tmp_path / path.name)
+        return tmp_path / path.name
+
+    train, test, model = with_weather(files.train), with_weather(files.test), tmp_path / "model"
+    arguments = "train", "biased-svd", "--epochs", 2, "--train", train, "--test", test
+    arguments += "--workspace", workspace, "--save", model, "--context", "weather"
+    assert "contradict" in command(*arguments, "--no-context").stderr
+    assert "Context: 'weather' (number)\n" in command(*arguments).stderr
+    for pairs, n_warnings in ((test, 0), (files.test, 1)):
+        said = command("predict", model, pairs, "--out", tmp_path / "out.csv")
+        assert (said.status, said.stderr.count("trained with 'weather'")) == (0, n_warnings)
+    assert "Context" not in command(*arguments[:-2], "--no-context").stderr

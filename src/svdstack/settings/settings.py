@@ -81,7 +81,9 @@ def _source(value: Any) -> Any:
     pandas = sys.modules.get("pandas")  # Whoever has a DataFrame has imported it.
     if value is None or (pandas and isinstance(value, pandas.DataFrame)):
         return value
-    raise ValueError("it must be a path or a DataFrame")
+    if hasattr(value, "tocoo"):
+        return value
+    raise ValueError("it must be a path or a DataFrame, or a sparse matrix")
 
 
 def _seconds(value: Any) -> Any:
@@ -244,6 +246,8 @@ def _described(value: Any) -> Any:
         return {key: _described(part) for key, part in value.items()}
     if isinstance(value, str | int | float | None):
         return value
+    if hasattr(value, "tocoo"):
+        return "<sparse matrix>"
     return "<DataFrame>" if hasattr(value, "iloc") else str(value)
 
 

@@ -22,7 +22,7 @@ Piece = tuple[Sequence[Any], Callable[[int], str], float]
 
 def is_json(opening: str) -> bool:
     """An id in braces or brackets, such as a GUID, does not make a file JSON."""
-    starts = r'(\[\s*)?\{\s*"|\[\s*\[|\[\s*\]\s*$|\[.*,.*\][ \t\r]*\n\s*\['
+    starts = r'(\[\s*)?\{\s*"|\[\s*\[|\[\s*\]\s*$|\[(?=.*,).*\][ \t\r]*\n\s*\['
     return re.match(starts, opening.lstrip()) is not None
 
 
