@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import svdstack
+from svdstack.features.meta import meta_features
 from svdstack.files.scoring import score_submission
 from svdstack.jobs.problem import Problem
 from svdstack.models.stacker import fit_stacker
@@ -28,13 +29,15 @@ FAMILIES = {
 def growing_blend(run) -> dict[str, float]:
     """The cross-validated RMSE of a plain ridge as each family joins, then of the weighted one."""
     problem = Problem(run.competition(), run.folds())
-    meta, truth = problem.validation_meta(), problem.validation.values
+    meta, truth = problem.out_of_fold(meta_features), problem.validation.values
     scores, prefixes = {}, []
     for family, names in FAMILIES.items():
         prefixes += names
         members = [member for member in run.models if member.name.startswith(tuple(prefixes))]
         columns = np.column_stack([run.predictions(member).out_of_fold for member in members])
-        stacking = fit_stacker(columns, meta, truth, problem.parts, (truth.min(), truth.max()))
+        stacking = fit_stacker(
+            columns, meta, truth, problem.upper_parts, (truth.min(), truth.max()), problem.judge
+        )
         scores[family] = stacking.scores["plain_ridge"]
     return scores | {"+ feature weights": stacking.scores["weighted_ridge"]}
 

@@ -196,3 +196,32 @@ def rated():
 @pytest.fixture
 def train(save, rated):
     return save(["user,item,rating", *(f"{u},{i},{r}" for u, i, r, _ in rated)], "train.csv")
+
+
+@pytest.fixture(scope="session")
+def reviews():
+    """(train, test with its ratings). The place shifts each user's ratings, and the text hints."""
+    import numpy as np
+    import pandas as pd
+
+    rng, size = np.random.default_rng(0), 3_000
+    users, items = np.divmod(rng.choice(60 * 200, size, replace=False), 200)
+    places, mood = rng.integers(3, size=size), rng.normal(0, 0.7, size)
+    signal = rng.normal(0, 0.4, 200)[items] + rng.normal(0, 0.8, (60, 3))[users, places] + mood
+    words = np.array(["awful", "not good", "fine", "good", "superb"])
+    padding = rng.choice([f"word{n}" for n in range(300)], (size, 12))
+    rows = pd.DataFrame(
+        {
+            "user": users,
+            "item": items,
+            "place": np.array(["home", "work", "train"])[places],
+            "review": [
+                f"{' '.join(rest)}. It is {word}."
+                for rest, word in zip(
+                    padding, words[np.digitize(mood, [-0.9, -0.3, 0.3, 0.9])], strict=True
+                )
+            ],
+            "rating": np.round(3 + signal + rng.normal(0, 0.2, size)).clip(1, 5).astype(int),
+        }
+    )
+    return rows[:2_500], rows[2_500:].reset_index(drop=True)

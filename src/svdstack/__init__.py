@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from svdstack.errors import DivergenceError, InputError
     from svdstack.flows.api import blend, run, tune
+    from svdstack.metrics.metric import Metric
     from svdstack.models.autoencoder import Autoencoder
     from svdstack.models.bayesian import BayesianSVDPlusPlus
+    from svdstack.models.boosted import BoostedTrees
     from svdstack.models.knn import Neighbours
     from svdstack.models.model_file import load
     from svdstack.models.sgd import (
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
         SVDPlusPlus,
         TimeSVDPlusPlus,
     )
+    from svdstack.models.text import TextRidge
     from svdstack.settings.settings import Member
 
 __all__ = [
@@ -27,11 +30,14 @@ __all__ = [
     "Autoencoder",
     "BayesianSVDPlusPlus",
     "BiasedSVD",
+    "BoostedTrees",
     "DivergenceError",
     "InputError",
     "Member",
+    "Metric",
     "Neighbours",
     "SVDPlusPlus",
+    "TextRidge",
     "TimeSVDPlusPlus",
     "blend",
     "load",
@@ -44,9 +50,12 @@ _MODULES = {
     "errors": ("DivergenceError", "InputError"),
     "flows.api": ("blend", "run", "tune"),
     "settings.settings": ("Member",),
+    "metrics.metric": ("Metric",),
     "models.autoencoder": ("Autoencoder",),
     "models.bayesian": ("BayesianSVDPlusPlus",),
     "models.model_file": ("load",),
+    "models.boosted": ("BoostedTrees",),
+    "models.text": ("TextRidge",),
     "models.knn": ("Neighbours",),
     "models.sgd": ("RSVD", "SVD", "AsymmetricSVD", "BiasedSVD", "SVDPlusPlus", "TimeSVDPlusPlus"),
 }

@@ -89,7 +89,9 @@ def test_levels_are_written_as_the_training_file_writes_them(words, save, tmp_pa
     train = save(["user,item,liked", *(f"{n // 6},{n % 6},{words[n % 5 % 2]}" for n in N)])
     competition = load_competition(train, save(["user,item", "1,1", "2,2"], "test.csv"))
     template = competition.template
-    path = template.write(template.scale.levels[::-1], tmp_path / "out.csv", as_levels=True)
+    path = template.holding("level", template.scale).write(
+        template.scale.levels[::-1], tmp_path / "out.csv"
+    )
     assert path.read_text().splitlines()[1:] == [f"1,1,{words[1]}", f"2,2,{words[0]}"]
     assert competition.layout.spellings == template.scale.spellings
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from svdstack.features.meta import meta_features
 from svdstack.files.competition import load_competition
 from svdstack.jobs.job import execute
 from svdstack.jobs.problem import Problem
@@ -41,7 +42,7 @@ def test_in_any_model(problems, name, stops_early):
 
 
 def test_in_the_meta_features(problems):
-    before, after = (problem.validation_meta() for problem in problems)
+    before, after = (problem.out_of_fold(meta_features) for problem in problems)
     unchanged, in_fold = (before == after).all(axis=1), problems[0].parts == 0
     assert unchanged[in_fold].all()
     assert unchanged[~in_fold].mean() < 0.1

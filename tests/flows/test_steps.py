@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import numpy as np
@@ -12,12 +13,14 @@ from prefect import flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter
 
 import svdstack
-from svdstack.flows import finishing, publishing, training
+from svdstack.flows import blending, finishing, publishing, training
 from svdstack.flows.launch import running
 from svdstack.flows.preparing import prepare
-from svdstack.flows.values import CrossValidated, Stacked
+from svdstack.flows.values import CrossValidated, Final, Stacked
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Journal, Progress
+from svdstack.metrics.decisions import Mean
+from svdstack.metrics.registry import METRICS
 from svdstack.settings.settings import Settings
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import MemberRecord, Run, RunRecord
@@ -67,7 +70,7 @@ def noisy_member(name, problem, noise):
 @pytest.fixture
 def blend(problem):
     member = noisy_member("only", problem, 0.2)
-    return Stacked([member], None, member.predictions)
+    return Final(Stacked([member], None, member.predictions), Mean(), None, member.predictions)
 
 
 def test_split_gives_the_folds_that_were_asked_for(alone, inputs, settings):
@@ -92,9 +95,26 @@ def test_cross_validate_predicts_every_held_out_and_test_row(alone, inputs, prob
 
 def test_stack_weighs_the_better_member_more(alone, problem):
     members = [noisy_member("good", problem, 0.1), noisy_member("bad", problem, 1)]
-    good, bad = alone(finishing.stack, members, problem).members
+    good, bad = alone(blending.stack, members, problem).members
     assert good.record.weight > 0.9 > 0.1 > bad.record.weight
     assert members[0].record.weight is None
+
+
+def test_inform_gives_the_rows_the_members_predictions(blend, problem):
+    (member,) = blend.stacked.members
+    informed = training.inform.fn(problem, [member])
+    assert (problem.informants, informed.informants) == ([], ["only"])
+    assert np.array_equal(
+        informed.validation.pairs.estimates()[:, 0], member.predictions.out_of_fold
+    )
+    assert informed.digest(0) != problem.digest(0)
+
+
+def test_decide_submits_what_the_metric_wants(alone, blend, problem):
+    by_level = Problem(problem.competition, problem.folds, METRICS["accuracy"])
+    final = alone(blending.decide, blend.stacked, by_level)
+    assert np.mean(final.submitted.out_of_fold == problem.validation.values) > 0.75
+    assert set(final.submitted.test) <= {3, 3.5}
 
 
 def test_submit_writes_the_test_predictions(alone, blend, problem, settings):
@@ -105,7 +125,9 @@ def test_submit_writes_the_test_predictions(alone, blend, problem, settings):
 def test_save_model_needs_every_members_model(alone, blend, inputs, problem, settings):
     assert alone(finishing.save_model, blend, problem, settings) is None
     fitted = inputs.recipes[0].estimator.train(problem.dataset(None))
-    whole = Stacked([CrossValidated(MemberRecord(name="m"), None, fitted)], None, None)
+    whole = replace(
+        blend, stacked=Stacked([CrossValidated(MemberRecord(name="m"), None, fitted)], None, None)
+    )
     assert list(svdstack.load(alone(finishing.save_model, whole, problem, settings)).members) == [
         "m"
     ]
@@ -114,7 +136,7 @@ def test_save_model_needs_every_members_model(alone, blend, inputs, problem, set
 def test_record_scores_and_stores_the_predictions(alone, blend, problem, settings):
     run = alone(publishing.record, blend, None, None, problem, settings)
     assert run.cv_score == run.models[0].cv_score == pytest.approx(0.2, abs=0.02)
-    assert np.array_equal(run.predictions().out_of_fold, blend.predictions.out_of_fold)
+    assert np.array_equal(run.predictions().out_of_fold, blend.submitted.out_of_fold)
 
 
 def test_record_trials_lists_the_members(alone, inputs, problem, settings):
@@ -140,7 +162,7 @@ def test_prefect_sees_the_chain_and_none_of_the_data(quick, used, prefect_api):
         (flow_run,) = api.read_flow_runs(flow_run_filter=named)
         for _ in range(600):  # The server records tasks a little after they end.
             tasks = {t.id: t for t in api.read_task_runs(flow_run_filter=named)}
-            if len(tasks) == 8:
+            if len(tasks) == 9:
                 break
             time.sleep(0.1)
     edges = {
@@ -149,7 +171,7 @@ def test_prefect_sees_the_chain_and_none_of_the_data(quick, used, prefect_api):
         for sources in task.task_inputs.values()
         for source in sources
     }
-    chain = ["split", "tune", "cross_validate", "stack", "submit", "record", "publish"]
+    chain = ["split", "tune", "cross_validate", "stack", "decide", "submit", "record", "publish"]
     assert edges >= set(itertools.pairwise(chain))
     assert flow_run.parameters["settings"]["train"] == "<DataFrame>"
     assert len(pickle.dumps(flow_run.parameters)) < 3_000

@@ -19,7 +19,7 @@ def closeness(truth, predictions):
     return 10 - rmse(truth, predictions)
 
 
-CLOSENESS = Metric("closeness", closeness, higher_is_better=True)
+CLOSENESS = Metric("closeness", closeness, higher_is_better=True, submits="mean")
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def test_scores_are_sorted_and_shown_the_right_way_up(runs, command):
     assert "RMSE" not in good.report.read_text()
     logged = MlflowClient(tracking_uri(good.workspace)).get_run(good.run_id).data.metrics
     assert logged["cv_closeness"] == good.cv_score > 9
-    gap = compare(poor, good, CLOSENESS).cv
+    gap = compare(poor, good).cv
     assert 0 < gap.low < gap.gap == pytest.approx(good.cv_score - poor.cv_score)
 
 

@@ -66,8 +66,8 @@ def test_damage_anywhere_is_refused_or_harmless(model, saved, split):
 
 
 def test_a_newer_format_is_refused(saved):
-    rewrite(saved, lambda members: members.update({"svdstack.json": json.dumps({"format": 2})}))
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    rewrite(saved, lambda members: members.update({"svdstack.json": json.dumps({"format": 3})}))
+    with pytest.raises(InputError, match=r"format 3.*Upgrade"):
         load(saved)
 
 

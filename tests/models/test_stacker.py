@@ -3,7 +3,8 @@ import pytest
 
 from svdstack.features.meta import meta_features
 from svdstack.features.ratings import Pairs, Ratings
-from svdstack.metrics.metric import rmse
+from svdstack.metrics.judge import Judge
+from svdstack.metrics.metric import RMSE, rmse
 from svdstack.models.stacker import fit_stacker
 
 SIZE, SCALE = 6000, (-50.0, 50.0)
@@ -14,10 +15,10 @@ def rng():
     return np.random.default_rng(0)
 
 
-def stack(predictions, truth, meta=None, parts=None):
+def stack(predictions, truth, meta=None, shares=None):
     meta = np.random.default_rng(1).normal(size=(len(truth), 8)) if meta is None else meta
-    arrays = (np.asarray(a, np.float32) for a in (np.column_stack(predictions), meta, truth))
-    return fit_stacker(*arrays, np.arange(len(truth)) % 5 if parts is None else parts, SCALE)
+    arrays = [np.asarray(a, np.float32) for a in (np.column_stack(predictions), meta, truth)]
+    return fit_stacker(*arrays, np.arange(len(truth)) % 5, SCALE, Judge(RMSE, arrays[2]), shares)
 
 
 def test_planted_weights_are_found(rng):
@@ -49,15 +50,41 @@ def test_cold_rows_get_their_own_weights(rng):
     assert stack([a, b], np.where(meta[:, 0], b, a), meta).scores["plain_ridge"] < 0.05
 
 
-@pytest.mark.parametrize("parts", [np.arange(SIZE) % 5, np.zeros(SIZE, int)], ids=["folds", "one"])
-def test_a_rows_answer_never_reaches_its_cross_validated_prediction(rng, parts):
+def test_a_rows_answer_never_reaches_its_cross_validated_prediction(rng):
     # Only row 0 sets the third member apart from b, so a ridge that saw that row would fit it.
     a, b = rng.normal(size=(2, SIZE))
     bump = 20.0 * (np.arange(SIZE) == 0)
     members, meta = np.column_stack([a, b, b + bump]), np.zeros((SIZE, 8))
-    result = stack(members.T, a + bump, meta, parts)
+    result = stack(members.T, a + bump, meta)
     assert result.stacker.estimate(members, meta)[0] == pytest.approx(a[0] + 20, abs=1)
     assert result.cv_predictions[0] == pytest.approx(a[0], abs=1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "tried"),
+    [(100, ["average"]), (300, ["plain_ridge"]), (500, ["plain_ridge", "weighted_ridge"])],
+)
+def test_fewer_rows_get_simpler_stackers(rng, rows, tried):
+    a, b = rng.normal(size=(2, rows))
+    assert list(stack([a, b], a).scores) == tried
+
+
+def test_a_meta_feature_that_only_tells_the_folds_apart_gets_no_say(rng):
+    truth = rng.normal(size=SIZE) + 0.2 * (np.arange(SIZE) % 5)
+    meta = np.zeros((SIZE, 8))
+    meta[:, 1] = -1e-4 * (np.arange(SIZE) % 5)
+    result = stack([np.full(SIZE, 0.4)], truth, meta)
+    assert result.stacker.estimate(np.full((1, 1), 0.4), meta[:1] + 0.2) == pytest.approx(
+        0.4, abs=0.3
+    )
+
+
+def test_without_evidence_the_weights_are_the_given_shares(rng):
+    a = rng.normal(size=SIZE)
+    result = stack(
+        [a, a + rng.normal(0, 1e-3, SIZE)], a + rng.normal(size=SIZE), shares=np.array([0, 1.0])
+    )
+    np.testing.assert_allclose(result.weights, [0, 1], atol=0.05)
 
 
 def test_meta_features_describe_the_user_and_the_item():

@@ -1,10 +1,15 @@
 import numpy as np
 import pytest
 
-from svdstack.metrics.metric import rmse
-from svdstack.results.comparison import paired_gap
+from svdstack.metrics.judge import Judge
+from svdstack.metrics.metric import RMSE, Metric, rmse
+from svdstack.results.comparison import paired_gap as gap_under
 
 N_USERS = 200
+
+
+def paired_gap(first, second, truth, users, metric=RMSE):
+    return gap_under(first, second, truth, users, Judge(metric, truth))
 
 
 def predictions(rng, users, spread=1.0):
@@ -18,10 +23,11 @@ def users():
     return np.repeat(np.arange(N_USERS, dtype=np.int32), np.arange(N_USERS) % 40 + 1)
 
 
-def test_the_interval_agrees_with_a_bootstrap_over_users(users):
+@pytest.mark.parametrize("metric", [RMSE, Metric("own", rmse)], ids=["closed form", "jackknife"])
+def test_the_interval_agrees_with_a_bootstrap_over_users(users, metric):
     rng, truth = np.random.default_rng(0), np.zeros(len(users), np.float32)
     first, second = predictions(rng, users), predictions(rng, users, 1.3)
-    gap = paired_gap(first, second, truth, users)
+    gap = paired_gap(first, second, truth, users, metric)
 
     draws = rng.integers(N_USERS, size=(4000, N_USERS))
     rows, before, after = (np.bincount(users, w)[draws].sum(1) for w in (None, first**2, second**2))

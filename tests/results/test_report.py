@@ -9,6 +9,8 @@ from mlflow import MlflowClient
 import svdstack
 from svdstack.flows import api
 from svdstack.jobs.problem import Problem
+from svdstack.metrics.judge import Judge
+from svdstack.metrics.metric import RMSE
 from svdstack.results.report.charts import Axis
 from svdstack.results.report.page import render
 from svdstack.results.report.residuals import MIN_GROUP, by_support, correlations
@@ -69,7 +71,7 @@ def test_support_is_counted_without_the_fold_and_small_groups_are_merged():
     codes = np.concatenate([np.arange(MIN_GROUP), np.repeat([100, 101], 40), [200, 200]])
     folds = (np.arange(len(codes)) % 2).astype(np.int8)
     truth = np.zeros(len(codes), np.float32)
-    groups = by_support([np.where(codes < 100, 2, 0.5)], truth, codes, folds)
+    groups = by_support([np.where(codes < 100, 2, 0.5)], truth, codes, folds, Judge(RMSE, truth))
     assert (groups.labels, groups.rows, groups.scores) == (["0", "1+"], [MIN_GROUP, 82], [[2, 0.5]])
 
 
@@ -113,9 +115,9 @@ def test_sixteen_members_fit_the_page_and_names_stay_text(page, finished):
     members[0].name, members[0].params = "<i>", {MARKUP: MARKUP}
     changes = {"name": MARKUP, "notes": [MARKUP], "members": members}
     run = replace(finished, record=finished.record.model_copy(update=changes))
-    predictions = [run.predictions(member).out_of_fold for member in members]
+    predictions = [run.predictions(member) for member in members]
     problem = Problem(run.competition(), run.folds())
-    page.set_content(render(run, problem, predictions, run.predictions().out_of_fold))
+    page.set_content(render(run, problem, predictions, run.predictions()))
 
     assert page.inner_text("h1") == page.inner_text("li") == MARKUP
     assert "<i>" in page.locator("#members td:first-child").all_inner_texts()

@@ -4,6 +4,8 @@ import pytest
 from svdstack import InputError, Member, SVDPlusPlus
 from svdstack.files.competition import load_competition
 from svdstack.jobs.recipes import applicable, recipes_for
+from svdstack.metrics.judge import Judge
+from svdstack.metrics.metric import RMSE
 from svdstack.models.search_space import Choice, Integers, Uniform
 from svdstack.settings.presets import PRESETS
 from svdstack.settings.settings import Settings
@@ -18,6 +20,8 @@ def recipes(**settings):
     ("settings", "message"),
     [
         ({"trails": 3}, "no setting 'trails'. Did you mean 'trials'"),
+        ({"metric": len}, "svdstack.Metric"),
+        ({"seeds": 0}, "--seeds"),
         ({"folds": 1}, "--folds cannot be '1'"),
         ({"preset": "quick"}, "the presets are fast"),
         ({"time_limit": "soon"}, "such as 90s"),
@@ -53,7 +57,10 @@ def test_time_limits(text, seconds):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_is_valid(preset):
-    assert [c.name for c in recipes(preset=preset)] == list(PRESETS[preset].members)
+    assert [c.name for c in recipes(preset=preset)] == [
+        *PRESETS[preset].members,
+        *PRESETS[preset].extras,
+    ]
 
 
 def test_flags_win_over_the_file_whose_paths_are_its_own(tmp_path):
@@ -90,9 +97,32 @@ def test_a_members_search_space_takes_plain_values_and_optunas():
 
 def test_a_model_that_cannot_apply_is_skipped_with_one_line(files):
     untimed, lines = load_competition(files.solution).dataset(), []
-    kept = applicable(recipes(models="time-svdpp,svd"), untimed, lines.append)
+    judge = Judge(RMSE, untimed.ratings.values)
+    kept = applicable(recipes(models="time-svdpp,svd"), untimed, judge, lines.append)
     assert [recipe.name for recipe in kept] == ["svd"]
     (line,) = lines
     assert line.startswith("time-svdpp is skipped")
     with pytest.raises(InputError, match="no model to train"):
-        applicable(recipes(models="time-svdpp"), untimed, lines.append)
+        applicable(recipes(models="time-svdpp"), untimed, judge, lines.append)
+
+
+def test_a_members_own_seed_wins_even_if_it_is_the_default():
+    (recipe,) = recipes(models=[Member("mine", SVDPlusPlus(random_state=0))], seed=7)
+    assert recipe.estimator.random_state == 0
+
+
+@pytest.mark.parametrize(
+    ("columns", "two_levels", "joining"),
+    [
+        ([], False, []),
+        ([], True, ["bayesian-probit"]),
+        (["place"], False, ["boosted"]),
+        (["review"], False, ["text-ridge", "boosted"]),
+    ],
+)
+def test_a_preset_takes_the_members_that_suit_the_data(reviews, columns, two_levels, joining):
+    train, test = (part[["user", "item", *columns, "rating"]] for part in reviews)
+    train = train.assign(rating=1 * (train["rating"] > 3)) if two_levels else train
+    data = load_competition(train, test.drop(columns="rating")).dataset()
+    kept = applicable(recipes(), data, Judge(RMSE, data.ratings.values), print)
+    assert [r.name for r in kept if r.name not in PRESETS["default"].members] == joining

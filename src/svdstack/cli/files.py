@@ -9,7 +9,9 @@ from typing import Annotated, Literal
 import typer
 
 from svdstack.cli import read_flags as flags
+from svdstack.cli.run_flags import Metric
 from svdstack.errors import InputError
+from svdstack.metrics.registry import find_metric
 
 BAR_WIDTH = 40
 
@@ -118,6 +120,7 @@ def split(
 def score(
     submission: Annotated[Path, typer.Argument(help="The predictions.")],
     solution: Annotated[Path, typer.Argument(help="The true ratings of the same rows.")],
+    metric: Metric = None,
     as_json: Json = False,
     sep: flags.Sep = None,
     columns: flags.Columns = None,
@@ -125,17 +128,26 @@ def score(
     encoding: flags.Encoding = None,
     decimal: flags.Decimal = None,
 ) -> None:
-    """Give a submission's RMSE and MAE. Rows are matched by id; --columns is the solution's."""
+    """Score a submission. Rows are matched by id; --columns is the solution's."""
     options = flags.read_options(locals())
     from svdstack.files.scoring import score_submission
 
-    result = score_submission(submission, solution, options)
+    result = score_submission(
+        submission, solution, options, chosen := find_metric(metric or "rmse")
+    )
     _show_notes(result.notes)
     if as_json:
-        typer.echo(json.dumps({"rmse": result.rmse, "mae": result.mae, "rows": result.rows}))
+        typer.echo(
+            json.dumps(
+                {"metric": chosen.name} | {k: v for k, v in asdict(result).items() if k != "notes"}
+            )
+        )
         return
+    scores = (
+        {chosen.ranking.title: result.score} if metric else {"RMSE": result.rmse, "MAE": result.mae}
+    )
     _show_facts(
-        {"RMSE": f"{result.rmse:.5f}", "MAE": f"{result.mae:.5f}", "rows": f"{result.rows:,}"}
+        {name: f"{value:.5f}" for name, value in scores.items()} | {"rows": f"{result.rows:,}"}
     )
 
 

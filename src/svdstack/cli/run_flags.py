@@ -10,6 +10,7 @@ import typer
 
 from svdstack.errors import InputError
 from svdstack.files.options import ReadOptions
+from svdstack.metrics.registry import METRICS
 from svdstack.settings.presets import PRESETS
 
 
@@ -36,6 +37,11 @@ TestPairs = Annotated[
     flag("Data", "--test-pairs/--no-test-pairs", "Count test pairs as looked at. On by default."),
 ]
 
+Metric = Annotated[
+    str | None,
+    flag("Data", "--metric", f"What the competition is scored by: {', '.join(METRICS)}.", "NAME"),
+]
+
 Preset = Annotated[
     str | None, flag("Models", "--preset", "Which models, trials and folds.", "|".join(PRESETS))
 ]
@@ -49,6 +55,7 @@ TimeLimit = Annotated[
     str | None, flag("Models", "--time-limit", "Finish within 90s, 10m or 1h30m.", "TIME")
 ]
 Seed = Annotated[int | None, flag("Models", "--seed", "For the models and the tuner.", "N")]
+Seeds = Annotated[int | None, flag("Models", "--seeds", "Average each model over N seeds.", "N")]
 
 Folds = Annotated[int | None, flag("Validation", "--folds", "The number of folds.", "K")]
 Split = Annotated[

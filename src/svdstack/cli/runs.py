@@ -21,6 +21,7 @@ def _competition_command(flow: str, description: str) -> Callable[..., None]:
         train: flags.Train = None,
         test: flags.Test = None,
         sample_submission: flags.Sample = None,
+        metric: flags.Metric = None,
         history: flags.History = None,
         user_features: flags.UserFeatures = None,
         item_features: flags.ItemFeatures = None,
@@ -31,6 +32,7 @@ def _competition_command(flow: str, description: str) -> Callable[..., None]:
         set: flags.Set = None,
         time_limit: flags.TimeLimit = None,
         seed: flags.Seed = None,
+        seeds: flags.Seeds = None,
         folds: flags.Folds = None,
         split: flags.Split = None,
         fold_seed: flags.FoldSeed = None,
@@ -104,6 +106,7 @@ def train(
     train: flags.Train = None,
     test: flags.Test = None,
     sample_submission: flags.Sample = None,
+    metric: flags.Metric = None,
     history: flags.History = None,
     user_features: flags.UserFeatures = None,
     item_features: flags.ItemFeatures = None,
@@ -116,6 +119,7 @@ def train(
         list[str] | None, flags.flag("Model", "--set", "Any other, as in init_scale=0.05.", "P=V")
     ] = None,
     seed: Annotated[int | None, flags.flag("Model", "--seed", "random_state", "N")] = None,
+    seeds: flags.Seeds = None,
     folds: flags.Folds = None,
     split: flags.Split = None,
     fold_seed: flags.FoldSeed = None,
@@ -183,6 +187,11 @@ def blend(
             help="Another tool's out-of-fold and test predictions. Repeatable.",
         ),
     ] = None,
+    models: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Only these of the stored members.")
+    ] = None,
+    metric: flags.Metric = None,
+    round_to_scale: reading.RoundToScale = False,
     out: flags.Out = None,
     save_model: flags.SaveModel = True,
     name: flags.Name = None,

@@ -22,7 +22,7 @@ from svdstack.features.digests import digest_of
 from svdstack.features.ids import IdMap
 from svdstack.features.tags import TAGS
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "svdstack.json"
 _MAX_GROWTH = 50  # We do not compress, but a user may have, and equal arrays are stored once.
 

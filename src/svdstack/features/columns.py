@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -14,8 +14,22 @@ from pandas.api.types import union_categoricals
 from svdstack.features.annotations import MAY_BE_NAN
 from svdstack.features.tags import stored
 
-Kind = Literal["category", "number", "date", "list", "text"]
+Kind = Literal["category", "number", "date", "list", "text", "estimate", "part"]
+"""The last two come from no file: a member's out-of-fold predictions, and each row's fold."""
 Rows = NDArray[np.bool_] | NDArray[np.integer[Any]] | slice
+
+PART = "<part>"
+"""The name of the column of that kind."""
+_MEMBER = "member: "
+
+
+def estimate_column(member: str) -> str:
+    """The name of the column that holds this member's predictions."""
+    return _MEMBER + member
+
+
+def members_among(columns: Mapping[str, Column]) -> list[str]:
+    return [name.removeprefix(_MEMBER) for name, c in columns.items() if c.kind == "estimate"]
 
 
 @stored("Column")
@@ -39,7 +53,14 @@ class Column:
         if isinstance(self.values, pd.Categorical):
             missing = pd.Categorical.from_codes(np.full(n_rows, -1), dtype=self.values.dtype)
             return Column(self.kind, missing)
-        return Column(self.kind, np.full(n_rows, np.nan, self.values.dtype))
+        return Column(
+            self.kind, np.full(n_rows, -1 if self.kind == "part" else np.nan, self.values.dtype)
+        )
+
+    @property
+    def is_read(self) -> bool:
+        """Whether it comes from the user's rows."""
+        return self.kind not in ("estimate", "part")
 
     def take(self, rows: Rows) -> Column:
         return Column(self.kind, self.values[rows], self.mark)

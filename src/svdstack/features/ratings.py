@@ -68,6 +68,14 @@ class Pairs:
         }
         return replace(self, times=None if other.times is None else times, context=context)
 
+    def with_columns(self, columns: dict[str, Column]) -> Pairs:
+        return replace(self, context=self.context | columns)
+
+    def estimates(self) -> Floats:
+        """The columns that are members' predictions, side by side."""
+        columns = [column.values for column in self.context.values() if column.kind == "estimate"]
+        return np.column_stack([np.empty((len(self), 0), np.float32), *columns])
+
     def transposed(self) -> Pairs:
         return replace(self, users=self.items, items=self.users)
 

@@ -148,7 +148,7 @@ def _context_parts(pairs: Pairs) -> list[Any]:
     parts: list[Any] = []
     for name, column in pairs.context.items():
         parts += [name, column.kind]
-        if column.kind in ("number", "date"):
+        if isinstance(column.values, np.ndarray):
             parts.append(column.values)
         else:
             parts += [IdMap(column.values.categories), column.values.codes]

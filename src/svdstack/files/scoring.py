@@ -15,11 +15,14 @@ from svdstack.files.options import DEFAULT_OPTIONS, ReadOptions
 from svdstack.files.table import Table, read_table
 from svdstack.files.tables.sheet import shown
 from svdstack.files.tables.sources import Source
-from svdstack.metrics.metric import rmse
+from svdstack.metrics.judge import Judge
+from svdstack.metrics.metric import RMSE, Metric, rmse
 
 
 @dataclass(frozen=True)
 class Score:
+    score: float
+    """Under the metric that was asked for."""
     rmse: float
     mae: float
     rows: int
@@ -28,7 +31,10 @@ class Score:
 
 
 def score_submission(
-    submission: Source, solution: Source, options: ReadOptions = DEFAULT_OPTIONS
+    submission: Source,
+    solution: Source,
+    options: ReadOptions = DEFAULT_OPTIONS,
+    metric: Metric = RMSE,
 ) -> Score:
     """Compare two files that hold the same rows, in any layout and order."""
     answers = read_table(solution, "solution", options)
@@ -43,7 +49,34 @@ def score_submission(
     predictions = given.ratings[match_rows(answers, given)]
     mae = float(np.mean(np.abs(predictions - answers.ratings), dtype=np.float64))
     notes = (given.description, answers.description)
-    return Score(rmse(answers.ratings, predictions), mae, len(answers), notes)
+    judge = Judge(metric, answers.ratings)
+    judge.check()
+    _check_kind(given.name, predictions, judge)
+    return Score(
+        judge.score(answers.ratings, predictions),
+        rmse(answers.ratings, predictions),
+        mae,
+        len(answers),
+        notes,
+    )
+
+
+def _check_kind(name: str, submitted: Floats, judge: Judge) -> None:
+    """A fraction is no level, though a level may be one that no answer has."""
+    metric, wrong, wanted = judge.metric, np.zeros(len(submitted), bool), ""
+    if metric.submits == "probability":
+        wrong, wanted = (submitted < 0) | (submitted > 1), "a probability"
+    elif metric.submits == "level" and judge.levels is not None:
+        wrong, wanted = ~np.isin(submitted, judge.levels), "one of the levels"
+        if not metric.is_binary:
+            wrong &= ~np.isin(submitted % 1, judge.levels % 1)
+    elif metric.scale == "log1p":
+        wrong, wanted = submitted < 0, "0 or more"
+    if wrong.any():
+        raise InputError(
+            f"{name} has {submitted[wrong.argmax()]:g}, and --metric {metric.name} needs {wanted}. "
+            f"Give `run` or `blend` that --metric too."
+        )
 
 
 def read_predictions(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,7 @@ from svdstack.files.table import Table
 from svdstack.files.tables.sheet import Text
 from svdstack.files.tables.streams import PACKED_SUFFIXES
 from svdstack.files.writing import id_text, joined, new_file, number_text, quoted, whole
+from svdstack.metrics.metric import Submits
 
 PLAIN_HEADER = "user,item,rating"
 MAX_STEPS = 1_001
@@ -83,19 +84,23 @@ class Template:
     suffix: str = ".csv"
     decimal: str = "."
     encoding: str = "utf-8"
+    as_levels: bool = False
+    """Write the training file's levels as that file does: `1.0`, `05` or `yes`."""
 
     def __len__(self) -> int:
         return len(self.after) - int(self.after.null_count)
 
-    def write(self, predictions: ArrayLike, path: Path, *, as_levels: bool = False) -> Path:
-        """Write one prediction for each test row. On any error, `path` is left as it was.
+    def holding(self, submits: Submits, scale: Scale) -> Template:
+        """The same for what a metric wants submitted, on this scale of ratings."""
+        scale = Scale(0, 1) if submits == "probability" else scale
+        return replace(self, scale=scale, as_levels=submits == "level")
 
-        `as_levels` writes the training file's levels as that file does: `1.0`, `05` or `yes`.
-        """
+    def write(self, predictions: ArrayLike, path: Path) -> Path:
+        """Write one prediction for each test row. On any error, `path` is left as it was."""
         values = np.asarray(predictions, np.float32)
         self._check_values(values)
         has_gap = np.asarray(self.after.is_valid())
-        written = self.scale.spell if as_levels else number_text
+        written = self.scale.spell if self.as_levels else number_text
         numbers = pc.replace_substring(written(self.scale.snap(values)), ".", self.decimal)
         gaps = numbers.take(pa.array(np.cumsum(has_gap) - 1, mask=~has_gap))
         lines = joined([self.before, gaps.fill_null(""), self.after.fill_null(""), "\n"])
@@ -190,13 +195,17 @@ def template_like(table: Table, scale: Scale, options: ReadOptions) -> Template:
     return Template(*_under_header(header, before, after), scale, suffix, decimal, encoding)
 
 
-def write_predictions(chunks: Iterable[tuple[Table, ArrayLike]], path: Path) -> int:
+def write_predictions(
+    chunks: Iterable[tuple[Table, ArrayLike]],
+    path: Path,
+    spell: Callable[[Floats], Text] = number_text,
+) -> int:
     """Stream `user,item,rating` as `plain_template` writes it, and count the rows."""
     n_rows = 0
     with new_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         file.write(PLAIN_HEADER + "\n")
         for table, predictions in chunks:
-            numbers = number_text(np.asarray(predictions, np.float32))
+            numbers = spell(np.asarray(predictions, np.float32))
             file.write(whole(joined([_plain_ids(table.users, table.items), numbers, "\n"])))
             n_rows += len(table)
     return n_rows

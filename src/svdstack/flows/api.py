@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from svdstack.errors import InputError
 from svdstack.flows.launch import launch
 from svdstack.jobs.progress import Progress
+from svdstack.metrics.metric import Metric
 from svdstack.settings.presets import PRESETS
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config
@@ -44,6 +45,9 @@ def tune(config: Config = None, *, progress: Progress = QUIET, **settings: Any) 
 def blend(
     *runs: Run | str | Iterable[Run | str],
     members: Mapping[str, tuple[Any, Any]] | None = None,
+    models: str | Sequence[str] | None = None,
+    metric: str | Metric | None = None,
+    round_to_scale: bool = False,
     out: Config = None,
     name: str | None = None,
     save_model: bool = True,
@@ -53,13 +57,16 @@ def blend(
     """Stack the stored members of these runs, or of all that share the latest one's folds.
 
     `members` maps a name to another tool's out-of-fold and test predictions, as paths or
-    DataFrames of user, item and rating.
+    DataFrames of user, item and rating. `models` picks among the stored members, and `metric` is
+    by default the first run's.
     """
     listed = [r for given in runs for r in ([given] if isinstance(given, Run | str) else given)]
     homes = [r.workspace.root for r in listed if isinstance(r, Run)]
     home = workspace or next(iter(homes), None)
-    settings = Settings.of({"out": out, "name": name, "save_model": save_model, "workspace": home})
-    keys = [r.run_id or r.name if isinstance(r, Run) else r for r in listed]
+    settings = Settings.of(
+        {"models": models, "metric": metric, "round_to_scale": round_to_scale},
+        {"out": out, "name": name, "save_model": save_model, "workspace": home},
+    )
     outside = [(member, *files) for member, files in (members or {}).items()]
     files = [file for _, *pair in outside for file in pair if isinstance(file, str | os.PathLike)]
     settings.check_files(also_read=map(Path, files))
@@ -67,7 +74,7 @@ def blend(
     def prepare(journal: Progress) -> Inputs:
         from svdstack.flows.gathering import gather
 
-        return gather(Workspace.at(settings.workspace), settings, keys, outside, journal)
+        return gather(Workspace.at(settings.workspace), settings, listed, outside, journal)
 
     return launch("blend", settings, progress, prepare)
 

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from svdstack.errors import InputError
 from svdstack.files.scoring import read_predictions
+from svdstack.flows.preparing import checked_judge
 from svdstack.flows.values import CrossValidated, Inputs
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Progress
-from svdstack.metrics.metric import RMSE
+from svdstack.metrics.metric import Metric
 from svdstack.models.model_file import load
 from svdstack.models.trained.fitted import Fitted
 from svdstack.plurals import counted
 from svdstack.settings.settings import READ_OPTIONS, SOURCES, Settings, check_name
+from svdstack.suggestions import did_you_mean
 from svdstack.workspace.folders import Workspace, file_digest
 from svdstack.workspace.records import MemberRecord, Run, all_runs, find_run
 from svdstack.workspace.stored import Predictions
@@ -37,7 +40,7 @@ _OF_THE_LAYOUT = ("sample_submission", "test_layout", "round_to_scale")
 def gather(
     workspace: Workspace,
     settings: Settings,
-    keys: Sequence[str],
+    keys: Sequence[Run | str],
     outside: Sequence[Outside],
     progress: Progress,
 ) -> Inputs:
@@ -49,34 +52,79 @@ def gather(
         raise InputError(f"--out needs pairs to predict, and run {lead.name} had none.")
     notes.insert(0, f"Blending the members of {', '.join(run.name for run in runs)}.")
 
-    # Runs share whatever they have reused, and a member counts once.
-    origins: dict[str | None, tuple[Run, MemberRecord]] = {}
-    for run in runs:
-        for record in run.models:
-            origins.setdefault(record.predictions, (run, record))
-    wants_models = settings.save_model and not outside
-    models = {key: fitted for run in runs if wants_models for key, fitted in _models(run, lead)}
-    names = [record.name for _, record in origins.values()]
-    members = []
-    for run, record in origins.values():
-        name = record.name if names.count(record.name) == 1 else f"{run.name}.{record.name}"
-        copy = record.model_copy(update={"name": name, "test_score": None, "test_rmse": None})
-        members.append(
-            CrossValidated(copy, run.predictions(record), models.get(record.predictions))
-        )
+    metric, rounded = _metric(settings, runs, notes), settings.read.round_to_scale
+    if not rounded and not settings.metric:
+        rounded = bool(lead.record.settings.get("round_to_scale"))
+    checked_judge(metric, problem.competition, rounded)
+
+    members = _picked(_stored_members(runs, lead, settings.save_model and not outside), settings)
     for name, out_of_fold, test in outside:
         if check_name(name) in [member.record.name for member in members]:
             raise InputError(f"The blend already has a member {name}. Choose another name.")
         members.append(CrossValidated(MemberRecord(name=name), _read(problem, out_of_fold, test)))
-    if settings.save_model and (lacking := [m.record.name for m in members if not m.fitted]):
+    names = [member.record.name for member in members]
+    lacking = [member.record.name for member in members if not member.fitted]
+    if settings.save_model and lacking:
         why = ", ".join(map(repr, [name for name, *_ in outside] or lacking))
         notes.append(f"No model file is saved: there is no saved model of {why} to put in it.")
+    elif needy := [member for member in members if not {*member.record.inputs} <= {*names}]:
+        notes.append(
+            f"No model file is saved: {needy[0].record.name} reads members that were left out."
+        )
+        members = [replace(member, fitted=None) for member in members]
     given = {key: value for key, value in lead.record.settings.items() if key in _OF_THE_DATA}
     used = {key: value for key, value in settings.described().items() if key != "preset"} | given
+    used["round_to_scale"] = rounded
     for note in notes:
         progress.note(note)
-    metric = settings.metric or RMSE
-    return Inputs(problem.competition, metric, problem.folds, used, members=members)
+    return Inputs(problem.competition, metric, rounded, problem.folds, used, members=members)
+
+
+def _metric(settings: Settings, runs: list[Run], notes: list[str]) -> Metric:
+    """The one that was asked for, or else the first run's."""
+    first = runs[0]
+    if not (metric := settings.chosen_metric() or first.known_metric()):
+        raise InputError(
+            f"Run {first.name} was scored by {first.metric}, which only your code knows. "
+            "Give it as metric= in Python, or give another --metric."
+        )
+    if not settings.metric and len({run.metric for run in runs}) > 1:
+        notes.append(f"The metric is {metric.name}, as in {first.name}. --metric changes it.")
+    return metric
+
+
+def _stored_members(runs: list[Run], lead: Run, with_models: bool) -> list[CrossValidated]:
+    """Runs share whatever they have reused, and a member counts once."""
+    origins: dict[str | None, tuple[Run, MemberRecord]] = {}
+    for run in runs:
+        for record in run.models:
+            origins.setdefault(record.predictions, (run, record))
+    models = {key: fitted for run in runs if with_models for key, fitted in _models(run, lead)}
+    plain = [record.name for _, record in origins.values()]
+    names = {
+        key: record.name if plain.count(record.name) == 1 else f"{run.name}.{record.name}"
+        for key, (run, record) in origins.items()
+    }
+    members = []
+    for key, (run, record) in origins.items():
+        renamed = {member.name: names[member.predictions] for member in run.models}
+        inputs = [renamed.get(name, f"{run.name}.{name}") for name in record.inputs]
+        copy = record.model_copy(
+            update={"name": names[key], "inputs": inputs, "test_score": None, "test_rmse": None}
+        )
+        members.append(CrossValidated(copy, run.predictions(record), models.get(key)))
+    return members
+
+
+def _picked(members: list[CrossValidated], settings: Settings) -> list[CrossValidated]:
+    names = [member.record.name for member in members]
+    for name in settings.models or []:
+        if name not in names:
+            raise InputError(
+                f"There is no member {name!r} to pick.{did_you_mean(str(name), names)} "
+                f"The members are {', '.join(names)}."
+            )
+    return [member for member in members if member.record.name in (settings.models or names)]
 
 
 def _with_the_organisers_layout(runs: list[Run], notes: list[str]) -> Run:
@@ -88,8 +136,13 @@ def _with_the_organisers_layout(runs: list[Run], notes: list[str]) -> Run:
     return lead
 
 
-def _named(workspace: Workspace, keys: Sequence[str]) -> list[Run]:
-    first, *others = runs = [find_run(workspace, key) for key in keys]
+def _named(workspace: Workspace, keys: Sequence[Run | str]) -> list[Run]:
+    first, *others = runs = [
+        find_run(workspace, key)
+        if isinstance(key, str)
+        else replace(find_run(workspace, key.run_id or key.name), own_metric=key.own_metric)
+        for key in keys
+    ]
     for run in runs:
         run.folds()  # Says so if the run stored no predictions.
     for run in others:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,9 +12,11 @@ from svdstack.files.competition import Competition, load_competition
 from svdstack.files.fold_file import read_folds
 from svdstack.flows.values import Inputs
 from svdstack.jobs.capacity import fits_in_memory
+from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.progress import Progress
-from svdstack.jobs.recipes import applicable, recipes_for
-from svdstack.metrics.metric import RMSE
+from svdstack.jobs.recipes import Recipe, applicable, recipes_for
+from svdstack.metrics.judge import Judge
+from svdstack.metrics.metric import RMSE, Metric
 from svdstack.settings.settings import SOURCES, Settings
 from svdstack.workspace.folders import shortest
 from svdstack.workspace.records import Kind
@@ -21,9 +24,14 @@ from svdstack.workspace.records import Kind
 
 def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
     recipes = recipes_for(settings, use_preset=kind != "train")
+    metric, rounded = settings.chosen_metric() or RMSE, settings.read.round_to_scale
     competition = _read(settings)
+    judge = checked_judge(metric, competition, rounded)
     notes = list(competition.notes)
-    recipes = applicable(recipes, competition.dataset(), notes.append)
+    if not settings.metric and (hint := judge.hint()):
+        notes.append(hint)
+    recipes = applicable(recipes, competition.dataset(), judge, notes.append)
+    notes += _unused(competition, recipes, settings)
 
     n_ratings, used = len(competition.ratings), settings.described()
     folds, n_folds, held_out = None, 0, 0
@@ -47,8 +55,30 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
         used["trials"] = settings.n_trials
     for note in notes:
         progress.note(note)
-    metric = settings.metric or RMSE
-    return Inputs(competition, metric, folds, used, recipes=recipes, fits_at_once=fits)
+    return Inputs(competition, metric, rounded, folds, used, recipes=recipes, fits_at_once=fits)
+
+
+def checked_judge(metric: Metric, competition: Competition, rounded: bool) -> Judge:
+    judge = Judge(metric, competition.ratings.values)
+    judge.check()
+    if rounded and metric.submits == "probability":
+        raise InputError(f"--metric {metric.name} wants probabilities. Drop --round-to-scale.")
+    return judge
+
+
+def _unused(data: Competition, recipes: list[Recipe], settings: Settings) -> Iterator[str]:
+    """A line for each input that was read and that no member looks at."""
+    ours = [recipe.estimator for recipe in recipes if is_ours(recipe.estimator)]
+    names = ", ".join(recipe.name for recipe in recipes)
+    if not any(estimator.reads_side_features for estimator in ours):
+        for side in ("user_features", "item_features"):
+            if getattr(data, side):
+                source = getattr(settings, side)
+                table = shortest(source) if isinstance(source, Path) else f"The {side} DataFrame"
+                yield f"{table} is not used by {names}. bayesian-svdpp and boosted would use it."
+    asked = any(recipe.with_context for recipe in recipes)
+    if data.ratings.pairs.context and not (asked or any(e.reads_context for e in ours)):
+        yield f"The context is not used by {names}. boosted would use it."
 
 
 def uses_a_probe(competition: Competition, settings: Settings) -> bool:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from svdstack.flows.runtime import Runtime, step
-from svdstack.flows.values import Stacked
+from svdstack.flows.values import Final, Stacked
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
 from svdstack.metrics.gains import gain
-from svdstack.metrics.metric import RMSE
+from svdstack.metrics.metric import rmse
 from svdstack.models.registry import DUAL
 from svdstack.results.report.page import render
 from svdstack.settings.settings import Settings
@@ -25,7 +25,7 @@ from svdstack.workspace.stored import Predictions, store_competition, store_fold
 
 @step
 def record(
-    blend: Stacked,
+    final: Final,
     submission: Path | None,
     model_file: Path | None,
     problem: Problem,
@@ -33,18 +33,24 @@ def record(
     runtime: Runtime,
 ) -> Run:
     """Score the members and the blend, and store what `blend` and `compare` will need."""
-    workspace = runtime.workspace
+    workspace, blend = runtime.workspace, final.stacked
     with runtime.finishing("Recording the run"):
-        members = []
+        fields = _scored(blend.predictions, final.submitted, problem)
+        if problem.folds:
+            # MLflow's comparison plots whichever metric was logged first.
+            runtime.tracker.log_scores({"cv": fields["cv_score"]} | blend.tried)
+            fields["predictions"] = final.submitted.store(workspace)
+            fields["competition"] = store_competition(workspace, problem.competition)
+            fields["folds"] = store_folds(workspace, problem.competition, problem.folds)
+        fields["members"] = members = []
         for member in blend.members:
-            found = _scored(member.predictions, problem, runtime)
+            alone = problem.plainly(member.predictions) if blend.stacker else final.submitted
+            found = _scored(member.predictions, alone, problem)
+            found["predictions"] = member.predictions.store(workspace) if problem.folds else None
             found["dual_gain"] = _dual_gain(member.record.name, blend, problem)
             members.append(member.record.model_copy(update=found))
             runtime.tracker.log_member(members[-1], member.trials)
-        fields = _scored(blend.predictions, problem, runtime) | {"members": members}
-        if problem.folds:
-            fields["competition"] = store_competition(workspace, problem.competition)
-            fields["folds"] = store_folds(workspace, problem.competition, problem.folds)
+        _warn_if_no_better_than_a_constant(fields, problem, runtime)
         if submission:
             fields["submission"] = workspace.relative(submission)
         if model_file:
@@ -69,17 +75,20 @@ def record_trials(
 
 
 @step
-def publish(run: Run, blend: Stacked | None, problem: Problem, runtime: Runtime) -> Run:
+def publish(run: Run, final: Final | None, problem: Problem, runtime: Runtime) -> Run:
     """The run with its report, and with its model in MLflow."""
     logged, path = None, run.folder / "report.html"
     if model_file := run.model_file:
         from svdstack.services.mlflow_model import log_model  # Dask's workers need no MLflow.
 
-        logged = runtime.tracker.submit(partial(log_model, run.workspace, model_file))
+        logged = runtime.tracker.submit(
+            partial(
+                log_model, run.workspace, model_file, [*problem.competition.ratings.pairs.context]
+            )
+        )
     with runtime.finishing("Writing the report"):
-        members = [member.predictions.out_of_fold for member in blend.members] if blend else []
-        blended = blend.predictions.out_of_fold if blend else None
-        write_text(path, render(run, problem, members, blended))
+        members = [member.predictions for member in final.stacked.members] if final else []
+        write_text(path, render(run, problem, members, final.submitted if final else None))
     runtime.tracker.log_file(path)
     fields = {"report": run.workspace.relative(path), "mlflow_model": logged and logged.result()}
     return replace(run, record=run.record.model_copy(update=fields))
@@ -94,27 +103,45 @@ def _run(fields: dict[str, Any], problem: Problem, runtime: Runtime) -> Run:
         "notes": runtime.journal.notes,
         "cold_rows": problem.competition.cold_rows,
     }
-    return Run(runtime.workspace, opening.model_copy(update=known | fields))
+    return Run(runtime.workspace, opening.model_copy(update=known | fields), problem.metric)
 
 
-def _scored(predictions: Predictions, problem: Problem, runtime: Runtime) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    if (answers := problem.competition.test_ratings) is not None:
-        fields["test_score"] = problem.metric.score(answers, predictions.test)
-        fields["test_rmse"] = RMSE.score(answers, predictions.test)
-    if problem.folds:
-        truth = problem.validation.values
-        fields["cv_score"] = problem.metric.score(truth, predictions.out_of_fold)
-        fields["cv_rmse"] = RMSE.score(truth, predictions.out_of_fold)
-        fields["predictions"] = predictions.store(runtime.workspace)
+def _scored(expected: Predictions, submitted: Predictions, problem: Problem) -> dict[str, Any]:
+    """RMSE is that of the expected ratings, rounded if the submission is."""
+    truths = {
+        "cv": problem.validation.values if problem.folds else None,
+        "test": problem.competition.test_ratings,
+    }
+    fields = {}
+    for (rows, truth), means, chosen in zip(truths.items(), expected, submitted, strict=True):
+        if truth is not None:
+            fields[f"{rows}_score"] = problem.judge.score(truth, chosen)
+            fields[f"{rows}_rmse"] = rmse(truth, problem.scale.snap(means))
     return fields
+
+
+def _warn_if_no_better_than_a_constant(
+    scores: dict[str, Any], problem: Problem, runtime: Runtime
+) -> None:
+    truth = problem.validation.values if problem.folds else problem.competition.test_ratings
+    if truth is None:
+        return
+    rows, ranking = "cv" if problem.folds else "test", problem.judge.ranking
+    (constant, theirs), ours = problem.judge.best_constant(truth), scores[f"{rows}_score"]
+    # Less than this is what a constant that is fitted fold by fold gains or loses by luck.
+    if ranking.gain(theirs, ours) <= 1e-3 * abs(theirs):
+        runtime.journal.warn(
+            f"The result is no better than a constant: its {ranking.title} is {ours:.4f}, and "
+            f"{constant:.4g} for every row scores {theirs:.4f}. The ratings may be too few, or "
+            "the columns may be misread."
+        )
 
 
 def _dual_gain(name: str, blend: Stacked, problem: Problem) -> float | None:
     columns = {member.record.name: member.predictions.out_of_fold for member in blend.members}
     if not name.endswith(DUAL) or (primal := columns.get(name.removesuffix(DUAL))) is None:
         return None
-    return gain(columns[name], [primal], problem.validation.values, problem.metric)
+    return gain(columns[name], [primal], problem.validation.values, problem.judge)
 
 
 def _save_tuned(tuned: dict[str, Any], settings: Settings, runtime: Runtime) -> None:

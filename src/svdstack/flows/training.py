@@ -14,10 +14,12 @@ from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.job import Job, Result
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
+from svdstack.models.trained.wrappers import Averaged, average
 from svdstack.settings.settings import Settings
 from svdstack.workspace.stored import Predictions
 
 TUNING_SAMPLE = 4_000_000
+FEATURES_TO_RECORD = 20
 
 
 @step
@@ -28,7 +30,17 @@ def split(inputs: Inputs, settings: Settings, runtime: Runtime) -> Problem:
         settings.split, settings.n_folds, settings.fold_seed, probe=probe
     )
     runtime.journal.note(folds.reason)
-    return Problem(competition, folds, inputs.metric)
+    return inputs.problem(folds)
+
+
+def rows_for(recipes: list[Recipe], problem: Problem, members: list[CrossValidated]) -> Problem:
+    return inform(problem, members) if recipes[0].reads_members else problem
+
+
+@step
+def inform(problem: Problem, members: list[CrossValidated]) -> Problem:
+    """The problem for members that learn from these members' predictions."""
+    return problem.informed({member.record.name: member.predictions for member in members})
 
 
 @step
@@ -74,15 +86,20 @@ def cross_validate(
     waiting = budget.trimmed(recipes)
     while waiting:
         # Whatever the time limit, one member has to come through.
-        owed = None if done else waiting[0]
-        jobs = {r: _jobs(r, problem, keep_models, budget.deadline, r is owed) for r in waiting}
+        owed = None if done or problem.informants else waiting[0]
+        jobs = {
+            r: r.jobs(
+                problem, r.choices[0], keep_models, deadline=budget.deadline, must_predict=r is owed
+            )
+            for r in waiting
+        }
         waiting = []
         for recipe, fits in _run(jobs, problem, runtime.dispatcher, budget.limited).items():
             if error := next((fit.error for fit in fits if fit.state == "diverged"), None):
                 if len(recipe.choices) > 1:
                     journal.note(f"{recipe.name} diverged, and falls back on its next trial.")
                     waiting.append(replace(recipe, choices=recipe.choices[1:]))
-                elif recipe.by_user or len(recipes) == 1:
+                elif recipe.by_user or len(recipes) + len(problem.informants) == 1:
                     raise DivergenceError(f"{recipe.name}: {error}")
                 else:
                     journal.warn(f"{recipe.name} is left out. {error}")
@@ -93,17 +110,9 @@ def cross_validate(
                 done[recipe.place] = _assemble(recipe, problem, fits)
             else:
                 journal.note(f"The time limit came before {recipe.name} was trained.")
-    if not done:
+    if not done and not problem.informants:
         raise DivergenceError("Every model diverged. The warnings say what to try for each.")
     return [done[place] for place in sorted(done)]
-
-
-def _jobs(recipe: Recipe, problem: Problem, keep: bool, deadline: float, owed: bool) -> list[Job]:
-    how = {"deadline": deadline, "must_predict": owed}
-    return [
-        recipe.job(problem, fold, recipe.choices[0], keep_model=keep and fold is None, **how)
-        for fold in problem.fits
-    ]
 
 
 def _run(
@@ -120,10 +129,16 @@ def _run(
 
 
 def _assemble(recipe: Recipe, problem: Problem, fits: list[Result]) -> CrossValidated:
-    *folds, refit = fits
+    """`fits` are in the order of `recipe.jobs`."""
+    *folds, refits = (fits[n :: len(problem.fits)] for n in range(len(problem.fits)))
     record = recipe.record(problem.metric.ranking)
     record.seconds = sum(fit.seconds for fit in fits)
-    record.nbytes, record.curve = refit.nbytes, fits[0].curve or record.curve
-    out_of_fold = problem.gather([fit.predictions for fit in folds])
-    predictions = Predictions(out_of_fold, refit.predictions)
-    return CrossValidated(record, predictions, refit.fitted, recipe.trials, recipe.choices[0])
+    record.nbytes = sum(fit.nbytes or 0 for fit in refits) or None
+    record.curve, record.inputs = fits[0].curve or record.curve, problem.informants
+    record.importances = dict(list(refits[0].importances.items())[:FEATURES_TO_RECORD])
+    *by_fold, test = (average([fit.predictions for fit in seeds]) for seeds in (*folds, refits))
+    fitted, *more = (fit.fitted for fit in refits)
+    if fitted and more:
+        fitted = Averaged(fitted.scale, (fitted, *filter(None, more)))
+    predictions = Predictions(problem.gather(by_fold), test)
+    return CrossValidated(record, predictions, fitted, recipe.trials, recipe.choices[0])

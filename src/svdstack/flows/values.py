@@ -8,10 +8,14 @@ from typing import Any
 
 from svdstack.features.splits import Folds
 from svdstack.files.competition import Competition
+from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
+from svdstack.metrics.decisions import Decision
 from svdstack.metrics.metric import Metric
+from svdstack.models.chances import Chances
 from svdstack.models.stacking import Stacker
 from svdstack.models.trained.fitted import Fitted
+from svdstack.settings.settings import Settings
 from svdstack.workspace.records import MemberRecord, Trial
 from svdstack.workspace.stored import Predictions
 
@@ -35,18 +39,41 @@ class Stacked:
     members: Sequence[CrossValidated]
     stacker: Stacker | None
     predictions: Predictions
+    tried: dict[str, float] = field(default_factory=dict)
+    """The score of each kind of stacker."""
+
+
+@dataclass(frozen=True, eq=False)
+class Final:
+    """A blend, and what is submitted for it."""
+
+    stacked: Stacked
+    decision: Decision
+    chances: Chances | None
+    """If the decision needs them."""
+    submitted: Predictions
 
 
 class Inputs:
     """What was read and checked before the flow began."""
 
     # With slots and no dataclass fields, Prefect neither searches it nor sends it to its API.
-    __slots__ = ("competition", "fits_at_once", "folds", "members", "metric", "recipes", "used")
+    __slots__ = (
+        "competition",
+        "fits_at_once",
+        "folds",
+        "members",
+        "metric",
+        "recipes",
+        "rounded",
+        "used",
+    )
 
     def __init__(
         self,
         competition: Competition,
         metric: Metric,
+        rounded: bool,
         folds: Folds | None,
         used: dict[str, Any],
         *,
@@ -54,7 +81,7 @@ class Inputs:
         members: Sequence[CrossValidated] = (),
         fits_at_once: int = 1,
     ) -> None:
-        self.competition, self.metric = competition, metric
+        self.competition, self.metric, self.rounded = competition, metric, rounded
         self.folds = folds
         """If a file or an earlier run says what they are."""
         self.used = used
@@ -62,3 +89,16 @@ class Inputs:
         self.recipes, self.members = list(recipes), list(members)
         """What is to be trained, and what needs no training."""
         self.fits_at_once = fits_at_once
+
+    def problem(self, folds: Folds | None) -> Problem:
+        return Problem(self.competition, folds, self.metric, self.rounded)
+
+    def tiers(self, settings: Settings) -> list[tuple[list[Recipe], Settings]]:
+        """The recipes that need only the data, then any that read those members' predictions.
+
+        Each come with their settings, since the first must leave the second some of a time limit.
+        """
+        lower, upper = ([r for r in self.recipes if r.reads_members is up] for up in (False, True))
+        limit = settings.time_limit and settings.time_limit * (0.75 if upper else 1)
+        tiers = (lower, settings.model_copy(update={"time_limit": limit})), (upper, settings)
+        return [tier for tier in tiers if tier[0]]

@@ -1,17 +1,28 @@
 """Finished fits, kept under the key of everything that went into them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from svdstack.errors import InputError
 from svdstack.features import archive
 from svdstack.jobs.job import Job, Result
 from svdstack.models.model_file import MODEL_PARTS
-from svdstack.models.stacking import Stacking
 from svdstack.workspace.folders import Workspace, digest
 
-_FIELDS = ("state", "predictions", "curve", "watched", "nbytes", "error", "seconds", "cost")
+T = TypeVar("T")
+_FIELDS = (
+    "state",
+    "predictions",
+    "curve",
+    "watched",
+    "nbytes",
+    "importances",
+    "error",
+    "seconds",
+    "cost",
+)
 
 
 class Cache:
@@ -53,14 +64,14 @@ class Cache:
         path = self._pruned_path(job, result.watched) if pruned else self._result_path(job)
         archive.write(path, {name: getattr(result, name) for name in _FIELDS})
 
-    def stacking(self, key: str, fit: Callable[[], Stacking]) -> Stacking:
-        """The one kept under this key, or else a new one from `fit`."""
+    def remembered(self, key: str, kinds: Iterable[type], work: Callable[[], T]) -> T:
+        """What is kept under this key, made of these and a model's parts, or else `work()`."""
         path = self._results / f"{key}.fit"
         with suppress(InputError):
-            kept: Stacking = archive.read(path, (Stacking, *MODEL_PARTS))
+            kept: T = archive.read(path, (*kinds, *MODEL_PARTS))
             return kept
-        archive.write(path, stacking := fit())
-        return stacking
+        archive.write(path, made := work())
+        return made
 
     def _result_path(self, job: Job) -> Path:
         return self._results / f"{job.key}.fit"

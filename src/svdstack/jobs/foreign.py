@@ -12,7 +12,8 @@ from threadpoolctl import threadpool_limits
 
 from svdstack.errors import InputError
 from svdstack.features.ratings import Dataset, Floats, Pairs
-from svdstack.files.competition import Competition
+from svdstack.jobs.problem import Problem
+from svdstack.metrics.scales import from_scale, to_scale
 from svdstack.models.estimator import Estimator
 
 
@@ -30,14 +31,17 @@ class ForeignFit:
 
     nbytes = None
 
-    def __init__(self, label: str, regressor: Any, data: Dataset, competition: Competition) -> None:
-        self._label, self._competition = label, competition
+    def __init__(
+        self, label: str, regressor: Any, data: Dataset, problem: Problem, with_context: bool
+    ) -> None:
+        self._label, self._competition = label, problem.competition
+        self._with_context, self._trained_on = with_context, problem.metric.scale
         self._regressor = clone(regressor, safe=False)
         extras = {}
         if len(data.history) and has_fit_parameter(regressor, "history"):
             extras["history"] = self._frame(data.history)
         with threadpool_limits(1, user_api="openmp"):  # OpenMP's limit is for each thread
-            ratings = data.ratings.values.astype(np.float64)
+            ratings = to_scale(data.ratings.values.astype(np.float64), self._trained_on)
             self._regressor.fit(self._frame(data.ratings.pairs), ratings, **extras)
         self._scale = data.ratings.values.min(), data.ratings.values.max()
 
@@ -50,7 +54,10 @@ class ForeignFit:
             ).ravel()
         if len(predictions) != len(pairs) or not np.isfinite(predictions).all():
             raise InputError(f"{self._label}: predict must give one finite number for each row.")
-        return predictions.clip(*self._scale)
+        return np.asarray(from_scale(predictions, self._trained_on)).clip(*self._scale)
+
+    def importances(self) -> dict[str, float]:
+        return {}
 
     def _frame(self, pairs: Pairs) -> pd.DataFrame:
         columns: dict[str, Any] = {
@@ -59,4 +66,7 @@ class ForeignFit:
         }
         if pairs.times is not None:
             columns["time"] = pairs.times
+        for name, column in pairs.context.items() if self._with_context else ():
+            values = column.values
+            columns[name] = values if values.dtype.kind == "f" else pd.Series(values).astype("str")
         return pd.DataFrame(columns)

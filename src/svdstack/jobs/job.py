@@ -34,6 +34,8 @@ class Job:
     estimator: Any
     fold: int | None
     """The fold to hold out and predict. None fits everything and predicts the test pairs."""
+    with_context: bool = False
+    """Whether somebody else's regressor gets the context columns."""
     keep_model: bool = False
     bar: Bar | None = None
     """A trial has one, even if it is empty, and needs a learning curve under its own metric."""
@@ -54,6 +56,7 @@ class Result:
     watched: tuple[str, ...] = ()
     """The key of the metric that the curve is of."""
     nbytes: int | None = None
+    importances: dict[str, float] = field(default_factory=dict)
     error: str = ""
     started: float = 0.0
     seconds: float = 0.0
@@ -100,7 +103,7 @@ class _Fit:
             fitted = estimator.train(dataset, self._on_epoch, self.metric)
             self._measure(self._epochs, lambda: fitted)
         else:
-            fitted = ForeignFit(job.label, job.estimator, dataset, self.problem.competition)
+            fitted = ForeignFit(job.label, job.estimator, dataset, self.problem, job.with_context)
         self._predict(fitted)
         self.result.cost = self._projected_cost(self._epochs)
 
@@ -137,10 +140,13 @@ class _Fit:
         curve = self.result.curve
         if self.job.fold == 0 and not (curve and curve[-1][0] == epoch):
             predictions = snapshot().predict(self._sample.pairs)
-            curve.append((epoch, self.metric.score(self._sample.values, predictions)))
+            curve.append(
+                (epoch, self.problem.judge.score_estimates(self._sample.values, predictions))
+            )
 
     def _predict(self, fitted: Any) -> None:
         self.result.predictions = fitted.predict(self.problem.queries(self.job.fold))
         self.result.nbytes = fitted.nbytes
+        self.result.importances = fitted.importances()
         if self.job.keep_model:
             self.result.fitted = fitted

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -13,16 +13,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.features.meta import meta_features
+from svdstack.features.columns import PART, Column, estimate_column, members_among
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.features.splits import Folds
 from svdstack.features.tails import has_far_tail
 from svdstack.files.competition import Competition
+from svdstack.files.submission import Scale
+from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.workspace.folders import digest
+from svdstack.workspace.stored import Predictions
 
 RATINGS_KEPT = 30_000_000
 """Folds are kept laid out for the next fit until they hold this many ratings between them."""
+
+UPPER_FOLDS = 5
 
 _shared: dict[str, Problem] = {}
 
@@ -31,9 +36,17 @@ class Problem:
     """Throughout, the fold None holds out nothing, and asks for the test pairs."""
 
     def __init__(
-        self, competition: Competition, folds: Folds | None, metric: Metric = RMSE, token: str = ""
+        self,
+        competition: Competition,
+        folds: Folds | None,
+        metric: Metric = RMSE,
+        rounded: bool = False,
+        token: str = "",
     ) -> None:
         self.competition, self.folds, self.metric = competition, folds, metric
+        self.judge = Judge(metric, competition.ratings.values)
+        self.rounded = rounded
+        """Whether the submission is rounded to the steps of the rating scale."""
         self.n_folds = folds.n_folds if folds else 0
         self.fits: list[int | None] = [*range(self.n_folds), None]
         self.token = token or uuid.uuid4().hex
@@ -49,7 +62,7 @@ class Problem:
         return len(self.competition.ratings)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Problem, (self.competition, self.folds, self.metric, self.token)
+        return Problem, (self.competition, self.folds, self.metric, self.rounded, self.token)
 
     @staticmethod
     def find(token: str) -> Problem:
@@ -126,10 +139,61 @@ class Problem:
             rows[at] = theirs
         return rows
 
-    def validation_meta(self) -> Floats:
-        """The meta-features of `validation`, each row's taken without its own fold."""
+    def out_of_fold(self, features: Callable[[Ratings, Pairs], Floats]) -> Floats:
+        """Features of `validation`, each row's taken from the ratings outside its fold."""
         folds = range(self.n_folds)
-        return self.gather([meta_features(self.kept(fold), self.queries(fold)) for fold in folds])
+        return self.gather([features(self.kept(fold), self.queries(fold)) for fold in folds])
+
+    @cached_property
+    def upper_parts(self) -> NDArray[np.int8]:
+        """The folds of what learns from out-of-fold predictions. One holdout is cut up by user."""
+        if self.n_folds > 1:
+            return self.parts
+        users = self.validation.pairs.users
+        owners = np.unique(users, return_inverse=True)[1]
+        if owners.max() < 10 * UPPER_FOLDS:
+            owners = np.arange(len(users))
+        dealt = np.random.default_rng(0).permutation(owners.max() + 1) % UPPER_FOLDS
+        return np.asarray(dealt[owners], np.int8)
+
+    def informed(self, members: Mapping[str, Predictions]) -> Problem:
+        """The same rows, with their fold and these members' predictions as further columns."""
+        if self.folds is None:
+            return self
+        data, held = self.competition, self._assignment >= 0
+        trained, asked = {PART: Column("part", self._assignment)}, {}
+        for name, predictions in members.items():
+            values = np.full(len(self), np.nan, np.float32)
+            values[held] = predictions.out_of_fold
+            trained[estimate_column(name)] = Column("estimate", values)
+            asked[estimate_column(name)] = Column("estimate", predictions.test)
+        assignment = self._assignment.copy()
+        assignment[held] = self.upper_parts
+        informed = replace(
+            data,
+            ratings=replace(data.ratings, pairs=data.ratings.pairs.with_columns(trained)),
+            test=data.test and data.test.with_columns(asked),
+        )
+        folds = replace(self.folds, assignment=assignment, n_folds=int(assignment.max()) + 1)
+        return Problem(informed, folds, self.metric, self.rounded)
+
+    def plainly(self, expected: Predictions) -> Predictions:
+        """What a member would submit alone, with no decision learnt for it."""
+        decision = self.judge.plain_decision(expected.out_of_fold)
+        return Predictions(*(self.scale.snap(decision(rows, None)) for rows in expected))
+
+    @property
+    def informants(self) -> list[str]:
+        """The members whose predictions its rows have."""
+        return members_among(self.competition.ratings.pairs.context)
+
+    @cached_property
+    def scale(self) -> Scale:
+        return Scale.of(
+            self.competition.ratings.values,
+            rounded=self.rounded,
+            spellings=self.competition.spellings,
+        )
 
     def sample_of_users(self, n_ratings: int) -> Problem:
         """The same problem for a fixed random share of the users, with about so many ratings."""
@@ -151,7 +215,8 @@ class Problem:
     @cached_property
     def _treatment(self) -> list[str]:
         """Fits and trials that took a far tail as it came must not pass for tamed ones."""
-        return ["tamed"] if has_far_tail(self.competition.dataset()) else []
+        tamed = ["tamed"] if has_far_tail(self.competition.dataset()) else []
+        return tamed if self.metric.scale == "linear" else [*tamed, self.metric.scale]
 
     @cached_property
     def _rows_by_fold(self) -> list[NDArray[np.intp]]:

@@ -16,10 +16,13 @@ from svdstack.fingerprints import fingerprint
 from svdstack.jobs.foreign import is_ours, params_of
 from svdstack.jobs.job import Job
 from svdstack.jobs.problem import Problem
+from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Ranking
 from svdstack.models import registry
+from svdstack.models.bayesian import MAX_LEVELS
+from svdstack.models.estimator import DefaultSeed
 from svdstack.models.search_space import Choice, Integers, Range, Uniform
-from svdstack.settings.presets import PRESETS
+from svdstack.settings.presets import PRESETS, Extra, Trait
 from svdstack.settings.ranges import Span, parse_ranges
 from svdstack.settings.settings import Member, Settings
 from svdstack.suggestions import did_you_mean
@@ -43,12 +46,21 @@ class Recipe:
     by_user: bool
     """Whether the user chose any of its parameters."""
     space: dict[str, Range]
+    seeds: Sequence[dict[str, int]] = ({},)
+    """For each of the fits that are averaged, the seeds to change."""
+    with_context: bool = False
+    when: tuple[Trait, ...] = ()
+    """If any, it is used only where the competition has one of these."""
     study: str | None = None
     trials: Sequence[Trial] = ()
     choices: Sequence[dict[str, Any]] = ({},)
     """Tuned parameters to train with: the best first, then what to fall back on."""
     cost: float = 0.0
     """Thread-seconds for one fit at its defaults. Only a time limit measures it."""
+
+    @property
+    def reads_members(self) -> bool:
+        return is_ours(self.estimator) and self.estimator.reads_members
 
     def params(self, tuned: Mapping[str, Any]) -> dict[str, Any]:
         """All its parameters as plain values, with the tuned ones in place."""
@@ -80,12 +92,27 @@ class Recipe:
         metric = problem.metric.key if stops_early else ()
         key = digest(problem.digest(fold), self.identity(tuned), *metric)
         label = f"{self.name}, {'all ratings' if fold is None else f'fold {fold}'}"
-        return Job(key, label, problem.token, _with(self.estimator, tuned), fold, **how)
+        return Job(
+            key, label, problem.token, _with(self.estimator, tuned), fold, self.with_context, **how
+        )
+
+    def jobs(
+        self, problem: Problem, tuned: Mapping[str, Any], keep_model: bool = False, **how: Any
+    ) -> list[Job]:
+        """For each seed in turn, every fold and then the refit."""
+        return [
+            self.job(
+                problem, fold, {**tuned, **seed}, keep_model=keep_model and fold is None, **how
+            )
+            for seed in self.seeds
+            for fold in problem.fits
+        ]
 
 
 def recipes_for(settings: Settings, use_preset: bool) -> list[Recipe]:
     """Checks every name and parameter. Needs no data, so that mistakes show at once."""
-    wanted = settings.models or list(PRESETS[settings.preset].members)
+    preset = PRESETS[settings.preset]
+    wanted = settings.models or [*preset.members, *preset.extras]
     names = [member if isinstance(member, str) else member.name for member in wanted]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"The model {repeated[0]} is given twice.")
@@ -99,10 +126,14 @@ def recipes_for(settings: Settings, use_preset: bool) -> list[Recipe]:
     return recipes
 
 
-def applicable(recipes: list[Recipe], data: Dataset, skip: Callable[[str], None]) -> list[Recipe]:
+def applicable(
+    recipes: list[Recipe], data: Dataset, judge: Judge, skip: Callable[[str], None]
+) -> list[Recipe]:
     """Those that can use this data, each with its whole search space."""
-    kept, reasons = [], []
+    kept, reasons, traits = [], [], _traits(data, judge)
     for recipe in recipes:
+        if recipe.when and not traits.intersection(recipe.when):
+            continue
         if is_ours(estimator := recipe.estimator):
             if reason := estimator.why_not(data):
                 reasons.append(f"{recipe.name} is skipped: {reason}.")
@@ -118,6 +149,18 @@ def applicable(recipes: list[Recipe], data: Dataset, skip: Callable[[str], None]
     return kept
 
 
+def _traits(data: Dataset, judge: Judge) -> set[Trait]:
+    pairs, n_levels = data.ratings.pairs, 0 if judge.levels is None else len(judge.levels)
+    has: dict[Trait, bool] = {
+        "text": any(column.kind == "text" for column in pairs.context.values()),
+        "context": bool(pairs.context),
+        "times": pairs.times is not None,
+        "two levels": n_levels == 2,
+        "levels to choose": 2 <= n_levels <= MAX_LEVELS and judge.metric.submits != "mean",
+    }
+    return {trait for trait in has if has[trait]}
+
+
 def largest(recipe: Recipe) -> Any:
     """Its estimator with each count, such as that of the factors, at the top of its range."""
     counts = {name: r.high for name, r in recipe.space.items() if isinstance(r, Integers)}
@@ -130,18 +173,19 @@ def largest(recipe: Recipe) -> Any:
 def _recipe(place: int, member: str | Member, settings: Settings, use_preset: bool) -> Recipe:
     if isinstance(member, str):
         name, estimator = member, registry.create(member)
-        preset = dict(PRESETS[settings.preset].members.get(name, {})) if use_preset else {}
-        chosen, ranges = set[str](), None
+        extra = PRESETS[settings.preset].extras.get(name, Extra(()))
+        preset = dict(PRESETS[settings.preset].members.get(name, extra.pins)) if use_preset else {}
+        chosen, ranges, when = set[str](), None, () if settings.models else extra.when
     else:
         name, estimator = member.name, clone(member.estimator, safe=False)
-        preset, chosen, ranges = {}, _changed_from_defaults(estimator), member.ranges()
+        preset, chosen, ranges, when = {}, _changed_from_defaults(estimator), member.ranges(), ()
     pins = settings.set.get(name, {})
     search = {**(ranges or {}), **parse_ranges(name, settings.search.get(name, {}))}
     known = params_of(estimator, deep=True)
     _check_names(name, [*pins, *search], known)
 
     seeds = [param for param in known if param.split("__")[-1] == "random_state"]
-    unset = [p for p in seeds if known[p] is None or (is_ours(estimator) and p not in chosen)]
+    unset = [p for p in seeds if isinstance(known[p], DefaultSeed | None)]
     estimator = _with(estimator, dict.fromkeys(unset, settings.seed) | preset | pins)
     _check_values(name, estimator)
     space = {
@@ -151,9 +195,21 @@ def _recipe(place: int, member: str | Member, settings: Settings, use_preset: bo
     }
     # A Member's own search space replaces the model's. Ranges in the settings add to it.
     pinned = set(known) if ranges is not None else {*preset, *chosen, *pins}
-    kind = type(estimator)
-    code = (kind.__name__, kind.version) if is_ours(estimator) else fingerprint(estimator)
-    return Recipe(name, place, estimator, code, pinned, bool(chosen or pins), space)
+    kind, asks = type(estimator), isinstance(member, Member) and member.context
+    code = (kind.__name__, kind.version) if is_ours(estimator) else fingerprint((estimator, asks))
+    by_user = bool(chosen or pins)
+    averaged = _further_seeds(estimator, seeds, settings.seeds or 1)
+    return Recipe(name, place, estimator, code, pinned, by_user, space, averaged, asks, when)
+
+
+def _further_seeds(estimator: Any, params: list[str], count: int) -> list[dict[str, int]]:
+    """Those after its own, so that runs with `--seed 1`, `--seed 2` and so on share the fits."""
+    own = params_of(estimator, deep=True)
+    numbers = [param for param in params if isinstance(own[param], int | np.integer)]
+    return [
+        {},
+        *({p: (int(own[p]) + n) % 2**32 for p in numbers} for n in range(1, count) if numbers),
+    ]
 
 
 def _changed_from_defaults(estimator: Any) -> set[str]:

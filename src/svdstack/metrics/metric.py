@@ -6,9 +6,16 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal, get_args
 
 import numpy as np
+
+from svdstack.errors import InputError
+from svdstack.fingerprints import fingerprint
+from svdstack.metrics.scales import TrainingScale
+
+Submits = Literal["number", "mean", "level", "probability"]
 
 
 @dataclass(frozen=True)
@@ -42,27 +49,58 @@ class Ranking:
 
 @dataclass(frozen=True)
 class Metric:
+    """What a competition is scored by, such as `Metric("mape", mean_absolute_percentage_error)`.
+
+    `function(truth, submitted)` takes two arrays. `submits` says what the second one holds:
+
+    - `"number"`: whatever number scores best, which is learnt out of fold;
+    - `"mean"`: the expected rating as it is, which is best for squared errors;
+    - `"level"`: one of the training ratings' values;
+    - `"probability"`: the chance of the higher of two levels. The truth is then 0 or 1.
+
+    With `scale="log1p"` members train on log(1 + rating). The function still gets ratings.
+    """
+
     name: str
-    function: Callable[[Any, Any], float]
-    """Of the truth and the predictions, in that order, as scikit-learn's are."""
+    function: Callable[..., float]
     higher_is_better: bool = False
+    submits: Submits = "number"
+    scale: TrainingScale = "linear"
     label: str = ""
+    """For tables, if not the name."""
+    two_levels: bool = False
+    """It is only for two levels, which the function gets as 0 and 1."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.@ -]{0,39}", self.name):
+            raise InputError(f"{self.name!r} cannot name a metric. Use up to 40 letters or digits.")
+        if not callable(self.function):
+            raise InputError(f"The metric {self.name} needs a function(truth, submitted).")
+        for field, kind in (("submits", Submits), ("scale", TrainingScale)):
+            if getattr(self, field) not in get_args(kind):
+                choices = ", ".join(map(repr, get_args(kind)))
+                raise InputError(f"The metric {self.name}: {field} must be one of {choices}.")
 
     @property
     def ranking(self) -> Ranking:
         return Ranking(self.name, self.higher_is_better, self.label)
 
-    @property
+    @cached_property
     def key(self) -> tuple[str, ...]:
         """Its part in the key of whatever it changes. RMSE has none, so old keys still hold."""
-        return () if self == RMSE else (self.name,)
+        if self == RMSE:
+            return ()
+        ours = getattr(self.function, "__module__", "").startswith("svdstack.")
+        code = self.function.__name__ if ours else fingerprint(self.function)
+        return self.name, code, repr((self.higher_is_better, self.submits, self.scale))
 
-    def score(self, truth: Any, predictions: Any) -> float:
-        return float(self.function(truth, predictions))
+    @property
+    def is_binary(self) -> bool:
+        return self.two_levels or self.submits == "probability"
 
 
 def rmse(truth: Any, predictions: Any) -> float:
     return float(np.sqrt(np.mean(np.square(predictions - truth, dtype=np.float64))))
 
 
-RMSE = Metric("rmse", rmse, label="RMSE")
+RMSE = Metric("rmse", rmse, submits="mean", label="RMSE")

@@ -1,5 +1,93 @@
-"""Every metric, by its name on the command line."""
+"""Every metric, by its name on the command line. scikit-learn is imported when one is used."""
 
+from typing import Any
+
+import numpy as np
+
+from svdstack.errors import InputError
 from svdstack.metrics.metric import RMSE, Metric
+from svdstack.suggestions import did_you_mean
 
-METRICS: dict[str, Metric] = {metric.name: metric for metric in (RMSE,)}
+
+def _sklearn(name: str, *arrays: Any, **options: Any) -> float:
+    from sklearn import metrics
+
+    return float(getattr(metrics, name)(*arrays, **options))
+
+
+def _on_classes(name: str, truth: Any, levels: Any, **options: Any) -> float:
+    """scikit-learn would not take 3.5 for a class, so the levels are numbered."""
+    known = np.union1d(np.unique(truth), np.unique(levels))
+    return _sklearn(name, np.searchsorted(known, truth), np.searchsorted(known, levels), **options)
+
+
+def mae(truth: Any, numbers: Any, sample_weight: Any = None) -> float:
+    return _sklearn("mean_absolute_error", truth, numbers, sample_weight=sample_weight)
+
+
+def rmsle(truth: Any, numbers: Any) -> float:
+    return _sklearn("root_mean_squared_log_error", truth, np.maximum(numbers, 0))
+
+
+def accuracy(truth: Any, levels: Any, sample_weight: Any = None) -> float:
+    return _on_classes("accuracy_score", truth, levels, sample_weight=sample_weight)
+
+
+def f1(truth: Any, levels: Any, sample_weight: Any = None) -> float:
+    return _sklearn("f1_score", truth, levels, sample_weight=sample_weight, zero_division=0)
+
+
+def macro_f1(truth: Any, levels: Any, sample_weight: Any = None) -> float:
+    return _on_classes("f1_score", truth, levels, sample_weight=sample_weight, average="macro")
+
+
+def weighted_f1(truth: Any, levels: Any, sample_weight: Any = None) -> float:
+    return _on_classes("f1_score", truth, levels, sample_weight=sample_weight, average="weighted")
+
+
+def qwk(truth: Any, levels: Any, sample_weight: Any = None) -> float:
+    if np.ptp(np.append(truth, levels)) == 0:
+        return 0.0  # All agreement is by chance.
+    options = {"sample_weight": sample_weight, "weights": "quadratic"}
+    return _on_classes("cohen_kappa_score", truth, levels, **options)
+
+
+def auc(truth: Any, chances: Any) -> float:
+    """A half where the truth has one class, and so no pair to put in order."""
+    return _sklearn("roc_auc_score", truth, chances) if np.ptp(truth) else 0.5
+
+
+def logloss(truth: Any, chances: Any) -> float:
+    return _sklearn("log_loss", truth, chances, labels=[0, 1])
+
+
+METRICS: dict[str, Metric] = {
+    metric.name: metric
+    for metric in (
+        RMSE,
+        Metric("mae", mae, label="MAE"),
+        Metric("rmsle", rmsle, submits="mean", scale="log1p", label="RMSLE"),
+        Metric("accuracy", accuracy, True, "level"),
+        Metric("f1", f1, True, "level", label="F1", two_levels=True),
+        Metric("macro-f1", macro_f1, True, "level", label="macro F1"),
+        Metric("weighted-f1", weighted_f1, True, "level", label="weighted F1"),
+        Metric("qwk", qwk, True, "level", label="QWK"),
+        Metric("auc", auc, True, "probability", label="AUC"),
+        Metric("logloss", logloss, False, "probability", label="log loss"),
+    )
+}
+
+
+def find_metric(name: str) -> Metric:
+    """Case and punctuation make no difference: `log_loss` is `logloss`."""
+
+    def plain(text: str) -> str:
+        return "".join(filter(str.isalnum, text.lower()))
+
+    for metric in METRICS.values():
+        if plain(metric.name) == plain(name):
+            return metric
+    raise InputError(
+        f"There is no metric {name!r}.{did_you_mean(name.lower(), METRICS)} "
+        f"The metrics are {', '.join(METRICS)}."
+    )

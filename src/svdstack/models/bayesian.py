@@ -1,7 +1,7 @@
 """SVD++ with implicit sets on both sides, sampled and not optimised."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -39,6 +39,8 @@ class BayesianSVDPlusPlus(Estimator):
     noise_weights: bool = True
     """Learn how noisy each user's and each item's ratings are."""
     times: bool = True
+
+    reads_side_features: ClassVar[bool] = True
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         chain = Chain(

@@ -16,10 +16,16 @@ from scipy.sparse import csr_array
 from svdstack.errors import InputError
 from svdstack.features import archive
 from svdstack.features.arrays import Layout
+from svdstack.features.columns import Column, estimate_column
+from svdstack.features.crosses import ITEM, USER, Keyring
+from svdstack.features.histograms import Histograms
 from svdstack.features.ids import Codes, IdMap
 from svdstack.features.meta import Profiles
 from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.files.arrays import encode_new_ratings, encode_pairs, encode_users
+from svdstack.metrics.decisions import Decision, Mean
+from svdstack.metrics.metric import Submits
+from svdstack.models.chances import Chances
 from svdstack.models.stacking import Stacker
 from svdstack.models.trained.fitted import Bounds, Fitted
 
@@ -39,6 +45,11 @@ class Blend:
     members: dict[str, Fitted]
     stacker: Stacker | None
     layout: Layout
+    inputs: dict[str, tuple[str, ...]] | None = None
+    """For each member that reads others' predictions, their names."""
+    submits: Submits = "mean"
+    decision: Decision = Mean()  # noqa: RUF009  The first release's pickles need a plain default.
+    chances: Chances | None = None
     profiles: Profiles | None = None
     """The meta-features, once fold-in has added ratings that the members' items know nothing of."""
 
@@ -52,12 +63,22 @@ class Blend:
         return (self.stacker or next(iter(self.members.values()))).scale
 
     def predict(self, X: Any) -> NDArray[np.float64]:
-        """Ratings for rows of user, item and optionally a time. New ids get the cold-start rule."""
+        """What the run would submit for rows of user, item, and any time and context.
+
+        That is a rating, or under another metric a level or a probability. New ids get the
+        cold-start rule.
+        """
         return self.predict_codes(encode_pairs(X, self.layout, self.users, self.items))
 
     def predict_codes(self, pairs: Pairs) -> NDArray[np.float64]:
         """The same for pairs that are already encoded with `users` and `items`."""
-        return self._estimate(pairs).astype(np.float64).clip(*self.scale)
+        out = np.empty(len(pairs))
+        for rows in _blocks(pairs):
+            estimates, odds = self._estimate(block := pairs.take(rows)).clip(*self.scale), None
+            if self.chances:
+                odds = self.chances(estimates, self._histograms.lookup(block))
+            out[rows] = self.decision(estimates, odds)
+        return out
 
     def recommend(self, users: Any = None, n: int = 10) -> pd.DataFrame:
         """The best `n` unrated items for one user, several, or all: columns user, item, rating."""
@@ -105,18 +126,19 @@ class Blend:
         archive.write(Path(path), {part.name: getattr(self, part.name) for part in fields(self)})
 
     def _estimate(self, pairs: Pairs) -> Floats:
-        out = np.empty(len(pairs), np.float32)
-        for start in range(0, len(pairs), _PAIRS_AT_ONCE):
-            rows = slice(start, start + _PAIRS_AT_ONCE)
-            block = pairs.take(rows)
-            if self.stacker is None:
-                (member,) = self.members.values()
-                out[rows] = member.estimate(block)
-            else:
-                predictions = np.column_stack(
-                    [member.predict(block) for member in self.members.values()]
-                )
-                out[rows] = self.stacker.estimate(predictions, self._profiles.lookup(block))
+        """Expected ratings, before clipping."""
+        if self.stacker is None:
+            (member,) = self.members.values()
+            out = member.estimate(pairs)
+        else:
+            inputs, made = self.inputs or {}, dict[str, Floats]()
+            for name in sorted(self.members, key=lambda name: name in inputs):
+                told = {
+                    estimate_column(n): Column("estimate", made[n]) for n in inputs.get(name, ())
+                }
+                made[name] = self.members[name].predict(pairs.with_columns(told))
+            predictions = np.column_stack([made[name] for name in self.members])
+            out = self.stacker.estimate(predictions, self._profiles.lookup(pairs))
         if not np.isfinite(out).all():  # Finite numbers in an edited file can still overflow.
             raise InputError("The model is damaged: its predictions are not finite.")
         return out
@@ -125,7 +147,8 @@ class Blend:
         """Ranked before clipping, so that items above the top of the scale do not tie."""
         items = np.arange(len(self.items), dtype=np.int32)
         pairs = Pairs(np.repeat(users, len(items)), np.tile(items, len(users)))
-        scores = self._estimate(pairs).reshape(len(users), len(items))
+        estimates = [self._estimate(pairs.take(rows)) for rows in _blocks(pairs) or [slice(0)]]
+        scores = np.concatenate(estimates).reshape(len(users), len(items))
         scores[self._seen[users].nonzero()] = -np.inf
         best = np.sort(np.argpartition(-scores, n - 1, axis=1)[:, :n], axis=1)
         order = np.argsort(-np.take_along_axis(scores, best, 1), axis=1, kind="stable")
@@ -137,14 +160,19 @@ class Blend:
         return self.profiles or Profiles.of(self.ratings)
 
     @cached_property
+    def _histograms(self) -> Histograms:
+        assert self.chances
+        return Histograms(self.ratings, self.chances.levels)
+
+    @cached_property
     def _seen(self) -> csr_array:
         pairs, shape = self.ratings.pairs, (len(self.users), len(self.items))
         return csr_array((np.ones(len(pairs), bool), (pairs.users, pairs.items)), shape=shape)
 
 
 def _keys(ratings: Ratings) -> NDArray[np.int64]:
-    """One number for each pair."""
-    return ratings.pairs.users.astype(np.int64) << 32 | ratings.pairs.items
+    """One number for each pair in each context."""
+    return Keyring(ratings.pairs).of((USER, ITEM, *ratings.pairs.context))
 
 
 def _news(given: Ratings, old: Ratings) -> Ratings:
@@ -153,3 +181,7 @@ def _news(given: Ratings, old: Ratings) -> Ratings:
     old = old.take(np.isin(old.pairs.users, given.pairs.users))
     asked, had = (pd.MultiIndex.from_arrays([_keys(part), part.values]) for part in (given, old))
     return given.take(~asked.isin(had))
+
+
+def _blocks(pairs: Pairs) -> list[slice]:
+    return [slice(start, start + _PAIRS_AT_ONCE) for start in range(0, len(pairs), _PAIRS_AT_ONCE)]

@@ -19,14 +19,17 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from svdstack.errors import DivergenceError, InputError
-from svdstack.features.ratings import Dataset
+from svdstack.features.ratings import Dataset, summarise
 from svdstack.features.tails import tamed
 from svdstack.files.arrays import encode_training
+from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Metric
+from svdstack.metrics.scales import dataset_on
 from svdstack.models.blend import Blend
 from svdstack.models.search_space import Range
 from svdstack.models.threads import Threads, one_blas_thread, usable_threads
 from svdstack.models.trained.fitted import Fitted
+from svdstack.models.trained.wrappers import Rescaled
 
 MAX_FACTORS = 1024
 FactorCount = Annotated[int, Field(ge=1, le=MAX_FACTORS)]
@@ -37,6 +40,13 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 
 OnEpoch = Callable[[int, int, Callable[[], Fitted]], None]
 """Called after each epoch with (epoch from 1, epochs in all, snapshot). It may raise to stop."""
+
+
+class DefaultSeed(int):
+    """A 0 that nobody typed, and that a run's `--seed` may therefore replace."""
+
+
+DEFAULT_SEED = DefaultSeed(0)
 
 
 class Trainer(Protocol):
@@ -63,10 +73,14 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
     n_iter_no_change: Count = 5
     n_jobs: int | None = 1
     """Threads for one fit, or -1 for all. The result does not depend on it."""
-    random_state: Annotated[int, Field(ge=0)] | None = 0
+    random_state: Annotated[int, Field(ge=0)] | None = DEFAULT_SEED
 
     version: ClassVar[int] = 1
     """Raised whenever the same settings give other predictions, so that caches are not reused."""
+    reads_context: ClassVar[bool] = False
+    reads_side_features: ClassVar[bool] = False
+    reads_members: ClassVar[bool] = False
+    """In a run it trains after the others, and its rows come with their predictions."""
 
     @abstractmethod
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer: ...
@@ -96,19 +110,26 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
     def train(
         self, data: Dataset, on_epoch: OnEpoch | None = None, metric: Metric = RMSE
     ) -> Fitted:
-        """Fit on encoded data, and leave this estimator as it is. `metric` stops it early."""
+        """Fit on encoded data, and leave this estimator as it is.
+
+        `metric` gives the scale to train on, and judges early stopping.
+        """
         self.check_params()
         if reason := self.why_not(data):
             raise InputError(f"{type(self).__name__} cannot be used here: {reason}.")
-        rng, data = np.random.default_rng(self.random_state), tamed(data)
+        rng, bounds = np.random.default_rng(self.random_state), data.derived(summarise).scale
         stopper = _EarlyStopping(data, self, metric, rng) if self.early_stopping else None
         data = stopper.training if stopper else data
+        data = tamed(data if metric.scale == "linear" else data.derived(dataset_on, metric.scale))
 
         with self._advising(), one_blas_thread, Threads(usable_threads(self.n_jobs)) as threads:
             trainer = self.trainer(data.transposed() if self.dual else data, rng)
 
             def snapshot() -> Fitted:
-                return trainer.snapshot().transposed() if self.dual else trainer.snapshot()
+                fitted = trainer.snapshot().transposed() if self.dual else trainer.snapshot()
+                return (
+                    fitted if metric.scale == "linear" else Rescaled(bounds, fitted, metric.scale)
+                )
 
             for epoch in range(1, self.n_epochs + 1):
                 trainer.advance(threads)
@@ -131,7 +152,9 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         `history` holds (user, item) pairs that were looked at. The first column of a features
         frame is the id.
         """
-        users, items, data, layout = encode_training(X, y, history, user_features, item_features)
+        users, items, data, layout = encode_training(
+            X, y, history, user_features, item_features, self.reads_context
+        )
         members = {type(self).__name__: self.train(data)}
         self.model_ = Blend(users, items, data.ratings, members, None, layout)
         if isinstance(X, pd.DataFrame) and not all(type(name) is str for name in X):
@@ -184,7 +207,7 @@ class _EarlyStopping:
     def __init__(
         self, data: Dataset, settings: Estimator, metric: Metric, rng: np.random.Generator
     ) -> None:
-        self.metric, size = metric, len(data.ratings)
+        self.judge, size = Judge(metric, data.ratings.values), len(data.ratings)
         if size < 2:
             raise InputError("Early stopping needs at least two ratings.")
         held_out = rng.permutation(size) < np.clip(
@@ -198,8 +221,10 @@ class _EarlyStopping:
         self.patience, self.stale, self.lowest = settings.n_iter_no_change, 0, np.inf
 
     def is_done(self, fitted: Fitted) -> bool:
-        score = self.metric.score(self.validation.values, fitted.predict(self.validation.pairs))
-        loss = self.metric.ranking.loss(score)
+        score = self.judge.score_estimates(
+            self.validation.values, fitted.predict(self.validation.pairs)
+        )
+        loss = self.judge.ranking.loss(score)
         self.stale += 1
         if loss < self.lowest or self.lowest == np.inf:
             self.best, self.lowest, self.stale = fitted, loss, 0

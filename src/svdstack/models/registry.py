@@ -6,9 +6,11 @@ from functools import partial
 from svdstack.errors import InputError
 from svdstack.models.autoencoder import Autoencoder
 from svdstack.models.bayesian import BayesianSVDPlusPlus
+from svdstack.models.boosted import BoostedTrees
 from svdstack.models.estimator import Estimator
 from svdstack.models.knn import Neighbours
 from svdstack.models.sgd import RSVD, SVD, AsymmetricSVD, BiasedSVD, SVDPlusPlus, TimeSVDPlusPlus
+from svdstack.models.text import TextRidge
 from svdstack.suggestions import did_you_mean
 
 MODELS: dict[str, Callable[..., Estimator]] = {
@@ -22,6 +24,8 @@ MODELS: dict[str, Callable[..., Estimator]] = {
     "bayesian-probit": partial(BayesianSVDPlusPlus, ordered_probit=True),
     "knn": Neighbours,
     "autoencoder": Autoencoder,
+    "text-ridge": TextRidge,
+    "boosted": BoostedTrees,
 }
 DUAL = "-dual"
 

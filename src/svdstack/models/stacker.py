@@ -16,16 +16,20 @@ from sklearn.linear_model import Ridge
 from svdstack.features.meta import COLD_COLUMNS
 from svdstack.features.ratings import Floats
 from svdstack.features.tags import stored
-from svdstack.metrics.metric import RMSE, Metric
+from svdstack.metrics.judge import Judge
+from svdstack.metrics.scales import TrainingScale, from_scale, to_scale
 from svdstack.models.stacking import Stacking
 from svdstack.models.trained.fitted import Bounds
 
-VERSION = 2
+VERSION = 3
 """Raised whenever the same predictions, or their meta-features, would give another stacker."""
 
 Doubles = NDArray[np.float64]
 _PENALTIES = (3.0, 10.0, 30.0, 100.0, 300.0, 1e3, 3e3, 1e4)
-_BLOCK, _N_PARTS = 2**14, 5
+_BLOCK = 2**14
+_ROWS_PER_COEFFICIENT = 10
+_LEAST_UNIT, _MUTED = 0.02, 1e9
+"""A meta-feature that varies less than this mostly tells the folds apart, and gets that unit."""
 
 
 class _Penalties(NamedTuple):
@@ -51,6 +55,9 @@ class RidgeStacker:
     meta_unit: Floats
     coefficients: Doubles
     """(contexts, signals). A plain stacker has zeros in all but the first row and the cold rows."""
+    trained_on: TrainingScale = "linear"
+    shares: Doubles | None = None
+    """Of the members in the average, if they are not equal."""
 
     def estimate(self, predictions: Floats, meta: Floats) -> Floats:
         """Before clipping. einsum, unlike BLAS, gives a row the same bits in any company."""
@@ -59,11 +66,16 @@ class RidgeStacker:
             contexts, signals = self._terms(predictions[rows], meta[rows])
             weights = np.einsum("nc,cs->ns", contexts, self.coefficients)
             out[rows] = self.mean + self.spread * (signals[:, 1] + (weights * signals).sum(axis=1))
-        return out
+        return np.asarray(from_scale(out, self.trained_on))
+
+    def standardised(self, ratings: Floats | Doubles) -> Doubles:
+        return np.asarray((to_scale(ratings, self.trained_on) - self.mean) / self.spread)
 
     def _terms(self, predictions: Floats, meta: Floats) -> tuple[Doubles, Doubles]:
-        members = (np.ascontiguousarray(predictions, np.float64) - self.mean) / self.spread
+        members = self.standardised(np.ascontiguousarray(predictions, np.float64))
         average, ones = members.mean(axis=1, keepdims=True), np.ones((len(members), 1))
+        if self.shares is not None:
+            average = np.einsum("nm,m->n", members, self.shares)[:, None]
         # Bounded, so that a user far outside the validation rows' range gets no wild weights.
         contexts = ((meta - self.meta_centre) / self.meta_unit).clip(-4, 4)
         return np.hstack([ones, contexts, average.clip(-4, 4)]), np.hstack(
@@ -86,18 +98,22 @@ def fit_stacker(
     truth: Floats,
     parts: NDArray[np.integer],
     scale: Bounds,
-    metric: Metric = RMSE,
+    judge: Judge,
+    shares: Doubles | None = None,
 ) -> Stacking:
-    """Fit a plain and a feature-weighted ridge, and keep the one that cross-validates better."""
-    names, parts = np.unique(parts, return_inverse=True)
-    if len(names) < 2:
-        parts = np.random.default_rng(0).permutation(len(truth)) % _N_PARTS
+    """Fit a plain and a feature-weighted ridge, and keep the one that cross-validates better.
+
+    Each is tried only if there are rows enough for it. With too few for both, members are averaged.
+    """
     rows_of = [np.flatnonzero(parts == part) for part in np.unique(parts)]
-    unit = np.where(meta.std(axis=0) > 0, meta.std(axis=0), 1)
+    unit = np.where(meta.std(axis=0) < _LEAST_UNIT, _MUTED, meta.std(axis=0))
     unit[list(COLD_COLUMNS)] = 1
     shape = (meta.shape[1] + 2, predictions.shape[1] + 2)
-    mean, spread = float(truth.mean()), float(truth.std()) or 1.0
-    blank = RidgeStacker(scale, mean, spread, meta.mean(axis=0), unit, np.zeros(shape))
+    scaled = to_scale(truth, trained_on := judge.metric.scale)
+    mean, spread = float(scaled.mean()), float(scaled.std()) or 1.0
+    blank = RidgeStacker(
+        scale, mean, spread, meta.mean(axis=0), unit, np.zeros(shape), trained_on, shares
+    )
     grams = [_gram(blank, predictions[rows], meta[rows], truth[rows]) for rows in rows_of]
 
     def fit(contexts: list[int], choices: list[_Penalties]) -> _Fit:
@@ -112,13 +128,22 @@ def fit_stacker(
         coefficients = _Regression(np.sum(grams, axis=0), shape, contexts).solve(*best)
         return _Fit(best, replace(blank, coefficients=coefficients), out)
 
-    plain = fit([0, *(1 + n for n in COLD_COLUMNS)], [_Penalties(p, p) for p in _PENALTIES])
-    choices = [_Penalties(plain.penalties.constant, 3 * p) for p in _PENALTIES]
-    fits = {"plain_ridge": plain, "weighted_ridge": fit(list(range(shape[0])), choices)}
-    scores = {name: metric.score(truth, one.cv_predictions) for name, one in fits.items()}
-    best = fits[min(scores, key=lambda name: metric.ranking.loss(scores[name]))]
+    fits, room = {}, len(truth) / (_ROWS_PER_COEFFICIENT * shape[1])
+    plain_contexts = [0, *(1 + n for n in COLD_COLUMNS)]
+    if room < len(plain_contexts):
+        averages = blank.estimate(predictions, meta).clip(*scale)
+        fits["average"] = _Fit(_Penalties(np.inf, np.inf), blank, averages)
+    else:
+        fits["plain_ridge"] = fit(plain_contexts, [_Penalties(p, p) for p in _PENALTIES])
+    if room >= shape[0]:
+        constant = fits["plain_ridge"].penalties.constant
+        choices = [_Penalties(constant, 3 * p) for p in _PENALTIES]
+        fits["weighted_ridge"] = fit(list(range(shape[0])), choices)
+    scores = {name: judge.score_estimates(truth, one.cv_predictions) for name, one in fits.items()}
+    best = fits[min(scores, key=lambda name: judge.ranking.loss(scores[name]))]
     _, on_average, *departures = best.stacker.coefficients[0]
-    weights = np.array(departures) + (1 + on_average - sum(departures)) / len(departures)
+    rest = 1 + on_average - sum(departures)
+    weights = np.array(departures) + (rest / len(departures) if shares is None else rest * shares)
     return Stacking(best.stacker, weights, best.cv_predictions, scores)
 
 
@@ -150,7 +175,7 @@ def _gram(stacker: RidgeStacker, predictions: Floats, meta: Floats, truth: Float
         contexts, signals = stacker._terms(predictions[rows], meta[rows])
         design = np.empty((len(gram), len(signals)))
         design[:-1] = (contexts.T.copy()[:, None] * signals.T.copy()).reshape(len(gram) - 1, -1)
-        design[-1] = (truth[rows] - stacker.mean) / stacker.spread - signals[:, 1]
+        design[-1] = stacker.standardised(truth[rows]) - signals[:, 1]
         gram += design @ design.T
     return gram
 

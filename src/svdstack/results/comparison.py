@@ -9,8 +9,8 @@ from scipy.special import stdtrit
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats
-from svdstack.metrics.metric import RMSE, Metric
-from svdstack.metrics.registry import METRICS
+from svdstack.metrics.judge import Judge
+from svdstack.metrics.metric import RMSE
 from svdstack.workspace.records import Run
 
 CONFIDENCE = 0.95
@@ -46,7 +46,7 @@ class Comparison:
 
 
 def paired_gap(
-    first: Floats, second: Floats, truth: Floats, users: Codes, metric: Metric = RMSE
+    first: Floats, second: Floats, truth: Floats, users: Codes, judge: Judge
 ) -> Gap | None:
     """Users are the independent units, since one user's errors move together. One gives no gap."""
     known, owners = np.unique(users, return_inverse=True)
@@ -54,9 +54,9 @@ def paired_gap(
         return None
 
     def gap_on(rows: Any) -> float:
-        return metric.score(truth[rows], second[rows]) - metric.score(truth[rows], first[rows])
+        return judge.score(truth[rows], second[rows]) - judge.score(truth[rows], first[rows])
 
-    if metric == RMSE:
+    if judge.metric == RMSE:
         error, units = _error_of_squares(first, second, truth, owners), len(known)
     else:
         units = min(len(known), int(np.clip(_ROWS_TO_SCORE // len(truth), 30, 200)))
@@ -75,7 +75,7 @@ def _error_of_squares(first: Floats, second: Floats, truth: Floats, users: Any) 
     return error / (np.sqrt(before.mean()) + np.sqrt(after.mean()) or 1.0)
 
 
-def compare(first: Run, second: Run, metric: Metric | None = None) -> Comparison:
+def compare(first: Run, second: Run) -> Comparison:
     found = Comparison(_differences(first, second))
     if unstored := [run.name for run in (first, second) if not run.record.predictions]:
         found.notes.append(
@@ -90,12 +90,13 @@ def compare(first: Run, second: Run, metric: Metric | None = None) -> Comparison
             "`blend RUN --metric` restacks a run for another metric."
         )
         return found
-    if not (metric := metric or METRICS.get(first.metric)):
+    if not (metric := first.known_metric() or second.known_metric()):
         found.notes.append(f"There is no paired gap, since only your code knows {first.metric}.")
         return found
 
     ours, theirs = first.record.digests, second.record.digests
     data, one, other = first.competition(), first.predictions(), second.predictions()
+    judge = Judge(metric, data.ratings.values)
     if ours["ratings"] != theirs["ratings"]:
         found.notes.append("The CV scores cannot be compared: the runs had different ratings.")
     elif ours["folds"] != theirs["folds"]:
@@ -106,14 +107,12 @@ def compare(first: Run, second: Run, metric: Metric | None = None) -> Comparison
     else:
         held_out = data.ratings.take(first.folds().assignment >= 0)
         users = held_out.pairs.users
-        found.cv = paired_gap(one.out_of_fold, other.out_of_fold, held_out.values, users, metric)
+        found.cv = paired_gap(one.out_of_fold, other.out_of_fold, held_out.values, users, judge)
 
     if data.test and data.test_ratings is not None and second.test_score is not None:
         answers = second.competition().test_ratings
         if ours["test"] == theirs["test"] and np.all(data.test_ratings == answers):
-            found.test = paired_gap(
-                one.test, other.test, data.test_ratings, data.test.users, metric
-            )
+            found.test = paired_gap(one.test, other.test, data.test_ratings, data.test.users, judge)
         else:
             found.notes.append("The test scores cannot be compared: the test files differ.")
     return found

@@ -33,7 +33,7 @@ def entry(run: Run) -> dict[str, Any]:
         "seconds": record.timings.total,
         "fit_seconds": sum(member.seconds + member.tuning_seconds for member in run.models),
         "models": [
-            member.model_dump(mode="json", exclude={"predictions", "curve"})
+            member.model_dump(mode="json", exclude={"predictions", "curve", "importances"})
             for member in run.models
         ],
     }

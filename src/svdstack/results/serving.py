@@ -82,13 +82,18 @@ def predict_file(
     predictor = _Predictor(blend, options, say)
     if sample is None and not options.test_layout:
         chunks = read_pairs_in_chunks(pairs, options, blend.layout)
-        write_predictions(predictor.predict(chunks), out)
+        write_predictions(
+            predictor.predict(chunks),
+            out,
+            predictor.scale.spell if blend.submits == "level" else number_text,
+        )
         return predictor.counts
     table = read_table(pairs, "test", options, layout=blend.layout)
     shape = table if sample is None else read_table(sample, "sample", options, table.names)
     rows = slice(None) if sample is None else match_rows(shape, table)
     ((_, predictions),) = predictor.predict([table])
-    template_like(shape, predictor.scale, options).write(predictions[rows], out)
+    template = template_like(shape, predictor.scale, options)
+    template.holding(blend.submits, predictor.scale).write(predictions[rows], out)
     return predictor.counts
 
 
@@ -115,6 +120,8 @@ def _csv_lines(block: pd.DataFrame) -> str:
 
 class _Predictor:
     def __init__(self, blend: Blend, options: ReadOptions, say: Say) -> None:
+        if options.round_to_scale and blend.submits == "probability":
+            raise InputError("This model gives probabilities. Drop --round-to-scale.")
         self._blend, self._options, self._say = blend, options, say
         self.scale = Scale.of(
             blend.ratings.values, rounded=options.round_to_scale, spellings=blend.layout.spellings

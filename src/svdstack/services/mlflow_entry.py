@@ -14,7 +14,8 @@ class BlendModel(PythonModel):
         self.blend = svdstack.load(context.artifacts["blend"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
-        columns = [name for name in ("user", "item", "time") if name in model_input]
+        known = "user", "item", "time", *dict(self.blend.layout.context)
+        columns = [name for name in known if name in model_input]
         return self.blend.predict(model_input[columns])
 
 

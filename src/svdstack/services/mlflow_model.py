@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import tempfile
+from collections.abc import Sequence
 from importlib.metadata import distribution, version
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,6 +15,7 @@ from mlflow import MlflowClient, pyfunc
 from mlflow.entities import LoggedModelOutput
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, Schema
+from mlflow.types.schema import AnyType
 
 from svdstack.workspace.folders import Workspace
 
@@ -23,12 +25,16 @@ _BLEND = "blend.svdstack"
 
 
 def log_model(
-    workspace: Workspace, model_file: Path, client: MlflowClient, run_id: str
+    workspace: Workspace,
+    model_file: Path,
+    context: Sequence[str],
+    client: MlflowClient,
+    run_id: str,
 ) -> str | None:
     """Afterwards `runs:/<run_id>/model` loads it. Gives its folder, if the workspace has that."""
     experiment = client.get_run(run_id).info.experiment_id
     logged = client.create_logged_model(experiment, NAME, source_run_id=run_id)
-    model = Model(run_id=run_id, model_id=logged.model_id, signature=_signature())
+    model = Model(run_id=run_id, model_id=logged.model_id, signature=_signature(context))
     # A file that the user named with --save may be rewritten in place, so it is not linked.
     ours = model_file.parent == workspace.models
     folder = Path(url2pathname(urlsplit(logged.artifact_location).path))
@@ -45,11 +51,12 @@ def log_model(
     return kept
 
 
-def _signature() -> ModelSignature:
-    """Ids are text, so that 007 is not read as 7."""
+def _signature(context: Sequence[str]) -> ModelSignature:
+    """Ids are text, so that 007 is not read as 7. Context is read as a DataFrame's would be."""
     ids = ColSpec("string", "user"), ColSpec("string", "item")
     time = ColSpec("double", "time", required=False)
-    return ModelSignature(Schema([*ids, time]), Schema([ColSpec("double")]))
+    further = [ColSpec(AnyType(), name, required=False) for name in context]  # type: ignore[no-untyped-call]
+    return ModelSignature(Schema([*ids, time, *further]), Schema([ColSpec("double")]))
 
 
 def _write(model: Model, folder: Path, model_file: Path, link: bool) -> None:

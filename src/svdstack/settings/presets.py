@@ -1,7 +1,18 @@
 """Presets: which members to train, with what pinned, and how much to tune them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Trait = Literal["text", "context", "times", "two levels", "levels to choose"]
+"""What a competition may have. The last is a few levels, under a metric that wants no mean."""
+
+
+class Extra(NamedTuple):
+    """A member that joins a preset if the competition has any of these traits."""
+
+    when: tuple[Trait, ...]
+    pins: Mapping[str, object] = {}
 
 
 @dataclass(frozen=True)
@@ -10,6 +21,7 @@ class Preset:
     """Each model's name, and the parameters that are pinned for it."""
     trials: int
     folds: int
+    extras: Mapping[str, Extra] = field(default_factory=dict)
 
 
 # Strong, cheap members come first: under a time limit they are tried in this order.
@@ -38,11 +50,21 @@ PRESETS = {
         },
         trials=0,
         folds=3,
+        extras={
+            "bayesian-probit": Extra(("two levels",), {"n_epochs": 40}),
+            "text-ridge": Extra(("text",)),
+            "boosted": Extra(("context",), {"learning_rate": 0.12, "n_epochs": 3}),
+        },
     ),
     "default": Preset(
         {**_SGD_AND_NEIGHBOURS, "bayesian-svdpp": {}, "autoencoder-dual": _UNTUNED_AUTOENCODER},
         trials=16,
         folds=5,
+        extras={
+            "bayesian-probit": Extra(("two levels", "levels to choose")),
+            "text-ridge": Extra(("text",)),
+            "boosted": Extra(("context", "times")),
+        },
     ),
     "best": Preset(
         {
@@ -55,8 +77,10 @@ PRESETS = {
             "time-svdpp": {},
             "knn-dual": {},
             "autoencoder": _UNTUNED_AUTOENCODER,
+            "boosted": {},
         },
         trials=16,
         folds=5,
+        extras={"text-ridge": Extra(("text",))},
     ),
 }

@@ -27,6 +27,7 @@ from pydantic import (
 from svdstack.errors import InputError
 from svdstack.files.options import ReadOptions
 from svdstack.metrics.metric import Metric
+from svdstack.metrics.registry import find_metric
 from svdstack.settings.presets import PRESETS
 from svdstack.settings.ranges import Ranges, parse_ranges
 from svdstack.suggestions import did_you_mean
@@ -45,11 +46,14 @@ class Member:
     `search_space` maps a parameter to a `(low, high)` range, to `{"low":, "high":, "log":}` or to
     a list of choices. With None, one of svdstack's estimators is tuned in the parameters left at
     their defaults, and any other regressor is used as it is. With `{}` nothing is tuned.
+
+    With `context=True` a regressor of your own also gets the rows' context columns.
     """
 
     name: str
     estimator: Any
     search_space: Mapping[str, Any] | None = None
+    context: bool = False
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -123,7 +127,7 @@ class Settings(BaseModel):
     fold_seed: Seed = 0
     fold_file: Source = None
 
-    metric: InstanceOf[Metric] | None = None
+    metric: str | InstanceOf[Metric] | None = None
     preset: str = "default"
     models: Annotated[list[str | InstanceOf[Member]], Field(min_length=1)] | None = None
     set: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -133,6 +137,7 @@ class Settings(BaseModel):
     trials: Annotated[int, Field(ge=0, le=100_000)] | None = None
     time_limit: Seconds | None = None
     seed: Seed = 0
+    seeds: Annotated[int, Field(ge=1, le=100)] | None = None
 
     out: Location | None = None
     save: Location | None = None
@@ -190,6 +195,9 @@ class Settings(BaseModel):
     def n_trials(self) -> int:
         return PRESETS[self.preset].trials if self.trials is None else self.trials
 
+    def chosen_metric(self) -> Metric | None:
+        return find_metric(self.metric) if isinstance(self.metric, str) else self.metric
+
     @property
     def n_folds(self) -> int:
         return self.folds or PRESETS[self.preset].folds
@@ -197,7 +205,7 @@ class Settings(BaseModel):
     @property
     def wants_folds(self) -> bool:
         """Whether they were asked for, as they must be for `train` to make any."""
-        return bool(self.folds) or self.fold_file is not None
+        return bool(self.folds) or self.fold_file is not None or self.split != "auto"
 
     def flat(self) -> dict[str, Any]:
         """Every setting that has a value, by the name that `of` takes."""
@@ -259,4 +267,6 @@ def _explain(error: ValidationError) -> str:
     reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if key == "models":
         reason = "give one or more names or Members"
+    elif key == "metric":
+        reason = "give a name, or svdstack.Metric(name, function)"
     return f"--{key.replace('_', '-')} cannot be {str(first['input'])[:60]!r}: {reason}."

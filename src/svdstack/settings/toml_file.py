@@ -8,6 +8,7 @@ from typing import Any
 import tomli_w
 
 from svdstack.errors import InputError
+from svdstack.metrics.metric import Metric
 from svdstack.settings.ranges import Span, parse_ranges
 from svdstack.settings.settings import INPUTS, Member, Settings
 
@@ -42,6 +43,8 @@ def to_toml(settings: Settings) -> str:
     fields = {key: value for key, value in settings.described().items() if key not in _PLACES}
     in_python = [key for key in INPUTS if key in given and not isinstance(given[key], Path)]
     in_python += [f"the member {m.name}" for m in settings.models or [] if isinstance(m, Member)]
+    if isinstance(settings.metric, Metric):
+        in_python.append(f"the metric {settings.metric.name}")
     fields["search"] = {
         name: {
             param: dataclasses.asdict(values) if isinstance(values, Span) else values

@@ -42,7 +42,7 @@ class Budget:
 
     def affordable(self, recipes: list[Recipe]) -> list[Recipe]:
         """The members that fit in the time at their defaults, the most promising first."""
-        if not self.limited:
+        if not self.limited or not recipes:
             return recipes
         probes = {replace(r, cost=_cost_of(fit)): fit for r, fit in self._probe(recipes).items()}
         left = {r: probe.predictions for r, probe in probes.items() if probe.state == "done"}
@@ -54,7 +54,9 @@ class Budget:
             spare -= self._cost(best, {}, best.cost)
         # A submission is owed whatever the limit, if need be from an unfinished model.
         diverged = [r for r, probe in probes.items() if probe.state == "diverged"]
-        chosen = list(kept) or [min(probes, key=lambda r: (r in diverged, r.cost))]
+        chosen = list(kept)
+        if not chosen and not self._problem.informants:
+            chosen = [min(probes, key=lambda r: (r in diverged, r.cost))]
         if dropped := ", ".join(r.name for r in probes if r not in chosen and r not in diverged):
             self._dispatcher.progress.note(f"The time limit leaves no room for {dropped}.")
         return chosen + [recipe for recipe in diverged if recipe not in chosen]
@@ -115,7 +117,7 @@ class Budget:
         return [_Option(self._cost(recipe, params, one), params) for one, params in options]
 
     def _cost(self, recipe: Recipe, params: Mapping[str, Any], one_fit: float) -> float:
-        jobs = [recipe.job(self._problem, fold, params) for fold in self._problem.fits]
+        jobs = recipe.jobs(self._problem, params)
         return sum(MARGIN * one_fit for job in jobs if job not in self._dispatcher.cache)
 
     def _spare(self) -> float:
@@ -125,7 +127,7 @@ class Budget:
     def _most_promising(self, left: dict[Recipe, Floats], kept: list[Floats]) -> Recipe:
         """The best member first; after that, the one that adds most to the blend for its cost."""
         truth = self._problem.held_out(0).values
-        gains = {r: gain(left[r], kept, truth, self._problem.metric) for r in left}
+        gains = {r: gain(left[r], kept, truth, self._problem.judge) for r in left}
         return max(left, key=lambda r: gains[r] / (max(r.cost, 1e-3) if kept else 1.0))
 
 

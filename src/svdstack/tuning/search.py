@@ -115,7 +115,11 @@ class Search:
         if any(fit.state == "diverged" for fit in fits):
             return Trial(number, params, "failed", None, first.curve, seconds)
         truth = np.concatenate([self.problem.held_out(fold).values for fold in range(len(fits))])
-        score = self.problem.metric.score(truth, np.concatenate([f.predictions for f in fits]))
+        score = self.problem.judge.score_estimates(
+            truth, np.concatenate([f.predictions for f in fits])
+        )
+        if not np.isfinite(score):
+            return Trial(number, params, "failed", None, [], seconds)
         cost = first.cost / self.share
         return Trial(number, params, "complete", score, first.curve, seconds, cost)
 

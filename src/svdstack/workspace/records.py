@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel, Field, model_validator
 
 from svdstack.errors import InputError
-from svdstack.metrics.metric import RMSE, Ranking
+from svdstack.metrics.metric import RMSE, Metric, Ranking
+from svdstack.metrics.registry import METRICS
 from svdstack.suggestions import did_you_mean
 from svdstack.workspace.folders import Workspace, write_text
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from svdstack.files.competition import Competition
     from svdstack.workspace.stored import Predictions
 
-FORMAT = 1
+FORMAT = 2
 Kind = Literal["run", "tune", "train", "blend"]
 Curve = list[tuple[int, float]]
 """(epoch, score on held-out ratings of the first fold)"""
@@ -75,6 +76,10 @@ class MemberRecord(Scored):
     study: str | None = None
     """Its study in mlruns/optuna.db, of which the run used the first `trials`."""
     trials: int = 0
+    inputs: list[str] = Field(default_factory=list)
+    """The members whose predictions it reads."""
+    importances: dict[str, float] = Field(default_factory=dict)
+    """The shares of its main features."""
     dual_gain: float | None = None
     """For a dual whose primal is a member: how much their blend improves on the primal."""
 
@@ -128,6 +133,8 @@ class Run:
 
     workspace: Workspace
     record: RunRecord
+    own_metric: Metric | None = field(default=None, compare=False)
+    """A record cannot hold a user's function, so the run that Python returns does."""
 
     def __repr__(self) -> str:
         score = f"cv_{self.record.metric.slug}={self.cv_score}"
@@ -198,6 +205,11 @@ class Run:
         stored = self._locate(self.record.folds)
         return stored and stored.with_name("folds.csv")
 
+    def known_metric(self) -> Metric | None:
+        """None if it was a user's own, in another process."""
+        found = self.own_metric or METRICS.get(self.metric)
+        return found if found and found.ranking == self.record.metric else None
+
     def save(self) -> None:
         write_text(self.folder / "run.json", self.record.model_dump_json(indent=2))
 
@@ -225,7 +237,7 @@ class Run:
         return read_folds(self._stored(self.record.folds))
 
     def predictions(self, member: MemberRecord | None = None) -> Predictions:
-        """A member's predictions, or else the blend's, which are cross-validated too."""
+        """A member's predictions, or else what the blend submits, which is cross-validated too."""
         from svdstack.workspace.stored import Predictions
 
         return Predictions.read(self._stored((member or self.record).predictions))

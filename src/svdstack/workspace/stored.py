@@ -6,8 +6,8 @@ import dataclasses
 import pickle
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,7 @@ from svdstack.files.fold_file import write_folds
 from svdstack.workspace.folders import Workspace, file_digest, write_text
 
 
-@dataclass(frozen=True, eq=False)
-class Predictions:
+class Predictions(NamedTuple):
     out_of_fold: Floats
     """One for each rating that some fold holds out, in the order of the ratings."""
     test: Floats

@@ -36,6 +36,14 @@ class Fitted(ABC):
         return self.estimate(pairs).clip(*self.scale)
 
     @property
+    def reads_context(self) -> bool:
+        return False
+
+    def importances(self) -> dict[str, float]:
+        """Each feature's share in the fit, the largest first, for a model that has features."""
+        return {}
+
+    @property
     def nbytes(self) -> int:
         return _nbytes(self)
 
@@ -43,6 +51,6 @@ class Fitted(ABC):
 def _nbytes(value: Any) -> int:
     if is_dataclass(value):
         return sum(_nbytes(getattr(value, field.name)) for field in fields(value))
-    if isinstance(value, tuple):
-        return sum(map(_nbytes, value))
-    return value.nbytes if isinstance(value, np.ndarray) else 0
+    if isinstance(value, tuple | dict):
+        return sum(map(_nbytes, value.values() if isinstance(value, dict) else value))
+    return 0 if isinstance(value, np.generic) else int(getattr(value, "nbytes", 0))

@@ -6,13 +6,14 @@ from typing import Any
 
 import jinja2
 
-from svdstack.features.ratings import Floats
 from svdstack.jobs.problem import Problem
 from svdstack.models.registry import DUAL
 from svdstack.plurals import counted
 from svdstack.results.report.charts import Axis, Chart, Series
+from svdstack.results.report.outcomes import calibration, confusion
 from svdstack.results.report.residuals import by_support, correlations
 from svdstack.workspace.records import MemberRecord, Run
+from svdstack.workspace.stored import Predictions
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("svdstack.results.report", "."),
@@ -23,8 +24,10 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def render(run: Run, problem: Problem, members: Sequence[Floats], blend: Floats | None) -> str:
-    """`members` and `blend` are out-of-fold predictions, the former in the record's order."""
+def render(
+    run: Run, problem: Problem, members: Sequence[Predictions], blend: Predictions | None
+) -> str:
+    """`members` are in the record's order, and `blend` is what the run submits."""
     record, scored = run.record, [m for m in run.models if m.cv_score is not None]
     is_blend = blend is not None and len(scored) > 1
     scores = [score for entry in [record, *scored] if (score := entry.cv_score) is not None]
@@ -41,6 +44,7 @@ def render(run: Run, problem: Problem, members: Sequence[Floats], blend: Floats 
         duals=_duals(run.models),
         curves=[(m, Chart.of(Series("member", points))) for m in ranked if (points := _curve(m))],
         searches=_searches(run),
+        **_outcomes(problem, blend),
         **_residuals(run, problem, members, blend, is_blend),
     )
 
@@ -64,22 +68,36 @@ def _searches(run: Run) -> Sequence[object]:
     return searches(run.workspace, tuned, run.record.metric)
 
 
+def _outcomes(problem: Problem, blend: Predictions | None) -> dict[str, Any]:
+    submits, levels = problem.metric.submits, problem.judge.levels
+    if blend is None or problem.folds is None or levels is None:
+        return {"confusion": None, "calibration": None}
+    rows = levels, problem.validation.values, blend.out_of_fold
+    return {
+        "confusion": confusion(*rows) if submits == "level" else None,
+        "calibration": calibration(*rows) if submits == "probability" else None,
+    }
+
+
 def _residuals(
-    run: Run, problem: Problem, members: Sequence[Floats], blend: Floats | None, is_blend: bool
+    run: Run,
+    problem: Problem,
+    members: Sequence[Predictions],
+    blend: Predictions | None,
+    is_blend: bool,
 ) -> dict[str, Any]:
     if blend is None or problem.folds is None:
         return {"correlations": None, "breakdowns": {}}
     by_name = dict(zip((member.name for member in run.models), members, strict=True))
     names = [member.name for member in run.best_first]
     ranked = [by_name[name] for name in names] if is_blend else []
+    submitted = [blend.out_of_fold, *(problem.plainly(one).out_of_fold for one in ranked)]
     truth, pairs = problem.validation.values, problem.competition.ratings.pairs
     breakdowns = {}
     for side, codes in (("user", pairs.users), ("item", pairs.items)):
-        groups = by_support(
-            [blend, *ranked], truth, codes, problem.folds.assignment, problem.metric
-        )
+        groups = by_support(submitted, truth, codes, problem.folds.assignment, problem.judge)
         lines = zip(("blend", "member"), groups.scores, strict=False)  # The best member alone.
         series = [Series(style, list(enumerate(scores))) for style, scores in lines]
         breakdowns[side] = groups, Chart.of(*reversed(series), x=Axis.of_labels(groups.labels))
-    matrix = correlations(ranked, truth).tolist() if is_blend else None
+    matrix = correlations([one.out_of_fold for one in ranked], truth).tolist() if is_blend else None
     return {"correlations": matrix, "breakdowns": breakdowns}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats
-from svdstack.metrics.metric import RMSE, Metric
+from svdstack.metrics.judge import Judge
 
 MAX_ROWS = 200_000
 """Correlations are taken on about so many rows, which fixes them to the digits shown."""
@@ -41,7 +41,7 @@ def by_support(
     truth: Floats,
     codes: Codes,
     assignment: NDArray[np.int8],
-    metric: Metric = RMSE,
+    judge: Judge,
 ) -> Breakdown:
     """`codes` and `assignment` give the user (or item) and the fold of every rating."""
     held_out = assignment >= 0
@@ -55,6 +55,6 @@ def by_support(
             starts.append(start)
     groups = (np.digitize(np.arange(len(histogram)), starts) - 1)[support]
     members = [np.flatnonzero(groups == group) for group in range(len(starts))]
-    scores = [[metric.score(truth[rows], one[rows]) for rows in members] for one in predictions]
+    scores = [[judge.score(truth[rows], one[rows]) for rows in members] for one in predictions]
     labels = [f"{a}–{b - 1}" if b > a + 1 else str(a) for a, b in itertools.pairwise(starts)]
     return Breakdown([*labels, f"{starts[-1]}+"], list(map(len, members)), scores)

@@ -1,0 +1,97 @@
+"""Crosses: rows that agree in several columns, and what their ratings say of another such row."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from sklearn.utils import murmurhash3_32
+
+from svdstack.features.columns import Column
+from svdstack.features.ratings import Floats, Pairs
+from svdstack.features.time_units import DAY
+
+Cross = tuple[str, ...]
+"""Names of context columns, or USER and ITEM."""
+Keys = NDArray[np.int64]
+
+USER, ITEM = "<user>", "<item>"
+MAX_CROSSES = 48
+"""Of two or more columns. Each column alone comes on top, so the cost is linear in the columns."""
+_FEW_NUMBERS = 50
+_MIN_SHARED = 0.05  # a cross is no use unless this share of the rows have company in it
+_ODD = np.int64(-0x61C8_8646_80B5_83EB)  # 2⁶⁴ over the golden ratio, which mixes well
+
+
+def title(cross: Cross) -> str:
+    names = [name.strip("<>") if name in (USER, ITEM) else name for name in cross]
+    return " × ".join(names if len(names) <= 3 else [names[0], f"{len(names) - 1} columns"])
+
+
+def choose_crosses(pairs: Pairs) -> tuple[Cross, ...]:
+    """Those in which rows do meet, chosen without a look at any rating."""
+    names = [name for name, column in pairs.context.items() if _makes_groups(column)]
+    keys = Keyring(pairs)
+
+    def is_shared(cross: Cross) -> bool:
+        return 1 - len(pd.unique(keys.of(cross))) / len(pairs) >= _MIN_SHARED
+
+    names = [name for name in names if is_shared((name,))]
+    owners: list[Cross] = [(USER,), (ITEM,)]
+    wanted: list[Cross] = [(*owner, *names) for owner in owners if len(names) > 1]
+    if is_shared((USER, ITEM)):
+        wanted.append((USER, ITEM))
+        owners.insert(1, (USER, ITEM))
+    wanted += [(*owner, name) for name in names for owner in owners]
+    singles = [(name,) for name in (USER, ITEM, *names)]
+    return (*singles, *filter(is_shared, wanted[:MAX_CROSSES]))
+
+
+def _makes_groups(column: Column) -> bool:
+    if column.kind == "number":
+        return len(pd.unique(column.values)) <= _FEW_NUMBERS
+    return column.kind in ("category", "list", "date")
+
+
+class Keyring:
+    """One number for each row and cross. It hangs on the values alone, and needs no vocabulary."""
+
+    def __init__(self, pairs: Pairs) -> None:
+        self._pairs = pairs
+        self._columns = {USER: pairs.users.astype(np.int64), ITEM: pairs.items.astype(np.int64)}
+
+    def of(self, cross: Cross) -> Keys:
+        keys = np.zeros(len(self._pairs), np.int64)
+        for name in cross:
+            if name not in self._columns:
+                self._columns[name] = self._keys(self._pairs.context.get(name))
+            keys = (keys ^ (keys >> 29)) * _ODD + self._columns[name]
+            keys *= _ODD
+        return keys
+
+    def _keys(self, column: Column | None) -> Keys:
+        """A missing value is one more value, and so is a missing column."""
+        if column is None:
+            return np.full(len(self._pairs), -1, np.int64)
+        if isinstance(column.values, pd.Categorical):
+            hashes = [murmurhash3_32(text, positive=True) for text in column.values.categories]
+            return np.array([*hashes, -1], np.int64).take(np.asarray(column.values.codes))
+        numbers = np.floor(column.values / DAY) if column.kind == "date" else column.values + 0.0
+        return np.where(np.isnan(numbers), -1, numbers.astype(np.float64).view(np.int64))
+
+
+class Groups:
+    """Some rows, grouped by their keys."""
+
+    def __init__(self, keys: Keys) -> None:
+        self.codes, distinct = pd.factorize(keys)
+        self._index = pd.Index(distinct)
+        self.counts = self.sums(None)
+
+    def sums(self, values: Floats | None) -> Floats:
+        """For each group, and a last zero for the keys that none has."""
+        return np.bincount(self.codes, values, len(self._index) + 1).astype(np.float32)
+
+    def find(self, keys: Keys) -> NDArray[np.intp]:
+        """Where each key's group stands among the sums."""
+        return self._index.get_indexer(pd.Index(keys))

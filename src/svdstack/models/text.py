@@ -1,0 +1,86 @@
+"""A ridge regression on the words of a row's text columns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from scipy.sparse import csr_array, eye_array, hstack
+from sklearn.linear_model import Ridge
+
+from svdstack.features.ratings import Dataset, summarise
+from svdstack.features.terms import Vocabulary
+from svdstack.models.estimator import Count, Estimator, Positive, Trainer
+from svdstack.models.search_space import Range, Uniform
+from svdstack.models.threads import Threads
+from svdstack.models.trained.wording import Wording
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class TextRidge(Estimator):
+    """μ + b_u + b_i + w·x, with x the tf-idf of the words and pairs of words in each text."""
+
+    n_epochs: Count = 1
+    """The first one solves it."""
+    reg: Positive = 2.0
+    """The L2 penalty on w, against the sum of squared errors."""
+    bias_reg: Positive = 10.0
+
+    reads_context: ClassVar[bool] = True
+
+    def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
+        return _Trainer(self, data)
+
+    def search_space(self, data: Dataset) -> dict[str, Range]:
+        return {"reg": Uniform(0.3, 20, log=True), "bias_reg": Uniform(2, 100, log=True)}
+
+    def why_not(self, data: Dataset) -> str | None:
+        kinds = [column.kind for column in data.ratings.pairs.context.values()]
+        return None if "text" in kinds else "it needs a column of text in the context"
+
+    def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
+        return 4_000 * n_ratings
+
+
+def _texts(data: Dataset) -> list[tuple[Vocabulary, csr_array]]:
+    columns = data.ratings.pairs.context.items()
+    learnt = (Vocabulary.learn(name, column) for name, column in columns if column.kind == "text")
+    return list(filter(None, learnt))
+
+
+class _Trainer:
+    def __init__(self, settings: TextRidge, data: Dataset) -> None:
+        self.settings, self.data = settings, data
+        self.fitted: Wording | None = None
+
+    def advance(self, threads: Threads) -> None:
+        self.fitted = self.fitted or self._solve()
+
+    def snapshot(self) -> Wording:
+        assert self.fitted
+        return self.fitted
+
+    def _solve(self) -> Wording:
+        data, pairs, texts = self.data, self.data.ratings.pairs, self.data.derived(_texts)
+        stretch = np.float32((self.settings.reg / self.settings.bias_reg) ** 0.5)
+        blocks = [
+            stretch * eye_array(size + 1, dtype=np.float32, format="csr")[codes]
+            for size, codes in ((data.n_users, pairs.users), (data.n_items, pairs.items))
+        ]
+        blocks += [matrix for _, matrix in texts]
+        summary = data.derived(summarise)
+        ridge = Ridge(alpha=self.settings.reg, solver="sparse_cg")
+        ridge.fit(
+            hstack(blocks, format="csr"), (data.ratings.values - summary.mean) / summary.spread
+        )
+        ends = np.cumsum([block.shape[1] for block in blocks])[:-1]
+        users, items, *weights = np.split(np.float32(summary.spread) * ridge.coef_, ends)
+        return Wording(
+            summary.scale,
+            summary.mean + summary.spread * float(ridge.intercept_),
+            stretch * users,
+            stretch * items,
+            tuple(vocabulary for vocabulary, _ in texts),
+            tuple(weights),
+        )

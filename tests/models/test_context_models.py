@@ -1,0 +1,67 @@
+"""The models that read context: boosted trees and the ridge on text."""
+
+import numpy as np
+import pytest
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.metrics import root_mean_squared_error as rmse
+
+from svdstack import BiasedSVD, BoostedTrees, InputError, TextRidge, load
+from svdstack.models.sklearn_trees import export
+
+
+def test_exported_trees_predict_as_scikit_learns_do():
+    """If this fails, its private attributes have moved: see models/sklearn_trees.py."""
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(2_000, 4)).astype(np.float32)
+    table[rng.random(table.shape) < 0.2] = np.nan
+    y = np.nan_to_num(table[:, 0], nan=3) * (table[:, 1] > 0) + np.isnan(table[:, 2])
+    booster = HistGradientBoostingRegressor(max_iter=30).fit(table, y)
+    stages = list(booster.staged_predict(table))
+    for n_trees in (7, 30):
+        ours = y.mean() + export(booster, n_trees).total(table)
+        np.testing.assert_allclose(ours, stages[n_trees - 1], atol=1e-5)
+    assert not export(booster, 0).total(table).any()
+    assert export(booster, 30).gains.argmin() == 3
+
+
+@pytest.fixture(scope="module")
+def errors(reviews):
+    def error(model, *context):
+        (train, test), columns = reviews, ["user", "item", *context]
+        return rmse(
+            test["rating"], model.fit(train[columns], train["rating"]).predict(test[columns])
+        )
+
+    return error
+
+
+def test_trees_find_what_a_place_does_to_each_user(errors):
+    model = BoostedTrees()
+    assert errors(model, "place") < 0.9 * min(
+        errors(BoostedTrees()), errors(BiasedSVD(n_factors=8))
+    )
+    (fitted,) = model.model_.members.values()
+    assert next(iter(fitted.importances())).startswith("user × place")
+
+
+def test_the_ridge_reads_words_and_pairs_of_words(errors, reviews):
+    model = TextRidge()
+    assert errors(model, "review") < 0.9 * errors(BiasedSVD(n_factors=8))
+    texts = [f"It is {words}." for words in ("awful", "not good", "good", "superb")]
+    assert (np.diff(model.predict(reviews[1].iloc[[0] * 4].assign(review=texts))) > 0).all()
+    with pytest.raises(InputError, match="needs a column of text"):
+        errors(TextRidge(), "place")
+
+
+@pytest.mark.parametrize("dual", [False, True])
+@pytest.mark.parametrize("kind", [BoostedTrees, TextRidge])
+def test_a_saved_one_predicts_the_same_and_warns_of_a_missing_column(kind, dual, reviews, tmp_path):
+    train, test = reviews
+    model = kind(dual=dual).fit(train.drop(columns="rating"), train["rating"])
+    model.save(tmp_path / "model")
+    saved = load(tmp_path / "model")
+    assert np.array_equal(saved.predict(test), model.predict(test))
+    assert np.array_equal(saved.predict(test[7:8]), model.predict(test)[7:8])
+    with pytest.warns(UserWarning, match="review"):
+        assert np.isfinite(saved.predict(test.drop(columns="review"))).all()
+    assert len(saved.recommend(0, n=3)) == 3
