@@ -40,3 +40,8 @@ def tiny():
     X = np.column_stack([pairs[:300], 1e9 + 86_400 * rng.integers(4, size=300)])
     history = np.vstack([pairs[280:400], pairs[390:400], [[99, 3], [2, 99]]])
     return encode_training(X, rng.integers(1, 6, 300), history, None, None)[2]
+
+
+@pytest.fixture(scope="session")
+def svdpp(small, split):
+    return small("svdpp").fit(*split[:2])

@@ -1,0 +1,163 @@
+"""A model file predicts as its model did, or is refused with a message."""
+
+import io
+import json
+import subprocess
+import sys
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from model_edits import MANIFEST, edited, is_refused, members_of, npy, places, write
+from svdstack import InputError, load
+
+FORMATS = Path(__file__).parents[1] / "formats"
+
+
+@pytest.fixture
+def saved(svdpp, tmp_path):
+    svdpp.save(tmp_path / "model.svdstack")
+    return tmp_path / "model.svdstack"
+
+
+def rewrite(path, change):
+    change(members := members_of(path))
+    write(path, members)
+
+
+def test_format_1_still_loads():
+    expected = pd.read_csv(FORMATS / "model-1.csv", dtype={"user": str, "item": str})
+    blend = load(FORMATS / "model-1.svdstack")
+    np.testing.assert_allclose(blend.predict(expected.iloc[:, :3]), expected["rating"], atol=1e-4)
+    assert (
+        len(blend.fold_in([["somebody", expected["item"][0]]], [5]).recommend("somebody", 3)) == 3
+    )
+
+
+def test_a_new_process_needs_only_the_file(svdpp, saved):
+    code = "import svdstack, sys; print(svdstack.load(sys.argv[1]).predict([[3, 4]])[0])"
+    printed = subprocess.run([sys.executable, "-c", code, saved], capture_output=True, check=True)
+    assert float(printed.stdout) == svdpp.predict([[3, 4]])[0]
+
+
+def test_damage_anywhere_is_refused_or_harmless(svdpp, saved, split):
+    whole, rng, refused = saved.read_bytes(), np.random.default_rng(0), 0
+    for at in rng.integers(len(whole), size=40):
+        saved.write_bytes(whole[:at] + bytes([whole[at] ^ 0x10]) + whole[at + 1 :])
+        try:
+            np.testing.assert_array_equal(load(saved).predict(split[2]), svdpp.predict(split[2]))
+        except InputError:
+            refused += 1
+    assert refused > 30
+    saved.write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(InputError, match="damaged"):
+        load(saved)
+
+
+def test_a_newer_format_is_refused(saved):
+    rewrite(saved, lambda members: members.update({"svdstack.json": json.dumps({"format": 99})}))
+    with pytest.raises(InputError, match=r"format 99.*Upgrade"):
+        load(saved)
+
+
+def test_pickles_and_other_classes_are_not_loaded(saved, tmp_path):
+    np.save(tmp_path / "objects.npy", np.array([{}]), allow_pickle=True)
+    rewrite(
+        saved, lambda members: members.update({"0.npy": (tmp_path / "objects.npy").read_bytes()})
+    )
+    with pytest.raises(InputError, match="allow_pickle"):
+        load(saved)
+    manifest = json.dumps({"format": 1, "content": {"class": "Path", "fields": {"dict": {}}}})
+    rewrite(saved, lambda members: members.update({"svdstack.json": manifest}))
+    with pytest.raises(InputError, match="not the kind of svdstack file"):
+        load(saved)
+
+
+def at_first(number):
+    return lambda array: np.where(np.indices(array.shape).sum(0), array, array.dtype.type(number))
+
+
+@pytest.mark.parametrize(
+    ("field", "change", "message"),
+    [
+        ("vectors", at_first(np.nan), r"members\.asvd\.users\.vectors is not finite"),
+        ("vectors", at_first(1e30), "factors are out of range"),
+        ("vectors", lambda array: array[:-1], "factors do not have the shape"),
+        ("vectors", lambda array: array[:, :8], "not lines"),
+        ("vectors", lambda array: np.hstack([array, array]), "differ in width"),
+        ("vectors", lambda array: array.astype(np.float64), "not lines"),
+        ("biases", lambda array: array[:, None], "biases do not have the shape"),
+        ("variances", np.negative, "variances are out of range"),
+        ("items", lambda ids: {"ids": ids["ids"][:-1]}, "items are out of range"),
+        ("users", lambda ids: {"ids": ids["ids"] * 2}, "damaged"),
+        ("neighbours", at_first(10**6), "neighbours are out of range"),
+        ("neighbours", at_first(-1), "neighbours are out of range"),
+        ("neighbours", lambda array: array.astype(np.int64), "neighbours has the wrong type"),
+        ("damping", lambda _: 0, "no damping"),
+        ("cuts", np.flip, "steps between levels"),
+        ("keys", np.flip, "out of order"),
+        ("times", at_first(np.inf), "times is not finite"),
+        ("values", lambda array: array[1:], "ratings do not have the shape"),
+        ("slope", lambda _: "steep", "slope has the wrong type"),
+        ("slope", lambda _: np.nan, "slope is not finite"),
+        ("scale", lambda ends: ends[::-1], "upside down"),
+        ("coefficients", lambda array: array[:, :1], "stacker's weights do not have the shape"),
+        ("coefficients", at_first(1e300), "predictions are not finite"),
+        ("meta_unit", at_first(0), "no units"),
+        ("stacker", lambda _: None, "no stacker"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_an_edit_is_named_on_loading(field, change, message, tmp_path):
+    members = members_of(FORMATS / "model-1.svdstack")
+    manifest = json.loads(members[MANIFEST])
+    node = next(node for node, key in places(manifest) if key == field and node[key])
+    if isinstance(node[field], dict) and (name := node[field].get("array")):
+        members[name] = npy(change(np.load(io.BytesIO(members[name]))))
+    else:
+        node[field] = change(node[field])
+    with pytest.raises(InputError, match=message):
+        load(write(tmp_path / "file", members | {MANIFEST: json.dumps(manifest)}))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("path", sorted(FORMATS.glob("*.svdstack")), ids=lambda path: path.name)
+def test_any_edit_gives_finite_ratings_or_a_message(path, tmp_path):
+    members, pick = members_of(path), np.random.default_rng(0).integers
+    refused = [is_refused(write(tmp_path / "file", edited(members, pick))) for _ in range(200)]
+    assert 0.5 < np.mean(refused) < 1
+
+
+def test_a_file_that_a_user_compressed_still_loads(svdpp, saved, split):
+    write(saved, members_of(saved), zipfile.ZIP_DEFLATED)
+    np.testing.assert_array_equal(load(saved).predict(split[2]), svdpp.predict(split[2]))
+
+
+@pytest.mark.parametrize("bomb", ["array", "manifest", "bzip2", "repeats"])
+def test_a_bomb_is_refused_before_it_is_unpacked(bomb, tmp_path):
+    size, repeats = (20_000, 1_000) if bomb == "repeats" else (20_000_000, 1)
+    manifest = json.dumps({"format": 1, "content": [{"array": "0.npy"}] * repeats})
+    members = {MANIFEST: manifest + " " * size * (bomb == "manifest")}
+    method = {"bzip2": zipfile.ZIP_BZIP2, "repeats": zipfile.ZIP_STORED}.get(
+        bomb, zipfile.ZIP_DEFLATED
+    )
+    path = write(tmp_path / "file", members | {"0.npy": npy(np.zeros(size, np.int8))}, method)
+    tracemalloc.start()
+    with pytest.raises(InputError, match="packed more tightly"):
+        load(path)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 5e6
+
+
+@pytest.mark.parametrize("shape", [(10**8,), (10**15, 16), (10**15, 0), (-1,)])
+def test_an_absurd_shape_is_refused(shape, saved):
+    header = {"descr": "<i4", "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), header)
+    rewrite(saved, lambda members: members.update({"0.npy": buffer.getvalue()}))
+    with pytest.raises(InputError, match="is damaged"):
+        load(saved)
