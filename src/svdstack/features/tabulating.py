@@ -31,6 +31,8 @@ class Tabulator:
     about_users: Floats
     about_items: Floats
     """From the side tables: a row for each code, and a last one for all that are unknown."""
+    turned: bool = False
+    """Whether the features call the rows' items users, and their users items."""
 
     @staticmethod
     def of(data: Dataset) -> Tabulator:
@@ -48,6 +50,10 @@ class Tabulator:
             _dense(data.item_features, data.n_items),
         )
 
+    def transposed(self) -> Tabulator:
+        """The same features, for rows whose users and items are swapped."""
+        return replace(self, known=self.known.transposed(), turned=not self.turned)
+
     @property
     def parts(self) -> NDArray[np.integer]:
         """Of the known rows. Those of the part NEVER only ever describe others."""
@@ -55,6 +61,7 @@ class Tabulator:
 
     def tabulate(self, pairs: Pairs, expected: Floats) -> tuple[list[str], Floats]:
         """The features' names, and a row of them for each pair, whose rating is `expected`."""
+        pairs = pairs.transposed() if self.turned else pairs
         column = pairs.context.get(PART)
         parts = column.values if column else np.full(len(pairs), _NO_PART)
         names, table = [], np.empty((len(pairs), 0), np.float32)
@@ -90,7 +97,7 @@ class Tabulator:
         return self._describer(self.known)
 
     def _describer(self, known: Ratings) -> Describer:
-        return Describer(known, self.crosses, self.bars)
+        return Describer(known.transposed() if self.turned else known, self.crosses, self.bars)
 
 
 def _usable_parts(pairs: Pairs) -> NDArray[np.integer]:

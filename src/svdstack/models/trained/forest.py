@@ -59,8 +59,6 @@ class Forest(Fitted):
     trees: Trees
     names: tuple[str, ...]
     """Of the features."""
-    turned: bool = False
-    """Whether the tabulator has users and items swapped."""
     newcomers: Ratings | None = None
     """All the ratings of the users who were folded in. They inform only those users' rows."""
 
@@ -69,12 +67,12 @@ class Forest(Fitted):
         is_new = np.isin(pairs.users, self.newcomers.pairs.users if self.newcomers else [])
         for refreshed in np.unique(is_new):
             rows, tabulator = is_new == refreshed, self._refreshed if refreshed else self.tabulator
-            _, table = tabulator.tabulate(self._turn(pairs.take(rows)), out[rows])
+            _, table = tabulator.tabulate(pairs.take(rows), out[rows])
             out[rows] += self.trees.total(table)
         return out
 
     def transposed(self) -> Self:
-        return replace(self, turned=not self.turned)
+        return replace(self, tabulator=self.tabulator.transposed())
 
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
         new = replace(new, pairs=new.pairs.with_columns_of(self.tabulator.known.pairs))
@@ -83,12 +81,7 @@ class Forest(Fitted):
     @cached_property
     def _refreshed(self) -> Tabulator:
         assert self.newcomers
-        known = self.tabulator.known
-        known = _replacing(replace(known, pairs=self._turn(known.pairs)), self.newcomers)
-        return replace(self.tabulator, known=replace(known, pairs=self._turn(known.pairs)))
-
-    def _turn(self, pairs: Pairs) -> Pairs:
-        return pairs.transposed() if self.turned else pairs
+        return replace(self.tabulator, known=_replacing(self.tabulator.known, self.newcomers))
 
     @property
     def reads_context(self) -> bool:
