@@ -1,8 +1,8 @@
 """Fuzz the loading and the use of model files, guided by coverage. It needs `pip install atheris`.
 
-    python benchmarks/fuzz_model_file.py tests/formats/*.svdstack -max_total_time=1200 -timeout=30
+    python benchmarks/fuzz_model_file.py CORPUS_FOLDER -max_total_time=1200 -timeout=60
 
-Any small model file can be a seed. Other arguments are libFuzzer's, such as a crash to repeat.
+An input picks one of the tests' small models, and edits to it. The arguments are libFuzzer's.
 """
 
 import os
@@ -13,18 +13,18 @@ from pathlib import Path
 
 import atheris
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT / "tests"))
 scratch = tempfile.TemporaryDirectory()
 # An index out of bounds then raises, and kernels compiled that way stay out of the usual cache.
 os.environ |= {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": scratch.name}
 
-import svdstack.models.kernels.neighbours  # noqa: E402 (Numba cannot compile instrumented code)
-import svdstack.models.kernels.scoring  # noqa: E402, F401
-
-with atheris.instrument_imports(include=["svdstack"], enable_loader_override=False):
+# Numba cannot compile instrumented code.
+KERNELS = [f"svdstack.models.kernels.{path.stem}" for path in ROOT.glob("src/**/kernels/*.py")]
+with atheris.instrument_imports(["svdstack"], KERNELS, enable_loader_override=False):
     import model_edits
 
-SEEDS = [model_edits.members_of(word) for word in sys.argv if word.endswith(".svdstack")]
+SEEDS = list(model_edits.originals(Path(scratch.name)).values())
 
 
 def try_one(data: bytes) -> None:
@@ -44,6 +44,5 @@ def try_one(data: bytes) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    flags = [word for word in sys.argv if not word.endswith(".svdstack")]
-    atheris.Setup([flags[0], "-max_len=64", "-len_control=0", *flags[1:]], try_one)
+    atheris.Setup([sys.argv[0], "-max_len=64", "-len_control=0", *sys.argv[1:]], try_one)
     atheris.Fuzz()

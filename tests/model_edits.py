@@ -8,11 +8,15 @@ import copy
 import io
 import json
 import zipfile
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 
+from model_specimens import rows_with_context, specimens
 from svdstack import InputError, load
 
+FORMATS = Path(__file__).parent / "formats"
 MANIFEST = "svdstack.json"
 NUMBERS = [0, 1, -1, 2, 17, 2**31 - 1, -(2**31), 1e-30, 9e5, 3e38, -3e38, 1e300, np.nan, np.inf]
 VALUES = [*NUMBERS, 10**400, None, True, False, "", "user", "\ud800", [], {}, {"dict": {}}]
@@ -22,6 +26,14 @@ DTYPES = ["f2", "f4", "f8", ">f4", "c8", "i1", "i4", "u4", "i8", "?", "U3", "M8[
 def members_of(path):
     with zipfile.ZipFile(path) as file:
         return {name: file.read(name) for name in file.namelist()}
+
+
+def originals(folder):
+    """The members of each file to edit, by its name. `folder` is for scratch."""
+    for name, blend in specimens().items():
+        blend.save(folder / f"{name}.svdstack")
+    paths = [*sorted(FORMATS.glob("*.svdstack")), *sorted(folder.glob("*.svdstack"))]
+    return {path.stem: members_of(path) for path in paths}
 
 
 def write(path, members, compression=zipfile.ZIP_STORED):
@@ -90,7 +102,7 @@ def is_refused(path):
     try:
         blend = load(path)
         users, items = list(blend.users.labels[:3]), list(blend.items.labels[:3])
-        rows = [[user, item, 1.65e9] for user in [*users, "somebody"] for item in [*items, "new"]]
+        rows = rows_with_context([*product([*users, "somebody"], [*items, "new"])])
         folded = blend.fold_in(rows, [1 + n % 5 for n in range(len(rows))])
         for model in (blend, folded):
             assert np.isfinite(model.predict(rows)).all()

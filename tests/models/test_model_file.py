@@ -6,16 +6,18 @@ import subprocess
 import sys
 import tracemalloc
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from model_edits import MANIFEST, edited, is_refused, members_of, npy, places, write
+from model_edits import FORMATS, MANIFEST, edited, is_refused, members_of, npy, originals, places, write
 from svdstack import InputError, load
 
-FORMATS = Path(__file__).parents[1] / "formats"
+
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory):
+    return originals(tmp_path_factory.mktemp("originals"))
 
 
 @pytest.fixture
@@ -39,9 +41,9 @@ def test_format_1_still_loads():
 
 
 def test_a_new_process_needs_only_the_file(svdpp, saved):
-    code = "import svdstack, sys; print(svdstack.load(sys.argv[1]).predict([[3, 4]])[0])"
+    code = "import svdstack, sys; print(svdstack.load(sys.argv[1]).predict([[3, 4, 1.6e9]])[0])"
     printed = subprocess.run([sys.executable, "-c", code, saved], capture_output=True, check=True)
-    assert float(printed.stdout) == svdpp.predict([[3, 4]])[0]
+    assert float(printed.stdout) == svdpp.predict([[3, 4, 1.6e9]])[0]
 
 
 def test_damage_anywhere_is_refused_or_harmless(svdpp, saved, split):
@@ -92,7 +94,7 @@ def at_first(number):
         ("vectors", lambda array: array.astype(np.float64), "not lines"),
         ("biases", lambda array: array[:, None], "biases do not have the shape"),
         ("variances", np.negative, "variances are out of range"),
-        ("items", lambda ids: {"ids": ids["ids"][:-1]}, "items are out of range"),
+        ("items", lambda ids: {"ids": ids["ids"][:5]}, "items are out of range"),
         ("users", lambda ids: {"ids": ids["ids"] * 2}, "damaged"),
         ("neighbours", at_first(10**6), "neighbours are out of range"),
         ("neighbours", at_first(-1), "neighbours are out of range"),
@@ -109,11 +111,18 @@ def at_first(number):
         ("coefficients", at_first(1e300), "predictions are not finite"),
         ("meta_unit", at_first(0), "no units"),
         ("stacker", lambda _: None, "no stacker"),
+        ("trees.children", np.zeros_like, "a tree has a loop"),
+        ("trees.roots", at_first(10**6), "branches are out of range"),
+        ("trees.gains", lambda array: array[:1], "features are out of range"),
+        ("trees.terms", lambda terms: {"text": terms["text"] * 2}, "a term is given twice"),
+        ("cuts.cuts", np.flip, "cuts are out of order"),
+        ("mode.chances", lambda _: None, "does not match the levels' chances"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:overflow")
-def test_an_edit_is_named_on_loading(field, change, message, tmp_path):
-    members = members_of(FORMATS / "model-1.svdstack")
+def test_an_edit_is_named_on_loading(field, change, message, sound, tmp_path):
+    name, _, field = field.rpartition(".")
+    members = dict(sound[name or "model-1"])
     manifest = json.loads(members[MANIFEST])
     node = next(node for node, key in places(manifest) if key == field and node[key])
     if isinstance(node[field], dict) and (name := node[field].get("array")):
@@ -125,11 +134,12 @@ def test_an_edit_is_named_on_loading(field, change, message, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("path", sorted(FORMATS.glob("*.svdstack")), ids=lambda path: path.name)
-def test_any_edit_gives_finite_ratings_or_a_message(path, tmp_path):
-    members, pick = members_of(path), np.random.default_rng(0).integers
-    refused = [is_refused(write(tmp_path / "file", edited(members, pick))) for _ in range(200)]
-    assert 0.5 < np.mean(refused) < 1
+def test_any_edit_gives_finite_ratings_or_a_message(sound, tmp_path):
+    path, pick = tmp_path / "file", np.random.default_rng(0).integers
+    for members in sound.values():
+        assert not is_refused(write(path, members))
+        refused = [is_refused(write(path, edited(members, pick))) for _ in range(40)]
+        assert 0.5 < np.mean(refused) < 1
 
 
 def test_a_file_that_a_user_compressed_still_loads(svdpp, saved, split):

@@ -1,0 +1,70 @@
+"""Small models that between them hold the parts which tests/formats/ has no file of."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from svdstack import BoostedTrees, TextRidge
+from svdstack.features.columns import Column, estimate_column
+from svdstack.features.histograms import Histograms
+from svdstack.features.meta import Profiles
+from svdstack.files.arrays import encode_training
+from svdstack.metrics.decisions import Bend, Calibration, Cuts, Median, Mode
+from svdstack.metrics.judge import Judge
+from svdstack.metrics.metric import RMSE
+from svdstack.metrics.registry import METRICS
+from svdstack.models.blend import Blend
+from svdstack.models.chances import fit_chances
+from svdstack.models.stacker import fit_stacker
+from svdstack.models.trained.wrappers import Averaged
+
+LEVELS = np.arange(1, 6, dtype=np.float32)
+
+
+def rows_with_context(pairs):
+    """Rows of user and item, with a time and a further column of each kind."""
+    n = np.arange(len(pairs))
+    return pd.DataFrame(pairs, columns=["user", "item"]).assign(
+        time=1.65e9 + 4e4 * n,
+        place=np.where(n % 3, "home", "work"),
+        price=n % 7 / 2,
+        opened=[f"2020-01-{13 + at % 5}" for at in n],
+        tags=np.where(n % 4, "a|b", "c"),
+        review=[f"it is worth {'a lot' if at % 2 else 'little'}, says no. {at}" for at in n],
+    )
+
+
+def specimens():
+    """Blends by name. They are put together by hand, since a run would choose its own parts."""
+    rows = rows_with_context([(user, item) for user in range(10) for item in range(12)])
+    truth = LEVELS[rows.index % 2 * 2 + rows["user"] % 3]
+    about = pd.DataFrame({"item": range(12), "genre": ["a", "b"] * 6})
+    users, items, data, layout = encode_training(rows, truth, None, None, about, context=True)
+    ratings, pairs, parts = data.ratings, data.ratings.pairs, np.arange(len(rows)) % 3
+
+    text = TextRidge().train(data, metric=METRICS["rmsle"])
+    estimates = text.predict(pairs)
+    told = pairs.with_columns({estimate_column("text"): Column("estimate", estimates)})
+    trees = BoostedTrees(n_epochs=1, n_leaves=3, dual=True).train(
+        replace(data, ratings=replace(ratings, pairs=told))
+    )
+    both, meta = np.column_stack([estimates, trees.predict(told)]), Profiles.of(ratings).lookup(pairs)
+    stacker = fit_stacker(both, meta, truth, parts, text.scale, Judge(RMSE, truth)).stacker
+    members = {"text": text, "trees": trees}
+    stacked = Blend(users, items, ratings, members, stacker, layout, {"trees": ("text",)})
+
+    alone = Blend(users, items, ratings, {"text": Averaged(text.scale, (text, text))}, None, layout)
+    chances, _ = fit_chances(
+        LEVELS, estimates, Histograms(ratings, LEVELS).lookup(pairs), truth, parts
+    )
+    by_levels = replace(alone, submits="level", chances=chances)
+    return {
+        "trees": stacked,
+        "folded": stacked.fold_in(rows[:4].assign(user="newcomer"), truth[:4]),
+        "cuts": replace(alone, submits="level", decision=Cuts.nearest(LEVELS)),
+        "bend": replace(alone, decision=Bend(np.array([1.0, 3, 5]), np.array([1.0, 2, 5]))),
+        "calibration": replace(alone, submits="probability", decision=Calibration(1.0, 5.0)),
+        "median": replace(by_levels, decision=Median(LEVELS)),
+        "mode": replace(by_levels, decision=Mode(LEVELS, np.ones(len(LEVELS)))),
+    }
