@@ -49,7 +49,10 @@ def specimens():
     trees = BoostedTrees(n_epochs=1, n_leaves=3, dual=True).train(
         replace(data, ratings=replace(ratings, pairs=told))
     )
-    both, meta = np.column_stack([estimates, trees.predict(told)]), Profiles.of(ratings).lookup(pairs)
+    both, meta = (
+        np.column_stack([estimates, trees.predict(told)]),
+        Profiles.of(ratings).lookup(pairs),
+    )
     stacker = fit_stacker(both, meta, truth, parts, text.scale, Judge(RMSE, truth)).stacker
     members = {"text": text, "trees": trees}
     stacked = Blend(users, items, ratings, members, stacker, layout, {"trees": ("text",)})

@@ -87,6 +87,7 @@ def test_a_split_can_be_scored(by, ratings, tmp_path):
         "mae": errors.abs().mean(),
         "rows": len(errors),
     }
+    expected |= {"metric": "rmse", "score": expected["rmse"]}
     assert json.loads(invoke("score", sample, solution, "--json")) == pytest.approx(expected)
     assert f"RMSE  {expected['rmse']:.5f}" in invoke("score", sample, solution)
     assert len(errors) == pytest.approx(0.2 * len(pd.read_csv(ratings)), rel=0.15)
@@ -117,7 +118,7 @@ def test_context_goes_from_the_flags_to_the_model_file(command, files, workspace
         return tmp_path / path.name
 
     train, test, model = with_weather(files.train), with_weather(files.test), tmp_path / "model"
-    arguments = "train", "biased-svd", "--epochs", 2, "--train", train, "--test", test
+    arguments = "train", "boosted", "--epochs", 1, "--train", train, "--test", test
     arguments += "--workspace", workspace, "--save", model, "--context", "weather"
     assert "contradict" in command(*arguments, "--no-context").stderr
     assert "Context: 'weather' (number)\n" in command(*arguments).stderr

@@ -134,7 +134,7 @@ def test_clearing_the_cache_spares_everything_else(command, used):
         ("run --train train.csv --test train.csv --out .", "not a file"),
         ("run --train train.csv --workspace train.csv", "not a folder"),
         ("run --train train.csv --models svdpp knn", "Lists take commas"),
-        ("run --train train.csv --encoding utf-16", "--encoding is for every text file"),
+        ("run --train train.csv --encoding utf-16", "--encoding is for all such files"),
         ("tune --train train.csv --trials 0", "no trials"),
         ("train svd --train train.csv --reg 0.1", "svd has no parameter 'reg'"),
     ],

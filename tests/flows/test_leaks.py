@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from svdstack.features.meta import meta_features
@@ -15,9 +16,11 @@ from svdstack.settings.settings import Settings
 
 
 @pytest.fixture(scope="module")
-def problems(files):
+def problems(files, reviews):
     """Two problems that differ in the ratings of fold 0, and only in those."""
-    data = load_competition(files.train, files.test, history=files.history)
+    texts = reviews[0]["review"]
+    train, test = (pd.read_csv(path).assign(review=texts) for path in (files.train, files.test))
+    data = load_competition(train, test, history=files.history)
     folds = data.make_folds(n_folds=3)
     values = np.where(folds.held_out(0), 12 - data.ratings.values, data.ratings.values)
     changed = replace(data, ratings=replace(data.ratings, values=values))

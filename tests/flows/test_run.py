@@ -119,7 +119,8 @@ def test_it_runs_as_a_subflow_of_the_users_own_flow(quick, used, prefect_api):
 
 
 def test_threads_and_dataframes_change_no_byte(finished, quick, workspace):
-    frames = {role: pd.read_csv(quick[role]) for role in ("train", "test", "history")}
+    frames = {role: pd.read_csv(quick[role]) for role in ("test", "history")}
+    frames["train"] = pd.read_csv(quick["train"], dtype={"rating": str})  # keeps 3.0 from being 3
     again = svdstack.run(**quick | frames | {"threads": 2}, workspace=workspace)
     assert again.record.timings.reused_fits == 0
     assert again.submission.read_bytes() == finished.submission.read_bytes()

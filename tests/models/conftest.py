@@ -21,13 +21,18 @@ def split(demo):
 @pytest.fixture(scope="session")
 def small():
     """Makes a model by name, narrow enough that every test shares one compiled width."""
-    return lambda name, **params: create(name).set_params(
-        **{"n_factors": 8, "n_epochs": 25} | params
-    )
+
+    def make(name, **params):
+        model = create(name)
+        narrow = {"n_factors": 8, "n_epochs": 25} if hasattr(model, "n_factors") else {}
+        return model.set_params(**narrow | params)
+
+    return make
 
 
-@pytest.fixture(params=list(MODELS))
+@pytest.fixture(params=[name for name in MODELS if not create(name).reads_context])
 def name(request):
+    """Of each model that learns from ids and times alone."""
     return request.param
 
 

@@ -47,7 +47,8 @@ def test_trees_find_what_a_place_does_to_each_user(errors):
 def test_the_ridge_reads_words_and_pairs_of_words(errors, reviews):
     model = TextRidge()
     assert errors(model, "review") < 0.9 * errors(BiasedSVD(n_factors=8))
-    texts = [f"It is {words}." for words in ("awful", "not good", "good", "superb")]
+    start = reviews[1]["review"][0].split(".")[0]
+    texts = [f"{start}. It is {words}." for words in ("awful", "not good", "good", "superb")]
     assert (np.diff(model.predict(reviews[1].iloc[[0] * 4].assign(review=texts))) > 0).all()
     with pytest.raises(InputError, match="needs a column of text"):
         errors(TextRidge(), "place")

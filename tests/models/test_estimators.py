@@ -21,10 +21,12 @@ SGD = ["svd", "rsvd", "biased-svd", "asvd", "svdpp", "time-svdpp"]
 
 def test_a_dual_is_its_primal_on_the_transposed_data(name, small, split, demo):
     X, y, X_test, _ = split
-    turned = ["item", "user", "timestamp"]
+    X_t, test_t, history_t = (
+        rows.rename(columns={"user": "item", "item": "user"}) for rows in (X, X_test, demo.history)
+    )
     dual = small(f"{name}-dual").fit(X, y, history=demo.history)
-    primal = small(name).fit(X[turned], y, history=demo.history[turned[:2]])
-    np.testing.assert_allclose(dual.predict(X_test), primal.predict(X_test[turned]), atol=1e-5)
+    primal = small(name).fit(X_t, y, history=history_t)
+    np.testing.assert_allclose(dual.predict(X_test), primal.predict(test_t), atol=1e-5)
 
 
 def test_threads_do_not_change_the_bits_and_seeds_do(name, small, split, monkeypatch):

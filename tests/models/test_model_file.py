@@ -11,7 +11,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from model_edits import FORMATS, MANIFEST, edited, is_refused, members_of, npy, originals, places, write
+from model_edits import (
+    FORMATS,
+    MANIFEST,
+    edited,
+    is_refused,
+    members_of,
+    npy,
+    originals,
+    places,
+    write,
+)
 from svdstack import InputError, load
 
 

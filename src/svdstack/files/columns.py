@@ -180,8 +180,9 @@ def claims_of(header: Sequence[str], given: Mapping[str, str]) -> dict[str, list
     claims: dict[str, list[tuple[int, int]]] = {}
     for at, name in enumerate(header):
         if claim := (given[plain(name)], -2) if plain(name) in given else meaning_of(name):
-            # Beside `item_id`, a `place_id` is context.
+            # Beside `item_id`, a `place_id` is context, and so is a `place` beside `item`.
             doubt = min(claim[1], -1) if plain(name) in ("userid", "itemid") else claim[1]
+            doubt += claim[0] in ("user", "item") and doubt > 0 and plain(name) != claim[0]
             claims.setdefault(claim[0], []).append((doubt, at))
     return {meaning: sorted(rivals) for meaning, rivals in claims.items()}
 
