@@ -14,7 +14,7 @@ from svdstack.features.meta import meta_features
 from svdstack.files.scoring import score_submission
 from svdstack.jobs.problem import Problem
 from svdstack.models.stacker import fit_stacker
-from tasks import FILES, files_of, print_header, print_row, solution_of
+from tasks import RATING_TASKS, files_of, print_header, print_row, solution_of
 
 SEVEN = ["svd", "rsvd", "biased-svd", "asvd", "asvd-dual", "svdpp", "svdpp-dual"]
 FAMILIES = {
@@ -35,11 +35,10 @@ def growing_blend(run) -> dict[str, float]:
         prefixes += names
         members = [member for member in run.models if member.name.startswith(tuple(prefixes))]
         columns = np.column_stack([run.predictions(member).out_of_fold for member in members])
-        stacking = fit_stacker(
-            columns, meta, truth, problem.upper_parts, (truth.min(), truth.max()), problem.judge
-        )
+        stacking = fit_stacker(columns, meta, truth, problem.upper_parts, problem.bounds, problem)
         scores[family] = stacking.scores["plain_ridge"]
-    return scores | {"+ feature weights": stacking.scores["weighted_ridge"]}
+    scores["+ feature weights"] = stacking.scores["weighted_ridge"]
+    return scores | {"+ boosted trees": run.cv_rmse}
 
 
 def main() -> None:
@@ -48,7 +47,7 @@ def main() -> None:
     parser.add_argument("--preset", default="default")
     parser.add_argument("--seven", action="store_true", help="only the seven SGD models")
     parser.add_argument("--no-test-pairs", action="store_true")
-    parser.add_argument("--tasks", nargs="+", default=list(FILES), choices=list(FILES))
+    parser.add_argument("--tasks", nargs="+", default=RATING_TASKS, choices=RATING_TASKS)
     parser.add_argument("--families", action="store_true", help="also the table of families")
     parser.add_argument("--workspace", help="keep the work here; times then leave out reused fits")
     options = parser.parse_args()

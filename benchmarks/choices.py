@@ -1,6 +1,6 @@
 """The measurements behind some design choices. All use only a task's training file.
 
-python benchmarks/choices.py FOLDER [--parts fold-in leave-out refit optimism]
+python benchmarks/choices.py FOLDER [--parts fold-in leave-out refit optimism trees]
 """
 
 import argparse
@@ -121,8 +121,28 @@ def optimism(folder: Path) -> None:
         )
 
 
+def trees(folder: Path) -> None:
+    """The same for what boosted trees add to a blend. Each row keeps all its columns."""
+    print_header("task", "CV gain from the trees", "gain on an outer holdout", "optimism")
+    for task, reading, target, metric in [
+        ("ml-100k", {}, "rating", "rmse"),
+        ("csc311", {}, "is_correct", "logloss"),
+        ("frappe", {"sep": None, "engine": "python"}, "cnt", "rmsle"),
+    ]:
+        rows = pd.read_csv(files_of(folder, task)["train"], **reading)
+        train, held = train_test_split(rows, test_size=0.2, random_state=0)
+        settings = {"train": train, "test": held, "metric": metric, "trials": 0}
+        settings["columns"], lower = f"rating={target}", ["biased-svd", "svdpp-dual", "knn"]
+        with tempfile.TemporaryDirectory() as workspace:
+            both = svdstack.run(**settings, models=[*lower, "boosted"], workspace=workspace)
+            plain = svdstack.blend(both, models=lower)
+        seen, real = plain.cv_score - both.cv_score, plain.test_score - both.test_score
+        print_row(f"{task}, {metric}", *(f"{gap:+.4f}" for gap in (seen, real, seen - real)))
+
+
 def main() -> None:
     parts = {"fold-in": fold_in, "leave-out": leave_out, "refit": refit, "optimism": optimism}
+    parts["trees"] = trees
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts))

@@ -25,6 +25,7 @@ with atheris.instrument_imports(include=["svdstack"]):
     from svdstack.files.inspection import inspect_file
     from svdstack.files.options import ReadOptions
     from svdstack.files.scoring import score_submission
+    from svdstack.metrics.registry import find_metric
 
 SUFFIXES = (".csv", ".csv.gz", ".zip", ".parquet", ".npz", ".xlsx")
 N = np.arange(24)
@@ -48,6 +49,9 @@ USES = (
     lambda path: load_competition(path, RATED[["user", "item"]]),
     lambda path: load_competition(RATED, item_features=path),
     lambda path: score_submission(path, path),
+    lambda path: load_competition(path, path, lists=3),
+    lambda path: load_competition(RATED, sample_submission=path, lists=2),
+    lambda path: score_submission(path, path, metric=find_metric("map@3")),
     lambda path: submit(path, "test"),
     lambda path: submit(path, "sample_submission"),
 )
@@ -76,6 +80,8 @@ def write_seeds(corpus: Path) -> None:
         ROWS.to_json(),
         (FOLDER / "seed.mtx").read_text(),
         "1:\n2,3,2005-09-06\n3,4,2005-09-07\n",
+        "user_id,item_list\n" + "".join(f"{n},{n % 4} {n % 3 + 4}\n" for n in range(6)),
+        "".join(f"{n} {' '.join(map(str, range(n + 1)))}\n" for n in range(7)),
         "Id,rating\nr1_c2,3\nr2_c3,4\n",
     ]
     seeds = [(0, text.encode()) for text in texts] + [(1, gzip.compress(texts[0].encode()))]

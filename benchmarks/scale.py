@@ -1,8 +1,8 @@
 """Time and memory on synthetic long-tailed ratings, up to the size of the Netflix Prize.
 
-python benchmarks/scale.py [--parts growth netflix recommend]
+python benchmarks/scale.py [--parts growth netflix recommend shop]
 
-The largest part needs 5 GB of memory and 3 GB of temporary disk.
+The largest part needs 12 GB of memory and 8 GB of temporary disk.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 from measuring import Cost, cost_of
+from svdstack.features.shop import purchases
 from svdstack.features.synthetic import write_long_tailed
 from tasks import SVDSTACK, print_header, print_row
 
@@ -44,8 +45,17 @@ def recommend(folder: Path) -> None:
     command(what, folder, "recommend", "model", "--out=top.csv")
 
 
+def shop(folder: Path) -> None:
+    with (folder / "train.csv").open("w") as file:
+        for n, rows in enumerate(purchases(30_000_000, 1_000_000, 100_000, again=0.2)):
+            rows.to_csv(file, index=False, header=not n)
+    flags = "--train=train.csv", "--metric=map@12", "--allow-seen", "--preset=fast"
+    what = "`run --preset fast`, lists for 1M users from 30M purchases of 100,000 items"
+    command(what, folder, "run", *flags)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, netflix, recommend)}
+    parts = {part.__name__: part for part in (growth, netflix, recommend, shop)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts))
     options = parser.parse_args()

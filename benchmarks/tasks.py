@@ -1,4 +1,4 @@
-"""The five public competitions that docs/accuracy.md describes, and tables to print."""
+"""The public competitions that docs/accuracy.md describes, and tables to print."""
 
 import sys
 from pathlib import Path
@@ -17,7 +17,30 @@ FILES = {
     "cil": {"train": "train.csv.gz", "sample_submission": "sample_submission.csv"},
     "baidu": {"train": "training_set.txt", "test": "predict.txt"},
     "movietweetings": {"train": "train.dat", "test": "test.dat"},
+    "csc311": {
+        "train": "train_data.csv",
+        "test": "test_data.csv",
+        "user_features": "student_meta.csv",
+        "item_features": "question_meta.csv",
+    },
+    "av-online-judge": {
+        "train": "train_submissions.csv.gz",
+        "test": "test_submissions.csv",
+        "user_features": "user_data.csv",
+        "item_features": "problem_data.csv",
+    },
+    "frappe": {"train": "train.csv.gz", "test": "test.csv", "item_features": "meta.csv.gz"},
+    "amazon-instruments": {"train": "train.json.gz", "test": "test.json.gz"},
+    "polimi-2023": {"train": "data_train.csv.gz", "test": "data_target_users_test.csv"},
+    "gowalla": {"train": "train.txt.gz", "test": "test_users.csv"},
+    "cse258-read": {
+        "train": "train_Interactions.csv.gz",
+        "test": "pairs_Read.txt",
+        "sample_submission": "sample_submission.csv",
+    },
+    "ncf-ml-1m": {"train": "ml-1m.train.rating.gz", "test": "test_pairs.csv.gz"},
 }
+RATING_TASKS = list(FILES)[:5]
 
 
 def files_of(folder: Path, task: str) -> dict[str, Path]:
@@ -25,7 +48,7 @@ def files_of(folder: Path, task: str) -> dict[str, Path]:
 
 
 def solution_of(folder: Path, task: str) -> Path:
-    return folder / task / "solution.csv"
+    return next((folder / task).glob("solution.csv*"))
 
 
 def movielens_1m(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:

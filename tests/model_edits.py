@@ -106,7 +106,8 @@ def is_refused(path):
         folded = blend.fold_in(rows, [1 + n % 5 for n in range(len(rows))])
         for model in (blend, folded):
             assert np.isfinite(model.predict(rows)).all()
-            assert np.isfinite(model.recommend(users, n=3)["rating"]).all()
+            assert np.isfinite(model.recommend(users, n=3).iloc[:, -1]).all()
+            assert np.isfinite(model.similar_items(items[0])["similarity"]).all()
     except InputError:
         return True
     return False

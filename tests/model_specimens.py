@@ -1,6 +1,8 @@
 """Small models that between them hold the parts which tests/formats/ has no file of."""
 
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,14 +13,16 @@ from svdstack.features.histograms import Histograms
 from svdstack.features.meta import Profiles
 from svdstack.files.arrays import encode_training
 from svdstack.metrics.decisions import Bend, Calibration, Cuts, Median, Mode
-from svdstack.metrics.judge import Judge
-from svdstack.metrics.metric import RMSE
+from svdstack.metrics.metric import RMSE, rmse
 from svdstack.metrics.registry import METRICS
 from svdstack.models.blend import Blend
 from svdstack.models.chances import fit_chances
+from svdstack.models.registry import create
 from svdstack.models.stacker import fit_stacker
 from svdstack.models.trained.wrappers import Averaged
 
+RANKERS = {name: {} for name in ("popularity", "slim", "slim-dual", "content")}
+RANKERS |= {"als": {"n_factors": 16}, "graph-svd": {"n_factors": 16}}
 LEVELS = np.arange(1, 6, dtype=np.float32)
 
 
@@ -53,7 +57,8 @@ def specimens():
         np.column_stack([estimates, trees.predict(told)]),
         Profiles.of(ratings).lookup(pairs),
     )
-    stacker = fit_stacker(both, meta, truth, parts, text.scale, Judge(RMSE, truth)).stacker
+    referee = SimpleNamespace(metric=RMSE, score=partial(rmse, truth))
+    stacker = fit_stacker(both, meta, truth, parts, text.scale, referee).stacker
     members = {"text": text, "trees": trees}
     stacked = Blend(users, items, ratings, members, stacker, layout, {"trees": ("text",)})
 
@@ -62,7 +67,12 @@ def specimens():
         LEVELS, estimates, Histograms(ratings, LEVELS).lookup(pairs), truth, parts
     )
     by_levels = replace(alone, submits="level", chances=chances)
-    return {
+    some = rows.loc[rows.index % 5 < 2, ["user", "item"]]
+    rankers = {
+        name: create(name).set_params(**pins).fit(some, item_features=about).model_
+        for name, pins in RANKERS.items()
+    }
+    return rankers | {
         "trees": stacked,
         "folded": stacked.fold_in(rows[:4].assign(user="newcomer"), truth[:4]),
         "cuts": replace(alone, submits="level", decision=Cuts.nearest(LEVELS)),

@@ -1,4 +1,4 @@
-"""From a rating competition's files to a blended leaderboard submission."""
+"""From a recommender competition's files to a blended leaderboard submission."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,14 @@ if TYPE_CHECKING:
     from svdstack.models.boosted import BoostedTrees
     from svdstack.models.knn import Neighbours
     from svdstack.models.model_file import load
+    from svdstack.models.ranking.als import ALS
+    from svdstack.models.ranking.content import Content
+    from svdstack.models.ranking.ease import EASE
+    from svdstack.models.ranking.graph import GraphSVD
+    from svdstack.models.ranking.neighbours import SLIM, NearestItems, RP3Beta
+    from svdstack.models.ranking.popularity import Popularity
+    from svdstack.models.ranking.repeat import Repeat
+    from svdstack.models.ranking.softmax import SoftmaxSVD
     from svdstack.models.sgd import (
         RSVD,
         SVD,
@@ -21,27 +29,43 @@ if TYPE_CHECKING:
         TimeSVDPlusPlus,
     )
     from svdstack.models.text import TextRidge
+    from svdstack.results.api import compare, inspect, leaderboard, score, split
     from svdstack.settings.settings import Member
 
 __all__ = [
+    "ALS",
+    "EASE",
     "RSVD",
+    "SLIM",
     "SVD",
     "AsymmetricSVD",
     "Autoencoder",
     "BayesianSVDPlusPlus",
     "BiasedSVD",
     "BoostedTrees",
+    "Content",
     "DivergenceError",
+    "GraphSVD",
     "InputError",
     "Member",
     "Metric",
+    "NearestItems",
     "Neighbours",
+    "Popularity",
+    "RP3Beta",
+    "Repeat",
     "SVDPlusPlus",
+    "SoftmaxSVD",
     "TextRidge",
     "TimeSVDPlusPlus",
     "blend",
+    "compare",
+    "inspect",
+    "leaderboard",
     "load",
     "run",
+    "score",
+    "split",
     "tune",
 ]
 
@@ -49,6 +73,7 @@ __all__ = [
 _MODULES = {
     "errors": ("DivergenceError", "InputError"),
     "flows.api": ("blend", "run", "tune"),
+    "results.api": ("compare", "inspect", "leaderboard", "score", "split"),
     "settings.settings": ("Member",),
     "metrics.metric": ("Metric",),
     "models.autoencoder": ("Autoencoder",),
@@ -57,6 +82,14 @@ _MODULES = {
     "models.boosted": ("BoostedTrees",),
     "models.text": ("TextRidge",),
     "models.knn": ("Neighbours",),
+    "models.ranking.als": ("ALS",),
+    "models.ranking.content": ("Content",),
+    "models.ranking.ease": ("EASE",),
+    "models.ranking.graph": ("GraphSVD",),
+    "models.ranking.neighbours": ("SLIM", "NearestItems", "RP3Beta"),
+    "models.ranking.popularity": ("Popularity",),
+    "models.ranking.repeat": ("Repeat",),
+    "models.ranking.softmax": ("SoftmaxSVD",),
     "models.sgd": ("RSVD", "SVD", "AsymmetricSVD", "BiasedSVD", "SVDPlusPlus", "TimeSVDPlusPlus"),
 }
 

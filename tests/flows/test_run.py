@@ -177,8 +177,8 @@ def test_divergence_names_the_learning_rate_and_submits_nothing(quick, workspace
 
 def test_many_ratings_switch_to_a_probe_and_a_sample_of_users(quick, workspace, monkeypatch):
     monkeypatch.setattr("svdstack.flows.preparing.PROBE_FROM", 1_000)
-    monkeypatch.setattr("svdstack.flows.training.PROBE_FROM", 1_000)
-    monkeypatch.setattr("svdstack.flows.training.TUNING_SAMPLE", 1_000)
+    monkeypatch.setattr("svdstack.jobs.problem.PROBE_FROM", 1_000)
+    monkeypatch.setattr("svdstack.jobs.problem.TUNING_SAMPLE", 1_000)
     monkeypatch.setattr("svdstack.jobs.problem.RATINGS_KEPT", 1_000)
     run = svdstack.run(**quick | {"folds": None}, workspace=workspace)
     assert run.folds().n_folds == 1

@@ -17,6 +17,7 @@ import pytest
 
 import svdstack
 from svdstack import InputError
+from svdstack.features.shop import make_shop
 from svdstack.jobs.progress import Progress
 from svdstack.workspace.folders import Workspace
 
@@ -111,6 +112,23 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_submission(
     with urllib.request.urlopen(f"http://{prefect}/api/flow_runs/filter", data=b"{}") as answer:
         (flow_run,) = json.load(answer)
     assert (flow_run["name"], flow_run["state_type"]) == (run.name, "COMPLETED")
+
+
+def test_trees_and_lists_on_a_cluster_give_the_local_submission(reviews, new_workspace, start):
+    address = f"{HOST}:{free_ports(1)[0]}"
+    start(f"dask scheduler {PRIVATE} --port {address.split(':')[1]}")
+    start(f"dask worker {address} {PRIVATE} --nthreads 1 --no-nanny")
+    bought, later = make_shop(500, 400)
+    for settings in (
+        {"train": reviews[0], "test": reviews[1], "models": "text-ridge,boosted", "folds": 2},
+        {"train": bought, "test": later, "models": "slim,boosted", "metric": "map@5"},
+    ):
+        here, there = (
+            svdstack.run(**settings, trials=1, scheduler=scheduler, workspace=new_workspace())
+            for scheduler in (None, address)
+        )
+        assert there.submission.read_bytes() == here.submission.read_bytes()
+        assert there.models[-1].name == "boosted"
 
 
 class AfterSomeFits(Progress):

@@ -41,6 +41,13 @@ def rewrite(path, change):
     write(path, members)
 
 
+def test_format_2_still_loads():
+    labels, lists = (pd.read_csv(FORMATS / f"{name}-2.csv") for name in ("model", "lists"))
+    assert (load(FORMATS / "model-2.svdstack").predict(labels) == labels["rating"]).all()
+    found = load(FORMATS / "lists-2.svdstack").recommend(lists["user"].unique(), 3)
+    np.testing.assert_allclose(found.astype(float), lists, atol=1e-3)
+
+
 def test_format_1_still_loads():
     expected = pd.read_csv(FORMATS / "model-1.csv", dtype={"user": str, "item": str})
     blend = load(FORMATS / "model-1.svdstack")

@@ -1,9 +1,11 @@
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from svdstack.features.meta import meta_features
 from svdstack.features.ratings import Pairs, Ratings
-from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, rmse
 from svdstack.models.stacker import fit_stacker
 
@@ -18,7 +20,8 @@ def rng():
 def stack(predictions, truth, meta=None, shares=None):
     meta = np.random.default_rng(1).normal(size=(len(truth), 8)) if meta is None else meta
     arrays = [np.asarray(a, np.float32) for a in (np.column_stack(predictions), meta, truth)]
-    return fit_stacker(*arrays, np.arange(len(truth)) % 5, SCALE, Judge(RMSE, arrays[2]), shares)
+    referee = SimpleNamespace(metric=RMSE, score=partial(rmse, arrays[2]))
+    return fit_stacker(*arrays, np.arange(len(truth)) % 5, SCALE, referee, shares)
 
 
 def test_planted_weights_are_found(rng):

@@ -9,11 +9,9 @@ from mlflow import MlflowClient
 import svdstack
 from svdstack.flows import api
 from svdstack.jobs.problem import Problem
-from svdstack.metrics.judge import Judge
-from svdstack.metrics.metric import RMSE
 from svdstack.results.report.charts import Axis
 from svdstack.results.report.page import render
-from svdstack.results.report.residuals import MIN_GROUP, by_support, correlations
+from svdstack.results.report.residuals import MIN_GROUP, by_support, correlations, support
 from svdstack.services.mlflow_store import tracking_uri
 
 MARKUP = '<img src="x.png"> & <b id="typed">{{ 1 }}</b>'
@@ -70,8 +68,8 @@ def test_support_is_counted_without_the_fold_and_small_groups_are_merged():
     # Users with one rating are cold when it is held out. The others keep 20 of their 40.
     codes = np.concatenate([np.arange(MIN_GROUP), np.repeat([100, 101], 40), [200, 200]])
     folds = (np.arange(len(codes)) % 2).astype(np.int8)
-    truth = np.zeros(len(codes), np.float32)
-    groups = by_support([np.where(codes < 100, 2, 0.5)], truth, codes, folds, Judge(RMSE, truth))
+    errors = np.where(codes < 100, 2, 0.5)
+    groups = by_support(support(codes, folds, codes, folds), lambda rows: [errors[rows].mean()])
     assert (groups.labels, groups.rows, groups.scores) == (["0", "1+"], [MIN_GROUP, 82], [[2, 0.5]])
 
 

@@ -96,7 +96,7 @@ def test_a_members_search_space_takes_plain_values_and_optunas():
 
 
 def test_a_model_that_cannot_apply_is_skipped_with_one_line(files):
-    untimed, lines = load_competition(files.solution).dataset(), []
+    untimed, lines = load_competition(files.solution), []
     judge = Judge(RMSE, untimed.ratings.values)
     kept = applicable(recipes(models="time-svdpp,svd"), untimed, judge, lines.append)
     assert [recipe.name for recipe in kept] == ["svd"]
@@ -123,6 +123,6 @@ def test_a_members_own_seed_wins_even_if_it_is_the_default():
 def test_a_preset_takes_the_members_that_suit_the_data(reviews, columns, two_levels, joining):
     train, test = (part[["user", "item", *columns, "rating"]] for part in reviews)
     train = train.assign(rating=1 * (train["rating"] > 3)) if two_levels else train
-    data = load_competition(train, test.drop(columns="rating")).dataset()
+    data = load_competition(train, test.drop(columns="rating"))
     kept = applicable(recipes(), data, Judge(RMSE, data.ratings.values), print)
     assert [r.name for r in kept if r.name not in PRESETS["default"].members] == joining

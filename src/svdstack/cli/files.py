@@ -4,13 +4,12 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from svdstack.cli import read_flags as flags
 from svdstack.cli.run_flags import Metric
-from svdstack.errors import InputError
 from svdstack.metrics.registry import find_metric
 
 BAR_WIDTH = 40
@@ -19,7 +18,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A file of ratings or pairs.")],
+    file: Annotated[Path, typer.Argument(help="A file of ratings or pairs, or a model file.")],
     as_json: Json = False,
     sep: flags.Sep = None,
     columns: flags.Columns = None,
@@ -31,17 +30,21 @@ def inspect(
     history_marker: flags.HistoryMarker = None,
     drop_bad_ratings: flags.DropBadRatings = False,
     grid: flags.Grid = False,
+    implicit: flags.Implicit = False,
 ) -> None:
-    """Show how a file is understood, with its counts, ratings and duplicates."""
+    """Show how a file is understood, with its counts, or what a model file holds."""
     options = flags.read_options(locals())
+    from svdstack.features.archive import is_archive
     from svdstack.files.inspection import inspect_file
 
+    if is_archive(file):
+        return _inspect_model(file, as_json)
     found = inspect_file(file, options)
     if found.notes:
         _show_notes(found.notes)
     if as_json:
         typer.echo(json.dumps(asdict(found)))
-        return
+        return None
     facts = {
         "rows": f"{found.rows:,}",
         "users": f"{found.users:,} ({found.rows / found.users:,.1f} rows each)",
@@ -64,6 +67,24 @@ def inspect(
     if len(found.histogram) > 1:
         typer.echo()
         _show_histogram(found.histogram)
+
+
+def _inspect_model(file: Path, as_json: bool) -> None:
+    from svdstack.results.serving import describe_model
+
+    facts = describe_model(file)
+    if as_json:
+        typer.echo(json.dumps(facts))
+        return
+    _show_facts({name.replace("_", " "): _fact(value) for name, value in facts.items()})
+
+
+def _fact(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_fact, value)) or "none"
+    return (
+        f"{value:,g}" if isinstance(value, float) else f"{value:,}" if type(value) is int else value
+    )
 
 
 def split(
@@ -94,26 +115,31 @@ def split(
     context: Annotated[
         str | None, typer.Option(metavar="LIST", help="Further columns to write to train and test.")
     ] = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="With a list metric, the test asks for lists."),
+    ] = None,
+    implicit: flags.Implicit = False,
+    liked_from: flags.LikedFrom = None,
+    allow_seen: flags.AllowSeen = False,
+    in_order: flags.InOrder = False,
 ) -> None:
     """Turn a ratings file into a local competition: train, test, sample and solution."""
     options = flags.read_options(locals())
-    from svdstack.files.competition import load_competition
-    from svdstack.files.local_split import choose_test_rows, write_local_competition
+    from svdstack.results import api
 
-    names = ("train", "test", "sample_submission", "solution", "history")
-    if file.resolve() in [(out / f"{name}.csv").resolve() for name in names]:
-        raise InputError(f"The split would replace {file} itself. Choose another --out.")
-    competition = load_competition(file, options=options)
-    in_test = choose_test_rows(competition, by, test_share, new_user_share, seed)
-    written = write_local_competition(competition, in_test, out, overwrite=force)
-    _show_notes(competition.notes)
+    shares: dict[str, Any] = {"test_share": test_share, "new_user_share": new_user_share}
+    written = api.split(
+        file, out, by=by, seed=seed, metric=metric, force=force, **shares, **vars(options)
+    )
+    _show_notes(written.notes)
     paths = {name: str(path) for name, path in written.paths.items()}
     if as_json:
         counts = {"train_rows": written.train_rows, "test_rows": written.test_rows}
         typer.echo(json.dumps(paths | counts))
         return
-    paths["train"] += f" ({written.train_rows:,} ratings)"
-    paths["test"] += f" ({written.test_rows:,} pairs)"
+    paths["train"] += f" ({written.train_rows:,} rows)"
+    paths["test"] += f" ({written.test_rows:,} rows)"
     _show_facts(paths)
 
 
@@ -127,28 +153,22 @@ def score(
     submission_columns: flags.SubmissionColumns = None,
     encoding: flags.Encoding = None,
     decimal: flags.Decimal = None,
+    liked_from: flags.LikedFrom = None,
 ) -> None:
     """Score a submission. Rows are matched by id; --columns is the solution's."""
     options = flags.read_options(locals())
     from svdstack.files.scoring import score_submission
 
-    result = score_submission(
-        submission, solution, options, chosen := find_metric(metric or "rmse")
-    )
+    chosen = find_metric(metric or "rmse")
+    result = score_submission(submission, solution, options, chosen)
     _show_notes(result.notes)
     if as_json:
-        typer.echo(
-            json.dumps(
-                {"metric": chosen.name} | {k: v for k, v in asdict(result).items() if k != "notes"}
-            )
-        )
+        fields = {name: value for name, value in asdict(result).items() if name != "notes"}
+        typer.echo(json.dumps({"metric": chosen.name} | fields))
         return
-    scores = (
-        {chosen.ranking.title: result.score} if metric else {"RMSE": result.rmse, "MAE": result.mae}
-    )
-    _show_facts(
-        {name: f"{value:.5f}" for name, value in scores.items()} | {"rows": f"{result.rows:,}"}
-    )
+    scores = {chosen.ranking.title: result.score} | ({} if metric else {"MAE": result.mae})
+    size = {"users" if chosen.submits == "list" else "rows": f"{result.rows:,}"}
+    _show_facts({name: f"{value:.5f}" for name, value in scores.items()} | size)
 
 
 def _show_notes(notes: Iterable[str]) -> None:

@@ -22,11 +22,11 @@ def _competition_command(flow: str, description: str) -> Callable[..., None]:
         test: flags.Test = None,
         sample_submission: flags.Sample = None,
         metric: flags.Metric = None,
+        preset: flags.Preset = None,
         history: flags.History = None,
         user_features: flags.UserFeatures = None,
         item_features: flags.ItemFeatures = None,
         test_pairs: flags.TestPairs = None,
-        preset: flags.Preset = None,
         models: flags.Models = None,
         trials: flags.Trials = None,
         set: flags.Set = None,
@@ -64,6 +64,11 @@ def _competition_command(flow: str, description: str) -> Callable[..., None]:
         grid: reading.Grid = False,
         context: reading.Context = None,
         no_context: reading.NoContext = False,
+        implicit: reading.Implicit = False,
+        liked_from: reading.LikedFrom = None,
+        allow_seen: reading.AllowSeen = False,
+        in_order: reading.InOrder = False,
+        positive_share: reading.PositiveShare = None,
     ) -> None:
         settings = flags.settings_among(locals(), "flow")
         from svdstack.flows import api
@@ -81,6 +86,7 @@ tune = _competition_command("tune", "Only tune. A later run reuses the trials.")
 
 
 def demo(
+    metric: flags.Metric = None,
     preset: flags.Preset = None,
     models: flags.Models = None,
     trials: flags.Trials = None,
@@ -98,7 +104,8 @@ def demo(
         done, noise_floor = api.demo(progress=progress, **settings)
     show_run(done, as_json, synthetic=True, noise_floor=noise_floor)
     if not as_json:
-        typer.echo(f"\nThe data is synthetic. Its noise floor is a test RMSE of {noise_floor:.4f}.")
+        floor = f" Its noise floor is a test RMSE of {noise_floor:.4f}." if noise_floor else ""
+        typer.echo(f"\nThe data is synthetic.{floor}")
 
 
 def train(
@@ -149,6 +156,11 @@ def train(
     grid: reading.Grid = False,
     context: reading.Context = None,
     no_context: reading.NoContext = False,
+    implicit: reading.Implicit = False,
+    liked_from: reading.LikedFrom = None,
+    allow_seen: reading.AllowSeen = False,
+    in_order: reading.InOrder = False,
+    positive_share: reading.PositiveShare = None,
 ) -> None:
     """Fit one model, untuned. With --folds K, also store it as a member for blend."""
     settings = flags.settings_among(locals(), "model", "factors", "lr", "reg", "epochs")
@@ -161,6 +173,16 @@ def train(
     with TerminalProgress() as progress:
         done = api.train(model, params, progress=progress, **settings)
     show_run(done, as_json)
+
+
+class TuneCommand(TyperCommand):
+    """It writes no submission and no model. It still takes their flags, as a line for `run` has."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for param in self.params:
+            if param.name in ("out", "save", "save_model", "round_to_scale", "test_layout"):
+                vars(param)["hidden"] = True
 
 
 class BlendCommand(TyperCommand):

@@ -1,4 +1,4 @@
-"""The commands that use a model file: predict and recommend."""
+"""The commands that use a model file: predict, recommend and similar."""
 
 from __future__ import annotations
 
@@ -71,6 +71,12 @@ def recommend(
         typer.Option(metavar="ID", help="Repeatable. By default those of --ratings, or all."),
     ] = None,
     n: Annotated[int, typer.Option("-n", help="How many items for each user.")] = 10,
+    item: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Repeatable. Only among these items.")
+    ] = None,
+    fallback: Annotated[
+        bool, typer.Option("--fallback", help="Give unknown users the list of one with no history.")
+    ] = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a CSV file.")] = None,
     ratings: NewRatings = None,
     as_json: Json = False,
@@ -88,7 +94,7 @@ def recommend(
     _check_out(out, model_file, ratings)
     blend, folded_in = open_model(model_file, ratings, options, TerminalProgress().note)
     users = list(dict.fromkeys(user)) if user else folded_in
-    blocks = blend.recommend_in_blocks(users, n)
+    blocks = blend.recommend_in_blocks(users, n, item, fallback)
     # The first block is where an unknown user is refused, which must precede any output.
     blocks = itertools.chain([next(blocks)], blocks)
     if out:
@@ -99,9 +105,29 @@ def recommend(
         n_rows = _count_with_progress(blocks, len(users or blend.users))
         typer.echo(f"{out}: {n_rows:,} recommendations")
     elif users and sys.stdout.isatty():
-        _show_recommendations(blocks)
+        _show(blocks, "There is no unrated item left to recommend.")
     else:
         sys.stdout.writelines(csv_text(blocks))
+
+
+def similar(
+    model_file: ModelFile,
+    item: Annotated[str, typer.Option(metavar="ID", help="The item to start from.")],
+    n: Annotated[int, typer.Option("-n", help="How many items.")] = 10,
+    as_json: Json = False,
+) -> None:
+    """Give the items that are most like one."""
+    from svdstack.files.options import DEFAULT_OPTIONS
+    from svdstack.results.serving import csv_text, open_model
+
+    blend, _ = open_model(model_file, None, DEFAULT_OPTIONS, TerminalProgress().note)
+    found = blend.similar_items(item, n)
+    if as_json:
+        typer.echo(json.dumps({"similar": found.to_dict("records")}))
+    elif sys.stdout.isatty():
+        _show([found], "The model knows of no item like that one.")
+    else:
+        sys.stdout.writelines(csv_text([found]))
 
 
 def _check_out(out: Path | None, *inputs: Path | None) -> None:
@@ -128,13 +154,13 @@ def _count_with_progress(blocks: Iterable[pd.DataFrame], n_users: int) -> int:
     return n_rows
 
 
-def _show_recommendations(blocks: Iterable[pd.DataFrame]) -> None:
+def _show(blocks: Iterable[pd.DataFrame], if_empty: str) -> None:
     rows = [
-        {"user": user, "item": item, "rating": f"{rating:.2f}"}
+        dict(zip(block.columns, [*ids, f"{number:.2f}"], strict=True))
         for block in blocks
-        for user, item, rating in block.itertuples(index=False)
+        for *ids, number in block.itertuples(index=False)
     ]
     if rows:
         show_table(rows)
     else:
-        typer.echo("There is no unrated item left to recommend.")
+        typer.echo(if_empty)

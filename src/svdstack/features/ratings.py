@@ -128,6 +128,8 @@ class Dataset:
     part_of: Pairs | None = None
     """All the rated pairs, if a fold of them is held out. What is chosen by the data's size is
     chosen by theirs, so that the folds and the refit get the same model."""
+    misses_kept: float | None = None
+    """If the rows are candidates, rated 1 or 0: the share of the zeros that it was given."""
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
     _lock: threading.RLock = field(default_factory=threading.RLock, init=False, repr=False)
 
@@ -152,6 +154,7 @@ def _transpose(data: Dataset) -> Dataset:
         data.item_features,
         data.user_features,
         data.part_of and data.part_of.transposed(),
+        data.misses_kept,
     )
 
 

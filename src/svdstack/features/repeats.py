@@ -20,6 +20,29 @@ def pair_keys(users: Codes, items: Codes) -> Keys:
     return keys
 
 
+def pairs_of(keys: Keys) -> Pairs:
+    return Pairs((keys >> 32).astype(np.int32), keys.astype(np.int32))
+
+
+def distinct_pairs(pairs: Pairs) -> Pairs:
+    """Each once, by user and then item, with no further columns."""
+    keys = np.sort(pair_keys(pairs.users, pairs.items))
+    return pairs_of(keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]])
+
+
+def among(keys: Keys, ordered: Keys) -> NDArray[np.bool_]:
+    """`np.isin` for keys that are already sorted."""
+    if not len(ordered):
+        return np.zeros(len(keys), bool)
+    return np.equal(ordered.take(np.searchsorted(ordered, keys), mode="clip"), keys)
+
+
+def has_repeats(pairs: Pairs) -> bool:
+    keys = pair_keys(pairs.users, pairs.items)
+    keys.sort()
+    return bool(np.any(keys[1:] == keys[:-1]))
+
+
 def find_repeats(pairs: Pairs) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """The rows whose pair occurs more than once, and where each pair's run of them starts.
 

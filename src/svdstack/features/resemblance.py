@@ -11,6 +11,9 @@ from svdstack.features.ratings import Pairs
 MOSTLY = 0.9
 NOTABLY_COLD = 0.05
 
+Timing = Literal["later", "later for each user", "mixed", "order", "unknown"]
+"""When the test rows happened. With `order`, the training rows' times are only their order."""
+
 
 @dataclass(frozen=True)
 class Resemblance:
@@ -58,6 +61,14 @@ def compare_to_training(test: Pairs | None, rated: Pairs) -> Resemblance:
         is_real = excess > 2 * np.sqrt(cold[side] * (1 - cold[side]) / len(asked))
         extra_cold[side] = excess / (1 - by_chance) if is_real else 0.0
     return Resemblance(True, cold, extra_cold, *_lateness(test, rated))
+
+
+def timing_of(test: Pairs, rated: Pairs) -> Timing:
+    """From the users and the times alone."""
+    if test.times is None or rated.times is None:
+        return "unknown"
+    overall, for_each_user = _lateness(test, rated)
+    return "later" if overall else "later for each user" if for_each_user else "mixed"
 
 
 def _counts(codes: Codes) -> np.ndarray:

@@ -17,9 +17,10 @@ from svdstack.features.repeats import keep_together
 from svdstack.features.resemblance import Resemblance, compare_to_training
 from svdstack.plurals import counted
 
-Scheme = Literal["auto", "random", "time", "user", "item"]
+Scheme = Literal["auto", "random", "time", "user-latest", "user", "item"]
 Assignment = NDArray[np.int8]
 
+BY_TIME = ("time", "user-latest")
 NEVER = -1
 MAX_FOLDS = 100
 PROBE_FROM = 20_000_000
@@ -55,8 +56,8 @@ def make_folds(
 ) -> Folds:
     """Assign the ratings to folds, from their pairs and times alone.
 
-    `time` gives one holdout, and so does `probe`, of at most about PROBE_ROWS ratings. With
-    `whole_pairs`, the ratings of a repeated pair stay in one fold.
+    `time` and `user-latest` give one holdout, and so does `probe`, of at most about PROBE_ROWS
+    ratings. With `whole_pairs`, the ratings of a repeated pair stay in one fold.
     """
     check_split(pairs, scheme, n_folds)
     likeness = compare_to_training(test, pairs)
@@ -67,8 +68,14 @@ def make_folds(
 
     if scheme == "time":
         assignment, how = _latest(pairs, test, likeness, n_folds, most, rng)
+    elif scheme == "user-latest":
+        counts = np.bincount(pairs.users)
+        wanted = np.floor(counts * (share or 1 / n_folds) + rng.random(len(counts)))
+        held = latest_of_each_user(pairs, wanted, rng)
+        assignment = np.where(held, np.int8(0), np.int8(NEVER))
+        how = f"One holdout of each user's latest ratings ({held.sum():,})"
     else:
-        assignment = _deal(len(pairs), n_folds, share, rng)
+        assignment = deal(len(pairs), n_folds, share, rng)
         how = "One random holdout" if probe else f"{n_folds} random folds"
     if scheme in ("user", "item"):
         codes = pairs.users if scheme == "user" else pairs.items
@@ -78,7 +85,7 @@ def make_folds(
         how += f" with {cold:.0%} of the ratings held out as whole {scheme}s"
     if whole_pairs:
         keep_together(pairs, assignment)
-    n_folds = 1 if probe or scheme == "time" else n_folds
+    n_folds = 1 if probe or scheme in BY_TIME else n_folds
     if not are_usable(assignment, n_folds):
         raise InputError(
             f"There are too few ratings or ids for --split {scheme} with "
@@ -93,8 +100,10 @@ def check_split(pairs: Pairs, scheme: Scheme, n_folds: int) -> None:
         raise InputError(f"--split must be one of {', '.join(get_args(Scheme))}, not {scheme!r}.")
     if not 2 <= n_folds <= min(MAX_FOLDS, len(pairs)):
         raise InputError(f"--folds must be from 2 to {min(MAX_FOLDS, len(pairs))}, not {n_folds}.")
-    if scheme == "time" and pairs.times is None:
-        raise InputError("--split time needs times in the training file and in any test file.")
+    if scheme in BY_TIME and pairs.times is None:
+        raise InputError(
+            f"--split {scheme} needs times in the training and any test file, or --in-order."
+        )
 
 
 def are_usable(assignment: Assignment, n_folds: int) -> bool:
@@ -102,7 +111,7 @@ def are_usable(assignment: Assignment, n_folds: int) -> bool:
     return 0 < min(sizes, default=0) <= max(sizes) < len(assignment)
 
 
-def _deal(count: int, n_folds: int, share: float | None, rng: np.random.Generator) -> Assignment:
+def deal(count: int, n_folds: int, share: float | None, rng: np.random.Generator) -> Assignment:
     """Equal folds at random, or with `share` just one holdout of that size."""
     if share is None:
         assignment = np.tile(np.arange(n_folds, dtype=np.int8), count // n_folds + 1)[:count]
@@ -124,7 +133,7 @@ def _hold_out_whole(
     """Move all the ratings of some ids, which make up `cold` of the rows, into one fold each."""
     chosen = ids_covering(codes, cold, rng)
     fold_of_id = np.full(codes.max() + 1, NEVER - 1, np.int8)
-    fold_of_id[chosen] = _deal(len(chosen), n_folds, share, rng)
+    fold_of_id[chosen] = deal(len(chosen), n_folds, share, rng)
     whole = fold_of_id[codes]
     np.copyto(assignment, whole, where=whole >= NEVER)
 

@@ -43,10 +43,14 @@ class Demo:
     def write(self, folder: Path) -> DemoFiles:
         """Save each table in `folder` as a CSV file of the same name."""
         paths = {name: folder / f"{name}.csv" for name in DemoFiles.__dataclass_fields__}
-        for name, path in paths.items():
-            with atomic_path(path) as partial:
-                getattr(self, name).to_csv(partial, index=False, lineterminator="\n")
+        write_tables({path: getattr(self, name) for name, path in paths.items()})
         return DemoFiles(**paths)
+
+
+def write_tables(tables: dict[Path, pd.DataFrame]) -> None:
+    for path, table in tables.items():
+        with atomic_path(path) as partial:
+            table.to_csv(partial, index=False, lineterminator="\n")
 
 
 def make_demo(

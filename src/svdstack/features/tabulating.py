@@ -36,15 +36,17 @@ class Tabulator:
 
     @staticmethod
     def of(data: Dataset) -> Tabulator:
-        pairs = data.ratings.pairs
-        crosses = choose_crosses(pairs)
+        # Other candidates say nothing of a candidate, so they have no crosses.
+        known = data.ratings.take(slice(1)) if data.misses_kept else data.ratings
+        pairs = known.pairs
+        crosses = () if data.misses_kept else choose_crosses(pairs)
         crossed = {name for cross in crosses for name in cross}
         context = {name: column for name, column in pairs.context.items() if name in crossed}
         context[PART] = Column("part", _usable_parts(pairs))
         return Tabulator(
-            Ratings(replace(pairs, context=context), data.ratings.values),
+            Ratings(replace(pairs, context=context), known.values),
             crosses,
-            histogram_bars(data.ratings.values),
+            histogram_bars(known.values),
             {name: column.kind for name, column in pairs.context.items() if column.is_read},
             _dense(data.user_features, data.n_users),
             _dense(data.item_features, data.n_items),
@@ -76,12 +78,13 @@ class Tabulator:
         return names, table
 
     def _features(self, pairs: Pairs, expected: Floats, part: int) -> Named:
-        others = self.parts != part
-        describer = self._all if others.all() else self._describer(self.known.take(others))
-        for name, values in describer.describe(pairs, expected):
-            yield name, values.astype(np.float32)
+        if self.crosses:
+            others = self.parts != part
+            describer = self._all if others.all() else self._describer(self.known.take(others))
+            for name, values in describer.describe(pairs, expected):
+                yield name, values.astype(np.float32)
         for name, values in own_features(pairs, self.kinds, self.known.pairs.times is not None):
-            yield name, values.clip(-1e38, 1e38)
+            yield name, values.astype(float).clip(-1e38, 1e38)
         for side, codes in (("user", pairs.users), ("item", pairs.items)):
             about = self.about_users if side == "user" else self.about_items
             for values in about[known_or_last(codes, len(about))].T:
@@ -90,7 +93,7 @@ class Tabulator:
             yield "members: their blend", expected
             yield "members: their spread", pairs.estimates().std(axis=1)
             for name in members:
-                yield name, pairs.context[name].values - expected
+                yield name, pairs.context[name].values - (expected if self.crosses else 0)
 
     @cached_property
     def _all(self) -> Describer:

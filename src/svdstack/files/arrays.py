@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features.arrays import Layout
@@ -65,16 +66,34 @@ def _pairs(rows: Rows, users: Codes, items: Codes, layout: Layout) -> Pairs:
     return Pairs(users, items, rows.times, context_like(rows.further, layout, len(users)))
 
 
-def encode_users(names: Any, users: IdMap) -> Codes:
-    """One user or several, all of whom the model must know."""
+def encode_users(names: Any, users: IdMap, fallback: bool = False) -> tuple[pd.Index, Codes]:
+    """The ids and codes of one user or several. Without `fallback` the model must know them all."""
     names = pd.Index([names] if np.ndim(names) == 0 else names)
     codes = users.encode(names)
-    if (codes == UNKNOWN).any():
+    if (codes == UNKNOWN).any() and not fallback:
         raise InputError(
-            f"The model does not know user {str(names[int(codes.argmin())])!r}. "
-            "Give some of their ratings with --ratings, or with fold_in() in Python."
+            f"The model does not know user {str(names[int(codes.argmin())])!r}. Give some of their "
+            "ratings with --ratings (fold_in() in Python), or ask for --fallback."
         )
-    return codes
+    return users.decode(codes).where(codes != UNKNOWN, names.astype("str")), codes
+
+
+def mark_items(names: Any, items: IdMap) -> NDArray[np.bool_]:
+    """For each code, whether it is among these. Unknown ones are passed over, unless all are."""
+    names = pd.Index([names] if isinstance(names, str) or np.isscalar(names) else list(names))
+    marks = np.isin(np.arange(len(items)), items.encode(names))
+    if not marks.any():
+        which = f"item {str(names[0])!r}" if len(names) == 1 else f"any of these {len(names)} items"
+        raise InputError(f"The model does not know {which}.")
+    return marks
+
+
+def as_positives(X: Any, y: Any, liked_from: float | None = None) -> tuple[pd.DataFrame, Any]:
+    """Rows that need no ratings, and their values: `y`, a sparse matrix's own, or else ones."""
+    frame = as_frame(X)
+    if y is None and not frame.attrs.get("sparse"):
+        y = np.full(len(frame), 1.0 if liked_from is None else liked_from)
+    return frame, y
 
 
 def rating_values(y: Any, n_rows: int) -> Floats:

@@ -38,7 +38,7 @@ def read_test(
     table = None if test is None else read(test, "test", layout)
     if sample is None:
         assert table is not None
-        if options.test_layout:
+        if options.test_layout or (options.implicit and _has_a_gap(table)):
             return table, slice(None), template_like(table, rated.scale, options)
         return table, slice(None), plain_template(table, rated.scale)
 
@@ -49,6 +49,11 @@ def read_test(
     if not {"user", "item"} <= shape.ids.keys():
         raise InputError(f"{shape.name} does not name users and items. Give --test as well.")
     return shape, slice(None), template
+
+
+def _has_a_gap(table: Table) -> bool:
+    """A column that is left empty for the predictions."""
+    return table.ratings is not None and bool(np.isnan(table.ratings).all())
 
 
 def find_answers(
@@ -64,6 +69,10 @@ def find_answers(
         notes.append(
             f"{table.name} has {counted(n_missing, 'row')} with no rating, so it is not scored"
         )
+    elif options.implicit and not np.isin(values, (0, 1)).all():
+        if options.liked_from is not None:
+            return (values >= np.float32(options.liked_from)).astype(np.float32)
+        notes.append(f"The values in {table.name} are not just 0 and 1, and are not scored")
     elif np.mean((values < scale.low) | (values > scale.high)) > 0.5:
         notes.append(f"The ratings in {table.name} are off the training scale, and are not scored")
     else:

@@ -23,6 +23,10 @@ def columns_flag(role: Role) -> str:
     return "--" + OWN_FLAG.get(role, "columns").replace("_", "-")
 
 
+def says_lists(spec: str | None) -> bool:
+    return (spec or "").lower().replace(" ", "") == "user,items"
+
+
 def _meaning(word: str, flag: str) -> str | None:
     word = word.strip().lower()
     if word in ("-", "_", "", "skip"):

@@ -22,10 +22,15 @@ from svdstack.files.names import is_id_name, is_index_name, is_number, meaning_o
 from svdstack.files.options import ReadOptions, Role
 from svdstack.files.rating_column import are_truths
 from svdstack.files.tables.grid import GRID_ADVICE, looks_like_grid
+from svdstack.files.tables.lines import LINES_ADVICE
 from svdstack.files.tables.sheet import Sheet, shown
 from svdstack.files.times import looks_like_times, may_be_times
 from svdstack.files.values import compound_pattern
 
+IMPLICIT_ADVICE = (
+    "To learn from who touched what, give a list metric such as --metric map@10, or --implicit to "
+    "judge given pairs. Beside real ratings it can serve as --history."
+)
 _MOST_STEPS = 21
 
 
@@ -63,7 +68,8 @@ def find_columns(
 ) -> Columns:
     """`known_names` gives the meaning of each name in the training file's header."""
     own: str | None = getattr(options, OWN_FLAG.get(role, "columns"))
-    needs_rating = role in SUBMISSION_ROLES or (role == "train" and not options.train_ratings)
+    is_rated = role == "train" and options.needs_ratings and not options.train_ratings
+    needs_rating = role in SUBMISSION_ROLES or is_rated
     names = {**known_names, **given_names(options.columns, "--columns")}
     names |= given_names(own, columns_flag(role))
     certain = True
@@ -107,11 +113,13 @@ def find_columns(
     if not has_ids and not (role in SUBMISSION_ROLES and row_id in found):
         raise _unclear(sheet, role, "which columns hold the user and the item")
     if needs_rating and "rating" not in found:
+        if role == "train" and not spare and options.implicit:
+            raise InputError(f"{sheet.name} has no ratings, so drop --liked-from.")
         if role == "train" and not spare:
             raise InputError(
                 f"{sheet.name} has pairs but no ratings ({sheet.form}). Is it the test file? If "
                 "the ratings are in a second file, give --train-ratings; if the separator is "
-                "wrong, --sep. Implicit data, with no ratings, can only serve as --history."
+                f"wrong, --sep. {IMPLICIT_ADVICE}"
             )
         if sheet.header and not spare:
             header = shown(sheet.sep.join(sheet.header))
@@ -145,6 +153,10 @@ def _unclear(sheet: Sheet, role: Role, question: str) -> InputError:
     split += f" Or name them: {columns_flag(role)} user=NAME,item=NAME,rating=NAME." * bool(
         sheet.header
     )
+    if role in ("train", "any") and not sheet.header and sheet.width > 3:
+        split += f" {LINES_ADVICE}"
+    elif role == "train" and "rating" in question:
+        split += " If there is none, give --implicit or a list metric."
     return InputError(
         f"{sheet.name}: cannot tell {question} in {shown(sheet.sep.join(top))}. Say what each "
         f"column holds ({sheet.width} in all), in order, such as {columns_flag(role)} {example} "

@@ -52,7 +52,7 @@ def settle_repeats(rated: TrainingFile, test: Pairs | None, rule: Duplicates | N
     if share:
         note += f", and folds go by row, since {share:.0%} of the test rows repeat a training pair"
     ratings = merge_repeats(ratings, rows, starts, rule)
-    check_ratings(rated.name, ratings)
+    check_ratings(rated.name, ratings, implicit=rated.implicit)
     return Settled(ratings, rule == "keep", share > 0, note)
 
 

@@ -7,10 +7,19 @@ import pandas as pd
 
 from svdstack.errors import InputError
 from svdstack.features.cells import MISSING
+from svdstack.files.column_flags import given_names
 from svdstack.files.columns import are_ratings, find_columns
-from svdstack.files.names import is_id_name, is_index_name, meaning_of, plain
+from svdstack.files.names import (
+    is_count_name,
+    is_id_name,
+    is_index_name,
+    is_number,
+    meaning_of,
+    plain,
+)
 from svdstack.files.options import ReadOptions
 from svdstack.files.tables.sheet import Sheet, shown
+from svdstack.files.times import looks_like_times
 from svdstack.suggestions import did_you_mean
 
 _REPEATS_THAT_TELL = 10
@@ -31,8 +40,12 @@ def explain(
                 raise InputError(f"--context: {sheet.name} has no column {shown(name)}.{close}")
     names = {plain(name): "context" for name in wanted or ()}
     free = {name: values for name, values in ours.items() if name not in names}
-    if not _is_told_the_rating(options) and (
-        target := _target(train, free, asked, _by_name(sample), test)
+    if options.implicit:
+        names |= _of_interactions(free, options)
+    if (
+        options.needs_ratings
+        and not _is_told_the_rating(options)
+        and (target := _target(train, free, asked, _by_name(sample), test))
     ):
         names[target] = "rating"
     if not options.columns:
@@ -65,6 +78,26 @@ def unused_in_training(train: Sheet, test: Sheet | None, used: Mapping[str, str]
 def _by_name(sheet: Sheet | None) -> Samples:
     columns = zip(sheet.header, sheet.sample, strict=True) if sheet and sheet.header else ()
     return {plain(name): values for name, values in columns if not is_index_name(name)}
+
+
+def _of_interactions(ours: Samples, options: ReadOptions) -> dict[str, str]:
+    """A count is known by its name, and a time by its looks. A price is neither."""
+    named = {meaning[0] for name in ours if (meaning := meaning_of(name))}
+    named |= {*given_names(options.columns, "--columns").values()}
+    unnamed = {name: values for name, values in ours.items() if not meaning_of(name)}
+    fitting = {
+        "rating": [n for n, values in unnamed.items() if is_count_name(n) and are_ratings(values)],
+        "time": [n for n, values in unnamed.items() if _are_dates(n, values)],
+    }
+    return {
+        names[0]: what for what, names in fitting.items() if len(names) == 1 and what not in named
+    }
+
+
+def _are_dates(name: str, values: Sequence[str]) -> bool:
+    """A large number may as well be an id."""
+    is_named = "time" in name or "date" in name
+    return looks_like_times(values) and (is_named or not any(map(is_number, values)))
 
 
 def _is_told_the_rating(options: ReadOptions) -> bool:

@@ -22,6 +22,8 @@ from svdstack.files.tables.sources import Source, open_sheet
 from svdstack.memory import available_memory, check_room
 
 _ROW_NUMBER_NAMES = ("position", "pos", "no", "nr", "n", "sno", "srno", "serial", "rank", "line")
+_FEATURE_NAMES = ("col", "feature", "featureid")
+"""Of the middle column in a table of triples."""
 _ROWS_OF_A_LONG_TABLE = 1.5
 """From this many rows for each id on, a number that varies is a code, such as a tag's."""
 
@@ -65,6 +67,7 @@ def read_feature_table(
     columns = {key: pd.Series(ids.decode(present), present)}
     for at in others:
         is_category = sheet.kinds.get(at) == "category" or ":token" in header[at]
+        is_category |= plain(header[at]) in _FEATURE_NAMES
         cells = frame[at].set_axis(codes)
         if header[at].endswith(":token_seq"):
             cells = cells.str.replace(" ", "|")

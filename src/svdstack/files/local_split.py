@@ -1,8 +1,9 @@
 """Turning any ratings file into a competition whose answers are known."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -10,10 +11,11 @@ from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features.columns import Column
-from svdstack.features.ratings import Pairs
-from svdstack.features.repeats import keep_together
+from svdstack.features.ratings import Pairs, Ratings
+from svdstack.features.repeats import distinct_pairs, keep_together
 from svdstack.features.splits import ids_covering, latest_of_each_user, latest_overall
 from svdstack.files.competition import Competition
+from svdstack.files.list_submission import ListTemplate
 from svdstack.files.names import plain
 from svdstack.files.writing import write_csv
 
@@ -25,6 +27,9 @@ class LocalFiles:
     paths: dict[str, Path]
     train_rows: int
     test_rows: int
+    """For lists, the users."""
+    notes: tuple[str, ...]
+    """How the file was understood."""
 
 
 def choose_test_rows(
@@ -41,6 +46,9 @@ def choose_test_rows(
         raise InputError(
             f"--test-share {test_share:g} of {len(pairs):,} ratings leaves one side empty."
         )
+    if by not in get_args(SplitBy) or not 0 < new_user_share <= 1:
+        ways = ", ".join(get_args(SplitBy))
+        raise InputError(f"--by must be one of {ways}, and --new-user-share from 0 to 1.")
     if by in ("latest", "user-latest") and pairs.times is None:
         raise InputError(f"--by {by} needs a file with times.")
     rng = np.random.default_rng(seed)
@@ -58,7 +66,7 @@ def choose_test_rows(
         others = np.flatnonzero(~in_test)
         n_more = min(len(others), round(in_test.sum() * (1 / new_user_share - 1)))
         in_test[rng.choice(others, n_more, replace=False)] = True
-    if competition.has_repeats:
+    if competition.has_repeats and not (competition.implicit and competition.implicit.allow_seen):
         keep_together(pairs, in_test)
     if in_test.all() or not in_test.any():
         raise InputError(f"These ratings are too few to split --by {by}.")
@@ -78,7 +86,8 @@ def write_local_competition(
         }
 
     def further(pairs: Pairs) -> dict[str, Any]:
-        columns: dict[str, Any] = {} if pairs.times is None else {"timestamp": pairs.times}
+        untimed = pairs.times is None or competition.timing == "order"
+        columns: dict[str, Any] = {} if untimed else {"timestamp": pairs.times}
         for name, column in pairs.context.items():
             taken = plain(name) in ("user", "item", "rating", "timestamp")
             columns[f"{name} (context)" if taken else name] = _written(column)
@@ -91,6 +100,10 @@ def write_local_competition(
         "sample_submission": ids(test.pairs) | {"rating": filler},
         "solution": ids(test.pairs) | {"rating": test.values},
     }
+    if competition.implicit:
+        tables |= _for_lists(competition, train, test, ids)
+        if np.all(competition.ratings.values == 1):
+            del tables["train"]["rating"]
     if len(competition.history):
         tables["history"] = ids(competition.history)
     paths = {name: folder / f"{name}.csv" for name in tables}
@@ -98,7 +111,30 @@ def write_local_competition(
         raise InputError(f"{taken[0]} exists. Choose another --out, or replace it with --force.")
     for name, columns in tables.items():
         write_csv(columns, paths[name])
-    return LocalFiles(paths, len(train), len(test))
+    return LocalFiles(paths, len(train), len(tables["test"]["user"]), competition.notes)
+
+
+def _for_lists(
+    competition: Competition, train: Ratings, test: Ratings, ids: Callable[[Pairs], dict[str, Any]]
+) -> dict[str, dict[str, Any]]:
+    """The test file names the users who have a positive in the solution."""
+    assert competition.implicit
+    template = competition.template
+    assert isinstance(template, ListTemplate)
+    liked_from = competition.implicit.liked_from
+    positives = distinct_pairs(
+        test.pairs if liked_from is None else test.pairs.take(test.values >= liked_from)
+    )
+    if not len(positives):
+        raise InputError("No row of the test set is a positive. Give a larger --test-share.")
+    users = pd.Categorical.from_codes(np.unique(positives.users), competition.users.labels)
+    popular = np.argsort(-np.bincount(train.pairs.items), kind="stable")[: template.length]
+    filler = template.style.mark.join(competition.items.labels[popular])
+    return {
+        "test": {"user": users},
+        "sample_submission": {"user": users, "items": pd.Categorical([filler] * len(users))},
+        "solution": ids(positives),
+    }
 
 
 def _written(column: Column) -> Any:

@@ -28,7 +28,7 @@ _NAMES = {
     "time": (
         "timestamp|unix(?:review)?time",
         "time|ts|datetime",
-        "date|(?:rating|review)(?:date|time)|(?:rated|created)(?:at|on)?|daterated|day|t",
+        "date|(?:rating|review)(?:date|time)|(?:rated|created)(?:at|on)?|daterated|day|t|tdat",
     ),
     "id": ("id", "(?:row|pair|test|sample|rating)id"),
     "fold": ("k?fold(?:id)?",),
@@ -56,6 +56,25 @@ def is_index_name(name: str) -> bool:
 def is_id_name(name: str) -> bool:
     """`question_id` and `questionId` name ids of some kind, and `paid` does not."""
     return re.search(r"(?i:[\W_]id)$|[a-z]I[dD]$", name.removesuffix(":token")) is not None
+
+
+def is_list_name(name: str) -> bool:
+    """What a column with several items in each cell is called."""
+    items = f"(?:(?:{_ITEM}){_ID}?(?:s|list|seq)|recs|recommendations?|history|sequence|basket)"
+    return re.fullmatch(f"(?:recommended|predicted|top)?{items}", plain(name)) is not None
+
+
+def is_count_name(name: str) -> bool:
+    """What the strength of an interaction is called, or of a feature."""
+    events = "(?:play|click|view|listen|purchase|visit|order|interaction|event)"
+    counts = f"data|weight|confidence|cnt|qty|quantity|freq|frequency|{events}?count|n?{events}s"
+    return re.fullmatch(counts, plain(name)) is not None
+
+
+def rank_column(header: Iterable[str]) -> int | None:
+    """Where a row's place in its user's list stands."""
+    names = ("rank", "ranking", "position", "pos")
+    return next((at for at, name in enumerate(header) if plain(name) in names), None)
 
 
 def meaning_of(name: str) -> tuple[str, int] | None:

@@ -1,6 +1,7 @@
 """What a user can say about their files. Light to import, so that `--help` stays quick."""
 
 import io
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
@@ -47,6 +48,16 @@ class ReadOptions:
     context: bool | str | tuple[str, ...] | None = None
     """The further columns to use: `a,b`, a list, or False. By default those that training and
     test share. True is the same, but with no test file it is all of them."""
+    implicit: bool = False
+    """The training rows are all positives, and any values are counts. A list metric implies it."""
+    liked_from: float | None = None
+    """Only ratings from this one up are positives."""
+    allow_seen: bool = False
+    """A list may hold items that its user already has."""
+    in_order: bool = False
+    """The training rows are in time order, at least for each user."""
+    positive_share: float | None = None
+    """Of each user's test pairs, by the organiser's word."""
 
     def __post_init__(self) -> None:
         for flag, value, choices in (
@@ -61,6 +72,12 @@ class ReadOptions:
             not self.separator or set(self.separator) & set('"\r\n')
         ):
             raise InputError(f"--sep cannot be {self.sep!r}. Try ',', ';', '::', tab or space.")
+        if self.positive_share is not None and not 0 < self.positive_share < 1:
+            raise InputError(
+                f"--positive-share must be between 0 and 1, such as 0.5, not {self.positive_share}."
+            )
+        if self.liked_from is not None and not math.isfinite(self.liked_from):
+            raise InputError(f"--liked-from must be a rating, not {self.liked_from}.")
         encodings = {"--encoding": self.encoding, "--features-encoding": self.features_encoding}
         for flag, encoding in encodings.items():
             try:
@@ -77,6 +94,10 @@ class ReadOptions:
             return () if self.context is False else None
         names = self.context.split(",") if isinstance(self.context, str) else self.context
         return tuple(name.strip() for name in names if name.strip())
+
+    @property
+    def needs_ratings(self) -> bool:
+        return not self.implicit or self.liked_from is not None
 
     @property
     def separator(self) -> str | None:

@@ -10,6 +10,7 @@ from svdstack.features.ids import UNKNOWN
 from svdstack.features.ratings import Floats, Pairs
 from svdstack.features.repeats import pair_keys
 from svdstack.files.competition import Competition
+from svdstack.files.list_scoring import score_list_file
 from svdstack.files.matching import Positions, find_keys, match_rows
 from svdstack.files.options import DEFAULT_OPTIONS, ReadOptions
 from svdstack.files.table import Table, read_table
@@ -23,9 +24,10 @@ from svdstack.metrics.metric import RMSE, Metric, rmse
 class Score:
     score: float
     """Under the metric that was asked for."""
-    rmse: float
-    mae: float
+    rmse: float | None
+    mae: float | None
     rows: int
+    """Under a list metric, the users."""
     notes: tuple[str, ...] = ()
     """How the two files were understood."""
 
@@ -37,6 +39,11 @@ def score_submission(
     metric: Metric = RMSE,
 ) -> Score:
     """Compare two files that hold the same rows, in any layout and order."""
+    if metric.submits == "list":
+        score, n_users, said = score_list_file(submission, solution, options, metric)
+        return Score(score, None, None, n_users, tuple(said))
+    if options.liked_from is not None:
+        raise InputError("--liked-from is for a list metric, such as --metric ndcg@10.")
     answers = read_table(solution, "solution", options)
     given = read_table(submission, "submission", options)
     assert answers.ratings is not None

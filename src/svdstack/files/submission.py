@@ -20,7 +20,7 @@ from svdstack.features.tags import stored
 from svdstack.files.options import ReadOptions
 from svdstack.files.rating_column import TRUTHS
 from svdstack.files.table import Table
-from svdstack.files.tables.sheet import Text
+from svdstack.files.tables.sheet import Sheet, Text
 from svdstack.files.tables.streams import PACKED_SUFFIXES
 from svdstack.files.writing import id_text, joined, new_file, number_text, quoted, whole
 from svdstack.metrics.metric import Submits
@@ -70,6 +70,10 @@ class Scale:
             return values
         steps = np.array(self.steps, np.float32)
         return steps[np.searchsorted((steps[1:] + steps[:-1]) / 2, values, side="right")]
+
+
+YES_OR_NO = Scale(0, 1, (), ((0.0, "0"), (1.0, "1")))
+"""For given pairs, where the training file has no levels."""
 
 
 @stored("Template")
@@ -167,21 +171,11 @@ def plain_template(test: Table, scale: Scale) -> Template:
 def template_like(table: Table, scale: Scale, options: ReadOptions) -> Template:
     """The table's own layout, with predictions in its rating column or else after the last."""
     sheet = table.sheet
-    stem = Path(sheet.name.lower())
-    suffix = (stem.with_suffix("") if stem.suffix in PACKED_SUFFIXES else stem).suffix
-    if suffix not in (".csv", ".tsv", ".txt", ".dat"):
-        suffix = ".csv" if sheet.sep in ",;" and not sheet.in_blocks else ".txt"
+    suffix = suffix_of(sheet)
     if sheet.in_blocks:
         return Template(*_block_lines(id_text(table.items)), scale, suffix)
 
-    batches = list(sheet.batches())
-    cells = [
-        quoted(pa.concat_arrays([batch.column(at) for batch in batches]), sheet.sep)
-        for at in range(sheet.width)
-    ]
-    header = sheet.header_line
-    if header is None and sheet.header:
-        header = ",".join(quoted(pa.array(sheet.header), ",").to_pylist())
+    cells, header = cells_of(sheet), header_of(sheet)
     gap = table.columns.at.get("rating")
     if gap is None:
         gap, header = sheet.width, header and f"{header}{sheet.sep}rating"
@@ -193,6 +187,29 @@ def template_like(table: Table, scale: Scale, options: ReadOptions) -> Template:
     decimal = "," if has_commas and sheet.sep != "," else "."
     encoding = options.encoding or "utf-8"
     return Template(*_under_header(header, before, after), scale, suffix, decimal, encoding)
+
+
+def suffix_of(sheet: Sheet) -> str:
+    stem = Path(sheet.name.lower())
+    suffix = (stem.with_suffix("") if stem.suffix in PACKED_SUFFIXES else stem).suffix
+    if suffix in (".csv", ".tsv", ".txt", ".dat"):
+        return suffix
+    return ".csv" if sheet.sep in ",;" and not sheet.in_blocks else ".txt"
+
+
+def header_of(sheet: Sheet) -> str | None:
+    if sheet.header_line is None and sheet.header:
+        return ",".join(quoted(pa.array(sheet.header), ",").to_pylist())
+    return sheet.header_line
+
+
+def cells_of(sheet: Sheet) -> list[Text]:
+    """Each column, ready to be written again."""
+    batches = list(sheet.batches())
+    return [
+        quoted(pa.concat_arrays([batch.column(at) for batch in batches]), sheet.sep)
+        for at in range(sheet.width)
+    ]
 
 
 def write_predictions(

@@ -3,10 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from svdstack.errors import InputError
 from svdstack.features.arrays import Layout
 from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Pairs, Ratings
+from svdstack.features.row_order import times_from_order
+from svdstack.files.columns import IMPLICIT_ADVICE
 from svdstack.files.context import understand
 from svdstack.files.options import ReadOptions
 from svdstack.files.submission import Scale
@@ -15,6 +19,7 @@ from svdstack.files.tables.sources import Source
 from svdstack.plurals import counted
 
 MIN_RATINGS = 10
+YES_OR_NO = Scale(0, 1, (), ((0.0, "0"), (1.0, "1")))
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +38,7 @@ class TrainingFile:
     """What the header's names stand for. Those of context are not among them."""
     columns_certain: bool
     notes: tuple[str, ...]
+    implicit: bool = False
 
 
 def read_training_file(
@@ -40,13 +46,20 @@ def read_training_file(
 ) -> TrainingFile:
     table = read_table(source, "train", options, known_names)
     check_columns_are_plausible(table)
-    assert table.ratings is not None
     notes = [table.description]
 
     rated = table.rated_rows(options.history_marker)
     users, user_codes = IdMap().extend(table.users[rated])
     items, item_codes = IdMap().extend(table.items[rated])
-    values, times = table.ratings[rated], None if table.times is None else table.times[rated]
+    values = np.ones(len(table), np.float32) if table.ratings is None else table.ratings[rated]
+    times = None if table.times is None else table.times[rated]
+    if options.in_order:
+        if times is not None:
+            raise InputError(
+                f"{table.name} has times, which already say what came when. Drop --in-order, or "
+                "give --ignore-times as well."
+            )
+        times = times_from_order(user_codes)
     further = {name: column.take(rated) for name, column in table.further.items()}
     context = understand(further, values, times, options)
     if further:
@@ -58,29 +71,32 @@ def read_training_file(
         items, marked_items = items.extend(table.items[~rated])
         marked = Pairs(marked_users, marked_items)
         notes.append(f"{len(marked):,} rows with the rating {options.history_marker:g} are history")
-    check_ratings(table.name, ratings)
+    check_ratings(table.name, ratings, implicit=options.implicit)
+    spellings = YES_OR_NO.spellings if options.implicit else table.spellings
     return TrainingFile(
         name=table.name,
         users=users,
         items=items,
         ratings=ratings,
         marked=marked,
-        scale=Scale.of(values, rounded=options.round_to_scale, spellings=table.spellings),
-        layout=Layout.of(ratings.pairs, table.id_names, table.spellings),
+        scale=YES_OR_NO
+        if options.implicit
+        else Scale.of(values, rounded=options.round_to_scale, spellings=spellings),
+        layout=Layout.of(ratings.pairs, table.id_names, spellings),
         column_names=table.names,
         columns_certain=table.columns.certain,
-        notes=(*notes, *table.doubts),
+        notes=(*notes, *(table.doubts if options.needs_ratings else ())),
+        implicit=options.implicit,
     )
 
 
-def check_ratings(name: str, ratings: Ratings) -> None:
+def check_ratings(name: str, ratings: Ratings, *, implicit: bool) -> None:
     values = ratings.values
-    if len(values) > 1 and values.min() == values.max():
+    if not implicit and len(values) > 1 and values.min() == values.max():
         raise InputError(
             f"Every rating in {name} is {values[0]:g}, so this is implicit data: it tells what "
-            "was seen, not how it was liked. It can serve as --history beside real ratings."
+            f"was seen, not how it was liked. {IMPLICIT_ADVICE}"
         )
     if len(values) < MIN_RATINGS:
-        raise InputError(
-            f"{name} has only {counted(len(values), 'rating')}. {MIN_RATINGS} are needed."
-        )
+        rows = counted(len(values), "interaction" if implicit else "rating")
+        raise InputError(f"{name} has only {rows}. {MIN_RATINGS} are needed.")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from svdstack.features.digests import digest_of
 from svdstack.features.histograms import Histograms
-from svdstack.features.meta import meta_features
+from svdstack.features.meta import Profiles, meta_features
 from svdstack.features.ratings import Floats
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import CrossValidated, Final, Stacked
@@ -16,7 +18,7 @@ from svdstack.jobs.problem import Problem
 from svdstack.metrics import deciding
 from svdstack.metrics.deciding import Decided, Evidence
 from svdstack.models import chances, stacker
-from svdstack.models.stacking import Stacking
+from svdstack.models.stacking import Stacker, Stacking
 from svdstack.workspace.folders import digest
 from svdstack.workspace.stored import Predictions
 
@@ -24,26 +26,21 @@ from svdstack.workspace.stored import Predictions
 @step
 def stack(members: list[CrossValidated], problem: Problem, runtime: Runtime) -> Stacked:
     """Fit the ridge on the out-of-fold predictions."""
-    columns = [member.predictions.out_of_fold for member in members]
-    # Trees already start from a blend of the others, so the ridge corrects them, not the average.
-    upper = np.array([bool(member.record.inputs) for member in members])
-    shares = upper / upper.sum() if upper.any() else None
+    rows, by_name = problem.as_rows({member.record.name: member.predictions for member in members})
+    columns, asked = zip(*by_name.values(), strict=True)
+    shares = _shares(members, columns, rows)
 
     def fit() -> Stacking:
-        meta, truth = problem.out_of_fold(meta_features), problem.validation.values
-        bounds, parts = (problem.scale.low, problem.scale.high), problem.upper_parts
+        meta, truth = rows.out_of_fold(meta_features), rows.validation.values
         return stacker.fit_stacker(
-            np.column_stack(columns), meta, truth, parts, bounds, problem.judge, shares
+            np.column_stack(columns), meta, truth, rows.upper_parts, rows.bounds, rows, shares
         )
 
     with runtime.finishing("Stacking"):
-        key = _key(problem, "stacker", stacker.VERSION, shares, *columns)
+        key = _key(rows, "stacker", stacker.VERSION, shares, *columns)
         stacking = runtime.dispatcher.cache.remembered(key, [Stacking], fit)
-        test = stacking.stacker.estimate(
-            np.column_stack([member.predictions.test for member in members]),
-            meta_features(problem.competition.ratings, problem.queries(None)),
-        )
-    if "average" in stacking.scores and len(members) > 1:
+        test = _estimate(stacking.stacker, asked, rows)
+    if stacking.scores.keys() == {"average"} and len(members) > 1:
         runtime.journal.note("The members are averaged: there are too few ratings to weigh them.")
     weighed = [
         replace(member, record=member.record.model_copy(update={"weight": float(weight)}))
@@ -53,19 +50,43 @@ def stack(members: list[CrossValidated], problem: Problem, runtime: Runtime) -> 
     return Stacked(weighed, stacking.stacker, predictions, stacking.scores)
 
 
+def _estimate(ridge: Stacker, columns: Sequence[Floats], rows: Problem) -> Floats:
+    """The test rows, in blocks: all users' candidates can be a hundred million."""
+    profiles, pairs = Profiles.of(rows.competition.ratings), rows.queries(None)
+    out = np.empty(len(pairs), np.float32)
+    for block in (slice(start, start + 2**20) for start in range(0, len(out), 2**20)):
+        members = np.column_stack([column[block] for column in columns])
+        out[block] = ridge.estimate(members, profiles.lookup(pairs.take(block)))
+    return out
+
+
+def _shares(members: list[CrossValidated], columns: Sequence[Floats], rows: Problem) -> Any:
+    """What the ridge corrects, where that is not the members' plain average.
+
+    Trees already start from a blend of the others. Scores of interactions are on no common scale,
+    and their average is often worse than the best of them.
+    """
+    upper = np.array([bool(member.record.inputs) for member in members])
+    if upper.any():
+        return upper / upper.sum()
+    if rows.competition.implicit:
+        losses = [rows.metric.ranking.loss(rows.score(column)) for column in columns]
+        return np.eye(len(members))[np.argmin(losses)]
+    return None
+
+
 @step
 def decide(blend: Stacked, problem: Problem, runtime: Runtime) -> Final:
     """Learn what scores best for each expected rating: a median, a level, a probability."""
-    estimates, model, odds = blend.predictions, None, None
-    if problem.folds is None or problem.metric.submits == "mean":
-        decided = Decided(problem.judge.plain_decision(estimates.test), "", estimates.out_of_fold)
-    else:
-        with runtime.finishing("Deciding what to submit"):
-            key = _key(problem, "decision", deciding.VERSION, estimates.out_of_fold)
-            decided, model = runtime.dispatcher.cache.remembered(
-                key, [Decided], lambda: _learn(problem, estimates.out_of_fold)
-            )
-        runtime.journal.note(f"For {problem.judge.ranking.title}, each row gets {decided.how}.")
+    estimates, odds = blend.predictions, None
+    if problem.folds is None or problem.metric.submits == "mean" or not problem.learns_decisions:
+        return Final(blend, problem.plain_decision(estimates), None, problem.plainly(estimates))
+    with runtime.finishing("Deciding what to submit"):
+        key = _key(problem, "decision", deciding.VERSION, estimates.out_of_fold)
+        decided, model = runtime.dispatcher.cache.remembered(
+            key, [Decided], lambda: _learn(problem, estimates.out_of_fold)
+        )
+    runtime.journal.note(f"For {problem.judge.ranking.title}, each row gets {decided.how}.")
     if model:
         histograms = Histograms(problem.competition.ratings, model.levels)
         odds = model(estimates.test, histograms.lookup(problem.queries(None)))
@@ -84,7 +105,7 @@ def _learn(problem: Problem, estimates: Floats) -> tuple[Decided, chances.Chance
 
 
 def _key(problem: Problem, *parts: object) -> str:
-    data = problem.digests["ratings"], problem.digests["folds"]
+    data = problem.digests["ratings"], problem.digests["folds"], problem.digests.get("positives")
     return digest(
         data, digest_of(problem.competition.ratings.pairs.times, *parts), *problem.metric.key
     )

@@ -8,7 +8,6 @@ from pathlib import Path
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import Final
 from svdstack.jobs.problem import Problem
-from svdstack.models.blend import Blend
 from svdstack.settings.settings import Settings
 from svdstack.workspace.naming import model_path
 
@@ -36,7 +35,7 @@ def save_model(final: Final, problem: Problem, settings: Settings, runtime: Runt
             final.decision,
             final.chances,
         )
-        Blend(data.users, data.items, data.ratings, fitted, *parts).save(path)
+        problem.as_blend(data.users, data.items, data.ratings, fitted, *parts).save(path)
     return path
 
 
@@ -48,6 +47,6 @@ def submit(final: Final, problem: Problem, settings: Settings, runtime: Runtime)
         return None
     path = settings.out or runtime.workspace.submissions / (runtime.opening.name + template.suffix)
     with runtime.finishing("Writing the submission"):
-        template.holding(problem.metric.submits, problem.scale).write(final.submitted.test, path)
+        problem.write(final.submitted.test, path)
     runtime.tracker.log_file(path)
     return path

@@ -12,6 +12,8 @@ from svdstack.errors import InputError
 from svdstack.files.scoring import read_predictions
 from svdstack.flows.preparing import checked_judge
 from svdstack.flows.values import CrossValidated, Inputs
+from svdstack.jobs.lists import Lists
+from svdstack.jobs.posing import pose
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Progress
 from svdstack.metrics.metric import Metric
@@ -32,6 +34,7 @@ _MUST_SHARE = {
     "folds": "have different folds, so a blend would leak. Use the same --folds, --split and "
     "--fold-seed, or pass one's folds.csv to --fold-file",
     "test": "predict different test rows",
+    "positives": "differ in --implicit, --liked-from, --allow-seen or --positive-share",
 }
 _OF_THE_DATA = (*SOURCES, *READ_OPTIONS, "test_pairs", "split", "folds", "fold_seed", "fold_file")
 _OF_THE_LAYOUT = ("sample_submission", "test_layout", "round_to_scale")
@@ -47,17 +50,22 @@ def gather(
     notes: list[str] = []
     runs = _named(workspace, keys) if keys else _latest_and_its_like(workspace, notes)
     lead = _with_the_organisers_layout(runs, notes)
-    problem = Problem(lead.competition(), lead.folds())
-    if settings.out and problem.competition.test is None:
+    data = lead.competition()
+    if settings.out and data.template is None:
         raise InputError(f"--out needs pairs to predict, and run {lead.name} had none.")
     notes.insert(0, f"Blending the members of {', '.join(run.name for run in runs)}.")
 
     metric, rounded = _metric(settings, runs, notes), settings.read.round_to_scale
     if not rounded and not settings.metric:
         rounded = bool(lead.record.settings.get("round_to_scale"))
-    checked_judge(metric, problem.competition, rounded)
+    checked_judge(metric, data, rounded)
+    problem = pose(data, lead.folds(), metric)
 
     members = _picked(_stored_members(runs, lead, settings.save_model and not outside), settings)
+    if isinstance(problem, Lists):
+        members = _on_the_same_candidates(members, problem, notes)
+    if outside and data.implicit:
+        raise InputError("Other tools' predictions can be blended for ratings, not interactions.")
     for name, out_of_fold, test in outside:
         if check_name(name) in [member.record.name for member in members]:
             raise InputError(f"The blend already has a member {name}. Choose another name.")
@@ -127,6 +135,21 @@ def _picked(members: list[CrossValidated], settings: Settings) -> list[CrossVali
     return [member for member in members if member.record.name in (settings.models or names)]
 
 
+def _on_the_same_candidates(
+    members: list[CrossValidated], problem: Lists, notes: list[str]
+) -> list[CrossValidated]:
+    """Without those that predicted the candidates of another set of rankers."""
+    rankers = {m.record.name: m.predictions for m in members if not m.record.candidates}
+    if not rankers:
+        raise InputError("A blend of lists needs a member that proposes items. Pick one too.")
+    if any(made.test.shape[1] != problem.depth.kept for made in rankers.values()):
+        raise InputError(f"Those lists are not as deep as {problem.metric.name} needs. Run again.")
+    usable = None, problem.as_rows(rankers)[0].rows_digest
+    if stale := [m.record.name for m in members if m.record.candidates not in usable]:
+        notes.append(f"Left out {', '.join(stale)}, which scored other members' candidates.")
+    return [member for member in members if member.record.candidates in usable]
+
+
 def _with_the_organisers_layout(runs: list[Run], notes: list[str]) -> Run:
     """The run whose submission the blend's resembles: the first of those that were told most."""
     told = [tuple(bool(run.record.settings.get(key)) for key in _OF_THE_LAYOUT) for run in runs]
@@ -166,7 +189,7 @@ def _latest_and_its_like(workspace: Workspace, notes: list[str]) -> list[Run]:
 
 def _difference(one: Run, other: Run) -> str | None:
     ours, theirs = one.record.digests, other.record.digests
-    return next((how for key, how in _MUST_SHARE.items() if ours[key] != theirs[key]), None)
+    return next((how for key, how in _MUST_SHARE.items() if ours.get(key) != theirs.get(key)), None)
 
 
 def _models(run: Run, lead: Run) -> list[tuple[str | None, Fitted]]:

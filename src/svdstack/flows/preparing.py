@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
+
 from svdstack.errors import InputError
 from svdstack.features.splits import PROBE_FROM, PROBE_ROWS, check_split
 from svdstack.files.competition import Competition, load_competition
@@ -30,7 +32,7 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
     notes = list(competition.notes)
     if not settings.metric and (hint := judge.hint()):
         notes.append(hint)
-    recipes = applicable(recipes, competition.dataset(), judge, notes.append)
+    recipes = applicable(recipes, competition, judge, notes.append)
     notes += _unused(competition, recipes, settings)
 
     n_ratings, used = len(competition.ratings), settings.described()
@@ -41,7 +43,9 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
     elif kind != "train" or settings.wants_folds:
         check_split(competition.ratings.pairs, settings.split, settings.n_folds)
         probe = uses_a_probe(competition, settings)
-        n_folds, held_out = (1, PROBE_ROWS) if probe else (settings.n_folds, n_ratings)
+        n_folds, held_out = (
+            (1, min(PROBE_ROWS, n_ratings)) if probe else (settings.n_folds, n_ratings)
+        )
     fits = 1
     if not settings.scheduler:
         room = fits_in_memory(competition, recipes, n_folds, held_out, settings.n_trials > 0)
@@ -59,6 +63,11 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
 
 
 def checked_judge(metric: Metric, competition: Competition, rounded: bool) -> Judge:
+    if (metric.submits == "list") != bool(competition.audience):
+        raise InputError(f"--metric {metric.name} and the run are not both about lists. Run again.")
+    if competition.implicit:
+        _check_implicit(metric, competition, rounded)
+        return Judge(metric, np.array([0, 1], np.float32))
     judge = Judge(metric, competition.ratings.values)
     judge.check()
     if rounded and metric.submits == "probability":
@@ -66,32 +75,51 @@ def checked_judge(metric: Metric, competition: Competition, rounded: bool) -> Ju
     return judge
 
 
+def _check_implicit(metric: Metric, competition: Competition, rounded: bool) -> None:
+    if metric.submits in ("mean", "number"):
+        raise InputError(
+            "Interactions have no ratings to predict. Give a --metric for lists, such as ndcg@10, "
+            "or for given pairs, such as accuracy or auc."
+        )
+    if not (competition.audience or competition.test):
+        raise InputError(
+            f"--implicit with --metric {metric.name} needs pairs to judge: give --test."
+        )
+    if rounded:
+        raise InputError("Interactions have no scale to round to. Drop --round-to-scale.")
+
+
 def _unused(data: Competition, recipes: list[Recipe], settings: Settings) -> Iterator[str]:
     """A line for each input that was read and that no member looks at."""
     ours = [recipe.estimator for recipe in recipes if is_ours(recipe.estimator)]
     names = ", ".join(recipe.name for recipe in recipes)
+    user = "content" if data.implicit else "bayesian-svdpp"
     if not any(estimator.reads_side_features for estimator in ours):
         for side in ("user_features", "item_features"):
             if getattr(data, side):
                 source = getattr(settings, side)
                 table = shortest(source) if isinstance(source, Path) else f"The {side} DataFrame"
-                yield f"{table} is not used by {names}. bayesian-svdpp and boosted would use it."
+                yield f"{table} is not used by {names}. {user} and boosted would use it."
     asked = any(recipe.with_context for recipe in recipes)
     if data.ratings.pairs.context and not (asked or any(e.reads_context for e in ours)):
         yield f"The context is not used by {names}. boosted would use it."
 
 
 def uses_a_probe(competition: Competition, settings: Settings) -> bool:
-    return len(competition.ratings) >= PROBE_FROM and settings.folds is None
+    least = settings.chosen_preset.probe_from or PROBE_FROM
+    return len(competition.ratings) >= least and settings.folds is None
 
 
 def _read(settings: Settings) -> Competition:
     if settings.train is None:
         raise InputError("Give the ratings with --train, or as train in a competition.toml.")
-    if settings.out and settings.test is None and settings.sample_submission is None:
+    asked = settings.test is not None or settings.sample_submission is not None
+    if settings.out and not (asked or settings.list_length):
         raise InputError("--out needs pairs to predict: give --test or --sample-submission.")
     if settings.scheduler and not find_spec("prefect_dask"):
         raise InputError("--scheduler needs Dask: pip install 'svdstack[dask]'.")
     sources = [getattr(settings, name) for name in SOURCES]
     sources = [shortest(source) if isinstance(source, Path) else source for source in sources]
-    return load_competition(*sources, options=settings.read, test_pairs=settings.test_pairs)
+    return load_competition(
+        *sources, options=settings.read, test_pairs=settings.test_pairs, lists=settings.list_length
+    )

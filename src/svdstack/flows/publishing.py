@@ -11,8 +11,6 @@ from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import Final, Stacked
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
-from svdstack.metrics.gains import gain
-from svdstack.metrics.metric import rmse
 from svdstack.models.registry import DUAL
 from svdstack.results.report.page import render
 from svdstack.settings.settings import Settings
@@ -20,7 +18,7 @@ from svdstack.settings.toml_file import to_toml
 from svdstack.workspace.folders import file_digest, write_text
 from svdstack.workspace.naming import tuned_settings_path
 from svdstack.workspace.records import Run
-from svdstack.workspace.stored import Predictions, store_competition, store_folds
+from svdstack.workspace.stored import store_competition, store_folds
 
 
 @step
@@ -35,7 +33,7 @@ def record(
     """Score the members and the blend, and store what `blend` and `compare` will need."""
     workspace, blend = runtime.workspace, final.stacked
     with runtime.finishing("Recording the run"):
-        fields = _scored(blend.predictions, final.submitted, problem)
+        fields = dict[str, Any](problem.scores(blend.predictions, final.submitted))
         if problem.folds:
             # MLflow's comparison plots whichever metric was logged first.
             runtime.tracker.log_scores({"cv": fields["cv_score"]} | blend.tried)
@@ -45,7 +43,7 @@ def record(
         fields["members"] = members = []
         for member in blend.members:
             alone = problem.plainly(member.predictions) if blend.stacker else final.submitted
-            found = _scored(member.predictions, alone, problem)
+            found = dict[str, Any](problem.scores(member.predictions, alone))
             found["predictions"] = member.predictions.store(workspace) if problem.folds else None
             found["dual_gain"] = _dual_gain(member.record.name, blend, problem)
             members.append(member.record.model_copy(update=found))
@@ -79,13 +77,15 @@ def publish(run: Run, final: Final | None, problem: Problem, runtime: Runtime) -
     """The run with its report, and with its model in MLflow."""
     logged, path = None, run.folder / "report.html"
     if model_file := run.model_file:
-        from svdstack.services.mlflow_model import log_model  # Dask's workers need no MLflow.
+        # Dask's workers need no MLflow.
+        from svdstack.services.mlflow_model import list_signature, log_model, pair_signature
 
-        logged = runtime.tracker.submit(
-            partial(
-                log_model, run.workspace, model_file, [*problem.competition.ratings.pairs.context]
-            )
+        context, lists = (
+            [*problem.competition.ratings.pairs.context],
+            problem.metric.submits == "list",
         )
+        signature = list_signature(problem.metric.length) if lists else pair_signature(context)
+        logged = runtime.tracker.submit(partial(log_model, run.workspace, model_file, signature))
     with runtime.finishing("Writing the report"):
         members = [member.predictions for member in final.stacked.members] if final else []
         write_text(path, render(run, problem, members, final.submitted if final else None))
@@ -106,28 +106,13 @@ def _run(fields: dict[str, Any], problem: Problem, runtime: Runtime) -> Run:
     return Run(runtime.workspace, opening.model_copy(update=known | fields), problem.metric)
 
 
-def _scored(expected: Predictions, submitted: Predictions, problem: Problem) -> dict[str, Any]:
-    """RMSE is that of the expected ratings, rounded if the submission is."""
-    truths = {
-        "cv": problem.validation.values if problem.folds else None,
-        "test": problem.competition.test_ratings,
-    }
-    fields = {}
-    for (rows, truth), means, chosen in zip(truths.items(), expected, submitted, strict=True):
-        if truth is not None:
-            fields[f"{rows}_score"] = problem.judge.score(truth, chosen)
-            fields[f"{rows}_rmse"] = rmse(truth, problem.scale.snap(means))
-    return fields
-
-
 def _warn_if_no_better_than_a_constant(
     scores: dict[str, Any], problem: Problem, runtime: Runtime
 ) -> None:
-    truth = problem.validation.values if problem.folds else problem.competition.test_ratings
-    if truth is None:
+    if not (truth := problem.truths[0 if problem.folds else 1]):
         return
     rows, ranking = "cv" if problem.folds else "test", problem.judge.ranking
-    (constant, theirs), ours = problem.judge.best_constant(truth), scores[f"{rows}_score"]
+    (constant, theirs), ours = problem.judge.best_constant(truth.values), scores[f"{rows}_score"]
     # Less than this is what a constant that is fitted fold by fold gains or loses by luck.
     if ranking.gain(theirs, ours) <= 1e-3 * abs(theirs):
         runtime.journal.warn(
@@ -141,7 +126,7 @@ def _dual_gain(name: str, blend: Stacked, problem: Problem) -> float | None:
     columns = {member.record.name: member.predictions.out_of_fold for member in blend.members}
     if not name.endswith(DUAL) or (primal := columns.get(name.removesuffix(DUAL))) is None:
         return None
-    return gain(columns[name], [primal], problem.validation.values, problem.judge)
+    return problem.gain(columns[name], [primal])
 
 
 def _save_tuned(tuned: dict[str, Any], settings: Settings, runtime: Runtime) -> None:

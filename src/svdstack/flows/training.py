@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from svdstack.errors import DivergenceError
-from svdstack.features.splits import PROBE_FROM
 from svdstack.flows.preparing import uses_a_probe
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import CrossValidated, Inputs
@@ -14,11 +13,9 @@ from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.job import Job, Result
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
-from svdstack.models.trained.wrappers import Averaged, average
 from svdstack.settings.settings import Settings
 from svdstack.workspace.stored import Predictions
 
-TUNING_SAMPLE = 4_000_000
 FEATURES_TO_RECORD = 20
 
 
@@ -29,18 +26,24 @@ def split(inputs: Inputs, settings: Settings, runtime: Runtime) -> Problem:
     folds = inputs.folds or competition.make_folds(
         settings.split, settings.n_folds, settings.fold_seed, probe=probe
     )
-    runtime.journal.note(folds.reason)
-    return inputs.problem(folds)
+    problem = inputs.problem(folds)
+    for note in problem.notes:
+        runtime.journal.note(note)
+    return problem
 
 
 def rows_for(recipes: list[Recipe], problem: Problem, members: list[CrossValidated]) -> Problem:
-    return inform(problem, members) if recipes[0].reads_members else problem
+    return (
+        inform(problem, recipes[0].tier, members)
+        if members or recipes[0].reads_members
+        else problem
+    )
 
 
 @step
-def inform(problem: Problem, members: list[CrossValidated]) -> Problem:
-    """The problem for members that learn from these members' predictions."""
-    return problem.informed({member.record.name: member.predictions for member in members})
+def inform(problem: Problem, tier: int, members: list[CrossValidated]) -> Problem:
+    """The problem for a tier that builds on these members' candidates or predictions."""
+    return problem.rows_for(tier, {member.record.name: member.predictions for member in members})
 
 
 @step
@@ -55,17 +58,22 @@ def tune(
 
     With `then_train`, a time limit drops those that could not be trained afterwards.
     """
+    if recipes[0].reads_members and not problem.teaches_trees:
+        runtime.journal.note(f"{recipes[0].name} is skipped: too few held-out rows came true.")
+        return []
     budget = runtime.budget(settings.time_limit, problem)
     recipes = budget.affordable(recipes) if then_train else recipes
     if not settings.n_trials or not any(recipe.space for recipe in recipes):
         return recipes
     from svdstack.tuning.search import Search  # Untuned runs never import Optuna.
 
-    sample = problem.sample_of_users(TUNING_SAMPLE) if len(problem) >= PROBE_FROM else problem
+    sample = problem.for_tuning()
     if (share := len(sample) / len(problem)) < 1:
         runtime.journal.note(f"Tuning uses {share:.0%} of the users.")
-    log_trial = runtime.tracker.log_trial
-    search = Search(sample, share, settings.n_trials, settings.seed, runtime.dispatcher, log_trial)
+    assert problem.folds
+    train, log = runtime.opening.settings.get("train"), runtime.tracker.log_trial
+    about = {"train": train, "rows": len(problem), "folds": problem.folds.reason}
+    search = Search(sample, share, settings.n_trials, settings.seed, runtime.dispatcher, log, about)
     return search.run(
         recipes, runtime.workspace, lambda tuned: budget.tuning_deadline(tuned * then_train)
     )
@@ -86,7 +94,7 @@ def cross_validate(
     waiting = budget.trimmed(recipes)
     while waiting:
         # Whatever the time limit, one member has to come through.
-        owed = None if done or problem.informants else waiting[0]
+        owed = None if done or problem.follows_others else waiting[0]
         jobs = {
             r: r.jobs(
                 problem, r.choices[0], keep_models, deadline=budget.deadline, must_predict=r is owed
@@ -99,7 +107,7 @@ def cross_validate(
                 if len(recipe.choices) > 1:
                     journal.note(f"{recipe.name} diverged, and falls back on its next trial.")
                     waiting.append(replace(recipe, choices=recipe.choices[1:]))
-                elif recipe.by_user or len(recipes) + len(problem.informants) == 1:
+                elif recipe.by_user or (len(recipes) == 1 and not problem.follows_others):
                     raise DivergenceError(f"{recipe.name}: {error}")
                 else:
                     journal.warn(f"{recipe.name} is left out. {error}")
@@ -110,7 +118,7 @@ def cross_validate(
                 done[recipe.place] = _assemble(recipe, problem, fits)
             else:
                 journal.note(f"The time limit came before {recipe.name} was trained.")
-    if not done and not problem.informants:
+    if not done and not problem.follows_others:
         raise DivergenceError("Every model diverged. The warnings say what to try for each.")
     return [done[place] for place in sorted(done)]
 
@@ -136,9 +144,11 @@ def _assemble(recipe: Recipe, problem: Problem, fits: list[Result]) -> CrossVali
     record.nbytes = sum(fit.nbytes or 0 for fit in refits) or None
     record.curve, record.inputs = fits[0].curve or record.curve, problem.informants
     record.importances = dict(list(refits[0].importances.items())[:FEATURES_TO_RECORD])
-    *by_fold, test = (average([fit.predictions for fit in seeds]) for seeds in (*folds, refits))
+    record.candidates = problem.rows_digest
+    answers = ([fit.predictions for fit in seeds] for seeds in (*folds, refits))
+    *by_fold, test = map(problem.averaged, answers)
     fitted, *more = (fit.fitted for fit in refits)
     if fitted and more:
-        fitted = Averaged(fitted.scale, (fitted, *filter(None, more)))
+        fitted = problem.joined([fitted, *filter(None, more)])
     predictions = Predictions(problem.gather(by_fold), test)
     return CrossValidated(record, predictions, fitted, recipe.trials, recipe.choices[0])

@@ -8,6 +8,7 @@ from typing import Any
 
 from svdstack.features.splits import Folds
 from svdstack.files.competition import Competition
+from svdstack.jobs.posing import pose
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
 from svdstack.metrics.decisions import Decision
@@ -91,14 +92,17 @@ class Inputs:
         self.fits_at_once = fits_at_once
 
     def problem(self, folds: Folds | None) -> Problem:
-        return Problem(self.competition, folds, self.metric, self.rounded)
+        return pose(self.competition, folds, self.metric, self.rounded)
 
     def tiers(self, settings: Settings) -> list[tuple[list[Recipe], Settings]]:
-        """The recipes that need only the data, then any that read those members' predictions.
+        """The recipes in the order in which they need each other.
 
-        Each come with their settings, since the first must leave the second some of a time limit.
+        Each tier comes with its settings, since it must leave the next some of a time limit.
         """
-        lower, upper = ([r for r in self.recipes if r.reads_members is up] for up in (False, True))
-        limit = settings.time_limit and settings.time_limit * (0.75 if upper else 1)
-        tiers = (lower, settings.model_copy(update={"time_limit": limit})), (upper, settings)
-        return [tier for tier in tiers if tier[0]]
+        tiers = [[r for r in self.recipes if r.tier == n] for n in range(3)]
+        *lower, last = filter(None, tiers)
+        limit, allowed = settings.time_limit, []
+        for n in range(len(lower)):
+            share = 0.75 ** (len(lower) - n)
+            allowed.append(settings.model_copy(update={"time_limit": limit and limit * share}))
+        return [*zip(lower, allowed, strict=True), (last, settings)]

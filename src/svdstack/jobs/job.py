@@ -20,8 +20,6 @@ from svdstack.jobs.problem import Problem
 from svdstack.models.trained.fitted import Fitted
 from svdstack.workspace.records import Curve
 
-CURVE_ROWS = 50_000
-
 
 @dataclass(frozen=True)
 class Job:
@@ -88,9 +86,6 @@ class _Fit:
         self.result = Result(started=time.time(), watched=self.metric.key)
         self._epochs = 0
         self._warm = self.result.started
-        if job.fold == 0:
-            held_out = self.problem.held_out(0)
-            self._sample = held_out.take(slice(None, None, math.ceil(len(held_out) / CURVE_ROWS)))
 
     def run(self) -> None:
         job = self.job
@@ -100,7 +95,7 @@ class _Fit:
         dataset = self.problem.dataset(job.fold)
         if is_ours(job.estimator):
             estimator = clone(job.estimator).set_params(n_jobs=self.threads)
-            fitted = estimator.train(dataset, self._on_epoch, self.metric)
+            fitted = estimator.train(dataset, self._on_epoch, self.problem.fit_metric)
             self._measure(self._epochs, lambda: fitted)
         else:
             fitted = ForeignFit(job.label, job.estimator, dataset, self.problem, job.with_context)
@@ -138,14 +133,12 @@ class _Fit:
 
     def _measure(self, epoch: int, snapshot: Callable[[], Fitted]) -> None:
         curve = self.result.curve
-        if self.job.fold == 0 and not (curve and curve[-1][0] == epoch):
-            predictions = snapshot().predict(self._sample.pairs)
-            curve.append(
-                (epoch, self.problem.judge.score_estimates(self._sample.values, predictions))
-            )
+        is_due = self.job.fold == 0 and not (curve and curve[-1][0] == epoch)
+        if is_due and (score := self.problem.watch(snapshot())) is not None:
+            curve.append((epoch, score))
 
     def _predict(self, fitted: Any) -> None:
-        self.result.predictions = fitted.predict(self.problem.queries(self.job.fold))
+        self.result.predictions = self.problem.ask(fitted, self.job.fold, self.threads)
         self.result.nbytes = fitted.nbytes
         self.result.importances = fitted.importances()
         if self.job.keep_model:

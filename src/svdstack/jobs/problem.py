@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,17 @@ from numpy.typing import NDArray
 
 from svdstack.features.columns import PART, Column, estimate_column, members_among
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
-from svdstack.features.splits import Folds
+from svdstack.features.splits import PROBE_FROM, Folds
 from svdstack.features.tails import has_far_tail
 from svdstack.files.competition import Competition
-from svdstack.files.submission import Scale
+from svdstack.files.submission import Scale, Template
+from svdstack.metrics.decisions import Decision
+from svdstack.metrics.gains import gain
 from svdstack.metrics.judge import Judge
-from svdstack.metrics.metric import RMSE, Metric
+from svdstack.metrics.metric import RMSE, Metric, rmse
+from svdstack.models.blend import Blend
+from svdstack.models.trained.fitted import Bounds, Fitted
+from svdstack.models.trained.wrappers import Averaged, average
 from svdstack.workspace.folders import digest
 from svdstack.workspace.stored import Predictions
 
@@ -28,6 +35,11 @@ RATINGS_KEPT = 30_000_000
 """Folds are kept laid out for the next fit until they hold this many ratings between them."""
 
 UPPER_FOLDS = 5
+TUNING_SAMPLE = 4_000_000
+TRIAL_ROWS = 20_000
+"""With fewer, a search mostly fits their noise."""
+CURVE_ROWS = 50_000
+SIDES = ("cv", "test")
 
 _shared: dict[str, Problem] = {}
 
@@ -35,13 +47,20 @@ _shared: dict[str, Problem] = {}
 class Problem:
     """Throughout, the fold None holds out nothing, and asks for the test pairs."""
 
+    learns_decisions = True
+    """Whether a metric that wants no mean gets a decision that is learnt out of fold."""
+    follows_others = False
+    """Whether other members have already been trained, so that none of its own is owed."""
+    teaches_trees = True
+    rows_digest: str | None = None
+    """Of its rows, if members proposed them."""
+
     def __init__(
         self,
         competition: Competition,
         folds: Folds | None,
         metric: Metric = RMSE,
         rounded: bool = False,
-        token: str = "",
     ) -> None:
         self.competition, self.folds, self.metric = competition, folds, metric
         self.judge = Judge(metric, competition.ratings.values)
@@ -49,20 +68,29 @@ class Problem:
         """Whether the submission is rounded to the steps of the rating scale."""
         self.n_folds = folds.n_folds if folds else 0
         self.fits: list[int | None] = [*range(self.n_folds), None]
-        self.token = token or uuid.uuid4().hex
-        self.cancelled = threading.Event()
-        self.progress: dict[str, float] = {}
-        """For each job's key, the share of its epochs that is done."""
+        self.token = uuid.uuid4().hex
         self._room = max(1, RATINGS_KEPT // len(self))
-        self._datasets: dict[int | None, Dataset] = {}
-        self._held_out: dict[int, Ratings] = {}
-        self._lock = threading.Lock()
+        self.__setstate__({})
 
     def __len__(self) -> int:
         return len(self.competition.ratings)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Problem, (self.competition, self.folds, self.metric, self.rounded, self.token)
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is one process's own, and what a worker can work out."""
+        own = {"cancelled", "progress", "_datasets", "_held_out", "_lock"}
+        derived = {
+            n for n in vars(self) if isinstance(getattr(type(self), n, None), cached_property)
+        }
+        return {name: value for name, value in vars(self).items() if name not in own | derived}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.cancelled = threading.Event()
+        self.progress: dict[str, float] = {}
+        """For each job's key, the share of its epochs that is done."""
+        self._datasets: dict[int | None, Dataset] = {}
+        self._held_out: dict[int, Ratings] = {}
+        self._lock = threading.RLock()
 
     @staticmethod
     def find(token: str) -> Problem:
@@ -82,6 +110,8 @@ class Problem:
     def digests(self) -> dict[str, str]:
         data = self.competition
         named = {"ratings": data.ratings_digest, "data": data.fit_digest, "test": data.test_digest}
+        if data.implicit:
+            named["positives"] = digest(repr(data.implicit))
         return named | ({"folds": self.folds.digest} if self.folds else {})
 
     def digest(self, fold: int | None) -> str:
@@ -98,9 +128,11 @@ class Problem:
             if fold not in self._datasets:
                 if len(self._datasets) >= self._room:
                     del self._datasets[next(iter(self._datasets))]
-                mask = None if fold is None else self._mask(fold)
-                self._datasets[fold] = self.competition.dataset(mask)
+                self._datasets[fold] = self._lay_out(None if fold is None else self._mask(fold))
             return self._datasets[fold]
+
+    def _lay_out(self, held_out: NDArray[np.bool_] | None) -> Dataset:
+        return self.competition.dataset(held_out)
 
     def release(self) -> None:
         """Free what was laid out for training."""
@@ -134,7 +166,7 @@ class Problem:
         """Rows for each fold's pairs, put in the order of `validation`."""
         if not by_fold:
             return np.empty(0, np.float32)
-        rows = np.empty((len(self.parts), *by_fold[0].shape[1:]), np.float32)
+        rows = np.empty((len(self.parts), *by_fold[0].shape[1:]), by_fold[0].dtype)
         for at, theirs in zip(self._rows_by_fold, by_fold, strict=True):
             rows[at] = theirs
         return rows
@@ -156,6 +188,11 @@ class Problem:
         dealt = np.random.default_rng(0).permutation(owners.max() + 1) % UPPER_FOLDS
         return np.asarray(dealt[owners], np.int8)
 
+    def rows_for(self, tier: int, members: Mapping[str, Predictions]) -> Problem:
+        """The problem that the members of a tier are given, after these have been trained."""
+        rows, columns = self.as_rows(members) if tier else (self, members)
+        return rows.informed(columns) if tier == 2 else rows
+
     def informed(self, members: Mapping[str, Predictions]) -> Problem:
         """The same rows, with their fold and these members' predictions as further columns."""
         if self.folds is None:
@@ -175,11 +212,93 @@ class Problem:
             test=data.test and data.test.with_columns(asked),
         )
         folds = replace(self.folds, assignment=assignment, n_folds=int(assignment.max()) + 1)
-        return Problem(informed, folds, self.metric, self.rounded)
+        problem = Problem(informed, folds, self.metric, self.rounded)
+        problem.follows_others = bool(members)
+        return problem
+
+    def as_rows(self, members: Mapping[str, Predictions]) -> tuple[Problem, dict[str, Predictions]]:
+        """The rows that a stacker learns from, and these members' predictions of them."""
+        return self, dict(members)
+
+    def by_row(self, submitted: Any, side: int) -> Floats:
+        """What was submitted, for each of the held-out rows (0) or the test rows (1)."""
+        return np.asarray(submitted)
+
+    @property
+    def fit_metric(self) -> Metric:
+        """What gives a fit its scale, and stops it early."""
+        return self.metric
+
+    def ask(self, fitted: Any, fold: int | None, threads: int = 1) -> Any:
+        """What a job returns for this fold."""
+        return fitted.predict(self.queries(fold))
+
+    def averaged(self, answers: list[Any]) -> Any:
+        """What `ask` gave for several seeds, as one."""
+        return average(answers)
+
+    def joined(self, models: Sequence[Fitted]) -> Fitted:
+        """The models of those seeds, as one."""
+        return Averaged(models[0].scale, tuple(models))
+
+    def watch(self, fitted: Any) -> float | None:
+        """A point of a learning curve: the score on a sample of the first fold."""
+        sample = self._curve_sample
+        return self.judge.score_estimates(sample.values, fitted.predict(sample.pairs))
+
+    @property
+    def trial_folds(self) -> range:
+        """Those that a trial is scored on."""
+        return range(min(self.n_folds, max(1, round(TRIAL_ROWS / len(self.held_out(0))))))
+
+    def score_folds(self, answers: Sequence[Any]) -> float:
+        """The score of what `ask` gave for the first folds."""
+        truth = np.concatenate([self.held_out(fold).values for fold in range(len(answers))])
+        return self.judge.score_estimates(truth, np.concatenate(answers))
+
+    def score(self, estimates: Floats) -> float:
+        """The score of expected ratings of `validation`."""
+        return self.judge.score_estimates(self.validation.values, estimates)
+
+    def gain(self, member: Any, others: Sequence[Any], fold: int | None = None) -> float | None:
+        """What a member adds to others, on one fold or on all."""
+        truth = self.validation if fold is None else self.held_out(fold)
+        return gain(member, others, truth.values, self.judge)
+
+    def scores(self, expected: Predictions, submitted: Predictions) -> dict[str, float]:
+        """The fields of a record. RMSE is that of the expected ratings, rounded if they are."""
+        fields = {}
+        for side, truth in enumerate(self.truths):
+            if truth is not None:
+                fields[f"{SIDES[side]}_score"] = self.judge.score(truth.values, submitted[side])
+                if self.competition.implicit is None:
+                    fields[f"{SIDES[side]}_rmse"] = rmse(
+                        truth.values, self.scale.snap(expected[side])
+                    )
+        return fields
+
+    @property
+    def truths(self) -> tuple[Ratings | None, Ratings | None]:
+        """The held-out rows and the test rows, where their answers are known."""
+        test, answers = self.competition.test, self.competition.test_ratings
+        scored = Ratings(test, answers) if test and answers is not None else None
+        return self.validation if self.folds else None, scored
+
+    def as_blend(self, *parts: Any) -> Blend:
+        """What goes into the model file, from the fields that every Blend has."""
+        return Blend(*parts)
+
+    def write(self, submitted: Any, path: Path) -> None:
+        template = self.competition.template
+        assert isinstance(template, Template)
+        template.holding(self.metric.submits, self.scale).write(submitted, path)
+
+    def plain_decision(self, expected: Predictions) -> Decision:
+        return self.judge.plain_decision(expected.out_of_fold if self.folds else expected.test)
 
     def plainly(self, expected: Predictions) -> Predictions:
         """What a member would submit alone, with no decision learnt for it."""
-        decision = self.judge.plain_decision(expected.out_of_fold)
+        decision = self.plain_decision(expected)
         return Predictions(*(self.scale.snap(decision(rows, None)) for rows in expected))
 
     @property
@@ -195,11 +314,23 @@ class Problem:
             spellings=self.competition.spellings,
         )
 
-    def sample_of_users(self, n_ratings: int) -> Problem:
-        """The same problem for a fixed random share of the users, with about so many ratings."""
+    @property
+    def bounds(self) -> Bounds:
+        """What a blend's estimates are clipped to."""
+        return self.scale.low, self.scale.high
+
+    @property
+    def notes(self) -> list[str]:
+        """How its held-out rows came about."""
+        return [self.folds.reason] if self.folds else []
+
+    def for_tuning(self) -> Problem:
+        """Itself, or with many ratings the same problem for a fixed random share of the users."""
         assert self.folds
+        if len(self) < PROBE_FROM:
+            return self
         whole = self.competition
-        chosen = np.random.default_rng(0).random(len(whole.users)) < n_ratings / len(self)
+        chosen = np.random.default_rng(0).random(len(whole.users)) < TUNING_SAMPLE / len(self)
         rows = chosen[whole.ratings.pairs.users]
         part = replace(
             whole,
@@ -213,8 +344,15 @@ class Problem:
         return Problem(part, folds, self.metric)
 
     @cached_property
+    def _curve_sample(self) -> Ratings:
+        held_out = self.held_out(0)
+        return held_out.take(slice(None, None, math.ceil(len(held_out) / CURVE_ROWS)))
+
+    @cached_property
     def _treatment(self) -> list[str]:
         """Fits and trials that took a far tail as it came must not pass for tamed ones."""
+        if "positives" in self.digests:
+            return [self.digests["positives"]]
         tamed = ["tamed"] if has_far_tail(self.competition.dataset()) else []
         return tamed if self.metric.scale == "linear" else [*tamed, self.metric.scale]
 

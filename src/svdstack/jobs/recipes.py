@@ -11,18 +11,21 @@ import numpy as np
 from sklearn.base import clone
 
 from svdstack.errors import InputError
-from svdstack.features.ratings import Dataset
+from svdstack.files.competition import Competition
 from svdstack.fingerprints import fingerprint
 from svdstack.jobs.foreign import is_ours, params_of
 from svdstack.jobs.job import Job
 from svdstack.jobs.problem import Problem
+from svdstack.jobs.rows import of_counts
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Ranking
 from svdstack.models import registry
 from svdstack.models.bayesian import MAX_LEVELS
 from svdstack.models.estimator import DefaultSeed
+from svdstack.models.ranking.ranker import Ranker
+from svdstack.models.ranking.registry import RANKERS
 from svdstack.models.search_space import Choice, Integers, Range, Uniform
-from svdstack.settings.presets import PRESETS, Extra, Trait
+from svdstack.settings.presets import Extra, Trait
 from svdstack.settings.ranges import Span, parse_ranges
 from svdstack.settings.settings import Member, Settings
 from svdstack.suggestions import did_you_mean
@@ -62,6 +65,11 @@ class Recipe:
     def reads_members(self) -> bool:
         return is_ours(self.estimator) and self.estimator.reads_members
 
+    @property
+    def tier(self) -> int:
+        """Rankers propose rows, models of ratings predict rows, and trees read the predictions."""
+        return 0 if isinstance(self.estimator, Ranker) else 2 if self.reads_members else 1
+
     def params(self, tuned: Mapping[str, Any]) -> dict[str, Any]:
         """All its parameters as plain values, with the tuned ones in place."""
         params = params_of(self.estimator) | dict(tuned)
@@ -76,6 +84,7 @@ class Recipe:
     def record(self, ranking: Ranking) -> MemberRecord:
         """What is known of the member from its tuning alone."""
         best = next(iter(ranked(self.trials, ranking)), None)
+        first = self.trials[0] if best and self.trials[0].state == "complete" else None
         return MemberRecord(
             name=self.name,
             params=self.params(self.choices[0]),
@@ -84,12 +93,13 @@ class Recipe:
             curve=best.curve if best else [],
             study=self.study,
             trials=len(self.trials),
+            tuning_gain=ranking.gain(first.score, best.score) if first and best else None,
             tuning_seconds=sum(trial.seconds for trial in self.trials),
         )
 
     def job(self, problem: Problem, fold: int | None, tuned: Mapping[str, Any], **how: Any) -> Job:
         stops_early = is_ours(self.estimator) and self.params(tuned)["early_stopping"]
-        metric = problem.metric.key if stops_early else ()
+        metric = problem.fit_metric.key if stops_early else ()
         key = digest(problem.digest(fold), self.identity(tuned), *metric)
         label = f"{self.name}, {'all ratings' if fold is None else f'fold {fold}'}"
         return Job(
@@ -111,7 +121,7 @@ class Recipe:
 
 def recipes_for(settings: Settings, use_preset: bool) -> list[Recipe]:
     """Checks every name and parameter. Needs no data, so that mistakes show at once."""
-    preset = PRESETS[settings.preset]
+    preset = settings.chosen_preset
     wanted = settings.models or [*preset.members, *preset.extras]
     names = [member if isinstance(member, str) else member.name for member in wanted]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -127,36 +137,58 @@ def recipes_for(settings: Settings, use_preset: bool) -> list[Recipe]:
 
 
 def applicable(
-    recipes: list[Recipe], data: Dataset, judge: Judge, skip: Callable[[str], None]
+    recipes: list[Recipe], competition: Competition, judge: Judge, skip: Callable[[str], None]
 ) -> list[Recipe]:
     """Those that can use this data, each with its whole search space."""
-    kept, reasons, traits = [], [], _traits(data, judge)
+    kept, reasons, traits = [], [], _traits(competition, judge)
+    data, implicit = competition.dataset(), competition.implicit
+    counts = implicit and of_counts(data, implicit)
     for recipe in recipes:
         if recipe.when and not traits.intersection(recipe.when):
             continue
-        if is_ours(estimator := recipe.estimator):
-            if reason := estimator.why_not(data):
-                reasons.append(f"{recipe.name} is skipped: {reason}.")
-                continue
-            own = estimator.search_space(data).items()
+        seen, ours = counts if counts and recipe.tier == 0 else data, is_ours(recipe.estimator)
+        if reason := _misplaced(recipe, competition) or (ours and recipe.estimator.why_not(seen)):
+            reasons.append(f"{recipe.name} is skipped: {reason}.")
+            continue
+        if recipe.tier == 0 and "recency" not in recipe.pinned and competition.timing != "mixed":
+            recipe = replace(recipe, estimator=recipe.estimator.for_later_rows(seen))
+        if implicit and recipe.tier:  # A trial would be scored on rows that do not exist yet.
+            recipe = replace(recipe, space={})
+        elif ours:
+            own = recipe.estimator.search_space(seen).items()
             free = {name: values for name, values in own if name not in recipe.pinned}
             recipe = replace(recipe, space=free | recipe.space)
         kept.append(recipe)
     if not kept:
         raise InputError(" ".join(["There is no model to train.", *reasons]))
+    if implicit and all(recipe.tier for recipe in kept):
+        needed = f"Interactions need one of these models: {', '.join(RANKERS)}."
+        raise InputError(" ".join([needed, *reasons]))
     for reason in reasons:
         skip(reason)
     return kept
 
 
-def _traits(data: Dataset, judge: Judge) -> set[Trait]:
+def _misplaced(recipe: Recipe, data: Competition) -> str | None:
+    if data.implicit is None:
+        return None if recipe.tier else "it ranks items, which needs a list metric or --implicit"
+    if recipe.tier == 1 and not (data.audience and data.implicit.liked_from is not None):
+        return "it predicts ratings, which only lists with --liked-from have a use for"
+    return None
+
+
+def _traits(data: Competition, judge: Judge) -> set[Trait]:
     pairs, n_levels = data.ratings.pairs, 0 if judge.levels is None else len(judge.levels)
+    lists = data.implicit if data.audience else None
     has: dict[Trait, bool] = {
         "text": any(column.kind == "text" for column in pairs.context.values()),
         "context": bool(pairs.context),
         "times": pairs.times is not None,
         "two levels": n_levels == 2,
         "levels to choose": 2 <= n_levels <= MAX_LEVELS and judge.metric.submits != "mean",
+        "side tables": bool(data.user_features or data.item_features),
+        "ratings": bool(lists and lists.liked_from is not None),
+        "repeats": bool(data.implicit and data.implicit.allow_seen),
     }
     return {trait for trait in has if has[trait]}
 
@@ -173,8 +205,8 @@ def largest(recipe: Recipe) -> Any:
 def _recipe(place: int, member: str | Member, settings: Settings, use_preset: bool) -> Recipe:
     if isinstance(member, str):
         name, estimator = member, registry.create(member)
-        extra = PRESETS[settings.preset].extras.get(name, Extra(()))
-        preset = dict(PRESETS[settings.preset].members.get(name, extra.pins)) if use_preset else {}
+        extra = settings.chosen_preset.extras.get(name, Extra(()))
+        preset = dict(settings.chosen_preset.members.get(name, extra.pins)) if use_preset else {}
         chosen, ranges, when = set[str](), None, () if settings.models else extra.when
     else:
         name, estimator = member.name, clone(member.estimator, safe=False)

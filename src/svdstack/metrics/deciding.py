@@ -81,7 +81,7 @@ def _learners(judge: Judge, rows: Evidence) -> Iterator[tuple[str, Learner]]:
     if len(rows.truth) < MIN_ROWS:
         return
     if submits == "probability":
-        yield "a calibrated probability", _calibration
+        yield "a calibrated probability", calibration
     elif levels is None:
         yield "a tuned function of the estimate", _bend
     else:
@@ -103,7 +103,7 @@ def _constant(judge: Judge, rows: Evidence) -> Decision:
     return Cuts(np.array([level], np.float32), np.empty(0, np.float32))
 
 
-def _calibration(judge: Judge, rows: Evidence) -> Decision:
+def calibration(judge: Judge, rows: Evidence) -> Decision:
     from sklearn.linear_model import LogisticRegression
 
     plain = judge.plain_decision(rows.estimates)

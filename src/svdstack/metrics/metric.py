@@ -15,7 +15,8 @@ from svdstack.errors import InputError
 from svdstack.fingerprints import fingerprint
 from svdstack.metrics.scales import TrainingScale
 
-Submits = Literal["number", "mean", "level", "probability"]
+Submits = Literal["number", "mean", "level", "probability", "list"]
+MAX_LENGTH = 1_000
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Ranking:
             return math.inf
         return -score if self.higher_is_better else score
 
-    def gain(self, before: float, after: float) -> float:
+    def gain(self, before: float | None, after: float | None) -> float:
         """By how much the second score is the better one."""
         return self.loss(before) - self.loss(after)
 
@@ -57,12 +58,14 @@ class Metric:
     - `"mean"`: the expected rating as it is, which is best for squared errors;
     - `"level"`: one of the training ratings' values;
     - `"probability"`: the chance of the higher of two levels. The truth is then 0 or 1.
+    - `"list"`: `length` items for each user. Then `function(hits, positives)` gets a row of
+      booleans for each user's list, and their numbers of positives, and gives each user's score.
 
     With `scale="log1p"` members train on log(1 + rating). The function still gets ratings.
     """
 
     name: str
-    function: Callable[..., float]
+    function: Callable[..., Any]
     higher_is_better: bool = False
     submits: Submits = "number"
     scale: TrainingScale = "linear"
@@ -70,6 +73,8 @@ class Metric:
     """For tables, if not the name."""
     two_levels: bool = False
     """It is only for two levels, which the function gets as 0 and 1."""
+    length: int = 10
+    """Of a list."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.@ -]{0,39}", self.name):
@@ -80,6 +85,10 @@ class Metric:
             if getattr(self, field) not in get_args(kind):
                 choices = ", ".join(map(repr, get_args(kind)))
                 raise InputError(f"The metric {self.name}: {field} must be one of {choices}.")
+        if not isinstance(self.length, int) or not 1 <= self.length <= MAX_LENGTH:
+            raise InputError(
+                f"The metric {self.name}: a list must have from 1 to {MAX_LENGTH:,} items."
+            )
 
     @property
     def ranking(self) -> Ranking:
@@ -92,7 +101,8 @@ class Metric:
             return ()
         ours = getattr(self.function, "__module__", "").startswith("svdstack.")
         code = self.function.__name__ if ours else fingerprint(self.function)
-        return self.name, code, repr((self.higher_is_better, self.submits, self.scale))
+        key = self.name, code, repr((self.higher_is_better, self.submits, self.scale))
+        return (*key, str(self.length)) if self.submits == "list" else key
 
     @property
     def is_binary(self) -> bool:

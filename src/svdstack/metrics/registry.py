@@ -1,10 +1,12 @@
 """Every metric, by its name on the command line. scikit-learn is imported when one is used."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from svdstack.errors import InputError
+from svdstack.metrics.lists import LIST_METRICS, list_metric
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.suggestions import did_you_mean
 
@@ -77,6 +79,9 @@ METRICS: dict[str, Metric] = {
     )
 }
 
+METRIC_NAMES = (*METRICS, *(f"{family}@K" for family in LIST_METRICS))
+_ALSO_CALLED = {"hr": "hit", "hitrate": "hit", "hits": "hit", "p": "precision", "ap": "map"}
+
 
 def find_metric(name: str) -> Metric:
     """Case and punctuation make no difference: `log_loss` is `logloss`."""
@@ -87,7 +92,14 @@ def find_metric(name: str) -> Metric:
     for metric in METRICS.values():
         if plain(metric.name) == plain(name):
             return metric
+    family, length = re.split(r"(?i)@|[_ -]at[_ -]|(?=[0-9])|$", name, maxsplit=1)
+    family = _ALSO_CALLED.get(plain(family), plain(family))
+    if family in LIST_METRICS:
+        if not re.fullmatch(r"[0-9]{1,9}", length.strip()):
+            raise InputError(f"The metric {name!r} needs the length of a list, as in {family}@10.")
+        return list_metric(family, int(length))
+    close = [*METRICS, *(f"{family}@{length or 10}" for family in LIST_METRICS)]
     raise InputError(
-        f"There is no metric {name!r}.{did_you_mean(name.lower(), METRICS)} "
-        f"The metrics are {', '.join(METRICS)}."
+        f"There is no metric {name!r}.{did_you_mean(name.lower(), close)} "
+        f"The metrics are {', '.join(METRIC_NAMES)}."
     )

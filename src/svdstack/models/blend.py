@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
 
 from svdstack.errors import InputError
 from svdstack.features import archive
@@ -22,12 +22,14 @@ from svdstack.features.histograms import Histograms
 from svdstack.features.ids import Codes, IdMap
 from svdstack.features.meta import Profiles
 from svdstack.features.ratings import Floats, Pairs, Ratings
-from svdstack.files.arrays import encode_new_ratings, encode_pairs, encode_users
+from svdstack.files.arrays import encode_new_ratings, encode_pairs, encode_users, mark_items
 from svdstack.metrics.decisions import Decision, Mean
 from svdstack.metrics.metric import Submits
+from svdstack.models.candidates import Shelf
 from svdstack.models.chances import Chances
 from svdstack.models.stacking import Stacker
 from svdstack.models.trained.fitted import Bounds, Fitted
+from svdstack.models.trained.scorer import Top
 
 _PAIRS_AT_ONCE = 2**18
 
@@ -53,14 +55,22 @@ class Blend:
     profiles: Profiles | None = None
     """The meta-features, once fold-in has added ratings that the members' items know nothing of."""
 
+    ranks_by: ClassVar[str] = "rating"
+    """What `recommend` calls its third column."""
+
     def __repr__(self) -> str:
         size = f"{len(self.users)} users, {len(self.items)} items"
-        return f"<Blend of {', '.join(self.members)}: {size}>"
+        return f"<{type(self).__name__} of {', '.join(self.members)}: {size}>"
 
     @property
     def scale(self) -> Bounds:
         """The lowest and the highest rating that is ever predicted."""
         return (self.stacker or next(iter(self.members.values()))).scale
+
+    @property
+    def needs_whole_users(self) -> bool:
+        """Whether a row's prediction hangs on the same user's other rows."""
+        return False
 
     def predict(self, X: Any) -> NDArray[np.float64]:
         """What the run would submit for rows of user, item, and any time and context.
@@ -80,30 +90,71 @@ class Blend:
             out[rows] = self.decision(estimates, odds)
         return out
 
-    def recommend(self, users: Any = None, n: int = 10) -> pd.DataFrame:
-        """The best `n` unrated items for one user, several, or all: columns user, item, rating."""
-        return pd.concat(self.recommend_in_blocks(users, n), ignore_index=True)
+    def recommend(
+        self, users: Any = None, n: int = 10, items: Any = None, fallback: bool = False
+    ) -> pd.DataFrame:
+        """The best `n` new items for one user, several, or all, and among `items` if given.
 
-    def recommend_in_blocks(self, users: Any = None, n: int = 10) -> Iterator[pd.DataFrame]:
+        The columns are user, item, and a rating or score. An unknown user is an error, or with
+        `fallback` gets the list of a user with no history.
+        """
+        return pd.concat(self.recommend_in_blocks(users, n, items, fallback), ignore_index=True)
+
+    def recommend_in_blocks(
+        self, users: Any = None, n: int = 10, items: Any = None, fallback: bool = False
+    ) -> Iterator[pd.DataFrame]:
         """The rows of `recommend`, a few users at a time."""
         if n < 1:
             raise InputError(f"The number of recommendations must be at least 1, not {n}.")
-        everybody, n_items = np.arange(len(self.users), dtype=np.int32), len(self.items)
-        codes = everybody if users is None else encode_users(users, self.users)
-        n, step = min(n, n_items), max(1, _PAIRS_AT_ONCE // n_items)
+        names, codes = self.users.labels, np.arange(len(self.users), dtype=np.int32)
+        if users is not None:
+            names, codes = encode_users(users, self.users, fallback)
+        allowed = None if items is None else mark_items(items, self.items)
+        n, step = min(n, len(self.items)), self._users_at_once
+        self._advise()
         for start in range(0, max(1, len(codes)), step):
-            block = codes[start : start + step]
-            items, scores = self._best_items(block, n)
-            rows, ranks = np.nonzero(scores > -np.inf)
+            best, scores = self._best_items(codes[start : start + step], n, allowed)
+            rows, ranks = np.nonzero(best >= 0)
             yield pd.DataFrame(
                 {
-                    "user": self.users.decode(block[rows]),
-                    "item": self.items.decode(items[rows, ranks]),
-                    "rating": scores[rows, ranks].astype(np.float64).clip(*self.scale),
+                    "user": names[start + rows],
+                    "item": self.items.decode(best[rows, ranks]),
+                    self.ranks_by: scores[rows, ranks].astype(np.float64).clip(*self.scale),
                 }
             )
 
-    def fold_in(self, X: Any, y: Any) -> Blend:
+    def similar_items(self, item: Any, n: int = 10) -> pd.DataFrame:
+        """The `n` items that are most like this one, by the members' mean: item, similarity."""
+        if n < 1:
+            raise InputError(f"The number of similar items must be at least 1, not {n}.")
+        (code,) = np.flatnonzero(mark_items([item], self.items))
+        total, count = np.zeros(len(self.items)), 0
+        for member in self.members.values():
+            if (likeness := member.similar(int(code))) is not None:
+                likeness = np.where(np.arange(len(likeness)) == code, 0, likeness)[: len(total)]
+                if (most := likeness.max(initial=0)) > 0:
+                    total[: len(likeness)] += likeness / most
+                    count += 1
+        best = np.argsort(-total, kind="stable")[:n].astype(np.int32)
+        best = best[total[best] > 0]
+        return pd.DataFrame(
+            {"item": self.items.decode(best), "similarity": total[best] / max(count, 1)}
+        )
+
+    def user_factors(self, member: str | None = None) -> pd.DataFrame:
+        """A row for each user's id: `bias`, and then the factors. A blend needs a `member`.
+
+        With u and i a user's and an item's row, the member's prediction before clipping is
+        `u["bias"] + i["bias"] + u[1:] @ i[1:]`. The mean rating is in the items' biases, and sums
+        over what a user has touched are in their factors. Effects of time are left out.
+        """
+        return self._factors(member)[0]
+
+    def item_factors(self, member: str | None = None) -> pd.DataFrame:
+        """The same for items. `user_factors` has the formula."""
+        return self._factors(member)[1]
+
+    def fold_in(self, X: Any, y: Any = None) -> Self:
         """A blend that also knows these ratings' users, with no training. This one is unchanged.
 
         A known user moves only as far as the news takes them: a rating that the model has changes
@@ -117,7 +168,7 @@ class Blend:
             return replace(self, users=users)
         ratings = Ratings.joined(old.take(~np.isin(_keys(old), _keys(news))), news)
         theirs = ratings.take(np.isin(ratings.pairs.users, news.pairs.users))
-        members = {name: member.fold_in(theirs, old) for name, member in self.members.items()}
+        members = {name: self._fold_into(one, theirs, old) for name, one in self.members.items()}
         profiles = self._profiles.fold_in(theirs, old) if self.stacker else None
         return replace(self, users=users, ratings=ratings, members=members, profiles=profiles)
 
@@ -125,35 +176,69 @@ class Blend:
         """Write a self-contained model file for `svdstack.load`."""
         archive.write(Path(path), {part.name: getattr(self, part.name) for part in fields(self)})
 
+    def _factors(self, member: str | None) -> list[pd.DataFrame]:
+        some = np.zeros(1, np.int32)
+        able = [name for name, one in self.members.items() if one.factors(some, some)]
+        name = member or (able[0] if len(able) == 1 else None)
+        if name is None or name not in able:
+            choose = f"Give member= as one of {', '.join(able)}."
+            raise InputError(choose if able else "This model has no factors.")
+        sides = {"user": self.users, "item": self.items}
+        tables = self.members[name].factors(
+            *(np.arange(len(ids), dtype=np.int32) for ids in sides.values())
+        )
+        assert tables
+        used = np.append(True, np.any(np.vstack(tables)[:, 1:], axis=0))  # not a row's padding
+        names = ["bias", *(f"factor_{n}" for n in range(used.sum() - 1))]
+        return [
+            pd.DataFrame(table[:, used], ids.labels.rename(side), names)
+            for table, (side, ids) in zip(tables, sides.items(), strict=True)
+        ]
+
+    def _fold_into(self, member: Fitted, new: Ratings, trained_on: Ratings) -> Fitted:
+        return member.fold_in(new, trained_on)
+
     def _estimate(self, pairs: Pairs) -> Floats:
         """Expected ratings, before clipping."""
         if self.stacker is None:
             (member,) = self.members.values()
-            out = member.estimate(pairs)
-        else:
-            inputs, made = self.inputs or {}, dict[str, Floats]()
-            for name in sorted(self.members, key=lambda name: name in inputs):
-                told = {
-                    estimate_column(n): Column("estimate", made[n]) for n in inputs.get(name, ())
-                }
-                made[name] = self.members[name].predict(pairs.with_columns(told))
-            predictions = np.column_stack([made[name] for name in self.members])
-            out = self.stacker.estimate(predictions, self._profiles.lookup(pairs))
-        if not np.isfinite(out).all():  # Finite numbers in an edited file can still overflow.
-            raise InputError("The model is damaged: its predictions are not finite.")
-        return out
+            return _finite(member.estimate(pairs))
+        return self._stacked(pairs, {})
 
-    def _best_items(self, users: Codes, n: int) -> tuple[Codes, Floats]:
+    def _stacked(self, pairs: Pairs, made: dict[str, Floats]) -> Floats:
+        """`made` has the predictions of any members that need not be asked."""
+        assert self.stacker
+        inputs, made = self.inputs or {}, dict(made)
+        for name in sorted(self.members.keys() - made.keys(), key=lambda name: name in inputs):
+            told = {estimate_column(n): Column("estimate", made[n]) for n in inputs.get(name, ())}
+            made[name] = self.members[name].predict(pairs.with_columns(told))
+        predictions = np.column_stack([made[name] for name in self.members])
+        return _finite(self.stacker.estimate(predictions, self._profiles.lookup(pairs)))
+
+    @property
+    def _users_at_once(self) -> int:
+        return max(1, _PAIRS_AT_ONCE // len(self.items))
+
+    def _advise(self) -> None:
+        _say_once(
+            "These lists go by predicted rating, which ignores what people choose. A run with "
+            "--metric ndcg@10 --liked-from X makes far better ones."
+        )
+
+    def _best_items(self, users: Codes, n: int, allowed: NDArray[np.bool_] | None) -> Top:
         """Ranked before clipping, so that items above the top of the scale do not tie."""
         items = np.arange(len(self.items), dtype=np.int32)
+        items = items if allowed is None else items[allowed]
         pairs = Pairs(np.repeat(users, len(items)), np.tile(items, len(users)))
         estimates = [self._estimate(pairs.take(rows)) for rows in _blocks(pairs) or [slice(0)]]
         scores = np.concatenate(estimates).reshape(len(users), len(items))
-        scores[self._seen[users].nonzero()] = -np.inf
+        scores[self._shelf.seen(users)[:, items].nonzero()] = -np.inf
+        n = min(n, len(items))
         best = np.sort(np.argpartition(-scores, n - 1, axis=1)[:, :n], axis=1)
         order = np.argsort(-np.take_along_axis(scores, best, 1), axis=1, kind="stable")
         best = np.take_along_axis(best, order, 1)
-        return best.astype(np.int32), np.take_along_axis(scores, best, 1)
+        scores = np.take_along_axis(scores, best, 1)
+        return Top(np.where(scores > -np.inf, items[best], -1), scores)
 
     @cached_property
     def _profiles(self) -> Profiles:
@@ -165,9 +250,19 @@ class Blend:
         return Histograms(self.ratings, self.chances.levels)
 
     @cached_property
-    def _seen(self) -> csr_array:
-        pairs, shape = self.ratings.pairs, (len(self.users), len(self.items))
-        return csr_array((np.ones(len(pairs), bool), (pairs.users, pairs.items)), shape=shape)
+    def _shelf(self) -> Shelf:
+        return Shelf(self.ratings.pairs, len(self.items), allow_seen=False)
+
+
+@cache
+def _say_once(text: str) -> None:
+    logging.getLogger("svdstack").warning(text)
+
+
+def _finite(estimates: Floats) -> Floats:
+    if not np.isfinite(estimates).all():  # Finite numbers in an edited file can still overflow.
+        raise InputError("The model is damaged: its predictions are not finite.")
+    return estimates
 
 
 def _keys(ratings: Ratings) -> NDArray[np.int64]:

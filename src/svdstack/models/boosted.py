@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
-from sklearn.linear_model import Ridge
+from scipy.optimize import minimize
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression, Ridge
 from threadpoolctl import threadpool_limits
 
 from svdstack.features.columns import PART
+from svdstack.features.ids import Codes
 from svdstack.features.ratings import Dataset, Floats, summarise
 from svdstack.features.splits import NEVER
 from svdstack.features.tabulating import Tabulator
 from svdstack.models.estimator import Count, Estimator, NonNegative, Trainer
 from svdstack.models.sklearn_trees import export
 from svdstack.models.threads import Threads
-from svdstack.models.trained.forest import Forest, Start
+from svdstack.models.trained.forest import Forest, Mix, Start
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
 MAX_ROWS = 1_000_000
 MIN_RATINGS = 20
 _TREES_PER_EPOCH, _PATIENCE = 100, 20
-_START_PENALTY = 30.0
+_START_PENALTY, _MIX_PENALTY = 30.0, 10.0
+_ASIDE = 7  # One user in so many.
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -43,12 +48,14 @@ class BoostedTrees(Estimator):
     feature_share: Fraction = 0.25
     """Of the features, that each split may choose from."""
 
+    version: ClassVar[int] = 2
     reads_context: ClassVar[bool] = True
     reads_side_features: ClassVar[bool] = True
     reads_members: ClassVar[bool] = True
+    purpose = "Trees over context, times, side tables and the other members' predictions."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
-        return _Trainer(self, data, rng)
+        return (_OfCandidates if data.misses_kept else _OfRatings)(self, data, rng)
 
     def why_not(self, data: Dataset) -> str | None:
         return f"it needs {MIN_RATINGS} ratings" if len(data.ratings) < MIN_RATINGS else None
@@ -62,20 +69,33 @@ class _Examples(NamedTuple):
     start: Start
     names: tuple[str, ...]
     table: Floats
-    residuals: Floats
+    starts: Floats
+    truth: Floats
+    users: Codes
 
 
 def _examples(data: Dataset) -> _Examples:
-    tabulator = Tabulator.of(data)
-    rows = np.flatnonzero(tabulator.parts != NEVER)
+    tabulator, pairs, truth = Tabulator.of(data), data.ratings.pairs, data.ratings.values
+    rows = np.arange(len(truth))
+    if not data.misses_kept:
+        pairs = pairs.with_columns({PART: tabulator.known.pairs.context[PART]})
+        rows = np.flatnonzero(tabulator.parts != NEVER)
     if len(rows) > MAX_ROWS:
         rows = np.sort(np.random.default_rng(0).choice(rows, MAX_ROWS, replace=False))
-    pairs = data.ratings.pairs.with_columns({PART: tabulator.known.pairs.context[PART]}).take(rows)
-    truth = data.ratings.values[rows]
-    start = _fit_start(pairs.estimates(), truth)
+    if len(rows) < len(truth):
+        pairs, truth = pairs.take(rows), truth[rows]
+
+    start = (_fit_log_odds if data.misses_kept else _fit_start)(pairs.estimates(), truth)
     names, table = tabulator.tabulate(pairs, starts := start(pairs))
     table[:, np.isnan(table).all(axis=0)] = 0  # scikit-learn cannot bin an empty column.
-    return _Examples(tabulator, start, tuple(names), table, truth - starts)
+    return _Examples(tabulator, start, tuple(names), table, starts, truth, pairs.users)
+
+
+def _fit_log_odds(members: Floats, truth: Floats) -> Start:
+    sample = slice(None, None, 1 + len(truth) // 200_000)
+    fit = LogisticRegression(solver="newton-cholesky")
+    fit.fit(members[sample].astype(np.float64), truth[sample])
+    return Start(float(fit.intercept_[0]), fit.coef_[0])
 
 
 def _fit_start(members: Floats, truth: Floats) -> Start:
@@ -87,35 +107,93 @@ def _fit_start(members: Floats, truth: Floats) -> Start:
     return Start(float(ridge.intercept_), ridge.coef_ + 1 / count)
 
 
-class _Trainer:
+def _settings_for_sklearn(
+    settings: BoostedTrees, n_rows: int, rng: np.random.Generator
+) -> dict[str, Any]:
+    return {
+        "learning_rate": settings.learning_rate,
+        "max_iter": _TREES_PER_EPOCH,
+        "max_leaf_nodes": settings.n_leaves,
+        "min_samples_leaf": min(settings.min_leaf, 5 + n_rows // 100),
+        "l2_regularization": settings.reg,
+        "max_features": float(settings.feature_share),
+        "warm_start": True,
+        "random_state": int(rng.integers(2**31)),
+    }
+
+
+def _grow(booster: Any, table: Floats, targets: Floats) -> None:
+    with threadpool_limits(1, user_api="openmp"):  # On more, its sums would have other bits.
+        booster.fit(table, targets)
+    booster.max_iter += _TREES_PER_EPOCH
+
+
+class _OfRatings:
+    """The trees learn what the start misses."""
+
     def __init__(self, settings: BoostedTrees, data: Dataset, rng: np.random.Generator) -> None:
         from sklearn.ensemble import HistGradientBoostingRegressor  # slow to import
 
-        self.summary, self.examples = data.derived(summarise), _examples(data)
-        self.done = False
+        self.summary, self.examples, self.done = data.derived(summarise), _examples(data), False
         self.booster = HistGradientBoostingRegressor(
-            learning_rate=settings.learning_rate,
-            max_iter=_TREES_PER_EPOCH,
-            max_leaf_nodes=settings.n_leaves,
-            min_samples_leaf=min(settings.min_leaf, 5 + len(self.examples.table) // 100),
-            l2_regularization=settings.reg,
-            max_features=float(settings.feature_share),
+            **_settings_for_sklearn(settings, len(self.examples.table), rng),
             early_stopping=True,
             n_iter_no_change=_PATIENCE,
             tol=1e-5 * self.summary.spread**2,
-            warm_start=True,
-            random_state=int(rng.integers(2**31)),
         )
 
     def advance(self, threads: Threads) -> None:
-        if self.done:
-            return
-        with threadpool_limits(1, user_api="openmp"):  # On more, its sums would have other bits.
-            self.booster.fit(self.examples.table, self.examples.residuals)
-        self.done = self.booster.n_iter_ < self.booster.max_iter
-        self.booster.max_iter += _TREES_PER_EPOCH
+        if not self.done:
+            _grow(self.booster, self.examples.table, self.examples.truth - self.examples.starts)
+            self.done = self.booster.n_iter_ + _TREES_PER_EPOCH < self.booster.max_iter
 
     def snapshot(self) -> Forest:
         tabulator, start, names, *_ = self.examples
         trees = export(self.booster, int(self.booster.validation_score_.argmax()))
         return Forest(self.summary.scale, tabulator, start, trees, names)
+
+
+class _OfCandidates:
+    """Trees need many hits to beat a line, so some users are set aside to weigh the two.
+
+    Whole users, since one user's candidates recur in every fold, and trees would learn them.
+    """
+
+    def __init__(self, settings: BoostedTrees, data: Dataset, rng: np.random.Generator) -> None:
+        from sklearn.ensemble import HistGradientBoostingClassifier
+
+        self.tabulator, self.start, self.names, table, starts, truth, users = _examples(data)
+        aside = np.unique(users, return_inverse=True)[1] % _ASIDE == 0
+        if not 0 < truth[aside].sum() < truth.sum() / 2:
+            aside = np.argsort(np.argsort(truth, kind="stable")) % _ASIDE == 0
+        self.lesson = table[~aside], truth[~aside]
+        self.table, self.starts, self.truth = table[aside], starts[aside], truth[aside]
+        self.log_kept, self.n_trees, self.done = math.log(data.misses_kept or 1), 0, False
+        chosen = _settings_for_sklearn(settings, len(table), rng)
+        self.booster = HistGradientBoostingClassifier(**chosen, early_stopping=False)
+
+    def advance(self, threads: Threads) -> None:
+        if not self.done:
+            _grow(self.booster, *self.lesson)
+            with threadpool_limits(1, user_api="openmp"):
+                stages = self.booster.staged_decision_function(self.table)
+                losses = [_log_loss(odds, self.truth) for odds in stages]
+            self.n_trees = 1 + int(np.argmin(losses))
+            self.done = self.n_trees + _PATIENCE < len(losses)
+
+    def snapshot(self) -> Forest:
+        trees, even = export(self.booster, self.n_trees), np.array([0, 0.5, 0.5])
+        terms = np.column_stack([np.ones(len(self.truth)), self.starts, trees.total(self.table)])
+
+        def loss(weights: Any) -> tuple[float, Any]:
+            odds, pull = terms @ weights, _MIX_PENALTY * (weights - even) * (even > 0)
+            total = _log_loss(odds, self.truth) + pull @ (weights - even) / 2
+            return total, terms.T @ (expit(odds) - self.truth) + pull
+
+        constant, *weights = map(float, minimize(loss, even, jac=True, method="L-BFGS-B").x)
+        mix = Mix(constant + self.log_kept, *weights)
+        return Forest((0.0, 1.0), self.tabulator, self.start, trees, self.names, mix)
+
+
+def _log_loss(odds: Any, truth: Floats) -> float:
+    return float(np.sum(np.logaddexp(0, odds) - truth * odds))

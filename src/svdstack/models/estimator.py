@@ -77,10 +77,16 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
 
     version: ClassVar[int] = 1
     """Raised whenever the same settings give other predictions, so that caches are not reused."""
+    purpose: ClassVar[str] = ""
+    """What it is for, in a line."""
+    has_dual: ClassVar[bool] = True
+    """Whether `dual` makes another model. Where it does not, it is ignored."""
     reads_context: ClassVar[bool] = False
     reads_side_features: ClassVar[bool] = False
     reads_members: ClassVar[bool] = False
     """In a run it trains after the others, and its rows come with their predictions."""
+    transposes_for_dual: ClassVar[bool] = True
+    """If not, the trainer is given the data as it is, and makes the dual itself."""
 
     @abstractmethod
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer: ...
@@ -123,10 +129,11 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         data = tamed(data if metric.scale == "linear" else data.derived(dataset_on, metric.scale))
 
         with self._advising(), one_blas_thread, Threads(usable_threads(self.n_jobs)) as threads:
-            trainer = self.trainer(data.transposed() if self.dual else data, rng)
+            turned = self.dual and self.transposes_for_dual
+            trainer = self.trainer(data.transposed() if turned else data, rng)
 
             def snapshot() -> Fitted:
-                fitted = trainer.snapshot().transposed() if self.dual else trainer.snapshot()
+                fitted = trainer.snapshot().transposed() if turned else trainer.snapshot()
                 return (
                     fitted if metric.scale == "linear" else Rescaled(bounds, fitted, metric.scale)
                 )
@@ -156,7 +163,7 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
             X, y, history, user_features, item_features, self.reads_context
         )
         members = {type(self).__name__: self.train(data)}
-        self.model_ = Blend(users, items, data.ratings, members, None, layout)
+        self.model_ = self._as_blend(users, items, data.ratings, members, None, layout)
         if isinstance(X, pd.DataFrame) and not all(type(name) is str for name in X):
             X = X.set_axis(range(X.shape[1]), axis=1)  # scikit-learn refuses a mix of names
         validate_data(self, X, skip_check_array=True)  # sets n_features_in_ and feature_names_in_
@@ -166,17 +173,41 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         """Ratings for the rows of `X`, clipped to the training scale."""
         return self._model().predict(X)
 
-    def recommend(self, users: Any = None, n: int = 10) -> pd.DataFrame:
-        """The best `n` unrated items for these users, or for all."""
-        return self._model().recommend(users, n)
+    def recommend(
+        self, users: Any = None, n: int = 10, items: Any = None, fallback: bool = False
+    ) -> pd.DataFrame:
+        """The best `n` new items for these users, or for all, and among `items` if given.
 
-    def fold_in(self, X: Any, y: Any) -> Blend:
+        With `fallback`, an unknown user gets the list of one with no history.
+        """
+        return self._model().recommend(users, n, items, fallback)
+
+    def similar_items(self, item: Any, n: int = 10) -> pd.DataFrame:
+        """The `n` items that are most like this one."""
+        return self._model().similar_items(item, n)
+
+    def user_factors(self) -> pd.DataFrame:
+        """A row for each user's id: `bias`, and then the factors.
+
+        A prediction, before clipping and any effects of time, is the user's and the item's bias
+        plus the inner product of their factors.
+        """
+        return self._model().user_factors()
+
+    def item_factors(self) -> pd.DataFrame:
+        """The same for items. Their biases include the mean rating."""
+        return self._model().item_factors()
+
+    def fold_in(self, X: Any, y: Any = None) -> Blend:
         """A model that also knows these users' ratings, with no training."""
         return self._model().fold_in(X, y)
 
     def save(self, path: str | Path) -> None:
         """Write a model file for `svdstack.load`."""
         self._model().save(path)
+
+    def _as_blend(self, *parts: Any) -> Blend:
+        return Blend(*parts)
 
     def _warm_up(self) -> int:
         """How many epochs pass before a snapshot is fit to be the result."""

@@ -20,9 +20,10 @@ from svdstack.features.meta import N_PROFILE_COLUMNS, Profiles
 from svdstack.features.ratings import Pairs, Ratings
 from svdstack.features.times import Drift, TimeEffects, Windows
 from svdstack.models.blend import Blend
-from svdstack.models.checks import context, decisions
+from svdstack.models.checks import context, decisions, lists, scorers
 from svdstack.models.checks.rules import require, shaped, within
 from svdstack.models.kernels.vectors import LANES
+from svdstack.models.list_blend import ListBlend
 from svdstack.models.stacker import RidgeStacker
 from svdstack.models.trained.embedding import Embedding
 from svdstack.models.trained.factors import Factors
@@ -37,11 +38,12 @@ def load(path: str | Path) -> Blend:
     """Open a model file. It holds arrays and JSON only, so opening it runs none of its code."""
     content = archive.read(Path(path), MODEL_PARTS)
     try:
-        blend = Blend(**content)
+        kind = ListBlend if "implicit" in content else Blend
+        blend = kind(**content)
     except TypeError:
         raise InputError(f"{path} is one of svdstack's working files, not a model file.") from None
     try:
-        for part in checked_parts(blend, Blend, "model"):
+        for part in checked_parts(blend, kind, "model"):
             if check := _CHECKS.get(type(part)):
                 check(part, blend)
         _blend(blend)
@@ -177,6 +179,8 @@ _CHECKS: dict[type, Callable[[Any, Blend], None] | None] = {
     RidgeStacker: _ridge,
     **context.CHECKS,
     **decisions.CHECKS,
+    **lists.CHECKS,
+    **scorers.CHECKS,
 }
 MODEL_PARTS = tuple(_CHECKS)
 """The only classes that a model file may hold."""

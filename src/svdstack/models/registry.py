@@ -9,6 +9,7 @@ from svdstack.models.bayesian import BayesianSVDPlusPlus
 from svdstack.models.boosted import BoostedTrees
 from svdstack.models.estimator import Estimator
 from svdstack.models.knn import Neighbours
+from svdstack.models.ranking.registry import RANKERS
 from svdstack.models.sgd import RSVD, SVD, AsymmetricSVD, BiasedSVD, SVDPlusPlus, TimeSVDPlusPlus
 from svdstack.models.text import TextRidge
 from svdstack.suggestions import did_you_mean
@@ -31,13 +32,17 @@ DUAL = "-dual"
 
 
 def create(name: str) -> Estimator:
-    """The model of this name at its defaults. Any name takes the suffix `-dual`."""
-    primal = name.removesuffix(DUAL)
-    if primal not in MODELS:
-        names = [*MODELS, *(model + DUAL for model in MODELS)]
+    """The model of this name at its defaults. The suffix `-dual` gives its dual."""
+    primal, known = name.removesuffix(DUAL), MODELS | RANKERS
+    if primal not in known:
+        names = [*known, *(model + DUAL for model in known)]
         hint = did_you_mean(name.lower().replace("++", "pp"), names)
         raise InputError(
             f"There is no model {name!r}.{hint} "
-            f"The models are {', '.join(MODELS)}, each also with {DUAL}."
+            f"The models are {', '.join(MODELS)}, each also with {DUAL}. "
+            f"For lists and --implicit there are {', '.join(RANKERS)}."
         )
-    return MODELS[primal](dual=name != primal)
+    model = known[primal](dual=name != primal)
+    if model.dual and not model.has_dual:
+        raise InputError(f"{primal} has no dual that differs from it. Drop {DUAL}.")
+    return model

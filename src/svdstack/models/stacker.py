@@ -16,9 +16,8 @@ from sklearn.linear_model import Ridge
 from svdstack.features.meta import COLD_COLUMNS
 from svdstack.features.ratings import Floats
 from svdstack.features.tags import stored
-from svdstack.metrics.judge import Judge
 from svdstack.metrics.scales import TrainingScale, from_scale, to_scale
-from svdstack.models.stacking import Stacking
+from svdstack.models.stacking import Referee, Stacking
 from svdstack.models.trained.fitted import Bounds
 
 VERSION = 3
@@ -98,18 +97,19 @@ def fit_stacker(
     truth: Floats,
     parts: NDArray[np.integer],
     scale: Bounds,
-    judge: Judge,
+    referee: Referee,
     shares: Doubles | None = None,
 ) -> Stacking:
     """Fit a plain and a feature-weighted ridge, and keep the one that cross-validates better.
 
     Each is tried only if there are rows enough for it. With too few for both, members are averaged.
+    With `shares` the average is a weighted one, and is tried in any case.
     """
     rows_of = [np.flatnonzero(parts == part) for part in np.unique(parts)]
     unit = np.where(meta.std(axis=0) < _LEAST_UNIT, _MUTED, meta.std(axis=0))
     unit[list(COLD_COLUMNS)] = 1
     shape = (meta.shape[1] + 2, predictions.shape[1] + 2)
-    scaled = to_scale(truth, trained_on := judge.metric.scale)
+    scaled = to_scale(truth, trained_on := referee.metric.scale)
     mean, spread = float(scaled.mean()), float(scaled.std()) or 1.0
     blank = RidgeStacker(
         scale, mean, spread, meta.mean(axis=0), unit, np.zeros(shape), trained_on, shares
@@ -130,17 +130,17 @@ def fit_stacker(
 
     fits, room = {}, len(truth) / (_ROWS_PER_COEFFICIENT * shape[1])
     plain_contexts = [0, *(1 + n for n in COLD_COLUMNS)]
-    if room < len(plain_contexts):
+    if room < len(plain_contexts) or shares is not None:
         averages = blank.estimate(predictions, meta).clip(*scale)
         fits["average"] = _Fit(_Penalties(np.inf, np.inf), blank, averages)
-    else:
+    if room >= len(plain_contexts):
         fits["plain_ridge"] = fit(plain_contexts, [_Penalties(p, p) for p in _PENALTIES])
     if room >= shape[0]:
         constant = fits["plain_ridge"].penalties.constant
         choices = [_Penalties(constant, 3 * p) for p in _PENALTIES]
         fits["weighted_ridge"] = fit(list(range(shape[0])), choices)
-    scores = {name: judge.score_estimates(truth, one.cv_predictions) for name, one in fits.items()}
-    best = fits[min(scores, key=lambda name: judge.ranking.loss(scores[name]))]
+    scores = {name: referee.score(one.cv_predictions) for name, one in fits.items()}
+    best = fits[min(scores, key=lambda name: referee.metric.ranking.loss(scores[name]))]
     _, on_average, *departures = best.stacker.coefficients[0]
     rest = 1 + on_average - sum(departures)
     weights = np.array(departures) + (rest / len(departures) if shares is None else rest * shares)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from svdstack.features.ratings import Floats
 from svdstack.features.tags import stored
+from svdstack.metrics.metric import Metric
 
 
 class Stacker(Protocol):
@@ -18,6 +19,14 @@ class Stacker(Protocol):
         """What its estimates are clipped to."""
 
     def estimate(self, predictions: Floats, meta: Floats) -> Floats: ...
+
+
+class Referee(Protocol):
+    """Says how good estimates of all the held-out rows are."""
+
+    metric: Metric
+
+    def score(self, estimates: Floats) -> float: ...
 
 
 @stored("Stacking")

@@ -9,6 +9,10 @@ from scipy.special import stdtrit
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats
+from svdstack.files.competition import Competition
+from svdstack.jobs.lists import Lists
+from svdstack.jobs.posing import pose
+from svdstack.jobs.problem import Problem
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE
 from svdstack.workspace.records import Run
@@ -31,18 +35,42 @@ class Gap:
     rows: int
     users: int
 
+    @staticmethod
+    def around(gap: float, error: float, units: int, rows: int, users: int) -> "Gap":
+        """`error` is the standard error, as estimated from so many independent units."""
+        margin = stdtrit(units - 1, (1 + CONFIDENCE) / 2) * error
+        return Gap(float(gap), float(gap - margin), float(gap + margin), rows, users)
+
     @property
     def significant(self) -> bool:
         return self.low > 0 or self.high < 0
 
 
-@dataclass
+@dataclass(repr=False)
 class Comparison:
+    runs: tuple[Run, Run]
     differences: dict[str, tuple[Any, Any]]
     cv: Gap | None = None
     test: Gap | None = None
     notes: list[str] = field(default_factory=list)
     """Why a gap is missing."""
+
+    def __repr__(self) -> str:
+        gaps = {"CV": self.cv, "Test": self.test}
+        said = [f"{rows}: {_verdict(gap, *self.runs)}" for rows, gap in gaps.items() if gap]
+        return "\n".join([*said, *self.notes])
+
+
+def _verdict(gap: Gap, first: Run, second: Run) -> str:
+    if gap.low == gap.high == 0:
+        return "the runs make the same errors."
+    direction = "better" if first.record.metric.loss(gap.gap) < 0 else "worse"
+    return (
+        f"{second.name} is {abs(gap.gap):.5f} {direction} than {first.name}, which is "
+        f"{'more than' if gap.significant else 'within'} noise\n"
+        f"  (95% interval of the change: {gap.low:+.5f} to {gap.high:+.5f}, "
+        f"paired over {gap.users:,} users)."
+    )
 
 
 def paired_gap(
@@ -62,21 +90,33 @@ def paired_gap(
         units = min(len(known), int(np.clip(_ROWS_TO_SCORE // len(truth), 30, 200)))
         groups = (np.random.default_rng(0).permutation(len(known)) % units)[owners]
         error = np.nanstd([gap_on(groups != n) for n in range(units)]) * np.sqrt(units - 1)
-    gap, margin = gap_on(slice(None)), float(stdtrit(units - 1, (1 + CONFIDENCE) / 2) * error)
-    return Gap(gap, gap - margin, gap + margin, len(truth), len(known))
+    return Gap.around(gap_on(slice(None)), error, units, len(truth), len(known))
 
 
 def _error_of_squares(first: Floats, second: Floats, truth: Floats, users: Any) -> Any:
     """RMSE needs no jackknife: its gap is that of the mean squares, over the sum of the roots."""
-    counts = np.bincount(users)
     before, after = (np.square(side - truth, dtype=np.float64) for side in (first, second))
-    surprises = np.bincount(users, after - before) - counts * (after - before).mean()
-    error = np.sqrt(np.square(surprises).sum() * len(counts) / (len(counts) - 1)) / len(truth)
+    error = _error_of_mean(after - before, users)
     return error / (np.sqrt(before.mean()) + np.sqrt(after.mean()) or 1.0)
 
 
+def _error_of_mean(gaps: Any, users: Any) -> Any:
+    counts = np.bincount(users)
+    surprises = np.bincount(users, gaps) - counts * gaps.mean()
+    return np.sqrt(np.square(surprises).sum() * len(counts) / (len(counts) - 1)) / len(gaps)
+
+
+def mean_gap(gaps: Any, users: Codes) -> Gap | None:
+    """For a metric that is a mean over lists. NaN is a list with no answers."""
+    gaps, users = gaps[~np.isnan(gaps)], users[~np.isnan(gaps)]
+    known, owners = np.unique(users, return_inverse=True)
+    if len(known) < 2:
+        return None
+    return Gap.around(gaps.mean(), _error_of_mean(gaps, owners), len(known), len(gaps), len(known))
+
+
 def compare(first: Run, second: Run) -> Comparison:
-    found = Comparison(_differences(first, second))
+    found = Comparison((first, second), _differences(first, second))
     if unstored := [run.name for run in (first, second) if not run.record.predictions]:
         found.notes.append(
             f"There is no paired gap, since {unstored[0]} stored no predictions. "
@@ -95,27 +135,42 @@ def compare(first: Run, second: Run) -> Comparison:
         return found
 
     ours, theirs = first.record.digests, second.record.digests
-    data, one, other = first.competition(), first.predictions(), second.predictions()
-    judge = Judge(metric, data.ratings.values)
-    if ours["ratings"] != theirs["ratings"]:
+    problem = pose(first.competition(), first.folds(), metric)
+    one, other = first.predictions(), second.predictions()
+    if ours["ratings"] != theirs["ratings"] or ours.get("positives") != theirs.get("positives"):
         found.notes.append("The CV scores cannot be compared: the runs had different ratings.")
     elif ours["folds"] != theirs["folds"]:
         found.notes.append(
             "The CV scores cannot be compared: the runs have different folds. Use the same "
             "--folds, --split and --fold-seed, or pass one's folds.csv to --fold-file."
         )
+    elif problem.competition.implicit and ours["test"] != theirs["test"]:
+        found.notes.append("The CV scores cannot be compared: they mirror different test files.")
     else:
-        held_out = data.ratings.take(first.folds().assignment >= 0)
-        users = held_out.pairs.users
-        found.cv = paired_gap(one.out_of_fold, other.out_of_fold, held_out.values, users, judge)
+        found.cv = _gap(problem, one.out_of_fold, other.out_of_fold, 0)
 
-    if data.test and data.test_ratings is not None and second.test_score is not None:
-        answers = second.competition().test_ratings
-        if ours["test"] == theirs["test"] and np.all(data.test_ratings == answers):
-            found.test = paired_gap(one.test, other.test, data.test_ratings, data.test.users, judge)
+    if first.test_score is not None and second.test_score is not None:
+        answers = [_answers(data) for data in (problem.competition, second.competition())]
+        if ours["test"] == theirs["test"] and np.array_equal(*answers):
+            found.test = _gap(problem, one.test, other.test, 1)
         else:
             found.notes.append("The test scores cannot be compared: the test files differ.")
     return found
+
+
+def _gap(problem: Problem, first: Any, second: Any, side: int) -> Gap | None:
+    """On the held-out rows (0) or the test rows (1)."""
+    if isinstance(problem, Lists):
+        gaps = problem.user_scores(second, side) - problem.user_scores(first, side)
+        return mean_gap(gaps, problem.owners(side))
+    truth = problem.truths[side]
+    assert truth
+    return paired_gap(first, second, truth.values, truth.pairs.users, problem.judge)
+
+
+def _answers(data: Competition) -> Any:
+    listed = data.audience and data.audience.answers
+    return (listed.users, listed.items) if listed else data.test_ratings
 
 
 def _differences(first: Run, second: Run) -> dict[str, tuple[Any, Any]]:

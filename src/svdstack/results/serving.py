@@ -4,8 +4,9 @@ Nothing here needs a workspace, Prefect, MLflow or Optuna.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,7 @@ from svdstack.files.id_checks import check_ids
 from svdstack.files.matching import match_rows
 from svdstack.files.options import ReadOptions
 from svdstack.files.submission import (
-    PLAIN_HEADER,
+    YES_OR_NO,
     Scale,
     template_like,
     write_predictions,
@@ -32,6 +33,7 @@ from svdstack.files.table import (
 )
 from svdstack.files.writing import id_text, joined, new_file, number_text, whole
 from svdstack.models.blend import Blend
+from svdstack.models.list_blend import ListBlend
 from svdstack.models.model_file import load
 from svdstack.plurals import counted
 
@@ -57,22 +59,43 @@ def open_model(
         raise InputError(f"{error} The model comes first, such as models/RUN.svdstack.") from error
     if ratings is None:
         return blend, None
-    table = read_table(ratings, "train", options, layout=blend.layout)
+    table = read_table(ratings, "train", _as_trained(options, blend), layout=blend.layout)
     table = table.with_zeros(blend.users, blend.items)
     check_columns_are_plausible(table)
     say(table.description)
-    assert table.ratings is not None
     folded = blend.fold_in(table.pairs(blend.layout.names), table.ratings)
     say(f"Folded in {counted(len(table.users.categories), 'user')}.")
     if unknown := np.count_nonzero(blend.items.encode(table.items) == UNKNOWN):
         say(f"Left out {counted(unknown, 'rating')} of items that the model does not know.")
     scale = Scale.of(blend.ratings.values, rounded=False)
-    if outside := np.count_nonzero((table.ratings < scale.low) | (table.ratings > scale.high)):
+    values = np.empty(0) if table.ratings is None or isinstance(blend, ListBlend) else table.ratings
+    if outside := np.count_nonzero((values < scale.low) | (values > scale.high)):
         say(
             f"Found {counted(outside, 'rating')} outside the model's scale, "
             f"{scale.low:g} to {scale.high:g}."
         )
     return folded, list(table.users.unique())
+
+
+def describe_model(model_file: Path) -> dict[str, Any]:
+    blend, gives = load(model_file), {"mean": "ratings", "probability": "probabilities"}
+    layout = blend.layout
+    return {
+        "kind": "model file",
+        "gives": gives.get(blend.submits, f"{blend.submits}s"),
+        "members": list(blend.members),
+        "users": len(blend.users),
+        "items": len(blend.items),
+        "training_rows": len(blend.ratings),
+        "scale": [float(blend.ratings.values.min()), float(blend.ratings.values.max())],
+        "columns": ["user", "item", *["time"] * (layout.moment is not None), *dict(layout.context)],
+        "bytes": model_file.stat().st_size,
+    }
+
+
+def _as_trained(options: ReadOptions, blend: Blend) -> ReadOptions:
+    """After a run on interactions, new users' rows need no ratings either."""
+    return replace(options, implicit=isinstance(blend, ListBlend))
 
 
 def predict_file(
@@ -82,6 +105,8 @@ def predict_file(
     predictor = _Predictor(blend, options, say)
     if sample is None and not options.test_layout:
         chunks = read_pairs_in_chunks(pairs, options, blend.layout)
+        if blend.needs_whole_users:
+            chunks = iter([read_table(pairs, "test", options, layout=blend.layout)])
         write_predictions(
             predictor.predict(chunks),
             out,
@@ -98,24 +123,24 @@ def predict_file(
 
 
 def csv_text(blocks: Iterable[pd.DataFrame]) -> Iterator[str]:
-    """Blocks of recommendations as `user,item,rating`, written like a submission."""
-    yield PLAIN_HEADER + "\n"
-    yield from map(_csv_lines, blocks)
+    """Blocks of ids with a last column of numbers, written like a submission."""
+    for number, block in enumerate(blocks):
+        yield _csv_lines(block, header=number == 0)
 
 
 def written_to(path: Path, blocks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
     """Pass the blocks on. Once the last is taken, `path` holds them all as CSV."""
     with new_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        file.write(PLAIN_HEADER + "\n")
-        for block in blocks:
-            file.write(_csv_lines(block))
+        for number, block in enumerate(blocks):
+            file.write(_csv_lines(block, header=number == 0))
             yield block
 
 
-def _csv_lines(block: pd.DataFrame) -> str:
-    ids = [id_text(pd.Categorical(block[side]), ",") for side in ("user", "item")]
-    ratings = number_text(block["rating"].to_numpy(np.float32))
-    return whole(joined([joined([*ids, ratings], ","), "\n"]))
+def _csv_lines(block: pd.DataFrame, header: bool) -> str:
+    *sides, last = block.columns
+    cells = [id_text(pd.Categorical(block[side]), ",") for side in sides]
+    cells.append(number_text(block[last].to_numpy(np.float32)))
+    return (",".join(block.columns) + "\n") * header + whole(joined([joined(cells, ","), "\n"]))
 
 
 class _Predictor:
@@ -126,6 +151,8 @@ class _Predictor:
         self.scale = Scale.of(
             blend.ratings.values, rounded=options.round_to_scale, spellings=blend.layout.spellings
         )
+        if isinstance(blend, ListBlend):
+            self.scale = Scale(*blend.scale, (), YES_OR_NO.spellings)
         self.counts = Counts()
         rated = blend.ratings.pairs
         self._rated_users = _marks(rated.users, len(blend.users))

@@ -14,6 +14,8 @@ class BlendModel(PythonModel):
         self.blend = svdstack.load(context.artifacts["blend"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
+        if self.blend.submits == "list":
+            return self.blend.recommend(model_input["user"], params["n"], fallback=True)
         known = "user", "item", "time", *dict(self.blend.layout.context)
         columns = [name for name in known if name in model_input]
         return self.blend.predict(model_input[columns])

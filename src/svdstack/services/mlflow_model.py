@@ -14,7 +14,7 @@ from urllib.request import url2pathname
 from mlflow import MlflowClient, pyfunc
 from mlflow.entities import LoggedModelOutput
 from mlflow.models import Model, ModelSignature
-from mlflow.types import ColSpec, Schema
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType
 
 from svdstack.workspace.folders import Workspace
@@ -27,14 +27,14 @@ _BLEND = "blend.svdstack"
 def log_model(
     workspace: Workspace,
     model_file: Path,
-    context: Sequence[str],
+    signature: ModelSignature,
     client: MlflowClient,
     run_id: str,
 ) -> str | None:
     """Afterwards `runs:/<run_id>/model` loads it. Gives its folder, if the workspace has that."""
     experiment = client.get_run(run_id).info.experiment_id
     logged = client.create_logged_model(experiment, NAME, source_run_id=run_id)
-    model = Model(run_id=run_id, model_id=logged.model_id, signature=_signature(context))
+    model = Model(run_id=run_id, model_id=logged.model_id, signature=signature)
     # A file that the user named with --save may be rewritten in place, so it is not linked.
     ours = model_file.parent == workspace.models
     folder = Path(url2pathname(urlsplit(logged.artifact_location).path))
@@ -51,12 +51,23 @@ def log_model(
     return kept
 
 
-def _signature(context: Sequence[str]) -> ModelSignature:
+def pair_signature(context: Sequence[str]) -> ModelSignature:
     """Ids are text, so that 007 is not read as 7. Context is read as a DataFrame's would be."""
     ids = ColSpec("string", "user"), ColSpec("string", "item")
     time = ColSpec("double", "time", required=False)
     further = [ColSpec(AnyType(), name, required=False) for name in context]  # type: ignore[no-untyped-call]
     return ModelSignature(Schema([*ids, time, *further]), Schema([ColSpec("double")]))
+
+
+def list_signature(length: int) -> ModelSignature:
+    """Users in, and a row out for each item of their lists."""
+    user, item, score = (
+        ColSpec("string", "user"),
+        ColSpec("string", "item"),
+        ColSpec("double", "score"),
+    )
+    n = ParamSchema([ParamSpec("n", "long", length)])
+    return ModelSignature(Schema([user]), Schema([user, item, score]), n)
 
 
 def _write(model: Model, folder: Path, model_file: Path, link: bool) -> None:

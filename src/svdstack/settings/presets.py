@@ -4,8 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Trait = Literal["text", "context", "times", "two levels", "levels to choose"]
-"""What a competition may have. The last is a few levels, under a metric that wants no mean."""
+Trait = Literal[
+    "text",
+    "context",
+    "times",
+    "two levels",
+    "levels to choose",
+    "side tables",
+    "ratings",
+    "repeats",
+]
+"""What a competition may have. "Levels to choose" are a few, under a metric that wants no mean.
+
+The last two are of interactions: ratings come with them, or a list may hold what a user has had.
+"""
 
 
 class Extra(NamedTuple):
@@ -22,6 +34,8 @@ class Preset:
     trials: int
     folds: int
     extras: Mapping[str, Extra] = field(default_factory=dict)
+    probe_from: int | None = None
+    """From so many rows up, one holdout takes the place of the folds."""
 
 
 # Strong, cheap members come first: under a time limit they are tried in this order.
@@ -84,3 +98,51 @@ PRESETS = {
         extras={"text-ridge": Extra(("text",))},
     ),
 }
+
+_WITH_INTERACTIONS = {
+    "popularity": Extra(("times",)),
+    "repeat": Extra(("repeats",)),
+    "content": Extra(("side tables",)),
+}
+_RANKERS: Mapping[str, Mapping[str, object]] = {"slim": {}, "rp3beta": {}, "item-knn-dual": {}}
+_UNTUNED_SOFTMAX = {"learning_rate": 0.5, "temperature": 0.1, "hidden": 0.5, "tied": False}
+
+IMPLICIT_PRESETS = {
+    "fast": Preset(
+        {**_RANKERS, "als": {"n_factors": 64}},
+        trials=0,
+        folds=3,
+        extras={**_WITH_INTERACTIONS, "svdpp-dual": Extra(("ratings",))},
+        probe_from=50_000,
+    ),
+    "default": Preset(
+        {
+            **_RANKERS,
+            "als": {},
+            "graph-svd": {"n_factors": 256},
+            "svdpp-rank": _UNTUNED_SOFTMAX,
+            "ease": {},
+            "boosted": {"learning_rate": 0.15, "reg": 200.0, "n_epochs": 2},
+        },
+        trials=8,
+        folds=5,
+        extras={**_WITH_INTERACTIONS, "bayesian-svdpp": Extra(("ratings",))},
+        probe_from=150_000,
+    ),
+    "best": Preset(
+        {
+            **_RANKERS,
+            "als": {},
+            "graph-svd": {"n_factors": 256},
+            "svdpp-rank": {},
+            "ease": {},
+            "item-knn": {},
+            "boosted": {"learning_rate": 0.08, "reg": 200.0, "n_epochs": 5},
+        },
+        trials=16,
+        folds=5,
+        extras={**_WITH_INTERACTIONS, "bayesian-svdpp": Extra(("ratings",))},
+        probe_from=500_000,
+    ),
+}
+"""For lists, and for given pairs under `--implicit`."""

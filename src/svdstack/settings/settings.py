@@ -28,7 +28,7 @@ from svdstack.errors import InputError
 from svdstack.files.options import ReadOptions
 from svdstack.metrics.metric import Metric
 from svdstack.metrics.registry import find_metric
-from svdstack.settings.presets import PRESETS
+from svdstack.settings.presets import IMPLICIT_PRESETS, PRESETS, Preset
 from svdstack.settings.ranges import Ranges, parse_ranges
 from svdstack.suggestions import did_you_mean
 from svdstack.workspace.folders import check_writable
@@ -122,7 +122,7 @@ class Settings(BaseModel):
     read: ReadOptions = ReadOptions()
     test_pairs: bool = True
 
-    split: Literal["auto", "random", "time", "user", "item"] = "auto"
+    split: Literal["auto", "random", "time", "user-latest", "user", "item"] = "auto"
     folds: Annotated[int, Field(ge=2, le=100)] | None = None
     fold_seed: Seed = 0
     fold_file: Source = None
@@ -193,14 +193,25 @@ class Settings(BaseModel):
 
     @property
     def n_trials(self) -> int:
-        return PRESETS[self.preset].trials if self.trials is None else self.trials
+        return self.chosen_preset.trials if self.trials is None else self.trials
+
+    @property
+    def chosen_preset(self) -> Preset:
+        presets = IMPLICIT_PRESETS if self.read.implicit or self.list_length else PRESETS
+        return presets[self.preset]
+
+    @property
+    def list_length(self) -> int | None:
+        """Under a list metric."""
+        metric = self.chosen_metric()
+        return metric.length if metric and metric.submits == "list" else None
 
     def chosen_metric(self) -> Metric | None:
         return find_metric(self.metric) if isinstance(self.metric, str) else self.metric
 
     @property
     def n_folds(self) -> int:
-        return self.folds or PRESETS[self.preset].folds
+        return self.folds or self.chosen_preset.folds
 
     @property
     def wants_folds(self) -> bool:

@@ -13,7 +13,6 @@ from svdstack.jobs.dispatch import Dispatcher
 from svdstack.jobs.job import Result
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
-from svdstack.metrics.gains import gain
 from svdstack.workspace.records import ranked
 
 MARGIN = 1.3
@@ -55,7 +54,7 @@ class Budget:
         # A submission is owed whatever the limit, if need be from an unfinished model.
         diverged = [r for r, probe in probes.items() if probe.state == "diverged"]
         chosen = list(kept)
-        if not chosen and not self._problem.informants:
+        if not chosen and not self._problem.follows_others:
             chosen = [min(probes, key=lambda r: (r in diverged, r.cost))]
         if dropped := ", ".join(r.name for r in probes if r not in chosen and r not in diverged):
             self._dispatcher.progress.note(f"The time limit leaves no room for {dropped}.")
@@ -126,8 +125,7 @@ class Budget:
 
     def _most_promising(self, left: dict[Recipe, Floats], kept: list[Floats]) -> Recipe:
         """The best member first; after that, the one that adds most to the blend for its cost."""
-        truth = self._problem.held_out(0).values
-        gains = {r: gain(left[r], kept, truth, self._problem.judge) for r in left}
+        gains = {r: self._problem.gain(left[r], kept, 0) or 0.0 for r in left}
         return max(left, key=lambda r: gains[r] / (max(r.cost, 1e-3) if kept else 1.0))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,9 +19,6 @@ from svdstack.tuning.studies import Study, open_storage
 from svdstack.workspace.folders import Workspace, digest
 from svdstack.workspace.records import Trial, ranked
 
-VALIDATION_ROWS = 20_000
-"""With fewer, a search mostly fits their noise."""
-
 
 @dataclass(frozen=True)
 class Search:
@@ -34,6 +31,8 @@ class Search:
     dispatcher: Dispatcher
     on_trial: Callable[[str, Trial], None]
     """Told of each new trial, and whose it is."""
+    about: Mapping[str, object]
+    """What the data is."""
 
     def run(
         self,
@@ -50,7 +49,7 @@ class Search:
                 return [self._tuned(r, studies[r]) if r in studies else r for r in recipes]
 
             left = sum(max(0, self.total - len(study.trials)) for study in studies.values())
-            progress.stage("Tuning", left * len(self._scored_folds))
+            progress.stage("Tuning", left * len(self.problem.trial_folds))
             while unfinished := {r: s for r, s in studies.items() if len(s.trials) < self.total}:
                 end = deadline(so_far())
                 if time.time() >= end or not self._round(unfinished, end):
@@ -61,7 +60,11 @@ class Search:
     def _study(self, storage: Any, recipe: Recipe) -> Study:
         metric, space = self.problem.metric, sorted(recipe.space.items())
         key = digest(self.problem.digest(0), recipe.identity({}), space, self.seed, *metric.key)
-        return Study(storage, f"{recipe.name}-{key[:12]}", recipe.space, self.seed, metric.ranking)
+        study = Study(storage, f"{recipe.name}-{key[:12]}", recipe.space, self.seed, metric.ranking)
+        study.describe(
+            {"model": recipe.name, "metric": metric.name, "seed": self.seed, **self.about}
+        )
+        return study
 
     def _tuned(self, recipe: Recipe, study: Study) -> Recipe:
         trials = study.trials[: self.total]
@@ -86,7 +89,7 @@ class Search:
             if points := pruned_at(first.curve, bars[recipe], ranking):
                 first.state, first.curve = "pruned", first.curve[:points]
 
-        more_folds = self._scored_folds[1:]
+        more_folds = self.problem.trial_folds[1:]
         further = [
             [recipe.job(problem, fold, params, deadline=deadline) for fold in more_folds]
             if first.state == "done"
@@ -114,16 +117,8 @@ class Search:
             return Trial(number, params, "pruned", last_score, first.curve, seconds)
         if any(fit.state == "diverged" for fit in fits):
             return Trial(number, params, "failed", None, first.curve, seconds)
-        truth = np.concatenate([self.problem.held_out(fold).values for fold in range(len(fits))])
-        score = self.problem.judge.score_estimates(
-            truth, np.concatenate([f.predictions for f in fits])
-        )
+        score = self.problem.score_folds([fit.predictions for fit in fits])
         if not np.isfinite(score):
             return Trial(number, params, "failed", None, [], seconds)
         cost = first.cost / self.share
         return Trial(number, params, "complete", score, first.curve, seconds, cost)
-
-    @property
-    def _scored_folds(self) -> range:
-        rows = len(self.problem.held_out(0))
-        return range(min(self.problem.n_folds, max(1, round(VALIDATION_ROWS / rows))))

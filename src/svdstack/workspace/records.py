@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -13,9 +14,9 @@ from pydantic import BaseModel, Field, model_validator
 
 from svdstack.errors import InputError
 from svdstack.metrics.metric import RMSE, Metric, Ranking
-from svdstack.metrics.registry import METRICS
+from svdstack.metrics.registry import find_metric
 from svdstack.suggestions import did_you_mean
-from svdstack.workspace.folders import Workspace, write_text
+from svdstack.workspace.folders import Workspace, digest, write_text
 
 if TYPE_CHECKING:
     from svdstack.features.splits import Folds
@@ -56,6 +57,8 @@ class Scored(BaseModel):
     cv_rmse: float | None = None
     """Of the expected ratings, whatever the metric."""
     test_rmse: float | None = None
+    candidate_recall: float | None = None
+    """Under a list metric: the share of held-out positives that were among its candidates."""
     predictions: str | None = None
 
     @model_validator(mode="before")
@@ -76,8 +79,12 @@ class MemberRecord(Scored):
     study: str | None = None
     """Its study in mlruns/optuna.db, of which the run used the first `trials`."""
     trials: int = 0
+    tuning_gain: float | None = None
+    """By how much its best trial beat its first, which had the defaults."""
     inputs: list[str] = Field(default_factory=list)
     """The members whose predictions it reads."""
+    candidates: str | None = None
+    """If it predicts other members' candidates, their digest."""
     importances: dict[str, float] = Field(default_factory=dict)
     """The shares of its main features."""
     dual_gain: float | None = None
@@ -126,10 +133,16 @@ class RunRecord(Scored):
     competition: str | None = None
     folds: str | None = None
 
+    @property
+    def validation(self) -> str:
+        """A short name that runs share if their CV scores can be compared."""
+        parts = (self.digests.get(name) for name in ("ratings", "folds", "positives"))
+        return digest(self.metric, *parts)[:6]
+
 
 @dataclass(frozen=True)
 class Run:
-    """A run in its workspace. This is what `run`, `tune` and `blend` return."""
+    """A run in its workspace."""
 
     workspace: Workspace
     record: RunRecord
@@ -207,8 +220,10 @@ class Run:
 
     def known_metric(self) -> Metric | None:
         """None if it was a user's own, in another process."""
-        found = self.own_metric or METRICS.get(self.metric)
-        return found if found and found.ranking == self.record.metric else None
+        with suppress(InputError):
+            found = self.own_metric or find_metric(self.metric)
+            return found if found.ranking == self.record.metric else None
+        return None
 
     def save(self) -> None:
         write_text(self.folder / "run.json", self.record.model_dump_json(indent=2))
@@ -216,7 +231,7 @@ class Run:
     def summary(self) -> dict[str, Any]:
         """What `--json` prints."""
         paths = ("submission", "model_file", "mlflow_model", "report", "folds_file")
-        fields = {"name", "cv_score", "cv_rmse", "weight", "seconds", "params"}
+        fields = {"name", "cv_score", "cv_rmse", "candidate_recall", "weight", "seconds", "params"}
         return {
             **self.record.model_dump(include={"run_id", *Scored.model_fields} - {"predictions"}),
             "metric": self.metric,

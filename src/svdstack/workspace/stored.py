@@ -15,7 +15,7 @@ from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
 from svdstack.features import archive
 from svdstack.features.digests import digest_of
-from svdstack.features.ratings import Floats
+from svdstack.features.ratings import Floats, Pairs
 from svdstack.features.splits import Folds
 from svdstack.files.competition import Competition
 from svdstack.files.fold_file import write_folds
@@ -44,7 +44,15 @@ class Predictions(NamedTuple):
 
 def store_competition(workspace: Workspace, competition: Competition) -> str:
     layout = np.frombuffer(pickle.dumps(competition.template), np.uint8)  # only to be hashed
-    parts = competition.fit_digest, competition.test_digest, competition.test_ratings, layout
+    parts: tuple[object, ...] = (
+        competition.fit_digest,
+        competition.test_digest,
+        competition.test_ratings,
+        layout,
+    )
+    if competition.implicit:
+        answers = (competition.audience and competition.audience.answers) or Pairs.empty()
+        parts += repr(competition.implicit), answers.users, answers.items
     path = workspace.features / "data" / f"{digest_of(*parts)}.zip"
     _store_once(path, competition.save)
     return workspace.relative(path)

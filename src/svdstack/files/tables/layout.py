@@ -34,7 +34,7 @@ def open_delimited(
     path = raw.path
     # One --sep serves all of a competition's files, and they need not all use it.
     if sep is None or sep not in raw.text:
-        sep = _find_separator(without_marked_lines(raw))
+        sep = find_separator(without_marked_lines(raw))
     if one_column and sep in ", ":
         sep = _one_column_separator(raw, sep)
     comments = Comments.of(raw, sep)
@@ -76,7 +76,7 @@ def open_delimited(
     )
 
 
-def _find_separator(block: Block) -> str:
+def find_separator(block: Block) -> str:
     """The separator that splits the most rows alike, preferring one that reveals a header."""
     agreement, named, is_wide = {}, {}, {}
     for sep in SEPARATORS:

@@ -51,6 +51,10 @@ class Sheet:
     """The Netflix Prize's layout. The item, from each block's heading, is column 0."""
     kinds: Mapping[int, Kind] = field(default_factory=dict)
     """The columns that were numbers or categories before they became text."""
+    list_mark: str = ""
+    """What stands between the items, if each row is a user and a list of them."""
+    list_width: int | None = None
+    """If each item of such a list was a field: how many the header has room for, or else 0."""
 
     def __post_init__(self) -> None:
         if not self.sample or not self.sample[0]:

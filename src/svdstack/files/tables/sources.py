@@ -3,15 +3,18 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import pandas as pd
 from scipy.sparse import issparse
 
 from svdstack.errors import InputError
+from svdstack.files.column_flags import OWN_FLAG, says_lists
 from svdstack.files.options import ReadOptions
 from svdstack.files.tables.grid import open_grid
 from svdstack.files.tables.impostors import refuse_impostor
 from svdstack.files.tables.layout import open_delimited
+from svdstack.files.tables.lines import LINES_ADVICE, are_lines, as_pairs, open_lines, with_lists
 from svdstack.files.tables.matrices import entries_of, open_matrix_market, open_npz
 from svdstack.files.tables.netflix import open_blocks, starts_with_heading
 from svdstack.files.tables.parts import check_are_parts, files_in, open_parts
@@ -27,25 +30,58 @@ _PARQUET = (".parquet", ".pq")
 _WORKBOOK = (".xlsx", ".xlsm")
 
 
+Shape = Literal["table", "one column", "grid", "lines", "lines if ragged", "likely lines"]
+"""What a text file is expected to be."""
+
+
 def open_sheet(source: Source, what: str, options: ReadOptions) -> Sheet:
     """`what` is a Role, `ratings` for a file of them alone, or a side's `features`."""
     if isinstance(source, Sheet):
         return source
-    grid = options.grid and what in ("train", "any")
+    if what not in ("train", "any") and not (options.implicit and what in ("test", "history")):
+        return _open(source, what, options, "one column" if what == "ratings" else "table")
+    if options.grid and what in ("train", "any"):
+        return open_grid(_open(source, what, options, "grid"), options.history_marker)
+    if options.train_ratings and what == "train":
+        return _open(source, what, options, "table")
+    sheet = open_with_lists(source, what, options)
+    if sheet.list_mark and what == "train" and not options.implicit:
+        raise InputError(f"{sheet.name} has lists of items and no ratings. {LINES_ADVICE}")
+    return as_pairs(sheet) if sheet.list_mark else sheet
+
+
+def open_with_lists(source: Source, what: str, options: ReadOptions) -> Sheet:
+    """Where each row is a user and their items, it stays so, and the sheet has a `list_mark`."""
+    if isinstance(source, Sheet):
+        return source
+    own = getattr(options, OWN_FLAG.get(what, "columns"))
+    told, holds_lists = says_lists(own), what in ("sample", "submission")
+    if own and not told:
+        return _open(source, what, options, "table")
+    likely = options.implicit and (what != "train" or not options.needs_ratings)
+    shape: Shape = "lines" if told else "likely lines" if likely else "lines if ragged"
+    sheet = _open(source, what, options, shape)
+    if not (told or options.implicit or sheet.width == 2):
+        return sheet
+    # Beside a user and an item, a few more columns may be a rating and a time.
+    is_wide = holds_lists or (likely and sheet.width > 4 and what != "train")
+    return with_lists(sheet, told=told, likely=is_wide or (likely and says_lists(options.columns)))
+
+
+def _open(source: Source, what: str, options: ReadOptions, shape: Shape) -> Sheet:
     if issparse(source):
         return open_frame(entries_of(source), f"the {what} matrix", "sparse, with ids from 0")
     if isinstance(source, pd.DataFrame):
-        sheet = open_frame(_with_axes(source) if grid else source, f"the {what} DataFrame")
-    elif isinstance(source, str | os.PathLike):
-        file = TextFile(Path(source).expanduser(), options.encoding)
-        if what.endswith("features"):
-            encoding = options.features_encoding or options.encoding
-            file = replace(file, encoding=encoding, flag="--features-encoding")
-        with refusing_what_does_not_fit(str(source)):
-            sheet = _open_path(file, options.separator, one_column=what == "ratings", grid=grid)
-    else:
+        frame = _with_axes(source) if shape == "grid" else source
+        return open_frame(frame, f"the {what} DataFrame")
+    if not isinstance(source, str | os.PathLike):
         raise InputError(f"The {what} data must be a path or a DataFrame, not {type(source)}.")
-    return open_grid(sheet, options.history_marker) if grid else sheet
+    file = TextFile(Path(source).expanduser(), options.encoding)
+    if what.endswith("features"):
+        encoding = options.features_encoding or options.encoding
+        file = replace(file, encoding=encoding, flag="--features-encoding")
+    with refusing_what_does_not_fit(str(source)):
+        return _open_path(file, options.separator, shape)
 
 
 def _with_axes(grid: pd.DataFrame) -> pd.DataFrame:
@@ -55,10 +91,10 @@ def _with_axes(grid: pd.DataFrame) -> pd.DataFrame:
     return grid.rename_axis(index="user")
 
 
-def _open_path(file: TextFile, sep: str | None, *, one_column: bool, grid: bool) -> Sheet:
-    path, suffix = file.path, file.path.suffix.lower()
+def _open_path(file: TextFile, sep: str | None, shape: Shape) -> Sheet:
+    path, suffix, grid = file.path, file.path.suffix.lower(), shape == "grid"
     if path.is_dir():
-        return _open_folder(file, sep, one_column=one_column, grid=grid)
+        return _open_folder(file, sep, shape)
     if suffix in _PARQUET:
         return open_parquet(path)
     if suffix == ".npz":
@@ -80,10 +116,14 @@ def _open_path(file: TextFile, sep: str | None, *, one_column: bool, grid: bool)
         return open_json(file, text)
     if starts_with_heading(text):
         return open_blocks(path, [file])
-    return open_delimited(file.blocks, sep, one_column=one_column, grid=grid)
+    if shape == "lines" or (
+        "lines" in shape and are_lines(next(file.blocks()), sep, likely=shape == "likely lines")
+    ):
+        return open_lines(file.blocks, sep)
+    return open_delimited(file.blocks, sep, one_column=shape == "one column", grid=grid)
 
 
-def _open_folder(folder: TextFile, sep: str | None, *, one_column: bool, grid: bool) -> Sheet:
+def _open_folder(folder: TextFile, sep: str | None, shape: Shape) -> Sheet:
     path, paths = folder.path, files_in(folder.path)
     files = [replace(folder, path=part) for part in paths]
     if paths and paths[0].is_file():
@@ -95,6 +135,6 @@ def _open_folder(folder: TextFile, sep: str | None, *, one_column: bool, grid: b
         return open_parquet(path, paths)
 
     def open_part(part: Path) -> Sheet:
-        return _open_path(replace(folder, path=part), sep, one_column=one_column, grid=grid)
+        return _open_path(replace(folder, path=part), sep, shape)
 
     return open_parts(path, paths, open_part)

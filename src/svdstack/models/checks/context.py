@@ -11,7 +11,7 @@ from svdstack.features.tabulating import Tabulator
 from svdstack.features.terms import Vocabulary
 from svdstack.models.blend import Blend
 from svdstack.models.checks.rules import require, shaped, within
-from svdstack.models.trained.forest import Forest, Start, Trees
+from svdstack.models.trained.forest import Forest, Mix, Start, Trees
 from svdstack.models.trained.wording import Wording
 from svdstack.models.trained.wrappers import Averaged, Rescaled
 
@@ -29,7 +29,10 @@ def _trees(trees: Trees, blend: Blend) -> None:
 
 def _tabulator(tabulator: Tabulator, blend: Blend) -> None:
     crosses, context = set(tabulator.crosses), tabulator.known.pairs.context
-    require({(USER,), (ITEM,)} <= crosses and PART in context, "the trees lack a column")
+    require(
+        (not crosses or {(USER,), (ITEM,)} <= crosses) and PART in context,
+        "the trees lack a column",
+    )
     require(len(tabulator.crosses) <= 2 + len(context) + MAX_CROSSES, "there are too many crosses")
     require(0 < len(tabulator.bars) <= 100, "the histograms have no bars, or too many")
     for about in (tabulator.about_users, tabulator.about_items):
@@ -67,6 +70,7 @@ CHECKS: dict[type, Callable[[Any, Blend], None] | None] = {
     Trees: _trees,
     Start: None,
     Tabulator: _tabulator,
+    Mix: None,
     Forest: _forest,
     Vocabulary: _vocabulary,
     Wording: _wording,

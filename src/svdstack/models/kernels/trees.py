@@ -24,12 +24,25 @@ def sum_leaves(
     feature that is at most the threshold, above it, and missing.
     """
     sums = np.zeros(len(table))
+    rows, nodes = np.empty(_ROWS_AT_ONCE, np.uint32), np.empty(_ROWS_AT_ONCE, np.uint32)
     for start in range(0, len(table), _ROWS_AT_ONCE):
+        block, totals = table[start : start + _ROWS_AT_ONCE], sums[start : start + _ROWS_AT_ONCE]
+        leaves = np.empty(len(block), np.uint32)
         for root in roots:
-            for row in range(start, min(start + _ROWS_AT_ONCE, len(table))):
-                node = root
-                while features[node] >= 0:
-                    value = table[row, features[node]]
-                    node = children[node, (value > values[node]) + 2 * np.isnan(value)]
-                sums[row] += values[node]
+            for row in range(len(block)):
+                rows[row], nodes[row], leaves[row] = row, root, root
+            # All rows go down a level together, so that no branch hangs on a comparison.
+            n_walking = len(block) if features[root] >= 0 else 0
+            while n_walking:
+                n_left = np.uint64(0)
+                for at in range(n_walking):
+                    walker, node = rows[at], nodes[at]
+                    value = block[walker, np.uint32(features[node])]
+                    way = np.uint32((value > values[node]) + 2 * np.isnan(value))
+                    child = np.uint32(children[node, way])
+                    rows[n_left], nodes[n_left], leaves[walker] = walker, child, child
+                    n_left += np.uint64(features[child] >= 0)
+                n_walking = int(np.int64(n_left))
+            for row in range(len(block)):
+                totals[row] += values[leaves[row]]
     return sums.astype(np.float32)

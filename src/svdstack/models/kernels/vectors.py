@@ -67,7 +67,7 @@ def _pick(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(lanes))(lanes))
 
 
-def _splat(builder: Any, number: Any, size: int) -> Any:
+def splat(builder: Any, number: Any, size: int) -> Any:
     one = builder.insert_element(ir.VectorType(_FLOAT, 1)(ir.Undefined), number, _INT(0))
     return _pick(builder, one, one, [0] * size)
 
@@ -90,7 +90,7 @@ def _define_arithmetic(symbol: Any, instruction: str) -> None:
         operands = [
             value
             if isinstance(kind, Vector)
-            else _splat(builder, context.cast(builder, value, kind, types.float32), size)
+            else splat(builder, context.cast(builder, value, kind, types.float32), size)
             for kind, value in zip(signature.args, values, strict=True)
         ]
         return getattr(builder, instruction)(*operands, flags=["contract"])
@@ -203,7 +203,7 @@ def outer(typing: Any, numbers: Any, strip: Any, vector: Any) -> Any:
         address = _address(context, builder, signature.args, values, STRIP)
         first = builder.bitcast(address, _FLOAT.as_pointer())
         loads = (builder.load(builder.gep(first, [_INT(n)])) for n in range(STRIP))
-        parts = [_splat(builder, number, LANES) for number in loads]
+        parts = [splat(builder, number, LANES) for number in loads]
         while len(parts) > 1:
             both = list(range(2 * parts[0].type.count))
             parts = [

@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats, Pairs, Ratings
@@ -51,6 +52,19 @@ class Start:
         return np.asarray(self.intercept + blended, np.float32)
 
 
+@stored("Mix")
+@dataclass(frozen=True)
+class Mix:
+    """A chance, from the log odds that the start and the trees each give."""
+
+    constant: float
+    of_start: float
+    of_trees: float
+
+    def __call__(self, starts: Floats, trees: Floats) -> Floats:
+        return np.asarray(expit(self.constant + self.of_start * starts + self.of_trees * trees))
+
+
 @stored("Forest")
 @dataclass(frozen=True, eq=False)
 class Forest(Fitted):
@@ -59,6 +73,8 @@ class Forest(Fitted):
     trees: Trees
     names: tuple[str, ...]
     """Of the features."""
+    mix: Mix | None = None
+    """For candidates. Ratings are the plain sum of the start and the trees."""
     newcomers: Ratings | None = None
     """All the ratings of the users who were folded in. They inform only those users' rows."""
 
@@ -68,13 +84,15 @@ class Forest(Fitted):
         for refreshed in np.unique(is_new):
             rows, tabulator = is_new == refreshed, self._refreshed if refreshed else self.tabulator
             _, table = tabulator.tabulate(pairs.take(rows), out[rows])
-            out[rows] += self.trees.total(table)
+            out[rows] = (self.mix or np.add)(out[rows], self.trees.total(table))
         return out
 
     def transposed(self) -> Self:
         return replace(self, tabulator=self.tabulator.transposed())
 
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
+        if not self.tabulator.crosses:
+            return self
         new = replace(new, pairs=new.pairs.with_columns_of(self.tabulator.known.pairs))
         return replace(self, newcomers=_replacing(self.newcomers, new) if self.newcomers else new)
 

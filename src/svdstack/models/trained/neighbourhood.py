@@ -44,6 +44,9 @@ class Neighbourhood(Fitted):
         )
         return out
 
+    def similar(self, item: int) -> Floats:
+        return self.base.similar(item)
+
     def transposed(self) -> Self:
         base, residuals = self.base.transposed(), self.residuals.transposed()
         return replace(self, base=base, residuals=residuals, between_users=not self.between_users)

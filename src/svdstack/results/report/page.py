@@ -1,17 +1,21 @@
 """From a run's record and predictions to its page. A section with nothing to show is left out."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import jinja2
+import numpy as np
 
+from svdstack.jobs.lists import Lists
 from svdstack.jobs.problem import Problem
 from svdstack.models.registry import DUAL
 from svdstack.plurals import counted
 from svdstack.results.report.charts import Axis, Chart, Series
 from svdstack.results.report.outcomes import calibration, confusion
-from svdstack.results.report.residuals import by_support, correlations
+from svdstack.results.report.reach import reach
+from svdstack.results.report.residuals import Breakdown, by_support, correlations, support
 from svdstack.workspace.records import MemberRecord, Run
 from svdstack.workspace.stored import Predictions
 
@@ -32,6 +36,7 @@ def render(
     is_blend = blend is not None and len(scored) > 1
     scores = [score for entry in [record, *scored] if (score := entry.cv_score) is not None]
     ranked = run.best_first
+    names = [member.name for member in ranked]
     return _TEMPLATES.get_template("page.html").render(
         counted=counted,
         record=record,
@@ -43,7 +48,13 @@ def render(
         scores=Axis.over(scores) if len(scored) > 1 else None,
         duals=_duals(run.models),
         curves=[(m, Chart.of(Series("member", points))) for m in ranked if (points := _curve(m))],
-        searches=_searches(run),
+        lone_duals=[name for name in names if name.removesuffix(DUAL) not in names and scored],
+        searches=(searches := _searches(run)),
+        untuned=_untuned(ranked, {search.member.name for search in searches}),
+        n_rated={
+            side: np.count_nonzero(np.bincount(getattr(problem.competition.ratings.pairs, side)))
+            for side in ("users", "items")
+        },
         **_outcomes(problem, blend),
         **_residuals(run, problem, members, blend, is_blend),
     )
@@ -59,7 +70,27 @@ def _curve(member: MemberRecord) -> list[tuple[int, float]]:
     return points if len(points) > 1 else []
 
 
-def _searches(run: Run) -> Sequence[object]:
+def _untuned(members: Sequence[MemberRecord], shown: set[str]) -> dict[str, list[str]]:
+    """The members with no panel of trials, by the reason."""
+    reasons = defaultdict(list)
+    for member in (member for member in members if member.name not in shown):
+        if member.trials:
+            why = "no trial was completed"
+        elif member.study:
+            why = "the time limit left no room for a trial"
+        elif member.name.startswith("bayesian"):
+            why = "the sampler learns its own penalties"
+        elif member.inputs:
+            why = "the trees stop by themselves, and have no other search"
+        else:
+            why = (
+                "there was nothing to search, since the settings are pinned or a trial is too slow"
+            )
+        reasons[why].append(member.name)
+    return reasons
+
+
+def _searches(run: Run) -> Sequence[Any]:
     tuned = [member for member in run.models if member.trials]
     if not tuned or run.record.kind == "blend":  # A blend's trials are in their own runs' reports.
         return []
@@ -70,7 +101,7 @@ def _searches(run: Run) -> Sequence[object]:
 
 def _outcomes(problem: Problem, blend: Predictions | None) -> dict[str, Any]:
     submits, levels = problem.metric.submits, problem.judge.levels
-    if blend is None or problem.folds is None or levels is None:
+    if blend is None or problem.folds is None or submits == "list" or levels is None:
         return {"confusion": None, "calibration": None}
     rows = levels, problem.validation.values, blend.out_of_fold
     return {
@@ -87,17 +118,36 @@ def _residuals(
     is_blend: bool,
 ) -> dict[str, Any]:
     if blend is None or problem.folds is None:
-        return {"correlations": None, "breakdowns": {}}
+        return {"correlations": None, "breakdowns": {}, "reaches": {}}
     by_name = dict(zip((member.name for member in run.models), members, strict=True))
     names = [member.name for member in run.best_first]
     ranked = [by_name[name] for name in names] if is_blend else []
     submitted = [blend.out_of_fold, *(problem.plainly(one).out_of_fold for one in ranked)]
-    truth, pairs = problem.validation.values, problem.competition.ratings.pairs
+    pairs, assignment = problem.competition.ratings.pairs, problem.folds.assignment
+    if isinstance(problem, Lists):
+        counts = support(pairs.users, assignment, problem.owners(0), problem.parts)
+        each = [problem.user_scores(lists, 0) for lists in submitted]
+        groups = by_support(counts, lambda rows: [scores[rows].mean() for scores in each])
+        wanted = np.concatenate([positives.items for positives in problem.positives])
+        labels = ["blend", *names] if is_blend else names
+        named = [*zip(labels, submitted, strict=True), ("what users chose", wanted)]
+        reaches = {name: reach(lists, problem.shelf(None).popularity) for name, lists in named}
+        return {"correlations": None, "breakdowns": {"user": _drawn(groups)}, "reaches": reaches}
+
+    truth, held = problem.validation.values, problem.validation.pairs
+    sides = ("user", pairs.users, held.users), ("item", pairs.items, held.items)
     breakdowns = {}
-    for side, codes in (("user", pairs.users), ("item", pairs.items)):
-        groups = by_support(submitted, truth, codes, problem.folds.assignment, problem.judge)
-        lines = zip(("blend", "member"), groups.scores, strict=False)  # The best member alone.
-        series = [Series(style, list(enumerate(scores))) for style, scores in lines]
-        breakdowns[side] = groups, Chart.of(*reversed(series), x=Axis.of_labels(groups.labels))
+    for side, codes, asked in sides:
+        groups = by_support(
+            support(codes, assignment, asked, problem.parts),
+            lambda rows: [problem.judge.score(truth[rows], one[rows]) for one in submitted],
+        )
+        breakdowns[side] = _drawn(groups)
     matrix = correlations([one.out_of_fold for one in ranked], truth).tolist() if is_blend else None
-    return {"correlations": matrix, "breakdowns": breakdowns}
+    return {"correlations": matrix, "breakdowns": breakdowns, "reaches": {}}
+
+
+def _drawn(groups: Breakdown) -> tuple[Breakdown, Chart]:
+    lines = zip(("blend", "member"), groups.scores, strict=False)  # The best member alone.
+    series = [Series(style, list(enumerate(scores))) for style, scores in lines]
+    return groups, Chart.of(*reversed(series), x=Axis.of_labels(groups.labels))

@@ -1,15 +1,15 @@
 """Where the members err: together or apart, and on which users and items."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats
-from svdstack.metrics.judge import Judge
 
 MAX_ROWS = 200_000
 """Correlations are taken on about so many rows, which fixes them to the digits shown."""
@@ -36,25 +36,30 @@ def correlations(predictions: Sequence[Floats], truth: Floats) -> NDArray[np.flo
     return np.nan_to_num(np.asarray(matrix, np.float64))
 
 
-def by_support(
-    predictions: Sequence[Floats],
-    truth: Floats,
-    codes: Codes,
-    assignment: NDArray[np.int8],
-    judge: Judge,
-) -> Breakdown:
-    """`codes` and `assignment` give the user (or item) and the fold of every rating."""
-    held_out = assignment >= 0
-    theirs = codes[held_out]
-    in_fold = theirs.astype(np.int64) * (int(assignment.max()) + 1) + assignment[held_out]
-    support = np.bincount(codes)[theirs] - np.bincount(in_fold)[in_fold]
-    histogram = np.bincount(support)
-    starts = [int(support.min())]
+def support(
+    codes: Codes, assignment: NDArray[np.int8], asked: Codes, parts: NDArray[np.int8]
+) -> NDArray[np.intp]:
+    """For each of the users (or items) `asked`, how many ratings they have outside their fold.
+
+    `codes` and `assignment` give the user and the fold of every rating.
+    """
+    size = int(max(codes.max(), asked.max())) + 1
+    counts = np.bincount(codes, minlength=size)[asked]
+    for fold in np.unique(parts):
+        rows = parts == fold
+        counts[rows] -= np.bincount(codes[assignment == fold], minlength=size)[asked[rows]]
+    return counts
+
+
+def by_support(counts: NDArray[np.intp], score: Callable[[Any], list[float]]) -> Breakdown:
+    """`score` takes the rows of a group, and scores each set of predictions on them."""
+    histogram = np.bincount(counts)
+    starts = [int(counts.min())]
     for start in _LOWER_ENDS:
         if min(histogram[starts[-1] : start].sum(), histogram[start:].sum()) >= MIN_GROUP:
             starts.append(start)
-    groups = (np.digitize(np.arange(len(histogram)), starts) - 1)[support]
+    groups = (np.digitize(np.arange(len(histogram)), starts) - 1)[counts]
     members = [np.flatnonzero(groups == group) for group in range(len(starts))]
-    scores = [[judge.score(truth[rows], one[rows]) for rows in members] for one in predictions]
+    scores = np.transpose([score(rows) for rows in members]).tolist()
     labels = [f"{a}–{b - 1}" if b > a + 1 else str(a) for a, b in itertools.pairwise(starts)]
     return Breakdown([*labels, f"{starts[-1]}+"], list(map(len, members)), scores)

@@ -1,0 +1,67 @@
+"""Test scores, time and memory under metrics other than RMSE: labels, context and lists.
+
+python benchmarks/contests.py FOLDER [--preset best] [--cases frappe gowalla]
+"""
+
+import argparse
+import subprocess
+import tempfile
+from pathlib import Path
+
+from measuring import cost_of
+from svdstack.files.options import ReadOptions
+from svdstack.files.scoring import score_submission
+from svdstack.metrics.registry import find_metric
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.records import all_runs
+from tasks import SVDSTACK, files_of, print_header, print_row, solution_of
+
+# The task, the run's flags, and the metrics that score its submission if not the run's own.
+CASES = {
+    "ml-100k-mae": ("ml-100k", "--metric=mae", ""),
+    "ml-100k-accuracy": ("ml-100k", "--metric=accuracy", ""),
+    "csc311-logloss": ("csc311", "--metric=logloss", ""),
+    "csc311-accuracy": ("csc311", "--metric=accuracy", ""),
+    "av-online-judge": ("av-online-judge", "--metric=weighted-f1", ""),
+    "frappe": ("frappe", "--metric=rmsle", ""),
+    "amazon-instruments": ("amazon-instruments", "--metric=rmse", ""),
+    "polimi-2023": ("polimi-2023", "--metric=map@10", ""),
+    "gowalla": ("gowalla", "--metric=ndcg@20", "recall@20 ndcg@20"),
+    "gowalla-in-order": ("gowalla", "--metric=ndcg@20 --in-order", "recall@20 ndcg@20"),
+    "ml-100k-liked": ("ml-100k", "--metric=ndcg@10 --liked-from=4", ""),
+    "cse258-read": ("cse258-read", "--metric=accuracy --implicit --positive-share=0.5", ""),
+    "ncf-ml-1m": ("ncf-ml-1m", "--metric=auc --implicit", "hit@10 ndcg@10"),
+}
+
+
+def measure(folder: Path, case: str, preset: str, workspace: Path) -> None:
+    task, flags, metrics = CASES[case]
+    files = [f"--{role.replace('_', '-')}={path}" for role, path in files_of(folder, task).items()]
+    where = f"--preset={preset}", f"--workspace={workspace}"
+    cost = cost_of(SVDSTACK, "run", *files, *flags.split(), *where, stderr=subprocess.DEVNULL)
+    run = all_runs(Workspace.at(workspace))[-1]
+    options = ReadOptions(liked_from=run.record.settings.get("liked_from"))
+    paths = run.submission, solution_of(folder, task)
+    scores = [
+        f"{name} {score_submission(*paths, options, find_metric(name)).score:.4f}"
+        for name in metrics.split() or [run.metric]
+    ]
+    row = f"{run.cv_score:.4f}", ", ".join(scores), f"{cost.seconds:.0f}", f"{cost.peak_mb:.0f}"
+    print_row(case, preset, *row)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--preset", default="default")
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
+    parser.add_argument("--workspace", type=Path, help="keep the work here, and reuse its fits")
+    options = parser.parse_args()
+    print_header("case", "preset", "CV", "test", "seconds", "peak MB")
+    for case in options.cases:
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(options.folder, case, options.preset, options.workspace or Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

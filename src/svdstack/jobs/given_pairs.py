@@ -1,0 +1,88 @@
+"""Yes or no on given pairs, from interactions alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from svdstack.features.interactions import Judged
+from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
+from svdstack.features.splits import Folds
+from svdstack.files.competition import Competition
+from svdstack.jobs.rows import GivenRows, of_counts
+from svdstack.metrics.deciding import Evidence, calibration
+from svdstack.metrics.decisions import Decision, Mean
+from svdstack.metrics.metric import Metric
+from svdstack.models.candidates import Depth, Shelf, judge_pairs, top_share
+from svdstack.models.list_blend import ListBlend
+from svdstack.models.merged import Merged
+from svdstack.models.trained.scorer import Scorer
+from svdstack.workspace.stored import Predictions
+
+
+def shelf_of(data: Dataset, allow_seen: bool) -> Shelf:
+    return Shelf(data.ratings.pairs, data.n_items, allow_seen)
+
+
+class GivenPairs(GivenRows):
+    """Its rows are held-out positives among negatives that were drawn as the test's seem to be."""
+
+    def __init__(self, competition: Competition, folds: Folds | None, metric: Metric) -> None:
+        assert competition.implicit
+        assert competition.test
+        none = Judged(Ratings(Pairs.empty(), np.empty(0, np.float32)), np.empty(0, np.int32), "")
+        rows, parts, self._reason = competition.judged(folds) if folds else none
+        super().__init__(competition, folds, metric, rows, parts.astype(np.int8), competition.test)
+        self._implicit = competition.implicit
+        self._share = self._implicit.positive_share if metric.submits == "level" else None
+        self.learns_decisions = self._share is None
+
+    @property
+    def notes(self) -> list[str]:
+        return [*super().notes, self._reason]
+
+    def _lay_out(self, held_out: NDArray[np.bool_] | None) -> Dataset:
+        return of_counts(super()._lay_out(held_out), self._implicit)
+
+    def ask(self, fitted: Scorer, fold: int | None, threads: int = 1) -> Any:
+        shelf = self.dataset(fold).derived(shelf_of, self._implicit.allow_seen)
+        return judge_pairs(fitted, self.queries(fold), shelf)
+
+    def joined(self, models: Sequence[Any]) -> Merged:
+        return Merged(models[0].scale, tuple(models))
+
+    def as_blend(self, *parts: Any) -> ListBlend:
+        return ListBlend(*parts, implicit=self._implicit, depth=Depth.of(1, 1))
+
+    def score(self, estimates: Floats) -> float:
+        submitted = self.plainly(Predictions(estimates, estimates[:0])).out_of_fold
+        return self.judge.score(self.validation.values, submitted)
+
+    def gain(self, member: Any, others: Any, fold: int | None = None) -> float | None:
+        return None if fold is None else super().gain(member, others, fold)
+
+    def plain_decision(self, expected: Predictions) -> Decision:
+        """Scores are no probabilities, so they are cut at the positives' share, or calibrated."""
+        if self._share:
+            return Mean()
+        if self.folds is None:
+            return super().plain_decision(expected)
+        if self.metric.submits == "level":
+            return self.judge.matching_cuts(expected.out_of_fold)
+        sample = slice(None, None, 1 + len(self.validation) // 100_000)
+        return calibration(
+            self.judge, Evidence(self.validation.values, expected.out_of_fold).take(sample)
+        )
+
+    def plainly(self, expected: Predictions) -> Predictions:
+        if not self._share:
+            return super().plainly(expected)
+        held_out = self.validation.pairs.users.astype(np.int64) * self.n_folds + self.parts
+        asked = self.queries(None).users[: len(expected.test)]
+        return Predictions(
+            top_share(held_out, expected.out_of_fold, self._share),
+            top_share(asked, expected.test, self._share),
+        )

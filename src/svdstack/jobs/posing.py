@@ -1,0 +1,18 @@
+"""Which kind of problem a competition and a metric make."""
+
+from svdstack.features.splits import Folds
+from svdstack.files.competition import Competition
+from svdstack.jobs.given_pairs import GivenPairs
+from svdstack.jobs.lists import Lists
+from svdstack.jobs.problem import Problem
+from svdstack.metrics.metric import Metric
+
+
+def pose(
+    competition: Competition, folds: Folds | None, metric: Metric, rounded: bool = False
+) -> Problem:
+    if competition.audience:
+        return Lists(competition, folds, metric)
+    if competition.implicit:
+        return GivenPairs(competition, folds, metric)
+    return Problem(competition, folds, metric, rounded)

@@ -1,0 +1,100 @@
+"""Scores of top-N lists. Each takes a row of hits for each user, and their numbers of positives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from svdstack.errors import InputError
+from svdstack.metrics.metric import Metric
+
+if TYPE_CHECKING:  # The command line lists the metrics, and starts without pandas.
+    from svdstack.features.ids import Codes
+    from svdstack.features.ratings import Pairs
+
+Hits = NDArray[np.bool_]
+Counts = NDArray[np.intp]
+Scores = NDArray[np.float64]
+
+_CELLS_AT_ONCE = 2_000_000
+
+
+def average_precision(hits: Hits, positives: Counts) -> Scores:
+    """Divided by the most hits that a list can have, as on Kaggle."""
+    precisions = hits.cumsum(axis=1) / _ranks(hits)
+    return np.asarray((precisions * hits).sum(axis=1) / np.minimum(positives, hits.shape[1]))
+
+
+def ndcg(hits: Hits, positives: Counts) -> Scores:
+    gains = 1 / np.log2(1 + _ranks(hits))
+    best = gains.cumsum()[np.minimum(positives, len(gains)) - 1]
+    return np.asarray((hits * gains).sum(axis=1) / best)
+
+
+def recall(hits: Hits, positives: Counts) -> Scores:
+    return np.asarray(hits.sum(axis=1) / positives)
+
+
+def precision(hits: Hits, positives: Counts) -> Scores:
+    return np.asarray(hits.mean(axis=1))
+
+
+def hit(hits: Hits, positives: Counts) -> Scores:
+    return np.asarray(hits.any(axis=1), np.float64)
+
+
+def reciprocal_rank(hits: Hits, positives: Counts) -> Scores:
+    return np.asarray((hits / _ranks(hits)).max(axis=1))
+
+
+def _ranks(hits: Hits) -> Counts:
+    return np.arange(1, hits.shape[1] + 1)
+
+
+LIST_METRICS: dict[str, tuple[str, Callable[[Hits, Counts], Scores]]] = {
+    "map": ("MAP", average_precision),
+    "ndcg": ("NDCG", ndcg),
+    "recall": ("recall", recall),
+    "precision": ("precision", precision),
+    "hit": ("hit rate", hit),
+    "mrr": ("MRR", reciprocal_rank),
+}
+"""By the name before the `@`: the label and the function."""
+
+
+def list_metric(family: str, length: int) -> Metric:
+    label, function = LIST_METRICS[family]
+    name, label = f"{family}@{length}", f"{label}@{length}"
+    return Metric(name, function, True, "list", label=label, length=length)
+
+
+def score_lists(metric: Metric, users: Codes, lists: Codes, positives: Pairs) -> Scores:
+    """Each user's score, or NaN if they have no positive.
+
+    `lists` has a row of item codes for each of `users`, with -1 for nothing. An item that a list
+    repeats can hit only once.
+    """
+    wanted = np.unique((positives.users.astype(np.int64) << 32) | positives.items)
+    firsts = users.astype(np.int64) << 32
+    counts = np.searchsorted(wanted, firsts + (1 << 32)) - np.searchsorted(wanted, firsts)
+    scores, scored = np.full(len(users), np.nan), np.flatnonzero(counts)
+    step = _CELLS_AT_ONCE // metric.length
+    for rows in (scored[start : start + step] for start in range(0, len(scored), step)):
+        hits = _hits(firsts[rows, None] | lists[rows, : metric.length], wanted, metric.length)
+        given = np.asarray(metric.function(hits, counts[rows]))
+        if given.shape != rows.shape:
+            raise InputError(f"The metric {metric.name} must give one score for each user's list.")
+        scores[rows] = given
+    return scores
+
+
+def _hits(keys: NDArray[np.int64], wanted: NDArray[np.int64], length: int) -> Hits:
+    found = np.searchsorted(wanted, keys)
+    rows, places = np.nonzero(wanted.take(found, mode="clip") == keys)
+    first = np.unique(rows * len(wanted) + found[rows, places], return_index=True)[1]
+    hits = np.zeros((len(keys), length), bool)
+    hits[rows[first], places[first]] = True
+    return hits

@@ -1,0 +1,117 @@
+"""A trained blend of models of interactions: what the model file of a list run holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from svdstack.features.habits import Habits
+from svdstack.features.ids import Codes
+from svdstack.features.interactions import Implicit
+from svdstack.features.ratings import Floats, Pairs, Ratings
+from svdstack.files.arrays import as_positives
+from svdstack.models.blend import Blend
+from svdstack.models.candidates import Depth, Shelf, Slate, as_counts, judge_pairs, top_share
+from svdstack.models.trained.fitted import UNBOUNDED, Bounds, Fitted
+from svdstack.models.trained.scorer import Scorer, Top
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ListBlend(Blend):
+    """Its scorers propose candidates, and the stacker orders them. `ratings` are interactions."""
+
+    implicit: Implicit
+    depth: Depth
+
+    ranks_by: ClassVar[str] = "score"
+
+    @property
+    def scale(self) -> Bounds:
+        return UNBOUNDED if self.submits == "list" else (0.0, 1.0)
+
+    @property
+    def needs_whole_users(self) -> bool:
+        return self.submits == "level" and self.implicit.positive_share is not None
+
+    def predict_codes(self, pairs: Pairs) -> NDArray[np.float64]:
+        """A score, or after a run on given pairs what that run would submit."""
+        out = super().predict_codes(pairs)
+        if self.needs_whole_users and (share := self.implicit.positive_share):
+            return top_share(pairs.users, out.astype(np.float32), share).astype(np.float64)
+        return out
+
+    def fold_in(self, X: Any, y: Any = None) -> Self:
+        """A blend that also knows these rows' users. With no `y` each row is one positive."""
+        return super().fold_in(*as_positives(X, y, self.implicit.liked_from))
+
+    def _fold_into(self, member: Fitted, new: Ratings, trained_on: Ratings) -> Fitted:
+        new = as_counts(new, self.implicit) if isinstance(member, Scorer) else new
+        return member.fold_in(new, trained_on)
+
+    def _estimate(self, pairs: Pairs) -> Floats:
+        if self.submits != "list":
+            made = {
+                name: judge_pairs(one, pairs, self._shelf) for name, one in self._scorers.items()
+            }
+            return self._blended(pairs, made)
+        if self.stacker is None:
+            return super()._estimate(pairs)
+        order = np.argsort(pairs.users, kind="stable")
+        users, counts = np.unique(pairs.users, return_counts=True)
+        slate = Slate(users, np.append(0, counts.cumsum()), pairs.items[order], len(self.items))
+        out = np.empty(len(pairs), np.float32)
+        out[order] = self._score(slate, self._tops(users, self.depth.kept, None))
+        return out
+
+    def _best_items(self, users: Codes, n: int, allowed: NDArray[np.bool_] | None) -> Top:
+        tops = self._tops(users, max(n, self.depth.kept), allowed)
+        slate = Slate.proposed(
+            users, [*tops.values()], max(n, self.depth.proposed), len(self.items)
+        )
+        scores = (
+            self._score(slate, tops) if self.submits == "list" else self._estimate(slate.pairs())
+        )
+        best = slate.best(scores, n)
+        # What fills a list up has no score of its own, and must not seem to beat what has.
+        lowest = np.minimum(best.scores.min(axis=1, keepdims=True), 0)
+        filled = self._shelf.filled(best.items, users, allowed)
+        return Top(filled, np.where(best.items >= 0, best.scores, lowest))
+
+    def _tops(self, users: Codes, n: int, allowed: NDArray[np.bool_] | None) -> dict[str, Top]:
+        barred = self._shelf.barred(users)
+        return {name: one.top(users, n, barred, allowed) for name, one in self._scorers.items()}
+
+    def _score(self, slate: Slate, tops: dict[str, Top]) -> Floats:
+        pairs = slate.pairs().with_columns(slate.described(tops))
+        return self._blended(pairs, {name: slate.column(top) for name, top in tops.items()})
+
+    def _blended(self, pairs: Pairs, made: dict[str, Floats]) -> Floats:
+        if self.stacker is None:
+            (alone,) = made.values()
+            return alone
+        return self._stacked(
+            pairs.with_columns(self._habits.columns(pairs) if self.inputs else {}), made
+        )
+
+    @property
+    def _users_at_once(self) -> int:
+        return 2_000
+
+    def _advise(self) -> None:
+        """These are the better lists."""
+
+    @property
+    def _scorers(self) -> dict[str, Scorer]:
+        return {name: one for name, one in self.members.items() if isinstance(one, Scorer)}
+
+    @cached_property
+    def _habits(self) -> Habits:
+        return Habits(self.ratings, self.implicit.allow_seen)
+
+    @cached_property
+    def _shelf(self) -> Shelf:
+        return Shelf(self.ratings.pairs, len(self.items), self.implicit.allow_seen)

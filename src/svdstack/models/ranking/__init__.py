@@ -1,0 +1,1 @@
+"""The models that rank items from interactions alone."""

@@ -1,0 +1,136 @@
+"""What every model of interactions shares: recency, the dual, and the limits of its work."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from svdstack.features.interactions import Implicit
+from svdstack.features.ratings import Dataset
+from svdstack.files.arrays import as_positives
+from svdstack.models.candidates import Depth
+from svdstack.models.estimator import Count, Estimator, Trainer
+from svdstack.models.list_blend import ListBlend
+from svdstack.models.search_space import Range, Uniform
+from svdstack.models.threads import Threads
+from svdstack.models.trained.history import History, interactions
+from svdstack.models.trained.scorer import Scorer
+from svdstack.models.trained.sparse_rows import SparseRows
+
+Exponent = Annotated[float, Field(ge=0, le=4)]
+Weight = Annotated[float, Field(ge=0, le=1e6)]
+PositiveWeight = Annotated[float, Field(ge=1e-6, le=1e6)]
+Neighbourhood = Annotated[int, Field(ge=1, le=5000)]
+
+MAX_TERMS = 1e11
+"""Of sparse sums in one fit, or in one list for every user: a few minutes of one core."""
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Ranker(Estimator):
+    """Every row of its data is a positive, and a row's value is a count. `train` gives a Scorer."""
+
+    n_epochs: Count = 1
+    recency: Exponent = 0.0
+    """An interaction weighs (its distance from the end of its user's history)^−recency."""
+
+    transposes_for_dual: ClassVar[bool] = False  # Recency and lists belong to the real users.
+    has_dual: ClassVar[bool] = False
+
+    @abstractmethod
+    def ranges(self, data: Dataset) -> dict[str, Range]:
+        """The search space but for `recency`."""
+
+    def is_slow(self, data: Dataset) -> bool:
+        """Whether its trials would cost more than all other members' together."""
+        return False
+
+    def search_space(self, data: Dataset) -> dict[str, Range]:
+        if self.is_slow(data):
+            return {}
+        timed = data.ratings.pairs.times is not None
+        return self.ranges(data) | ({"recency": Uniform(0, 1.5)} if timed else {})
+
+    def for_later_rows(self, data: Dataset) -> Self:
+        """With the recency to start from where the test follows the training rows in time."""
+        return self if data.ratings.pairs.times is None else replace(self, recency=0.5)
+
+    def why_not(self, data: Dataset) -> str | None:
+        if self.early_stopping:
+            return "a ranking model does not stop early"
+        if not len(data.ratings):
+            return "there are no interactions"
+        if not data.ratings.values.min() >= 0:
+            return "a count or confidence is below 0"
+        return None
+
+    def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
+        """The interactions by user and by item, and a history. Each model adds its own."""
+        return 40 * n_ratings + 40 * (n_users + n_items)
+
+    def history(self, data: Dataset) -> History:
+        return data.derived(interactions).history(self.recency)
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        history: Any = None,
+        user_features: pd.DataFrame | None = None,
+        item_features: pd.DataFrame | None = None,
+    ) -> Self:
+        """Learn from rows of user, item and optionally a time. `y` holds counts, if any."""
+        return super().fit(*as_positives(X, y), history, user_features, item_features)
+
+    def _as_blend(self, *parts: Any) -> ListBlend:
+        return replace(ListBlend(*parts, implicit=Implicit(), depth=Depth.of(1, 1)), submits="list")
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class OneStepRanker(Ranker):
+    """A model with no epochs."""
+
+    @abstractmethod
+    def build(self, data: Dataset, threads: Threads) -> Scorer: ...
+
+    def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
+        return _OneStep(lambda threads: self.build(data, threads))
+
+
+class _OneStep:
+    def __init__(self, build: Callable[[Threads], Scorer]) -> None:
+        self.build = build
+        self.built: Scorer | None = None
+
+    def advance(self, threads: Threads) -> None:
+        self.built = self.built or self.build(threads)
+
+    def snapshot(self) -> Scorer:
+        assert self.built is not None
+        return self.built
+
+
+def by_user(data: Dataset) -> SparseRows:
+    """The damped counts that models learn from. Recency plays no part in them."""
+    return data.derived(interactions).rows
+
+
+def by_item(data: Dataset) -> SparseRows:
+    return by_user(data).transposed
+
+
+def pairs_within(rows: SparseRows) -> float:
+    """How many pairs of entries share a row, which is the work of comparing all the columns."""
+    return float(np.square(rows.sizes, dtype=np.float64).sum())
+
+
+def too_slow(n_terms: float, job: str) -> str | None:
+    if n_terms <= MAX_TERMS:
+        return None
+    return f"{job} would take about {n_terms:.0e} steps, and the limit is {MAX_TERMS:.0e}"

@@ -1,0 +1,40 @@
+"""What a user has had before, for shops where people buy again."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from svdstack.features.ratings import Dataset
+from svdstack.models.ranking.ranker import Exponent, OneStepRanker, by_item
+from svdstack.models.search_space import Range, Uniform
+from svdstack.models.threads import Threads
+from svdstack.models.trained.personal import NO_SCALE
+from svdstack.models.trained.sparse_rows import SparseRows
+from svdstack.models.trained.sparse_scorers import ItemLinks
+
+_PRIOR_USERS = 10  # who come back to every item as often as users do on the whole
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Repeat(OneStepRanker):
+    """The item's weight in the user's history × (the share of its users who came back)^loyalty.
+
+    It proposes only seen items, so it has nothing to say where those are barred.
+    """
+
+    recency: Exponent = 0.5
+    loyalty: Exponent = 0.5
+
+    purpose = "What the user has had before, with --allow-seen."
+
+    def build(self, data: Dataset, threads: Threads) -> ItemLinks:
+        items = by_item(data)
+        returns = items.totals((items.values > 1).astype(np.float32))
+        usual = (returns.sum() + 1) / (len(items.values) + 1)
+        shares = (returns + _PRIOR_USERS * usual) / (items.sizes + _PRIOR_USERS)
+        weights = np.asarray(shares**self.loyalty, np.float32)
+        links = SparseRows.of_table(np.arange(len(items))[:, None], weights[:, None], len(items))
+        return ItemLinks(NO_SCALE, self.history(data), links)
+
+    def ranges(self, data: Dataset) -> dict[str, Range]:
+        return {"loyalty": Uniform(0, 2)}

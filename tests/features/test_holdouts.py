@@ -1,0 +1,85 @@
+"""Holdouts of interactions, the false pairs that are drawn beside them, and what trees read."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from svdstack.features.habits import Habits
+from svdstack.features.ratings import Pairs, Ratings
+from svdstack.features.repeats import pair_keys
+from svdstack.features.shop import make_shop
+from svdstack.files.competition import load_competition
+from svdstack.files.options import ReadOptions
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return pd.concat(make_shop(400, 800), ignore_index=True).sort_values(["user", "timestamp"])
+
+
+def holdout(train, test=None, **options):
+    data = load_competition(train, test, options=ReadOptions(**options), lists=10)
+    folds = data.make_folds(probe=True)
+    return folds.scheme, folds.held_out(0)
+
+
+def test_the_holdout_mirrors_the_test(rows):
+    in_test = {
+        "time": rows["timestamp"] > rows["timestamp"].quantile(0.9),
+        "user-latest": rows.groupby("user").cumcount(ascending=False) < 2,
+        "random": np.random.default_rng(0).random(len(rows)) < 0.1,
+    }
+    for expected, marks in in_test.items():
+        train = rows[~marks]
+        scheme, held = holdout(train, rows[marks])
+        assert scheme == expected
+        first, last = (
+            part.groupby("user")["timestamp"].agg(how)
+            for part, how in ((train[held], "min"), (train[~held], "max"))
+        )
+        assert ((first - last).dropna() >= 0).all() == (scheme != "random")
+        assert (first.min() >= last.max()) == (scheme == "time")
+
+
+def test_row_order_counts_only_when_it_is_said_to(rows):
+    pairs = rows[["user", "item"]]
+    assert holdout(pairs)[0] == "random"
+    scheme, held = holdout(pairs, in_order=True)
+    assert scheme == "user-latest"
+    assert pd.Series(held).groupby(pairs["user"].to_numpy()).is_monotonic_increasing.all()
+
+
+def test_only_the_target_users_lose_rows(rows):
+    targets = pd.DataFrame({"user": range(1, 60)})
+    _, held = holdout(rows[["user", "item"]], targets)
+    assert set(rows["user"][held]) <= set(targets["user"])
+
+
+@pytest.mark.parametrize(("by_popularity", "share"), [(False, 0.1), (True, None)])
+def test_false_pairs_are_drawn_as_the_tests_were(rows, by_popularity, share):
+    rng, rows = np.random.default_rng(0), rows[["user", "item"]]
+    true = rows.groupby("user").sample(1, random_state=0)
+    pool = rows["item"] if by_popularity else rows["item"].unique()
+    false = pd.DataFrame({"user": true["user"].repeat(9), "item": rng.choice(pool, 9 * len(true))})
+    test, options = pd.concat([true, false]), ReadOptions(implicit=True, positive_share=share)
+    data = load_competition(rows.drop(true.index), test, options=options)
+    judged = data.judged(data.make_folds(probe=True))
+    assert f"drawn {'by popularity' if by_popularity else 'evenly'}," in judged.reason
+    assert judged.rows.values.mean() == pytest.approx(0.1, abs=0.005)
+    known, asked = (pair_keys(p.users, p.items) for p in (data.ratings.pairs, judged.rows.pairs))
+    assert (np.isin(asked, known) == judged.rows.values).all()
+    assert not len(data.dataset().history)
+
+
+def test_habits_count_and_date_what_a_user_has_had():
+    pairs = Pairs(np.int32([0, 0, 0, 1]), np.int32([0, 0, 1, 0]), np.float64([0, 30, 40, 10]))
+    habits = Habits(Ratings(pairs, np.ones(4, np.float32)), repeats=True)
+    columns = habits.columns(Pairs(np.int32([0, 1, -1]), np.int32([0, 1, 0])))
+    expected = {
+        "times had": [2, 0, 0],
+        "time since had": [0.25, np.nan, np.nan],
+        "user: count": np.log([4, 2, 1]),
+        "item: mean age": [2 / 3, 0, 2 / 3],
+    }
+    for name, values in expected.items():
+        np.testing.assert_allclose(columns[name].values, values, rtol=1e-3)
