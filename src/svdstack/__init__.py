@@ -29,7 +29,6 @@ if TYPE_CHECKING:
         TimeSVDPlusPlus,
     )
     from svdstack.models.text import TextRidge
-    from svdstack.results.api import compare, inspect, leaderboard, score, split
     from svdstack.settings.settings import Member
 
 __all__ = [
@@ -59,13 +58,8 @@ __all__ = [
     "TextRidge",
     "TimeSVDPlusPlus",
     "blend",
-    "compare",
-    "inspect",
-    "leaderboard",
     "load",
     "run",
-    "score",
-    "split",
     "tune",
 ]
 
@@ -73,7 +67,6 @@ __all__ = [
 _MODULES = {
     "errors": ("DivergenceError", "InputError"),
     "flows.api": ("blend", "run", "tune"),
-    "results.api": ("compare", "inspect", "leaderboard", "score", "split"),
     "settings.settings": ("Member",),
     "metrics.metric": ("Metric",),
     "models.autoencoder": ("Autoencoder",),

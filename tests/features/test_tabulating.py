@@ -6,7 +6,7 @@ import pytest
 
 from svdstack.features.columns import PART, Column
 from svdstack.features.crosses import ITEM, MAX_CROSSES, USER, choose_crosses
-from svdstack.features.describing import Describer
+from svdstack.features.describing import Describer, histogram_bars
 from svdstack.features.histograms import Histograms
 from svdstack.features.ratings import Dataset, Pairs, Ratings
 from svdstack.features.tabulating import Tabulator
@@ -89,3 +89,19 @@ def test_crosses_are_capped_and_leave_out_a_column_that_names_each_row(ratings):
     assert sum(len(cross) == 1 for cross in crosses) == 103
     assert 40 < sum(len(cross) > 1 for cross in crosses) <= MAX_CROSSES
     assert not any("own" in cross for cross in crosses)
+
+
+def test_effects_separate_what_the_means_of_crosses_mix_up():
+    """A rating is one effect of the pair plus one of the user's visit, and no noise."""
+    rng, size = np.random.default_rng(0), 6_000
+    users, items, days, hours = (rng.integers(n, size=size, dtype=np.int32) for n in (20, 12, 4, 3))
+    values = (
+        rng.normal(size=(20, 12))[users, items] + rng.normal(size=(20, 4, 3))[users, days, hours]
+    )
+    context = {"day": Column("number", 1.0 * days), "hour": Column("number", 1.0 * hours)}
+    rows = Ratings(Pairs(users, items, context=context), np.float32(values))
+    known, asked = rows.take(slice(5_000)), rows.take(slice(5_000, None))
+    describer = Describer(known, choose_crosses(known.pairs), histogram_bars(known.values))
+    errors = {name: np.nanstd(one) for name, one in describer.describe(asked.pairs, asked.values)}
+    best_mean = min(error for name, error in errors.items() if name.endswith(": mean"))
+    assert errors["effects: all"] < 0.4 * best_mean

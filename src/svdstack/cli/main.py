@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from svdstack.cli import cache, campaign, catalogue, files, runs, serving
+from svdstack.cli import cache, campaign, files, runs, serving
 from svdstack.errors import InputError
 from svdstack.services.environment import go_offline
 
@@ -16,10 +16,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 app.command(rich_help_panel="Train")(runs.demo)
 app.command(rich_help_panel="Train")(runs.run)
-app.command(rich_help_panel="Train", cls=runs.TuneCommand)(runs.tune)
+app.command(rich_help_panel="Train")(runs.tune)
 app.command(rich_help_panel="Train")(runs.train)
 app.command(rich_help_panel="Train", cls=runs.BlendCommand)(runs.blend)
-app.command(rich_help_panel="Train")(catalogue.models)
 app.command(rich_help_panel="Files")(files.inspect)
 app.command(rich_help_panel="Files")(files.split)
 app.command(rich_help_panel="Files")(files.score)

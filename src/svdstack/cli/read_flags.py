@@ -5,15 +5,16 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
-from svdstack.cli.run_flags import flag
+import typer
+
 from svdstack.files import options
 from svdstack.files.options import ReadOptions
 
-_LISTS = "Interactions and lists"
 
-
-def _flag(name: str, text: str, metavar: str | None = None, panel: str = "Reading files") -> Any:
-    return flag(panel, name, text, metavar)
+def _flag(name: str, text: str, metavar: str | None = None) -> Any:
+    return typer.Option(
+        name, help=text, metavar=metavar, show_default=False, rich_help_panel="Reading files"
+    )
 
 
 Sep = Annotated[str | None, _flag("--sep", "The separator: , ; :: tab space. Found if not given.")]
@@ -58,18 +59,10 @@ Duplicates = Annotated[
     ),
 ]
 RoundToScale = Annotated[
-    bool,
-    _flag(
-        "--round-to-scale",
-        "Round the submission to the steps of the rating scale.",
-        panel="Results",
-    ),
+    bool, _flag("--round-to-scale", "Round the submission to the steps of the rating scale.")
 ]
 TestLayout = Annotated[
-    bool,
-    _flag(
-        "--test-layout", "With no sample, submit in the test file's own layout.", panel="Results"
-    ),
+    bool, _flag("--test-layout", "With no sample, submit in the test file's own layout.")
 ]
 Grid = Annotated[bool, _flag("--grid", "The ratings are a grid of users by items.")]
 Context = Annotated[
@@ -82,18 +75,15 @@ Context = Annotated[
 ]
 NoContext = Annotated[bool, _flag("--no-context", "Use no further columns.")]
 Implicit = Annotated[
-    bool, _flag("--implicit", "The rows are all positives. A list metric implies it.", panel=_LISTS)
+    bool, _flag("--implicit", "The rows are all positives. A list metric implies it.")
 ]
 LikedFrom = Annotated[
-    float | None, _flag("--liked-from", "Only ratings from this one up are positives.", "X", _LISTS)
+    float | None, _flag("--liked-from", "Only ratings from this one up are positives.", "X")
 ]
-AllowSeen = Annotated[
-    bool, _flag("--allow-seen", "A list may hold what its user already has.", panel=_LISTS)
-]
-InOrder = Annotated[bool, _flag("--in-order", "The training rows are in time order.", panel=_LISTS)]
+AllowSeen = Annotated[bool, _flag("--allow-seen", "A list may hold what its user already has.")]
+InOrder = Annotated[bool, _flag("--in-order", "The training rows are in time order.")]
 PositiveShare = Annotated[
-    float | None,
-    _flag("--positive-share", "This share of each user's test pairs is true.", "X", _LISTS),
+    float | None, _flag("--positive-share", "This share of each user's test pairs is true.", "X")
 ]
 
 

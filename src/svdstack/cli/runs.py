@@ -22,11 +22,11 @@ def _competition_command(flow: str, description: str) -> Callable[..., None]:
         test: flags.Test = None,
         sample_submission: flags.Sample = None,
         metric: flags.Metric = None,
-        preset: flags.Preset = None,
         history: flags.History = None,
         user_features: flags.UserFeatures = None,
         item_features: flags.ItemFeatures = None,
         test_pairs: flags.TestPairs = None,
+        preset: flags.Preset = None,
         models: flags.Models = None,
         trials: flags.Trials = None,
         set: flags.Set = None,
@@ -173,16 +173,6 @@ def train(
     with TerminalProgress() as progress:
         done = api.train(model, params, progress=progress, **settings)
     show_run(done, as_json)
-
-
-class TuneCommand(TyperCommand):
-    """It writes no submission and no model. It still takes their flags, as a line for `run` has."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        for param in self.params:
-            if param.name in ("out", "save", "save_model", "round_to_scale", "test_layout"):
-                vars(param)["hidden"] = True
 
 
 class BlendCommand(TyperCommand):

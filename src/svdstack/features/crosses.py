@@ -19,6 +19,7 @@ USER, ITEM = "<user>", "<item>"
 MAX_CROSSES = 48
 """Of two or more columns. Each column alone comes on top, so the cost is linear in the columns."""
 _FEW_NUMBERS = 50
+_ROWS_FOR_A_CODE = 50  # Whole numbers that recur so often may be codes, such as a city's.
 _MIN_SHARED = 0.05  # a cross is no use unless this share of the rows have company in it
 _ODD = np.int64(-0x61C8_8646_80B5_83EB)  # 2⁶⁴ over the golden ratio, which mixes well
 
@@ -49,7 +50,9 @@ def choose_crosses(pairs: Pairs) -> tuple[Cross, ...]:
 
 def _makes_groups(column: Column) -> bool:
     if column.kind == "number":
-        return len(pd.unique(column.values)) <= _FEW_NUMBERS
+        distinct = pd.unique(column.values)
+        room = 0 if np.nansum(distinct % 1) else len(column.values) // _ROWS_FOR_A_CODE
+        return len(distinct) <= max(_FEW_NUMBERS, room)
     return column.kind in ("category", "list", "date")
 
 
@@ -85,7 +88,7 @@ class Groups:
 
     def __init__(self, keys: Keys) -> None:
         self.codes, distinct = pd.factorize(keys)
-        self._index = pd.Index(distinct)
+        self.codes, self._index = self.codes.astype(np.int32), pd.Index(distinct)
         self.counts = self.sums(None)
 
     def sums(self, values: Floats | None) -> Floats:

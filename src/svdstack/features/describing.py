@@ -10,6 +10,7 @@ import pandas as pd
 
 from svdstack.features.columns import Column, Kind
 from svdstack.features.crosses import ITEM, USER, Cross, Groups, Keyring, title
+from svdstack.features.effects import Effects, columns_in
 from svdstack.features.ratings import Floats, Pairs, Ratings, Seconds
 from svdstack.features.time_units import DAY
 from svdstack.features.timelines import Timeline
@@ -34,6 +35,8 @@ class Describer:
             cross: (groups.sums(values), groups.sums(residuals))
             for cross, groups in self._groups.items()
         }
+        several = len(columns_in(list(crosses))) > 1
+        self._effects = Effects(known, self._groups, keys) if several else None
         in_bar = np.searchsorted(bars[:-1], values)
         self._histograms = [[side.sums(in_bar == n) for n in range(len(bars))] for side in sides]
         self._squares = [side.sums(residuals**2) for side in sides]
@@ -53,6 +56,8 @@ class Describer:
             yield f"{title(cross)}: mean", plain / np.where(counts, counts, np.nan) - expected
             if cross not in ((USER,), (ITEM,)):
                 yield f"{title(cross)}: mean residual", residual / (counts + 1)
+        if self._effects:
+            yield from self._effects.describe(keys, expected)
         for n, side in enumerate((USER, ITEM)):
             at, name = found[side,], title((side,))
             counts = self._groups[side,].counts[at]

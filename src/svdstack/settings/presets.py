@@ -77,7 +77,7 @@ PRESETS = {
         extras={
             "bayesian-probit": Extra(("two levels", "levels to choose")),
             "text-ridge": Extra(("text",)),
-            "boosted": Extra(("context", "times")),
+            "boosted": Extra(("context", "times"), {"learning_rate": 0.08, "n_epochs": 4}),
         },
     ),
     "best": Preset(
