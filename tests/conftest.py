@@ -225,3 +225,16 @@ def reviews():
         }
     )
     return rows[:2_500], rows[2_500:].reset_index(drop=True)
+
+
+@pytest.fixture
+def page():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    offline = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=offline)
+        yield browser.new_page(viewport={"width": 1200, "height": 800})
+        browser.close()

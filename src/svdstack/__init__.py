@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         TimeSVDPlusPlus,
     )
     from svdstack.models.text import TextRidge
+    from svdstack.results.api import compare, inspect, leaderboard, score, split
     from svdstack.settings.settings import Member
 
 __all__ = [
@@ -58,8 +59,13 @@ __all__ = [
     "TextRidge",
     "TimeSVDPlusPlus",
     "blend",
+    "compare",
+    "inspect",
+    "leaderboard",
     "load",
     "run",
+    "score",
+    "split",
     "tune",
 ]
 
@@ -67,6 +73,7 @@ __all__ = [
 _MODULES = {
     "errors": ("DivergenceError", "InputError"),
     "flows.api": ("blend", "run", "tune"),
+    "results.api": ("compare", "inspect", "leaderboard", "score", "split"),
     "settings.settings": ("Member",),
     "metrics.metric": ("Metric",),
     "models.autoencoder": ("Autoencoder",),

@@ -166,3 +166,22 @@ def test_ui_serves_a_copied_workspace_from_one_process_on_loopback(used, finishe
         finally:
             if ui.poll() is None:
                 ui.kill()
+
+
+def test_mlflows_table_keeps_its_scores_after_a_reload_and_after_back(used, finished, page):
+    arguments = [sys.executable, "-m", "svdstack", "ui", "--json", "--workspace", used]
+    score = page.get_by_role("gridcell").filter(has_text=f"{finished.cv_rmse:.6f}"[:5]).first
+    page.set_viewport_size({"width": 1900, "height": 900})
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE) as ui:
+        try:
+            page.goto(json.loads(ui.stdout.readline())["url"])
+            score.wait_for(timeout=90_000)
+            page.reload()
+            score.wait_for()
+            page.get_by_role("link", name="first", exact=True).click()
+            page.wait_for_url(f"**/{finished.run_id}**")
+            page.go_back()
+            score.wait_for()
+            assert page.get_by_role("gridcell").filter(has_text=finished.record.validation).count()
+        finally:
+            ui.kill()

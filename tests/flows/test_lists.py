@@ -100,6 +100,14 @@ def test_a_saved_model_serves_new_users_chosen_items_and_similar_ones(run, shop,
     assert (similar[0], len(similar)) == ("item,similarity", 4)
 
 
+def test_candidates_come_as_frames(run):
+    asked, held = run.test_predictions(), run.out_of_fold()
+    listed = asked.dropna(subset="blend").sort_values("blend", kind="stable")
+    by_user = listed.groupby("user")["item"].agg(list)
+    assert by_user.to_dict() == pairs_in(run).groupby("user")["item"].agg(list).to_dict()
+    assert held["rating"][held["blend"] <= 3].mean() > 2 * held["rating"].mean()
+
+
 def test_blend_and_compare(run, command):
     assert svdstack.blend(run).submission.read_bytes() == run.submission.read_bytes()
     poor = svdstack.blend(run, models="popularity,boosted", name="poor")

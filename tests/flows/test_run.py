@@ -81,6 +81,7 @@ def test_mlflow_holds_the_whole_run(finished, tmp_path):
     assert parent.data.params["folds"] == str(finished.folds().n_folds)
     assert parent.data.params["version.digest.ratings"] == finished.record.digests["ratings"]
     assert parent.data.params["version.numba"]
+    assert parent.data.params["validation"] == finished.record.validation
     assert children(parent).keys() == {member.name for member in finished.models}
     for member in finished.models:
         child = children(parent)[member.name]
@@ -94,7 +95,10 @@ def test_mlflow_holds_the_whole_run(finished, tmp_path):
         trials = children(child).values()
         assert len(trials) == 2
         best = min(trial.data.metrics["trial_rmse"] for trial in trials)
-        assert best == pytest.approx(member.cv_rmse)
+        assert best == pytest.approx(member.cv_rmse) == child.data.metrics["trial_rmse"]
+        assert any(f"{best:.4f}" in trial.info.run_name[:10] for trial in trials)
+        duration = (child.info.end_time - child.info.start_time) / 1000
+        assert duration == pytest.approx(member.seconds + member.tuning_seconds, abs=1e-3)
     logged = Path(client.download_artifacts(finished.run_id, "", str(tmp_path)))
     assert (logged / "first.csv").read_bytes() == finished.submission.read_bytes()
     assert json.loads((logged / "run.json").read_text())["name"] == "first"

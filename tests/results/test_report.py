@@ -1,8 +1,8 @@
 import re
-import shutil
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from mlflow import MlflowClient
 
@@ -15,23 +15,10 @@ from svdstack.results.report.residuals import MIN_GROUP, by_support, correlation
 from svdstack.services.mlflow_store import tracking_uri
 
 MARKUP = '<img src="x.png"> & <b id="typed">{{ 1 }}</b>'
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 def sections(run):
     return re.findall(r'<section id="(\w+)"', run.report.read_text("utf-8"))
-
-
-@pytest.fixture(scope="module")
-def page():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        yield browser.new_page(viewport={"width": 1200, "height": 800})
-        browser.close()
 
 
 def test_a_run_logs_its_report(finished):
@@ -123,3 +110,26 @@ def test_sixteen_members_fit_the_page_and_names_stay_text(page, finished):
     assert page.locator("#correlations td.cool").count() == 16 * 15 // 2
     too_wide = "all => all.filter(e => e.scrollWidth > e.clientWidth).length"
     assert page.eval_on_selector_all("html, section, figure", too_wide) == 0
+
+
+def test_on_a_phone_nothing_is_cut_off_and_labels_can_be_read(page, finished):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(finished.report.as_uri())
+    too_wide = "all => all.filter(e => e.scrollWidth > e.clientWidth).length"
+    assert page.eval_on_selector_all("html, section, figure", too_wide) == 0
+    heights = "all => all.map(e => e.getBoundingClientRect().height)"
+    assert min(page.eval_on_selector_all("svg text", heights)) >= 10
+    name = page.locator("#members td:first-child").last
+    assert name.evaluate("e => getComputedStyle(e).position") == "sticky"
+
+
+def test_it_says_what_is_missing_and_counts_only_what_is_rated(quick, files, workspace):
+    models = ["svdpp-dual", "bayesian-svdpp"]
+    pins = {name: {"n_factors": 4, "n_epochs": 8} for name in models}
+    about = pd.DataFrame({"item": range(500), "kind": ["a", "b"] * 250})
+    settings = quick | {"models": models, "set": pins, "search": None, "item_features": about}
+    report = svdstack.run(**settings, workspace=workspace).report.read_text("utf-8")
+    assert "svdpp-dual: no primal" in report
+    assert "No panel for bayesian-svdpp: the sampler learns its own penalties" in report
+    assert f" {pd.read_csv(files.train)['item'].nunique()} items" in report
+    assert "tuning adds" in report

@@ -19,7 +19,6 @@ from svdstack.errors import InputError
 from svdstack.workspace.folders import Workspace
 
 if TYPE_CHECKING:
-    from svdstack.results.comparison import Gap
     from svdstack.workspace.records import Run
 
 RunKey = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or MLflow id.")]
@@ -64,28 +63,20 @@ def compare(
     as_json: flags.Json = False,
 ) -> None:
     """Show what differs in two runs, and whether the gap in their scores is more than noise."""
-    from svdstack.results import comparison
-    from svdstack.workspace.records import find_run
+    from svdstack.results import api
 
-    folder = Workspace.at(workspace or Path.cwd())
-    runs = find_run(folder, first), find_run(folder, second)
-    if runs[0].name == runs[1].name:
-        raise InputError(f"Both are run {runs[0].name}. Name two different runs.")
-    found = comparison.compare(*runs)
-    gaps = {"cv": found.cv, "test": found.test}
+    found = api.compare(first, second, workspace)
+    runs, gaps = found.runs, {"cv": found.cv, "test": found.test}
     if as_json:
         verdicts = {k: g and asdict(g) | {"significant": g.significant} for k, g in gaps.items()}
-        typer.echo(json.dumps({"runs": [r.summary() for r in runs], **asdict(found), **verdicts}))
+        rest = {"differences": found.differences, "notes": found.notes}
+        typer.echo(json.dumps({"runs": [run.summary() for run in runs], **rest, **verdicts}))
         return
     _show_sides("what differs", runs, found.differences)
     _show_sides(
         " / ".join(dict.fromkeys(r.record.metric.title for r in runs)), runs, _scores(*runs)
     )
-    for label, gap in zip(("CV", "Test"), gaps.values(), strict=True):
-        if gap:
-            typer.echo(f"{label}: {_verdict(gap, *runs)}")
-    for note in found.notes:
-        typer.echo(note)
+    typer.echo(found)
 
 
 def ui(
@@ -162,15 +153,3 @@ def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
     return "-" if value in (None, "") else str(value)
-
-
-def _verdict(gap: Gap, first: Run, second: Run) -> str:
-    if gap.low == gap.high == 0:
-        return "the runs make the same errors."
-    direction = "better" if first.record.metric.loss(gap.gap) < 0 else "worse"
-    return (
-        f"{second.name} is {abs(gap.gap):.5f} {direction} than {first.name}, which is "
-        f"{'more than' if gap.significant else 'within'} noise\n"
-        f"  (95% interval of the change: {gap.low:+.5f} to {gap.high:+.5f}, "
-        f"paired over {gap.users:,} users)."
-    )

@@ -4,13 +4,12 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from svdstack.cli import read_flags as flags
 from svdstack.cli.run_flags import Metric
-from svdstack.errors import InputError
 from svdstack.metrics.registry import find_metric
 
 BAR_WIDTH = 40
@@ -19,7 +18,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A file of ratings or pairs.")],
+    file: Annotated[Path, typer.Argument(help="A file of ratings or pairs, or a model file.")],
     as_json: Json = False,
     sep: flags.Sep = None,
     columns: flags.Columns = None,
@@ -33,10 +32,14 @@ def inspect(
     grid: flags.Grid = False,
     implicit: flags.Implicit = False,
 ) -> None:
-    """Show how a file is understood, with its counts, ratings and duplicates."""
+    """Show how a file is understood, with its counts, or what a model file holds."""
     options = flags.read_options(locals())
+    from svdstack.features.archive import is_archive
     from svdstack.files.inspection import inspect_file
 
+    if is_archive(file):
+        _inspect_model(file, as_json)
+        return
     found = inspect_file(file, options)
     if found.notes:
         _show_notes(found.notes)
@@ -65,6 +68,24 @@ def inspect(
     if len(found.histogram) > 1:
         typer.echo()
         _show_histogram(found.histogram)
+
+
+def _inspect_model(file: Path, as_json: bool) -> None:
+    from svdstack.results.serving import describe_model
+
+    facts = describe_model(file)
+    if as_json:
+        typer.echo(json.dumps(facts))
+        return
+    _show_facts({name.replace("_", " "): _fact(value) for name, value in facts.items()})
+
+
+def _fact(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_fact, value)) or "none"
+    return (
+        f"{value:,g}" if isinstance(value, float) else f"{value:,}" if type(value) is int else value
+    )
 
 
 def split(
@@ -106,27 +127,20 @@ def split(
 ) -> None:
     """Turn a ratings file into a local competition: train, test, sample and solution."""
     options = flags.read_options(locals())
-    from svdstack.files.competition import load_competition
-    from svdstack.files.local_split import choose_test_rows, write_local_competition
+    from svdstack.results import api
 
-    names = ("train", "test", "sample_submission", "solution", "history")
-    if file.resolve() in [(out / f"{name}.csv").resolve() for name in names]:
-        raise InputError(f"The split would replace {file} itself. Choose another --out.")
-    chosen = find_metric(metric or ("map@10" if implicit else "rmse"))
-    if implicit and chosen.submits != "list":
-        raise InputError("Interactions are split for lists. Give a --metric such as map@10.")
-    length = chosen.length if chosen.submits == "list" else None
-    competition = load_competition(file, options=options, lists=length)
-    in_test = choose_test_rows(competition, by, test_share, new_user_share, seed)
-    written = write_local_competition(competition, in_test, out, overwrite=force)
-    _show_notes(competition.notes)
+    shares: dict[str, Any] = {"test_share": test_share, "new_user_share": new_user_share}
+    written = api.split(
+        file, out, by=by, seed=seed, metric=metric, force=force, **shares, **vars(options)
+    )
+    _show_notes(written.notes)
     paths = {name: str(path) for name, path in written.paths.items()}
     if as_json:
         counts = {"train_rows": written.train_rows, "test_rows": written.test_rows}
         typer.echo(json.dumps(paths | counts))
         return
-    paths["train"] += f" ({written.train_rows:,} {'rows' if length else 'ratings'})"
-    paths["test"] += f" ({written.test_rows:,} {'users' if length else 'pairs'})"
+    paths["train"] += f" ({written.train_rows:,} rows)"
+    paths["test"] += f" ({written.test_rows:,} rows)"
     _show_facts(paths)
 
 

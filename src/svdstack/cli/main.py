@@ -3,32 +3,31 @@
 import gc
 import sqlite3
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from svdstack.cli import cache, campaign, files, runs, serving
+from svdstack.cli import cache, campaign, catalogue, files, runs, serving
+from svdstack.cli.commands import BlendCommand, Command, Group, TuneCommand
 from svdstack.errors import InputError
 from svdstack.services.environment import go_offline
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 
-app.command(rich_help_panel="Train")(runs.demo)
-app.command(rich_help_panel="Train")(runs.run)
-app.command(rich_help_panel="Train")(runs.tune)
-app.command(rich_help_panel="Train")(runs.train)
-app.command(rich_help_panel="Train", cls=runs.BlendCommand)(runs.blend)
-app.command(rich_help_panel="Files")(files.inspect)
-app.command(rich_help_panel="Files")(files.split)
-app.command(rich_help_panel="Files")(files.score)
-app.command(rich_help_panel="Use a model")(serving.predict)
-app.command(rich_help_panel="Use a model")(serving.recommend)
-app.command(rich_help_panel="Use a model")(serving.similar)
-app.command(rich_help_panel="Workspace")(campaign.leaderboard)
-app.command(rich_help_panel="Workspace")(campaign.compare)
-app.command(rich_help_panel="Workspace")(campaign.ui)
-app.command(rich_help_panel="Workspace")(cache.cache)
+_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Train": (runs.demo, runs.run, runs.tune, runs.train, runs.blend, catalogue.models),
+    "Files": (files.inspect, files.split, files.score),
+    "Use a model": (serving.predict, serving.recommend, serving.similar),
+    "Workspace": (campaign.leaderboard, campaign.compare, campaign.ui, cache.cache),
+}
+for _panel, _commands in _PANELS.items():
+    for _command in _commands:
+        _kind = {"tune": TuneCommand, "blend": BlendCommand}.get(_command.__name__, Command)
+        app.command(rich_help_panel=_panel, cls=_kind)(_command)
 
 
 def _show_version(wanted: bool) -> None:

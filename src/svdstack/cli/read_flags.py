@@ -5,16 +5,15 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
+from svdstack.cli.run_flags import flag
 from svdstack.files import options
 from svdstack.files.options import ReadOptions
 
+_LISTS = "Interactions and lists"
 
-def _flag(name: str, text: str, metavar: str | None = None) -> Any:
-    return typer.Option(
-        name, help=text, metavar=metavar, show_default=False, rich_help_panel="Reading files"
-    )
+
+def _flag(name: str, text: str, metavar: str | None = None, panel: str = "Reading files") -> Any:
+    return flag(panel, name, text, metavar)
 
 
 Sep = Annotated[str | None, _flag("--sep", "The separator: , ; :: tab space. Found if not given.")]
@@ -59,10 +58,18 @@ Duplicates = Annotated[
     ),
 ]
 RoundToScale = Annotated[
-    bool, _flag("--round-to-scale", "Round the submission to the steps of the rating scale.")
+    bool,
+    _flag(
+        "--round-to-scale",
+        "Round the submission to the steps of the rating scale.",
+        panel="Results",
+    ),
 ]
 TestLayout = Annotated[
-    bool, _flag("--test-layout", "With no sample, submit in the test file's own layout.")
+    bool,
+    _flag(
+        "--test-layout", "With no sample, submit in the test file's own layout.", panel="Results"
+    ),
 ]
 Grid = Annotated[bool, _flag("--grid", "The ratings are a grid of users by items.")]
 Context = Annotated[
@@ -75,15 +82,18 @@ Context = Annotated[
 ]
 NoContext = Annotated[bool, _flag("--no-context", "Use no further columns.")]
 Implicit = Annotated[
-    bool, _flag("--implicit", "The rows are all positives. A list metric implies it.")
+    bool, _flag("--implicit", "The rows are all positives. A list metric implies it.", panel=_LISTS)
 ]
 LikedFrom = Annotated[
-    float | None, _flag("--liked-from", "Only ratings from this one up are positives.", "X")
+    float | None, _flag("--liked-from", "Only ratings from this one up are positives.", "X", _LISTS)
 ]
-AllowSeen = Annotated[bool, _flag("--allow-seen", "A list may hold what its user already has.")]
-InOrder = Annotated[bool, _flag("--in-order", "The training rows are in time order.")]
+AllowSeen = Annotated[
+    bool, _flag("--allow-seen", "A list may hold what its user already has.", panel=_LISTS)
+]
+InOrder = Annotated[bool, _flag("--in-order", "The training rows are in time order.", panel=_LISTS)]
 PositiveShare = Annotated[
-    float | None, _flag("--positive-share", "This share of each user's test pairs is true.", "X")
+    float | None,
+    _flag("--positive-share", "This share of each user's test pairs is true.", "X", _LISTS),
 ]
 
 

@@ -10,8 +10,10 @@ import typer
 
 from svdstack.errors import InputError
 from svdstack.files.options import ReadOptions
-from svdstack.metrics.registry import METRICS
+from svdstack.metrics.registry import METRIC_NAMES
 from svdstack.settings.presets import PRESETS
+
+_FIRST = "Most runs need only these"
 
 
 def flag(panel: str, name: str, text: str, metavar: str | None = None) -> Any:
@@ -26,9 +28,14 @@ Config = Annotated[
     Path | None,
     typer.Argument(metavar="competition.toml", help="Settings from a file. Flags win."),
 ]
-Train = Annotated[Path | None, _file("--train", "The ratings.")]
-Test = Annotated[Path | None, _file("--test", "The pairs to predict. Ratings are only scored.")]
-Sample = Annotated[Path | None, _file("--sample-submission", "The layout to submit in.")]
+Train = Annotated[Path | None, flag(_FIRST, "--train", "The ratings or interactions.", "FILE")]
+Test = Annotated[
+    Path | None,
+    flag(_FIRST, "--test", "The pairs or users to predict. Answers are only scored.", "FILE"),
+]
+Sample = Annotated[
+    Path | None, flag(_FIRST, "--sample-submission", "The layout to submit in.", "FILE")
+]
 History = Annotated[Path | None, _file("--history", "Pairs that were looked at.")]
 UserFeatures = Annotated[Path | None, _file("--user-features", "A table about users, id first.")]
 ItemFeatures = Annotated[Path | None, _file("--item-features", "A table about items, id first.")]
@@ -39,11 +46,11 @@ TestPairs = Annotated[
 
 Metric = Annotated[
     str | None,
-    flag("Data", "--metric", f"What the competition is scored by: {', '.join(METRICS)}.", "NAME"),
+    flag(_FIRST, "--metric", f"What it is scored by: {', '.join(METRIC_NAMES)}.", "NAME"),
 ]
 
 Preset = Annotated[
-    str | None, flag("Models", "--preset", "Which models, trials and folds.", "|".join(PRESETS))
+    str | None, flag(_FIRST, "--preset", "Which models, trials and folds.", "|".join(PRESETS))
 ]
 Models = Annotated[str | None, flag("Models", "--models", "These, not the preset's.", "A,B")]
 Trials = Annotated[int | None, flag("Models", "--trials", "For each model. 0 for no tuning.", "N")]
@@ -60,7 +67,12 @@ Seeds = Annotated[int | None, flag("Models", "--seeds", "Average each model over
 Folds = Annotated[int | None, flag("Validation", "--folds", "The number of folds.", "K")]
 Split = Annotated[
     str | None,
-    flag("Validation", "--split", "auto (like the test file), random, time, user or item.", "HOW"),
+    flag(
+        "Validation",
+        "--split",
+        "auto (like the test file), random, time, user-latest, user or item.",
+        "HOW",
+    ),
 ]
 FoldSeed = Annotated[int | None, flag("Validation", "--fold-seed", "For the folds alone.", "N")]
 FoldFile = Annotated[

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from svdstack.cli import read_flags as reading
 from svdstack.cli import run_flags as flags
@@ -22,11 +21,11 @@ def _competition_command(flow: str, description: str) -> Callable[..., None]:
         test: flags.Test = None,
         sample_submission: flags.Sample = None,
         metric: flags.Metric = None,
+        preset: flags.Preset = None,
         history: flags.History = None,
         user_features: flags.UserFeatures = None,
         item_features: flags.ItemFeatures = None,
         test_pairs: flags.TestPairs = None,
-        preset: flags.Preset = None,
         models: flags.Models = None,
         trials: flags.Trials = None,
         set: flags.Set = None,
@@ -173,14 +172,6 @@ def train(
     with TerminalProgress() as progress:
         done = api.train(model, params, progress=progress, **settings)
     show_run(done, as_json)
-
-
-class BlendCommand(TyperCommand):
-    """Typer cannot declare a repeatable option with three values, though it can parse one."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        next(param for param in self.params if param.name == "member").nargs = 3
 
 
 def blend(

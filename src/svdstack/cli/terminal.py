@@ -6,9 +6,8 @@ from typing import Self
 import typer
 from rich import progress as bars
 from rich.console import Console
-from rich.text import Text
 
-from svdstack.jobs.progress import Progress
+from svdstack.jobs.progress import Pace, Progress
 from svdstack.plurals import counted
 
 SECONDS_BETWEEN_LINES = 15
@@ -22,14 +21,13 @@ class TerminalProgress(Progress):
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(),
             bars.TaskProgressColumn(),
-            _TimeLeft(),
+            bars.TextColumn("{task.fields[left]}", style="progress.remaining"),
             console=self._console,
             transient=True,
             refresh_per_second=4,
-            speed_estimate_period=900,
             disable=not self._console.is_interactive,
         )
-        self._last_line = 0.0
+        self._last_line, self._pace = 0.0, Pace(None)
 
     def __enter__(self) -> Self:
         if not self._bars.disable:
@@ -49,29 +47,16 @@ class TerminalProgress(Progress):
     def stage(self, title: str, total: float | None = None) -> None:
         for task_id in self._bars.task_ids:
             self._bars.remove_task(task_id)
-        self._bars.add_task(title, total=total)
-        self._last_line = time.monotonic()
+        self._bars.add_task(title, total=total, left="")
+        self._last_line, self._pace = time.monotonic(), Pace(total)
         if self._bars.disable and total:
             typer.echo(f"{title}: {counted(round(total), 'fit')}", err=True)
 
     def advance(self, amount: float) -> None:
         (task,) = self._bars.tasks
-        self._bars.advance(task.id, amount)
+        self._pace.advance(amount)
+        self._bars.update(task.id, advance=amount, left=(left := self._pace.time_left()))
         if self._bars.disable and time.monotonic() > self._last_line + SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            parts = f"{task.description}: {task.percentage:.0f}%", _time_left(task)
+            parts = f"{task.description}: {task.percentage:.0f}%", left
             typer.echo(", ".join(filter(None, parts)), err=True)
-
-
-class _TimeLeft(bars.ProgressColumn):
-    max_refresh = 1.0
-
-    def render(self, task: bars.Task) -> Text:
-        return Text(_time_left(task), style="progress.remaining")
-
-
-def _time_left(task: bars.Task) -> str:
-    # The first fits may be compiling their kernels, which says nothing about the rest.
-    if task.percentage < 4 or not (seconds := task.time_remaining):
-        return ""
-    return f"about {seconds:.0f} s left" if seconds < 120 else f"about {seconds / 60:.0f} min left"

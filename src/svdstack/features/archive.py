@@ -8,6 +8,7 @@ import dataclasses
 import json
 import zipfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,6 +32,16 @@ def write(path: Path, value: Any) -> None:
     with atomic_path(path) as partial, zipfile.ZipFile(partial, "w") as file:
         manifest = json.dumps({"format": FORMAT, "content": _pack(value, file, {})})
         file.writestr(zipfile.ZipInfo(_MANIFEST), manifest)
+
+
+def is_archive(path: Path) -> bool:
+    """By its content, or if that is damaged by its name."""
+    with (
+        suppress(OSError, ValueError, NotImplementedError, zipfile.BadZipFile),
+        zipfile.ZipFile(path) as file,
+    ):
+        return _MANIFEST in file.namelist()
+    return path.suffix == ".svdstack"
 
 
 def read(path: Path, classes: Iterable[type] = ()) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,9 @@ class LocalFiles:
     paths: dict[str, Path]
     train_rows: int
     test_rows: int
+    """For lists, the users."""
+    notes: tuple[str, ...]
+    """How the file was understood."""
 
 
 def choose_test_rows(
@@ -43,6 +46,9 @@ def choose_test_rows(
         raise InputError(
             f"--test-share {test_share:g} of {len(pairs):,} ratings leaves one side empty."
         )
+    if by not in get_args(SplitBy) or not 0 < new_user_share <= 1:
+        ways = ", ".join(get_args(SplitBy))
+        raise InputError(f"--by must be one of {ways}, and --new-user-share from 0 to 1.")
     if by in ("latest", "user-latest") and pairs.times is None:
         raise InputError(f"--by {by} needs a file with times.")
     rng = np.random.default_rng(seed)
@@ -105,7 +111,7 @@ def write_local_competition(
         raise InputError(f"{taken[0]} exists. Choose another --out, or replace it with --force.")
     for name, columns in tables.items():
         write_csv(columns, paths[name])
-    return LocalFiles(paths, len(train), len(tables["test"]["user"]))
+    return LocalFiles(paths, len(train), len(tables["test"]["user"]), competition.notes)
 
 
 def _for_lists(

@@ -6,12 +6,14 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from svdstack.errors import InputError
 from svdstack.flows.launch import launch
 from svdstack.jobs.progress import Progress
 from svdstack.metrics.metric import Metric
+from svdstack.results.finished import FinishedRun
+from svdstack.settings.keywords import Keywords, spelt_out
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config
 from svdstack.workspace.folders import Workspace, shortest
@@ -21,19 +23,25 @@ if TYPE_CHECKING:
     from svdstack.flows.values import Inputs
 
 Config = str | os.PathLike[str] | None
-QUIET = Progress()
 
 
-def run(config: Config = None, *, progress: Progress = QUIET, **settings: Any) -> Run:
+@spelt_out
+def run(
+    config: Config = None, *, progress: Progress | bool = True, **settings: Unpack[Keywords]
+) -> FinishedRun:
     """Tune, predict out of fold, blend and submit.
 
     The keywords are the flags of `svdstack run`, and win over those in the file `config`. Data
-    may be paths or DataFrames, and `models` may hold Members.
+    may be paths or DataFrames, and `models` may hold Members. A notebook shows live progress,
+    unless `progress=False`.
     """
     return _launch("run", _settings(config, settings), progress)
 
 
-def tune(config: Config = None, *, progress: Progress = QUIET, **settings: Any) -> Run:
+@spelt_out
+def tune(
+    config: Config = None, *, progress: Progress | bool = True, **settings: Unpack[Keywords]
+) -> FinishedRun:
     """Only the Optuna campaign of `run`, whose trials a later `run` then reuses."""
     checked = _settings(config, settings)
     if not checked.n_trials:
@@ -51,8 +59,8 @@ def blend(
     name: str | None = None,
     save_model: bool = True,
     workspace: Config = None,
-    progress: Progress = QUIET,
-) -> Run:
+    progress: Progress | bool = True,
+) -> FinishedRun:
     """Stack the stored members of these runs, or of all that share the latest one's folds.
 
     `members` maps a name to another tool's out-of-fold and test predictions, as paths or
@@ -79,15 +87,15 @@ def blend(
 
 
 def train(
-    model: str, params: Mapping[str, Any], *, progress: Progress = QUIET, **settings: Any
-) -> Run:
+    model: str, params: Mapping[str, Any], *, progress: Progress | bool = True, **settings: Any
+) -> FinishedRun:
     """Fit one model as it is set. With `folds`, also store it as a member for `blend`."""
     alone = {"models": [model], "trials": 0, "set": {model: params} if params else None}
     keep = {"save_model": settings.get("save") is not None}
     return _launch("train", Settings.of(settings, alone, keep), progress)
 
 
-def demo(*, progress: Progress = QUIET, **settings: Any) -> tuple[Run, float | None]:
+def demo(*, progress: Progress | bool = True, **settings: Any) -> tuple[FinishedRun, float | None]:
     """A run on a made-up competition. For ratings, also the test RMSE that an oracle would get."""
     given = Settings.of(settings)
     folder = given.workspace / "features" / f"svdstack-{'shop' if given.list_length else 'demo'}"
@@ -129,7 +137,7 @@ def _settings(config: Config, keywords: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _launch(kind: Kind, settings: Settings, progress: Progress) -> Run:
+def _launch(kind: Kind, settings: Settings, progress: Progress | bool) -> FinishedRun:
     def prepare(journal: Progress) -> Inputs:
         from svdstack.flows import preparing
 

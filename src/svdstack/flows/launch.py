@@ -13,7 +13,10 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
+from svdstack.errors import Interrupted
+from svdstack.flows.notebook import NotebookProgress, in_a_notebook
 from svdstack.jobs.progress import Journal, Progress
+from svdstack.results.finished import FinishedRun
 from svdstack.services import server
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
@@ -26,13 +29,26 @@ if TYPE_CHECKING:
     from svdstack.flows.values import Inputs
     from svdstack.jobs.dispatch import Workers
 
+Prepare = Callable[[Progress], "Inputs"]
 _LIBRARIES = ("svdstack", "numba", "numpy", "scikit-learn", "optuna", "prefect", "mlflow")
 
 
 def launch(
-    kind: Kind, settings: Settings, progress: Progress, prepare: Callable[[Progress], Inputs]
-) -> Run:
+    kind: Kind, settings: Settings, progress: Progress | bool, prepare: Prepare
+) -> FinishedRun:
     """Run the flow of this kind on what `prepare` reads. Bad input is refused by then."""
+    live = NotebookProgress() if progress is True and in_a_notebook() else None
+    shown = progress if isinstance(progress, Progress) else live or Progress()
+    try:
+        return FinishedRun.of(_launch(kind, settings, shown, prepare))
+    except KeyboardInterrupt:
+        raise Interrupted("Finished fits are kept, and the same call resumes the run.") from None
+    finally:
+        if live:
+            live.stage("")
+
+
+def _launch(kind: Kind, settings: Settings, progress: Progress, prepare: Prepare) -> Run:
     workspace, journal = Workspace.at(settings.workspace), Journal(progress)
     settings.check_files()
     home = workspace.mlruns / "prefect"

@@ -70,8 +70,10 @@ def tune(
     sample = problem.for_tuning()
     if (share := len(sample) / len(problem)) < 1:
         runtime.journal.note(f"Tuning uses {share:.0%} of the users.")
-    log_trial = runtime.tracker.log_trial
-    search = Search(sample, share, settings.n_trials, settings.seed, runtime.dispatcher, log_trial)
+    assert problem.folds
+    train, log = runtime.opening.settings.get("train"), runtime.tracker.log_trial
+    about = {"train": train, "rows": len(problem), "folds": problem.folds.reason}
+    search = Search(sample, share, settings.n_trials, settings.seed, runtime.dispatcher, log, about)
     return search.run(
         recipes, runtime.workspace, lambda tuned: budget.tuning_deadline(tuned * then_train)
     )

@@ -287,6 +287,11 @@ class Candidates(GivenRows):
             for name, made in self.tops.items()
         }
 
+    def by_row(self, submitted: Any, side: int) -> Floats:
+        """A candidate's place in its list, from 1."""
+        places = self.slates[side].places(Top(np.array(submitted), np.empty(0, np.float32)))
+        return np.where(places < 0, np.nan, places + 1).astype(np.float32)
+
     def described(self, side: int) -> dict[str, Column]:
         return self.slates[side].described(self._tops(side))
 

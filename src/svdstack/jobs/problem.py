@@ -220,6 +220,10 @@ class Problem:
         """The rows that a stacker learns from, and these members' predictions of them."""
         return self, dict(members)
 
+    def by_row(self, submitted: Any, side: int) -> Floats:
+        """What was submitted, for each of the held-out rows (0) or the test rows (1)."""
+        return np.asarray(submitted)
+
     @property
     def fit_metric(self) -> Metric:
         """What gives a fit its scale, and stops it early."""

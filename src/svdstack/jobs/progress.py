@@ -1,7 +1,12 @@
 """How flows say what they are doing."""
 
+import bisect
 import logging
+import math
+import time
+from collections.abc import Callable
 
+_KNOWN_FROM = 0.15  # of a stage, before which its pace says little
 _log = logging.getLogger("svdstack")
 
 
@@ -44,3 +49,30 @@ class Journal(Progress):
 
     def advance(self, amount: float) -> None:
         self._shown.advance(amount)
+
+
+class Pace:
+    """How far a stage is, and how long the rest will take."""
+
+    def __init__(self, total: float | None, clock: Callable[[], float] = time.monotonic) -> None:
+        self.total, self._clock = total, clock
+        self._done, self._times = [0.0], [clock()]
+
+    def advance(self, amount: float) -> None:
+        self._done.append(self._done[-1] + amount)
+        self._times.append(self._clock())
+
+    @property
+    def share(self) -> float:
+        return min(1.0, self._done[-1] / self.total) if self.total else 0.0
+
+    def time_left(self) -> str:
+        """By the later half of the work so far, since the first fits also compile kernels."""
+        if not self.total or not _KNOWN_FROM <= self.share < 1:
+            return ""
+        half = bisect.bisect_left(self._done, self._done[-1] / 2)
+        work, spent = self._done[-1] - self._done[half], self._times[-1] - self._times[half]
+        if work <= 0 or spent < 1:
+            return ""
+        seconds = math.ceil((self.total - self._done[-1]) * spent / work)
+        return f"about {seconds} s left" if seconds < 120 else f"about {seconds / 60:.0f} min left"

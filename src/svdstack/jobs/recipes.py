@@ -84,6 +84,7 @@ class Recipe:
     def record(self, ranking: Ranking) -> MemberRecord:
         """What is known of the member from its tuning alone."""
         best = next(iter(ranked(self.trials, ranking)), None)
+        first = self.trials[0] if best and self.trials[0].state == "complete" else None
         return MemberRecord(
             name=self.name,
             params=self.params(self.choices[0]),
@@ -92,6 +93,7 @@ class Recipe:
             curve=best.curve if best else [],
             study=self.study,
             trials=len(self.trials),
+            tuning_gain=ranking.gain(first.score, best.score) if first and best else None,
             tuning_seconds=sum(trial.seconds for trial in self.trials),
         )
 

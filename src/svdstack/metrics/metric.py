@@ -43,7 +43,7 @@ class Ranking:
             return math.inf
         return -score if self.higher_is_better else score
 
-    def gain(self, before: float, after: float) -> float:
+    def gain(self, before: float | None, after: float | None) -> float:
         """By how much the second score is the better one."""
         return self.loss(before) - self.loss(after)
 

@@ -46,6 +46,8 @@ class Autoencoder(Estimator):
     decoder_reg: NonNegative = 35.0
     hidden_share: Share = 0.5
 
+    purpose = "A denoising autoencoder, which errs differently from factor models."
+
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return _Trainer(self, data, rng)
 

@@ -42,6 +42,12 @@ class BayesianSVDPlusPlus(Estimator):
 
     reads_side_features: ClassVar[bool] = True
 
+    @property
+    def purpose(self) -> str:  # type: ignore[override]
+        if self.ordered_probit:
+            return "The Bayesian model for ratings on a few levels, and for yes or no."
+        return "SVD++ by Gibbs sampling, with times and side tables: usually the best alone."
+
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         chain = Chain(
             n_factors=self.n_factors or (15 if data.derived(_is_sparse) else 31),

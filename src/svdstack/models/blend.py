@@ -141,6 +141,19 @@ class Blend:
             {"item": self.items.decode(best), "similarity": total[best] / max(count, 1)}
         )
 
+    def user_factors(self, member: str | None = None) -> pd.DataFrame:
+        """A row for each user's id: `bias`, and then the factors. A blend needs a `member`.
+
+        With u and i a user's and an item's row, the member's prediction before clipping is
+        `u["bias"] + i["bias"] + u[1:] @ i[1:]`. The mean rating is in the items' biases, and sums
+        over what a user has touched are in their factors. Effects of time are left out.
+        """
+        return self._factors(member)[0]
+
+    def item_factors(self, member: str | None = None) -> pd.DataFrame:
+        """The same for items. `user_factors` has the formula."""
+        return self._factors(member)[1]
+
     def fold_in(self, X: Any, y: Any = None) -> Self:
         """A blend that also knows these ratings' users, with no training. This one is unchanged.
 
@@ -162,6 +175,25 @@ class Blend:
     def save(self, path: str | Path) -> None:
         """Write a self-contained model file for `svdstack.load`."""
         archive.write(Path(path), {part.name: getattr(self, part.name) for part in fields(self)})
+
+    def _factors(self, member: str | None) -> list[pd.DataFrame]:
+        some = np.zeros(1, np.int32)
+        able = [name for name, one in self.members.items() if one.factors(some, some)]
+        name = member or (able[0] if len(able) == 1 else None)
+        if name is None or name not in able:
+            choose = f"Give member= as one of {', '.join(able)}."
+            raise InputError(choose if able else "This model has no factors.")
+        sides = {"user": self.users, "item": self.items}
+        tables = self.members[name].factors(
+            *(np.arange(len(ids), dtype=np.int32) for ids in sides.values())
+        )
+        assert tables
+        used = np.append(True, np.any(np.vstack(tables)[:, 1:], axis=0))  # not a row's padding
+        names = ["bias", *(f"factor_{n}" for n in range(used.sum() - 1))]
+        return [
+            pd.DataFrame(table[:, used], ids.labels.rename(side), names)
+            for table, (side, ids) in zip(tables, sides.items(), strict=True)
+        ]
 
     def _fold_into(self, member: Fitted, new: Ratings, trained_on: Ratings) -> Fitted:
         return member.fold_in(new, trained_on)

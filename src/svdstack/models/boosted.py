@@ -52,6 +52,7 @@ class BoostedTrees(Estimator):
     reads_context: ClassVar[bool] = True
     reads_side_features: ClassVar[bool] = True
     reads_members: ClassVar[bool] = True
+    purpose = "Trees over context, times, side tables and the other members' predictions."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return (_OfCandidates if data.misses_kept else _OfRatings)(self, data, rng)

@@ -77,6 +77,10 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
 
     version: ClassVar[int] = 1
     """Raised whenever the same settings give other predictions, so that caches are not reused."""
+    purpose: ClassVar[str] = ""
+    """What it is for, in a line."""
+    has_dual: ClassVar[bool] = True
+    """Whether `dual` makes another model. Where it does not, it is ignored."""
     reads_context: ClassVar[bool] = False
     reads_side_features: ClassVar[bool] = False
     reads_members: ClassVar[bool] = False
@@ -181,6 +185,18 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
     def similar_items(self, item: Any, n: int = 10) -> pd.DataFrame:
         """The `n` items that are most like this one."""
         return self._model().similar_items(item, n)
+
+    def user_factors(self) -> pd.DataFrame:
+        """A row for each user's id: `bias`, and then the factors.
+
+        A prediction, before clipping and any effects of time, is the user's and the item's bias
+        plus the inner product of their factors.
+        """
+        return self._model().user_factors()
+
+    def item_factors(self) -> pd.DataFrame:
+        """The same for items. Their biases include the mean rating."""
+        return self._model().item_factors()
 
     def fold_in(self, X: Any, y: Any = None) -> Blend:
         """A model that also knows these users' ratings, with no training."""

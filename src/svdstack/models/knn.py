@@ -36,6 +36,8 @@ class Neighbours(Estimator):
     """Of the `biased-svd` that gives b_ui. With 0 it is biases alone."""
     n_epochs: Count = 20
 
+    purpose = "Neighbours on what a factor model misses: it adds most in a blend."
+
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return _Trainer(self, data, rng)
 

@@ -14,7 +14,7 @@ from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.features.tags import stored
 from svdstack.models.candidates import merged
 from svdstack.models.trained.scorer import Scorer, Top
-from svdstack.models.trained.wrappers import average
+from svdstack.models.trained.wrappers import average, side_by_side
 
 
 @stored("Merged")
@@ -36,6 +36,9 @@ class Merged(Scorer):
 
     def similar(self, item: int) -> Floats:
         return average([part.similar(item) for part in self.parts])
+
+    def factors(self, users: Codes, items: Codes) -> tuple[Floats, Floats] | None:
+        return side_by_side([part.factors(users, items) for part in self.parts])
 
     def transposed(self) -> Self:
         return replace(self, parts=tuple(part.transposed() for part in self.parts))

@@ -9,7 +9,6 @@ from svdstack.models.bayesian import BayesianSVDPlusPlus
 from svdstack.models.boosted import BoostedTrees
 from svdstack.models.estimator import Estimator
 from svdstack.models.knn import Neighbours
-from svdstack.models.ranking.ranker import Ranker
 from svdstack.models.ranking.registry import RANKERS
 from svdstack.models.sgd import RSVD, SVD, AsymmetricSVD, BiasedSVD, SVDPlusPlus, TimeSVDPlusPlus
 from svdstack.models.text import TextRidge
@@ -44,6 +43,6 @@ def create(name: str) -> Estimator:
             f"For lists and --implicit there are {', '.join(RANKERS)}."
         )
     model = known[primal](dual=name != primal)
-    if model.dual and isinstance(model, Ranker) and not model.has_dual:
+    if model.dual and not model.has_dual:
         raise InputError(f"{primal} has no dual that differs from it. Drop {DUAL}.")
     return model

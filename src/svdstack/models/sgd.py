@@ -35,6 +35,7 @@ class SVD(Estimator):
 
     biased: ClassVar[bool] = False
     _item_tables: ClassVar[int] = 1
+    purpose = "Plain factors, with no penalty: a baseline."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         solver = trainers.BatchTrainer if self.solver == "batch" else trainers.PlainTrainer
@@ -73,6 +74,8 @@ class RSVD(SVD):
     shrinkage: NonNegative = 0.5
     """A row with n ratings has the penalty reg × (1 + shrinkage / n)."""
 
+    purpose = "Factors with an L2 penalty."
+
     def penalties(self, counts: Floats) -> tuple[Floats, Floats]:
         return _penalty(self.reg, 1, self.shrinkage, counts), np.zeros_like(counts)
 
@@ -96,6 +99,7 @@ class BiasedSVD(RSVD):
     """A bias with n ratings has the penalty reg × (bias_reg + bias_shrinkage / n)."""
 
     biased: ClassVar[bool] = True
+    purpose = "Factors and biases: quick, and a sound start."
 
     def penalties(self, counts: Floats) -> tuple[Floats, Floats]:
         factors, _ = super().penalties(counts)
@@ -128,6 +132,7 @@ class SVDPlusPlus(BiasedSVD):
     """Their penalty is reg × implicit_reg / √m, where an epoch applies it m times to a y_j."""
 
     _item_tables: ClassVar[int] = 2
+    purpose = "Factors, biases, and what the user looked at."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return trainers.SVDPlusPlusTrainer(self, data, rng)
@@ -159,6 +164,7 @@ class AsymmetricSVD(SVDPlusPlus):
     """In training, leave the rating being predicted out of the sum over R(u)."""
 
     _item_tables: ClassVar[int] = 3
+    purpose = "A user is only what they rated: good where users have few ratings."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return trainers.AsymmetricTrainer(self, data, rng, self.implicit, self.leave_out)
@@ -179,6 +185,8 @@ class TimeSVDPlusPlus(SVDPlusPlus):
     """The time effects' learning rate, as a multiple of `learning_rate`."""
     time_shrinkage: NonNegative = 40.0
     """An effect with n ratings has the penalty time_shrinkage / n."""
+
+    purpose = "SVD++ with drift and effects of the day. It needs times."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return trainers.TimeTrainer(self, data, rng, self.time_rate, self.time_shrinkage)

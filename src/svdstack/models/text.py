@@ -28,6 +28,7 @@ class TextRidge(Estimator):
     bias_reg: Positive = 10.0
 
     reads_context: ClassVar[bool] = True
+    purpose = "A ridge on the words of a text column, such as a review."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return _Trainer(self, data)

@@ -46,13 +46,31 @@ class Gap:
         return self.low > 0 or self.high < 0
 
 
-@dataclass
+@dataclass(repr=False)
 class Comparison:
+    runs: tuple[Run, Run]
     differences: dict[str, tuple[Any, Any]]
     cv: Gap | None = None
     test: Gap | None = None
     notes: list[str] = field(default_factory=list)
     """Why a gap is missing."""
+
+    def __repr__(self) -> str:
+        gaps = {"CV": self.cv, "Test": self.test}
+        said = [f"{rows}: {_verdict(gap, *self.runs)}" for rows, gap in gaps.items() if gap]
+        return "\n".join([*said, *self.notes])
+
+
+def _verdict(gap: Gap, first: Run, second: Run) -> str:
+    if gap.low == gap.high == 0:
+        return "the runs make the same errors."
+    direction = "better" if first.record.metric.loss(gap.gap) < 0 else "worse"
+    return (
+        f"{second.name} is {abs(gap.gap):.5f} {direction} than {first.name}, which is "
+        f"{'more than' if gap.significant else 'within'} noise\n"
+        f"  (95% interval of the change: {gap.low:+.5f} to {gap.high:+.5f}, "
+        f"paired over {gap.users:,} users)."
+    )
 
 
 def paired_gap(
@@ -98,7 +116,7 @@ def mean_gap(gaps: Any, users: Codes) -> Gap | None:
 
 
 def compare(first: Run, second: Run) -> Comparison:
-    found = Comparison(_differences(first, second))
+    found = Comparison((first, second), _differences(first, second))
     if unstored := [run.name for run in (first, second) if not run.record.predictions]:
         found.notes.append(
             f"There is no paired gap, since {unstored[0]} stored no predictions. "

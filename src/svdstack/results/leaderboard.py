@@ -14,14 +14,14 @@ from svdstack.workspace.records import Run, all_runs
 def standings(workspace: Workspace) -> list[dict[str, Any]]:
     """Best first among runs that share folds and a metric, and the latest run's group first."""
     runs = all_runs(workspace)
-    groups = list(dict.fromkeys(_validation(run) for run in reversed(runs)))
+    groups = list(dict.fromkeys(run.record.validation for run in reversed(runs)))
 
     def standing(run: Run) -> tuple[bool, int, float]:
-        group = groups.index(_validation(run))
+        group = groups.index(run.record.validation)
         return run.cv_score is None, group, run.record.metric.loss(run.cv_score)
 
     runs.sort(key=standing)
-    return [entry(run) | {"folds": groups.index(_validation(run)) + 1} for run in runs]
+    return [entry(run) | {"folds": groups.index(run.record.validation) + 1} for run in runs]
 
 
 def entry(run: Run) -> dict[str, Any]:
@@ -67,7 +67,3 @@ def _mirror(run: Run, score: float) -> str | None:
     except Exception as error:  # Each kind of store has errors of its own.
         return str(error)
     return None
-
-
-def _validation(run: Run) -> tuple[object, ...]:
-    return run.record.metric, run.record.digests.get("ratings"), run.record.digests.get("folds")

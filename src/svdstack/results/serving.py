@@ -6,6 +6,7 @@ Nothing here needs a workspace, Prefect, MLflow or Optuna.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -74,6 +75,22 @@ def open_model(
             f"{scale.low:g} to {scale.high:g}."
         )
     return folded, list(table.users.unique())
+
+
+def describe_model(model_file: Path) -> dict[str, Any]:
+    blend, gives = load(model_file), {"mean": "ratings", "probability": "probabilities"}
+    layout = blend.layout
+    return {
+        "kind": "model file",
+        "gives": gives.get(blend.submits, f"{blend.submits}s"),
+        "members": list(blend.members),
+        "users": len(blend.users),
+        "items": len(blend.items),
+        "training_rows": len(blend.ratings),
+        "scale": [float(blend.ratings.values.min()), float(blend.ratings.values.max())],
+        "columns": ["user", "item", *["time"] * (layout.moment is not None), *dict(layout.context)],
+        "bytes": model_file.stat().st_size,
+    }
 
 
 def _as_trained(options: ReadOptions, blend: Blend) -> ReadOptions:

@@ -66,8 +66,7 @@ class LocalServer:
                 stderr=log,
                 cwd=home,  # away from the user's .env and modules
                 env=inherited | environment.OFFLINE | environment.QUIET | _BARE_SERVER | own,
-                pass_fds=[listener.fileno()],
-                start_new_session=True,  # Ctrl-C is for the flow, which then reports here
+                **_detached_with(listener),
             )
         self.url = f"http://{HOST}:{self.port}/api"
         # The socket already listens, so this waits in line. It is what Prefect's client asks
@@ -95,6 +94,15 @@ class LocalServer:
         except subprocess.TimeoutExpired:  # A fork of this process still holds its pipe open.
             self._process.kill()
             self._process.wait()
+
+
+def _detached_with(listener: socket.socket) -> dict[str, Any]:
+    """Popen's options for a child that gets the socket. Ctrl-C is for the flow, and not for it."""
+    if sys.platform == "win32":
+        listener.set_inheritable(True)
+        startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [listener.fileno()]})
+        return {"startupinfo": startup, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"pass_fds": [listener.fileno()], "start_new_session": True}
 
 
 class _Servers:

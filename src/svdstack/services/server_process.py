@@ -20,7 +20,10 @@ SECONDS_TO_STOP = 2.0
 
 
 def main() -> None:
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    # On Windows, loading a library hangs while another thread waits on standard input itself.
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_stop_with_parent, args=[pipe], daemon=True).start()
     gc.disable()  # The imports make no garbage, and looking for some slows them.
     import sqlalchemy.orm
     import uvicorn
@@ -37,9 +40,9 @@ def main() -> None:
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
 
 
-def _stop_with_parent() -> None:
+def _stop_with_parent(pipe: int) -> None:
     """The parent holds the other end of standard input, which closes even on kill -9."""
-    os.read(0, 1)
+    os.read(pipe, 1)
     for folder in sys.argv[3:]:
         shutil.rmtree(folder, ignore_errors=True)
     os.kill(os.getpid(), signal.SIGTERM)

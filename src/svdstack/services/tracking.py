@@ -17,7 +17,7 @@ from svdstack.errors import InputError
 from svdstack.services.mlflow_internals import disconnect
 from svdstack.services.mlflow_store import Say, experiment_id, tracking_uri, users_uri
 from svdstack.workspace.folders import Workspace
-from svdstack.workspace.records import MemberRecord, RunRecord, Scored, Trial
+from svdstack.workspace.records import MemberRecord, RunRecord, Scored, Trial, ranked
 
 T = TypeVar("T")
 
@@ -36,6 +36,8 @@ class Tracker:
 
     def __init__(self, workspace: Workspace, record: RunRecord, warn: Say) -> None:
         self._workspace, self._metric, self._warn = workspace, record.metric.slug, warn
+        self._ranking = record.metric
+        self._started: dict[str, int] = {}
         self._own_database = not users_uri()
         self._origin = f"{socket.gethostname()}:{workspace.root}"
         self._children: dict[str, str] = {}
@@ -77,29 +79,44 @@ class Tracker:
         self.submit(lambda _, run_id: self._log(run_id, {}, metrics))
 
     def log_trial(self, member: str, trial: Trial) -> None:
-        def write(client: MlflowClient, _: str) -> None:
+        def write(*_: object) -> None:
             tags = {"mlflow.parentRunId": self._child(member), "svdstack.state": trial.state}
-            run_id = self._create(f"{member} trial {trial.number}", "trial", tags)
+            # The table cuts names short, so what tells trials apart comes first.
+            outcome = f"{trial.score:.4f}" if trial.state == "complete" else trial.state
+            run_id = self._create(f"#{trial.number} {outcome} {member}", "trial", tags)
             metrics = {f"trial_{self._metric}": trial.score, "seconds": trial.seconds}
             self._log(run_id, trial.params, metrics, (f"curve_{self._metric}", trial.curve))
-            client.set_terminated(run_id, "FAILED" if trial.state == "failed" else "FINISHED")
+            self._end(run_id, trial.seconds, "FAILED" if trial.state == "failed" else "FINISHED")
 
         self.submit(write)
 
     def log_member(self, member: MemberRecord, trials: Sequence[Trial]) -> None:
-        """Trials that an earlier run made stay under that run; their scores are repeated here."""
+        """Trials stay under the run that made them. Here is the best score after each."""
+        best = [
+            (trial.number, leader.score)
+            for trial in trials
+            for leader in ranked(trials[: trial.number + 1], self._ranking)[:1]
+        ]
 
-        def write(client: MlflowClient, _: str) -> None:
+        def write(*_: object) -> None:
             run_id = self._child(member.name)
-            facts = ("weight", "dual_gain", "seconds", "tuning_seconds", "nbytes", "trials")
+            facts = (
+                "weight",
+                "dual_gain",
+                "tuning_gain",
+                "seconds",
+                "tuning_seconds",
+                "nbytes",
+                "trials",
+            )
             self._log(
                 run_id,
                 member.params | ({"study": member.study} if member.study else {}),
                 self._scores(member) | member.model_dump(include={*facts}),
                 (f"curve_{self._metric}", member.curve),
-                (f"trial_{self._metric}", [(trial.number, trial.score) for trial in trials]),
+                (f"trial_{self._metric}", best),
             )
-            client.set_terminated(run_id)
+            self._end(run_id, member.seconds + member.tuning_seconds, "FINISHED")
             del self._children[member.name]
 
         self.submit(write)
@@ -107,6 +124,7 @@ class Tracker:
     def log_record(self, record: RunRecord) -> None:
         params = {
             **record.settings,
+            **({"validation": record.validation} if record.cv_score is not None else {}),
             # Named to sort last, since MLflow's comparison plots the first parameters that differ.
             **{f"version.digest.{name}": digest for name, digest in record.digests.items()},
             **{f"version.{name}": version for name, version in record.versions.items()},
@@ -179,7 +197,15 @@ class Tracker:
 
     def _create(self, name: str, kind: str, tags: dict[str, str]) -> str:
         tags = tags | {KIND: kind, _ORIGIN: self._origin}
-        return str(self._client.create_run(self._experiment, tags=tags, run_name=name).info.run_id)
+        info = self._client.create_run(self._experiment, tags=tags, run_name=name).info
+        self._started[info.run_id] = info.start_time
+        return str(info.run_id)
+
+    def _end(self, run_id: str, seconds: float, status: str) -> None:
+        """Its duration is what its fits cost, and not how long its entry was open."""
+        self._client.set_terminated(
+            run_id, status, self._started.pop(run_id) + round(1e3 * seconds)
+        )
 
     def _log(
         self,

@@ -64,7 +64,7 @@ def _columns(workspace: Workspace) -> list[str]:
     scores = [f"{rows}_{metric}" for metric in metrics or ["rmse"] for rows in ("cv", "test")]
     return [
         *(f"metrics.`{name}`" for name in (*scores, "public_score", "weight")),
-        *(f"params.`{name}`" for name in ("preset", "seed")),
+        *(f"params.`{name}`" for name in ("validation", "preset", "seed")),
     ]
 
 

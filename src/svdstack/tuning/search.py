@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +31,8 @@ class Search:
     dispatcher: Dispatcher
     on_trial: Callable[[str, Trial], None]
     """Told of each new trial, and whose it is."""
+    about: Mapping[str, object]
+    """What the data is."""
 
     def run(
         self,
@@ -58,7 +60,11 @@ class Search:
     def _study(self, storage: Any, recipe: Recipe) -> Study:
         metric, space = self.problem.metric, sorted(recipe.space.items())
         key = digest(self.problem.digest(0), recipe.identity({}), space, self.seed, *metric.key)
-        return Study(storage, f"{recipe.name}-{key[:12]}", recipe.space, self.seed, metric.ranking)
+        study = Study(storage, f"{recipe.name}-{key[:12]}", recipe.space, self.seed, metric.ranking)
+        study.describe(
+            {"model": recipe.name, "metric": metric.name, "seed": self.seed, **self.about}
+        )
+        return study
 
     def _tuned(self, recipe: Recipe, study: Study) -> Recipe:
         trials = study.trials[: self.total]

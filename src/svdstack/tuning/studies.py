@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -22,11 +22,21 @@ from svdstack.errors import InputError
 from svdstack.metrics.metric import Ranking
 from svdstack.models.search_space import Choice, Integers, Range
 from svdstack.workspace.folders import Workspace, sqlite_uri
-from svdstack.workspace.records import Trial
+from svdstack.workspace.records import MemberRecord, Trial
 
 BATCH = 4
 """Trials are drawn and pruned knowing only earlier batches, so any number of threads agrees."""
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)
 
 
 @contextmanager
@@ -40,14 +50,26 @@ def open_storage(workspace: Workspace) -> Iterator[RDBStorage]:
         storage = RDBStorage(sqlite_uri(path))
     except sqlalchemy.exc.DatabaseError as error:
         raise InputError(f"{path} is damaged. Delete it; cached fits are still reused.") from error
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        yield storage
+        with hushed():
+            yield storage
     finally:
-        optuna.logging.set_verbosity(verbosity)
         storage.remove_session()
         storage.engine.dispose()
+
+
+def copies(workspace: Workspace, members: Iterable[MemberRecord]) -> dict[str, optuna.Study]:
+    """In memory, so that nothing done to one can change what later runs find."""
+    found = {}
+    with open_storage(workspace) as storage:
+        for member in members:
+            stored = optuna.load_study(study_name=member.study, storage=storage)
+            copy = optuna.create_study(study_name=member.study, direction=stored.direction)
+            copy.add_trials(stored.get_trials(deepcopy=False)[: member.trials])
+            for name, value in stored.user_attrs.items():
+                copy.set_user_attr(name, value)
+            found[member.name] = copy
+    return found
 
 
 class Study:
@@ -69,6 +91,11 @@ class Study:
             storage=storage, study_name=name, direction=self._direction, load_if_exists=True
         )
         self.trials = [_thaw(trial) for trial in self._stored.get_trials(deepcopy=False)]
+
+    def describe(self, facts: Mapping[str, object]) -> None:
+        """For people who browse the database, where a study's name is mostly a hash."""
+        for name in facts.keys() - self._stored.user_attrs.keys():
+            self._stored.set_user_attr(name, facts[name])
 
     @property
     def earlier_batches(self) -> list[Trial]:

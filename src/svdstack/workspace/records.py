@@ -16,7 +16,7 @@ from svdstack.errors import InputError
 from svdstack.metrics.metric import RMSE, Metric, Ranking
 from svdstack.metrics.registry import find_metric
 from svdstack.suggestions import did_you_mean
-from svdstack.workspace.folders import Workspace, write_text
+from svdstack.workspace.folders import Workspace, digest, write_text
 
 if TYPE_CHECKING:
     from svdstack.features.splits import Folds
@@ -79,6 +79,8 @@ class MemberRecord(Scored):
     study: str | None = None
     """Its study in mlruns/optuna.db, of which the run used the first `trials`."""
     trials: int = 0
+    tuning_gain: float | None = None
+    """By how much its best trial beat its first, which had the defaults."""
     inputs: list[str] = Field(default_factory=list)
     """The members whose predictions it reads."""
     candidates: str | None = None
@@ -131,10 +133,16 @@ class RunRecord(Scored):
     competition: str | None = None
     folds: str | None = None
 
+    @property
+    def validation(self) -> str:
+        """A short name that runs share if their CV scores can be compared."""
+        parts = (self.digests.get(name) for name in ("ratings", "folds", "positives"))
+        return digest(self.metric, *parts)[:6]
+
 
 @dataclass(frozen=True)
 class Run:
-    """A run in its workspace. This is what `run`, `tune` and `blend` return."""
+    """A run in its workspace."""
 
     workspace: Workspace
     record: RunRecord

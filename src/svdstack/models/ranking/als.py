@@ -28,6 +28,8 @@ class ALS(Ranker):
     penalty: PositiveWeight = 50.0
     n_epochs: Count = 10
 
+    purpose = "Weighted factors, for sparse clicks."
+
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return _Trainer(self, data, rng)
 

@@ -36,6 +36,7 @@ class Content(OneStepRanker):
     """Each feature of users keeps so many items."""
 
     reads_side_features: ClassVar[bool] = True
+    purpose = "Likeness by side tables, for users and items with no history."
 
     def build(self, data: Dataset, threads: Threads) -> FeatureLinks:
         items = self._described(data.item_features, data.n_items)

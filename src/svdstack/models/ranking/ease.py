@@ -51,6 +51,7 @@ class EASE(OneStepRanker):
     """Each item keeps so many of its weights, the farthest from 0."""
 
     has_dual: ClassVar[bool] = True
+    purpose = "Every item regressed on all others: strong on a small catalogue."
 
     def build(self, data: Dataset, threads: Threads) -> ItemLinks:
         items = discounted(data, self.discount)

@@ -47,6 +47,8 @@ class GraphSVD(OneStepRanker):
     own: Exponent = 0.4
     other: Exponent = 0.4
 
+    purpose = "A truncated SVD with a graph filter: strong where items form neighbourhoods."
+
     def build(self, data: Dataset, threads: Threads) -> SummedUsers:
         values, axes = data.derived(leading_axes, self.n_factors)
         sizes, width = by_item(data).sizes_to, padded(self.n_factors)

@@ -74,6 +74,8 @@ class RP3Beta(_Nearest):
     beta: Exponent = 0.3
     """An item's score is divided by its number of users to this power."""
 
+    purpose = "A random walk of three steps: quick on any size."
+
     def rule(self) -> Overlap:
         if self.dual:
             return Overlap(self.n_neighbours, own=0.0, other=self.discount)
@@ -99,6 +101,8 @@ class NearestItems(_Nearest):
     shrinkage: Weight = 5.0
     power: Annotated[float, Field(gt=0, le=4)] = 1.0
 
+    purpose = "Cosine neighbours of items, or in the dual of users."
+
     def rule(self) -> Overlap:
         sides = 1.0 - self.asymmetry, self.asymmetry
         return Overlap(self.n_neighbours, *sides, self.shrinkage, self.power)
@@ -120,6 +124,8 @@ class SLIM(_Nearest):
     l2: PositiveWeight = 20.0
     dropout: Weight = 0.5
     """Adds this multiple of a neighbour's squared length to its `l2`."""
+
+    purpose = "Each item regressed on its neighbours: often the best alone."
 
     def rule(self) -> Regression:
         return Regression(Overlap(self.n_neighbours, 0.5, 0.5), self.l1, self.l2, self.dropout)

@@ -22,6 +22,8 @@ class Popularity(OneStepRanker):
     trend: Weight = 0.0
     """Age is 0 at the data's last time, and 1 at its first."""
 
+    purpose = "What most people chose, or chose lately."
+
     def build(self, data: Dataset, threads: Threads) -> Popular:
         rows = self.history(data).rows
         scores = np.bincount(rows.columns, rows.values, data.n_items)

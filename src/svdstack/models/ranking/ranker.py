@@ -42,7 +42,6 @@ class Ranker(Estimator):
 
     transposes_for_dual: ClassVar[bool] = False  # Recency and lists belong to the real users.
     has_dual: ClassVar[bool] = False
-    """Whether `dual` makes another model. Where it does not, it is ignored."""
 
     @abstractmethod
     def ranges(self, data: Dataset) -> dict[str, Range]:

@@ -25,6 +25,8 @@ class Repeat(OneStepRanker):
     recency: Exponent = 0.5
     loyalty: Exponent = 0.5
 
+    purpose = "What the user has had before, with --allow-seen."
+
     def build(self, data: Dataset, threads: Threads) -> ItemLinks:
         items = by_item(data)
         returns = items.totals((items.values > 1).astype(np.float32))

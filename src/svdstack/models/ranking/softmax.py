@@ -39,6 +39,8 @@ class SoftmaxSVD(Ranker):
     tied: bool = False
     """Whether y is q."""
 
+    purpose = "SVD++'s implicit half under a ranking loss: strong on given pairs."
+
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return _Trainer(self, data, rng)
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from svdstack.features.ids import Codes
+from svdstack.features.ids import Codes, known_or_last
 from svdstack.features.ratings import Floats
 from svdstack.features.tags import stored
 from svdstack.models.kernels.choosing import Keys
@@ -67,6 +67,11 @@ class _Latent(Personal):
 
     def similar(self, item: int) -> Floats:
         return self.items.cosines(item)
+
+    def factors(self, users: Codes, items: Codes) -> tuple[Floats, Floats]:
+        padded = np.pad(self.items.vectors, ((0, 1), (1, 0)))
+        theirs = np.pad(self._vectors(self.history.rows.take(users)), ((0, 0), (1, 0)))
+        return theirs, padded[known_or_last(items, len(padded))]
 
     def _choose(self, users: Codes, barred: SparseRows, allowed: Mask, best: Keys) -> None:
         history = self.history.rows.take(users)

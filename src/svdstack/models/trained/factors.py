@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from svdstack.features.ids import known_or_last
+from svdstack.features.ids import Codes, known_or_last
 from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.features.tags import stored
 from svdstack.features.times import TimeEffects
@@ -56,6 +56,17 @@ class Factors(Fitted):
         lengths = np.linalg.norm(vectors, axis=1)
         own = self.items.vectors[min(item, len(vectors))]
         return np.asarray(vectors @ own / (lengths + 0.5 * np.median(lengths) + 1e-9))
+
+    def factors(self, users: Codes, items: Codes) -> tuple[Floats, Floats]:
+        """A linear link is folded in, with its offset in the items' biases."""
+        link = self.link if isinstance(self.link, Link) else Link(0.0, 1.0)
+
+        def table(side: Embedding, codes: Codes, offset: float) -> Floats:
+            rows = known_or_last(codes, len(side))
+            columns = offset + link.slope * side.biases[rows], link.slope**0.5 * side.vectors[rows]
+            return np.column_stack(columns)
+
+        return table(self.users, users, 0.0), table(self.items, items, link.offset)
 
     def transposed(self) -> Self:
         """Only the items' x and y serve to fold users in, so the others are let go."""

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats, Pairs, Ratings
 
 Bounds = tuple[float, float]
@@ -38,6 +39,13 @@ class Fitted(ABC):
 
     def similar(self, item: int) -> Floats | None:
         """For each item's code, how much it is like this one, if the model has a view."""
+        return None
+
+    def factors(self, users: Codes, items: Codes) -> tuple[Floats, Floats] | None:
+        """For each side a row for each code, its bias first, if the model has such a form.
+
+        The two biases and the inner product of the rest add up to the model's score.
+        """
         return None
 
     @property

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.features.tags import stored
 from svdstack.metrics.scales import TrainingScale, from_scale, pairs_on, ratings_on
@@ -39,6 +40,9 @@ class Rescaled(Fitted):
     def similar(self, item: int) -> Floats | None:
         return self.inner.similar(item)
 
+    def factors(self, users: Codes, items: Codes) -> tuple[Floats, Floats] | None:
+        return self.inner.factors(users, items)
+
     def importances(self) -> dict[str, float]:
         return self.inner.importances()
 
@@ -62,6 +66,9 @@ class Averaged(Fitted):
     def similar(self, item: int) -> Floats | None:
         return self.parts[0].similar(item)
 
+    def factors(self, users: Codes, items: Codes) -> tuple[Floats, Floats] | None:
+        return side_by_side([part.factors(users, items) for part in self.parts])
+
     @property
     def reads_context(self) -> bool:
         return self.parts[0].reads_context
@@ -72,3 +79,16 @@ def average(predictions: list[Floats]) -> Floats:
     if len(predictions) == 1:
         return predictions[0]
     return np.asarray(np.mean(predictions, axis=0, dtype=np.float64), np.float32)
+
+
+def side_by_side(models: list[tuple[Floats, Floats] | None]) -> tuple[Floats, Floats] | None:
+    """The factors whose score is the mean of these models'."""
+    if not (known := list(filter(None, models))):
+        return None
+    users, items = (
+        np.column_stack(
+            [average([t[:, 0] for t in side]), *(t[:, 1:] / len(side) ** 0.5 for t in side)]
+        )
+        for side in zip(*known, strict=True)
+    )
+    return users, items

@@ -1,6 +1,7 @@
 """From a run's record and predictions to its page. A section with nothing to show is left out."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ def render(
     is_blend = blend is not None and len(scored) > 1
     scores = [score for entry in [record, *scored] if (score := entry.cv_score) is not None]
     ranked = run.best_first
+    names = [member.name for member in ranked]
     return _TEMPLATES.get_template("page.html").render(
         counted=counted,
         record=record,
@@ -46,7 +48,13 @@ def render(
         scores=Axis.over(scores) if len(scored) > 1 else None,
         duals=_duals(run.models),
         curves=[(m, Chart.of(Series("member", points))) for m in ranked if (points := _curve(m))],
-        searches=_searches(run),
+        lone_duals=[name for name in names if name.removesuffix(DUAL) not in names and scored],
+        searches=(searches := _searches(run)),
+        untuned=_untuned(ranked, {search.member.name for search in searches}),
+        n_rated={
+            side: np.count_nonzero(np.bincount(getattr(problem.competition.ratings.pairs, side)))
+            for side in ("users", "items")
+        },
         **_outcomes(problem, blend),
         **_residuals(run, problem, members, blend, is_blend),
     )
@@ -62,7 +70,27 @@ def _curve(member: MemberRecord) -> list[tuple[int, float]]:
     return points if len(points) > 1 else []
 
 
-def _searches(run: Run) -> Sequence[object]:
+def _untuned(members: Sequence[MemberRecord], shown: set[str]) -> dict[str, list[str]]:
+    """The members with no panel of trials, by the reason."""
+    reasons = defaultdict(list)
+    for member in (member for member in members if member.name not in shown):
+        if member.trials:
+            why = "no trial was completed"
+        elif member.study:
+            why = "the time limit left no room for a trial"
+        elif member.name.startswith("bayesian"):
+            why = "the sampler learns its own penalties"
+        elif member.inputs:
+            why = "the trees stop by themselves, and have no other search"
+        else:
+            why = (
+                "there was nothing to search, since the settings are pinned or a trial is too slow"
+            )
+        reasons[why].append(member.name)
+    return reasons
+
+
+def _searches(run: Run) -> Sequence[Any]:
     tuned = [member for member in run.models if member.trials]
     if not tuned or run.record.kind == "blend":  # A blend's trials are in their own runs' reports.
         return []

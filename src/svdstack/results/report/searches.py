@@ -12,7 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from svdstack.metrics.metric import Ranking
 from svdstack.results.report.charts import Axis, Chart, Series
-from svdstack.tuning.studies import open_storage
+from svdstack.tuning.studies import copies, hushed
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import MemberRecord
 
@@ -34,12 +34,9 @@ def searches(
     workspace: Workspace, members: Sequence[MemberRecord], ranking: Ranking
 ) -> list[Search]:
     """For each member with a complete trial, from the trials that its run used."""
-    with open_storage(workspace) as storage:
-        studies = [optuna.load_study(study_name=m.study, storage=storage) for m in members]
-        found = [
-            _search(member, study.get_trials(deepcopy=False)[: member.trials], ranking)
-            for member, study in zip(members, studies, strict=True)
-        ]
+    studies = copies(workspace, members)
+    with hushed():
+        found = [_search(member, studies[member.name].trials, ranking) for member in members]
     return list(filter(None, found))
 
 

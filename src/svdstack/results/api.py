@@ -1,0 +1,102 @@
+"""The commands that train nothing, as Python functions. Reading flags are keywords."""
+
+from __future__ import annotations
+
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from svdstack.errors import InputError
+from svdstack.files.competition import load_competition
+from svdstack.files.inspection import Inspection, inspect_file
+from svdstack.files.local_split import (
+    LocalFiles,
+    SplitBy,
+    choose_test_rows,
+    write_local_competition,
+)
+from svdstack.files.scoring import Score, score_submission
+from svdstack.metrics.metric import RMSE, Metric
+from svdstack.results.leaderboard import standings
+from svdstack.settings.settings import READ_OPTIONS, Settings
+from svdstack.suggestions import did_you_mean
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.records import Run, find_run
+
+if TYPE_CHECKING:
+    from svdstack.results.comparison import Comparison
+
+Folder = str | PathLike[str]
+Data = Folder | pd.DataFrame
+_STANDINGS = "name", "kind", "metric", "cv_score", "test_score", "public_score", "folds"
+
+
+def leaderboard(workspace: Folder = ".") -> pd.DataFrame:
+    """The workspace's runs, best first. CV scores compare only within one number in `folds`."""
+    entries = standings(Workspace.at(Path(workspace)))
+    rows = [entry | {"members": len(entry["models"])} for entry in entries]
+    frame = pd.DataFrame(rows, columns=[*_STANDINGS, "members", "fit_seconds", "started"])
+    scores = dict.fromkeys((name for name in _STANDINGS if name.endswith("_score")), float)
+    return frame.astype(scores).assign(started=pd.to_datetime(frame["started"], format="ISO8601"))
+
+
+def compare(first: Run | str, second: Run | str, workspace: Folder | None = None) -> Comparison:
+    """What differs in two runs, and the paired gap: the second's score less the first's."""
+    from svdstack.results import comparison
+
+    homes = [run.workspace.root for run in (first, second) if isinstance(run, Run)]
+    home = Workspace.at(Path(workspace or next(iter(homes), ".")))
+    one, other = (run if isinstance(run, Run) else find_run(home, run) for run in (first, second))
+    if one.folder == other.folder:
+        raise InputError(f"Both are run {one.name}. Name two different runs.")
+    return comparison.compare(one, other)
+
+
+def inspect(file: Data, **reading: Any) -> Inspection:
+    """How a file of ratings or pairs is understood, with its counts."""
+    settings = _settings(reading, train=file)
+    return inspect_file(settings.train, settings.read)
+
+
+def score(
+    submission: Data, solution: Data, metric: str | Metric | None = None, **reading: Any
+) -> Score:
+    """Score a submission. Rows are matched by id, and `columns` is the solution's."""
+    settings = _settings(reading, test=submission, train=solution, metric=metric)
+    chosen = settings.chosen_metric() or RMSE
+    return score_submission(settings.test, settings.train, settings.read, chosen)
+
+
+def split(
+    file: Data,
+    out: Folder = "competition",
+    *,
+    by: SplitBy = "random",
+    test_share: float = 0.1,
+    new_user_share: float = 0.9,
+    seed: int = 1234,
+    metric: str | Metric | None = None,
+    force: bool = False,
+    **reading: Any,
+) -> LocalFiles:
+    """Turn ratings into a local competition. With a list metric, the test asks for lists."""
+    metric = metric or ("map@10" if reading.get("implicit") else None)
+    settings, folder = _settings(reading, train=file, metric=metric, seed=seed), Path(out)
+    if settings.read.implicit and not settings.list_length:
+        raise InputError("Interactions are split for lists. Give a --metric such as map@10.")
+    names = ("train", "test", "sample_submission", "solution", "history")
+    written = [(folder / f"{name}.csv").resolve() for name in names]
+    if isinstance(settings.train, Path) and settings.train.resolve() in written:
+        raise InputError(f"The split would replace {file} itself. Choose another --out.")
+    source = file if isinstance(file, pd.DataFrame) else Path(file).expanduser()
+    competition = load_competition(source, options=settings.read, lists=settings.list_length)
+    in_test = choose_test_rows(competition, by, test_share, new_user_share, seed)
+    return write_local_competition(competition, in_test, folder, overwrite=force)
+
+
+def _settings(reading: dict[str, Any], **others: Any) -> Settings:
+    for name in reading.keys() - READ_OPTIONS:
+        raise InputError(f"There is no setting {name!r}.{did_you_mean(name, READ_OPTIONS)}")
+    return Settings.of(reading, others)
