@@ -99,6 +99,13 @@ class Dispatcher(ExitStack):
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         reported = 0.0
 
+        def fetch(future: Any) -> None:
+            """Not in the loop below, which must go on watching if the result's worker is lost."""
+            try:
+                future.wait()
+            finally:
+                finished.put(future)
+
         def start_more() -> None:
             # A cluster is sent spare jobs, so that no worker waits for the network.
             room = self.workers.fits * (2 if self.workers.remote else 1)
@@ -107,7 +114,7 @@ class Dispatcher(ExitStack):
                 job = waiting.popleft()
                 future = fit.submit(job, threads)
                 running[future] = job, threads
-                future.add_done_callback(finished.put)
+                future.add_done_callback(fetch)
 
         start_more()
         while running:
