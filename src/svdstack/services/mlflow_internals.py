@@ -1,5 +1,6 @@
 """All that we use of MLflow beyond its public API. Its test says when any of it has moved."""
 
+import json
 import os
 import sqlite3
 from functools import cache
@@ -14,6 +15,17 @@ ARTIFACT_COLUMNS = {
 }
 STORE_VARIABLE = "_MLFLOW_SERVER_FILE_STORE"
 ARTIFACTS_VARIABLE = "_MLFLOW_SERVER_ARTIFACT_ROOT"
+# The first two lines close the panel of MLflow's assistant, which is not served, and its menus
+# for GenAI. A shared view is forgotten on reload, so ours is made the browser's own.
+_LANDING = """<!doctype html><script>
+localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
+localStorage.setItem("mlflow.workflowType_v1", '"machine_learning"');
+const [key, ours, page] = %s;
+const theirs = JSON.parse(localStorage.getItem(key) || "{}");
+const selectedColumns = [...new Set([...ours.selectedColumns, ...theirs.selectedColumns || []])];
+localStorage.setItem(key, JSON.stringify({...theirs, ...ours, selectedColumns}));
+location.replace(page);
+</script>"""
 
 
 @cache
@@ -68,3 +80,9 @@ def flask_app(uri: str, artifacts: str) -> Any:
     from mlflow.server import app
 
     return app
+
+
+def landing_page(experiment: str, view: dict[str, object], address: str) -> str:
+    """A page that gives the browser this view of the table of runs, and goes on to `address`."""
+    key = f'MLflowLocalStorage-1.1-ExperimentPage-["{experiment}"]-ReactComponentState'
+    return _LANDING % json.dumps([key, view, address]).replace("<", r"\u003c")

@@ -8,18 +8,12 @@ from collections.abc import Callable
 
 from svdstack.errors import InputError
 from svdstack.services.environment import HOST
-from svdstack.services.mlflow_internals import flask_app
+from svdstack.services.mlflow_internals import flask_app, landing_page
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import all_runs
 
 USUAL_PORT = 5000
 _VIEW = "svdstack"
-# Or else MLflow opens the panel of its assistant, which is not served, and its menus for GenAI.
-_LANDING = """<!doctype html><script>
-localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
-localStorage.setItem("mlflow.workflowType_v1", '"machine_learning"');
-location.replace({page});
-</script>"""
 
 
 def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None]) -> None:
@@ -32,15 +26,17 @@ def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None
     if not users_uri() and not workspace.mlflow_database.exists():
         raise InputError(f"There are no runs in {workspace.root} yet.")
     if users_uri().startswith(("http://", "https://")):
-        uri, page = _runs_page(workspace)
-        announce(uri.rstrip("/") + page)
+        uri, number = _share_view(workspace)
+        announce(f"{uri.rstrip('/')}{_table(number)}&viewStateShareKey={_VIEW}")
         return
     with _listen(port) as listener:
         from werkzeug.serving import make_server
 
-        uri, page = _runs_page(workspace)
+        uri, number = _share_view(workspace)
         app = flask_app(uri, artifact_uri(workspace))
-        app.add_url_rule("/runs", "svdstack_runs", lambda: _LANDING.format(page=json.dumps(page)))
+        app.add_url_rule(
+            "/runs", "runs", lambda: landing_page(number, _view(workspace), _table(number))
+        )
         warnings.filterwarnings("ignore", module="mlflow")
         for name in ("werkzeug", "mlflow.server.handlers"):  # The pages show what goes wrong.
             logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -59,27 +55,31 @@ def _listen(port: int | None) -> socket.socket:
         return socket.create_server((HOST, 0))
 
 
-def _columns(workspace: Workspace) -> list[str]:
+def _table(experiment: str) -> str:
+    return f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
+
+
+def _view(workspace: Workspace) -> dict[str, object]:
+    """MLflow's own view of the table shows no scores, and is full of trials."""
+    from svdstack.services.tracking import KIND
+
     metrics = dict.fromkeys(run.record.metric.slug for run in reversed(all_runs(workspace)))
     scores = [f"{rows}_{metric}" for metric in metrics or ["rmse"] for rows in ("cv", "test")]
-    return [
+    columns = [
         *(f"metrics.`{name}`" for name in (*scores, "public_score", "weight")),
         *(f"params.`{name}`" for name in ("validation", "preset", "seed")),
     ]
+    return {"searchFilter": f"tags.`{KIND}` != 'trial'", "selectedColumns": columns}
 
 
-def _runs_page(workspace: Workspace) -> tuple[str, str]:
-    """The store's address, and the runs table in a saved view.
-
-    MLflow's own view shows no scores, and is full of trials.
-    """
+def _share_view(workspace: Workspace) -> tuple[str, str]:
+    """Keep the view with the experiment. Gives the store's address and the experiment's id."""
     from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
 
     from svdstack.services.mlflow_store import experiment_name, tracking_uri
-    from svdstack.services.tracking import KIND
 
-    view = {"searchFilter": f"tags.`{KIND}` != 'trial'", "selectedColumns": _columns(workspace)}
+    view = json.dumps(_view(workspace))
     try:
         client = MlflowClient(uri := tracking_uri(workspace))
         if (experiment := client.get_experiment_by_name(experiment_name())) is None:
@@ -88,8 +88,7 @@ def _runs_page(workspace: Workspace) -> tuple[str, str]:
                 "MLFLOW_EXPERIMENT_NAME chooses another."
             )
         number = experiment.experiment_id
-        client.set_experiment_tag(number, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
+        client.set_experiment_tag(number, f"mlflow.sharedViewState.{_VIEW}", view)
     except MlflowException as error:
         raise InputError(f"MLflow cannot read the runs: {error}") from None
-    query = f"workflowType=machine_learning&viewStateShareKey={_VIEW}"
-    return uri, f"/#/experiments/{number}/runs?{query}"
+    return uri, number
