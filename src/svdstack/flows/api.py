@@ -101,7 +101,8 @@ def demo(*, progress: Progress | bool = True, **settings: Any) -> tuple[Finished
     folder = given.workspace / "features" / f"svdstack-{'shop' if given.list_length else 'demo'}"
     roles = ("train", "test", *(() if given.list_length else ("sample_submission", "history")))
     files = {role: folder / f"{role}.csv" for role in roles}
-    checked = Settings.of({"name": "demo", "trials": min(4, given.n_trials)}, files, settings)
+    own = {"name": "demo", "trials": min(4, given.n_trials), "set": _narrow(given)}
+    checked = Settings.of(own, files, settings)
     floors = []
 
     def prepare(journal: Progress) -> Inputs:
@@ -119,6 +120,12 @@ def demo(*, progress: Progress | bool = True, **settings: Any) -> tuple[Finished
         return preparing.prepare("run", checked, journal)
 
     return launch("run", checked, progress, prepare), next(iter(floors), None)
+
+
+def _narrow(settings: Settings) -> dict[str, int]:
+    """The demo needs few factors, and kernels are compiled again for each width of a row."""
+    names = [] if settings.models or settings.list_length else settings.chosen_preset.members
+    return {f"{name}.n_factors": 15 for name in names if "svd" in name}
 
 
 def _settings(config: Config, keywords: Mapping[str, Any]) -> Settings:

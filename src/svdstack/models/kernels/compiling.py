@@ -9,7 +9,12 @@ from typing import Any, TypeVar, cast
 
 import numba
 
-from svdstack.models.kernels.numba_internals import NO_REFERENCE_COUNTS, cache_in, chosen_cache
+from svdstack.models.kernels.numba_internals import (
+    NO_C_ENTRY,
+    NO_REFERENCE_COUNTS,
+    cache_in,
+    chosen_cache,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,7 +24,7 @@ _HOME = _FOLDER / "__pycache__" if os.access(_FOLDER, os.W_OK) else _USER_CACHE
 # Numba notices changes only in a kernel's own file, so the cache is named by all of this folder.
 _SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(_FOLDER.glob("*.py"))))).hexdigest()
 # Fused multiply-adds only: NaN and infinity keep their meaning, and sums keep their order.
-_OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
+_OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy", **NO_C_ENTRY}
 
 
 def kernel(function: F) -> F:

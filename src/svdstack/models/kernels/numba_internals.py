@@ -8,6 +8,8 @@ import numba
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
 
+NO_C_ENTRY = {"no_cfunc_wrapper": True}
+"""Nothing calls a kernel from C, and a way in from there would have it optimised twice."""
 NO_REFERENCE_COUNTS = {"_nrt": False, "no_cpython_wrapper": True}
 """Options for a function that only kernels call, and that allocates nothing."""
 
