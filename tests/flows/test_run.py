@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import svdstack
 from svdstack import BiasedSVD, DivergenceError, InputError, Member
 from svdstack.services.mlflow_store import tracking_uri
+from svdstack.settings.presets import PRESETS, Preset, Thrift
 from svdstack.workspace.records import find_run
 
 
@@ -210,3 +211,15 @@ def test_parallel_folds_hold_blas_to_one_thread(files, workspace):
         members = [Member("watcher", BlasWatcher())]
         svdstack.run(train=files.train, models=members, folds=2, threads=2, workspace=workspace)
     assert BlasWatcher.seen == {1}
+
+
+@pytest.mark.parametrize(
+    ("given", "rows", "trials"),
+    [({}, 100, [0, 1]), ({"trials": 1}, 100, [1, 1]), ({}, 10**6, [1, 1])],
+)
+def test_on_much_data_a_preset_tunes_only_what_pays(given, rows, trials, files, used, monkeypatch):
+    members = {name: {"n_factors": 4, "n_epochs": 4} for name in ("biased-svd", "svdpp")}
+    monkeypatch.setitem(PRESETS, "default", Preset(members, 1, 2, thrift=Thrift(rows, ("svdpp",))))
+    run = svdstack.run(train=files.train, workspace=used, **given)
+    assert [member.trials for member in run.models] == trials
+    assert any("only svdpp" in note for note in run.record.notes) == (0 in trials)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,6 +35,11 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
         notes.append(hint)
     recipes = applicable(recipes, competition, judge, notes.append)
     notes += _unused(competition, recipes, settings)
+    if kind == "run" and (tuned := _worth_tuning(competition, settings)):
+        recipes = [r if r.name in tuned else replace(r, space={}) for r in recipes]
+        notes.append(
+            f"With so many ratings only {', '.join(tuned)} are tuned. --trials N tunes every model."
+        )
 
     n_ratings, used = len(competition.ratings), settings.described()
     folds, n_folds, held_out = None, 0, 0
@@ -60,6 +66,13 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
     for note in notes:
         progress.note(note)
     return Inputs(competition, metric, rounded, folds, used, recipes=recipes, fits_at_once=fits)
+
+
+def _worth_tuning(data: Competition, settings: Settings) -> tuple[str, ...]:
+    """If only some are, in a run that leaves its members and their tuning to the preset."""
+    thrift = settings.chosen_preset.thrift
+    asked = settings.trials is not None or settings.models or settings.search
+    return thrift.tuned if thrift and not asked and len(data.ratings) >= thrift.from_rows else ()
 
 
 def checked_judge(metric: Metric, competition: Competition, rounded: bool) -> Judge:

@@ -27,6 +27,13 @@ class Extra(NamedTuple):
     pins: Mapping[str, object] = {}
 
 
+class Thrift(NamedTuple):
+    """On much data trials are dear, and go only to the members whose tuning moves the blend."""
+
+    from_rows: int
+    tuned: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Preset:
     members: Mapping[str, Mapping[str, object]]
@@ -36,6 +43,7 @@ class Preset:
     extras: Mapping[str, Extra] = field(default_factory=dict)
     probe_from: int | None = None
     """From so many rows up, one holdout takes the place of the folds."""
+    thrift: Thrift | None = None
 
 
 # Strong, cheap members come first: under a time limit they are tried in this order.
@@ -79,6 +87,7 @@ PRESETS = {
             "text-ridge": Extra(("text",)),
             "boosted": Extra(("context", "times"), {"learning_rate": 0.08, "n_epochs": 4}),
         },
+        thrift=Thrift(500_000, ("asvd", "asvd-dual", "knn")),
     ),
     "best": Preset(
         {
