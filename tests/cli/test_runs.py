@@ -48,6 +48,7 @@ def test_json_is_one_object_with_the_promised_keys(command, finished, config, us
         "name",
         "cv_score",
         "cv_rmse",
+        "candidate_recall",
         "weight",
         "seconds",
         "params",
@@ -59,7 +60,10 @@ def test_json_is_one_object_with_the_promised_keys(command, finished, config, us
 def test_a_run_ends_with_one_table_and_its_files(command, finished, config, used, monkeypatch):
     monkeypatch.chdir(used)
     lines = command("run", config, "--name", "second").stdout.splitlines()
-    assert " ".join(lines[0].split()) == "model CV RMSE weight dual adds trials seconds size"
+    assert (
+        " ".join(lines[0].split())
+        == "model CV RMSE weight dual adds trials tuning adds seconds size"
+    )
     assert lines[5].split()[:2] == ["blend", f"{finished.cv_rmse:.4f}"]
     assert "submission  submissions/second.csv" in lines
 

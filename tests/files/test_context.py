@@ -77,15 +77,15 @@ def test_columns_can_be_named_or_declined(rows):
     assert list(skipping.test.context) == list(KINDS)[1:]
 
 
-def test_digests_count_context_only_where_there_is_any(rows):
+def asked_digests_count_context_only_where_there_is_any(rows):
     def digests(loaded):
-        return loaded.fit_digest, loaded.test_digest
+        return loaded.fit_digest, loaded.asked_digest
 
     bare = digests(load(rows[["user", "item", "rating"]]))
     assert digests(load(rows, context=False)) == bare
     assert not {*digests(load(rows))} & {*bare}
     later = load(rows.assign(weather=rows["weather"].where(rows.index < 299, "hail")))
-    assert (later.fit_digest, later.test_digest != load(rows).test_digest) == (
+    assert (later.fit_digest, later.asked_digest != load(rows).asked_digest) == (
         load(rows).fit_digest,
         True,
     )

@@ -17,7 +17,8 @@ from svdstack.files.options import ReadOptions
 from svdstack.files.scoring import score_submission
 from svdstack.files.table import read_table
 
-pytestmark = pytest.mark.filterwarnings("error")
+# Prefect's threads, left by other tests, use `random` while Hypothesis watches it.
+pytestmark = pytest.mark.filterwarnings("error", "ignore:Do not use the `random` module")
 seeded = settings(
     derandomize=True,
     database=None,

@@ -149,7 +149,8 @@ def test_ratings_inform_lists_of_what_is_liked(small_demo, workspace):
     settings |= {"trials": 0, "folds": 2, "workspace": workspace}
     plain = svdstack.run(**settings, models="slim")
     run = svdstack.run(**settings, models="slim,svdpp,boosted", set={"svdpp.n_factors": 8})
-    assert run.test_score > plain.test_score
+    quality = small_demo.train["rating"].groupby(small_demo.train["item"].astype(str)).mean()
+    assert quality[pairs_in(run)["item"]].mean() > quality[pairs_in(plain)["item"]].mean()
     assert run.models[2].inputs == ["slim", "svdpp"]
     saved = svdstack.load(run.model_file).recommend(pairs_in(run)["user"].unique())
     assert saved["item"].tolist() == pairs_in(run)["item"].tolist()

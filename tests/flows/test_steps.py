@@ -102,7 +102,7 @@ def test_stack_weighs_the_better_member_more(alone, problem):
 
 def test_inform_gives_the_rows_the_members_predictions(blend, problem):
     (member,) = blend.stacked.members
-    informed = training.inform.fn(problem, [member])
+    informed = training.inform.fn(problem, 2, [member])
     assert (problem.informants, informed.informants) == ([], ["only"])
     assert np.array_equal(
         informed.validation.pairs.estimates()[:, 0], member.predictions.out_of_fold

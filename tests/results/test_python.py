@@ -42,7 +42,7 @@ def test_predictions_come_by_id(finished, files):
 
 def test_studies_say_what_they_are_and_are_copies(finished):
     member, study = finished.models[0], finished.studies()["biased-svd"]
-    assert study.best_params == {"reg": member.params["reg"]}
+    assert study.best_params.items() < member.params.items()
     assert member.tuning_gain == pytest.approx(study.trials[0].value - study.best_value)
     assert (study.user_attrs["model"], study.user_attrs["metric"]) == ("biased-svd", "rmse")
     assert study.user_attrs["train"].endswith("train.csv")

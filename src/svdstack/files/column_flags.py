@@ -4,27 +4,13 @@ from collections.abc import Sequence
 
 from svdstack.errors import InputError
 from svdstack.files.names import meaning_of, plain
-from svdstack.files.options import Role
+from svdstack.files.options import Role, columns_flag
 from svdstack.files.tables.sheet import Sheet, shown
 
 MEANINGS = ("user", "item", "rating", "time", "user_item", "item_user", "id", "fold")
 SUBMISSION_ROLES = ("sample", "submission", "solution")
-OWN_FLAG = {
-    "test": "test_columns",
-    "history": "history_columns",
-    "sample": "submission_columns",
-    "submission": "submission_columns",
-}
 
 Found = dict[str, int]
-
-
-def columns_flag(role: Role) -> str:
-    return "--" + OWN_FLAG.get(role, "columns").replace("_", "-")
-
-
-def says_lists(spec: str | None) -> bool:
-    return (spec or "").lower().replace(" ", "") == "user,items"
 
 
 def _meaning(word: str, flag: str) -> str | None:

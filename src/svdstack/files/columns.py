@@ -8,18 +8,16 @@ from svdstack.errors import InputError
 from svdstack.features.arrays import Layout
 from svdstack.files.column_flags import (
     MEANINGS,
-    OWN_FLAG,
     SUBMISSION_ROLES,
     Found,
     by_position,
     check_names_exist,
-    columns_flag,
     given_names,
     listed_meanings,
     positions_of,
 )
 from svdstack.files.names import is_id_name, is_index_name, is_number, meaning_of, plain
-from svdstack.files.options import ReadOptions, Role
+from svdstack.files.options import OWN_FLAG, ReadOptions, Role, columns_flag
 from svdstack.files.rating_column import are_truths
 from svdstack.files.tables.grid import GRID_ADVICE, looks_like_grid
 from svdstack.files.tables.lines import LINES_ADVICE

@@ -169,13 +169,19 @@ class Competition:
 
     @cached_property
     def test_digest(self) -> str:
-        """Of the test rows' ids, order, times and context, and not of their ratings."""
+        """Of the test rows' ids, order and times. Runs that share it can be blended."""
         if self.audience is not None:
             return digest_of(IdMap(self.users.decode(self.audience.users)))
         if self.test is None:
             return digest_of(None)
         users, items = self.users.decode(self.test.users), self.items.decode(self.test.items)
-        return digest_of(IdMap(users), IdMap(items), self.test.times, *_context_parts(self.test))
+        return digest_of(IdMap(users), IdMap(items), self.test.times)
+
+    @cached_property
+    def asked_digest(self) -> str:
+        """Of all that the test rows tell a model: that, and their context."""
+        context = _context_parts(self.test) if self.test else []
+        return digest_of(self.test_digest, *context) if context else self.test_digest
 
     def save(self, path: Path) -> None:
         """Write everything, the template included, as arrays and JSON."""

@@ -138,7 +138,7 @@ def _find_reading(name: str, raw: Further, options: ReadOptions) -> Reading:
     elif reading.kind == "list" and labels.str.match(r"[\[({]|[\d ]+$").all():
         words = 1
     # Some scripts put no spaces between words.
-    is_long = reading.kind != "list" and labels.str.count(r"[^\x00-\x{2e7f}]").mean() >= 8
+    is_long = reading.kind != "list" and labels.str.count("[\u2e80-\U0010ffff]").mean() >= 8
     varies = len(labels) > min(100, len(raw.text) / 10)
     return Reading("text") if (words >= _WORDS_OF_TEXT or is_long) and varies else reading
 

@@ -107,7 +107,7 @@ def _read_text(sheet: Sheet) -> pd.DataFrame:
         pieces.append(pa.table(cells, [str(at) for at in range(sheet.width)]))
         check_room(sheet.name, 4 * sum(piece.nbytes for piece in pieces) / batch.progress, room)
     frame: pd.DataFrame = pa.concat_tables(pieces).to_pandas()
-    return frame.astype("str").set_axis(range(sheet.width), axis="columns")
+    return frame.astype("str").where(frame.notna()).set_axis(range(sheet.width), axis="columns")
 
 
 def _ids(cells: pd.Series, sheet: Sheet, at: int, known: IdMap) -> pd.Series:

@@ -12,17 +12,11 @@ from svdstack.errors import InputError
 from svdstack.features.ids import Codes, IdMap
 from svdstack.features.ratings import Pairs
 from svdstack.features.repeats import distinct_pairs
-from svdstack.files.column_flags import (
-    OWN_FLAG,
-    by_position,
-    check_names_exist,
-    columns_flag,
-    given_names,
-)
+from svdstack.files.column_flags import by_position, check_names_exist, given_names
 from svdstack.files.columns import claims_of, find_columns
 from svdstack.files.id_column import IdColumn, check_id_text, check_labels
 from svdstack.files.names import is_index_name
-from svdstack.files.options import ReadOptions, Role
+from svdstack.files.options import OWN_FLAG, ReadOptions, Role, columns_flag
 from svdstack.files.table import Table, read_table
 from svdstack.files.tables.lines import as_pairs
 from svdstack.files.tables.sheet import NoRowsError, Sheet, shown

@@ -106,3 +106,19 @@ class ReadOptions:
 
 
 DEFAULT_OPTIONS = ReadOptions()
+
+
+OWN_FLAG = {
+    "test": "test_columns",
+    "history": "history_columns",
+    "sample": "submission_columns",
+    "submission": "submission_columns",
+}
+
+
+def columns_flag(role: Role) -> str:
+    return "--" + OWN_FLAG.get(role, "columns").replace("_", "-")
+
+
+def says_lists(spec: str | None) -> bool:
+    return (spec or "").lower().replace(" ", "") == "user,items"

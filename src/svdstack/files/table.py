@@ -14,13 +14,12 @@ from svdstack.errors import InputError
 from svdstack.features.arrays import Layout, Spellings
 from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Floats, Seconds
-from svdstack.files.column_flags import columns_flag
 from svdstack.files.columns import Columns, find_columns, names_in
 from svdstack.files.context import Further
 from svdstack.files.id_column import IdColumn, check_labels, ids_in
 from svdstack.files.names import plain
 from svdstack.files.oddities import far_outliers, unrated_marker
-from svdstack.files.options import DEFAULT_OPTIONS, ReadOptions, Role
+from svdstack.files.options import DEFAULT_OPTIONS, ReadOptions, Role, columns_flag
 from svdstack.files.rating_column import RatingColumn
 from svdstack.files.tables.sheet import Batch, Sheet, shown
 from svdstack.files.tables.sources import Source, open_sheet

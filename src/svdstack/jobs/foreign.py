@@ -67,6 +67,7 @@ class ForeignFit:
         if pairs.times is not None:
             columns["time"] = pairs.times
         for name, column in pairs.context.items() if self._with_context else ():
-            values = column.values
-            columns[name] = values if values.dtype.kind == "f" else pd.Series(values).astype("str")
+            values = pd.Series(column.values)
+            is_text = values.dtype.kind != "f"
+            columns[name] = values.astype("str").where(values.notna()) if is_text else values
         return pd.DataFrame(columns)

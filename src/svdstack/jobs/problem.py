@@ -116,7 +116,7 @@ class Problem:
 
     def digest(self, fold: int | None) -> str:
         """Of all the data that this fold's predictions depend on."""
-        asked = self.digests["test" if fold is None else "folds"]
+        asked = self.competition.asked_digest if fold is None else self.digests["folds"]
         return digest(self.digests["data"], asked, fold, *self._treatment)
 
     @property

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
@@ -164,7 +165,13 @@ def booting(home: Path, say: Callable[[str], None]) -> Iterator[LocalServer | No
 def libraries(server: LocalServer | None) -> Iterator[None]:
     """Import Prefect and MLflow with no trace in the caller's logging or home, and hush them."""
     home = {"PREFECT_HOME": str(server.home)} if server and "PREFECT_HOME" not in os.environ else {}
-    with _importing, environment.variables(home), environment.logging_kept():
+    with (
+        _importing,
+        environment.variables(home),
+        environment.logging_kept(),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "IProgress not found")  # for bars that we never show
         import mlflow  # noqa: F401
         from prefect import flow  # noqa: F401
     with nullcontext() if _inside_a_flow() else environment.quiet:

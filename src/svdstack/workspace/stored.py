@@ -46,7 +46,7 @@ def store_competition(workspace: Workspace, competition: Competition) -> str:
     layout = np.frombuffer(pickle.dumps(competition.template), np.uint8)  # only to be hashed
     parts: tuple[object, ...] = (
         competition.fit_digest,
-        competition.test_digest,
+        competition.asked_digest,
         competition.test_ratings,
         layout,
     )

@@ -9,8 +9,7 @@ import pandas as pd
 from scipy.sparse import issparse
 
 from svdstack.errors import InputError
-from svdstack.files.column_flags import OWN_FLAG, says_lists
-from svdstack.files.options import ReadOptions
+from svdstack.files.options import OWN_FLAG, ReadOptions, says_lists
 from svdstack.files.tables.grid import open_grid
 from svdstack.files.tables.impostors import refuse_impostor
 from svdstack.files.tables.layout import open_delimited
