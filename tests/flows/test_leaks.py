@@ -18,8 +18,8 @@ from svdstack.settings.settings import Settings
 @pytest.fixture(scope="module")
 def problems(files, reviews):
     """Two problems that differ in the ratings of fold 0, and only in those."""
-    texts = reviews[0]["review"]
-    train, test = (pd.read_csv(path).assign(review=texts) for path in (files.train, files.test))
+    texts = {"review": reviews[0]["review"], "headline": reviews[0]["review"].str[-30:]}
+    train, test = (pd.read_csv(path).assign(**texts) for path in (files.train, files.test))
     data = load_competition(train, test, history=files.history)
     folds = data.make_folds(n_folds=3)
     values = np.where(folds.held_out(0), 12 - data.ratings.values, data.ratings.values)

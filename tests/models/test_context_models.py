@@ -66,3 +66,14 @@ def test_a_saved_one_predicts_the_same_and_warns_of_a_missing_column(kind, dual,
     with pytest.warns(UserWarning, match="review"):
         assert np.isfinite(saved.predict(test.drop(columns="review"))).all()
     assert len(saved.recommend(0, n=3)) == 3
+
+
+def test_the_body_and_the_title_can_be_read_alone(reviews):
+    train, test = (rows.assign(headline=rows["review"].str[-22:]) for rows in reviews)
+    X, y = train.drop(columns="rating"), train["rating"]
+    for texts, read, unread in (("body", "review", "headline"), ("title", "headline", "review")):
+        model = TextRidge(texts=texts).fit(X, y)
+        assert np.array_equal(model.predict(test.assign(**{unread: "awful"})), model.predict(test))
+        assert model.predict(test.assign(**{read: "awful"})).mean() < model.predict(test).mean()
+    with pytest.raises(InputError, match="two columns of text"):
+        TextRidge(texts="title").fit(X.drop(columns="headline"), y)

@@ -180,8 +180,10 @@ def _misplaced(recipe: Recipe, data: Competition) -> str | None:
 def _traits(data: Competition, judge: Judge) -> set[Trait]:
     pairs, n_levels = data.ratings.pairs, 0 if judge.levels is None else len(judge.levels)
     lists = data.implicit if data.audience else None
+    n_texts = sum(column.kind == "text" for column in pairs.context.values())
     has: dict[Trait, bool] = {
-        "text": any(column.kind == "text" for column in pairs.context.values()),
+        "text": n_texts > 0,
+        "several texts": n_texts > 1,
         "context": bool(pairs.context),
         "times": pairs.times is not None,
         "two levels": n_levels == 2,

@@ -26,6 +26,8 @@ MODELS: dict[str, Callable[..., Estimator]] = {
     "knn": Neighbours,
     "autoencoder": Autoencoder,
     "text-ridge": TextRidge,
+    "body-ridge": partial(TextRidge, texts="body"),
+    "title-ridge": partial(TextRidge, texts="title"),
     "boosted": BoostedTrees,
 }
 DUAL = "-dual"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 from scipy.sparse import csr_array, eye_array, hstack
@@ -26,9 +26,16 @@ class TextRidge(Estimator):
     reg: Positive = 2.0
     """The L2 penalty on w, against the sum of squared errors."""
     bias_reg: Positive = 10.0
+    texts: Literal["all", "body", "title"] = "all"
+    """Of several columns of text, the body is the one with the most words, and the rest titles."""
 
     reads_context: ClassVar[bool] = True
-    purpose = "A ridge on the words of a text column, such as a review."
+
+    @property
+    def purpose(self) -> str:  # type: ignore[override]
+        if self.texts == "all":
+            return "A ridge on the words of the text columns, such as a review."
+        return f"The same on the {self.texts} alone, so that trees see where two texts disagree."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return _Trainer(self, data)
@@ -38,6 +45,8 @@ class TextRidge(Estimator):
 
     def why_not(self, data: Dataset) -> str | None:
         kinds = [column.kind for column in data.ratings.pairs.context.values()]
+        if self.texts != "all" and kinds.count("text") < 2:
+            return "it needs two columns of text in the context"
         return None if "text" in kinds else "it needs a column of text in the context"
 
     def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
@@ -64,6 +73,9 @@ class _Trainer:
 
     def _solve(self) -> Wording:
         data, pairs, texts = self.data, self.data.ratings.pairs, self.data.derived(_texts)
+        if self.settings.texts != "all":
+            by_size = sorted(texts, key=lambda text: -text[1].nnz)
+            texts = by_size[:1] if self.settings.texts == "body" else by_size[1:]
         stretch = np.float32((self.settings.reg / self.settings.bias_reg) ** 0.5)
         blocks = [
             stretch * eye_array(size + 1, dtype=np.float32, format="csr")[codes]

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 Trait = Literal[
     "text",
+    "several texts",
     "context",
     "times",
     "two levels",
@@ -59,6 +60,11 @@ _SGD_AND_NEIGHBOURS: Mapping[str, Mapping[str, object]] = {
     "time-svdpp-dual": {},
 }
 _UNTUNED_AUTOENCODER = {"n_factors": 128, "reg": 5.0, "decoder_reg": 35.0}
+_WITH_TEXT = {
+    "text-ridge": Extra(("text",)),
+    "body-ridge": Extra(("several texts",), {"reg": 1.0, "bias_reg": 10.0}),
+    "title-ridge": Extra(("several texts",), {"reg": 1.0, "bias_reg": 10.0}),
+}
 
 PRESETS = {
     "fast": Preset(
@@ -74,7 +80,7 @@ PRESETS = {
         folds=3,
         extras={
             "bayesian-probit": Extra(("two levels",), {"n_epochs": 40}),
-            "text-ridge": Extra(("text",)),
+            **_WITH_TEXT,
             "boosted": Extra(("context",), {"learning_rate": 0.12, "n_epochs": 3}),
         },
     ),
@@ -84,7 +90,7 @@ PRESETS = {
         folds=5,
         extras={
             "bayesian-probit": Extra(("two levels", "levels to choose")),
-            "text-ridge": Extra(("text",)),
+            **_WITH_TEXT,
             "boosted": Extra(("context", "times"), {"learning_rate": 0.08, "n_epochs": 4}),
         },
         thrift=Thrift(500_000, ("asvd", "asvd-dual", "knn")),
@@ -104,7 +110,7 @@ PRESETS = {
         },
         trials=16,
         folds=5,
-        extras={"text-ridge": Extra(("text",))},
+        extras=_WITH_TEXT,
     ),
 }
 
