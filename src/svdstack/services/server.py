@@ -6,7 +6,6 @@ Prefect's own temporary server is slow to start, outlives a kill -9 and can hang
 import atexit
 import http.client
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -57,18 +56,22 @@ class LocalServer:
             "PREFECT_HOME": str(home),
             "PREFECT_SERVER_DATABASE_CONNECTION_URL": sqlite_uri(self._file, "sqlite+aiosqlite"),
         }
-        with socket.create_server((HOST, 0)) as listener, self._log.open("wb") as log:
-            self.port: int = listener.getsockname()[1]
-            arguments = [str(listener.fileno()), str(self._file), *scratch]
+        with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "svdstack.services.server_process", *arguments],
+                [sys.executable, "-m", "svdstack.services.server_process", self._file, *scratch],
                 stdin=subprocess.PIPE,
-                stdout=log,
+                stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=home,  # away from the user's .env and modules
                 env=inherited | environment.OFFLINE | environment.QUIET | _BARE_SERVER | own,
-                **_detached_with(listener),
+                # Ctrl-C is for the flow, and not for it. Each system heeds one of these.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
+        assert self._process.stdout
+        if not (port := self._process.stdout.readline()):
+            raise OSError(f"Prefect's server did not start. See {self._log}.")
+        self.port = int(port)
         self.url = f"http://{HOST}:{self.port}/api"
         # The socket already listens, so this waits in line. It is what Prefect's client asks
         # first, and the server needs over half a second to answer it the first time.
@@ -95,15 +98,6 @@ class LocalServer:
         except subprocess.TimeoutExpired:  # A fork of this process still holds its pipe open.
             self._process.kill()
             self._process.wait()
-
-
-def _detached_with(listener: socket.socket) -> dict[str, Any]:
-    """Popen's options for a child that gets the socket. Ctrl-C is for the flow, and not for it."""
-    if sys.platform == "win32":
-        listener.set_inheritable(True)
-        startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [listener.fileno()]})
-        return {"startupinfo": startup, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-    return {"pass_fds": [listener.fileno()], "start_new_session": True}
 
 
 class _Servers:

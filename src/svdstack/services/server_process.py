@@ -1,6 +1,6 @@
 """The Prefect server that `server.py` starts.
 
-Its arguments are a socket's descriptor, the database, and any folder to remove when it ends.
+Its arguments are the database, and any folder to remove when it ends. It prints its port at once.
 """
 
 import gc
@@ -14,12 +14,16 @@ import time
 from pathlib import Path
 
 from svdstack.atomic import atomic_path
+from svdstack.services.environment import HOST
 from svdstack.services.prefect_internals import create_app, create_tables
 
 SECONDS_TO_STOP = 2.0
 
 
 def main() -> None:
+    listener = socket.create_server((HOST, 0))
+    print(listener.getsockname()[1], flush=True)
+    os.dup2(2, 1)  # Nobody reads any more of that pipe.
     # On Windows, loading a library hangs while another thread waits on standard input itself.
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -28,7 +32,7 @@ def main() -> None:
     import sqlalchemy.orm
     import uvicorn
 
-    database = Path(sys.argv[2])
+    database = Path(sys.argv[1])
     if not database.exists():
         with atomic_path(database) as partial:
             create_tables(partial)
@@ -37,13 +41,13 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     config = uvicorn.Config(app, log_level="error", timeout_keep_alive=3600)
-    uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+    uvicorn.Server(config).run([listener])
 
 
 def _stop_with_parent(pipe: int) -> None:
     """The parent holds the other end of standard input, which closes even on kill -9."""
     os.read(pipe, 1)
-    for folder in sys.argv[3:]:
+    for folder in sys.argv[2:]:
         shutil.rmtree(folder, ignore_errors=True)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(SECONDS_TO_STOP)
