@@ -13,6 +13,9 @@ from threadpoolctl import ThreadpoolController
 
 from svdstack.models.kernels.arguments import Team
 
+_SECONDS_TO_JUDGE, _LEAST_SHARE = 0.04, 0.75
+_REST = 20  # times as long as was spent finding out, before all the threads are tried again
+
 
 def usable_threads(n_jobs: int | None) -> int:
     """scikit-learn's meaning of `n_jobs`, but never more than the cores, as threads spin."""
@@ -21,32 +24,59 @@ def usable_threads(n_jobs: int | None) -> int:
     return max(1, cores + 1 + n_jobs) if n_jobs < 0 else min(n_jobs, cores)
 
 
+class _Pacer:
+    """How many threads to keep in step. The result is the same for any number.
+
+    On a busy machine they keep waiting for one that is off its core, and fewer are much faster.
+    """
+
+    def __init__(self, most: int) -> None:
+        self.size = self._most = most
+        self._elapsed = self._worked = self._rest = 0.0
+        self._compiled = False
+
+    def note(self, elapsed: float, worked: float) -> None:
+        """Of one epoch: its seconds, and the least that a thread was on a core."""
+        if not self._compiled:
+            self._compiled = True
+            return
+        self._elapsed, self._worked = self._elapsed + elapsed, self._worked + worked
+        if self._elapsed < _SECONDS_TO_JUDGE:
+            return
+        self._rest -= self._elapsed
+        if self.size > 1 and self._worked < _LEAST_SHARE * self._elapsed:
+            self.size, self._rest = self.size // 2, _REST * self._elapsed
+        elif self._rest <= 0:
+            self.size = self._most
+        self._elapsed = self._worked = 0.0
+
+
 class Threads(ThreadPoolExecutor):
     """The calling thread and `size - 1` more, kept for a whole fit."""
 
     def __init__(self, size: int) -> None:
         super().__init__(max(1, size - 1), thread_name_prefix="svdstack-kernel")
         self.size = size
-        self._team_size, self._compiled = 1 << (size.bit_length() - 1), False
+        self._pacer = _Pacer(1 << (size.bit_length() - 1))
 
     def run(self, kernel: Callable[..., None], n_shards: int, *args: Any) -> None:
         """Call `kernel(team, *args)` on as many threads as can share the shards equally."""
-        size, started, worked = min(n_shards, self._team_size), time.monotonic(), time.thread_time()
+        size, started = min(n_shards, self._pacer.size), time.monotonic()
         arrivals = np.zeros(16, np.int64)[8:]  # a cache line to itself
+
+        def work(thread: int) -> float:
+            before = time.thread_time()
+            kernel(Team(thread, size, arrivals), *args)
+            return time.thread_time() - before
+
         try:
-            others = [self.submit(kernel, Team(n, size, arrivals), *args) for n in range(1, size)]
-            kernel(Team(0, size, arrivals), *args)
+            others = [self.submit(work, thread) for thread in range(1, size)]
+            worked = work(0)
         except BaseException:
             arrivals[0] = 2**61  # nobody may go on waiting for this thread
             raise
-        for other in others:
-            other.result()
-        # On a busy machine the threads keep waiting for one that is off its core, and fewer are
-        # much faster. The result is the same.
-        elapsed, worked = time.monotonic() - started, time.thread_time() - worked
-        if self._compiled and elapsed > 0.1 and worked < 0.6 * elapsed:
-            self._team_size = max(1, size // 2)
-        self._compiled = True
+        least = min([worked, *(other.result() for other in others)])
+        self._pacer.note(time.monotonic() - started, least)
 
     def share(self, kernel: Callable[..., None], *args: Any) -> None:
         """Call `kernel(thread, n_threads, *args)` on every thread. They never meet."""
