@@ -177,7 +177,7 @@ def test_a_full_disk_is_one_message_and_the_same_command_resumes(
 
 
 def test_a_terminal_gets_a_bar_and_text_is_never_markup(monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
     with TerminalProgress() as progress:

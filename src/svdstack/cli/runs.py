@@ -185,7 +185,7 @@ def blend(
     member: Annotated[
         list[Any] | None,
         typer.Option(
-            parser=tuple,
+            parser=lambda words: words,  # Typer passes one word or all three, by its version.
             metavar="NAME OOF_FILE TEST_FILE",
             help="Another tool's out-of-fold and test predictions. Repeatable.",
         ),

@@ -54,6 +54,7 @@ def load(path: str | Path) -> Blend:
 
 def _blend(blend: Blend) -> None:
     for ids in (blend.users, blend.items):
+        require(not ids.labels.hasnans, "an id is missing")
         require(ids.labels.is_unique, "an id is given twice")
     require(len(blend.members) == 1 or blend.stacker, "the members have no stacker")
     for part in filter(None, [blend.stacker, *blend.members.values()]):
