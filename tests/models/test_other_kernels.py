@@ -11,6 +11,7 @@ from svdstack.models.kernels.vectors import padded, width_of
 from svdstack.models.registry import create
 from svdstack.models.sgd import baseline
 from svdstack.models.sparse import user_rows
+from svdstack.models.threads import Threads
 
 
 @pytest.mark.parametrize("size", [6, 21])
@@ -91,7 +92,7 @@ def test_neighbours_match_a_dense_computation(tiny):
 
 
 def test_the_autoencoder_follows_its_gradient(tiny, monkeypatch):
-    monkeypatch.setattr(autoencoder._Weights, "step", lambda self, rate: None)
+    monkeypatch.setattr(autoencoder._Weights, "step", lambda self, *_: None)
     trainer = create("autoencoder").set_params(n_factors=16).trainer(tiny, np.random.default_rng(0))
     rng, layers = np.random.default_rng(1), (trainer.x, trainer.y, trainer.b, trainer.v)
     for layer in layers:
@@ -99,7 +100,7 @@ def test_the_autoencoder_follows_its_gradient(tiny, monkeypatch):
 
     def half_loss():
         trainer.rng = np.random.default_rng(2)  # the same ratings hidden each time
-        return trainer._step(np.arange(tiny.n_users)) / 2
+        return trainer._step(np.arange(tiny.n_users), Threads(2)) / 2
 
     half_loss()
     for layer, pulls in [(layer, layer.pulls.copy()) for layer in layers]:

@@ -26,6 +26,7 @@ from svdstack.models.threads import Threads
 from svdstack.models.trained.factors import Factors
 
 _STEPS_PER_EPOCH = 8
+_ADAM_COST = 8  # a row's step takes about as long as this many of its ratings
 _DECODER_RATE = 0.2  # of the learning rate: its inputs are dense, where the encoder's are sparse
 
 
@@ -89,14 +90,26 @@ class _Weights:
         self.values, self.pulls, *self.moments = (aligned_zeros(n_rows, width) for _ in range(4))
         self.penalty = np.float32(penalty)
 
-    def step(self, rate: float) -> None:
+    def step(self, rate: float, first_row: int, end_row: int) -> None:
         values, pulls, first, second = (
-            a.reshape(-1) for a in (self.values, self.pulls, *self.moments)
+            a[first_row:end_row].reshape(-1) for a in (self.values, self.pulls, *self.moments)
         )
         network.adam_step(values, pulls, first, second, np.float32(rate), self.penalty)
 
 
+class _Pass(NamedTuple):
+    """Some of a step's users, taken forward through the network and back to the hidden layer."""
+
+    shown: _Entries
+    looked: _Entries
+    errors: _Entries
+    hidden: Floats
+    back: Floats
+
+
 class _Trainer:
+    """Threads share a step's users, then the weights' rows, so every sum keeps its order."""
+
     def __init__(self, settings: Autoencoder, data: Dataset, rng: np.random.Generator) -> None:
         self.settings, self.rng, self.steps = settings, rng, 0
         self.base = data.derived(baseline)
@@ -121,10 +134,12 @@ class _Trainer:
             0, 0.02, (len(known), settings.n_factors)
         )
         self.width = width_of(self.v.values)
+        work = np.bincount(rows.items, minlength=shape[0]) + _ADAM_COST * _STEPS_PER_EPOCH
+        self.work_before = np.concatenate([[0], work.cumsum()])
 
     def advance(self, threads: Threads) -> None:
         batches = np.array_split(self.rng.permutation(len(self.counts)), _STEPS_PER_EPOCH)
-        loss = sum(self._step(users) for users in batches) / len(self.rated.values)
+        loss = sum(self._step(users, threads) for users in batches) / len(self.rated.values)
         check_loss(loss)
 
     def snapshot(self) -> Factors:
@@ -143,23 +158,44 @@ class _Trainer:
         hidden[:, self.settings.n_factors :] = 0  # the padding
         return np.tanh(hidden, out=hidden)
 
-    def _step(self, users: Offsets) -> float:
-        settings, rated, looked = self.settings, self.rated.of(users), self.looked.of(users)
-        hide = self.rng.random(len(rated.items), np.float32) < settings.hidden_share
-        shown = rated.where(~hide).as_input(self.counts[users])
+    def _step(self, users: Offsets, threads: Threads) -> float:
+        settings, before = self.settings, np.concatenate([[0], self.counts[users].cumsum()])
+        hide = self.rng.random(before[-1], np.float32) < settings.hidden_share
+        rate = settings.learning_rate * (1 - self.steps / (settings.n_epochs * _STEPS_PER_EPOCH))
+
+        def through(thread: int, n_threads: int) -> _Pass:
+            first, end = _even_part(before, thread, n_threads)
+            return self._pass(users[first:end], hide[before[first] : before[end]])
+
+        passes = threads.share(through)
+        threads.share(self._learn, passes, rate)
+        self.b.pulls[0] = np.concatenate([each.back for each in passes]).sum(axis=0)
+        self.b.step(rate, 0, 1)
+        self.steps += 1
+        return sum(float(each.errors.values @ each.errors.values) for each in passes)
+
+    def _pass(self, users: Offsets, hide: np.ndarray) -> _Pass:
+        rated, looked = self.rated.of(users), self.looked.of(users)
+        shown, errors = rated.where(~hide).as_input(self.counts[users]), rated.where(hide)
         hidden = self._encode(shown, looked)
         back = aligned_zeros(*hidden.shape)
-        loss = network.decode(
-            self.width, *rated.where(hide), hidden, self.v.values, self.v.pulls, back
-        )
+        network.decode(self.width, *errors, hidden, self.v.values, back)
         back *= 1 - hidden * hidden
-        self.b.pulls[0] = back.sum(axis=0)
-        network.spread_rows(self.width, *shown, self.x.pulls, back)
-        network.spread_rows(self.width, *looked, self.y.pulls, back)
+        return _Pass(shown, looked, errors, hidden, back)
 
-        rate = settings.learning_rate * (1 - self.steps / (settings.n_epochs * _STEPS_PER_EPOCH))
-        for weights in (self.x, self.y, self.b):
-            weights.step(rate)
-        self.v.step(rate * _DECODER_RATE)
-        self.steps += 1
-        return loss
+    def _learn(self, thread: int, n_threads: int, passes: list[_Pass], rate: float) -> None:
+        rows = _even_part(self.work_before, thread, n_threads)
+        for weights, own_rate, sources in (
+            (self.x, rate, [(each.shown, each.back) for each in passes]),
+            (self.y, rate, [(each.looked, each.back) for each in passes]),
+            (self.v, rate * _DECODER_RATE, [(each.errors, each.hidden) for each in passes]),
+        ):
+            for entries, vectors in sources:
+                network.spread_rows(self.width, *entries, weights.pulls, vectors, rows)
+            weights.step(own_rate, *rows)
+
+
+def _even_part(before: Offsets, part: int, n_parts: int) -> tuple[int, int]:
+    """The range of rows that is one of equal parts of the work, given the work before each row."""
+    cuts = np.searchsorted(before, before[-1] * np.arange(n_parts) // n_parts)
+    return int(cuts[part]), int(cuts[part + 1]) if part + 1 < n_parts else len(before) - 1

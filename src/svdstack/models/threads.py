@@ -5,13 +5,15 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import joblib
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from svdstack.models.kernels.arguments import Team
+
+T = TypeVar("T")
 
 _SECONDS_TO_JUDGE, _LEAST_SHARE = 0.04, 0.75
 _REST = 20  # times as long as was spent finding out, before all the threads are tried again
@@ -78,12 +80,10 @@ class Threads(ThreadPoolExecutor):
         least = min([worked, *(other.result() for other in others)])
         self._pacer.note(time.monotonic() - started, least)
 
-    def share(self, kernel: Callable[..., None], *args: Any) -> None:
+    def share(self, kernel: Callable[..., T], *args: Any) -> list[T]:
         """Call `kernel(thread, n_threads, *args)` on every thread. They never meet."""
         others = [self.submit(kernel, n, self.size, *args) for n in range(1, self.size)]
-        kernel(0, self.size, *args)
-        for other in others:
-            other.result()
+        return [kernel(0, self.size, *args), *(other.result() for other in others)]
 
 
 class _OneBlasThread:

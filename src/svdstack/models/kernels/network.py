@@ -22,12 +22,23 @@ def add_rows(
 
 @kernel
 def spread_rows(
-    width: Width, starts: Offsets, rows: Indices, weights: Floats, table: Floats, back: Floats
+    width: Width,
+    starts: Offsets,
+    rows: Indices,
+    weights: Floats,
+    table: Floats,
+    back: Floats,
+    owned: tuple[int, int],
 ) -> None:
-    """The transpose of `add_rows`: table[row] += weight × back[u]."""
+    """The transpose of `add_rows`: table[row] += weight × back[u], for a range of `owned` rows."""
+    first, n_owned = np.uint32(owned[0]), np.uint32(owned[1] - owned[0])
+    kept = np.empty(len(rows), np.uint64)
     for u in range(len(starts) - 1):
-        vector = load(back, u, width)
+        vector, n_kept = load(back, u, width), 0
         for n in range(np.uint64(starts[u]), np.uint64(starts[u + 1])):
+            kept[n_kept] = n
+            n_kept += int(np.uint32(rows[n] - first) < n_owned)
+        for n in kept[:n_kept]:
             store(table, rows[n], load(table, rows[n], width) + weights[n] * vector)
 
 
@@ -39,21 +50,19 @@ def decode(
     targets: Floats,
     hidden: Floats,
     table: Floats,
-    table_pull: Floats,
     hidden_pull: Floats,
-) -> float:
-    """Predict each target as hidden[u]·table[row], and add up minus the gradient of ½ error²."""
-    loss = 0.0
+) -> None:
+    """Take hidden[u]·table[row] from each target, which leaves its error.
+
+    `hidden_pull` gets minus the gradient of ½ Σ error².
+    """
     for u in range(len(starts) - 1):
         h, pull = load(hidden, u, width), zeros(width)
         for n in range(np.uint64(starts[u]), np.uint64(starts[u + 1])):
             v = load(table, rows[n], width)
-            error = targets[n] - dot(h, v)
-            pull = pull + error * v
-            store(table_pull, rows[n], load(table_pull, rows[n], width) + error * h)
-            loss += error * error
+            targets[n] -= dot(h, v)
+            pull = pull + targets[n] * v
         store(hidden_pull, u, pull)
-    return loss
 
 
 @kernel
