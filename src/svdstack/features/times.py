@@ -34,8 +34,10 @@ class Windows:
     def locate(self, codes: Codes, times: Seconds) -> tuple[Codes, Floats]:
         """Each rating's effect and its weight, which is 0 where there is none."""
         keys = _keys(codes, np.nan_to_num(times), self.seconds)
-        at = np.searchsorted(self.keys, keys).clip(max=len(self) - 1)
-        return at.astype(np.int32), ((self.keys[at] == keys) & ~np.isnan(times)).astype(np.float32)
+        order, at = np.argsort(keys), np.empty(len(keys), np.int32)
+        # In any other order, nearly every step of the search would miss the cache.
+        at[order] = np.searchsorted(self.keys, keys[order]).clip(max=len(self) - 1)
+        return at, ((self.keys[at] == keys) & ~np.isnan(times)).astype(np.float32)
 
 
 @stored("Drift")

@@ -5,7 +5,7 @@ import numpy as np
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats
 from svdstack.models.kernels.compiling import kernel
-from svdstack.models.kernels.sorting import Offsets
+from svdstack.models.kernels.sorting import Indices, Offsets
 
 Sparse = tuple[Offsets, Codes, Floats]
 """Compressed rows: (starts, columns, values)."""
@@ -25,32 +25,32 @@ def find_neighbours(
 
     Work is in proportion to the pairs of co-rated items, and memory to the number of items.
     """
-    n_items, n_kept = neighbours.shape
+    (n_items, n_kept), (starts, rated, residuals) = neighbours.shape, by_user
     sums = np.zeros((n_items, 4), np.float32)  # Σab, Σa², Σb², and the common raters
-    met, scores = np.empty(n_items, np.int32), np.empty(n_items, np.float32)
+    met, scores = np.empty(n_items + 1, np.uint32), np.empty(n_items, np.float32)
     for item in range(thread, n_items, n_threads):
         n_met = 0
         for n in range(by_item[0][item], by_item[0][item + 1]):
             user, a = by_item[1][n], by_item[2][n]
-            for m in range(np.uint64(by_user[0][user]), np.uint64(by_user[0][user + 1])):
-                other, b = np.uint32(by_user[1][m]), by_user[2][m]
-                if sums[other, 3] == 0:
-                    met[n_met] = other
-                    n_met += 1
-                sums[other, 0] += a * b
-                sums[other, 1] += a * a
-                sums[other, 2] += b * b
-                sums[other, 3] += np.float32(1)
+            for m in range(np.uint64(starts[user]), np.uint64(starts[user + 1])):
+                other, b = np.uint32(rated[m]), residuals[m]
+                ab, aa, bb, count = sums[other, 0], sums[other, 1], sums[other, 2], sums[other, 3]
+                sums[other, 0], sums[other, 1] = ab + a * b, aa + a * a
+                sums[other, 2], sums[other, 3] = bb + b * b, count + np.float32(1)
+                # With many items, a branch on whether this one is new is mostly mispredicted.
+                met[np.uint64(n_met)] = other
+                n_met += count == 0
         for n in range(n_met):
-            ab, aa, bb, count = sums[met[n]]
-            correlation = ab / (np.sqrt(aa * bb) + 1e-12) if met[n] != item else 0.0
+            other = met[n]
+            ab, aa, bb, count = sums[other, 0], sums[other, 1], sums[other, 2], sums[other, 3]
+            sums[other, 0] = sums[other, 1] = sums[other, 2] = sums[other, 3] = 0
+            correlation = ab / (np.sqrt(aa * bb) + 1e-12) if other != item else 0.0
             scores[n] = correlation * (count - 1) / (count - 1 + shrinkage)
-            sums[met[n]] = 0
         _keep_best(met[:n_met], scores[:n_met], neighbours[item], similarities[item], n_kept)
 
 
 @kernel
-def _keep_best(items: Codes, scores: Floats, best: Codes, best_scores: Floats, size: int) -> None:
+def _keep_best(items: Indices, scores: Floats, best: Codes, best_scores: Floats, size: int) -> None:
     """Fill `best` with the items of highest positive score, by a heap with the lowest on top."""
     for n in range(len(items)):
         at = 0
