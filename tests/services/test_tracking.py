@@ -186,10 +186,10 @@ def test_the_experiments_name_is_the_users(quick, used, command, monkeypatch):
     assert (scored.status, scored.stderr) == (0, "")
 
     moved = Workspace.at(used.rename(used.with_name("moved")))
-    uri, page = ui._runs_page(moved)
+    uri, experiment = ui._share_view(moved)
     client = MlflowClient(uri)
     logged = client.get_run(run.run_id)
     assert client.get_experiment(logged.info.experiment_id).name == "/Users/me/cup"
-    assert f"/experiments/{logged.info.experiment_id}/" in page
+    assert experiment == logged.info.experiment_id
     assert logged.data.metrics["public_score"] == 0.9
     assert logged.info.artifact_uri.startswith(moved.root.as_uri())
