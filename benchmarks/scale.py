@@ -1,8 +1,8 @@
 """Time and memory on synthetic long-tailed ratings, up to the size of the Netflix Prize.
 
-python benchmarks/scale.py [--parts growth netflix recommend shop]
+python benchmarks/scale.py [--parts growth members netflix recommend shop]
 
-The largest part needs 12 GB of memory and 8 GB of temporary disk.
+The largest part needs 16 GB of memory and 8 GB of temporary disk.
 """
 
 import argparse
@@ -10,9 +10,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from measuring import Cost, cost_of
+import numpy as np
+import pandas as pd
+
+from measuring import Cost, cost_of, timed
 from svdstack.features.shop import purchases
-from svdstack.features.synthetic import write_long_tailed
+from svdstack.features.synthetic import long_tailed_ratings, write_long_tailed
+from svdstack.models.registry import create
 from tasks import SVDSTACK, print_header, print_row
 
 
@@ -31,10 +35,28 @@ def growth(folder: Path) -> None:
     print_row("10M ÷ 1M", *(f"{large / small:.1f}" for small, large in zip(*costs, strict=True)))
 
 
+def _timed_ratings(n_ratings: int) -> pd.DataFrame:
+    """Each user rates in twenty sittings of under half an hour, days apart."""
+    rows = pd.concat(long_tailed_ratings(n_ratings, n_ratings // 200, n_ratings // 400))
+    rng = np.random.default_rng(0)
+    joined = rng.integers(1e9, 1.2e9, len(rows))[rows["user"]]
+    since = 1_000_000 * rng.integers(20, size=len(rows)) + rng.integers(1500, size=len(rows))
+    return rows.assign(timestamp=joined + since).sample(frac=1, random_state=0)
+
+
+def members(folder: Path) -> None:
+    """One fit on one thread, as the ratings, the users and the items all grow tenfold."""
+    sizes = [_timed_ratings(n) for n in (20_000, 1_000_000, 10_000_000)]  # the first compiles
+    for name in ("time-svdpp", "knn"):
+        fit = create(name).fit
+        _, small, large = (timed(fit, rows.drop(columns="rating"), rows.rating) for rows in sizes)
+        print_row(f"`{name}`, 10M ÷ 1M", f"{large / small:.1f}", "")
+
+
 def netflix(folder: Path) -> None:
     write_long_tailed(folder / "train.csv", 100_000_000, 480_000, 17_770)
-    what = "`train svdpp`, 100M ratings, 480,000 × 17,770"
-    command(what, folder, "train", "svdpp", "--train=train.csv", "--save=model")
+    what = "`run --preset fast`, 100M ratings, 480,000 × 17,770"
+    command(what, folder, "run", "--train=train.csv", "--preset=fast")
 
 
 def recommend(folder: Path) -> None:
@@ -55,7 +77,7 @@ def shop(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, netflix, recommend, shop)}
+    parts = {part.__name__: part for part in (growth, members, netflix, recommend, shop)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts))
     options = parser.parse_args()
