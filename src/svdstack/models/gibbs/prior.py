@@ -75,6 +75,15 @@ def build_design(data: Dataset, implicit: bool) -> Design:
     )
 
 
+class Luck(NamedTuple):
+    """The random numbers of one update. With those drawn first, any thread can make it."""
+
+    jumps: Floats
+    gammas: Doubles
+    root: Doubles
+    implicit_root: Doubles
+
+
 class Prior:
     def __init__(self, design: Design, size: int, spread: float, rng: np.random.Generator) -> None:
         self.design, self.size, self.rng = design, size, rng
@@ -90,23 +99,31 @@ class Prior:
     def implicit_weights(self) -> Floats:
         return self.weights[: self.design.n_implicit]
 
-    def update(self, vectors: Floats) -> None:
+    def luck(self) -> Luck:
+        design = self.design
+        return Luck(
+            normals(self.rng, self.weights.shape),
+            self.rng.gamma(1 + np.bincount(design.groups) * self.size / 2),
+            self._bartlett_root(len(design.rated) + len(design.groups)),
+            self._bartlett_root(len(self.used)),
+        )
+
+    def update(self, vectors: Floats, luck: Luck) -> None:
         design = self.design
         vectors = vectors.take(design.rated, axis=0)
-        residuals = self._draw_weights(vectors - self.means.take(design.rated, axis=0))
+        residuals = self._draw_weights(vectors - self.means.take(design.rated, axis=0), luck.jumps)
         self.means[design.rated] = vectors - residuals
         self.means[design.unrated] = design.unrated_rows @ self.weights
         self.means[design.unseen] += design.to_typical @ self.weights
 
         others = self.weights[design.n_implicit :, : self.size]
-        sizes = np.bincount(design.groups) * self.size
         squares = np.bincount(design.groups, ((others @ self.precision) * others).sum(axis=1))
-        self.group_precisions = self.rng.gamma(1 + sizes / 2) / (0.1 + squares / 2)
+        self.group_precisions = luck.gammas / (0.1 + squares / 2)
         scaled = others * np.sqrt(self.group_precisions[design.groups, None], dtype=np.float32)
-        self.precision = self._draw_precision(np.vstack([residuals[:, : self.size], scaled]))
-        self.implicit_precision = self._draw_precision(self.weights[self.used, : self.size])
+        self.precision = _wishart(np.vstack([residuals[:, : self.size], scaled]), luck.root)
+        self.implicit_precision = _wishart(self.weights[self.used, : self.size], luck.implicit_root)
 
-    def _draw_weights(self, residuals: Floats) -> Floats:
+    def _draw_weights(self, residuals: Floats, jumps: Floats) -> Floats:
         design, size = self.design, self.size
         # In this basis both precisions are diagonal, which makes a feature's draw O(k).
         ratios, basis = eigh(self.implicit_precision, self.precision)
@@ -115,7 +132,6 @@ class Prior:
         variances[: design.n_implicit, :size] = ratios
         variances[design.n_implicit :] = self.group_precisions[design.groups, None]
         variances = 1 / (variances + design.squares[:, None])
-        jumps = normals(self.rng, variances.shape)
         jumps *= np.sqrt(variances * np.float32(1 - RELAXATION**2)) * (design.squares[:, None] > 0)
         weights = np.matmul(self.weights, into, out=aligned_zeros(*self.weights.shape))
         residuals = np.matmul(residuals, into, out=aligned_zeros(*residuals.shape))
@@ -132,15 +148,19 @@ class Prior:
         self.weights = weights @ back
         return residuals @ back
 
-    def _draw_precision(self, rows: Floats) -> Doubles:
-        """From the Wishart posterior, by Bartlett's decomposition."""
-        scatter = (rows.T @ rows).astype(np.float64) + np.eye(self.size)
+    def _bartlett_root(self, n_rows: int) -> Doubles:
         root = np.tril(self.rng.standard_normal((self.size, self.size)), -1)
-        root += np.diag(np.sqrt(self.rng.chisquare(len(rows) + self.size - np.arange(self.size))))
-        root = np.linalg.solve(np.linalg.cholesky(scatter).T, root)
-        return root @ root.T
+        root += np.diag(np.sqrt(self.rng.chisquare(n_rows + self.size - np.arange(self.size))))
+        return root
 
     def padded(self, matrix: Doubles) -> Floats:
         out = aligned_zeros(padded(self.size), padded(self.size))
         out[: self.size, : self.size] = matrix
         return out
+
+
+def _wishart(rows: Floats, root: Doubles) -> Doubles:
+    """A draw of these rows' precision, from the root of a standard Wishart draw."""
+    scatter = (rows.T @ rows).astype(np.float64) + np.eye(len(root))
+    root = np.linalg.solve(np.linalg.cholesky(scatter).T, root)
+    return root @ root.T

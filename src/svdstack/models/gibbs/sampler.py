@@ -172,12 +172,20 @@ class Sampler:
     def advance(self, threads: Threads) -> None:
         users, items, likelihood = self.users, self.items, self.likelihood
         targets = likelihood.targets - self.time_scores if self.terms else likelihood.targets
+        drawn = []
         for side, other in ((users, items), (items, users)):
             side.draw(other, targets, likelihood.precision, threads)
-            side.prior.update(side.vectors)
+            drawn.append((side, side.prior.luck()))
 
-        scores = row_products(users.vectors, users.codes, items.design, items.codes)
-        add_effects(scores, items.biases, items.codes, None)
+        def finish(thread: int, n_threads: int) -> Floats:
+            for side, luck in drawn[thread::n_threads]:
+                side.prior.update(side.vectors, luck)
+            u, i = (np.array_split(side.codes, n_threads)[thread] for side in (users, items))
+            scores = row_products(users.vectors, u, items.design, i)
+            add_effects(scores, items.biases, i, None)
+            return scores
+
+        scores = np.concatenate(threads.share(finish))
         likelihood.update(
             scores + self.time_scores if self.terms else scores, self.weights, self.rng
         )
