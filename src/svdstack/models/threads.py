@@ -35,13 +35,9 @@ class _Pacer:
     def __init__(self, most: int) -> None:
         self.size = self._most = most
         self._elapsed = self._worked = self._rest = 0.0
-        self._compiled = False
 
     def note(self, elapsed: float, worked: float) -> None:
         """Of one epoch: its seconds, and the least that a thread was on a core."""
-        if not self._compiled:
-            self._compiled = True
-            return
         self._elapsed, self._worked = self._elapsed + elapsed, self._worked + worked
         if self._elapsed < _SECONDS_TO_JUDGE:
             return
@@ -61,10 +57,11 @@ class Threads(ThreadPoolExecutor):
         self.size = size
         self._pacer = _Pacer(1 << (size.bit_length() - 1))
 
-    def run(self, kernel: Callable[..., None], n_shards: int, *args: Any) -> None:
+    def run(self, kernel: Any, n_shards: int, *args: Any) -> None:
         """Call `kernel(team, *args)` on as many threads as can share the shards equally."""
         size, started = min(n_shards, self._pacer.size), time.monotonic()
         arrivals = np.zeros(16, np.int64)[8:]  # a cache line to itself
+        n_compiled = len(kernel.signatures)
 
         def work(thread: int) -> float:
             before = time.thread_time()
@@ -78,7 +75,8 @@ class Threads(ThreadPoolExecutor):
             arrivals[0] = 2**61  # nobody may go on waiting for this thread
             raise
         least = min([worked, *(other.result() for other in others)])
-        self._pacer.note(time.monotonic() - started, least)
+        if len(kernel.signatures) == n_compiled:  # or else the wait was for the compiler
+            self._pacer.note(time.monotonic() - started, least)
 
     def share(self, kernel: Callable[..., T], *args: Any) -> list[T]:
         """Call `kernel(thread, n_threads, *args)` on every thread. They never meet."""
