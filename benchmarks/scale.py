@@ -46,7 +46,7 @@ def _timed_ratings(n_ratings: int) -> pd.DataFrame:
 
 def members(folder: Path) -> None:
     """One fit on one thread, as the ratings, the users and the items all grow tenfold."""
-    sizes = [_timed_ratings(n) for n in (20_000, 1_000_000, 10_000_000)]  # the first compiles
+    sizes = [_timed_ratings(n) for n in (200_000, 1_000_000, 10_000_000)]  # the first compiles
     for name in ("time-svdpp", "knn"):
         fit = create(name).fit
         _, small, large = (timed(fit, rows.drop(columns="rating"), rows.rating) for rows in sizes)
