@@ -158,7 +158,8 @@ def test_ui_serves_a_copied_workspace_from_one_process_on_loopback(used, finishe
             assert names == {"first", *(member.name for member in finished.models)}
 
             assert session.get(url, headers={"Host": "other.example"}).status_code == 403
-            assert {link.laddr.ip for link in ui.net_connections()} == {"127.0.0.1"}
+            links = [link for link in psutil.net_connections() if link.pid == ui.pid]
+            assert {link.laddr.ip for link in links} == {"127.0.0.1"}
             assert not ui.children()  # So that not even kill -9 can leave anything behind.
             ui.send_signal(signal.SIGINT)
             assert ui.communicate() == (b"", b"")

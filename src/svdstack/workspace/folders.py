@@ -134,7 +134,19 @@ def shortest(path: Path) -> Path:
 
 
 def sqlite_uri(path: Path, driver: str = "sqlite") -> str:
-    return f"{driver}:///" + str(path).replace("%", "%25").replace("?", "%3F")
+    """SQLAlchemy reads escapes in a path only from 2.1 on, so it is asked which form it takes."""
+    plain = f"{driver}:///{path}"
+    escaped = plain.replace("%", "%25").replace("?", "%3F")
+    if escaped == plain:
+        return plain
+    from sqlalchemy import make_url
+
+    for uri in (plain, escaped):
+        if make_url(uri).database == str(path):
+            return uri
+    raise InputError(
+        f'{path}: SQLAlchemy before 2.1 cannot open a path with a "?". Use another --workspace.'
+    )
 
 
 def write_text(path: Path, text: str) -> None:
