@@ -21,8 +21,8 @@ import scipy.sparse
 
 with atheris.instrument_imports(include=["svdstack"]):
     from svdstack.errors import InputError
-    from svdstack.files.competition import load_competition
     from svdstack.files.inspection import inspect_file
+    from svdstack.files.loading import load_competition
     from svdstack.files.options import ReadOptions
     from svdstack.files.scoring import score_submission
     from svdstack.metrics.registry import find_metric

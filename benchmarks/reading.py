@@ -17,7 +17,7 @@ import pandas as pd
 import psutil
 
 from svdstack.features.synthetic import write_long_tailed
-from svdstack.files.competition import load_competition
+from svdstack.files.loading import load_competition
 from svdstack.files.table import read_table
 
 READERS = {

@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 import svdstack
-from svdstack.files.competition import load_competition
+from svdstack.files.loading import load_competition
 from svdstack.files.local_split import choose_test_rows
 
 TEST_SETS = {

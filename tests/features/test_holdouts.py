@@ -8,7 +8,7 @@ from svdstack.features.habits import Habits
 from svdstack.features.ratings import Pairs, Ratings
 from svdstack.features.repeats import pair_keys
 from svdstack.features.shop import make_shop
-from svdstack.files.competition import load_competition
+from svdstack.files.loading import load_competition
 from svdstack.files.options import ReadOptions
 
 

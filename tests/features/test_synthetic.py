@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from svdstack.features.synthetic import make_demo, write_long_tailed
-from svdstack.files.competition import load_competition
+from svdstack.files.loading import load_competition
 from svdstack.files.scoring import score_submission
 
 

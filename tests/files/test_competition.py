@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 from svdstack.errors import InputError
-from svdstack.files.competition import Competition, load_competition
+from svdstack.files.competition import Competition
+from svdstack.files.loading import load_competition
 from svdstack.files.options import ReadOptions
 
 

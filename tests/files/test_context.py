@@ -7,8 +7,9 @@ import pytest
 from svdstack.errors import InputError
 from svdstack.features.repeats import keep_together
 from svdstack.files.arrays import encode_pairs, encode_training
-from svdstack.files.competition import Competition, load_competition
+from svdstack.files.competition import Competition
 from svdstack.files.context import context_like
+from svdstack.files.loading import load_competition
 from svdstack.files.options import ReadOptions
 from svdstack.files.table import read_pairs_in_chunks
 from svdstack.settings.settings import Settings

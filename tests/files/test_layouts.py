@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from svdstack.errors import InputError
-from svdstack.files.competition import load_competition
+from svdstack.files.loading import load_competition
 from svdstack.files.options import ReadOptions
 from svdstack.files.scoring import score_submission
 

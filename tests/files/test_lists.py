@@ -8,7 +8,7 @@ import pytest
 
 from svdstack import InputError
 from svdstack.features.shop import make_shop
-from svdstack.files.competition import load_competition
+from svdstack.files.loading import load_competition
 from svdstack.files.options import ReadOptions
 
 PAIRS = [("7", "31"), ("7", "52"), ("7", "09"), ("8", "31"), ("9", "14"), ("9", "52")]

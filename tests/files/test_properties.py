@@ -11,8 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from svdstack.errors import InputError
-from svdstack.files.competition import Competition, load_competition
+from svdstack.files.competition import Competition
 from svdstack.files.inspection import inspect_file
+from svdstack.files.loading import load_competition
 from svdstack.files.options import ReadOptions
 from svdstack.files.scoring import score_submission
 from svdstack.files.table import read_table

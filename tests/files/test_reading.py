@@ -12,7 +12,7 @@ import typer
 import svdstack.files
 from svdstack.cli.main import app
 from svdstack.errors import InputError
-from svdstack.files.competition import load_competition
+from svdstack.files.loading import load_competition
 from svdstack.files.options import ReadOptions
 from svdstack.files.table import read_pairs_in_chunks, read_table
 from svdstack.files.tables import streams

@@ -5,7 +5,7 @@ import pytest
 from svdstack.errors import InputError
 from svdstack.features.ids import IdMap
 from svdstack.features.side_features import encode_features
-from svdstack.files.competition import load_competition
+from svdstack.files.loading import load_competition
 from svdstack.files.options import ReadOptions
 
 

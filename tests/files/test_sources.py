@@ -11,8 +11,8 @@ import scipy.io
 import scipy.sparse
 
 from svdstack.errors import InputError
-from svdstack.files.competition import load_competition
 from svdstack.files.inspection import inspect_file
+from svdstack.files.loading import load_competition
 from svdstack.files.options import ReadOptions
 from svdstack.files.table import read_table
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from svdstack.errors import InputError
-from svdstack.files.competition import load_competition
+from svdstack.files.loading import load_competition
 from svdstack.files.options import ReadOptions
 from svdstack.files.scoring import read_predictions, score_submission
 from svdstack.files.submission import Scale, write_predictions

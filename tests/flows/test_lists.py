@@ -11,7 +11,7 @@ import pytest
 import svdstack
 from svdstack import InputError
 from svdstack.features.shop import make_shop
-from svdstack.files.competition import load_competition
+from svdstack.files.loading import load_competition
 from svdstack.flows.api import train as train_one
 from svdstack.jobs.job import execute
 from svdstack.jobs.lists import Lists

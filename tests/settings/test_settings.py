@@ -2,7 +2,7 @@ import optuna
 import pytest
 
 from svdstack import InputError, Member, SVDPlusPlus
-from svdstack.files.competition import load_competition
+from svdstack.files.loading import load_competition
 from svdstack.jobs.recipes import applicable, recipes_for
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE

@@ -11,8 +11,9 @@ import numpy as np
 
 from svdstack.errors import InputError
 from svdstack.features.splits import PROBE_FROM, PROBE_ROWS, check_split
-from svdstack.files.competition import Competition, load_competition
+from svdstack.files.competition import Competition
 from svdstack.files.fold_file import read_folds
+from svdstack.files.loading import load_competition
 from svdstack.flows.values import Inputs
 from svdstack.jobs.capacity import fits_in_memory
 from svdstack.jobs.foreign import is_ours

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from svdstack.errors import InputError
-from svdstack.files.competition import load_competition
 from svdstack.files.inspection import Inspection, inspect_file
+from svdstack.files.loading import load_competition
 from svdstack.files.local_split import (
     LocalFiles,
     SplitBy,
