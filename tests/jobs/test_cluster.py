@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -144,6 +145,7 @@ def test_the_documented_worker_is_used_and_its_loss_ends_the_run(
     quick, workspace, new_workspace, start, monkeypatch
 ):
     from distributed import Client, system
+    from prefect_dask.task_runners import PrefectDaskFuture
 
     from svdstack.jobs import cluster
 
@@ -163,13 +165,23 @@ def test_the_documented_worker_is_used_and_its_loss_ends_the_run(
 
     # The caller's own client has no workers, so no fit could finish there.
     monkeypatch.setattr(cluster, "SECONDS_FOR_A_WORKER", 1)
-    progress = AfterSomeFits(workspace, worker.kill)
+    fetch = PrefectDaskFuture.wait
+
+    def lose_the_worker_first(future):
+        """The worst moment: the fit is done, and the worker has been asked for its result."""
+        if len(Workspace.at(workspace).cached_files()) >= 2:
+            worker.send_signal(signal.SIGSTOP)
+            threading.Timer(0.5, worker.kill).start()
+        fetch(future)
+
+    monkeypatch.setattr(PrefectDaskFuture, "wait", lose_the_worker_first)
     with Client(other) as callers:
         with pytest.raises(ConnectionError, match=r"(?s)lost every worker.*same command resumes"):
-            svdstack.run(**quick, scheduler=named, workspace=workspace, progress=progress)
+            svdstack.run(**quick, scheduler=named, workspace=workspace)
         assert Client.current() is callers
     assert len(Workspace.at(workspace).cached_files()) >= 2
 
+    # The result that is still awaited must not hold up the next run in this process.
     start(f"dask worker {named} {PRIVATE} {flags} --no-nanny")
     with Client(named, set_as_default=False) as client:
         client.wait_for_workers(1)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,11 +101,14 @@ class Dispatcher(ExitStack):
         reported = 0.0
 
         def fetch(future: Any) -> None:
-            """Not in the loop below, which must go on watching if the result's worker is lost."""
-            try:
+            with suppress(BaseException):  # `result` raises it again, in the loop below.
                 future.wait()
-            finally:
-                finished.put(future)
+            finished.put(future)
+
+        def start_fetching(future: Any) -> None:
+            """A result whose worker is lost may never arrive. That must hold up neither the loop
+            below, nor the one thread that Dask has for all callbacks, nor the program's exit."""
+            threading.Thread(target=fetch, args=[future], daemon=True).start()
 
         def start_more() -> None:
             # A cluster is sent spare jobs, so that no worker waits for the network.
@@ -114,7 +118,7 @@ class Dispatcher(ExitStack):
                 job = waiting.popleft()
                 future = fit.submit(job, threads)
                 running[future] = job, threads
-                future.add_done_callback(fetch)
+                future.add_done_callback(start_fetching)
 
         start_more()
         while running:
