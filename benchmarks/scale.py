@@ -1,6 +1,6 @@
 """Time and memory on synthetic long-tailed ratings, up to the size of the Netflix Prize.
 
-python benchmarks/scale.py [--parts growth members netflix recommend shop]
+python benchmarks/scale.py [--parts growth members context netflix recommend shop]
 
 The largest part needs 16 GB of memory and 8 GB of temporary disk.
 """
@@ -53,6 +53,28 @@ def members(folder: Path) -> None:
         print_row(f"`{name}`, 10M ÷ 1M", f"{large / small:.1f}", "")
 
 
+def _ratings_in_context(n_ratings: int, n_columns: int) -> pd.DataFrame:
+    """Each column is one of eight categories, which shifts the rating."""
+    rows = pd.concat(long_tailed_ratings(n_ratings, n_ratings // 50, n_ratings // 100))
+    rng = np.random.default_rng(0)
+    for column in range(n_columns):
+        codes = rng.integers(8, size=len(rows))
+        rows[f"c{column}"] = np.array(list("abcdefgh"))[codes]
+        rows["rating"] += rng.normal(0, 0.5 / n_columns**0.5, 8)[codes]
+    return rows.sample(frac=1, random_state=0)
+
+
+def context(folder: Path) -> None:
+    """The trees and their features, as the rows and then the columns grow tenfold."""
+    flags = "--train=train.csv", "--test=test.csv", "--models=biased-svd,boosted", "--trials=0"
+    for n_ratings, n_columns in (50_000, 5), (500_000, 5), (50_000, 50):
+        rows, cut = _ratings_in_context(n_ratings, n_columns), n_ratings // 10
+        rows[cut:].to_csv(folder / "train.csv", index=False)
+        rows[:cut].drop(columns="rating").to_csv(folder / "test.csv", index=False)
+        what = f"`biased-svd` and `boosted`, untuned, {n_ratings:,} rows, {n_columns} more columns"
+        command(what, folder, "run", *flags, f"--workspace={n_ratings}-{n_columns}")
+
+
 def netflix(folder: Path) -> None:
     write_long_tailed(folder / "train.csv", 100_000_000, 480_000, 17_770)
     what = "`run --preset fast`, 100M ratings, 480,000 × 17,770"
@@ -77,7 +99,7 @@ def shop(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, members, netflix, recommend, shop)}
+    parts = {part.__name__: part for part in (growth, members, context, netflix, recommend, shop)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts))
     options = parser.parse_args()
