@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tracemalloc
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -148,6 +149,14 @@ def test_an_edit_is_named_on_loading(field, change, message, sound, tmp_path):
         node[field] = change(node[field])
     with pytest.raises(InputError, match=message):
         load(write(tmp_path / "file", members | {MANIFEST: json.dumps(manifest)}))
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_a_decision_that_overflows_is_refused(sound, tmp_path):
+    blend = load(write(tmp_path / "file", sound["bend"]))
+    replace(blend, decision=replace(blend.decision, values=np.full(3, 1e39))).save(tmp_path / "big")
+    with pytest.raises(InputError, match="predictions are not finite"):
+        load(tmp_path / "big")
 
 
 @pytest.mark.filterwarnings("ignore")

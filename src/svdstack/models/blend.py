@@ -87,7 +87,7 @@ class Blend:
             estimates, odds = self._estimate(block := pairs.take(rows)).clip(*self.scale), None
             if self.chances:
                 odds = self.chances(estimates, self._histograms.lookup(block))
-            out[rows] = self.decision(estimates, odds)
+            out[rows] = _finite(self.decision(estimates, odds))
         return out
 
     def recommend(
