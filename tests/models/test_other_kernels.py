@@ -1,9 +1,13 @@
 """The Gibbs, neighbour and network kernels against plain NumPy."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.stats import truncnorm
 
+from svdstack.features.times import Windows, locate, time_terms
+from svdstack.files.arrays import encode_training
 from svdstack.models import autoencoder
 from svdstack.models.gibbs import randoms
 from svdstack.models.kernels import gibbs
@@ -73,7 +77,19 @@ def test_latents_settle_into_a_truncated_normal():
     assert (latents.mean(), latents.std()) == pytest.approx((exact.mean(), exact.std()), abs=0.005)
 
 
-def test_neighbours_match_a_dense_computation(tiny):
+def test_time_terms_locate_their_own_ratings_as_they_would_any(small_demo):
+    train = small_demo.train
+    data = encode_training(train.drop(columns="rating"), train["rating"], None, None, None)[2]
+    located = time_terms(data)
+    assert sum(isinstance(term, Windows) for term, _, _ in located) > 2
+    for term, *found in located:
+        np.testing.assert_array_equal(found, locate(term, data.ratings.pairs))
+
+
+@pytest.mark.parametrize("unrated", [0, 70])
+def test_neighbours_match_a_dense_computation(tiny, unrated):
+    """Among many items, those that an item has met are looked up, and the rest not searched."""
+    tiny = replace(tiny, n_items=tiny.n_items + unrated)
     settings = create("knn").set_params(n_factors=2, n_neighbours=5, shrinkage=3.0)
     model, pairs = settings.train(tiny), tiny.ratings.pairs
     rated, residuals, errors = np.zeros((3, tiny.n_users, tiny.n_items))

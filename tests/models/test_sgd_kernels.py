@@ -21,7 +21,7 @@ def parameters(trainer):
         "bi": items.terms["bias"],
         "y": implicit.y if implicit else none,
         "x": implicit.x if implicit and len(implicit.x) else none,
-        "t": getattr(trainer, "values", np.zeros(0)),
+        "t": getattr(trainer, "table", np.zeros((0, 2)))[:, 0],
     }
     return {name: array.astype(np.float64) for name, array in arrays.items()}
 
@@ -62,7 +62,7 @@ def twin_epoch(params, trainer, batches):
     penalties["x"] = penalties["y"] = np.full(len(n_i), implicit_penalty)
     if timed := len(params["t"]):
         penalties["t"] = get("time_shrinkage") / np.bincount(
-            trainer.columns.ravel(), minlength=timed
+            trainer.columns[: len(trainer.weights)].ravel(), minlength=timed
         ).clip(min=1)
 
     for batch in batches:

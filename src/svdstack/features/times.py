@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -60,6 +61,7 @@ class Drift:
 
 
 Term = Windows | Drift
+Located = tuple[Term, Codes, Floats]
 
 
 def locate(term: Term, pairs: Pairs) -> tuple[Codes, Floats]:
@@ -88,32 +90,47 @@ class TimeEffects:
         return TimeEffects(terms, self.values)
 
 
-def time_terms(data: Dataset) -> tuple[tuple[Term, Codes, Floats], ...]:
+def time_terms(data: Dataset) -> tuple[Located, ...]:
     """The terms that these ratings can support, each with its `locate` of them."""
     pairs = data.ratings.pairs
     if pairs.times is None:
         return ()
-    terms = [
+    return (
         *_side_terms(False, pairs.users, data.n_users, pairs.times),
         *_side_terms(True, pairs.items, data.n_items, pairs.times),
-    ]
-    return tuple((term, *locate(term, pairs)) for term in terms)
+    )
 
 
-def _side_terms(on_items: bool, codes: Codes, size: int, times: Seconds) -> list[Term]:
+def _side_terms(on_items: bool, codes: Codes, size: int, times: Seconds) -> Iterator[Located]:
     counts = np.bincount(codes, minlength=size)
     centres = np.bincount(codes, times, size) / np.where(counts, counts, np.nan)
     unit = float(np.sqrt(np.mean(np.square(Drift(on_items, centres, 1.0).locate(codes, times)[1]))))
-    # A unit below a day would blow a slope learnt within one sitting up over later dates.
-    terms: list[Term] = [Drift(on_items, centres, max(unit, 1.0))] if unit > 0 else []
-    coarser = int(np.count_nonzero(counts))
+    if unit > 0:
+        # A unit below a day would blow a slope learnt within one sitting up over later dates.
+        drift = Drift(on_items, centres, max(unit, 1.0))
+        yield drift, *drift.locate(codes, times)
+
+    # Every window is made of the shortest ones, so the ratings are sorted only once.
+    shortest = _keys(codes, times, _WINDOWS[0])
+    order = np.argsort(shortest)
+    firsts = np.flatnonzero(_changes(shortest[order]))
+    cell_of = np.empty(len(codes), np.int32)
+    cell_of[order] = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(codes)))
+    cells = codes[order[firsts]], times[order[firsts]]
+    coarser, ones = int(np.count_nonzero(counts)), np.ones(len(codes), np.float32)
     for seconds in reversed(_WINDOWS):
-        keys, sizes = np.unique(_keys(codes, times, seconds), return_counts=True)
+        keys = _keys(*cells, seconds)
+        is_new = _changes(keys)
+        sizes = np.diff(firsts[is_new], append=len(codes))
         # A window that cuts the ratings no finer than the last one would only repeat it.
-        if len(keys) > 1.02 * coarser and sizes[sizes > 1].sum() >= _MIN_SHARED * len(codes):
-            terms.append(Windows(on_items, seconds, keys))
-            coarser = len(keys)
-    return terms
+        if len(sizes) > 1.02 * coarser and sizes[sizes > 1].sum() >= _MIN_SHARED * len(codes):
+            at = is_new.cumsum(dtype=np.int32) - 1
+            yield Windows(on_items, seconds, keys[is_new]), at.take(cell_of), ones
+            coarser = len(sizes)
+
+
+def _changes(keys: NDArray[np.int64]) -> NDArray[np.bool_]:
+    return np.append(True, keys[1:] != keys[:-1])
 
 
 def _keys(codes: Codes, times: Seconds, seconds: float) -> NDArray[np.int64]:

@@ -21,8 +21,9 @@ _REST = 20  # times as long as was spent finding out, before all the threads are
 
 def usable_threads(n_jobs: int | None) -> int:
     """scikit-learn's meaning of `n_jobs`, but never more than the cores, as threads spin."""
+    if not n_jobs or n_jobs == 1:  # Counting the cores takes as long as a small fit.
+        return 1
     cores: int = joblib.cpu_count()  # within the affinity mask, and a container's limit
-    n_jobs = n_jobs or 1
     return max(1, cores + 1 + n_jobs) if n_jobs < 0 else min(n_jobs, cores)
 
 
@@ -61,7 +62,7 @@ class Threads(ThreadPoolExecutor):
         """Call `kernel(team, *args)` on as many threads as can share the shards equally."""
         size, started = min(n_shards, self._pacer.size), time.monotonic()
         arrivals = np.zeros(16, np.int64)[8:]  # a cache line to itself
-        n_compiled = len(kernel.signatures)
+        n_compiled = len(kernel.overloads)
 
         def work(thread: int) -> float:
             before = time.thread_time()
@@ -75,7 +76,7 @@ class Threads(ThreadPoolExecutor):
             arrivals[0] = 2**61  # nobody may go on waiting for this thread
             raise
         least = min([worked, *(other.result() for other in others)])
-        if len(kernel.signatures) == n_compiled:  # or else the wait was for the compiler
+        if len(kernel.overloads) == n_compiled:  # or else the wait was for the compiler
             self._pacer.note(time.monotonic() - started, least)
 
     def share(self, kernel: Callable[..., T], *args: Any) -> list[T]:

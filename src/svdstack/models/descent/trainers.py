@@ -19,6 +19,7 @@ from svdstack.models.descent.rule import Rule
 from svdstack.models.descent.schedule import Batching, build_schedule, rating_counts
 from svdstack.models.kernels import sgd
 from svdstack.models.kernels.arguments import (
+    LOOKAHEAD,
     TERMS,
     Effects,
     Implicit,
@@ -301,19 +302,23 @@ class TimeTrainer(SVDPlusPlusTrainer):
         self.time_rate = rate
         self.terms = tuple(term for term, _, _ in located)
         self.ends = np.cumsum([0, *map(len, self.terms)])
-        self.columns = np.empty((len(rows), len(located)), np.uint32)
+        self.columns = np.zeros((len(rows) + LOOKAHEAD, len(located)), np.uint32)
         self.weights = np.empty((len(rows), len(located)), np.float32)
-        for n, (_, at, weights) in enumerate(located):
-            self.columns[:, n], self.weights[:, n] = at[rows] + self.ends[n], weights[rows]
-        counts = np.bincount(self.columns.ravel(), minlength=self.ends[-1]).clip(min=1)
-        self.time_penalty = (shrinkage / counts).astype(np.float32)
-        self.values = np.zeros(self.ends[-1], np.float32)
+        counts = []
+        for n, (term, at, weights) in enumerate(located):
+            self.columns[: len(rows), n], self.weights[:, n] = at + self.ends[n], weights
+            counts.append(np.bincount(at, minlength=len(term)))
+        # Row by row into the stream's order, which misses the cache once and not for each term.
+        self.columns[: len(rows)] = self.columns.take(rows, axis=0)
+        self.weights = self.weights.take(rows, axis=0)
+        sizes = np.concatenate([np.empty(0), *counts]).clip(min=1)
+        self.time_penalty = (shrinkage / sizes).astype(np.float32)
+        self.table = aligned_zeros(self.ends[-1], 2)
 
     def _kernel(self) -> tuple[Any, ...]:
         rate = np.float32(self._rate() * self.time_rate)
-        keeps = (1 - rate * self.time_penalty).clip(min=0)
-        effects = Effects(self.columns, self.weights, self.values, keeps, rate)
-        return sgd.svdpp_epoch, self.implicit, effects
+        np.maximum(1 - rate * self.time_penalty, 0, out=self.table[:, 1])
+        return sgd.svdpp_epoch, self.implicit, Effects(self.columns, self.weights, self.table, rate)
 
     def _times(self) -> TimeEffects:
-        return TimeEffects(self.terms, tuple(np.split(self.values.copy(), self.ends[1:])[:-1]))
+        return TimeEffects(self.terms, tuple(np.split(self.table[:, 0].copy(), self.ends[1:])[:-1]))

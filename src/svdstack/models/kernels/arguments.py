@@ -11,7 +11,8 @@ from svdstack.models.kernels.vectors import Width
 
 ONE, ZERO = np.float32(1), np.float32(0)
 LOOKAHEAD = 8
-"""Kernels prefetch this many ratings ahead, so the stream is that much longer than the data."""
+"""Kernels prefetch this many ratings ahead, so what they look into is that much longer."""
+AHEAD = np.uint64(LOOKAHEAD)
 TERMS = np.dtype([(name, np.float32) for name in ("bias", "bias_keep", "keep", "norm")], align=True)
 """A row's scalars. A step multiplies by a keep, 1 − ηλ. The norm is count^-½."""
 
@@ -92,7 +93,8 @@ class Effects(NamedTuple):
     """Linear terms that each belong to one user or one item: rating n adds weights · values."""
 
     columns: Indices
+    """Longer than the data by `LOOKAHEAD`."""
     weights: Floats
-    values: Floats
-    keeps: Floats
+    table: Floats
+    """Each effect's value and its keep, side by side so that they share a cache line."""
     rate: np.float32

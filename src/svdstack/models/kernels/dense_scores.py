@@ -16,11 +16,13 @@ from svdstack.features.ratings import Floats
 from svdstack.models.kernels.choosing import Keys, keep_best, key_of, score_of
 from svdstack.models.kernels.compiling import inlined, kernel
 from svdstack.models.kernels.neighbours import Sparse
+from svdstack.models.kernels.scoring import inner
 from svdstack.models.kernels.sparse_scores import entries
 from svdstack.models.kernels.vectors import (
     LANES,
+    LINE,
     STRIP,
-    dot,
+    TILE,
     load,
     outer,
     primitive,
@@ -32,7 +34,6 @@ from svdstack.models.kernels.vectors import (
 SPAN = 8 * LANES
 """Items that a batch of users is scored on before the next look at who may drop out."""
 _BATCH = 96  # users that share one pass over the items' vectors
-_LINE, _TILE = (0,), (0,) * STRIP
 _SLACK = np.float32(1.001)  # on a bound, for rounding
 
 
@@ -59,14 +60,6 @@ def _reaches(typing: Any, line: Any, floor: Any) -> Any:
         return builder.icmp_unsigned("!=", bits, bits.type(0))
 
     return types.boolean(line, types.float32), emit
-
-
-@inlined
-def _inner(left: Floats, a: int, right: Floats, b: int) -> np.float32:
-    lines, total = left.shape[1] // LANES, zeros(_LINE)
-    for line in range(lines):
-        total = total + load(left, a * lines + line, _LINE) * load(right, b * lines + line, _LINE)
-    return np.float32(dot(total, zeros(_LINE) + 1))
 
 
 @inlined
@@ -107,7 +100,7 @@ def best_inner_products(
                     extras[user, place] += left[2][a] * right[2][b]
             for a in entries(barred, row):
                 extras[user, shelf.places[barred[1][a]]] = -np.inf
-            lengths[user] = _SLACK * np.sqrt(_inner(users, row, users, row))
+            lengths[user] = _SLACK * np.sqrt(inner(users, row, users, row))
             sizes[user], floors[user], ends[user] = 0, 0, n_places
 
         n_active = batch + STRIP
@@ -130,15 +123,15 @@ def best_inner_products(
 
             for strip in range(-(-n_active // STRIP)):
                 for panel in range(start // LANES, (start + SPAN) // LANES):
-                    total = zeros(_TILE)
+                    total = zeros(TILE)
                     for f in range(n_factors):
-                        line = load(shelf.panels, panel * n_factors + f, _LINE)
+                        line = load(shelf.panels, panel * n_factors + f, LINE)
                         total = total + outer(strips, strip * n_factors + f, line)
                     store(tile, 0, total)
                     for slot in range(min(STRIP, n_active - strip * STRIP)):
-                        user, line = active[strip * STRIP + slot], load(tile, slot, _LINE)
+                        user, line = active[strip * STRIP + slot], load(tile, slot, LINE)
                         if has_sparse_part:
-                            line = line + load(extras, user * (n_places // LANES) + panel, _LINE)
+                            line = line + load(extras, user * (n_places // LANES) + panel, LINE)
                         if ends[user] > start and _reaches(line, floors[user]):
                             size, floor = sizes[user], floors[user]
                             for lane in range(LANES):
@@ -161,7 +154,7 @@ def best_inner_products(
                     extra, extras[user, place] = extras[user, place], 0
                     bound = _SLACK * extra + lengths[user] * shelf.lengths[place]
                     if (place >= ends[user]) & (extra > 0) & (bound >= floors[user]):
-                        score = _inner(users, row, shelf.vectors, item) + extra
+                        score = inner(users, row, shelf.vectors, item) + extra
                         keys[user, sizes[user]] = key_of(score, item)
                         sizes[user] += (score > 0) & (score >= floors[user]) & allowed[item]
                         if sizes[user] > n + n // 4:

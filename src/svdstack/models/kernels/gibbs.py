@@ -8,13 +8,24 @@ from numpy.typing import NDArray
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats
+from svdstack.models.kernels.arguments import ONE
 from svdstack.models.kernels.compiling import inlined, kernel
 from svdstack.models.kernels.sorting import Indices, Offsets
-from svdstack.models.kernels.vectors import LANES, STRIP, Width, dot, load, outer, store, zeros
+from svdstack.models.kernels.vectors import (
+    LANES,
+    LINE,
+    STRIP,
+    TILE,
+    Width,
+    dot,
+    load,
+    outer,
+    store,
+    zeros,
+)
 
-_LINE, _TILE = (0,), (0,) * STRIP
 _ROWS_AT_ONCE = 32
-ONE, _PER_BIT = np.float32(1), np.float32(2**-16)
+_PER_BIT = np.float32(2**-16)
 
 
 class Regressions(NamedTuple):
@@ -41,10 +52,10 @@ def _normal_equations(
     strips = lines * LANES // STRIP
     for a in range(strips):
         for b in range(a * STRIP // LANES, lines):
-            total = zeros(_TILE)
+            total = zeros(TILE)
             for n in range(np.uint64(data.starts[row]), np.uint64(data.starts[row + 1])):
                 j = data.others[n]
-                weighted = data.other_weights[j] * load(data.design, j * lines + b, _LINE)
+                weighted = data.other_weights[j] * load(data.design, j * lines + b, LINE)
                 total = total + outer(data.design, j * strips + a, weighted)
             store(tile, 0, total)
             for n in range(STRIP):
@@ -52,7 +63,7 @@ def _normal_equations(
                 store(
                     matrix,
                     at,
-                    load(prior, at, _LINE) + data.own_weights[row] * load(tile, n, _LINE),
+                    load(prior, at, LINE) + data.own_weights[row] * load(tile, n, LINE),
                 )
 
 

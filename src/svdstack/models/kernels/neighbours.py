@@ -4,8 +4,10 @@ import numpy as np
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats
-from svdstack.models.kernels.compiling import kernel
-from svdstack.models.kernels.sorting import Indices, Offsets
+from svdstack.models.kernels.arguments import ONE, ZERO
+from svdstack.models.kernels.compiling import inlined, kernel
+from svdstack.models.kernels.sorting import Offsets
+from svdstack.models.kernels.vectors import LANES, LINE, four, load_four, prefetch, store
 
 Sparse = tuple[Offsets, Codes, Floats]
 """Compressed rows: (starts, columns, values)."""
@@ -25,45 +27,55 @@ def find_neighbours(
 
     Work is in proportion to the pairs of co-rated items, and memory to the number of items.
     """
-    (n_items, n_kept), (starts, rated, residuals) = neighbours.shape, by_user
+    n_items, (starts, rated, residuals) = len(neighbours), by_user
     sums = np.zeros((n_items, 4), np.float32)  # Σab, Σa², Σb², and the common raters
-    met, scores = np.empty(n_items + 1, np.uint32), np.empty(n_items, np.float32)
     for item in range(thread, n_items, n_threads):
-        n_met = 0
-        for n in range(by_item[0][item], by_item[0][item + 1]):
-            user, a = by_item[1][n], by_item[2][n]
+        raters, n_pairs = by_item[1][by_item[0][item] : by_item[0][item + 1]], 0
+        for n, user in enumerate(raters):
+            a, ahead = by_item[2][by_item[0][item] + n], starts[raters[min(n + 2, len(raters) - 1)]]
+            prefetch(rated, ahead // LANES, LINE)
+            prefetch(residuals, ahead // LANES, LINE)
             for m in range(np.uint64(starts[user]), np.uint64(starts[user + 1])):
                 other, b = np.uint32(rated[m]), residuals[m]
-                ab, aa, bb, count = sums[other, 0], sums[other, 1], sums[other, 2], sums[other, 3]
-                sums[other, 0], sums[other, 1] = ab + a * b, aa + a * a
-                sums[other, 2], sums[other, 3] = bb + b * b, count + np.float32(1)
-                # With many items, a branch on whether this one is new is mostly mispredicted.
-                met[np.uint64(n_met)] = other
-                n_met += count == 0
-        for n in range(n_met):
-            other = met[n]
-            ab, aa, bb, count = sums[other, 0], sums[other, 1], sums[other, 2], sums[other, 3]
-            sums[other, 0] = sums[other, 1] = sums[other, 2] = sums[other, 3] = 0
-            correlation = ab / (np.sqrt(aa * bb) + 1e-12) if other != item else 0.0
-            scores[n] = correlation * (count - 1) / (count - 1 + shrinkage)
-        _keep_best(met[:n_met], scores[:n_met], neighbours[item], similarities[item], n_kept)
+                store(sums, other, load_four(sums, other) + four(a, a, b, ONE) * four(b, a, b, ONE))
+            n_pairs += starts[user + 1] - starts[user]
+        sums[item, 0] = 0
+        best, scores = neighbours[item], similarities[item]
+        if n_pairs >= n_items:
+            for n in range(n_items):
+                _consider(np.uint32(n), sums, shrinkage, best, scores)
+        else:
+            for user in raters:
+                for m in range(starts[user], starts[user + 1]):
+                    _consider(np.uint32(rated[m]), sums, shrinkage, best, scores)
 
 
-@kernel
-def _keep_best(items: Indices, scores: Floats, best: Codes, best_scores: Floats, size: int) -> None:
-    """Fill `best` with the items of highest positive score, by a heap with the lowest on top."""
-    for n in range(len(items)):
-        at = 0
-        if scores[n] <= best_scores[0]:
-            continue
-        while 2 * at + 1 < size:
-            child = 2 * at + 1
-            if child + 1 < size and best_scores[child + 1] < best_scores[child]:
-                child += 1
-            if best_scores[child] >= scores[n]:
-                break
-            best[at], best_scores[at], at = best[child], best_scores[child], child
-        best[at], best_scores[at] = items[n], scores[n]
+@inlined
+def _consider(item: np.uint32, sums: Floats, shrinkage: float, best: Codes, scores: Floats) -> None:
+    """Keep an item if it is among the most similar so far, and clear its sums."""
+    ab, aa, bb, count = sums[item, 0], sums[item, 1], sums[item, 2], sums[item, 3]
+    store(sums, item, four(ZERO, ZERO, ZERO, ZERO))
+    # Few are good enough, and their squares show that with no root and no division.
+    have, need = float(ab) * (count - 1), scores[0] * (count - 1 + shrinkage)
+    if have * abs(have) > 0.999 * need * need * aa * bb:
+        correlation = ab / (np.sqrt(aa * bb) + 1e-12)
+        _keep(item, np.float32(correlation * (count - 1) / (count - 1 + shrinkage)), best, scores)
+
+
+@inlined
+def _keep(item: np.uint32, score: np.float32, best: Codes, scores: Floats) -> None:
+    """If it beats the lowest of `best`, which is a heap with that one on top."""
+    if score <= scores[0]:
+        return
+    at = 0
+    while 2 * at + 1 < len(best):
+        child = 2 * at + 1
+        if child + 1 < len(best) and scores[child + 1] < scores[child]:
+            child += 1
+        if scores[child] >= score:
+            break
+        best[at], scores[at], at = best[child], scores[child], child
+    best[at], scores[at] = item, score
 
 
 @kernel

@@ -3,9 +3,17 @@
 import numpy as np
 
 from svdstack.features.ratings import Floats
-from svdstack.models.kernels.compiling import kernel
+from svdstack.models.kernels.arguments import AHEAD, LOOKAHEAD
+from svdstack.models.kernels.compiling import inlined, kernel
 from svdstack.models.kernels.sorting import Indices, Offsets
-from svdstack.models.kernels.vectors import Width, dot, load, store, zeros
+from svdstack.models.kernels.vectors import Width, dot, load, prefetch, store, zeros
+
+
+@inlined
+def _ahead(rows: Indices, n: int) -> int:
+    """The row that will be needed soon."""
+    row: int = rows[min(n + AHEAD, np.uint64(len(rows) - 1))]
+    return row
 
 
 @kernel
@@ -16,6 +24,7 @@ def add_rows(
     for u in range(len(starts) - 1):
         total = load(out, u, width)
         for n in range(np.uint64(starts[u]), np.uint64(starts[u + 1])):
+            prefetch(table, _ahead(rows, n), width)
             total = total + weights[n] * load(table, rows[n], width)
         store(out, u, total)
 
@@ -38,7 +47,9 @@ def spread_rows(
         for n in range(np.uint64(starts[u]), np.uint64(starts[u + 1])):
             kept[n_kept] = n
             n_kept += int(np.uint32(rows[n] - first) < n_owned)
-        for n in kept[:n_kept]:
+        for k in range(n_kept):
+            n = kept[k]
+            prefetch(table, rows[kept[min(k + LOOKAHEAD, n_kept - 1)]], width)
             store(table, rows[n], load(table, rows[n], width) + weights[n] * vector)
 
 
@@ -59,6 +70,7 @@ def decode(
     for u in range(len(starts) - 1):
         h, pull = load(hidden, u, width), zeros(width)
         for n in range(np.uint64(starts[u]), np.uint64(starts[u + 1])):
+            prefetch(table, _ahead(rows, n), width)
             v = load(table, rows[n], width)
             targets[n] -= dot(h, v)
             pull = pull + targets[n] * v

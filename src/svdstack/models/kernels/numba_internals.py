@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from filelock import FileLock
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
 
@@ -37,6 +38,11 @@ class _MendingCache(FunctionCache):  # type: ignore[misc]
         except Exception:  # unpickling has many ways to fail
             self.flush()
             return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        """Two processes that saved at once could give one file's name to two signatures."""
+        with FileLock(Path(self.cache_path, ".lock")):
+            super().save_overload(signature, compiled)
 
 
 def cache_in(folder: Path, compiled: Any, function: Callable[..., Any]) -> None:

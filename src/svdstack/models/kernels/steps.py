@@ -4,6 +4,7 @@ import numpy as np
 
 from svdstack.features.ratings import Floats
 from svdstack.models.kernels.arguments import (
+    AHEAD,
     ZERO,
     Effects,
     Implicit,
@@ -13,11 +14,16 @@ from svdstack.models.kernels.arguments import (
 )
 from svdstack.models.kernels.compiling import inlined
 from svdstack.models.kernels.vectors import (
+    LANES,
+    LINE,
     dot,
     load,
     load_line,
+    prefetch,
     store_line,
 )
+
+_PER_LINE = np.uint32(LANES // 2)
 
 
 @inlined
@@ -39,7 +45,7 @@ def step_biases(step: Step, error: np.float32, users: Side, u: int, items: Side,
 def effect(effects: Effects, n: int) -> np.float32:
     total = ZERO
     for e in range(effects.columns.shape[1]):
-        total += effects.weights[n, e] * effects.values[effects.columns[n, e]]
+        total += effects.weights[n, e] * effects.table[effects.columns[n, e], 0]
     return total
 
 
@@ -48,7 +54,8 @@ def step_effects(effects: Effects, n: int, error: np.float32) -> None:
     for e in range(effects.columns.shape[1]):
         at = effects.columns[n, e]
         change = effects.rate * error * effects.weights[n, e]
-        effects.values[at] = effects.keeps[at] * effects.values[at] + change
+        effects.table[at, 0] = effects.table[at, 1] * effects.table[at, 0] + change
+        prefetch(effects.table, effects.columns[n + AHEAD, e] // _PER_LINE, LINE)
 
 
 @inlined

@@ -4,6 +4,7 @@ import numpy as np
 
 from svdstack.features.ratings import Floats
 from svdstack.models.kernels.arguments import (
+    AHEAD,
     ONE,
     ZERO,
     Implicit,
@@ -49,6 +50,7 @@ def read_y(stream: Stream, batch: int, shard: int, width: Width, implicit: Impli
         start, stop, norm = _looked(stream, batch, seat, shard, implicit.looked)
         total = zeros(width)
         for n in range(start, stop):
+            prefetch(implicit.y, implicit.looked.items[n + AHEAD], width)
             total = total + load(implicit.y, implicit.looked.items[n], width)
         store(implicit.parts, shard * len(implicit.sums) + seat, norm * total)
         implicit.part_gains[shard, seat] = norm * norm * np.float32(stop - start)
@@ -72,6 +74,7 @@ def write_y(stream: Stream, batch: int, shard: int, width: Width, implicit: Impl
         change = norm * (load(implicit.changes, seat, width) - excess)
         for n in range(start, stop):
             j = implicit.looked.items[n]
+            prefetch(implicit.y, implicit.looked.items[n + AHEAD], width)
             store(implicit.y, j, decay * load(implicit.y, j, width) + change)
 
 

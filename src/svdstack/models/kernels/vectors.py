@@ -26,6 +26,8 @@ STRIP = 16 if binding.get_host_cpu_features().get("avx512f") else 4
 Width = tuple[int, ...]
 """A row's width as a type that Numba can see: a tuple with one entry for each line."""
 
+LINE, TILE = (0,), (0,) * STRIP
+
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
 
@@ -122,6 +124,29 @@ def load(typing: Any, rows: Any, row: Any, width: Any) -> Any:
         return builder.load(address, align=4)
 
     return vector(rows, row, width), emit
+
+
+@primitive
+def four(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Four numbers as a short vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = ir.VectorType(_FLOAT, 4)(ir.Undefined)
+        for lane, value in enumerate(values):
+            vector = builder.insert_element(vector, value, _INT(lane))
+        return vector
+
+    return Vector(4)(*[types.float32] * 4), emit
+
+
+@primitive
+def load_four(typing: Any, rows: Any, row: Any) -> Any:
+    """One row of an array with four columns."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature.args, values, 4), align=4)
+
+    return Vector(4)(rows, row), emit
 
 
 @primitive

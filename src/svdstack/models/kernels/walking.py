@@ -3,7 +3,7 @@
 import numpy as np
 
 from svdstack.models.kernels.arguments import (
-    LOOKAHEAD,
+    AHEAD,
     Stream,
     Team,
 )
@@ -33,7 +33,7 @@ def cell(stream: Stream, batch: int, shard: int, group: int) -> tuple[np.uint64,
 @inlined
 def item_ahead(stream: Stream, n: int) -> int:
     """The item that will be needed soon."""
-    item: int = stream.items[n + np.uint64(LOOKAHEAD)]
+    item: int = stream.items[n + AHEAD]
     return item
 
 
