@@ -132,3 +132,10 @@ def test_a_fold_file_may_not_split_a_pair(ratings):
     competition = load_competition(twice, options=ReadOptions(duplicates="keep"))
     with pytest.raises(InputError, match="one pair in two folds"):
         read_folds(twice.assign(fold=np.arange(len(twice)) // 1_000), competition)
+
+
+def test_a_fold_table_of_numbers_matches_ids_with_leading_zeros():
+    rows = pd.DataFrame({"user": [7, 8, 9] * 4, "item": range(12), "rating": [1, 2, 3, 4] * 3})
+    competition = load_competition(rows.assign(user=rows["user"].map("{:03}".format)))
+    folds = read_folds(rows[["user", "item"]].assign(fold=[0, 1] * 6), competition)
+    assert folds.assignment.tolist() == [0, 1] * 6

@@ -1,13 +1,16 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 
 import svdstack
 from svdstack import InputError
+from svdstack.tuning.studies import copies
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import all_runs, find_run
+from svdstack.workspace.stored import store_competition
 
 
 def fits(run):
@@ -17,6 +20,7 @@ def fits(run):
 def test_a_repeat_trains_nothing_and_overwrites_nothing(finished, quick, used, tmp_path):
     renamed = shutil.copy(quick["train"], tmp_path / "another name.csv")
     (used / "submissions" / "first-2.csv").write_text("mine")
+    (used / "submissions" / "first-3.1.csv").write_text("another name")
     again = svdstack.run(**quick | {"train": renamed}, workspace=used, name="first")
     assert fits(again) == 0
     assert again.name == "first-3"
@@ -124,3 +128,15 @@ def test_a_newer_format_is_refused(used, name):
     (used / name).write_text(json.dumps({"format": 99}))
     with pytest.raises(InputError, match="newer svdstack"):
         all_runs(Workspace.at(used))
+
+
+def test_the_same_ratings_under_other_headers_are_stored_with_those(finished, tmp_path):
+    data, workspace = finished.competition(), Workspace.at(tmp_path)
+    renamed = replace(data, column_names=("buyer", "thing"))
+    assert store_competition(workspace, data) != store_competition(workspace, renamed)
+
+
+def test_studies_that_were_deleted_are_said_to_be_gone(finished, used):
+    (used / "mlruns" / "optuna.db").unlink()
+    with pytest.raises(InputError, match="is gone"):
+        copies(Workspace.at(used), finished.models)

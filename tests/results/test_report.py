@@ -133,3 +133,12 @@ def test_it_says_what_is_missing_and_counts_only_what_is_rated(quick, files, wor
     assert "No panel for bayesian-svdpp: the sampler learns its own penalties" in report
     assert f" {pd.read_csv(files.train)['item'].nunique()} items" in report
     assert "tuning adds" in report
+
+
+def test_a_metric_with_no_value_for_a_group_still_gets_its_report(finished, used):
+    def on_all_rows(truth, predicted):
+        return np.abs(truth - predicted).mean() if len(truth) >= size else np.nan
+
+    size = len(finished.out_of_fold())
+    run = svdstack.blend("first", metric=svdstack.Metric("whole", on_all_rows), workspace=used)
+    assert "support" in sections(run)

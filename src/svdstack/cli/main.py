@@ -65,7 +65,9 @@ def _machine_trouble(error: BaseException | None) -> str | None:
     """A full disk or the like, perhaps wrapped by a library. A traceback would not help."""
     while error and not isinstance(error, OSError | MemoryError | sqlite3.OperationalError):
         error = error.__cause__ or error.__context__
-    return None if error is None else str(error) or "Out of memory."
+    if error is None:
+        return None
+    return str(error) or ("Out of memory." if isinstance(error, MemoryError) else repr(error))
 
 
 def _fail(message: str, status: int) -> None:

@@ -89,7 +89,8 @@ def recommend(
 ) -> None:
     """Give the best items that each user has not rated."""
     options = flags.read_options(locals())
-    from svdstack.results.serving import csv_text, open_model, written_to
+    from svdstack.files.recommendations import csv_text, written_to
+    from svdstack.results.serving import open_model
 
     _check_out(out, model_file, ratings)
     blend, folded_in = open_model(model_file, ratings, options, TerminalProgress().note)
@@ -118,7 +119,8 @@ def similar(
 ) -> None:
     """Give the items that are most like one."""
     from svdstack.files.options import DEFAULT_OPTIONS
-    from svdstack.results.serving import csv_text, open_model
+    from svdstack.files.recommendations import csv_text
+    from svdstack.results.serving import open_model
 
     blend, _ = open_model(model_file, None, DEFAULT_OPTIONS, TerminalProgress().note)
     found = blend.similar_items(item, n)

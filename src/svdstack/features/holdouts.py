@@ -66,7 +66,7 @@ def hold_out_interactions(
     probe: bool = False,
     whole_pairs: bool = False,
 ) -> Folds:
-    """Only `random` without `probe` gives several folds. `whole_pairs` is for `random` too."""
+    """`time`, `user-latest` and `probe` give one holdout. The first two ignore `whole_pairs`."""
     if scheme in ("user", "item"):
         return make_folds(pairs, None, scheme, n_folds, seed, probe=probe, whole_pairs=whole_pairs)
     check_split(pairs, scheme, n_folds)

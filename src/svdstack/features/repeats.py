@@ -58,9 +58,7 @@ def find_repeats(pairs: Pairs) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     found = []
     for start in range(0, len(pairs), _CHUNK):
         chunk = pairs.take(slice(start, start + _CHUNK))
-        keys = pair_keys(chunk.users, chunk.items)
-        nearest = repeated.take(np.searchsorted(repeated, keys), mode="clip")
-        found.append(start + np.flatnonzero(nearest == keys))
+        found.append(start + np.flatnonzero(among(pair_keys(chunk.users, chunk.items), repeated)))
     rows = np.concatenate(found)
     keys = pair_keys(pairs.users[rows], pairs.items[rows])
     order = np.lexsort((keys,) if pairs.times is None else (pairs.times[rows], keys))

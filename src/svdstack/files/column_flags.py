@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from svdstack.errors import InputError
-from svdstack.files.names import meaning_of, plain
+from svdstack.files.names import meant_by, plain
 from svdstack.files.options import Role, columns_flag
 from svdstack.files.tables.sheet import Sheet, shown
 
@@ -17,7 +17,7 @@ def _meaning(word: str, flag: str) -> str | None:
     word = word.strip().lower()
     if word in ("-", "_", "", "skip"):
         return None
-    meaning = word if word in MEANINGS else (meaning_of(word) or ("",))[0]
+    meaning = word if word in MEANINGS else meant_by(word)
     if not meaning:
         raise InputError(f"{flag}: {shown(word)} is not one of {', '.join(MEANINGS)} or -.")
     return "rating" if meaning == "prediction" else meaning

@@ -17,7 +17,7 @@ from svdstack.files.column_flags import (
     positions_of,
 )
 from svdstack.files.names import is_id_name, is_index_name, is_number, meaning_of, plain
-from svdstack.files.options import OWN_FLAG, ReadOptions, Role, columns_flag
+from svdstack.files.options import ReadOptions, Role, columns_flag, given_columns
 from svdstack.files.rating_column import are_truths
 from svdstack.files.tables.grid import GRID_ADVICE, looks_like_grid
 from svdstack.files.tables.lines import LINES_ADVICE
@@ -65,7 +65,7 @@ def find_columns(
     sheet: Sheet, role: Role, options: ReadOptions, known_names: Mapping[str, str]
 ) -> Columns:
     """`known_names` gives the meaning of each name in the training file's header."""
-    own: str | None = getattr(options, OWN_FLAG.get(role, "columns"))
+    own = given_columns(options, role)
     is_rated = role == "train" and options.needs_ratings and not options.train_ratings
     needs_rating = role in SUBMISSION_ROLES or is_rated
     names = {**known_names, **given_names(options.columns, "--columns")}

@@ -111,12 +111,10 @@ class Competition:
 
     @cached_property
     def mixture(self) -> Mixture:
-        """What the test pairs of interactions seem to be made of. With none, half and half."""
+        """What the test pairs of interactions seem to be made of."""
         assert self.implicit is not None
-        share = self.implicit.positive_share
-        if self.test is None:
-            return Mixture(share or 0.5, False, len(self.ratings), None, is_told=bool(share))
-        return find_mixture(self.test, self.ratings.pairs, share)
+        assert self.test is not None
+        return find_mixture(self.test, self.ratings.pairs, self.implicit.positive_share)
 
     def judged(self, folds: Folds) -> Judged:
         """The rows on which predictions for given pairs are validated."""

@@ -12,7 +12,7 @@ from svdstack.features.columns import Column
 from svdstack.features.ids import comparable
 from svdstack.features.ratings import Floats, Seconds
 from svdstack.features.time_units import DAY
-from svdstack.files.names import is_id_name, meaning_of, plain
+from svdstack.files.names import is_id_name, meant_by, plain
 from svdstack.files.options import ReadOptions
 from svdstack.files.tables.sheet import shown
 
@@ -149,7 +149,7 @@ def _why_not(name: str, column: Column, times: Seconds | None) -> str | None:
     n_distinct = given.nunique()
     if not n_distinct or (n_distinct == 1 and len(given) == len(values)):
         return "always the same"
-    named_time = (meaning_of(name) or ("",))[0] == "time"
+    named_time = meant_by(name) == "time"
     if times is not None and (named_time or column.kind == "date") and _tells_time(values, times):
         return "the time again"
     if len(given) < _FEW_ROWS or n_distinct < _GIVEN_AWAY * len(given):

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features.ratings import Pairs, Ratings
-from svdstack.features.repeats import find_repeats, pair_keys
+from svdstack.features.repeats import among, find_repeats, pair_keys
 from svdstack.files.options import Duplicates
 from svdstack.files.tables.sheet import shown
 from svdstack.files.training_file import TrainingFile, check_ratings
@@ -60,7 +60,7 @@ def _share_repeated(test: Pairs, rated: Pairs) -> float:
     """The share of the test rows whose pair is rated, or 0 if those are a stray few."""
     known, asked = pair_keys(rated.users, rated.items), pair_keys(test.users, test.items)
     known.sort()
-    count = np.count_nonzero(known.take(np.searchsorted(known, asked), mode="clip") == asked)
+    count = np.count_nonzero(among(asked, known))
     return float(count / len(test)) if count > max(_STRAY_ROWS, _NOTABLE_SHARE * len(test)) else 0
 
 

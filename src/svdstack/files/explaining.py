@@ -15,6 +15,7 @@ from svdstack.files.names import (
     is_index_name,
     is_number,
     meaning_of,
+    meant_by,
     plain,
 )
 from svdstack.files.options import ReadOptions
@@ -110,7 +111,7 @@ def _ids(train: Sheet, shared: Samples) -> dict[str, str]:
     unclaimed = [name for name in id_names if name in shared and not meaning_of(name)]
     found: dict[str, str] = {}
     for side in ("user", "item"):
-        claims = [name for name in shared if (meaning_of(name) or ("",))[0] == side]
+        claims = [name for name in shared if meant_by(name) == side]
         if side in claims and len(claims) > 1 and f"{side}id" not in claims:
             found[side] = side
         elif len(claims) == len(unclaimed) == 1 and claims[0] not in (side, *id_names):

@@ -17,7 +17,7 @@ from svdstack.features.arrays import Layout
 from svdstack.features.ratings import Floats, Seconds
 from svdstack.files.columns import claims_of, names_in
 from svdstack.files.context import Further
-from svdstack.files.names import is_id_name, is_index_name, meaning_of, plain
+from svdstack.files.names import is_id_name, is_index_name, meant_by, plain
 from svdstack.files.tables.matrices import entries_of
 from svdstack.files.tables.sheet import SAMPLE_ROWS, shown
 from svdstack.files.tables.typed import as_text, kind_of_type
@@ -65,7 +65,7 @@ def as_frame(X: Any, names: Sequence[str] = ()) -> pd.DataFrame:
     except (TypeError, ValueError) as error:
         raise InputError(f"X must have a row for each pair of user and item: {error}") from None
     levels = [name for name in frame.index.names if name is not None and name not in frame]
-    used = [name for name in levels if name in names or _meaning(name) in ("user", "item", "time")]
+    used = [name for name in levels if name in names or meant_by(name) in ("user", "item", "time")]
     if frame.shape[1] < 2 and frame.index.nlevels > 1:
         frame = frame.reset_index(allow_duplicates=True)
     elif used:
@@ -89,12 +89,12 @@ def rows_to_train_on(frame: pd.DataFrame, ratings: Floats, *, context: bool) -> 
     found, spare = _find(frame, {})
     for at in spare:
         column = frame.iloc[:, at]
-        may_be_target = frame.shape[1] == 3 or (context and header and _meaning(header[at]))
+        may_be_target = frame.shape[1] == 3 or (context and header and meant_by(header[at]))
         if may_be_target and np.ptp(ratings) and _equals(column, ratings):
             raise InputError(f"The column {shown(column.name)} of X is the ratings: drop it.")
     if "time" not in found and len(spare) == 1 and (not header or _are_times(frame, spare[0])):
         found["time"] = spare.pop()
-    spare = [at for at in spare if header and _meaning(header[at]) not in ("id", "fold")]
+    spare = [at for at in spare if header and meant_by(header[at]) not in ("id", "fold")]
     if header and spare and not context:
         warn(
             f"These columns of X are not used: {', '.join(shown(header[at]) for at in spare)}. "
@@ -122,10 +122,6 @@ def rows_to_predict(frame: pd.DataFrame, layout: Layout) -> Rows:
 def _header(frame: pd.DataFrame) -> tuple[str, ...] | None:
     named = any(isinstance(name, str) and not name.isdigit() for name in frame)
     return tuple(map(str, frame)) if named else None
-
-
-def _meaning(name: Any) -> str:
-    return (meaning_of(str(name)) or ("",))[0]
 
 
 def _find(frame: pd.DataFrame, given: Mapping[str, str]) -> tuple[dict[str, int], list[int]]:

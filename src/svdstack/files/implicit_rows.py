@@ -50,7 +50,7 @@ def settle_interactions(rated: TrainingFile, options: ReadOptions, notes: list[s
     if not has_repeats(pairs):
         return Settled(ratings)
     advice = "" if options.allow_seen else ". If lists may hold what a user has, give --allow-seen"
-    if pairs.times is not None:
+    if pairs.times is not None or options.allow_seen:  # A holdout needs each repeat as a row.
         return Settled(ratings, True, True, f"Some users have an item more than once{advice}")
     rows, starts = find_repeats(pairs)
     values, kept = ratings.values.copy(), np.ones(len(pairs), bool)
@@ -58,8 +58,6 @@ def settle_interactions(rated: TrainingFile, options: ReadOptions, notes: list[s
     kept[rows] = False
     kept[rows[starts]] = True
     note = f"{counted(len(starts), 'pair')} in more than one row: their counts are added up"
-    if options.allow_seen:  # A holdout needs a repeat as a row of its own.
-        return Settled(ratings, True, True, "Some users have an item more than once")
     return Settled(Ratings(pairs, values).take(kept), note=note + advice)
 
 

@@ -16,9 +16,9 @@ from svdstack.files.column_flags import by_position, check_names_exist, given_na
 from svdstack.files.columns import claims_of, find_columns
 from svdstack.files.id_column import IdColumn, check_id_text, check_labels
 from svdstack.files.names import is_index_name
-from svdstack.files.options import OWN_FLAG, ReadOptions, Role, columns_flag
+from svdstack.files.options import ReadOptions, Role, columns_flag, given_columns
 from svdstack.files.table import Table, read_table
-from svdstack.files.tables.lines import as_pairs
+from svdstack.files.tables.lists import as_pairs
 from svdstack.files.tables.sheet import NoRowsError, Sheet, shown
 from svdstack.files.tables.sources import Source, open_with_lists
 from svdstack.plurals import counted
@@ -89,7 +89,7 @@ def read_list_file(
 
 def _for_pairs(options: ReadOptions, role: Role) -> ReadOptions:
     """Here no file needs a rating, and so each is read as a test file is."""
-    return replace(options, test_columns=getattr(options, OWN_FLAG.get(role, "columns")))
+    return replace(options, test_columns=given_columns(options, role))
 
 
 def _has_items(sheet: Sheet, role: Role, options: ReadOptions, names: Mapping[str, str]) -> bool:
@@ -106,7 +106,7 @@ def _has_items(sheet: Sheet, role: Role, options: ReadOptions, names: Mapping[st
 
 
 def _user_column(sheet: Sheet, role: Role, options: ReadOptions, names: Mapping[str, str]) -> int:
-    flag, spec = columns_flag(role), getattr(options, OWN_FLAG.get(role, "columns"))
+    flag, spec = columns_flag(role), given_columns(options, role)
     if spec and "=" not in spec:
         found = by_position(sheet, spec, flag).get("user")
     else:

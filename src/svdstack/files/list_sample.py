@@ -13,7 +13,7 @@ from svdstack.files.list_file import ListFile
 from svdstack.files.list_submission import ListStyle, ListTemplate
 from svdstack.files.names import rank_column
 from svdstack.files.submission import cells_of, header_of, suffix_of
-from svdstack.files.tables.lines import items_in
+from svdstack.files.tables.lists import items_in
 from svdstack.files.tables.sheet import Sheet, Text, shown
 from svdstack.files.writing import joined, quoted
 

@@ -89,3 +89,8 @@ def count_meanings(row: Iterable[str]) -> int:
 
 def is_number(text: str) -> bool:
     return _NUMBER.fullmatch(text) is not None
+
+
+def meant_by(name: object) -> str:
+    """The meaning alone, or an empty text."""
+    return (meaning_of(str(name)) or ("",))[0]

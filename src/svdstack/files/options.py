@@ -108,7 +108,7 @@ class ReadOptions:
 DEFAULT_OPTIONS = ReadOptions()
 
 
-OWN_FLAG = {
+_OWN_FLAG = {
     "test": "test_columns",
     "history": "history_columns",
     "sample": "submission_columns",
@@ -116,8 +116,14 @@ OWN_FLAG = {
 }
 
 
+def given_columns(options: ReadOptions, role: str) -> str | None:
+    """What the flag of this role's own file says."""
+    given: str | None = getattr(options, _OWN_FLAG.get(role, "columns"))
+    return given
+
+
 def columns_flag(role: Role) -> str:
-    return "--" + OWN_FLAG.get(role, "columns").replace("_", "-")
+    return "--" + _OWN_FLAG.get(role, "columns").replace("_", "-")
 
 
 def says_lists(spec: str | None) -> bool:

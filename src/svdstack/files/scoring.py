@@ -117,6 +117,7 @@ def rows_of_pairs(table: Table, competition: Competition, pairs: Pairs) -> Posit
     if not {"user", "item"} <= table.ids.keys():
         raise InputError(f"{table.name} must name the user and the item of each row.")
     users, items = competition.users, competition.items
+    table = table.with_zeros(users, items)
     given = pair_keys(users.encode(table.users), items.encode(table.items))
     rows = find_keys(pair_keys(pairs.users, pairs.items), given)
     if len(missing := np.flatnonzero(rows == UNKNOWN)):

@@ -13,13 +13,12 @@ from svdstack.features.row_order import times_from_order
 from svdstack.files.columns import IMPLICIT_ADVICE
 from svdstack.files.context import understand
 from svdstack.files.options import ReadOptions
-from svdstack.files.submission import Scale
+from svdstack.files.submission import YES_OR_NO, Scale
 from svdstack.files.table import check_columns_are_plausible, read_table
 from svdstack.files.tables.sources import Source
 from svdstack.plurals import counted
 
 MIN_RATINGS = 10
-YES_OR_NO = Scale(0, 1, (), ((0.0, "0"), (1.0, "1")))
 
 
 @dataclass(frozen=True, eq=False)

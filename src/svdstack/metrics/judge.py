@@ -11,7 +11,7 @@ import numpy as np
 
 from svdstack.errors import InputError
 from svdstack.features.ratings import Floats
-from svdstack.metrics.decisions import Calibration, Cuts, Decision, Mean
+from svdstack.metrics.decisions import SUREST, Calibration, Cuts, Decision, Mean
 from svdstack.metrics.metric import Metric
 from svdstack.metrics.scales import from_scale, to_scale
 
@@ -121,7 +121,7 @@ class Judge:
         values: Any = [from_scale(to_scale(truth, metric.scale).mean(dtype=float), metric.scale)]
         if metric.submits == "probability":
             assert self.levels is not None
-            values = [np.clip(np.mean(truth >= self.levels.mean()), 1e-6, 1 - 1e-6)]
+            values = [np.clip(np.mean(truth >= self.levels.mean()), SUREST, 1 - SUREST)]
         elif metric.submits == "level":
             values = self.levels
         elif metric.submits == "number":

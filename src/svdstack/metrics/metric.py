@@ -102,7 +102,9 @@ class Metric:
         ours = getattr(self.function, "__module__", "").startswith("svdstack.")
         code = self.function.__name__ if ours else fingerprint(self.function)
         key = self.name, code, repr((self.higher_is_better, self.submits, self.scale))
-        return (*key, str(self.length)) if self.submits == "list" else key
+        if self.submits == "list":
+            return *key, str(self.length)
+        return (*key, "two levels") if self.two_levels and not ours else key
 
     @property
     def is_binary(self) -> bool:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError
@@ -31,7 +30,7 @@ from svdstack.files.table import (
     read_pairs_in_chunks,
     read_table,
 )
-from svdstack.files.writing import id_text, joined, new_file, number_text, whole
+from svdstack.files.writing import number_text
 from svdstack.models.blend import Blend
 from svdstack.models.list_blend import ListBlend
 from svdstack.models.model_file import load
@@ -120,27 +119,6 @@ def predict_file(
     template = template_like(shape, predictor.scale, options)
     template.holding(blend.submits, predictor.scale).write(predictions[rows], out)
     return predictor.counts
-
-
-def csv_text(blocks: Iterable[pd.DataFrame]) -> Iterator[str]:
-    """Blocks of ids with a last column of numbers, written like a submission."""
-    for number, block in enumerate(blocks):
-        yield _csv_lines(block, header=number == 0)
-
-
-def written_to(path: Path, blocks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-    """Pass the blocks on. Once the last is taken, `path` holds them all as CSV."""
-    with new_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        for number, block in enumerate(blocks):
-            file.write(_csv_lines(block, header=number == 0))
-            yield block
-
-
-def _csv_lines(block: pd.DataFrame, header: bool) -> str:
-    *sides, last = block.columns
-    cells = [id_text(pd.Categorical(block[side]), ",") for side in sides]
-    cells.append(number_text(block[last].to_numpy(np.float32)))
-    return (",".join(block.columns) + "\n") * header + whole(joined([joined(cells, ","), "\n"]))
 
 
 class _Predictor:

@@ -160,6 +160,8 @@ class Settings(BaseModel):
             elif value is not None:
                 fields[key] = value
         read = {key: fields.pop(key) for key in READ_OPTIONS if key in fields}
+        if isinstance(ratings := read.get("train_ratings"), str | os.PathLike):
+            read["train_ratings"] = _absolute(Path(ratings))
         try:
             return cls.model_validate(fields | {"read": read})
         except ValidationError as error:

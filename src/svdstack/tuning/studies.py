@@ -63,7 +63,10 @@ def copies(workspace: Workspace, members: Iterable[MemberRecord]) -> dict[str, o
     found = {}
     with open_storage(workspace) as storage:
         for member in members:
-            stored = optuna.load_study(study_name=member.study, storage=storage)
+            try:
+                stored = optuna.load_study(study_name=member.study, storage=storage)
+            except KeyError:
+                raise InputError(f"The study of {member.name} is gone. Run again.") from None
             copy = optuna.create_study(study_name=member.study, direction=stored.direction)
             copy.add_trials(stored.get_trials(deepcopy=False)[: member.trials])
             for name, value in stored.user_attrs.items():

@@ -156,10 +156,10 @@ def write_text(path: Path, text: str) -> None:
 
 def check_writable(path: Path, flag: str) -> None:
     """Refuse now a file that could not be written after the training."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{flag}: {path} is not a file. Give the name of a file.")
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not folder.is_dir():
         raise InputError(f"{flag}: {folder} is not a folder.")
     if not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(f"{flag}: cannot write in {folder}.")
-    if path.exists() and not path.is_file():
-        raise InputError(f"{flag}: {path} is not a file. Give the name of a file.")

@@ -81,4 +81,5 @@ def _claim(file: Path, kind: Kind, settings: Mapping[str, Any]) -> str:
 def _files(workspace: Workspace, name: str) -> list[Path]:
     record = workspace.runs / name / "run.json"
     models = model_path(workspace, name), tuned_settings_path(workspace, name)
-    return [record, *models, *workspace.submissions.glob(f"{name}.*")]
+    submissions = (path for path in workspace.submissions.glob(f"{name}.*") if path.stem == name)
+    return [record, *models, *submissions]

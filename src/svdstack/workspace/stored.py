@@ -43,7 +43,8 @@ class Predictions(NamedTuple):
 
 
 def store_competition(workspace: Workspace, competition: Competition) -> str:
-    layout = np.frombuffer(pickle.dumps(competition.template), np.uint8)  # only to be hashed
+    shape = competition.template, repr(competition.layout)
+    layout = np.frombuffer(pickle.dumps(shape), np.uint8)  # only to be hashed
     parts: tuple[object, ...] = (
         competition.fit_digest,
         competition.asked_digest,

@@ -7,12 +7,11 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features.cells import MISSING, as_floats
-from svdstack.files.names import is_index_name, is_number, meaning_of
-from svdstack.files.tables.sheet import SAMPLE_ROWS, Batch, NoRowsError, Sheet
+from svdstack.files.names import is_index_name, is_number, meaning_of, meant_by
+from svdstack.files.tables.sheet import Batch, NoRowsError, Sheet
 
 GRID_ADVICE = (
     "It looks like a users-by-items grid. If so, give --grid, and --history-marker for any "
@@ -60,7 +59,7 @@ def open_grid(sheet: Sheet, unrated: float | None) -> Sheet:
             done += batch.n_rows
             if len(rows):
                 long = users.take(rows), items.take(places), cells.take(places * len(users) + rows)
-                yield Batch(len(rows), long.__getitem__, partial(_place, batch, rows))
+                yield Batch(len(rows), long.__getitem__, partial(batch.place_of, rows))
 
     first = next(batches(), None)
     if first is None:
@@ -70,19 +69,15 @@ def open_grid(sheet: Sheet, unrated: float | None) -> Sheet:
         name=sheet.name,
         form="a grid" + (f", with {' and '.join(numbered)} numbered from 1" if numbered else ""),
         header=("user", "item", "rating"),
-        sample=tuple(tuple(first.column(at)[:SAMPLE_ROWS].to_pylist()) for at in range(3)),
+        sample=first.sample(3),
         batches=batches,
     )
 
 
 def _is_corner(name: str) -> bool:
-    return is_index_name(name) or (meaning_of(name) or ("",))[0] in ("user", "id")
+    return is_index_name(name) or meant_by(name) in ("user", "id")
 
 
 def _names_items(row: Sequence[str]) -> bool:
     """A header of numeric ids, which the search for a header takes for data."""
     return _is_corner(row[0]) and all(row[1:]) and len(set(row[1:])) == len(row) - 1
-
-
-def _place(batch: Batch, rows: NDArray[np.intp], row: int) -> str:
-    return batch.place(int(rows[row]))

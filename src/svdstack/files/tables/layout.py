@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from svdstack.files.names import count_meanings, is_number, meaning_of
+from svdstack.files.names import count_meanings, is_number, meant_by
 from svdstack.files.tables.comments import Comments, without_marked_lines
 from svdstack.files.tables.delimited import Row, commonest, read_batches, read_rows, wrong_width
 from svdstack.files.tables.sheet import SAMPLE_ROWS, NoRowsError, Sheet, check_width
@@ -154,7 +154,7 @@ def _is_header(rows: list[Row]) -> bool:
 
 def _lacks_filler(top: Row, rows: list[Row]) -> bool:
     """A sample whose rows stop where the prediction is to go."""
-    names_prediction = (meaning_of(top.fields[-1]) or ("",))[0] in ("rating", "prediction")
+    names_prediction = meant_by(top.fields[-1]) in ("rating", "prediction")
     are_short = all(len(row.fields) == top.filled - 1 for row in rows)
     return are_short and (names_prediction or top.filled == 2)
 

@@ -2,8 +2,6 @@
 
 import io
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import scipy.io
 import scipy.sparse
 
 from svdstack.errors import InputError
-from svdstack.files.tables.sheet import Sheet
+from svdstack.files.tables.sheet import Sheet, library_errors
 from svdstack.files.tables.streams import TextFile
 from svdstack.files.tables.typed import open_frame
 from svdstack.memory import check_room
@@ -54,16 +52,3 @@ def open_matrix_market(file: TextFile) -> Sheet:
 def unpacked_size(path: Path) -> int:
     with zipfile.ZipFile(path) as archive:
         return sum(member.file_size for member in archive.infolist())
-
-
-@contextmanager
-def library_errors(path: Path, kind: str) -> Iterator[None]:
-    """A library's reader has many ways to say that a file is damaged."""
-    try:
-        yield
-    except FileNotFoundError:
-        raise InputError(f"{path} does not exist.") from None
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        raise InputError(f"{path} cannot be read as {kind}: {error}") from None

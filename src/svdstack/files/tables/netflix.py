@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from svdstack.errors import InputError
-from svdstack.files.tables.sheet import SAMPLE_ROWS, Batch, Sheet, shown
+from svdstack.files.tables.sheet import Batch, Sheet, line_place, shown
 from svdstack.files.tables.streams import TextFile
 from svdstack.plurals import counted
 
@@ -31,7 +30,7 @@ def open_blocks(name: Path, files: Sequence[TextFile]) -> Sheet:
         name=str(name),
         form="blocks by item" + (f" in {len(files):,} files" if len(files) > 1 else ""),
         header=None,
-        sample=tuple(tuple(batch.column(at)[:SAMPLE_ROWS].to_pylist()) for at in range(width + 1)),
+        sample=batch.sample(width + 1),
         batches=lambda: (batch for batch, _ in batches(width)),
         in_blocks=True,
     )
@@ -56,7 +55,7 @@ def _batches(files: Sequence[TextFile], width: int | None) -> Iterator[tuple[Bat
             widths = pc.list_value_length(fields).to_numpy()
             width = width or int(widths[0])
             columns = [headings.take(np.cumsum(is_heading)[rows])]
-            place = partial(_place, path, block.first_line + rows)
+            place = partial(line_place, path, block.first_line + rows)
             batch = Batch(
                 len(rows), columns.__getitem__, place, (number + block.progress) / len(files)
             )
@@ -66,7 +65,3 @@ def _batches(files: Sequence[TextFile], width: int | None) -> Iterator[tuple[Bat
                 raise batch.error(row, f"{line} has {counted(widths[row], 'field')}, not {width}.")
             columns += [pc.utf8_trim_whitespace(pc.list_element(fields, n)) for n in range(width)]
             yield batch, width
-
-
-def _place(path: Path, lines: NDArray[np.intp], row: int) -> str:
-    return f"{path}, line {lines[row]}"

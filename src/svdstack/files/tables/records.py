@@ -8,7 +8,14 @@ from itertools import chain
 from typing import Any
 
 from svdstack.errors import InputError
-from svdstack.files.tables.sheet import SAMPLE_ROWS, Batch, NoRowsError, Sheet, check_width
+from svdstack.files.tables.sheet import (
+    SAMPLE_ROWS,
+    Batch,
+    NoRowsError,
+    Sheet,
+    check_width,
+    line_place,
+)
 from svdstack.files.tables.streams import TextFile
 from svdstack.files.tables.typed import BATCH_ROWS, cells_as_text, place_of_row
 
@@ -72,11 +79,7 @@ def _lines(file: TextFile) -> Iterator[Piece]:
         lines = {number: line for number, line in numbered if line.strip()}
         if lines:
             records = [_parse(line, file, number) for number, line in lines.items()]
-            yield records, partial(_place_of_line, file, list(lines)), block.progress
-
-
-def _place_of_line(file: TextFile, numbers: list[int], row: int) -> str:
-    return f"{file.path}, line {numbers[row]}"
+            yield records, partial(line_place, file.path, list(lines)), block.progress
 
 
 def _in_pieces(name: str, records: Sequence[Any]) -> Iterator[Piece]:

@@ -1,7 +1,9 @@
 """The form that every kind of source takes on its way in: named columns of text, in batches."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from svdstack.errors import InputError
@@ -31,6 +33,13 @@ class Batch:
 
     def error(self, row: int, problem: str) -> InputError:
         return InputError(f"{self.place(row)}: {problem}")
+
+    def sample(self, width: int) -> tuple[tuple[str, ...], ...]:
+        return tuple(tuple(self.column(at)[:SAMPLE_ROWS].to_pylist()) for at in range(width))
+
+    def place_of(self, rows: Any, row: int) -> str:
+        """For a batch whose rows were made from these of its own."""
+        return self.place(int(rows[row]))
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,23 @@ class Sheet:
     @property
     def width(self) -> int:
         return len(self.sample)
+
+
+def line_place(path: object, lines: Any, row: int) -> str:
+    return f"{path}, line {lines[row]}"
+
+
+@contextmanager
+def library_errors(path: Path, kind: str) -> Iterator[None]:
+    """A library's reader has many ways to say that a file is damaged."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist.") from None
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{path} cannot be read as {kind}: {error}") from None
 
 
 def check_width(name: str, width: int) -> None:

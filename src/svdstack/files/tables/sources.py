@@ -9,11 +9,12 @@ import pandas as pd
 from scipy.sparse import issparse
 
 from svdstack.errors import InputError
-from svdstack.files.options import OWN_FLAG, ReadOptions, says_lists
+from svdstack.files.options import ReadOptions, given_columns, says_lists
 from svdstack.files.tables.grid import open_grid
 from svdstack.files.tables.impostors import refuse_impostor
 from svdstack.files.tables.layout import open_delimited
-from svdstack.files.tables.lines import LINES_ADVICE, are_lines, as_pairs, open_lines, with_lists
+from svdstack.files.tables.lines import LINES_ADVICE, are_lines, open_lines
+from svdstack.files.tables.lists import as_pairs, with_lists
 from svdstack.files.tables.matrices import entries_of, open_matrix_market, open_npz
 from svdstack.files.tables.netflix import open_blocks, starts_with_heading
 from svdstack.files.tables.parts import check_are_parts, files_in, open_parts
@@ -53,7 +54,7 @@ def open_with_lists(source: Source, what: str, options: ReadOptions) -> Sheet:
     """Where each row is a user and their items, it stays so, and the sheet has a `list_mark`."""
     if isinstance(source, Sheet):
         return source
-    own = getattr(options, OWN_FLAG.get(what, "columns"))
+    own = given_columns(options, what)
     told, holds_lists = says_lists(own), what in ("sample", "submission")
     if own and not told:
         return _open(source, what, options, "table")

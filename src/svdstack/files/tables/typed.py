@@ -4,7 +4,6 @@ Their columns become text too, so that one set of rules reads every source.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset
 
-from svdstack.errors import InputError
 from svdstack.features.columns import Kind
-from svdstack.files.tables.sheet import SAMPLE_ROWS, Batch, Sheet, Text, check_width
+from svdstack.files.tables.sheet import SAMPLE_ROWS, Batch, Sheet, Text, check_width, library_errors
 
 BATCH_ROWS = 250_000
 Pieces = Callable[[], Iterator[Sequence[Any]]]
@@ -36,7 +34,7 @@ def open_frame(frame: pd.DataFrame, name: str, form: str = "in memory") -> Sheet
 
 def open_parquet(path: Path, parts: Sequence[Path] = ()) -> Sheet:
     """One file, or these parts of a folder. A subfolder such as `year=2024` is a column."""
-    with _parquet_errors(path):
+    with library_errors(path, "Parquet"):
         data = pyarrow.dataset.dataset(
             [str(part) for part in parts or [path]],
             format="parquet",
@@ -47,7 +45,7 @@ def open_parquet(path: Path, parts: Sequence[Path] = ()) -> Sheet:
         n_rows = data.count_rows()
 
     def pieces() -> Iterator[Sequence[Any]]:
-        with _parquet_errors(path):
+        with library_errors(path, "Parquet"):
             for batch in data.to_batches(
                 names, batch_size=BATCH_ROWS, batch_readahead=1, fragment_readahead=1
             ):
@@ -57,18 +55,6 @@ def open_parquet(path: Path, parts: Sequence[Path] = ()) -> Sheet:
 
     form = "Parquet" + (f" in {len(parts):,} parts" if len(parts) > 1 else "")
     return _open_typed(str(path), form, names, pieces, n_rows)
-
-
-@contextmanager
-def _parquet_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise InputError(f"{path} does not exist.") from None
-    except MemoryError:
-        raise
-    except (OSError, UnicodeError, pa.ArrowException) as error:
-        raise InputError(f"{path} cannot be read as Parquet: {error}") from None
 
 
 def _open_typed(name: str, form: str, labels: list[Any], pieces: Pieces, n_rows: int) -> Sheet:

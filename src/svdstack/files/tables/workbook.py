@@ -9,8 +9,8 @@ import pandas as pd
 
 from svdstack.errors import InputError
 from svdstack.files.tables.layout import open_delimited
-from svdstack.files.tables.matrices import library_errors, unpacked_size
-from svdstack.files.tables.sheet import NoRowsError, Sheet, shown
+from svdstack.files.tables.matrices import unpacked_size
+from svdstack.files.tables.sheet import NoRowsError, Sheet, library_errors, shown
 from svdstack.files.tables.streams import Block
 from svdstack.memory import check_room
 

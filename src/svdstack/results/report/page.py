@@ -78,7 +78,7 @@ def _untuned(members: Sequence[MemberRecord], shown: set[str]) -> dict[str, list
             why = "no trial was completed"
         elif member.study:
             why = "the time limit left no room for a trial"
-        elif member.name.startswith("bayesian"):
+        elif "max_draws" in member.params:
             why = "the sampler learns its own penalties"
         elif member.inputs:
             why = "the trees stop by themselves, and have no other search"
@@ -147,7 +147,13 @@ def _residuals(
     return {"correlations": matrix, "breakdowns": breakdowns, "reaches": {}}
 
 
-def _drawn(groups: Breakdown) -> tuple[Breakdown, Chart]:
+def _drawn(groups: Breakdown) -> tuple[Breakdown, Chart | None]:
+    """A metric of the user's may have no value for some of the groups."""
     lines = zip(("blend", "member"), groups.scores, strict=False)  # The best member alone.
-    series = [Series(style, list(enumerate(scores))) for style, scores in lines]
+    series = [
+        Series(style, [(n, score) for n, score in enumerate(scores) if np.isfinite(score)])
+        for style, scores in lines
+    ]
+    if not any(one.points for one in series):
+        return groups, None
     return groups, Chart.of(*reversed(series), x=Axis.of_labels(groups.labels))
