@@ -178,6 +178,11 @@ def test_given_pairs(workspace, command, tmp_path):
     chances = svdstack.blend(run, metric="logloss")
     assert pd.read_csv(chances.submission)["rating"].between(0, 1, inclusive="neither").all()
     assert chances.test_score < 0.6
+    one_member = {"models": "als", "set": {"als.n_factors": 16}, "trials": 0}
+    one_member |= {"metric": "auc", "positive_share": None}
+    seeded = svdstack.run(**settings | one_member, test=pairs, seeds=2)
+    saved = svdstack.load(seeded.model_file).predict(test[["user", "item"]])
+    assert saved == pytest.approx(pd.read_csv(seeded.submission)["rating"], abs=1e-4)
     with pytest.raises(InputError, match="no ratings to predict"):
         svdstack.run(train=rows, test=pairs, implicit=True, workspace=workspace)
 

@@ -219,7 +219,10 @@ def test_parallel_folds_hold_blas_to_one_thread(files, workspace):
 )
 def test_on_much_data_a_preset_tunes_only_what_pays(given, rows, trials, files, used, monkeypatch):
     members = {name: {"n_factors": 4, "n_epochs": 4} for name in ("biased-svd", "svdpp")}
-    monkeypatch.setitem(PRESETS, "default", Preset(members, 1, 2, thrift=Thrift(rows, ("svdpp",))))
+    monkeypatch.setitem(
+        PRESETS, "default", Preset(members, 1, 2, thrift=Thrift(rows, {"svdpp": {"n_factors": 16}}))
+    )
     run = svdstack.run(train=files.train, workspace=used, **given)
     assert [member.trials for member in run.models] == trials
+    assert run.models[1].params["n_factors"] == 4  # A pin wins over the preference.
     assert any("only svdpp" in note for note in run.record.notes) == (0 in trials)

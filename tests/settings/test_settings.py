@@ -1,11 +1,14 @@
 import optuna
 import pytest
 
-from svdstack import InputError, Member, SVDPlusPlus
+from svdstack import EASE, InputError, Member, SVDPlusPlus
+from svdstack.features.shop import make_shop
 from svdstack.files.loading import load_competition
-from svdstack.jobs.recipes import applicable, recipes_for
+from svdstack.jobs.applicability import applicable
+from svdstack.jobs.recipes import recipes_for
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE
+from svdstack.metrics.registry import find_metric
 from svdstack.models.search_space import Choice, Integers, Uniform
 from svdstack.settings.presets import PRESETS
 from svdstack.settings.settings import Settings
@@ -126,3 +129,38 @@ def test_a_preset_takes_the_members_that_suit_the_data(reviews, columns, two_lev
     data = load_competition(train, test.drop(columns="rating"))
     kept = applicable(recipes(), data, Judge(RMSE, data.ratings.values), print)
     assert [r.name for r in kept if r.name not in PRESETS["default"].members] == joining
+
+
+@pytest.mark.parametrize(
+    ("pins", "trend"), [({}, 10), ({"popularity.trend": 0}, 0), ({"popularity.recency": 1}, 10)]
+)
+def test_a_test_that_comes_later_changes_only_what_is_not_pinned(pins, trend):
+    data = load_competition(make_shop(100, 80)[0], lists=10)
+    judge = Judge(find_metric("map@10"), data.ratings.values)
+    (recipe,) = applicable(recipes(models="popularity", set=pins), data, judge, print)
+    assert recipe.estimator.trend == trend
+
+
+def test_only_models_that_use_their_seed_are_trained_for_each():
+    made = recipes(models="slim,als,text-ridge,svd", seeds=3)
+    assert [len(recipe.seeds) for recipe in made] == [1, 3, 1, 3]
+
+
+def test_a_subclass_of_a_ranker_is_refused_before_any_training():
+    class Mine(EASE):
+        pass
+
+    with pytest.raises(InputError, match="no subclass"):
+        recipes(models=[Member("mine", Mine())])
+
+
+def test_a_file_of_ratings_is_found_from_a_config_in_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (config := tmp_path / "runs" / "competition.toml").parent.mkdir()
+    config.write_text(to_toml(Settings.of({"train": "pairs.csv", "train_ratings": "stars.csv"})))
+    assert Settings.of(read_config(config)).read.train_ratings == tmp_path / "stars.csv"
+
+
+def test_the_root_folder_is_no_place_for_a_submission():
+    with pytest.raises(InputError, match="is not a file"):
+        Settings.of({"out": "/"}).check_files()

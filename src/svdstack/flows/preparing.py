@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,10 +15,11 @@ from svdstack.files.competition import Competition
 from svdstack.files.fold_file import read_folds
 from svdstack.files.loading import load_competition
 from svdstack.flows.values import Inputs
+from svdstack.jobs.applicability import applicable
 from svdstack.jobs.capacity import fits_in_memory
 from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.progress import Progress
-from svdstack.jobs.recipes import Recipe, applicable, recipes_for
+from svdstack.jobs.recipes import Recipe, recipes_for
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.settings.settings import SOURCES, Settings
@@ -37,9 +38,9 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
     recipes = applicable(recipes, competition, judge, notes.append)
     notes += _unused(competition, recipes, settings)
     if kind == "run" and (tuned := _worth_tuning(competition, settings)):
-        recipes = [r if r.name in tuned else replace(r, space={}) for r in recipes]
+        recipes = [_thrifty(recipe, tuned.get(recipe.name)) for recipe in recipes]
         notes.append(
-            f"With so many ratings only {', '.join(tuned)} are tuned. --trials N tunes every model."
+            f"With so many ratings only {' and '.join(tuned)} are tuned. --trials N tunes them all."
         )
 
     n_ratings, used = len(competition.ratings), settings.described()
@@ -69,11 +70,18 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
     return Inputs(competition, metric, rounded, folds, used, recipes=recipes, fits_at_once=fits)
 
 
-def _worth_tuning(data: Competition, settings: Settings) -> tuple[str, ...]:
+def _worth_tuning(data: Competition, settings: Settings) -> Mapping[str, Mapping[str, object]]:
     """If only some are, in a run that leaves its members and their tuning to the preset."""
     thrift = settings.chosen_preset.thrift
     asked = settings.trials is not None or settings.models or settings.search
-    return thrift.tuned if thrift and not asked and len(data.ratings) >= thrift.from_rows else ()
+    return thrift.tuned if thrift and not asked and len(data.ratings) >= thrift.from_rows else {}
+
+
+def _thrifty(recipe: Recipe, pins: Mapping[str, object] | None) -> Recipe:
+    if pins is None:
+        return replace(recipe, space={})
+    space = {name: values for name, values in recipe.space.items() if name not in pins}
+    return replace(recipe.preferring(pins), space=space)
 
 
 def checked_judge(metric: Metric, competition: Competition, rounded: bool) -> Judge:

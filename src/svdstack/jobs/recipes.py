@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,19 +11,14 @@ import numpy as np
 from sklearn.base import clone
 
 from svdstack.errors import InputError
-from svdstack.files.competition import Competition
 from svdstack.fingerprints import fingerprint
 from svdstack.jobs.foreign import is_ours, params_of
 from svdstack.jobs.job import Job
 from svdstack.jobs.problem import Problem
-from svdstack.jobs.rows import of_counts
-from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Ranking
 from svdstack.models import registry
-from svdstack.models.bayesian import MAX_LEVELS
 from svdstack.models.estimator import DefaultSeed
 from svdstack.models.ranking.ranker import Ranker
-from svdstack.models.ranking.registry import RANKERS
 from svdstack.models.search_space import Choice, Integers, Range, Uniform
 from svdstack.settings.presets import Extra, Trait
 from svdstack.settings.ranges import Span, parse_ranges
@@ -69,6 +64,11 @@ class Recipe:
     def tier(self) -> int:
         """Rankers propose rows, models of ratings predict rows, and trees read the predictions."""
         return 0 if isinstance(self.estimator, Ranker) else 2 if self.reads_members else 1
+
+    def preferring(self, params: Mapping[str, Any]) -> Recipe:
+        """With those of these values whose parameters are not pinned."""
+        free = {name: value for name, value in params.items() if name not in self.pinned}
+        return replace(self, estimator=_with(self.estimator, free))
 
     def params(self, tuned: Mapping[str, Any]) -> dict[str, Any]:
         """All its parameters as plain values, with the tuned ones in place."""
@@ -136,65 +136,6 @@ def recipes_for(settings: Settings, use_preset: bool) -> list[Recipe]:
     return recipes
 
 
-def applicable(
-    recipes: list[Recipe], competition: Competition, judge: Judge, skip: Callable[[str], None]
-) -> list[Recipe]:
-    """Those that can use this data, each with its whole search space."""
-    kept, reasons, traits = [], [], _traits(competition, judge)
-    data, implicit = competition.dataset(), competition.implicit
-    counts = implicit and of_counts(data, implicit)
-    for recipe in recipes:
-        if recipe.when and not traits.intersection(recipe.when):
-            continue
-        seen, ours = counts if counts and recipe.tier == 0 else data, is_ours(recipe.estimator)
-        if reason := _misplaced(recipe, competition) or (ours and recipe.estimator.why_not(seen)):
-            reasons.append(f"{recipe.name} is skipped: {reason}.")
-            continue
-        if recipe.tier == 0 and "recency" not in recipe.pinned and competition.timing != "mixed":
-            recipe = replace(recipe, estimator=recipe.estimator.for_later_rows(seen))
-        if implicit and recipe.tier:  # A trial would be scored on rows that do not exist yet.
-            recipe = replace(recipe, space={})
-        elif ours:
-            own = recipe.estimator.search_space(seen).items()
-            free = {name: values for name, values in own if name not in recipe.pinned}
-            recipe = replace(recipe, space=free | recipe.space)
-        kept.append(recipe)
-    if not kept:
-        raise InputError(" ".join(["There is no model to train.", *reasons]))
-    if implicit and all(recipe.tier for recipe in kept):
-        needed = f"Interactions need one of these models: {', '.join(RANKERS)}."
-        raise InputError(" ".join([needed, *reasons]))
-    for reason in reasons:
-        skip(reason)
-    return kept
-
-
-def _misplaced(recipe: Recipe, data: Competition) -> str | None:
-    if data.implicit is None:
-        return None if recipe.tier else "it ranks items, which needs a list metric or --implicit"
-    if recipe.tier == 1 and not (data.audience and data.implicit.liked_from is not None):
-        return "it predicts ratings, which only lists with --liked-from have a use for"
-    return None
-
-
-def _traits(data: Competition, judge: Judge) -> set[Trait]:
-    pairs, n_levels = data.ratings.pairs, 0 if judge.levels is None else len(judge.levels)
-    lists = data.implicit if data.audience else None
-    n_texts = sum(column.kind == "text" for column in pairs.context.values())
-    has: dict[Trait, bool] = {
-        "text": n_texts > 0,
-        "several texts": n_texts > 1,
-        "context": bool(pairs.context),
-        "times": pairs.times is not None,
-        "two levels": n_levels == 2,
-        "levels to choose": 2 <= n_levels <= MAX_LEVELS and judge.metric.submits != "mean",
-        "side tables": bool(data.user_features or data.item_features),
-        "ratings": bool(lists and lists.liked_from is not None),
-        "repeats": bool(data.implicit and data.implicit.allow_seen),
-    }
-    return {trait for trait in has if has[trait]}
-
-
 def largest(recipe: Recipe) -> Any:
     """Its estimator with each count, such as that of the factors, at the top of its range."""
     counts = {name: r.high for name, r in recipe.space.items() if isinstance(r, Integers)}
@@ -213,6 +154,8 @@ def _recipe(place: int, member: str | Member, settings: Settings, use_preset: bo
     else:
         name, estimator = member.name, clone(member.estimator, safe=False)
         preset, chosen, ranges, when = {}, _changed_from_defaults(estimator), member.ranges(), ()
+    if isinstance(estimator, Ranker) and not is_ours(estimator):
+        raise InputError(f"{name}: only svdstack's own rankers can be members, and no subclass.")
     pins = settings.set.get(name, {})
     search = {**(ranges or {}), **parse_ranges(name, settings.search.get(name, {}))}
     known = params_of(estimator, deep=True)
@@ -232,7 +175,8 @@ def _recipe(place: int, member: str | Member, settings: Settings, use_preset: bo
     kind, asks = type(estimator), isinstance(member, Member) and member.context
     code = (kind.__name__, kind.version) if is_ours(estimator) else fingerprint((estimator, asks))
     by_user = bool(chosen or pins)
-    averaged = _further_seeds(estimator, seeds, settings.seeds or 1)
+    varies = not is_ours(estimator) or estimator.uses_seed
+    averaged = _further_seeds(estimator, seeds, (varies and settings.seeds) or 1)
     return Recipe(name, place, estimator, code, pinned, by_user, space, averaged, asks, when)
 
 

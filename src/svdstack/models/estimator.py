@@ -57,6 +57,21 @@ class Trainer(Protocol):
     def snapshot(self) -> Fitted: ...
 
 
+class OneStep:
+    """The trainer of a model with no epochs."""
+
+    def __init__(self, build: Callable[[Threads], Fitted]) -> None:
+        self.build = build
+        self.built: Fitted | None = None
+
+    def advance(self, threads: Threads) -> None:
+        self.built = self.built or self.build(threads)
+
+    def snapshot(self) -> Fitted:
+        assert self.built is not None
+        return self.built
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
 class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
     """A scikit-learn regressor over raw (user, item[, time]) rows.
@@ -81,6 +96,7 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
     """What it is for, in a line."""
     has_dual: ClassVar[bool] = True
     """Whether `dual` makes another model. Where it does not, it is ignored."""
+    uses_seed: ClassVar[bool] = True
     reads_context: ClassVar[bool] = False
     reads_side_features: ClassVar[bool] = False
     reads_members: ClassVar[bool] = False

@@ -16,8 +16,10 @@ from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.files.arrays import as_positives
 from svdstack.models.blend import Blend
 from svdstack.models.candidates import Depth, Shelf, Slate, as_counts, judge_pairs, top_share
+from svdstack.models.merged import Merged
 from svdstack.models.trained.fitted import UNBOUNDED, Bounds, Fitted
 from svdstack.models.trained.scorer import Scorer, Top
+from svdstack.models.trained.wrappers import average
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -54,9 +56,7 @@ class ListBlend(Blend):
 
     def _estimate(self, pairs: Pairs) -> Floats:
         if self.submits != "list":
-            made = {
-                name: judge_pairs(one, pairs, self._shelf) for name, one in self._scorers.items()
-            }
+            made = {name: self._judged(one, pairs) for name, one in self._scorers.items()}
             return self._blended(pairs, made)
         if self.stacker is None:
             return super()._estimate(pairs)
@@ -66,6 +66,11 @@ class ListBlend(Blend):
         out = np.empty(len(pairs), np.float32)
         out[order] = self._score(slate, self._tops(users, self.depth.kept, None))
         return out
+
+    def _judged(self, scorer: Scorer, pairs: Pairs) -> Floats:
+        """Seed by seed, as the run did."""
+        parts = scorer.parts if isinstance(scorer, Merged) else [scorer]
+        return average([judge_pairs(part, pairs, self._shelf) for part in parts])
 
     def _best_items(self, users: Codes, n: int, allowed: NDArray[np.bool_] | None) -> Top:
         tops = self._tops(users, max(n, self.depth.kept), allowed)

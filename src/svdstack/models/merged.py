@@ -40,8 +40,5 @@ class Merged(Scorer):
     def factors(self, users: Codes, items: Codes) -> tuple[Floats, Floats] | None:
         return side_by_side([part.factors(users, items) for part in self.parts])
 
-    def transposed(self) -> Self:
-        return replace(self, parts=tuple(part.transposed() for part in self.parts))
-
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
         return replace(self, parts=tuple(part.fold_in(new, trained_on) for part in self.parts))

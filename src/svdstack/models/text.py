@@ -11,9 +11,8 @@ from sklearn.linear_model import Ridge
 
 from svdstack.features.ratings import Dataset, summarise
 from svdstack.features.terms import Vocabulary
-from svdstack.models.estimator import Count, Estimator, Positive, Trainer
+from svdstack.models.estimator import Count, Estimator, OneStep, Positive, Trainer
 from svdstack.models.search_space import Range, Uniform
-from svdstack.models.threads import Threads
 from svdstack.models.trained.wording import Wording
 
 
@@ -30,6 +29,7 @@ class TextRidge(Estimator):
     """Of several columns of text, the body is the one with the most words, and the rest titles."""
 
     reads_context: ClassVar[bool] = True
+    uses_seed: ClassVar[bool] = False
 
     @property
     def purpose(self) -> str:  # type: ignore[override]
@@ -38,7 +38,7 @@ class TextRidge(Estimator):
         return f"The same on the {self.texts} alone, so that trees see where two texts disagree."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
-        return _Trainer(self, data)
+        return OneStep(lambda _: self._solve(data))
 
     def search_space(self, data: Dataset) -> dict[str, Range]:
         return {"reg": Uniform(0.3, 20, log=True), "bias_reg": Uniform(2, 100, log=True)}
@@ -52,38 +52,19 @@ class TextRidge(Estimator):
     def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
         return 4_000 * n_ratings
 
-
-def _texts(data: Dataset) -> list[tuple[Vocabulary, csr_array]]:
-    columns = data.ratings.pairs.context.items()
-    learnt = (Vocabulary.learn(name, column) for name, column in columns if column.kind == "text")
-    return list(filter(None, learnt))
-
-
-class _Trainer:
-    def __init__(self, settings: TextRidge, data: Dataset) -> None:
-        self.settings, self.data = settings, data
-        self.fitted: Wording | None = None
-
-    def advance(self, threads: Threads) -> None:
-        self.fitted = self.fitted or self._solve()
-
-    def snapshot(self) -> Wording:
-        assert self.fitted
-        return self.fitted
-
-    def _solve(self) -> Wording:
-        data, pairs, texts = self.data, self.data.ratings.pairs, self.data.derived(_texts)
-        if self.settings.texts != "all":
+    def _solve(self, data: Dataset) -> Wording:
+        pairs, texts = data.ratings.pairs, data.derived(_texts)
+        if self.texts != "all":
             by_size = sorted(texts, key=lambda text: -text[1].nnz)
-            texts = by_size[:1] if self.settings.texts == "body" else by_size[1:]
-        stretch = np.float32((self.settings.reg / self.settings.bias_reg) ** 0.5)
+            texts = by_size[:1] if self.texts == "body" else by_size[1:]
+        stretch = np.float32((self.reg / self.bias_reg) ** 0.5)
         blocks = [
             stretch * eye_array(size + 1, dtype=np.float32, format="csr")[codes]
             for size, codes in ((data.n_users, pairs.users), (data.n_items, pairs.items))
         ]
         blocks += [matrix for _, matrix in texts]
         summary = data.derived(summarise)
-        ridge = Ridge(alpha=self.settings.reg, solver="sparse_cg")
+        ridge = Ridge(alpha=self.reg, solver="sparse_cg")
         ridge.fit(
             hstack(blocks, format="csr"), (data.ratings.values - summary.mean) / summary.spread
         )
@@ -97,3 +78,9 @@ class _Trainer:
             tuple(vocabulary for vocabulary, _ in texts),
             tuple(weights),
         )
+
+
+def _texts(data: Dataset) -> list[tuple[Vocabulary, csr_array]]:
+    columns = data.ratings.pairs.context.items()
+    learnt = (Vocabulary.learn(name, column) for name, column in columns if column.kind == "text")
+    return list(filter(None, learnt))

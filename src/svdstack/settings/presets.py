@@ -32,7 +32,8 @@ class Thrift(NamedTuple):
     """On much data trials are dear, and go only to the members whose tuning moves the blend."""
 
     from_rows: int
-    tuned: tuple[str, ...]
+    tuned: Mapping[str, Mapping[str, object]]
+    """Each with what is pinned for it, where the user has not."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ PRESETS = {
             **_WITH_TEXT,
             "boosted": Extra(("context", "times"), {"learning_rate": 0.08, "n_epochs": 4}),
         },
-        thrift=Thrift(500_000, ("asvd", "asvd-dual", "knn")),
+        thrift=Thrift(500_000, {"asvd-dual": {"n_factors": 64}, "knn": {"n_factors": 64}}),
     ),
     "best": Preset(
         {

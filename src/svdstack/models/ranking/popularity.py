@@ -1,7 +1,6 @@
 """The items that most users touched, or touched lately."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -29,8 +28,8 @@ class Popularity(OneStepRanker):
         scores = np.bincount(rows.columns, rows.values, data.n_items)
         return Popular(NO_SCALE, (scores * self._freshness(data.ratings, data.n_items)).astype("f"))
 
-    def for_later_rows(self, data: Dataset) -> Self:
-        return self if self.trend else replace(self, trend=10.0)
+    def for_later_rows(self, data: Dataset) -> dict[str, float]:
+        return {"trend": 10.0}
 
     def ranges(self, data: Dataset) -> dict[str, Range]:
         return {} if data.ratings.pairs.times is None else {"trend": Uniform(0, 60)}

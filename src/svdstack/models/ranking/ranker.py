@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self
 
@@ -15,7 +14,7 @@ from svdstack.features.interactions import Implicit
 from svdstack.features.ratings import Dataset
 from svdstack.files.arrays import as_positives
 from svdstack.models.candidates import Depth
-from svdstack.models.estimator import Count, Estimator, Trainer
+from svdstack.models.estimator import Count, Estimator, OneStep, Trainer
 from svdstack.models.list_blend import ListBlend
 from svdstack.models.search_space import Range, Uniform
 from svdstack.models.threads import Threads
@@ -57,9 +56,9 @@ class Ranker(Estimator):
         timed = data.ratings.pairs.times is not None
         return self.ranges(data) | ({"recency": Uniform(0, 1.5)} if timed else {})
 
-    def for_later_rows(self, data: Dataset) -> Self:
-        """With the recency to start from where the test follows the training rows in time."""
-        return self if data.ratings.pairs.times is None else replace(self, recency=0.5)
+    def for_later_rows(self, data: Dataset) -> dict[str, float]:
+        """The settings to start from where the test follows the training rows in time."""
+        return {} if data.ratings.pairs.times is None else {"recency": 0.5}
 
     def why_not(self, data: Dataset) -> str | None:
         if self.early_stopping:
@@ -96,24 +95,13 @@ class Ranker(Estimator):
 class OneStepRanker(Ranker):
     """A model with no epochs."""
 
+    uses_seed: ClassVar[bool] = False
+
     @abstractmethod
     def build(self, data: Dataset, threads: Threads) -> Scorer: ...
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
-        return _OneStep(lambda threads: self.build(data, threads))
-
-
-class _OneStep:
-    def __init__(self, build: Callable[[Threads], Scorer]) -> None:
-        self.build = build
-        self.built: Scorer | None = None
-
-    def advance(self, threads: Threads) -> None:
-        self.built = self.built or self.build(threads)
-
-    def snapshot(self) -> Scorer:
-        assert self.built is not None
-        return self.built
+        return OneStep(lambda threads: self.build(data, threads))
 
 
 def by_user(data: Dataset) -> SparseRows:

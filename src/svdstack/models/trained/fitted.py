@@ -27,15 +27,15 @@ class Fitted(ABC):
         """Predictions before clipping."""
 
     @abstractmethod
-    def transposed(self) -> Self:
-        """The same model with users and items swapped."""
-
-    @abstractmethod
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
         """A model for which the users in `new` have those ratings, in place of their old ones."""
 
     def predict(self, pairs: Pairs) -> Floats:
         return self.estimate(pairs).clip(*self.scale)
+
+    def transposed(self) -> Self:
+        """The same model with users and items swapped, if its dual is trained that way."""
+        raise NotImplementedError
 
     def similar(self, item: int) -> Floats | None:
         """For each item's code, how much it is like this one, if the model has a view."""

@@ -7,18 +7,16 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from svdstack.errors import InputError
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.models.kernels.choosing import NO_KEY, Keys, in_order
 from svdstack.models.kernels.sorting import Offsets
-from svdstack.models.trained.fitted import Fitted
 from svdstack.models.trained.history import History
 from svdstack.models.trained.scorer import Scorer, Top
 from svdstack.models.trained.sparse_rows import SparseRows
@@ -72,9 +70,6 @@ class Blockwise(Scorer):
             out[block] = self._score(users[bounds[:-1]], bounds - bounds[0], pairs.items[block])
         return out
 
-    def transposed(self) -> Any:
-        return _Turned(self.scale, self)
-
 
 @dataclass(frozen=True, eq=False)
 class Personal(Blockwise):
@@ -86,21 +81,3 @@ class Personal(Blockwise):
 
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
         return replace(self, history=self.history.replaced(new))
-
-
-@dataclass(frozen=True, eq=False)
-class _Turned(Fitted):
-    """Scores of (item, user) pairs. Lists and histories belong to the scorer inside."""
-
-    scorer: Scorer
-
-    def estimate(self, pairs: Pairs) -> Floats:
-        return self.scorer.estimate(pairs.transposed())
-
-    predict = estimate
-
-    def transposed(self) -> Any:
-        return self.scorer
-
-    def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
-        raise InputError("A list model takes new users, but no new items. Train it again.")

@@ -26,9 +26,6 @@ class Rescaled(Fitted):
         estimates = self.inner.estimate(pairs_on(pairs, self.trained_on))
         return np.asarray(from_scale(estimates, self.trained_on))
 
-    def transposed(self) -> Self:
-        return replace(self, inner=self.inner.transposed())
-
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
         both = (ratings_on(ratings, self.trained_on) for ratings in (new, trained_on))
         return replace(self, inner=self.inner.fold_in(*both))
@@ -56,9 +53,6 @@ class Averaged(Fitted):
 
     def estimate(self, pairs: Pairs) -> Floats:
         return average([part.predict(pairs) for part in self.parts])
-
-    def transposed(self) -> Self:
-        return replace(self, parts=tuple(part.transposed() for part in self.parts))
 
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
         return replace(self, parts=tuple(part.fold_in(new, trained_on) for part in self.parts))
