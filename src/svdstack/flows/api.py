@@ -23,6 +23,13 @@ if TYPE_CHECKING:
     from svdstack.flows.values import Inputs
 
 Config = str | os.PathLike[str] | None
+_DEMO_PINS: dict[str, dict[str, float]] = {
+    "svd": {"n_factors": 15},
+    "autoencoder": {"n_factors": 15},
+    "bayesian": {"n_factors": 15, "n_epochs": 60},
+    "boosted": {"learning_rate": 0.15, "n_epochs": 1},
+}
+"""By a word in the member's name. The last that it has wins."""
 
 
 @spelt_out
@@ -101,7 +108,7 @@ def demo(*, progress: Progress | bool = True, **settings: Any) -> tuple[Finished
     folder = given.workspace / "features" / f"svdstack-{'shop' if given.list_length else 'demo'}"
     roles = ("train", "test", *(() if given.list_length else ("sample_submission", "history")))
     files = {role: folder / f"{role}.csv" for role in roles}
-    own = {"name": "demo", "trials": min(4, given.n_trials), "set": _narrow(given)}
+    own = {"name": "demo", "trials": min(4, given.n_trials), "set": _small(given)}
     checked = Settings.of(own, files, settings)
     floors = []
 
@@ -122,10 +129,11 @@ def demo(*, progress: Progress | bool = True, **settings: Any) -> tuple[Finished
     return launch("run", checked, progress, prepare), next(iter(floors), None)
 
 
-def _narrow(settings: Settings) -> dict[str, int]:
-    """The demo needs few factors, and kernels are compiled again for each width of a row."""
-    names = [] if settings.models or settings.list_length else settings.chosen_preset.members
-    return {f"{name}.n_factors": 15 for name in names if "svd" in name}
+def _small(settings: Settings) -> dict[str, dict[str, float]]:
+    """Its few ratings need few factors and epochs. Each width of a row is also compiled anew."""
+    preset = settings.chosen_preset
+    names = [] if settings.models or settings.list_length else [*preset.members, *preset.extras]
+    return {name: pins for name in names for word, pins in _DEMO_PINS.items() if word in name}
 
 
 def _settings(config: Config, keywords: Mapping[str, Any]) -> Settings:
