@@ -11,7 +11,7 @@ import svdstack
 from svdstack import InputError, Metric
 from svdstack.flows.api import train
 from svdstack.metrics.registry import METRICS
-from svdstack.services.tracking import tracking_uri
+from svdstack.services.mlflow_store import tracking_uri
 
 TWO_LEVELS = [name for name, metric in METRICS.items() if metric.is_binary]
 SMALL = {"n_factors": 4, "n_epochs": 8}

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import time
+from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -21,6 +22,7 @@ from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Journal, Progress
 from svdstack.metrics.decisions import Mean
 from svdstack.metrics.registry import METRICS
+from svdstack.services.mirror import Mirror
 from svdstack.settings.settings import Settings
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import MemberRecord, Run, RunRecord
@@ -53,7 +55,10 @@ def alone(settings, inputs, opened):
     """Calls one step, with the runtime as its last argument."""
 
     def call(step, *values):
-        with running(opened, settings, inputs, Journal(Progress()), None) as runtime:
+        with (
+            closing(Mirror(opened.workspace, pytest.fail)) as mirror,
+            running(opened, settings, inputs, Journal(Progress()), None, mirror) as runtime,
+        ):
             only = flow(lambda: step(*values, runtime), name="alone")
             return only.with_options(task_runner=runtime.dispatcher.workers.runner)()
 

@@ -44,6 +44,12 @@ def test_prefects_tables_can_be_made_from_its_models(tmp_path):
         assert connection.execute("SELECT count(*) FROM task_run").fetchone() == (0,)
 
 
+def test_prefects_routers_are_listed_where_they_were():
+    routers = find("prefect.server.api.server", "API_ROUTERS")
+    for name in ("admin", "events", "flow_runs", "flows"):
+        assert any(router is find("prefect.server.api", f"{name}.router") for router in routers)
+
+
 def test_python_lists_its_log_handlers_where_it_did():
     handler = logging.Handler()
     assert handler in [listed() for listed in find("logging", "_handlerList")]

@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import closing
 
+import psutil
 import pytest
 from alembic.command import downgrade
 from alembic.config import Config
@@ -16,6 +17,8 @@ from mlflow.store import db_migrations
 import svdstack
 from svdstack.jobs.progress import Progress
 from svdstack.services import sqlite_files, tracking, ui
+from svdstack.services.mirror import Mirror
+from svdstack.services.mirror_process import MirrorProcess
 from svdstack.services.mlflow_store import tracking_uri
 from svdstack.workspace.folders import Workspace, sqlite_uri
 from svdstack.workspace.records import find_run
@@ -48,6 +51,12 @@ class Listener(Progress):
 @pytest.fixture
 def database(used):
     return Workspace.at(used).mlflow_database
+
+
+@pytest.fixture
+def mirror(used):
+    with closing(Mirror(Workspace.at(used), pytest.fail)) as here:
+        yield here
 
 
 @pytest.fixture
@@ -121,22 +130,26 @@ def test_a_read_only_database(survives, database):
     assert database.read_bytes() == before
 
 
-def test_after_a_slow_failure_the_queued_writes_do_not_each_wait(finished, used, monkeypatch):
+def test_after_a_slow_failure_the_queued_writes_do_not_each_wait(
+    finished, used, mirror, monkeypatch
+):
     monkeypatch.setattr(tracking, "SLOW_SECONDS", 0.1)
     warnings, tries = [], []
 
-    def slow(client, run_id):
+    def slow(mirror):
         tries.append(time.sleep(0.3))
-        client.get_run("0" * 32)
+        mirror.log_file(used / "missing")
 
-    with tracking.Tracker(Workspace.at(used), finished.record, warnings.append) as tracker:
+    with tracking.Tracker(mirror, finished.record, warnings.append) as tracker:
         assert [tracker.submit(slow).result() for _ in range(20)] == [None] * 20
     assert len(tries) == len(warnings) == 1
 
 
-def test_a_finished_run_that_mlflow_was_not_told_of_is_not_marked_killed(finished, used, database):
+def test_a_finished_run_that_mlflow_was_not_told_of_is_not_marked_killed(
+    finished, mirror, database
+):
     change(database, "UPDATE runs SET status = 'RUNNING' WHERE name = 'first'")
-    with tracking.Tracker(Workspace.at(used), finished.record, pytest.fail):
+    with tracking.Tracker(mirror, finished.record, pytest.fail):
         pass
     assert status(database, finished) == "FINISHED"
 
@@ -193,3 +206,20 @@ def test_the_experiments_name_is_the_users(quick, used, command, monkeypatch):
     assert experiment == logged.info.experiment_id
     assert logged.data.metrics["public_score"] == 0.9
     assert logged.info.artifact_uri.startswith(moved.root.as_uri())
+
+
+def test_a_process_of_its_own_passes_on_warnings_errors_and_its_end(finished, used, database):
+    os.truncate(database, 0)
+    said, before = [], set(psutil.Process().children())
+    with closing(MirrorProcess(Workspace.at(used), said.append)) as mirror:
+        (process,) = set(psutil.Process().children()) - before
+        with tracking.Tracker(mirror, finished.record, said.append) as tracker:
+            tracker.wait()
+            assert status(database, tracker) == "RUNNING"
+            with pytest.raises(RuntimeError, match="No such file"):
+                mirror.call(Mirror.log_file, used / "missing")
+            process.kill()
+            assert tracker.submit(Mirror.log_scores, {"cv": 1.0}).result() is None
+    damaged, ended = said
+    assert "mlflow-damaged-1.db" in damaged
+    assert "has ended" in ended

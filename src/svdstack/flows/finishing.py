@@ -8,6 +8,7 @@ from pathlib import Path
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import Final
 from svdstack.jobs.problem import Problem
+from svdstack.services.mirror import Mirror
 from svdstack.settings.settings import Settings
 from svdstack.workspace.naming import model_path
 
@@ -48,5 +49,5 @@ def submit(final: Final, problem: Problem, settings: Settings, runtime: Runtime)
     path = settings.out or runtime.workspace.submissions / (runtime.opening.name + template.suffix)
     with runtime.finishing("Writing the submission"):
         problem.write(final.submitted.test, path)
-    runtime.tracker.log_file(path)
+    runtime.tracker.submit(Mirror.log_file, path)
     return path

@@ -18,6 +18,9 @@ from svdstack.flows.notebook import NotebookProgress, in_a_notebook
 from svdstack.jobs.progress import Journal, Progress
 from svdstack.results.finished import FinishedRun
 from svdstack.services import server
+from svdstack.services.mirror import Mirror
+from svdstack.services.mirror_process import MirrorProcess
+from svdstack.services.tracking import Tracker, mirroring
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
 from svdstack.workspace.folders import Workspace, write_text
@@ -52,7 +55,11 @@ def _launch(kind: Kind, settings: Settings, progress: Progress, prepare: Prepare
     workspace, journal = Workspace.at(settings.workspace), Journal(progress)
     settings.check_files()
     home = workspace.mlruns / "prefect"
-    with workspace.locked(progress.warn), server.booting(home, journal.warn) as api:
+    with (
+        workspace.locked(progress.warn),
+        server.booting(home, journal.warn) as api,
+        mirroring(workspace, journal.warn) as mirror,
+    ):
         started = datetime.now(UTC)
         journal.stage("Reading")
         inputs = prepare(journal)
@@ -69,11 +76,7 @@ def _launch(kind: Kind, settings: Settings, progress: Progress, prepare: Prepare
         opening.timings.reading = time.time() - started.timestamp()
         journal.stage("Starting Prefect and MLflow")
         run = Run(workspace, opening)
-        with (
-            resumable(run),
-            server.libraries(api),
-            running(run, settings, inputs, journal, api) as runtime,
-        ):
+        with resumable(run), running(run, settings, inputs, journal, api, mirror) as runtime:
             from svdstack.flows.pipelines import FLOWS
 
             flow = FLOWS[kind].with_options(
@@ -86,20 +89,27 @@ def _launch(kind: Kind, settings: Settings, progress: Progress, prepare: Prepare
 
 @contextmanager
 def running(
-    run: Run, settings: Settings, inputs: Inputs, journal: Journal, api: server.LocalServer | None
+    run: Run,
+    settings: Settings,
+    inputs: Inputs,
+    journal: Journal,
+    api: server.LocalServer | None,
+    mirror: Mirror | MirrorProcess,
 ) -> Iterator[Runtime]:
     """MLflow, Prefect's API and the workers, for as long as a flow needs them."""
     from threadpoolctl import threadpool_limits
 
-    from svdstack.flows.runtime import Runtime
-    from svdstack.jobs.cache import Cache
-    from svdstack.jobs.dispatch import Dispatcher
-    from svdstack.services.tracking import Tracker
+    with (
+        server.libraries(api, with_mlflow=isinstance(mirror, Mirror)),
+        Tracker(mirror, run.record, journal.warn) as tracker,
+    ):
+        from svdstack.flows.runtime import Runtime
+        from svdstack.jobs.cache import Cache
+        from svdstack.jobs.dispatch import Dispatcher
 
-    with Tracker(run.workspace, run.record, journal.warn) as tracker:
         if run.record.kind != "blend":
             write_text(config := run.folder / "competition.toml", to_toml(settings))
-            tracker.log_file(config)
+            tracker.submit(Mirror.log_file, config)
         with (
             server.connected(api),
             _workers(settings, inputs.fits_at_once) as workers,
@@ -116,8 +126,8 @@ def _saved(run: Run, runtime: Runtime) -> Run:
     tracker.wait()
     record.timings.total = time.time() - record.started.timestamp()
     run.save()
-    tracker.log_record(record)
-    tracker.log_file(run.folder / "run.json")
+    tracker.submit(Mirror.log_record, record)
+    tracker.submit(Mirror.log_file, run.folder / "run.json")
     return run
 
 

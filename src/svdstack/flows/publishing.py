@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
 from svdstack.models.registry import DUAL
 from svdstack.results.report.page import render
+from svdstack.services.mirror import Mirror
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
 from svdstack.workspace.folders import file_digest, write_text
@@ -36,7 +36,7 @@ def record(
         fields = dict[str, Any](problem.scores(blend.predictions, final.submitted))
         if problem.folds:
             # MLflow's comparison plots whichever metric was logged first.
-            runtime.tracker.log_scores({"cv": fields["cv_score"]} | blend.tried)
+            runtime.tracker.submit(Mirror.log_scores, {"cv": fields["cv_score"]} | blend.tried)
             fields["predictions"] = final.submitted.store(workspace)
             fields["competition"] = store_competition(workspace, problem.competition)
             fields["folds"] = store_folds(workspace, problem.competition, problem.folds)
@@ -47,7 +47,7 @@ def record(
             found["predictions"] = member.predictions.store(workspace) if problem.folds else None
             found["dual_gain"] = _dual_gain(member.record.name, blend, problem)
             members.append(member.record.model_copy(update=found))
-            runtime.tracker.log_member(members[-1], member.trials)
+            runtime.tracker.submit(Mirror.log_member, members[-1], member.trials)
         _warn_if_no_better_than_a_constant(fields, problem, runtime)
         if submission:
             fields["submission"] = workspace.relative(submission)
@@ -67,7 +67,7 @@ def record_trials(
     for recipe, member in zip(recipes, members, strict=True):
         if not recipe.space:
             runtime.journal.note(f"{recipe.name} has nothing to tune.")
-        runtime.tracker.log_member(member, recipe.trials)
+        runtime.tracker.submit(Mirror.log_member, member, recipe.trials)
     _save_tuned({r.name: r.choices[0] for r in recipes if r.trials}, settings, runtime)
     return _run({"members": members}, problem, runtime)
 
@@ -77,19 +77,13 @@ def publish(run: Run, final: Final | None, problem: Problem, runtime: Runtime) -
     """The run with its report, and with its model in MLflow."""
     logged, path = None, run.folder / "report.html"
     if model_file := run.model_file:
-        # Dask's workers need no MLflow.
-        from svdstack.services.mlflow_model import list_signature, log_model, pair_signature
-
-        context, lists = (
-            [*problem.competition.ratings.pairs.context],
-            problem.metric.submits == "list",
-        )
-        signature = list_signature(problem.metric.length) if lists else pair_signature(context)
-        logged = runtime.tracker.submit(partial(log_model, run.workspace, model_file, signature))
+        context = [*problem.competition.ratings.pairs.context]
+        length = problem.metric.length if problem.metric.submits == "list" else None
+        logged = runtime.tracker.submit(Mirror.log_model, model_file, context, length)
     with runtime.finishing("Writing the report"):
         members = [member.predictions for member in final.stacked.members] if final else []
         write_text(path, render(run, problem, members, final.submitted if final else None))
-    runtime.tracker.log_file(path)
+    runtime.tracker.submit(Mirror.log_file, path)
     fields = {"report": run.workspace.relative(path), "mlflow_model": logged and logged.result()}
     return replace(run, record=run.record.model_copy(update=fields))
 

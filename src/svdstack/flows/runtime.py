@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
@@ -13,11 +12,10 @@ from prefect.cache_policies import NO_CACHE
 from svdstack.jobs.dispatch import Dispatcher
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Journal
+from svdstack.services.tracking import Tracker
+from svdstack.settings.settings import Settings
 from svdstack.tuning.budget import Budget
 from svdstack.workspace.records import Run
-
-if TYPE_CHECKING:  # Dask's workers import this module, and have no use for MLflow.
-    from svdstack.services.tracking import Tracker
 
 step = task(cache_policy=NO_CACHE, persist_result=False)
 """Fits are cached by their content. Prefect's own cache would hash all the data at every call."""
@@ -35,8 +33,9 @@ class Runtime:
         """The record as it stands before the flow: its name, its settings and its clock."""
         self.dispatcher, self.tracker, self.journal = dispatcher, tracker, journal
 
-    def budget(self, limit: float | None, problem: Problem) -> Budget:
-        return Budget(limit, self.opening.started.timestamp(), problem, self.dispatcher)
+    def budget(self, settings: Settings, problem: Problem) -> Budget:
+        started = self.opening.started.timestamp()
+        return Budget(settings.time_limit, started, problem, self.dispatcher, settings.save_model)
 
     @contextmanager
     def finishing(self, title: str) -> Iterator[None]:

@@ -13,7 +13,9 @@ from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.job import Job, Result
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
+from svdstack.services.mirror import Mirror
 from svdstack.settings.settings import Settings
+from svdstack.workspace.records import Trial
 from svdstack.workspace.stored import Predictions
 
 FEATURES_TO_RECORD = 20
@@ -61,7 +63,7 @@ def tune(
     if recipes[0].reads_members and not problem.teaches_trees:
         runtime.journal.note(f"{recipes[0].name} is skipped: too few held-out rows came true.")
         return []
-    budget = runtime.budget(settings.time_limit, problem)
+    budget = runtime.budget(settings, problem)
     recipes = budget.affordable(recipes) if then_train else recipes
     if not settings.n_trials or not any(recipe.space for recipe in recipes):
         return recipes
@@ -71,7 +73,11 @@ def tune(
     if (share := len(sample) / len(problem)) < 1:
         runtime.journal.note(f"Tuning uses {share:.0%} of the users.")
     assert problem.folds
-    train, log = runtime.opening.settings.get("train"), runtime.tracker.log_trial
+    train = runtime.opening.settings.get("train")
+
+    def log(member: str, trial: Trial) -> None:
+        runtime.tracker.submit(Mirror.log_trial, member, trial)
+
     about = {"train": train, "rows": len(problem), "folds": problem.folds.reason}
     search = Search(sample, share, settings.n_trials, settings.seed, runtime.dispatcher, log, about)
     return search.run(
@@ -84,7 +90,7 @@ def cross_validate(
     recipes: list[Recipe], problem: Problem, settings: Settings, runtime: Runtime
 ) -> list[CrossValidated]:
     """Train each on every fold and then on everything, with its best parameters that converge."""
-    budget, journal = runtime.budget(settings.time_limit, problem), runtime.journal
+    budget, journal = runtime.budget(settings, problem), runtime.journal
     foreign = [recipe.name for recipe in recipes if not is_ours(recipe.estimator)]
     if settings.save_model and foreign:
         journal.warn(f"No model file is saved: {foreign[0]!r} is not one of svdstack's own models.")

@@ -35,6 +35,10 @@ _LOGGERS = {
 QUIET = dict.fromkeys(_LOGGERS, "CRITICAL")
 
 
+def users_mlflow() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI", "")
+
+
 def go_offline() -> None:
     """Switch off telemetry and log lines for good, in a process of our own, before any import."""
     os.environ.update(_unset(OFFLINE | QUIET))
@@ -77,8 +81,10 @@ def offline() -> Iterator[None]:
 
 @_Shared
 def quiet() -> Iterator[None]:
-    """No log lines from Prefect or MLflow meanwhile. They must have been imported."""
-    loggers = [logging.getLogger(name) for unset in _unset(QUIET) for name in _LOGGERS[unset]]
+    """No log lines from Prefect or MLflow meanwhile."""
+    names = {name for unset in _unset(QUIET) for name in _LOGGERS[unset]}
+    # A logger made here would pass for the caller's own when MLflow is imported later.
+    loggers = [logging.getLogger(name) for name in names - ({"mlflow"} - sys.modules.keys())]
     levels = {logger: logger.level for logger in loggers}
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)

@@ -38,6 +38,13 @@ def known_schemas() -> list[str]:
     return [script.revision for script in scripts.walk_revisions()]
 
 
+def load_database_code() -> None:
+    """What MLflow would import on first opening a database."""
+    import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
+
+    known_schemas()
+
+
 def schema_of(connection: sqlite3.Connection) -> str:
     return str(connection.execute(f"SELECT max(version_num) FROM {VERSION_TABLE}").fetchone()[0])
 

@@ -1,7 +1,6 @@
 """Logging a run's model file as an MLflow model, from code and with a signature."""
 
 import json
-import os
 import platform
 import shutil
 import tempfile
@@ -17,6 +16,7 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType
 
+from svdstack.services.environment import users_mlflow
 from svdstack.workspace.folders import Workspace
 
 NAME = "model"
@@ -38,7 +38,7 @@ def log_model(
     # A file that the user named with --save may be rewritten in place, so it is not linked.
     ours = model_file.parent == workspace.models
     folder = Path(url2pathname(urlsplit(logged.artifact_location).path))
-    if not os.environ.get("MLFLOW_TRACKING_URI") and folder.is_relative_to(workspace.mlruns):
+    if not users_mlflow() and folder.is_relative_to(workspace.mlruns):
         _write(model, folder, model_file, link=ours)
         kept = workspace.relative(folder)
     else:

@@ -13,15 +13,12 @@ from mlflow import MlflowClient
 from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
 from svdstack.services import mlflow_internals as internals
+from svdstack.services.environment import users_mlflow
 from svdstack.services.sqlite_files import connect, is_damaged, with_journals
 from svdstack.workspace.folders import Workspace, sqlite_uri
 
 Say = Callable[[str], None]
 _log = logging.getLogger("svdstack")
-
-
-def users_uri() -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI", "")
 
 
 def experiment_name() -> str:
@@ -30,7 +27,7 @@ def experiment_name() -> str:
 
 def tracking_uri(workspace: Workspace, warn: Say = _log.warning) -> str:
     """The user's MLFLOW_TRACKING_URI, or the workspace's database, made ready for use."""
-    if uri := users_uri():
+    if uri := users_mlflow():
         return uri
     database = workspace.mlflow_database
     if not _is_current(database):
@@ -45,7 +42,7 @@ def experiment_id(client: MlflowClient, workspace: Workspace) -> str:
     if experiment is None:
         # Without this tag MLflow's UI opens on its pages for language models.
         tags = {"mlflow.experimentKind": "custom_model_development"}
-        artifacts = None if users_uri() else artifact_uri(workspace)
+        artifacts = None if users_mlflow() else artifact_uri(workspace)
         return client.create_experiment(experiment_name(), artifacts, tags)
     if experiment.lifecycle_stage == "deleted":
         client.restore_experiment(experiment.experiment_id)

@@ -16,8 +16,12 @@ EVENTS_LOGGER = "EventsWorker"
 
 def create_app() -> Any:
     """The API, with the fewest services beside it."""
-    from prefect.server.api import server
+    from prefect.server.api import admin, events, flow_runs, flows, server
 
+    # A router is built when a request is first tried against it, so those of a run go in front.
+    first = admin.router, flows.router, flow_runs.router, events.router
+    ordered = sorted(server.API_ROUTERS, key=lambda router: all(router is not f for f in first))
+    server.API_ROUTERS = tuple(ordered)  # type: ignore[assignment]
     return server.create_app(ephemeral=True)
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from svdstack.errors import InputError
-from svdstack.services import environment
+from svdstack.services import children, environment
 from svdstack.services.environment import HOST
 from svdstack.services.prefect_database import usable_database
 from svdstack.services.prefect_internals import flush_events
@@ -30,6 +30,7 @@ SECONDS_TO_STOP = 3
 _BARE_SERVER = {
     "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
     "PREFECT_SERVER_EVENTS_STREAM_OUT_ENABLED": "false",
+    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
@@ -57,24 +58,20 @@ class LocalServer:
             "PREFECT_SERVER_DATABASE_CONNECTION_URL": sqlite_uri(self._file, "sqlite+aiosqlite"),
         }
         with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "svdstack.services.server_process", self._file, *scratch],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+            self._process = children.start(
+                "svdstack.services.server_process",
+                self._file,
+                *scratch,
                 stderr=log,
-                cwd=home,  # away from the user's .env and modules
+                cwd=home,  # away from the user's .env
                 env=inherited | environment.OFFLINE | environment.QUIET | _BARE_SERVER | own,
-                # Ctrl-C is for the flow, and not for it. Each system heeds one of these.
-                start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         assert self._process.stdout
         if not (port := self._process.stdout.readline()):
             raise OSError(f"Prefect's server did not start. See {self._log}.")
         self.port = int(port)
         self.url = f"http://{HOST}:{self.port}/api"
-        # The socket already listens, so this waits in line. It is what Prefect's client asks
-        # first, and the server needs over half a second to answer it the first time.
+        # The socket already listens, so this waits in line. It is what Prefect's client asks first.
         self._greeting = http.client.HTTPConnection(HOST, self.port, timeout=SECONDS_TO_START)
         self._greeting.request("GET", "/api/admin/version")
 
@@ -156,7 +153,7 @@ def booting(home: Path, say: Callable[[str], None]) -> Iterator[LocalServer | No
 
 
 @contextmanager
-def libraries(server: LocalServer | None) -> Iterator[None]:
+def libraries(server: LocalServer | None, with_mlflow: bool) -> Iterator[None]:
     """Import Prefect and MLflow with no trace in the caller's logging or home, and hush them."""
     home = {"PREFECT_HOME": str(server.home)} if server and "PREFECT_HOME" not in os.environ else {}
     with (
@@ -166,7 +163,8 @@ def libraries(server: LocalServer | None) -> Iterator[None]:
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "IProgress not found")  # for bars that we never show
-        import mlflow  # noqa: F401
+        if with_mlflow:
+            import mlflow  # noqa: F401
         from prefect import flow  # noqa: F401
     with nullcontext() if _inside_a_flow() else environment.quiet:
         yield

@@ -12,8 +12,10 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import BinaryIO
 
 from svdstack.atomic import atomic_path
+from svdstack.services.children import pipes_to_parent
 from svdstack.services.environment import HOST
 from svdstack.services.prefect_internals import create_app, create_tables
 
@@ -23,10 +25,7 @@ SECONDS_TO_STOP = 2.0
 def main() -> None:
     listener = socket.create_server((HOST, 0))
     print(listener.getsockname()[1], flush=True)
-    os.dup2(2, 1)  # Nobody reads any more of that pipe.
-    # On Windows, loading a library hangs while another thread waits on standard input itself.
-    pipe = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    pipe, _ = pipes_to_parent()
     threading.Thread(target=_stop_with_parent, args=[pipe], daemon=True).start()
     gc.disable()  # The imports make no garbage, and looking for some slows them.
     import sqlalchemy.orm
@@ -44,9 +43,8 @@ def main() -> None:
     uvicorn.Server(config).run([listener])
 
 
-def _stop_with_parent(pipe: int) -> None:
-    """The parent holds the other end of standard input, which closes even on kill -9."""
-    os.read(pipe, 1)
+def _stop_with_parent(pipe: BinaryIO) -> None:
+    pipe.read()
     for folder in sys.argv[2:]:
         shutil.rmtree(folder, ignore_errors=True)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Callable
 
 from svdstack.errors import InputError
-from svdstack.services.environment import HOST
+from svdstack.services.environment import HOST, users_mlflow
+from svdstack.services.mirror import KIND
 from svdstack.services.mlflow_internals import flask_app, landing_page
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import all_runs
@@ -21,11 +22,11 @@ def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None
 
     If MLFLOW_TRACKING_URI is a server, that has the runs, and its address is all there is to give.
     """
-    from svdstack.services.mlflow_store import artifact_uri, users_uri
+    from svdstack.services.mlflow_store import artifact_uri
 
-    if not users_uri() and not workspace.mlflow_database.exists():
+    if not users_mlflow() and not workspace.mlflow_database.exists():
         raise InputError(f"There are no runs in {workspace.root} yet.")
-    if users_uri().startswith(("http://", "https://")):
+    if users_mlflow().startswith(("http://", "https://")):
         uri, number = _share_view(workspace)
         announce(f"{uri.rstrip('/')}{_table(number)}&viewStateShareKey={_VIEW}")
         return
@@ -61,8 +62,6 @@ def _table(experiment: str) -> str:
 
 def _view(workspace: Workspace) -> dict[str, object]:
     """MLflow's own view of the table shows no scores, and is full of trials."""
-    from svdstack.services.tracking import KIND
-
     metrics = dict.fromkeys(run.record.metric.slug for run in reversed(all_runs(workspace)))
     scores = [f"{rows}_{metric}" for metric in metrics or ["rmse"] for rows in ("cv", "test")]
     columns = [

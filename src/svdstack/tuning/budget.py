@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from svdstack.features.ratings import Floats
 from svdstack.jobs.dispatch import Dispatcher
+from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.job import Result
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
@@ -29,9 +30,15 @@ class Budget:
     """Without a limit, the deadline is infinite and everything is affordable."""
 
     def __init__(
-        self, limit: float | None, started: float, problem: Problem, dispatcher: Dispatcher
+        self,
+        limit: float | None,
+        started: float,
+        problem: Problem,
+        dispatcher: Dispatcher,
+        keep_models: bool,
     ) -> None:
         self._problem, self._dispatcher = problem, dispatcher
+        self._keep_models = keep_models
         self.limited = limit is not None
         self.deadline = math.inf
         """When training has to end, to leave time for stacking and writing."""
@@ -116,7 +123,7 @@ class Budget:
         return [_Option(self._cost(recipe, params, one), params) for one, params in options]
 
     def _cost(self, recipe: Recipe, params: Mapping[str, Any], one_fit: float) -> float:
-        jobs = recipe.jobs(self._problem, params)
+        jobs = recipe.jobs(self._problem, params, self._keep_models and is_ours(recipe.estimator))
         return sum(MARGIN * one_fit for job in jobs if job not in self._dispatcher.cache)
 
     def _spare(self) -> float:
