@@ -3,7 +3,6 @@
 import itertools
 import pickle
 import time
-from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -22,7 +21,6 @@ from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Journal, Progress
 from svdstack.metrics.decisions import Mean
 from svdstack.metrics.registry import METRICS
-from svdstack.services.mirror import Mirror
 from svdstack.settings.settings import Settings
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import MemberRecord, Run, RunRecord
@@ -55,10 +53,7 @@ def alone(settings, inputs, opened):
     """Calls one step, with the runtime as its last argument."""
 
     def call(step, *values):
-        with (
-            closing(Mirror(opened.workspace, pytest.fail)) as mirror,
-            running(opened, settings, inputs, Journal(Progress()), None, mirror) as runtime,
-        ):
+        with running(opened, settings, inputs, Journal(Progress()), None) as runtime:
             only = flow(lambda: step(*values, runtime), name="alone")
             return only.with_options(task_runner=runtime.dispatcher.workers.runner)()
 

@@ -19,7 +19,6 @@ from svdstack.jobs.progress import Journal, Progress
 from svdstack.results.finished import FinishedRun
 from svdstack.services import server
 from svdstack.services.mirror import Mirror
-from svdstack.services.mirror_process import MirrorProcess
 from svdstack.services.tracking import Tracker, mirroring
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
@@ -55,11 +54,7 @@ def _launch(kind: Kind, settings: Settings, progress: Progress, prepare: Prepare
     workspace, journal = Workspace.at(settings.workspace), Journal(progress)
     settings.check_files()
     home = workspace.mlruns / "prefect"
-    with (
-        workspace.locked(progress.warn),
-        server.booting(home, journal.warn) as api,
-        mirroring(workspace, journal.warn) as mirror,
-    ):
+    with workspace.locked(progress.warn), server.booting(home, journal.warn) as api:
         started = datetime.now(UTC)
         journal.stage("Reading")
         inputs = prepare(journal)
@@ -76,7 +71,7 @@ def _launch(kind: Kind, settings: Settings, progress: Progress, prepare: Prepare
         opening.timings.reading = time.time() - started.timestamp()
         journal.stage("Starting Prefect and MLflow")
         run = Run(workspace, opening)
-        with resumable(run), running(run, settings, inputs, journal, api, mirror) as runtime:
+        with resumable(run), running(run, settings, inputs, journal, api) as runtime:
             from svdstack.flows.pipelines import FLOWS
 
             flow = FLOWS[kind].with_options(
@@ -89,17 +84,13 @@ def _launch(kind: Kind, settings: Settings, progress: Progress, prepare: Prepare
 
 @contextmanager
 def running(
-    run: Run,
-    settings: Settings,
-    inputs: Inputs,
-    journal: Journal,
-    api: server.LocalServer | None,
-    mirror: Mirror | MirrorProcess,
+    run: Run, settings: Settings, inputs: Inputs, journal: Journal, api: server.LocalServer | None
 ) -> Iterator[Runtime]:
     """MLflow, Prefect's API and the workers, for as long as a flow needs them."""
     from threadpoolctl import threadpool_limits
 
     with (
+        mirroring(run.workspace, journal.warn) as mirror,
         server.libraries(api, with_mlflow=isinstance(mirror, Mirror)),
         Tracker(mirror, run.record, journal.warn) as tracker,
     ):
