@@ -40,7 +40,7 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
     if kind == "run" and (tuned := _worth_tuning(competition, settings)):
         recipes = [_thrifty(recipe, tuned.get(recipe.name)) for recipe in recipes]
         notes.append(
-            f"With so many ratings only {' and '.join(tuned)} are tuned. --trials N tunes them all."
+            f"With so many ratings the trials go to {', '.join(tuned)}. --trials N tunes all."
         )
 
     n_ratings, used = len(competition.ratings), settings.described()

@@ -94,7 +94,7 @@ PRESETS = {
             **_WITH_TEXT,
             "boosted": Extra(("context", "times"), {"learning_rate": 0.08, "n_epochs": 4}),
         },
-        thrift=Thrift(500_000, {"asvd-dual": {"n_factors": 64}, "knn": {"n_factors": 64}}),
+        thrift=Thrift(500_000, {"knn": {"n_factors": 64}}),
     ),
     "best": Preset(
         {
