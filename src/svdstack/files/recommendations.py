@@ -1,14 +1,12 @@
 """Writing recommendations and similar items as CSV, block by block."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from svdstack.files.writing import id_text, joined, new_file, number_text, whole
-
-Say = Callable[[str], None]
 
 
 def csv_text(blocks: Iterable[pd.DataFrame]) -> Iterator[str]:
