@@ -66,8 +66,7 @@ def build_schedule(data: Dataset, batching: Batching, implicit: str | None) -> S
     if implicit:
         history = (*grouped(data.history), data.history.items)
         rated = (starts, rows, pairs.items)
-        bounds, members = sorting.merge_sets(rated, history, item_slot, implicit == "all")
-        sets = bounds, np.pad(members, (0, LOOKAHEAD))
+        sets = sorting.merge_sets(rated, history, item_slot, implicit == "all")
         batches = groups[::n_shards].copy()
         looked = ItemSets(*sets, sorting.crowding(*sets, batches, n_shards, item_slot.max() + 1))
 

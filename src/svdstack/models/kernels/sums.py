@@ -44,13 +44,20 @@ def _looked(
 
 
 @inlined
+def _prefetch_y(implicit: Implicit, n: int, stop: np.uint64, width: Width) -> None:
+    """Never past `stop`, where the rows may be another thread's."""
+    if n + AHEAD < stop:
+        prefetch(implicit.y, implicit.looked.items[n + AHEAD], width)
+
+
+@inlined
 def read_y(stream: Stream, batch: int, shard: int, width: Width, implicit: Implicit) -> None:
     """One shard's part of |N(u)|^-½ Σ y_j, for each user of the batch."""
     for seat in seats_of(stream, batch, 0, stream.n_shards):
         start, stop, norm = _looked(stream, batch, seat, shard, implicit.looked)
         total = zeros(width)
         for n in range(start, stop):
-            prefetch(implicit.y, implicit.looked.items[n + AHEAD], width)
+            _prefetch_y(implicit, n, stop, width)
             total = total + load(implicit.y, implicit.looked.items[n], width)
         store(implicit.parts, shard * len(implicit.sums) + seat, norm * total)
         implicit.part_gains[shard, seat] = norm * norm * np.float32(stop - start)
@@ -74,7 +81,7 @@ def write_y(stream: Stream, batch: int, shard: int, width: Width, implicit: Impl
         change = norm * (load(implicit.changes, seat, width) - excess)
         for n in range(start, stop):
             j = implicit.looked.items[n]
-            prefetch(implicit.y, implicit.looked.items[n + AHEAD], width)
+            _prefetch_y(implicit, n, stop, width)
             store(implicit.y, j, decay * load(implicit.y, j, width) + change)
 
 
