@@ -225,4 +225,4 @@ def test_on_much_data_a_preset_tunes_only_what_pays(given, rows, trials, files, 
     run = svdstack.run(train=files.train, workspace=used, **given)
     assert [member.trials for member in run.models] == trials
     assert run.models[1].params["n_factors"] == 4  # A pin wins over the preference.
-    assert any("only svdpp" in note for note in run.record.notes) == (0 in trials)
+    assert any("the trials go to svdpp." in note for note in run.record.notes) == (0 in trials)
