@@ -28,6 +28,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def write_text(path: Path, text: str) -> None:
+    with atomic_path(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
 @contextmanager
 def watched(watcher: Watcher) -> Iterator[None]:
     """Meanwhile, call `watcher(temporary path, path)` just before each file appears."""

@@ -10,8 +10,11 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import svdstack
 from svdstack import BiasedSVD, DivergenceError, InputError, Member
+from svdstack.flows.preparing import prepare
+from svdstack.jobs.progress import Progress
 from svdstack.services.mlflow_store import tracking_uri
 from svdstack.settings.presets import PRESETS, Preset, Thrift
+from svdstack.settings.settings import Settings
 from svdstack.workspace.records import find_run
 
 
@@ -226,3 +229,13 @@ def test_on_much_data_a_preset_tunes_only_what_pays(given, rows, trials, files, 
     assert [member.trials for member in run.models] == trials
     assert run.models[1].params["n_factors"] == 4  # A pin wins over the preference.
     assert any("the trials go to svdpp." in note for note in run.record.notes) == (0 in trials)
+
+
+def test_what_thrift_pins_is_set_and_not_searched(files, monkeypatch):
+    thrift = Thrift(100, {"knn": {"n_factors": 24}})
+    monkeypatch.setitem(PRESETS, "default", Preset({"svdpp": {}, "knn": {}}, 1, 2, thrift=thrift))
+    svdpp, knn = prepare("run", Settings.of({"train": files.train}), Progress()).recipes
+    assert not svdpp.space
+    assert knn.estimator.n_factors == 24
+    assert knn.space
+    assert "n_factors" not in knn.space

@@ -11,14 +11,17 @@ import pandas as pd
 import pytest
 from prefect import flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter
+from sklearn.dummy import DummyRegressor
 
 import svdstack
+from svdstack import Member
 from svdstack.flows import blending, finishing, publishing, training
 from svdstack.flows.launch import running
 from svdstack.flows.preparing import prepare
 from svdstack.flows.values import CrossValidated, Final, Stacked
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Journal, Progress
+from svdstack.jobs.recipes import recipes_for
 from svdstack.metrics.decisions import Mean
 from svdstack.metrics.registry import METRICS
 from svdstack.settings.settings import Settings
@@ -175,3 +178,11 @@ def test_prefect_sees_the_chain_and_none_of_the_data(quick, used, prefect_api):
     assert edges >= set(itertools.pairwise(chain))
     assert flow_run.parameters["settings"]["train"] == "<DataFrame>"
     assert len(pickle.dumps(flow_run.parameters)) < 3_000
+
+
+@pytest.mark.parametrize(
+    ("other", "kept"), [("svd", True), (Member("mean", DummyRegressor()), False)]
+)
+def test_a_budget_counts_on_models_only_if_all_can_be_saved(other, kept, alone, settings, problem):
+    recipes = recipes_for(Settings.of({"models": ["biased-svd", other]}), use_preset=False)
+    assert alone(lambda runtime: runtime.budget(settings, problem, recipes).keep_models) == kept

@@ -3,7 +3,8 @@ from svdstack.files.loading import load_competition
 from svdstack.jobs.cache import Cache
 from svdstack.jobs.job import Job
 from svdstack.jobs.problem import Problem
-from svdstack.workspace.folders import Workspace, digest
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.keys import digest
 
 
 def test_a_fit_that_was_kept_as_diverged_is_made_again(tmp_path):

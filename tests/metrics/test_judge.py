@@ -75,5 +75,6 @@ def test_names_are_found_however_they_are_spelt():
 def test_an_own_metrics_key_follows_its_code():
     first, same, other = (Metric("own", f) for f in (agreement, agreement, lambda a, b: 0.0))
     assert first.key == same.key != other.key
+    assert Metric("own", agreement, two_levels=True).key != first.key
     with pytest.raises(InputError, match="submits must be one of"):
         Metric("own", agreement, submits="label")

@@ -10,9 +10,10 @@ import svdstack
 from svdstack.flows import api
 from svdstack.jobs.problem import Problem
 from svdstack.results.report.charts import Axis
-from svdstack.results.report.page import render
+from svdstack.results.report.page import _untuned, render
 from svdstack.results.report.residuals import MIN_GROUP, by_support, correlations, support
 from svdstack.services.mlflow_store import tracking_uri
+from svdstack.workspace.records import MemberRecord
 
 MARKUP = '<img src="x.png"> & <b id="typed">{{ 1 }}</b>'
 
@@ -133,6 +134,15 @@ def test_it_says_what_is_missing_and_counts_only_what_is_rated(quick, files, wor
     assert "No panel for bayesian-svdpp: the sampler learns its own penalties" in report
     assert f" {pd.read_csv(files.train)['item'].nunique()} items" in report
     assert "tuning adds" in report
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [({"study": "begun"}, "the time limit"), ({"inputs": ["svd"]}, "trees"), ({}, "are pinned")],
+)
+def test_a_member_without_trials_gets_its_own_reason(fields, reason):
+    (given,) = _untuned([MemberRecord(name="one", **fields)], set())
+    assert reason in given
 
 
 def test_a_metric_with_no_value_for_a_group_still_gets_its_report(finished, used):

@@ -12,7 +12,8 @@ import pytest
 from mlflow import MlflowClient
 
 from svdstack.services import mlflow_internals, prefect_internals
-from svdstack.workspace.folders import Workspace, sqlite_uri
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.paths import sqlite_uri
 
 
 def find(module, name):

@@ -15,7 +15,8 @@ import requests
 import svdstack
 from svdstack.flows import api
 from svdstack.services.mlflow_store import tracking_uri
-from svdstack.workspace.folders import Workspace, sqlite_uri
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.paths import sqlite_uri
 from svdstack.workspace.records import find_run
 
 PAIRS = pd.DataFrame({"user": ["007", "7", "new", "7"], "item": ["01", "01", "1", "new"]})

@@ -20,7 +20,8 @@ from svdstack.services import sqlite_files, tracking, ui
 from svdstack.services.mirror import Mirror
 from svdstack.services.mirror_process import MirrorProcess
 from svdstack.services.mlflow_store import tracking_uri
-from svdstack.workspace.folders import Workspace, sqlite_uri
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.paths import sqlite_uri
 from svdstack.workspace.records import find_run
 
 # MLflow's own server, less what versions before 3 did not have.

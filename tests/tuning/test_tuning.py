@@ -8,7 +8,8 @@ from svdstack.jobs.curves import curve_epochs, pruned_at, pruning_bar
 from svdstack.metrics.metric import RMSE, Ranking
 from svdstack.models.search_space import Choice, Integers, Uniform
 from svdstack.tuning.studies import Study, open_storage
-from svdstack.workspace.folders import Workspace, sqlite_uri
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.paths import sqlite_uri
 from svdstack.workspace.records import Trial
 
 SPACE = {"x": Uniform(0.01, 10, log=True), "n": Integers(1, 9), "kind": Choice(("a", "b"))}

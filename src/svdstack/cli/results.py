@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from svdstack.results.table import has_blend, written
-from svdstack.workspace.folders import shortest
+from svdstack.workspace.paths import shortest
 
 if TYPE_CHECKING:
     from svdstack.workspace.records import Run

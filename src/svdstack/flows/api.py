@@ -16,7 +16,8 @@ from svdstack.results.finished import FinishedRun
 from svdstack.settings.keywords import Keywords, spelt_out
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config
-from svdstack.workspace.folders import Workspace, shortest
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.paths import shortest
 from svdstack.workspace.records import Kind, Run
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from svdstack.metrics import deciding
 from svdstack.metrics.deciding import Decided, Evidence
 from svdstack.models import chances, stacker
 from svdstack.models.stacking import Stacker, Stacking
-from svdstack.workspace.folders import digest
+from svdstack.workspace.keys import digest
 from svdstack.workspace.stored import Predictions
 
 

@@ -22,7 +22,8 @@ from svdstack.models.trained.fitted import Fitted
 from svdstack.plurals import counted
 from svdstack.settings.settings import READ_OPTIONS, SOURCES, Settings, check_name
 from svdstack.suggestions import did_you_mean
-from svdstack.workspace.folders import Workspace, file_digest
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.keys import file_digest
 from svdstack.workspace.records import MemberRecord, Run, all_runs, find_run
 from svdstack.workspace.stored import Predictions
 

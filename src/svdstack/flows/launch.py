@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
+from svdstack.atomic import write_text
 from svdstack.errors import Interrupted
 from svdstack.flows.notebook import NotebookProgress, in_a_notebook
 from svdstack.jobs.progress import Journal, Progress
@@ -22,7 +23,7 @@ from svdstack.services.mirror import Mirror
 from svdstack.services.tracking import Tracker, mirroring
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
-from svdstack.workspace.folders import Workspace, write_text
+from svdstack.workspace.folders import Workspace
 from svdstack.workspace.naming import free_name, resumable
 from svdstack.workspace.records import Kind, Run, RunRecord
 

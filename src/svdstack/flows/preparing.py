@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from svdstack.jobs.recipes import Recipe, recipes_for
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.settings.settings import SOURCES, Settings
-from svdstack.workspace.folders import shortest
+from svdstack.workspace.paths import shortest
 from svdstack.workspace.records import Kind
 
 
@@ -35,13 +34,13 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
     notes = list(competition.notes)
     if not settings.metric and (hint := judge.hint()):
         notes.append(hint)
-    recipes = applicable(recipes, competition, judge, notes.append)
-    notes += _unused(competition, recipes, settings)
     if kind == "run" and (tuned := _worth_tuning(competition, settings)):
-        recipes = [_thrifty(recipe, tuned.get(recipe.name)) for recipe in recipes]
+        recipes = [r.pinning(tuned[r.name]) if r.name in tuned else r.untuned() for r in recipes]
         notes.append(
             f"With so many ratings the trials go to {', '.join(tuned)}. --trials N tunes all."
         )
+    recipes = applicable(recipes, competition, judge, notes.append)
+    notes += _unused(competition, recipes, settings)
 
     n_ratings, used = len(competition.ratings), settings.described()
     folds, n_folds, held_out = None, 0, 0
@@ -75,13 +74,6 @@ def _worth_tuning(data: Competition, settings: Settings) -> Mapping[str, Mapping
     thrift = settings.chosen_preset.thrift
     asked = settings.trials is not None or settings.models or settings.search
     return thrift.tuned if thrift and not asked and len(data.ratings) >= thrift.from_rows else {}
-
-
-def _thrifty(recipe: Recipe, pins: Mapping[str, object] | None) -> Recipe:
-    if pins is None:
-        return replace(recipe, space={})
-    space = {name: values for name, values in recipe.space.items() if name not in pins}
-    return replace(recipe.preferring(pins), space=space)
 
 
 def checked_judge(metric: Metric, competition: Competition, rounded: bool) -> Judge:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from svdstack.atomic import write_text
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import Final, Stacked
 from svdstack.jobs.problem import Problem
@@ -15,7 +16,7 @@ from svdstack.results.report.page import render
 from svdstack.services.mirror import Mirror
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
-from svdstack.workspace.folders import file_digest, write_text
+from svdstack.workspace.keys import file_digest
 from svdstack.workspace.naming import tuned_settings_path
 from svdstack.workspace.records import Run
 from svdstack.workspace.stored import store_competition, store_folds

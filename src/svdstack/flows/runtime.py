@@ -10,8 +10,10 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from svdstack.jobs.dispatch import Dispatcher
+from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Journal
+from svdstack.jobs.recipes import Recipe
 from svdstack.services.tracking import Tracker
 from svdstack.settings.settings import Settings
 from svdstack.tuning.budget import Budget
@@ -33,9 +35,10 @@ class Runtime:
         """The record as it stands before the flow: its name, its settings and its clock."""
         self.dispatcher, self.tracker, self.journal = dispatcher, tracker, journal
 
-    def budget(self, settings: Settings, problem: Problem) -> Budget:
+    def budget(self, settings: Settings, problem: Problem, recipes: list[Recipe]) -> Budget:
         started = self.opening.started.timestamp()
-        return Budget(settings.time_limit, started, problem, self.dispatcher, settings.save_model)
+        keep_models = settings.save_model and all(is_ours(r.estimator) for r in recipes)
+        return Budget(settings.time_limit, started, problem, self.dispatcher, keep_models)
 
     @contextmanager
     def finishing(self, title: str) -> Iterator[None]:

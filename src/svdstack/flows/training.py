@@ -63,7 +63,7 @@ def tune(
     if recipes[0].reads_members and not problem.teaches_trees:
         runtime.journal.note(f"{recipes[0].name} is skipped: too few held-out rows came true.")
         return []
-    budget = runtime.budget(settings, problem)
+    budget = runtime.budget(settings, problem, recipes)
     recipes = budget.affordable(recipes) if then_train else recipes
     if not settings.n_trials or not any(recipe.space for recipe in recipes):
         return recipes
@@ -90,11 +90,11 @@ def cross_validate(
     recipes: list[Recipe], problem: Problem, settings: Settings, runtime: Runtime
 ) -> list[CrossValidated]:
     """Train each on every fold and then on everything, with its best parameters that converge."""
-    budget, journal = runtime.budget(settings, problem), runtime.journal
-    foreign = [recipe.name for recipe in recipes if not is_ours(recipe.estimator)]
-    if settings.save_model and foreign:
-        journal.warn(f"No model file is saved: {foreign[0]!r} is not one of svdstack's own models.")
-    keep_models = settings.save_model and not foreign
+    budget, journal = runtime.budget(settings, problem, recipes), runtime.journal
+    keep_models = budget.keep_models
+    if settings.save_model and not keep_models:
+        foreign = next(recipe.name for recipe in recipes if not is_ours(recipe.estimator))
+        journal.warn(f"No model file is saved: {foreign!r} is not one of svdstack's own models.")
 
     done: dict[int, CrossValidated] = {}
     waiting = budget.trimmed(recipes)

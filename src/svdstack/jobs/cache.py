@@ -9,7 +9,8 @@ from svdstack.errors import InputError
 from svdstack.features import archive
 from svdstack.jobs.job import Job, Result
 from svdstack.models.model_file import MODEL_PARTS
-from svdstack.workspace.folders import Workspace, digest
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.keys import digest
 
 T = TypeVar("T")
 _FIELDS = (

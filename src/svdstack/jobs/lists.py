@@ -32,7 +32,7 @@ from svdstack.models.list_blend import ListBlend
 from svdstack.models.merged import Merged
 from svdstack.models.trained.fitted import UNBOUNDED, Bounds
 from svdstack.models.trained.scorer import Scorer, Top
-from svdstack.workspace.folders import digest
+from svdstack.workspace.keys import digest
 from svdstack.workspace.stored import Predictions
 
 MOST_LISTS = 25_000

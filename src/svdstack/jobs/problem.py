@@ -28,7 +28,7 @@ from svdstack.metrics.metric import RMSE, Metric, rmse
 from svdstack.models.blend import Blend
 from svdstack.models.trained.fitted import Bounds, Fitted
 from svdstack.models.trained.wrappers import Averaged, average
-from svdstack.workspace.folders import digest
+from svdstack.workspace.keys import digest
 from svdstack.workspace.stored import Predictions
 
 RATINGS_KEPT = 30_000_000

@@ -24,7 +24,7 @@ from svdstack.settings.presets import Extra, Trait
 from svdstack.settings.ranges import Span, parse_ranges
 from svdstack.settings.settings import Member, Settings
 from svdstack.suggestions import did_you_mean
-from svdstack.workspace.folders import digest
+from svdstack.workspace.keys import digest
 from svdstack.workspace.records import MemberRecord, Trial, ranked
 
 _NOT_SETTINGS = {"n_jobs"}  # These change no prediction.
@@ -69,6 +69,13 @@ class Recipe:
         """With those of these values whose parameters are not pinned."""
         free = {name: value for name, value in params.items() if name not in self.pinned}
         return replace(self, estimator=_with(self.estimator, free))
+
+    def pinning(self, params: Mapping[str, Any]) -> Recipe:
+        """The same, and no search may change them."""
+        return replace(self.preferring(params), pinned={*self.pinned, *params})
+
+    def untuned(self) -> Recipe:
+        return replace(self, pinned=set(params_of(self.estimator)), space={})
 
     def params(self, tuned: Mapping[str, Any]) -> dict[str, Any]:
         """All its parameters as plain values, with the tuned ones in place."""

@@ -22,7 +22,7 @@ from svdstack.jobs.problem import Problem
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.models.candidates import as_counts
-from svdstack.workspace.folders import digest
+from svdstack.workspace.keys import digest
 from svdstack.workspace.stored import Predictions
 
 UPPER_FOLDS = 3

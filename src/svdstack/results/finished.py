@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from svdstack.errors import InputError
 from svdstack.results.table import rows_of, written
-from svdstack.workspace.folders import shortest
+from svdstack.workspace.paths import shortest
 from svdstack.workspace.records import Run
 
 if TYPE_CHECKING:  # A run starts its server before it imports these.

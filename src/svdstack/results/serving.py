@@ -36,8 +36,6 @@ from svdstack.models.list_blend import ListBlend
 from svdstack.models.model_file import load
 from svdstack.plurals import counted
 
-Say = Callable[[str], None]
-
 
 @dataclass
 class Counts:
@@ -47,7 +45,7 @@ class Counts:
 
 
 def open_model(
-    model_file: Path, ratings: Path | None, options: ReadOptions, say: Say
+    model_file: Path, ratings: Path | None, options: ReadOptions, say: Callable[[str], None]
 ) -> tuple[Blend, list[str] | None]:
     """The saved blend, with the users of any ratings file folded in, and those users."""
     try:
@@ -98,7 +96,12 @@ def _as_trained(options: ReadOptions, blend: Blend) -> ReadOptions:
 
 
 def predict_file(
-    blend: Blend, pairs: Path, out: Path, sample: Path | None, options: ReadOptions, say: Say
+    blend: Blend,
+    pairs: Path,
+    out: Path,
+    sample: Path | None,
+    options: ReadOptions,
+    say: Callable[[str], None],
 ) -> Counts:
     """Write what a run would submit for these pairs. Only the plain layout is streamed."""
     predictor = _Predictor(blend, options, say)
@@ -122,7 +125,7 @@ def predict_file(
 
 
 class _Predictor:
-    def __init__(self, blend: Blend, options: ReadOptions, say: Say) -> None:
+    def __init__(self, blend: Blend, options: ReadOptions, say: Callable[[str], None]) -> None:
         if options.round_to_scale and blend.submits == "probability":
             raise InputError("This model gives probabilities. Drop --round-to-scale.")
         self._blend, self._options, self._say = blend, options, say

@@ -11,13 +11,8 @@ from typing import Any, BinaryIO
 
 def start(module: str, *arguments: Any, **options: Any) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [
-            sys.executable,
-            "-P",
-            "-m",
-            module,
-            *arguments,
-        ],  # -P: no module of the user's folder
+        # With -P, a module in the user's folder cannot stand in for a library's.
+        [sys.executable, "-P", "-m", module, *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         # Ctrl-C is for the flow, and not for it. Each system heeds one of these.

@@ -15,9 +15,9 @@ from svdstack.errors import InputError
 from svdstack.services import mlflow_internals as internals
 from svdstack.services.environment import users_mlflow
 from svdstack.services.sqlite_files import connect, is_damaged, with_journals
-from svdstack.workspace.folders import Workspace, sqlite_uri
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.paths import sqlite_uri
 
-Say = Callable[[str], None]
 _log = logging.getLogger("svdstack")
 
 
@@ -25,7 +25,7 @@ def experiment_name() -> str:
     return os.environ.get("MLFLOW_EXPERIMENT_NAME") or "svdstack"
 
 
-def tracking_uri(workspace: Workspace, warn: Say = _log.warning) -> str:
+def tracking_uri(workspace: Workspace, warn: Callable[[str], None] = _log.warning) -> str:
     """The user's MLFLOW_TRACKING_URI, or the workspace's database, made ready for use."""
     if uri := users_mlflow():
         return uri
@@ -60,7 +60,7 @@ def _is_current(database: Path) -> bool:
         return internals.schema_of(connection) == internals.known_schemas()[0]
 
 
-def _make_current(workspace: Workspace, warn: Say) -> None:
+def _make_current(workspace: Workspace, warn: Callable[[str], None]) -> None:
     database = workspace.mlflow_database
     if is_damaged(database, internals.VERSION_TABLE):
         kept = _unused(database, "damaged")
@@ -86,7 +86,7 @@ def _create(workspace: Workspace) -> None:
         internals.disconnect(client)
 
 
-def _migrate(database: Path, warn: Say) -> None:
+def _migrate(database: Path, warn: Callable[[str], None]) -> None:
     """On a copy, since a migration that stops half-way leaves a database that never opens."""
     with atomic_path(database) as partial:
         with connect(database) as original, connect(partial) as copy:

@@ -21,7 +21,7 @@ from svdstack.services import children, environment
 from svdstack.services.environment import HOST
 from svdstack.services.prefect_database import usable_database
 from svdstack.services.prefect_internals import flush_events
-from svdstack.workspace.folders import sqlite_uri
+from svdstack.workspace.paths import sqlite_uri
 
 SECONDS_TO_START = 180
 SECONDS_TO_STOP = 3

@@ -21,7 +21,6 @@ from svdstack.workspace.records import RunRecord
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
-Say = Callable[[str], None]
 
 SLOW_SECONDS = 1.0
 """A write that took longer than this to fail met a lock or a dead server, as the next would."""
@@ -29,7 +28,9 @@ _runs = itertools.count()
 
 
 @contextmanager
-def mirroring(workspace: Workspace, warn: Say) -> Iterator[Mirror | MirrorProcess]:
+def mirroring(
+    workspace: Workspace, warn: Callable[[str], None]
+) -> Iterator[Mirror | MirrorProcess]:
     """A process for it, if that spares a program's first run the import of MLflow.
 
     A program that runs again does better to import it once. A server of the user's may need
@@ -49,7 +50,9 @@ class Tracker:
     MLflow only mirrors the record, so a write that fails costs a warning and nothing else.
     """
 
-    def __init__(self, mirror: Mirror | MirrorProcess, record: RunRecord, warn: Say) -> None:
+    def __init__(
+        self, mirror: Mirror | MirrorProcess, record: RunRecord, warn: Callable[[str], None]
+    ) -> None:
         self._call, self._warn = mirror.call, warn
         self._run_id, self._warned, self._resting_until = "", False, 0.0
         if connected := bool(users_mlflow()):

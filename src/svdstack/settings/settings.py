@@ -31,7 +31,7 @@ from svdstack.metrics.registry import find_metric
 from svdstack.settings.presets import IMPLICIT_PRESETS, PRESETS, Preset
 from svdstack.settings.ranges import Ranges, parse_ranges
 from svdstack.suggestions import did_you_mean
-from svdstack.workspace.folders import check_writable
+from svdstack.workspace.paths import check_writable
 
 SOURCES = ("train", "test", "sample_submission", "history", "user_features", "item_features")
 INPUTS = (*SOURCES, "fold_file", "train_ratings")
@@ -79,6 +79,12 @@ def _absolute(path: Path) -> Path:
     return path.expanduser().absolute()
 
 
+def _located(options: ReadOptions) -> ReadOptions:
+    paths = {key: value for key, value in vars(options).items() if isinstance(value, Path)}
+    absolute: dict[str, Any] = {key: _absolute(path) for key, path in paths.items()}
+    return dataclasses.replace(options, **absolute)
+
+
 def _source(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return _absolute(Path(value))
@@ -119,7 +125,7 @@ class Settings(BaseModel):
     history: Source = None
     user_features: Source = None
     item_features: Source = None
-    read: ReadOptions = ReadOptions()
+    read: Annotated[ReadOptions, AfterValidator(_located)] = ReadOptions()
     test_pairs: bool = True
 
     split: Literal["auto", "random", "time", "user-latest", "user", "item"] = "auto"
@@ -160,8 +166,6 @@ class Settings(BaseModel):
             elif value is not None:
                 fields[key] = value
         read = {key: fields.pop(key) for key in READ_OPTIONS if key in fields}
-        if isinstance(ratings := read.get("train_ratings"), str | os.PathLike):
-            read["train_ratings"] = _absolute(Path(ratings))
         try:
             return cls.model_validate(fields | {"read": read})
         except ValidationError as error:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from svdstack.features.ratings import Floats
 from svdstack.jobs.dispatch import Dispatcher
-from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.job import Result
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
@@ -38,7 +37,8 @@ class Budget:
         keep_models: bool,
     ) -> None:
         self._problem, self._dispatcher = problem, dispatcher
-        self._keep_models = keep_models
+        self.keep_models = keep_models
+        """Whether the refits return their models, which makes them other jobs."""
         self.limited = limit is not None
         self.deadline = math.inf
         """When training has to end, to leave time for stacking and writing."""
@@ -123,7 +123,7 @@ class Budget:
         return [_Option(self._cost(recipe, params, one), params) for one, params in options]
 
     def _cost(self, recipe: Recipe, params: Mapping[str, Any], one_fit: float) -> float:
-        jobs = recipe.jobs(self._problem, params, self._keep_models and is_ours(recipe.estimator))
+        jobs = recipe.jobs(self._problem, params, self.keep_models)
         return sum(MARGIN * one_fit for job in jobs if job not in self._dispatcher.cache)
 
     def _spare(self) -> float:

@@ -16,7 +16,8 @@ from svdstack.jobs.job import Result
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
 from svdstack.tuning.studies import Study, open_storage
-from svdstack.workspace.folders import Workspace, digest
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.keys import digest
 from svdstack.workspace.records import Trial, ranked
 
 

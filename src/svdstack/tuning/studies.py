@@ -21,7 +21,8 @@ from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
 from svdstack.metrics.metric import Ranking
 from svdstack.models.search_space import Choice, Integers, Range
-from svdstack.workspace.folders import Workspace, sqlite_uri
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.paths import sqlite_uri
 from svdstack.workspace.records import MemberRecord, Trial
 
 BATCH = 4

@@ -1,6 +1,5 @@
 """The folder that runs write to: its layout, its format version and its lock."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -10,8 +9,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from svdstack.atomic import PARTIAL_SUFFIX, atomic_path
+from svdstack.atomic import PARTIAL_SUFFIX, write_text
 from svdstack.errors import InputError
+from svdstack.workspace.paths import check_writable
 
 FORMAT = 1
 FOLDERS = ("features", "models", "submissions", "mlruns")
@@ -115,51 +115,3 @@ class Workspace:
                 for name in names:
                     if PARTIAL_SUFFIX in name:
                         Path(parent, name).unlink(missing_ok=True)
-
-
-def digest(*parts: object) -> str:
-    """A name for whatever is made from these parts."""
-    text = json.dumps(parts, sort_keys=True, default=repr)
-    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-
-
-def shortest(path: Path) -> Path:
-    """The path as a person in the current folder would write it."""
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-
-
-def sqlite_uri(path: Path, driver: str = "sqlite") -> str:
-    """SQLAlchemy reads escapes in a path only from 2.1 on, so it is asked which form it takes."""
-    plain = f"{driver}:///{path}"
-    escaped = plain.replace("%", "%25").replace("?", "%3F")
-    if escaped == plain:
-        return plain
-    from sqlalchemy import make_url
-
-    for uri in (plain, escaped):
-        if make_url(uri).database == str(path):
-            return uri
-    raise InputError(
-        f'{path}: SQLAlchemy before 2.1 cannot open a path with a "?". Use another --workspace.'
-    )
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomic_path(path) as partial:
-        partial.write_text(text, encoding="utf-8")
-
-
-def check_writable(path: Path, flag: str) -> None:
-    """Refuse now a file that could not be written after the training."""
-    if path.exists() and not path.is_file():
-        raise InputError(f"{flag}: {path} is not a file. Give the name of a file.")
-    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
-    if not folder.is_dir():
-        raise InputError(f"{flag}: {folder} is not a folder.")
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise InputError(f"{flag}: cannot write in {folder}.")

@@ -10,7 +10,8 @@ from typing import Any
 
 from svdstack.atomic import watched
 from svdstack.errors import InputError
-from svdstack.workspace.folders import Workspace, digest, file_digest
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.keys import digest, file_digest
 from svdstack.workspace.records import Kind, Run
 
 _CLAIMS = "unfinished"

@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
+from svdstack.atomic import write_text
 from svdstack.errors import InputError
 from svdstack.metrics.metric import RMSE, Metric, Ranking
 from svdstack.metrics.registry import find_metric
 from svdstack.suggestions import did_you_mean
-from svdstack.workspace.folders import Workspace, digest, write_text
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.keys import digest
 
 if TYPE_CHECKING:
     from svdstack.features.splits import Folds

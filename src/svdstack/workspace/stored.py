@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from svdstack.atomic import atomic_path
+from svdstack.atomic import atomic_path, write_text
 from svdstack.errors import InputError
 from svdstack.features import archive
 from svdstack.features.digests import digest_of
@@ -19,7 +19,8 @@ from svdstack.features.ratings import Floats, Pairs
 from svdstack.features.splits import Folds
 from svdstack.files.competition import Competition
 from svdstack.files.fold_file import write_folds
-from svdstack.workspace.folders import Workspace, file_digest, write_text
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.keys import file_digest
 
 
 class Predictions(NamedTuple):

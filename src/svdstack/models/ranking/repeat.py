@@ -19,7 +19,8 @@ _PRIOR_USERS = 10  # who come back to every item as often as users do on the who
 class Repeat(OneStepRanker):
     """The item's weight in the user's history × (the share of its users who came back)^loyalty.
 
-    It proposes only seen items, so it has nothing to say where those are barred.
+    It proposes only seen items, so it has nothing to say where those are barred. Coming back is
+    a count above one, which under `--liked-from` is also what a liked rating is given.
     """
 
     recency: Exponent = 0.5
