@@ -1,7 +1,10 @@
 import gzip
+import platform
 import subprocess
 import sys
 
+import numpy as np
+import psutil
 import pytest
 
 from svdstack import memory
@@ -58,3 +61,13 @@ def test_running_out_while_reading_is_a_refusal(train, monkeypatch):
     monkeypatch.setattr(table.IdColumn, "add", lambda *_: bytearray(2**60))
     with pytest.raises(InputError, match=r"memory ran out while reading .*train\.csv"):
         table.read_table(train, "train")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc is asked.")
+def test_memory_that_was_freed_between_live_arrays_goes_back():
+    arrays = [np.ones(5_000) for _ in range(5_000)]  # 200 MB
+    arrays = arrays[::100]
+    before = psutil.Process().memory_info().rss
+    memory.return_freed_memory()
+    assert before - psutil.Process().memory_info().rss > 100e6
+    assert all(array.sum() == 5_000 for array in arrays)

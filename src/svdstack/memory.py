@@ -1,5 +1,7 @@
-"""How much memory this process can still get."""
+"""How much memory this process can still get, and returning what it no longer needs."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -49,6 +51,12 @@ def refusing_what_does_not_fit(name: str) -> Iterator[None]:
         raise InputError(
             f"The memory ran out while reading {name}. Use a part of it, or a larger machine."
         ) from None
+
+
+def return_freed_memory() -> None:
+    """glibc holds on to freed arrays of middling size, where the next step's may not fit."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _room_in_cgroups() -> Iterator[int]:

@@ -21,6 +21,7 @@ from svdstack.features.splits import PROBE_FROM, Folds
 from svdstack.features.tails import has_far_tail
 from svdstack.files.competition import Competition
 from svdstack.files.submission import Scale, Template
+from svdstack.memory import return_freed_memory
 from svdstack.metrics.decisions import Decision
 from svdstack.metrics.gains import gain
 from svdstack.metrics.judge import Judge
@@ -138,6 +139,7 @@ class Problem:
         """Free what was laid out for training."""
         with self._lock:
             self._datasets.clear()
+        return_freed_memory()
 
     def held_out(self, fold: int) -> Ratings:
         if fold not in self._held_out:
@@ -191,7 +193,9 @@ class Problem:
     def rows_for(self, tier: int, members: Mapping[str, Predictions]) -> Problem:
         """The problem that the members of a tier are given, after these have been trained."""
         rows, columns = self.as_rows(members) if tier else (self, members)
-        return rows.informed(columns) if tier == 2 else rows
+        rows = rows.informed(columns) if tier == 2 else rows
+        return_freed_memory()
+        return rows
 
     def informed(self, members: Mapping[str, Predictions]) -> Problem:
         """The same rows, with their fold and these members' predictions as further columns."""
