@@ -50,9 +50,9 @@ def demo(folder: Path, sides: list[Side]) -> None:
 
 
 def fast(folder: Path, sides: list[Side]) -> None:
-    """The best of three, of which the first compiles."""
+    """The best of six, since a short command feels the machine's noise. The first compiles."""
     run = run_of(folder, "ml-100k", "--preset=fast")
-    compare("`run --preset fast`, ml-100k", sides, ["a", "b", "c"], *run)
+    compare("`run --preset fast`, ml-100k", sides, list("abcdef"), *run)
 
 
 def default(folder: Path, sides: list[Side]) -> None:
