@@ -11,7 +11,7 @@ import numpy as np
 
 import svdstack
 from svdstack.features.meta import meta_features
-from svdstack.files.scoring import score_submission
+from svdstack.io.scoring import score_submission
 from svdstack.jobs.problem import Problem
 from svdstack.models.stacker import fit_stacker
 from tasks import RATING_TASKS, files_of, print_header, print_row, solution_of

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from measuring import cost_of
-from svdstack.files.scoring import score_submission
+from svdstack.io.scoring import score_submission
 from tasks import files_of, print_header, print_row, solution_of
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -14,7 +14,7 @@ from sklearn.metrics import root_mean_squared_error as rmse
 from sklearn.model_selection import KFold, train_test_split
 
 import svdstack
-from svdstack.files.loading import load_competition
+from svdstack.io.loading import load_competition
 from svdstack.models.registry import create
 from tasks import files_of, print_header, print_row
 

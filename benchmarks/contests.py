@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 from measuring import cost_of
-from svdstack.files.options import ReadOptions
-from svdstack.files.scoring import score_submission
+from svdstack.io.options import ReadOptions
+from svdstack.io.scoring import score_submission
 from svdstack.metrics.registry import find_metric
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import all_runs

@@ -21,10 +21,10 @@ import scipy.sparse
 
 with atheris.instrument_imports(include=["svdstack"]):
     from svdstack.errors import InputError
-    from svdstack.files.inspection import inspect_file
-    from svdstack.files.loading import load_competition
-    from svdstack.files.options import ReadOptions
-    from svdstack.files.scoring import score_submission
+    from svdstack.io.inspection import inspect_file
+    from svdstack.io.loading import load_competition
+    from svdstack.io.options import ReadOptions
+    from svdstack.io.scoring import score_submission
     from svdstack.metrics.registry import find_metric
 
 SUFFIXES = (".csv", ".csv.gz", ".zip", ".parquet", ".npz", ".xlsx")

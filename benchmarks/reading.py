@@ -17,8 +17,8 @@ import pandas as pd
 import psutil
 
 from svdstack.features.synthetic import write_long_tailed
-from svdstack.files.loading import load_competition
-from svdstack.files.table import read_table
+from svdstack.io.loading import load_competition
+from svdstack.io.table import read_table
 
 READERS = {
     "pandas.read_csv": pd.read_csv,

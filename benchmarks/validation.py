@@ -12,8 +12,8 @@ from pathlib import Path
 import pandas as pd
 
 import svdstack
-from svdstack.files.loading import load_competition
-from svdstack.files.local_split import choose_test_rows
+from svdstack.io.loading import load_competition
+from svdstack.io.local_split import choose_test_rows
 
 TEST_SETS = {
     "random": "random",

@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 from measuring import cost_of, timed
 from peers import Surprise, myfm_predictions
 from svdstack import BayesianSVDPlusPlus
-from svdstack.files.scoring import score_submission
+from svdstack.io.scoring import score_submission
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import all_runs
 from tasks import SVDSTACK, files_of, movielens_1m, print_header, print_row, solution_of

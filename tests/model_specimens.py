@@ -11,7 +11,7 @@ from svdstack import BoostedTrees, TextRidge
 from svdstack.features.columns import Column, estimate_column
 from svdstack.features.histograms import Histograms
 from svdstack.features.meta import Profiles
-from svdstack.files.arrays import encode_training
+from svdstack.io.arrays import encode_training
 from svdstack.metrics.decisions import Bend, Calibration, Cuts, Median, Mode
 from svdstack.metrics.metric import RMSE, rmse
 from svdstack.metrics.registry import METRICS

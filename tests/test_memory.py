@@ -9,8 +9,8 @@ import pytest
 
 from svdstack import memory
 from svdstack.errors import InputError
-from svdstack.files import table
-from svdstack.files.tables import streams
+from svdstack.io import table
+from svdstack.io.formats import streams
 
 
 @pytest.mark.parametrize(

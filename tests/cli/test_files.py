@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from svdstack.cli import files, read_flags
 from svdstack.errors import InputError
 from svdstack.features.synthetic import make_demo
-from svdstack.files.options import ReadOptions
+from svdstack.io.options import ReadOptions
 
 
 def invoke(*arguments):

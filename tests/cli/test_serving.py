@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import svdstack
-from svdstack.files.tables import streams
 from svdstack.flows import api
+from svdstack.io.formats import streams
 
 
 @pytest.fixture

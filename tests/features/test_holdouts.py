@@ -8,8 +8,8 @@ from svdstack.features.habits import Habits
 from svdstack.features.ratings import Pairs, Ratings
 from svdstack.features.repeats import pair_keys
 from svdstack.features.shop import make_shop
-from svdstack.files.loading import load_competition
-from svdstack.files.options import ReadOptions
+from svdstack.io.loading import load_competition
+from svdstack.io.options import ReadOptions
 
 
 @pytest.fixture(scope="module")

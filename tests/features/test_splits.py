@@ -7,10 +7,10 @@ import pytest
 from svdstack.errors import InputError
 from svdstack.features import splits
 from svdstack.features.splits import NEVER
-from svdstack.files.fold_file import read_folds, write_folds
-from svdstack.files.loading import load_competition
-from svdstack.files.local_split import choose_test_rows
-from svdstack.files.options import ReadOptions
+from svdstack.io.fold_file import read_folds, write_folds
+from svdstack.io.loading import load_competition
+from svdstack.io.local_split import choose_test_rows
+from svdstack.io.options import ReadOptions
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 from svdstack.features.synthetic import make_demo, write_long_tailed
-from svdstack.files.loading import load_competition
-from svdstack.files.scoring import score_submission
+from svdstack.io.loading import load_competition
+from svdstack.io.scoring import score_submission
 
 
 def test_the_demo_is_a_whole_competition(tmp_path):

@@ -7,7 +7,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 
 import svdstack
 from svdstack import Member
-from svdstack.files.loading import load_competition
+from svdstack.io.loading import load_competition
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.registry import METRICS
 

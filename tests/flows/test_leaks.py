@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from svdstack.features.meta import meta_features
-from svdstack.files.loading import load_competition
+from svdstack.io.loading import load_competition
 from svdstack.jobs.job import execute
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import recipes_for

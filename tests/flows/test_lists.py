@@ -11,8 +11,8 @@ import pytest
 import svdstack
 from svdstack import InputError
 from svdstack.features.shop import make_shop
-from svdstack.files.loading import load_competition
 from svdstack.flows.api import train as train_one
+from svdstack.io.loading import load_competition
 from svdstack.jobs.job import execute
 from svdstack.jobs.lists import Lists
 from svdstack.jobs.recipes import recipes_for

@@ -1,5 +1,5 @@
 from svdstack.features import archive
-from svdstack.files.loading import load_competition
+from svdstack.io.loading import load_competition
 from svdstack.jobs.cache import Cache
 from svdstack.jobs.job import Job
 from svdstack.jobs.problem import Problem

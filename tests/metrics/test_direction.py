@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 
 import svdstack
 from svdstack.features.synthetic import make_demo
-from svdstack.files.arrays import encode_training
+from svdstack.io.arrays import encode_training
 from svdstack.metrics.metric import RMSE, Metric, rmse
 from svdstack.results.comparison import compare
 from svdstack.services.mlflow_store import tracking_uri

@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import root_mean_squared_error as rmse
 
 from svdstack import BayesianSVDPlusPlus, InputError
-from svdstack.files.loading import load_competition
+from svdstack.io.loading import load_competition
 
 NOISE = 0.2
 

@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import truncnorm
 
 from svdstack.features.times import Windows, locate, time_terms
-from svdstack.files.arrays import encode_training
+from svdstack.io.arrays import encode_training
 from svdstack.models import autoencoder
 from svdstack.models.gibbs import randoms
 from svdstack.models.kernels import gibbs

@@ -3,13 +3,14 @@ import pytest
 
 from svdstack import EASE, InputError, Member, SVDPlusPlus
 from svdstack.features.shop import make_shop
-from svdstack.files.loading import load_competition
+from svdstack.io.loading import load_competition
 from svdstack.jobs.applicability import applicable
 from svdstack.jobs.recipes import recipes_for
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE
 from svdstack.metrics.registry import find_metric
 from svdstack.models.search_space import Choice, Integers, Uniform
+from svdstack.settings.outputs import check_outputs
 from svdstack.settings.presets import PRESETS
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config, to_toml
@@ -163,4 +164,4 @@ def test_a_file_of_ratings_is_found_from_a_config_in_another_folder(tmp_path, mo
 
 def test_the_root_folder_is_no_place_for_a_submission():
     with pytest.raises(InputError, match="is not a file"):
-        Settings.of({"out": "/"}).check_files()
+        check_outputs(Settings.of({"out": "/"}))

@@ -35,7 +35,7 @@ def inspect(
     """Show how a file is understood, with its counts, or what a model file holds."""
     options = flags.read_options(locals())
     from svdstack.features.archive import is_archive
-    from svdstack.files.inspection import inspect_file
+    from svdstack.io.inspection import inspect_file
 
     if is_archive(file):
         _inspect_model(file, as_json)
@@ -158,7 +158,7 @@ def score(
 ) -> None:
     """Score a submission. Rows are matched by id; --columns is the solution's."""
     options = flags.read_options(locals())
-    from svdstack.files.scoring import score_submission
+    from svdstack.io.scoring import score_submission
 
     chosen = find_metric(metric or "rmse")
     result = score_submission(submission, solution, options, chosen)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from svdstack.cli.run_flags import flag
-from svdstack.files import options
-from svdstack.files.options import ReadOptions
+from svdstack.io import options
+from svdstack.io.options import ReadOptions
 
 _LISTS = "Interactions and lists"
 

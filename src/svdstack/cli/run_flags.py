@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from svdstack.errors import InputError
-from svdstack.files.options import ReadOptions
+from svdstack.io.options import ReadOptions
 from svdstack.metrics.registry import METRIC_NAMES
 from svdstack.settings.presets import PRESETS
 
@@ -84,6 +84,12 @@ Save = Annotated[Path | None, flag("Results", "--save", "Where to write the mode
 SaveModel = Annotated[
     bool | None,
     flag("Results", "--save-model/--no-save-model", "Write the model file. On by default."),
+]
+Force = Annotated[
+    bool | None, flag("Results", "--force", "Replace a file that no run wrote. Never an input.")
+]
+UploadModel = Annotated[
+    bool | None, flag("Results", "--upload-model", "Send the model file to your MLflow server.")
 ]
 Name = Annotated[str | None, flag("Results", "--name", "The run's name.", "NAME")]
 Workspace = Annotated[

@@ -89,7 +89,7 @@ def recommend(
 ) -> None:
     """Give the best items that each user has not rated."""
     options = flags.read_options(locals())
-    from svdstack.files.recommendations import csv_text, written_to
+    from svdstack.io.recommendations import csv_text, written_to
     from svdstack.results.serving import open_model
 
     _check_out(out, model_file, ratings)
@@ -118,8 +118,8 @@ def similar(
     as_json: Json = False,
 ) -> None:
     """Give the items that are most like one."""
-    from svdstack.files.options import DEFAULT_OPTIONS
-    from svdstack.files.recommendations import csv_text
+    from svdstack.io.options import DEFAULT_OPTIONS
+    from svdstack.io.recommendations import csv_text
     from svdstack.results.serving import open_model
 
     blend, _ = open_model(model_file, None, DEFAULT_OPTIONS, TerminalProgress().note)
@@ -133,9 +133,10 @@ def similar(
 
 
 def _check_out(out: Path | None, *inputs: Path | None) -> None:
+    from svdstack.settings.outputs import check_outputs
     from svdstack.settings.settings import Settings
 
-    Settings.of({"out": out}).check_files(also_read=filter(None, inputs))
+    check_outputs(Settings.of({"out": out}), also_read=filter(None, inputs))
 
 
 def _json_text(blocks: Iterable[pd.DataFrame]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from svdstack.jobs.progress import Progress
 from svdstack.metrics.metric import Metric
 from svdstack.results.finished import FinishedRun
 from svdstack.settings.keywords import Keywords, spelt_out
+from svdstack.settings.outputs import check_outputs
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config
 from svdstack.workspace.folders import Workspace
@@ -66,6 +67,8 @@ def blend(
     out: Config = None,
     name: str | None = None,
     save_model: bool = True,
+    force: bool | None = None,
+    upload_model: bool | None = None,
     workspace: Config = None,
     progress: Progress | bool = True,
 ) -> FinishedRun:
@@ -81,10 +84,11 @@ def blend(
     settings = Settings.of(
         {"models": models, "metric": metric, "round_to_scale": round_to_scale},
         {"out": out, "name": name, "save_model": save_model, "workspace": home},
+        {"force": force, "upload_model": upload_model},
     )
     outside = [(member, *files) for member, files in (members or {}).items()]
     files = [file for _, *pair in outside for file in pair if isinstance(file, str | os.PathLike)]
-    settings.check_files(also_read=map(Path, files))
+    check_outputs(settings, also_read=map(Path, files))
 
     def prepare(journal: Progress) -> Inputs:
         from svdstack.flows.gathering import gather
@@ -149,7 +153,7 @@ def _settings(config: Config, keywords: Mapping[str, Any]) -> Settings:
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     settings = Settings.of(written, keywords)
-    settings.check_files(also_read=[path])
+    check_outputs(settings, also_read=[path])
     return settings
 
 

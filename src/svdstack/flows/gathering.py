@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from svdstack.errors import InputError
-from svdstack.files.scoring import read_predictions
 from svdstack.flows.preparing import checked_judge
 from svdstack.flows.values import CrossValidated, Inputs
+from svdstack.io.scoring import read_predictions
 from svdstack.jobs.lists import Lists
 from svdstack.jobs.posing import pose
 from svdstack.jobs.problem import Problem

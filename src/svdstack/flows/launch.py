@@ -21,6 +21,7 @@ from svdstack.results.finished import FinishedRun
 from svdstack.services import server
 from svdstack.services.mirror import Mirror
 from svdstack.services.tracking import Tracker, mirroring
+from svdstack.settings.outputs import check_outputs
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
 from svdstack.workspace.folders import Workspace
@@ -53,7 +54,7 @@ def launch(
 
 def _launch(kind: Kind, settings: Settings, progress: Progress, prepare: Prepare) -> Run:
     workspace, journal = Workspace.at(settings.workspace), Journal(progress)
-    settings.check_files()
+    check_outputs(settings)
     home = workspace.mlruns / "prefect"
     with workspace.locked(progress.warn), server.booting(home, journal.warn) as api:
         started = datetime.now(UTC)

@@ -10,10 +10,10 @@ import numpy as np
 
 from svdstack.errors import InputError
 from svdstack.features.splits import PROBE_FROM, PROBE_ROWS, check_split
-from svdstack.files.competition import Competition
-from svdstack.files.fold_file import read_folds
-from svdstack.files.loading import load_competition
 from svdstack.flows.values import Inputs
+from svdstack.io.competition import Competition
+from svdstack.io.fold_file import read_folds
+from svdstack.io.loading import load_competition
 from svdstack.jobs.applicability import applicable
 from svdstack.jobs.capacity import fits_in_memory
 from svdstack.jobs.foreign import is_ours

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from svdstack.features.splits import Folds
-from svdstack.files.competition import Competition
+from svdstack.io.competition import Competition
 from svdstack.jobs.posing import pose
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from svdstack.errors import InputError
-from svdstack.files.competition import Competition
+from svdstack.io.competition import Competition
 from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.recipes import Recipe
 from svdstack.jobs.rows import of_counts

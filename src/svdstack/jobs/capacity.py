@@ -1,7 +1,7 @@
 """How many fits this machine's memory has room for."""
 
 from svdstack.errors import InputError
-from svdstack.files.competition import Competition
+from svdstack.io.competition import Competition
 from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.problem import RATINGS_KEPT
 from svdstack.jobs.recipes import Recipe, largest

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from svdstack.features.interactions import Judged
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.features.splits import Folds
-from svdstack.files.competition import Competition
+from svdstack.io.competition import Competition
 from svdstack.jobs.rows import GivenRows, of_counts
 from svdstack.metrics.deciding import Evidence, calibration
 from svdstack.metrics.decisions import Decision, Mean

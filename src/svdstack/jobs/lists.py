@@ -19,8 +19,8 @@ from svdstack.features.ids import Codes
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.features.repeats import pair_keys
 from svdstack.features.splits import Folds
-from svdstack.files.competition import Competition
-from svdstack.files.list_submission import ListTemplate
+from svdstack.io.competition import Competition
+from svdstack.io.list_submission import ListTemplate
 from svdstack.jobs.problem import SIDES, Problem
 from svdstack.jobs.rows import GivenRows, of_counts
 from svdstack.metrics.decisions import Mean

@@ -1,7 +1,7 @@
 """Which kind of problem a competition and a metric make."""
 
 from svdstack.features.splits import Folds
-from svdstack.files.competition import Competition
+from svdstack.io.competition import Competition
 from svdstack.jobs.given_pairs import GivenPairs
 from svdstack.jobs.lists import Lists
 from svdstack.jobs.problem import Problem

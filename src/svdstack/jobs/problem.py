@@ -19,8 +19,8 @@ from svdstack.features.columns import PART, Column, estimate_column, members_amo
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.features.splits import PROBE_FROM, Folds
 from svdstack.features.tails import has_far_tail
-from svdstack.files.competition import Competition
-from svdstack.files.submission import Scale, Template
+from svdstack.io.competition import Competition
+from svdstack.io.submission import Scale, Template
 from svdstack.memory import return_freed_memory
 from svdstack.metrics.decisions import Decision
 from svdstack.metrics.gains import gain

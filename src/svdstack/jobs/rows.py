@@ -16,8 +16,8 @@ from svdstack.features.habits import Habits
 from svdstack.features.interactions import Implicit
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.features.splits import Folds
-from svdstack.files.competition import Competition
-from svdstack.files.submission import YES_OR_NO, Scale
+from svdstack.io.competition import Competition
+from svdstack.io.submission import YES_OR_NO, Scale
 from svdstack.jobs.problem import Problem
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Metric

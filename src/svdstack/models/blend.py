@@ -22,7 +22,7 @@ from svdstack.features.histograms import Histograms
 from svdstack.features.ids import Codes, IdMap
 from svdstack.features.meta import Profiles
 from svdstack.features.ratings import Floats, Pairs, Ratings
-from svdstack.files.arrays import encode_new_ratings, encode_pairs, encode_users, mark_items
+from svdstack.io.arrays import encode_new_ratings, encode_pairs, encode_users, mark_items
 from svdstack.metrics.decisions import Decision, Mean
 from svdstack.metrics.metric import Submits
 from svdstack.models.candidates import Shelf

@@ -21,7 +21,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from svdstack.errors import DivergenceError, InputError
 from svdstack.features.ratings import Dataset, summarise
 from svdstack.features.tails import tamed
-from svdstack.files.arrays import encode_training
+from svdstack.io.arrays import encode_training
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.metrics.scales import dataset_on

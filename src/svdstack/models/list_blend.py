@@ -13,7 +13,7 @@ from svdstack.features.habits import Habits
 from svdstack.features.ids import Codes
 from svdstack.features.interactions import Implicit
 from svdstack.features.ratings import Floats, Pairs, Ratings
-from svdstack.files.arrays import as_positives
+from svdstack.io.arrays import as_positives
 from svdstack.models.blend import Blend
 from svdstack.models.candidates import Depth, Shelf, Slate, as_counts, judge_pairs, top_share
 from svdstack.models.merged import Merged

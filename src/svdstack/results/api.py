@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from svdstack.errors import InputError
-from svdstack.files.inspection import Inspection, inspect_file
-from svdstack.files.loading import load_competition
-from svdstack.files.local_split import (
+from svdstack.io.inspection import Inspection, inspect_file
+from svdstack.io.loading import load_competition
+from svdstack.io.local_split import (
     LocalFiles,
     SplitBy,
     choose_test_rows,
     write_local_competition,
 )
-from svdstack.files.scoring import Score, score_submission
+from svdstack.io.scoring import Score, score_submission
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.results.leaderboard import standings
 from svdstack.settings.settings import READ_OPTIONS, Settings

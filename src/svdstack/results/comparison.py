@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats
-from svdstack.files.competition import Competition
+from svdstack.io.competition import Competition
 from svdstack.jobs.lists import Lists
 from svdstack.jobs.posing import pose
 from svdstack.jobs.problem import Problem

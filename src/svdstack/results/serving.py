@@ -14,23 +14,23 @@ from numpy.typing import NDArray
 from svdstack.errors import InputError
 from svdstack.features.ids import UNKNOWN
 from svdstack.features.ratings import Floats, Pairs
-from svdstack.files.context import context_like, lacking
-from svdstack.files.id_checks import check_ids
-from svdstack.files.matching import match_rows
-from svdstack.files.options import ReadOptions
-from svdstack.files.submission import (
+from svdstack.io.context import context_like, lacking
+from svdstack.io.id_checks import check_ids
+from svdstack.io.matching import match_rows
+from svdstack.io.options import ReadOptions
+from svdstack.io.submission import (
     YES_OR_NO,
     Scale,
     template_like,
     write_predictions,
 )
-from svdstack.files.table import (
+from svdstack.io.table import (
     Table,
     check_columns_are_plausible,
     read_pairs_in_chunks,
     read_table,
 )
-from svdstack.files.writing import number_text
+from svdstack.io.writing import number_text
 from svdstack.models.blend import Blend
 from svdstack.models.list_blend import ListBlend
 from svdstack.models.model_file import load

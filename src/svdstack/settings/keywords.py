@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from svdstack.files.options import DateOrder, Duplicates
+    from svdstack.io.options import DateOrder, Duplicates
     from svdstack.metrics.metric import Metric
     from svdstack.settings.settings import Member
 
@@ -55,6 +55,8 @@ class Keywords(TypedDict, total=False):
     round_to_scale: bool
     save: Path | None
     save_model: bool
+    force: bool
+    upload_model: bool
     name: str | None
     workspace: Path
     threads: int | None

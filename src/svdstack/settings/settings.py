@@ -6,7 +6,7 @@ import dataclasses
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -25,13 +25,12 @@ from pydantic import (
 )
 
 from svdstack.errors import InputError
-from svdstack.files.options import ReadOptions
+from svdstack.io.options import ReadOptions
 from svdstack.metrics.metric import Metric
 from svdstack.metrics.registry import find_metric
 from svdstack.settings.presets import IMPLICIT_PRESETS, PRESETS, Preset
 from svdstack.settings.ranges import Ranges, parse_ranges
 from svdstack.suggestions import did_you_mean
-from svdstack.workspace.paths import check_writable
 
 SOURCES = ("train", "test", "sample_submission", "history", "user_features", "item_features")
 INPUTS = (*SOURCES, "fold_file", "train_ratings")
@@ -148,6 +147,10 @@ class Settings(BaseModel):
     out: Location | None = None
     save: Location | None = None
     save_model: bool = True
+    force: bool = False
+    """`out` and `save` may replace a file that no run of this workspace wrote."""
+    upload_model: bool = False
+    """Send the model file to an MLflow server other than the workspace's own."""
     name: Annotated[str, AfterValidator(check_name)] | None = None
     workspace: Location = Field(default_factory=Path.cwd)
     threads: Annotated[int, Field(ge=1)] | None = None
@@ -234,17 +237,10 @@ class Settings(BaseModel):
         """The same as JSON, for the record and for Prefect's API. It holds no data."""
         return {key: _described(value) for key, value in self.flat().items()}
 
-    def check_files(self, also_read: Iterable[Path] = ()) -> None:
-        """Refuse a result that could not be written, or would replace an input."""
+    def input_paths(self) -> list[Path]:
+        """Every file that these settings read."""
         given = self.flat()
-        inputs = [*also_read, *(given[key] for key in INPUTS if isinstance(given.get(key), Path))]
-        for flag, path in (("--out", self.out), ("--save", self.save)):
-            if path:
-                check_writable(path, flag)
-                if path.exists() and any(p.exists() and path.samefile(p) for p in inputs):
-                    raise InputError(f"{flag} {path} is one of the input files.")
-        if self.out and self.save and self.out.resolve() == self.save.resolve():
-            raise InputError("--out and --save name the same file.")
+        return [given[key] for key in INPUTS if isinstance(given.get(key), Path)]
 
 
 def _merged(earlier: dict[str, Any], key: str, later: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from svdstack.settings.settings import INPUTS, Member, Settings
 
 _PATHS = (*INPUTS, "out", "save", "workspace")
 # These say where a run happens, and change none of its results.
-_PLACES = ("out", "save", "name", "workspace", "threads", "scheduler")
+_PLACES = ("out", "save", "force", "upload_model", "name", "workspace", "threads", "scheduler")
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from svdstack.workspace.keys import digest
 
 if TYPE_CHECKING:
     from svdstack.features.splits import Folds
-    from svdstack.files.competition import Competition
+    from svdstack.io.competition import Competition
     from svdstack.workspace.stored import Predictions
 
 FORMAT = 2
@@ -244,7 +244,7 @@ class Run:
 
     def competition(self) -> Competition:
         """The data as the run read it."""
-        from svdstack.files.competition import Competition
+        from svdstack.io.competition import Competition
 
         return Competition.load(self._stored(self.record.competition))
 

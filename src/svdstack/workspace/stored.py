@@ -17,8 +17,8 @@ from svdstack.features import archive
 from svdstack.features.digests import digest_of
 from svdstack.features.ratings import Floats, Pairs
 from svdstack.features.splits import Folds
-from svdstack.files.competition import Competition
-from svdstack.files.fold_file import write_folds
+from svdstack.io.competition import Competition
+from svdstack.io.fold_file import write_folds
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.keys import file_digest
 

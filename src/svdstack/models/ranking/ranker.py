@@ -12,7 +12,7 @@ from pydantic import Field
 
 from svdstack.features.interactions import Implicit
 from svdstack.features.ratings import Dataset
-from svdstack.files.arrays import as_positives
+from svdstack.io.arrays import as_positives
 from svdstack.models.candidates import Depth
 from svdstack.models.estimator import Count, Estimator, OneStep, Trainer
 from svdstack.models.list_blend import ListBlend

@@ -1,0 +1,183 @@
+"""Text with a separator between its fields: from blocks of lines to columns."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache, reduce
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from svdstack.errors import InputError
+from svdstack.io.formats.sheet import Batch, Text, shown
+from svdstack.io.formats.streams import Block, Blocks
+from svdstack.plurals import counted
+
+_STAND_IN = "\x1f"
+"""The parsers take a separator of one character, so a longer one is replaced by this."""
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    fields: list[str]
+
+    @property
+    def filled(self) -> int:
+        """The width without empty fields at the end."""
+        return max(number for number, field in enumerate(self.fields, 1) if field)
+
+
+def commonest(widths: Iterator[int]) -> int:
+    return Counter(widths).most_common(1)[0][0]
+
+
+def wrong_width(path: Path, row: Row, width: int, sep: str) -> InputError:
+    return InputError(
+        f"{path}, line {row.line}: {shown(sep.join(row.fields))} has "
+        f"{counted(len(row.fields), 'field')} where {width} are expected. "
+        f"Mend that line, or give --sep if {sep!r} is not the separator."
+    )
+
+
+def _normalise(text: str, sep: str) -> tuple[str, str]:
+    """The text with a separator of one byte and no padding before quotes, and that separator."""
+    if sep == " ":
+        text = text.replace("\t", " ")
+        while "  " in text:
+            text = text.replace("  ", " ")
+        return text.replace("\n ", "\n").replace(" \n", "\n").removeprefix(" "), sep
+    if len(sep.encode()) > 1:
+        text, sep = text.replace(sep, _STAND_IN), _STAND_IN
+    if '"' in text and f"{sep} " in text:
+        text = re.sub(f'{re.escape(sep)} +"(?=[^"\n]*"(?:{re.escape(sep)}|\n))', sep + '"', text)
+    if sep in ("\t", _STAND_IN) and '"' in text and _quotes_are_text(text, sep):
+        field = f'(?<![^{sep}\n])[^{sep}\n"]*"[^{sep}\n]*'
+        text = re.sub(field, lambda found: '"' + found[0].replace('"', '""') + '"', text)
+    return text, sep
+
+
+def _quotes_are_text(text: str, sep: str) -> bool:
+    """Files with tabs often quote nothing. Then each line is a row, whatever its reviews hold."""
+    lines = pc.split_pattern(pa.array([text]), "\n").flatten()
+    lines = lines.filter(pc.not_equal(lines, ""))
+    if (
+        len(pc.unique(pc.count_substring(lines, sep))) > 1
+        or pc.any(pc.starts_with(lines, '"')).as_py()
+    ):
+        return False
+    return not _are_whole_rows(lines, sep)
+
+
+def _are_whole_rows(lines: Text, delimiter: str) -> bool:
+    """Whether every quote that starts a field is closed on the same line."""
+    sep = re.escape(delimiter) if delimiter != _STAND_IN else r"\x1f"
+    field = rf'(?:"(?:[^"\n]|"")*"[^{sep}\n]*|[^"{sep}\n][^{sep}\n]*|)'
+    return bool(pc.all(pc.match_substring_regex(lines, f"^{field}(?:{sep}{field})*$")).as_py())
+
+
+def read_rows(block: Block, sep: str) -> Iterator[Row]:
+    """The rows that are not blank, with their line numbers. For samples and messages only."""
+    text, sep = _normalise(block.text, sep)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    reader = csv.reader(io.StringIO(text), delimiter=sep)
+    line = block.first_line
+    for raw in reader:
+        if any(fields := [field.strip() for field in raw]):
+            yield Row(line, fields)
+        line = block.first_line + reader.line_num
+
+
+def read_batches(
+    blocks: Blocks, sep: str, start: int, width: int, *, keep_empty: bool = False
+) -> Iterator[Batch]:
+    """From the line `start` on. `keep_empty` keeps the rows that are only separators."""
+    for block in blocks():
+        if block.first_line < start:
+            text = block.text.split("\n", start - block.first_line)[-1]
+            block = replace(block, first_line=start, text=text)
+        batch = _parse(block, sep, width, keep_empty)
+        if batch.n_rows:
+            yield batch
+
+
+def _parse(block: Block, sep: str, width: int, keep_empty: bool) -> Batch:
+    text, delimiter = _normalise(block.text, sep)
+    if '"' in text:
+        _check_quotes(block, text, delimiter)
+    try:
+        columns = _parse_columns(text, delimiter, width)
+    except pa.ArrowInvalid:
+        columns = _parse_ragged(block, sep, width)
+    padded = not text.isascii() or any(space in text for space in " \t" if space != delimiter)
+
+    def trimmed(number: int) -> Text:
+        return pc.utf8_trim_whitespace(columns[number]) if padded else columns[number]
+
+    if not keep_empty and pc.min(pc.binary_length(trimmed(0))).as_py() == 0:
+        filled = reduce(pc.or_, (pc.not_equal(trimmed(number), "") for number in range(width)))
+        columns = [column.filter(filled) for column in columns]
+
+    def place(row: int) -> str:
+        found = next(islice(read_rows(block, sep), row, None), None)
+        return f"{block.path}, line {found.line}" if found else str(block.path)
+
+    return Batch(len(columns[0]), cache(trimmed), place, block.progress)
+
+
+def _parse_columns(text: str, delimiter: str, width: int) -> list[Text]:
+    names = [str(number) for number in range(width)]
+    data = text.encode()
+
+    def skip_blank(row: Any) -> str:
+        return "error" if row.text.replace(delimiter, "").strip() else "skip"
+
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, invalid_row_handler=skip_blank
+        ),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()), check_utf8=False
+        ),
+    )
+    return [column.combine_chunks() for column in table.columns]
+
+
+def _parse_ragged(block: Block, sep: str, width: int) -> list[Text]:
+    """The slow way, for rows that differ only in separators at their end. Others are refused."""
+    rows = list(read_rows(block, sep))
+    needed = commonest(row.filled for row in rows) if rows else width
+    for row in rows:
+        if row.filled > width or len(row.fields) < min(needed, width):
+            raise wrong_width(block.path, row, width, sep)
+    return [
+        pa.array(["".join(row.fields[at : at + 1]) for row in rows], pa.string())
+        for at in range(width)
+    ]
+
+
+def _check_quotes(block: Block, text: str, delimiter: str) -> None:
+    """A quote that is never closed would swallow the rows after it without a word."""
+    lines = pc.split_pattern(pa.array([text]), "\n").flatten()
+    if _are_whole_rows(lines, delimiter):
+        return
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    done = 0
+    try:
+        for _ in reader:
+            done = reader.line_num
+    except csv.Error:
+        raise InputError(
+            f"{block.path}, line {block.first_line + done}: {shown(lines[done].as_py())} "
+            "opens a quote that is not closed at the end of a field."
+        ) from None

@@ -1,0 +1,171 @@
+"""Finding the table in a text file: its separator, title lines, header and width."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from svdstack.io.formats.comments import Comments, without_marked_lines
+from svdstack.io.formats.delimited import Row, commonest, read_batches, read_rows, wrong_width
+from svdstack.io.formats.sheet import SAMPLE_ROWS, NoRowsError, Sheet, check_width
+from svdstack.io.formats.streams import Block, Blocks
+from svdstack.io.names import count_meanings, is_number, meant_by
+from svdstack.plurals import counted
+
+MAX_TITLE_ROWS = 30
+# In order of trust: a comma may be a decimal mark, and a space part of a name.
+SEPARATORS = {
+    "::": "'::'",
+    "\t": "tabs",
+    ";": "semicolons",
+    ",": "commas",
+    "|": "'|'",
+    " ": "spaces",
+}
+
+
+def open_delimited(
+    blocks: Blocks, sep: str | None, *, one_column: bool = False, grid: bool = False
+) -> Sheet:
+    """Work out the layout from a file's first block."""
+    raw = next(blocks())
+    path = raw.path
+    # One --sep serves all of a competition's files, and they need not all use it.
+    if sep is None or sep not in raw.text:
+        sep = find_separator(without_marked_lines(raw))
+    if one_column and sep in ", ":
+        sep = _one_column_separator(raw, sep)
+    comments = Comments.of(raw, sep)
+    first = comments.blanked(raw)
+    rows = list(islice(read_rows(first, sep), SAMPLE_ROWS))
+    if not rows:
+        raise NoRowsError(f"{path} has no rows of data.")
+    n_titles = _count_titles(rows, sep)
+    rows = rows[n_titles:]
+    top = rows.pop(0) if _is_header(rows) else None
+    if not rows:
+        raise NoRowsError(f"{path} has a header but no rows of data.")
+    if top and _lacks_filler(top, rows):
+        rows = [Row(row.line, [*row.fields, ""]) for row in rows]
+    width = commonest(len(row.fields) for row in rows)
+    check_width(str(path), width)
+    if top and not any(len(row.fields) == width and row.filled >= top.filled for row in rows):
+        width = max(width, top.filled)
+    whole = [row.fields for row in rows if len(row.fields) == width]
+    if not whole:
+        raise wrong_width(path, rows[0], width, sep)
+    form = f"{SEPARATORS.get(sep, repr(sep))}, {'a' if top else 'no'} header"
+    form += f", {counted(n_titles, 'title line')} skipped" if n_titles else ""
+    form += ", comments skipped" if first.text != raw.text else ""
+    # In a grid, a row of separators is a user with no ratings, and counts.
+    start = 1 if grid and not (top or n_titles) else rows[0].line
+
+    def data() -> Iterator[Block]:
+        return map(comments.blanked, blocks())
+
+    return Sheet(
+        name=str(path),
+        form=form,
+        header=_fit_header(path, top, rows, width, sep) if top else None,
+        sample=tuple(zip(*whole, strict=True)),
+        batches=partial(read_batches, data, sep, start, width, keep_empty=grid),
+        sep=sep,
+        header_line=first.text.split("\n", top.line)[top.line - 1].strip(" ") if top else None,
+    )
+
+
+def find_separator(block: Block) -> str:
+    """The separator that splits the most rows alike, preferring one that reveals a header."""
+    agreement, named, is_wide = {}, {}, {}
+    for sep in SEPARATORS:
+        rows = (
+            list(islice(read_rows(block, sep), SAMPLE_ROWS)) if sep in block.text[:100_000] else []
+        )
+        widths = Counter(len(row.fields) for row in rows if row.filled > 1)
+        agreement[sep] = max(widths.values(), default=0) * (2 * widths.total() >= len(rows))
+        is_wide[sep] = 2 * widths[2] < widths.total()
+        named[sep] = max(
+            (count_meanings(row.fields) for row in rows[:MAX_TITLE_ROWS] if row.filled > 1),
+            default=0,
+        )
+    # Spaces stand in names and after commas, so they separate only where nothing else does.
+    by_spaces = agreement.pop(" ")
+    best = max(agreement.values())
+    likely = [sep for sep, count in agreement.items() if count and count >= 0.6 * best]
+    # Only the header has a separator in a sample with no filler.
+    top = block.text.lstrip().partition("\n")[0]
+    otherwise = (
+        " " if by_spaces else next((sep for sep in agreement if named[sep] > 1 and sep in top), ",")
+    )
+    return max(likely, key=lambda sep: (min(named[sep], 2), is_wide[sep]), default=otherwise)
+
+
+def _one_column_separator(block: Block, sep: str) -> str:
+    """In a file of ratings alone, a comma is a decimal mark unless the header has one too."""
+    top = next(read_rows(block, sep), None)
+    has_wide_header = top and len(top.fields) > 1 and not all(map(is_number, top.fields))
+    return sep if has_wide_header and sep == "," else "\t"
+
+
+def _count_titles(rows: list[Row], sep: str) -> int:
+    width = commonest(row.filled for row in reversed(rows))
+    named = [_count_names(row.fields) for row in rows[:MAX_TITLE_ROWS]]
+    header = named.index(max(named))
+    # Data above a header means that files were joined. That is reported, not skipped.
+    is_data = (row.filled == width and any(map(is_number, row.fields)) for row in rows[:header])
+    if named[header] >= 2 and not any(is_data):
+        return header
+    # One name is weak evidence, so it counts only with words above it and numbers below.
+    is_numeric = [any(map(str.isdigit, "".join(row.fields))) for row in rows]
+    stands_out = not any(is_numeric[:header]) and all(is_numeric[header + 1 :] or [False])
+    if named[header] and rows[header].filled == width and stands_out:
+        return header
+    for number, row in enumerate(rows[:MAX_TITLE_ROWS]):
+        is_prose = row.filled == 1 or sep == " " or re.search(r"^#|:,|\w \w", ",".join(row.fields))
+        if row.filled == width or not is_prose or not re.search(r"[^\d\s.,;:|]", row.fields[0]):
+            return number
+    return 0
+
+
+def _count_names(fields: list[str]) -> int:
+    """How many column names the row has, or 0 if those may be ids that happen to look so."""
+    count = count_meanings(fields)
+    if count < 3 and any(map(is_number, fields)):
+        return 0
+    return count if count > 1 else count_meanings(name for name in fields if len(name) > 1)
+
+
+def _is_header(rows: list[Row]) -> bool:
+    top = rows[0].fields
+    # What pandas writes above columns that have no names.
+    if _count_names(top) or (len(top) > 2 and top == ["", *map(str, range(len(top) - 1))]):
+        return True
+    if any(field[:1].isdigit() or is_number(field) for field in top):
+        return False
+    for at, name in enumerate(top):
+        below = [row.fields[at] for row in rows[1:] if at < len(row.fields) and row.fields[at]]
+        unlike = is_number if re.search(r"\d", name) else re.compile(r"\d").search
+        if name and below and all(map(unlike, below)):
+            return True
+    return False
+
+
+def _lacks_filler(top: Row, rows: list[Row]) -> bool:
+    """A sample whose rows stop where the prediction is to go."""
+    names_prediction = meant_by(top.fields[-1]) in ("rating", "prediction")
+    are_short = all(len(row.fields) == top.filled - 1 for row in rows)
+    return are_short and (names_prediction or top.filled == 2)
+
+
+def _fit_header(path: Path, top: Row, rows: list[Row], width: int, sep: str) -> tuple[str, ...]:
+    names = top.fields
+    # R writes row numbers and gives them no name. A separator at each row's end is no column.
+    is_wider = max(row.filled for row in rows) == top.filled + 1
+    if is_wider and all(row.fields[0] == str(n) for n, row in enumerate(rows, 1)):
+        names = ["", *names]
+    for row in rows:
+        if row.filled > len(names):
+            raise wrong_width(path, row, len(names), sep)
+    return tuple((names + [""] * width)[:width])

@@ -1,0 +1,67 @@
+"""The Netflix Prize's layout: a heading such as `31:`, then that item's rows."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from svdstack.errors import InputError
+from svdstack.io.formats.sheet import Batch, Sheet, line_place, shown
+from svdstack.io.formats.streams import TextFile
+from svdstack.plurals import counted
+
+
+def starts_with_heading(text: str) -> bool:
+    return re.match(r"\d+:[ \t,]*[\r\n]", text.lstrip()) is not None
+
+
+def open_blocks(name: Path, files: Sequence[TextFile]) -> Sheet:
+    """One file of blocks, or a folder's files in turn."""
+    batches = partial(_batches, files)
+    first = next(batches(None), None)
+    if first is None:
+        raise InputError(f"{name} has no rows of data.")
+    batch, width = first
+    return Sheet(
+        name=str(name),
+        form="blocks by item" + (f" in {len(files):,} files" if len(files) > 1 else ""),
+        header=None,
+        sample=batch.sample(width + 1),
+        batches=lambda: (batch for batch, _ in batches(width)),
+        in_blocks=True,
+    )
+
+
+def _batches(files: Sequence[TextFile], width: int | None) -> Iterator[tuple[Batch, int]]:
+    """Each batch with the number of fields in a row, which the first row sets if it is None."""
+    for number, file in enumerate(files):
+        path, item = file.path, ""
+        for block in file.blocks():
+            if not item and not starts_with_heading(block.text):
+                raise InputError(f"{path} does not start with an item's heading, such as '31:'.")
+            lines = pc.utf8_trim(pc.split_pattern(pa.array([block.text]), "\n").flatten(), " \t,")
+            is_heading = pc.ends_with(lines, ":").to_numpy(zero_copy_only=False)
+            headings = pc.utf8_rtrim(lines.filter(is_heading), ":")
+            headings = pa.concat_arrays([pa.array([item]), headings])
+            item = headings[-1].as_py()
+            rows = np.flatnonzero(~is_heading & (pc.binary_length(lines).to_numpy() > 0))
+            if not len(rows):
+                continue
+            fields = pc.split_pattern(lines.take(rows), ",")
+            widths = pc.list_value_length(fields).to_numpy()
+            width = width or int(widths[0])
+            columns = [headings.take(np.cumsum(is_heading)[rows])]
+            place = partial(line_place, path, block.first_line + rows)
+            batch = Batch(
+                len(rows), columns.__getitem__, place, (number + block.progress) / len(files)
+            )
+            if (widths != width).any():
+                row = int((widths != width).argmax())
+                line = shown(lines[rows[row]].as_py())
+                raise batch.error(row, f"{line} has {counted(widths[row], 'field')}, not {width}.")
+            columns += [pc.utf8_trim_whitespace(pc.list_element(fields, n)) for n in range(width)]
+            yield batch, width
