@@ -58,6 +58,8 @@ class ReadOptions:
     """The training rows are in time order, at least for each user."""
     positive_share: float | None = None
     """Of each user's test pairs, by the organiser's word."""
+    allow_missing_columns: bool = False
+    """A saved model may predict for rows that lack times or context that it was trained with."""
 
     def __post_init__(self) -> None:
         for flag, value, choices in (

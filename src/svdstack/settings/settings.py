@@ -34,7 +34,11 @@ from svdstack.suggestions import did_you_mean
 
 SOURCES = ("train", "test", "sample_submission", "history", "user_features", "item_features")
 INPUTS = (*SOURCES, "fold_file", "train_ratings")
-READ_OPTIONS = tuple(field.name for field in dataclasses.fields(ReadOptions))
+READ_OPTIONS = tuple(
+    field.name
+    for field in dataclasses.fields(ReadOptions)
+    if field.name != "allow_missing_columns"  # It is for a saved model, and no setting of a run.
+)
 _DURATION = re.compile(r"(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.]+)s?)?")
 
 
@@ -229,7 +233,8 @@ class Settings(BaseModel):
 
     def flat(self) -> dict[str, Any]:
         """Every setting that has a value, by the name that `of` takes."""
-        fields = {key: value for key, value in self if key != "read"} | vars(self.read)
+        fields = {key: value for key, value in self if key != "read"}
+        fields |= {key: getattr(self.read, key) for key in READ_OPTIONS}
         return {key: value for key, value in fields.items() if value is not None}
 
     @model_serializer
