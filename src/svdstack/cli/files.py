@@ -128,10 +128,12 @@ def split(
     """Turn a ratings file into a local competition: train, test, sample and solution."""
     options = flags.read_options(locals())
     from svdstack.results import api
+    from svdstack.settings.settings import READ_OPTIONS
 
     shares: dict[str, Any] = {"test_share": test_share, "new_user_share": new_user_share}
+    reading = {name: getattr(options, name) for name in READ_OPTIONS}
     written = api.split(
-        file, out, by=by, seed=seed, metric=metric, force=force, **shares, **vars(options)
+        file, out, by=by, seed=seed, metric=metric, force=force, **shares, **reading
     )
     _show_notes(written.notes)
     paths = {name: str(path) for name, path in written.paths.items()}
