@@ -132,7 +132,7 @@ def at_first(number):
         ("trees.children", np.zeros_like, "a tree has a loop"),
         ("trees.roots", at_first(10**6), "branches are out of range"),
         ("trees.gains", lambda array: array[:1], "features are out of range"),
-        ("trees.terms", lambda terms: {"text": terms["text"] * 2}, "a term is given twice"),
+        ("trees.terms", np.zeros_like, "a term is given twice"),
         ("cuts.cuts", np.flip, "cuts are out of order"),
         ("mode.chances", lambda _: None, "does not match the levels' chances"),
     ],

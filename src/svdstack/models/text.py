@@ -18,7 +18,10 @@ from svdstack.models.trained.wording import Wording
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TextRidge(Estimator):
-    """μ + b_u + b_i + w·x, with x the tf-idf of the words and pairs of words in each text."""
+    """μ + b_u + b_i + w·x, with x the tf-idf of the words and pairs of words in each text.
+
+    In scripts without spaces, such as Chinese, they are characters and pairs of characters.
+    """
 
     n_epochs: Count = 1
     """The first one solves it."""
@@ -28,6 +31,7 @@ class TextRidge(Estimator):
     texts: Literal["all", "body", "title"] = "all"
     """Of several columns of text, the body is the one with the most words, and the rest titles."""
 
+    version: ClassVar[int] = 2
     reads_context: ClassVar[bool] = True
     uses_seed: ClassVar[bool] = False
 

@@ -49,8 +49,9 @@ def _forest(forest: Forest, blend: Blend) -> None:
 
 
 def _vocabulary(vocabulary: Vocabulary, blend: Blend) -> None:
-    terms = vocabulary.terms
-    require(len(terms) == len(terms.unique()) > terms.null_count == 0, "a term is given twice")
+    terms = vocabulary.hashed().terms
+    require(terms.dtype == np.int64 and terms.ndim == 1, "the terms are no hashes")
+    require(len(terms) == len(np.unique(terms)) > 0, "a term is given twice")
     shaped("the terms' rarities", (len(terms),), vocabulary.rarity)
     within("the terms' rarities", 0, 100, vocabulary.rarity)
 
