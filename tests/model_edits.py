@@ -103,10 +103,11 @@ def is_refused(path):
         blend = load(path)
         users, items = list(blend.users.labels[:3]), list(blend.items.labels[:3])
         rows = rows_with_context([*product([*users, "somebody"], [*items, "new"])])
-        folded = blend.fold_in(rows, [1 + n % 5 for n in range(len(rows))])
+        folded = blend.fold_in(rows, np.resize(blend.ratings.values, len(rows)))
         for model in (blend, folded):
-            assert np.isfinite(model.predict(rows)).all()
-            assert np.isfinite(model.recommend(users, n=3).iloc[:, -1]).all()
+            assert np.isfinite(model.predict(rows, allow_missing_columns=True)).all()
+            lists = model.recommend(users, n=3, allow_missing_columns=True)
+            assert np.isfinite(lists.iloc[:, -1]).all()
             assert np.isfinite(model.similar_items(items[0])["similarity"]).all()
     except InputError:
         return True

@@ -145,8 +145,9 @@ def test_new_users_are_folded_in(command, finished, write, out):
     listed = command("recommend", finished.model_file, "--ratings", ratings, "-n", 1).stdout
     assert read(io.StringIO(listed))["user"].tolist() == ["fan", "foe"]
     tens = write("user,item,rating\nfan,1,10\nfan,2,4\n", "tens.csv")
-    warned = command("recommend", finished.model_file, "--ratings", tens).stderr
-    assert "1 rating outside the model's scale" in warned
+    refused = command("recommend", finished.model_file, "--ratings", tens)
+    assert refused.status == 2
+    assert "outside that scale, such as 10" in refused.stderr
 
     done = command(
         "recommend", finished.model_file, "--ratings", ratings, "--user", "fan", "-n", 99

@@ -60,8 +60,8 @@ def test_the_model_file_and_the_mlflow_model_take_the_columns(run, reviews, comm
     served = mlflow.pyfunc.load_model(str(run.mlflow_model))
     as_text = asked.astype({"user": str, "item": str})
     np.testing.assert_allclose(served.predict(as_text), submitted(run), atol=1e-6)
-    with pytest.warns(UserWarning, match="place"):
-        assert np.isfinite(served.predict(as_text.drop(columns="place"))).all()
+    with pytest.raises(Exception, match="place"):  # MLflow's signature, or else the model
+        served.predict(as_text.drop(columns="place"))
 
 
 def test_fold_in_tells_the_trees_of_a_new_user(run, reviews):

@@ -197,7 +197,5 @@ def test_an_estimators_frame_follows_the_same_rules(rows):
     X, y = rows[:250].drop(columns="rating"), rows["rating"][:250]
     users, items, data, layout = encode_training(X, y, None, None, None, context=True)
     pd.testing.assert_frame_equal(values(data.ratings.pairs), values(load(rows).ratings.pairs))
-    with pytest.warns(UserWarning, match="trained with 'price', 'tags', which") as caught:
-        pairs = encode_pairs(X.drop(columns=["price", "tags"]), layout, users, items)
-    assert len(caught) == 1
+    pairs = encode_pairs(X.drop(columns=["price", "tags"]), layout, users, items)
     assert values(pairs)[["price", "tags"]].isna().all(axis=None)

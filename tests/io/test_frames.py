@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy.sparse import coo_array
 
-from svdstack.errors import InputError
+from svdstack import EASE, BiasedSVD, InputError
 from svdstack.features.ids import IdMap
 from svdstack.io.arrays import encode_pairs, encode_training
 
@@ -72,17 +72,12 @@ def test_a_third_column_is_the_time_only_if_it_may_be():
         assert trained(rows)[2].ratings.pairs.times.tolist() == TIMES.tolist()
 
 
-def test_predicting_without_the_times_warns():
-    with pytest.warns(UserWarning, match="trained with times"):
-        assert asked(trained(X.assign(time=TIMES)), X) == CODES
-
-
 def test_numbers_stand_for_ids_with_zeros_where_that_is_sure():
     padded = X.assign(item="00" + X["item"].astype(str))
     for rows in (X, X.astype(float), X.astype(object)):
         assert asked(trained(padded), rows) == CODES
     assert IdMap(["07", "007", "08", "8", "09"]).encode(np.array([7, 8, 9])).tolist() == [-1, 3, 4]
-    with pytest.warns(UserWarning, match="only in leading zeros"):
+    with pytest.raises(InputError, match="only in leading zeros"):
         asked(trained(X), padded)
 
 
@@ -91,14 +86,12 @@ def test_ids_that_an_old_model_kept_apart_still_encode():
 
 
 @pytest.mark.parametrize(("start", "dtype"), [(2**60, np.float64), (2**25, np.float32)])
-def test_ids_that_floats_have_rounded_get_a_warning(start, dtype):
-    with pytest.warns(UserWarning, match="user ids are floats"):
+def test_ids_that_floats_have_rounded_are_refused(start, dtype):
+    with pytest.raises(InputError, match="user ids are floats"):
         trained(X.assign(user=(X["user"] + start).astype(dtype)))
 
 
-def test_ratings_in_another_order_or_far_out_get_a_warning():
-    with pytest.warns(UserWarning, match="different orders"):
-        trained(X[::-1], pd.Series(Y))
+def test_ratings_far_out_get_a_warning():
     with pytest.warns(UserWarning, match="Row 6: the rating 999"):
         trained(X, np.where(N == 5, 999, Y))
 
@@ -112,6 +105,30 @@ def test_a_side_table_is_joined_on_its_ids_wherever_they_are():
     ):
         matrix = trained(X, items=table)[2].item_features.matrix
         assert matrix.toarray().tolist() == np.repeat(np.eye(3), 2, axis=0).tolist()
+
+
+@pytest.mark.parametrize("kind", [BiasedSVD, EASE])
+def test_ratings_in_another_order_are_refused(kind):
+    y, by_ids = pd.Series(Y), X.assign(y=Y).set_index(["user", "item"])
+    for rows, values in ((X[::-1], y), (X, y[::-1]), (by_ids[[]], by_ids["y"][::-1])):
+        with pytest.raises(InputError, match="different orders"):
+            kind().fit(rows, values)
+
+
+def test_what_is_refused_in_a_file_is_refused_in_an_estimator():
+    model, padded = BiasedSVD(n_factors=2).fit(X, Y), X.assign(user="0" + X["user"].astype(str))
+    strangers = pd.DataFrame({"item": list("uvwxyz"), "kind": list("aabbcc")})
+    for message, call in [
+        ("leading zeros", lambda: model.fold_in(padded, Y)),
+        ("leading zeros", lambda: model.recommend(padded["user"], fallback=True)),
+        ("leading zeros", lambda: BiasedSVD().fit(X, Y, history=padded)),
+        ("none of the ids", lambda: BiasedSVD().fit(X, Y, history=X + 100)),
+        ("swapped", lambda: model.predict(X.to_numpy()[:, ::-1])),
+        ("No item of", lambda: BiasedSVD().fit(X, Y, item_features=strangers)),
+        ("implicit data", lambda: BiasedSVD().fit(X, np.ones(len(X)))),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
 
 
 def test_the_column_named_item_is_the_item():

@@ -56,16 +56,16 @@ def test_the_ridge_reads_words_and_pairs_of_words(errors, reviews):
 
 @pytest.mark.parametrize("dual", [False, True])
 @pytest.mark.parametrize("kind", [BoostedTrees, TextRidge])
-def test_a_saved_one_predicts_the_same_and_warns_of_a_missing_column(kind, dual, reviews, tmp_path):
+def test_a_saved_one_predicts_the_same_and_refuses_a_missing_column(kind, dual, reviews, tmp_path):
     train, test = reviews
     model = kind(dual=dual).fit(train.drop(columns="rating"), train["rating"])
     model.save(tmp_path / "model")
     saved = load(tmp_path / "model")
     assert np.array_equal(saved.predict(test), model.predict(test))
     assert np.array_equal(saved.predict(test[7:8]), model.predict(test)[7:8])
-    with pytest.warns(UserWarning, match="review"):
-        assert np.isfinite(saved.predict(test.drop(columns="review"))).all()
-    assert len(saved.recommend(0, n=3)) == 3
+    with pytest.raises(InputError, match="review"):
+        saved.predict(test.drop(columns="review"))
+    assert len(saved.recommend(0, n=3, allow_missing_columns=True)) == 3
 
 
 def test_the_body_and_the_title_can_be_read_alone(reviews):

@@ -69,7 +69,7 @@ def test_new_users_and_items_get_what_is_known(name, small, split):
         ["new", "newer"],
         [X["user"][0], "newer"],
     ]
-    liked, disliked, both, new_item = model.predict(rows)
+    liked, disliked, both, new_item = model.predict(rows, allow_missing_columns=True)
     assert liked > both > disliked
     assert both == pytest.approx(y.mean(), abs=0.45)
     assert new_item == pytest.approx(y[X["user"] == X["user"][0]].mean(), abs=0.6)
@@ -239,7 +239,7 @@ def test_predict_goes_by_column_names(small, split):
     for frame in (shuffled, renamed):
         np.testing.assert_array_equal(model.predict(frame), model.predict(X_test))
     with pytest.raises(InputError, match="knows none of the ids"):
-        model.predict("0" + X_test[["user", "item"]].astype(str))
+        model.predict("no. " + X_test[["user", "item"]].astype(str))
 
 
 def test_ratings_left_in_x_are_not_taken_for_times(small, demo):

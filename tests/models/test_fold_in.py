@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import root_mean_squared_error as rmse
 
-from svdstack import load
+from svdstack import InputError, load
 from svdstack.features.columns import Column
 from svdstack.features.ratings import Pairs
 
@@ -56,7 +56,7 @@ def test_in_a_blend_nobody_moves_but_those_with_news(blend, tmp_path):
     assert blend.fold_in(X, y).predict(X).tobytes() == before.tobytes()
 
     given = pd.concat([X, X[:20].assign(user="somebody")])
-    folded = blend.fold_in(given, [y[0] % 5 + 1, *y[1:], *[1] * 20])
+    folded = blend.fold_in(given, [3 + (y[0] == 3), *y[1:], *[2] * 20])
     folded.save(tmp_path / "folded")
     after = load(tmp_path / "folded").predict(X)
     assert after.tobytes() == folded.predict(X).tobytes()
@@ -79,7 +79,7 @@ def test_the_ratings_keep_their_times_and_context(blend, tmp_path):
     np.testing.assert_array_equal(kept.times, [*pairs.times, np.nan, pairs.times[1]])
     for name, column in context.items():
         values = kept.context[name].values
-        assert (values[:size] == column.values).all()
+        assert (pd.factorize(values[:size])[0] == pd.factorize(column.values)[0]).all()
         assert pd.isna(values[size:]).tolist() == [True, True]
 
 
@@ -90,8 +90,17 @@ def test_a_rating_of_an_item_that_no_member_knows_is_kept(blend, tmp_path):
     assert sorted(offered) == sorted(blend.items.labels)
 
 
-def test_a_wild_rating_counts_as_the_top_of_the_scale(small, split):
-    X, y = split[:2]
-    model, asked = small("knn").fit(X, y), X[:40].assign(user="somebody")
-    wild, top = (model.fold_in(asked[:3], [2, 3, last]).predict(asked) for last in (999, 5))
-    assert wild.tobytes() == top.tobytes()
+@pytest.mark.parametrize("ratings", [[2, 3, 999], [4, 6, 10], [0, 0.4, 1]])
+def test_ratings_from_another_scale_are_refused(ratings, blend):
+    X = rows_of(blend, slice(3))[0].assign(user="somebody")
+    with pytest.raises(InputError, match="outside that scale"):
+        blend.fold_in(X, ratings)
+
+
+def test_repeated_ratings_are_kept_if_training_kept_them(small, split):
+    X, y = (pd.concat([part, part[:200]], ignore_index=True) for part in split[:2])
+    model, theirs = small("biased-svd").fit(X, y), X["user"] == X["user"][0]
+    assert X[theirs].duplicated().any()
+    folded = model.fold_in(X[theirs].assign(user="twin"), y[theirs])
+    assert len(folded.ratings) == len(X) + theirs.sum()
+    assert len(model.fold_in(X, y).ratings) == len(X)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from pandas.api.types import union_categoricals
+from sklearn.utils import murmurhash3_32
 
 from svdstack.features.annotations import MAY_BE_NAN
 from svdstack.features.tags import stored
@@ -20,7 +21,10 @@ Rows = NDArray[np.bool_] | NDArray[np.integer[Any]] | slice
 
 PART = "<part>"
 """The name of the column of that kind."""
+TIME = "<time>"
+"""Stands for the rows' times among the names of columns."""
 _MEMBER = "member: "
+_HASHED = "\U0010fffd#"  # starts a label that is only the hash of one
 
 
 def estimate_column(member: str) -> str:
@@ -64,3 +68,28 @@ class Column:
 
     def take(self, rows: Rows) -> Column:
         return Column(self.kind, self.values[rows], self.mark)
+
+    def hashes(self) -> NDArray[np.int64]:
+        """For each row of a Categorical, a hash of its label, or -1. Redaction keeps them."""
+        return np.append(_hashes(self.values.categories), -1).take(np.asarray(self.values.codes))
+
+    def redacted(self) -> Column:
+        """With only a hash of each label, and of a text only the fact that there was one."""
+        if not isinstance(self.values, pd.Categorical):
+            return self
+        used = self.values.remove_unused_categories()
+        n_labels = len(used.categories)
+        hashes = np.zeros(n_labels, np.int64) if self.kind == "text" else _hashes(used.categories)
+        distinct, places = np.unique(hashes, return_inverse=True)
+        labels = pd.Index([f"{_HASHED}{number}" for number in distinct], dtype="str")
+        codes = np.append(places, -1)[used.codes]
+        return Column(self.kind, pd.Categorical.from_codes(codes, labels), self.mark)
+
+
+def _hashes(labels: pd.Index[str]) -> NDArray[np.int64]:
+    def hashed(label: str) -> int:
+        number = label.removeprefix(_HASHED)
+        is_hash = number != label and number.isdecimal() and len(number) <= 10
+        return int(number if is_hash else murmurhash3_32(label, positive=True))
+
+    return np.fromiter(map(hashed, labels), np.int64, len(labels))

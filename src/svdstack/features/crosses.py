@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sklearn.utils import murmurhash3_32
 
 from svdstack.features.columns import Column
 from svdstack.features.ratings import Floats, Pairs
@@ -77,8 +76,7 @@ class Keyring:
         if column is None:
             return np.full(len(self._pairs), -1, np.int64)
         if isinstance(column.values, pd.Categorical):
-            hashes = [murmurhash3_32(text, positive=True) for text in column.values.categories]
-            return np.array([*hashes, -1], np.int64).take(np.asarray(column.values.codes))
+            return column.hashes()
         numbers = np.floor(column.values / DAY) if column.kind == "date" else column.values + 0.0
         return np.where(np.isnan(numbers), -1, numbers.astype(np.float64).view(np.int64))
 

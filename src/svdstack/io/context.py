@@ -11,6 +11,7 @@ from svdstack.features.cells import Reading, as_numbers, cleaned, find_reading, 
 from svdstack.features.columns import Column
 from svdstack.features.ids import comparable
 from svdstack.features.ratings import Floats, Seconds
+from svdstack.features.scripts import unspaced_length
 from svdstack.features.time_units import DAY
 from svdstack.io.formats.sheet import shown
 from svdstack.io.names import is_id_name, meant_by, plain
@@ -20,6 +21,9 @@ _JUDGED_ROWS = 200_000
 _FEW_ROWS = 20
 """That so few rows all differ, or all agree with the ratings, may be chance."""
 _WORDS_OF_TEXT = 3
+_SHORT_TEXT, _LONG_TEXT = 3, 8
+"""In Chinese characters. Between the two, values that recur are categories."""
+_ROWS_FOR_A_LEVEL = 10
 _GIVEN_AWAY = 0.95
 _BINS = 100
 
@@ -80,18 +84,9 @@ def context_like(further: Mapping[str, Further], layout: Layout, n_rows: int) ->
     }
 
 
-def lacking(layout: Layout, has_times: bool, further: Mapping[str, Further]) -> str | None:
-    """A warning, if rows to predict lack what the model was trained with."""
-    given = set(map(plain, further))
-    names = [shown(name) for name, _ in layout.context if plain(name) not in given]
-    if layout.moment is not None and not has_times:
-        names.insert(0, "times")
-    if not names:
-        return None
-    return (
-        f"The model was trained with {', '.join(names)}, which these rows lack. "
-        "Its predictions may be worse for it."
-    )
+def count_filled(raw: Further) -> int:
+    """How many cells hold something, whether or not it can be read."""
+    return int(np.isin(raw.text.codes, _labels(raw).index).sum())
 
 
 def as_column(raw: Further, reading: Reading) -> Column:
@@ -137,10 +132,28 @@ def _find_reading(name: str, raw: Further, options: ReadOptions) -> Reading:
         words = members.str.count(r"\S+").mean()
     elif reading.kind == "list" and labels.str.match(r"[\[({]|[\d ]+$").all():
         words = 1
-    # Some scripts put no spaces between words.
-    is_long = reading.kind != "list" and labels.str.count("[\u2e80-\U0010ffff]").mean() >= 8
     varies = len(labels) > min(100, len(raw.text) / 10)
-    return Reading("text") if (words >= _WORDS_OF_TEXT or is_long) and varies else reading
+    if varies and (words >= _WORDS_OF_TEXT or _is_unspaced_text(raw, labels, reading)):
+        return Reading("text")
+    return reading
+
+
+def _is_unspaced_text(raw: Further, labels: pd.Series, reading: Reading) -> bool:
+    """For scripts such as Chinese, in which a short review is no longer than a name or a tag."""
+    cells = labels[:_JUDGED_ROWS]
+    if (length := unspaced_length(cells)) < 1:
+        return False
+    if cells.str.contains("[。!?]").mean() > 1 / 3:
+        return True
+    if reading.kind == "list":
+        # Commas and spaces set off clauses as well as tags. Bars and brackets are for tags.
+        are_tags = cells.str.contains(r"\||^[\[({]").mean() > 1 / 3
+        shortest = _LONG_TEXT if are_tags else _SHORT_TEXT
+        if unspaced_length(members_of(cells, reading.mark)) < shortest:
+            return False
+    length += cells.str.count("[A-Za-z]+").mean()
+    recurs = count_filled(raw) >= _ROWS_FOR_A_LEVEL * len(labels)
+    return bool(length >= (_LONG_TEXT if recurs else _SHORT_TEXT))
 
 
 def _why_not(name: str, column: Column, times: Seconds | None) -> str | None:

@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from traceback import walk_stack
 from typing import Any
@@ -20,7 +21,8 @@ from svdstack.io.context import Further
 from svdstack.io.formats.matrices import entries_of
 from svdstack.io.formats.sheet import SAMPLE_ROWS, shown
 from svdstack.io.formats.typed import as_text, kind_of_type
-from svdstack.io.names import is_id_name, is_index_name, meant_by, plain
+from svdstack.io.names import is_count_name, is_id_name, is_index_name, meaning_of, meant_by, plain
+from svdstack.io.rating_column import are_truths
 from svdstack.io.times import looks_like_times, may_be_times, seconds_of
 
 _OURS = str(Path(__file__).parents[1])
@@ -87,6 +89,7 @@ def rows_to_train_on(frame: pd.DataFrame, ratings: Floats, *, context: bool) -> 
     if header is None and frame.shape[1] > 3:
         raise _wrong_shape(frame)
     found, spare = _find(frame, {})
+    _check_not_a_matrix(frame, found)
     for at in spare:
         column = frame.iloc[:, at]
         may_be_target = frame.shape[1] == 3 or (context and header and meant_by(header[at]))
@@ -117,6 +120,87 @@ def rows_to_predict(frame: pd.DataFrame, layout: Layout) -> Rows:
     elif "time" not in found and len(spare) == 1 and (not header or _are_times(frame, spare[0])):
         found["time"] = spare[0]
     return _rows(frame, found, further, layout.moment)
+
+
+def _check_not_a_matrix(frame: pd.DataFrame, found: Mapping[str, int]) -> None:
+    """Of a crosstab or a pivot table, columns of cells would be taken for ids."""
+    ids = frame.iloc[:, [found[side] for side in _SIDES]]
+    named = [at for at, name in enumerate(ids) if meant_by(name) in _SIDES or is_id_name(str(name))]
+    if len(named) == 2 or sum(kind.kind not in "biuf" for kind in frame.dtypes) > 1:
+        return
+    is_pivoted = frame.columns.name is not None
+    if is_pivoted or frame.shape[1] > 3:
+        first = ids.iloc[:, named[0] if named else 0]
+        if is_pivoted or first.is_unique or (not named and ids.duplicated().mean() > 0.5):
+            raise _wrong_shape(frame)
+
+
+def count_column(
+    frame: pd.DataFrame, layout: Layout | None, by_position: bool = True
+) -> int | None:
+    """Which column of interactions has their counts or labels, as it would in a file."""
+    header = _header(frame)
+    if header is None:
+        may_be = by_position and frame.shape[1] == 3 and (layout is None or layout.moment is None)
+        return 2 if may_be and not _are_times(frame, 2) else None
+    _, spare = _find(frame, names_in(layout or Layout()))
+    claims = [(meaning_of(header[at]) or ("", 0), at) for at in spare]
+    named = [at for (what, _), at in sorted(claims) if what == "rating"]
+    return next(iter(named + [at for at in spare if is_count_name(header[at])]), None)
+
+
+def check_no_counts_are_ignored(frame: pd.DataFrame, layout: Layout | None) -> None:
+    """A column of 0 and 1 may be labels, and the only further column of numbers may be counts."""
+    if (header := _header(frame)) is None:
+        return
+    found, spare = _find(frame, names_in(layout or Layout()))
+    _check_not_a_matrix(frame, found)
+    spare = [at for at in spare if not (meant_by(header[at]) or is_id_name(header[at]))]
+    for at in spare:
+        column = frame.iloc[:, at].dropna()
+        if column.dtype.kind in "iuf":
+            may_be_counts = len(spare) == 1 and not _are_times(frame, at)
+            is_suspect = may_be_counts or bool(column.isin([0, 1]).all())
+        else:
+            is_suspect = column.dtype.kind == "b" or are_truths(_head(frame, at))
+        if is_suspect and column.nunique() > 1:
+            raise InputError(
+                f"The column {shown(header[at])} of X may hold counts or labels, but every row "
+                "would count as one positive. Give that column as y, or drop it. If it holds "
+                "times, name it 'time'."
+            )
+
+
+def check_no_times_are_taken_for_counts(frame: pd.DataFrame) -> None:
+    """For a ranker that weighs by time: small numbers with no name may be either."""
+    if _header(frame) is None and count_column(frame, None) is not None:
+        raise InputError(
+            "The third column of X may be counts or times. Give X as a DataFrame in which it is "
+            "named 'count' or 'time'."
+        )
+
+
+def id_column(ids: Any, side: str, layout: Layout) -> pd.Index:
+    """One id, any collection of ids, or a table with a column of them."""
+    ids = ids.to_pandas() if hasattr(ids, "to_pandas") else ids
+    if isinstance(ids, pd.DataFrame):
+        claims = claims_of(_header(ids) or (), names_in(layout))
+        if side not in claims and (ids.shape[1] != 1 or claims.keys() & set(_SIDES)):
+            raise InputError(f"No column of this table is named for the {side}s. Give their ids.")
+        ids = ids.iloc[:, claims[side][0][1] if side in claims else 0].drop_duplicates()
+    elif isinstance(ids, set | frozenset):
+        ids = sorted(ids, key=lambda one: (len(str(one)), str(one)))
+    elif isinstance(ids, str | bytes) or not np.iterable(ids):
+        ids = [ids.item() if isinstance(ids, np.ndarray) else ids]
+    elif not isinstance(ids, pd.Series | pd.Index | np.ndarray):
+        ids = list(ids)
+    if isinstance(ids, np.ndarray) and ids.shape[1:] == (1,):
+        ids = ids[:, 0]
+    if any(np.ndim(one) for one in islice(ids, 1)):
+        raise InputError(f"Give the {side}s as one id or a list of ids, and not as rows.")
+    _check_floats(side, pd.Series(ids))
+    labels: pd.Index = pd.Index(ids)
+    return labels
 
 
 def _header(frame: pd.DataFrame) -> tuple[str, ...] | None:
@@ -189,7 +273,7 @@ def _check_floats(side: str, ids: pd.Series) -> None:
         return
     exact = 2.0 ** (53 if ids.dropna().to_numpy().itemsize >= 8 else 24)
     if (largest := ids.abs().max()) >= exact:
-        warn(
+        raise InputError(
             f"The {side} ids are floats, which have rounded those as long as {largest:.0f}, so "
             "different ids may have become one. Read them with dtype=str."
         )
@@ -212,5 +296,6 @@ def _equals(column: pd.Series, values: Floats) -> bool:
 def _wrong_shape(frame: pd.DataFrame) -> InputError:
     return InputError(
         f"X has {len(frame):,} rows of {frame.shape[1]:,} columns. It must have one row for each "
-        "pair: the user, the item and optionally a time. Further columns need names."
+        "pair: the user, the item and optionally a time. Further columns need names. "
+        "A matrix of users by items must be a SciPy sparse one."
     )

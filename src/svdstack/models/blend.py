@@ -16,20 +16,25 @@ from numpy.typing import NDArray
 from svdstack.errors import InputError
 from svdstack.features import archive
 from svdstack.features.arrays import Layout
-from svdstack.features.columns import Column, estimate_column
-from svdstack.features.crosses import ITEM, USER, Keyring
+from svdstack.features.columns import TIME, Column, estimate_column
 from svdstack.features.histograms import Histograms
-from svdstack.features.ids import Codes, IdMap
+from svdstack.features.ids import UNKNOWN, Codes, IdMap
 from svdstack.features.meta import Profiles
 from svdstack.features.ratings import Floats, Pairs, Ratings
+from svdstack.features.row_order import END, places_within, times_from_order
+from svdstack.features.time_units import DAY
 from svdstack.io.arrays import encode_new_ratings, encode_pairs, encode_users, mark_items
+from svdstack.io.required import ALLOW, NOTHING, Required, Usual
 from svdstack.metrics.decisions import Decision, Mean
 from svdstack.metrics.metric import Submits
 from svdstack.models.candidates import Shelf
 from svdstack.models.chances import Chances
+from svdstack.models.new_rows import Change, check_scale, keys_of, latest, replacing
+from svdstack.models.redaction import redacted
 from svdstack.models.stacking import Stacker
 from svdstack.models.trained.fitted import Bounds, Fitted
 from svdstack.models.trained.scorer import Top
+from svdstack.models.trained.wrappers import average
 
 _PAIRS_AT_ONCE = 2**18
 
@@ -72,16 +77,35 @@ class Blend:
         """Whether a row's prediction hangs on the same user's other rows."""
         return False
 
-    def predict(self, X: Any) -> NDArray[np.float64]:
+    @property
+    def required_columns(self) -> tuple[str, ...]:
+        """What `predict` needs besides the user and the item, by the names in training."""
+        return self.required.names
+
+    @cached_property
+    def required(self) -> Required:
+        """The times and the context that some member reads."""
+        read, context = self._columns_read, self.ratings.pairs.context
+        time = (*self.layout.names[2:], "time")[0]
+        return Required(
+            time if TIME in read and not self._has_only_order else None,
+            {name: Usual.of(column) for name, column in context.items() if name in read},
+        )
+
+    def predict(self, X: Any, allow_missing_columns: bool = False) -> NDArray[np.float64]:
         """What the run would submit for rows of user, item, and any time and context.
 
         That is a rating, or under another metric a level or a probability. New ids get the
-        cold-start rule.
+        cold-start rule. Rows without the `required_columns` are refused, unless
+        `allow_missing_columns` accepts worse predictions.
         """
-        return self.predict_codes(encode_pairs(X, self.layout, self.users, self.items))
+        required = NOTHING if allow_missing_columns else self.required
+        return self.predict_codes(encode_pairs(X, self.layout, self.users, self.items, required))
 
     def predict_codes(self, pairs: Pairs) -> NDArray[np.float64]:
         """The same for pairs that are already encoded with `users` and `items`."""
+        if self._has_only_order and TIME in self._columns_read:
+            pairs = replace(pairs, times=np.full(len(pairs), END))
         out = np.empty(len(pairs))
         for rows in _blocks(pairs):
             estimates, odds = self._estimate(block := pairs.take(rows)).clip(*self.scale), None
@@ -91,25 +115,45 @@ class Blend:
         return out
 
     def recommend(
-        self, users: Any = None, n: int = 10, items: Any = None, fallback: bool = False
+        self,
+        users: Any = None,
+        n: int = 10,
+        items: Any = None,
+        fallback: bool = False,
+        allow_missing_columns: bool = False,
     ) -> pd.DataFrame:
         """The best `n` new items for one user, several, or all, and among `items` if given.
 
         The columns are user, item, and a rating or score. An unknown user is an error, or with
         `fallback` gets the list of a user with no history.
+
+        Items are ranked as of the latest training time, by the members that read no context. A
+        model with no such member refuses, unless `allow_missing_columns`.
         """
-        return pd.concat(self.recommend_in_blocks(users, n, items, fallback), ignore_index=True)
+        blocks = self.recommend_in_blocks(users, n, items, fallback, allow_missing_columns)
+        return pd.concat(blocks, ignore_index=True)
 
     def recommend_in_blocks(
-        self, users: Any = None, n: int = 10, items: Any = None, fallback: bool = False
+        self,
+        users: Any = None,
+        n: int = 10,
+        items: Any = None,
+        fallback: bool = False,
+        allow_missing_columns: bool = False,
     ) -> Iterator[pd.DataFrame]:
         """The rows of `recommend`, a few users at a time."""
+        if not (self._context_free or allow_missing_columns):
+            raise InputError(
+                f"Every member of this model reads context ({', '.join(self.required.context)}), "
+                "which an item has only once it is rated. Train a model with a member that reads "
+                f"none, such as svdpp, or accept worse lists with {ALLOW}."
+            )
         if n < 1:
             raise InputError(f"The number of recommendations must be at least 1, not {n}.")
         names, codes = self.users.labels, np.arange(len(self.users), dtype=np.int32)
         if users is not None:
-            names, codes = encode_users(users, self.users, fallback)
-        allowed = None if items is None else mark_items(items, self.items)
+            names, codes = encode_users(users, self.users, self.layout, fallback)
+        allowed = None if items is None else mark_items(items, self.items, self.layout)
         n, step = min(n, len(self.items)), self._users_at_once
         self._advise()
         for start in range(0, max(1, len(codes)), step):
@@ -127,7 +171,7 @@ class Blend:
         """The `n` items that are most like this one, by the members' mean: item, similarity."""
         if n < 1:
             raise InputError(f"The number of similar items must be at least 1, not {n}.")
-        (code,) = np.flatnonzero(mark_items([item], self.items))
+        (code,) = np.flatnonzero(mark_items([item], self.items, self.layout))
         total, count = np.zeros(len(self.items)), 0
         for member in self.members.values():
             if (likeness := member.similar(int(code))) is not None:
@@ -158,23 +202,58 @@ class Blend:
         """A blend that also knows these ratings' users, with no training. This one is unchanged.
 
         A known user moves only as far as the news takes them: a rating that the model has changes
-        nothing, and another rating of the same pair replaces it. Ratings of unknown items say
-        nothing to the model, and are passed over.
+        nothing, and another rating of the same pair replaces it. If the model was trained on
+        repeated ratings, these are kept too. Ratings of unknown items say nothing to the model, and
+        are passed over. Ratings beyond its scale are refused.
         """
         users, given = encode_new_ratings(X, y, self.layout, self.users, self.items)
-        old = self.ratings
-        news = _news(replace(given, pairs=given.pairs.with_columns_of(old.pairs)), old)
-        if not len(news):
+        given, old = self._checked(given).take(given.pairs.items != UNKNOWN), self.ratings
+        if not len(given):
+            raise InputError("The model knows none of the items in these ratings.")
+        timed = not (given.pairs.times is None or old.pairs.times is None or self._has_only_order)
+        given = replace(given, pairs=given.pairs.with_columns_of(old.pairs))
+        added, removed = self._change(given, timed)
+        if not (len(added) or removed.any()):
             return replace(self, users=users)
-        ratings = Ratings.joined(old.take(~np.isin(_keys(old), _keys(news))), news)
-        theirs = ratings.take(np.isin(ratings.pairs.users, news.pairs.users))
+        ratings = Ratings.joined(old.take(~removed), added if timed else self._with_times(added))
+        moved = np.union1d(added.pairs.users, old.pairs.users[removed])
+        theirs = ratings.take(np.isin(ratings.pairs.users, moved))
         members = {name: self._fold_into(one, theirs, old) for name, one in self.members.items()}
         profiles = self._profiles.fold_in(theirs, old) if self.stacker else None
         return replace(self, users=users, ratings=ratings, members=members, profiles=profiles)
 
     def save(self, path: str | Path) -> None:
-        """Write a self-contained model file for `svdstack.load`."""
-        archive.write(Path(path), {part.name: getattr(self, part.name) for part in fields(self)})
+        """Write a self-contained model file for `svdstack.load`. It holds no free text."""
+        archive.write(Path(path), self.__getstate__())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {part.name: redacted(getattr(self, part.name)) for part in fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles also hold what was cached, which is worked out anew."""
+        vars(self).update({f.name: state[f.name] for f in fields(self) if f.name in state})
+
+    def _checked(self, given: Ratings) -> Ratings:
+        check_scale(given.values, self.ratings.values)
+        return given
+
+    def _change(self, given: Ratings, timed: bool) -> Change:
+        """What these rows add to the model's own, and which of those they replace."""
+        if self._has_repeats:
+            return replacing(given, self.ratings, timed)
+        return replacing(latest(given), self.ratings, timed=False)
+
+    def _with_times(self, rows: Ratings) -> Ratings:
+        """Rows that came with no times. Under --in-order they follow their user's others."""
+        if not self._has_only_order:
+            return rows
+        rows = rows.take(np.argsort(rows.pairs.users, kind="stable"))
+        users, times = rows.pairs.users, np.empty(0)
+        if len(users):
+            later = self._latest_time + 1 + places_within(users)
+            is_known = np.isin(users, self.ratings.pairs.users)
+            times = np.where(is_known, later, times_from_order(users))
+        return replace(rows, pairs=replace(rows.pairs, times=times))
 
     def _factors(self, member: str | None) -> list[pd.DataFrame]:
         some = np.zeros(1, np.int32)
@@ -230,7 +309,9 @@ class Blend:
         items = np.arange(len(self.items), dtype=np.int32)
         items = items if allowed is None else items[allowed]
         pairs = Pairs(np.repeat(users, len(items)), np.tile(items, len(users)))
-        estimates = [self._estimate(pairs.take(rows)) for rows in _blocks(pairs) or [slice(0)]]
+        if TIME in self._columns_read:
+            pairs = replace(pairs, times=np.full(len(pairs), self._latest_time))
+        estimates = [self._without_context(pairs.take(at)) for at in _blocks(pairs) or [slice(0)]]
         scores = np.concatenate(estimates).reshape(len(users), len(items))
         scores[self._shelf.seen(users)[:, items].nonzero()] = -np.inf
         n = min(n, len(items))
@@ -239,6 +320,40 @@ class Blend:
         best = np.take_along_axis(best, order, 1)
         scores = np.take_along_axis(scores, best, 1)
         return Top(np.where(scores > -np.inf, items[best], -1), scores)
+
+    def _without_context(self, pairs: Pairs) -> Floats:
+        """The mean of the members that read no context stands in for each of the others."""
+        if len(self._context_free) in (0, len(self.members)):
+            return self._estimate(pairs)
+        made = {name: self.members[name].predict(pairs) for name in self._context_free}
+        return self._stacked(pairs, dict.fromkeys(self.members, average([*made.values()])) | made)
+
+    @property
+    def _context_free(self) -> list[str]:
+        context, inputs = dict(self.layout.context), self.inputs or {}
+        readers = {name for name, one in self.members.items() if one.columns_read & context.keys()}
+        return [name for name in self.members if not readers & {name, *inputs.get(name, ())}]
+
+    @cached_property
+    def _columns_read(self) -> frozenset[str]:
+        return frozenset(name for one in self.members.values() for name in one.columns_read)
+
+    @cached_property
+    def _latest_time(self) -> float:
+        times = self.ratings.pairs.times
+        return 0.0 if times is None else float(np.nanmax(times))
+
+    @cached_property
+    def _has_only_order(self) -> bool:
+        """Whether the times were made from the rows' order (--in-order), and no file has any."""
+        times = self.ratings.pairs.times
+        if times is None or self.layout.names:
+            return times is not None and len(self.layout.names) == 2
+        return bool(np.any(times == END) and np.any(times % DAY) and self._latest_time < END + DAY)
+
+    @cached_property
+    def _has_repeats(self) -> bool:
+        return pd.Index(keys_of(self.ratings)).has_duplicates
 
     @cached_property
     def _profiles(self) -> Profiles:
@@ -263,19 +378,6 @@ def _finite(estimates: Floats) -> Floats:
     if not np.isfinite(estimates).all():  # Finite numbers in an edited file can still overflow.
         raise InputError("The model is damaged: its predictions are not finite.")
     return estimates
-
-
-def _keys(ratings: Ratings) -> NDArray[np.int64]:
-    """One number for each pair in each context."""
-    return Keyring(ratings.pairs).of((USER, ITEM, *ratings.pairs.context))
-
-
-def _news(given: Ratings, old: Ratings) -> Ratings:
-    """The last rating given for each pair, unless `old` already has it."""
-    given = given.take(~pd.Index(_keys(given)).duplicated(keep="last"))
-    old = old.take(np.isin(old.pairs.users, given.pairs.users))
-    asked, had = (pd.MultiIndex.from_arrays([_keys(part), part.values]) for part in (given, old))
-    return given.take(~asked.isin(had))
 
 
 def _blocks(pairs: Pairs) -> list[slice]:

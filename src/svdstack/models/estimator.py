@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -19,7 +19,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from svdstack.errors import DivergenceError, InputError
-from svdstack.features.ratings import Dataset, summarise
+from svdstack.features.ratings import Dataset, Floats, summarise
 from svdstack.features.tails import tamed
 from svdstack.io.arrays import encode_training
 from svdstack.metrics.judge import Judge
@@ -178,25 +178,37 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         users, items, data, layout = encode_training(
             X, y, history, user_features, item_features, self.reads_context
         )
+        self._check_values(data.ratings.values)
         members = {type(self).__name__: self.train(data)}
         self.model_ = self._as_blend(users, items, data.ratings, members, None, layout)
+        X = pd.DataFrame(X) if isinstance(X, Mapping) else X
         if isinstance(X, pd.DataFrame) and not all(type(name) is str for name in X):
             X = X.set_axis(range(X.shape[1]), axis=1)  # scikit-learn refuses a mix of names
         validate_data(self, X, skip_check_array=True)  # sets n_features_in_ and feature_names_in_
         return self
 
-    def predict(self, X: Any) -> NDArray[np.float64]:
-        """Ratings for the rows of `X`, clipped to the training scale."""
-        return self._model().predict(X)
+    def predict(self, X: Any, allow_missing_columns: bool = False) -> NDArray[np.float64]:
+        """Ratings for the rows of `X`, clipped to the training scale.
+
+        Rows without the times or the context that the model reads are refused, unless
+        `allow_missing_columns` accepts worse predictions.
+        """
+        return self._model().predict(X, allow_missing_columns)
 
     def recommend(
-        self, users: Any = None, n: int = 10, items: Any = None, fallback: bool = False
+        self,
+        users: Any = None,
+        n: int = 10,
+        items: Any = None,
+        fallback: bool = False,
+        allow_missing_columns: bool = False,
     ) -> pd.DataFrame:
         """The best `n` new items for these users, or for all, and among `items` if given.
 
-        With `fallback`, an unknown user gets the list of one with no history.
+        With `fallback`, an unknown user gets the list of one with no history. A model that reads
+        context refuses, unless `allow_missing_columns`.
         """
-        return self._model().recommend(users, n, items, fallback)
+        return self._model().recommend(users, n, items, fallback, allow_missing_columns)
 
     def similar_items(self, item: Any, n: int = 10) -> pd.DataFrame:
         """The `n` items that are most like this one."""
@@ -221,6 +233,13 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
     def save(self, path: str | Path) -> None:
         """Write a model file for `svdstack.load`."""
         self._model().save(path)
+
+    def _check_values(self, values: Floats) -> None:
+        if len(values) > 1 and not np.ptp(values):
+            raise InputError(
+                f"Every rating is {values[0]:g}, so this is implicit data: it tells what was seen, "
+                "not how it was liked. Use a ranker, such as EASE or ALS."
+            )
 
     def _as_blend(self, *parts: Any) -> Blend:
         return Blend(*parts)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -17,6 +17,7 @@ from svdstack.io.arrays import as_positives
 from svdstack.models.blend import Blend
 from svdstack.models.candidates import Depth, Shelf, Slate, as_counts, judge_pairs, top_share
 from svdstack.models.merged import Merged
+from svdstack.models.new_rows import Change, adding, keys_of, replacing, summed
 from svdstack.models.trained.fitted import UNBOUNDED, Bounds, Fitted
 from svdstack.models.trained.scorer import Scorer, Top
 from svdstack.models.trained.wrappers import average
@@ -47,8 +48,42 @@ class ListBlend(Blend):
         return out
 
     def fold_in(self, X: Any, y: Any = None) -> Self:
-        """A blend that also knows these rows' users. With no `y` each row is one positive."""
-        return super().fold_in(*as_positives(X, y, self.implicit.liked_from))
+        """A blend that also knows these rows' users. With no counts each row is one positive.
+
+        Repeats count as they do in training. A known user's rows are added to their history,
+        except those that the model has: it knows them by their times, or with no times by the
+        whole history being given again.
+        """
+        return super().fold_in(*as_positives(X, y, self.layout, self.implicit.liked_from))
+
+    def _checked(self, given: Ratings) -> Ratings:
+        if self.implicit.liked_from is not None:
+            return super()._checked(given)
+        # A run reads a column that never varies as ones.
+        if not np.ptp(given.values) and (self.ratings.values == 1).all():
+            return replace(given, values=np.ones_like(given.values))
+        return given
+
+    def _change(self, given: Ratings, timed: bool) -> Change:
+        old, are_counts = self.ratings, self.implicit.liked_from is None
+        keeps_rows = self._has_repeats or self.implicit.allow_seen
+        if not (are_counts or keeps_rows):
+            return super()._change(given, timed)
+        if timed:
+            return replacing(given, old, timed)
+        if keeps_rows:
+            return adding(given, old, are_counts=are_counts)
+        if (old.values == 1).all():  # Nobody has had an item twice, so a known pair is no news.
+            return replacing(summed(given), old, timed)
+        added, removed = adding(summed(given), old, are_counts=True)
+        merged = np.isin(keys_of(old), keys_of(added)) & ~removed
+        return Change(summed(Ratings.joined(old.take(merged), added)), removed | merged)
+
+    def _with_times(self, rows: Ratings) -> Ratings:
+        """Recency needs a time for every row, so these count as the latest."""
+        if rows.pairs.times is None or self._has_only_order:
+            return super()._with_times(rows)
+        return replace(rows, pairs=replace(rows.pairs, times=np.full(len(rows), self._latest_time)))
 
     def _fold_into(self, member: Fitted, new: Ratings, trained_on: Ratings) -> Fitted:
         new = as_counts(new, self.implicit) if isinstance(member, Scorer) else new
@@ -114,9 +149,17 @@ class ListBlend(Blend):
         return {name: one for name, one in self.members.items() if isinstance(one, Scorer)}
 
     @cached_property
+    def _columns_read(self) -> frozenset[str]:
+        """A candidate has neither a time nor context."""
+        return frozenset()
+
+    @cached_property
     def _habits(self) -> Habits:
         return Habits(self.ratings, self.implicit.allow_seen)
 
     @cached_property
     def _shelf(self) -> Shelf:
-        return Shelf(self.ratings.pairs, len(self.items), self.implicit.allow_seen)
+        rows = self.ratings
+        if self.implicit.liked_from is None and not rows.values.all():  # as older rankers have
+            rows = rows.take(rows.values != 0)
+        return Shelf(rows.pairs, len(self.items), self.implicit.allow_seen)

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from svdstack.errors import InputError
 from svdstack.features.ids import UNKNOWN
 from svdstack.features.ratings import Floats, Pairs
-from svdstack.io.context import context_like, lacking
+from svdstack.io.context import context_like
 from svdstack.io.id_checks import check_ids
 from svdstack.io.matching import match_rows
 from svdstack.io.options import ReadOptions
+from svdstack.io.required import NOTHING, ColumnCheck
 from svdstack.io.submission import (
     YES_OR_NO,
     Scale,
@@ -64,19 +65,12 @@ def open_model(
     say(f"Folded in {counted(len(table.users.categories), 'user')}.")
     if unknown := np.count_nonzero(blend.items.encode(table.items) == UNKNOWN):
         say(f"Left out {counted(unknown, 'rating')} of items that the model does not know.")
-    scale = Scale.of(blend.ratings.values, rounded=False)
-    values = np.empty(0) if table.ratings is None or isinstance(blend, ListBlend) else table.ratings
-    if outside := np.count_nonzero((values < scale.low) | (values > scale.high)):
-        say(
-            f"Found {counted(outside, 'rating')} outside the model's scale, "
-            f"{scale.low:g} to {scale.high:g}."
-        )
     return folded, list(table.users.unique())
 
 
 def describe_model(model_file: Path) -> dict[str, Any]:
     blend, gives = load(model_file), {"mean": "ratings", "probability": "probabilities"}
-    layout = blend.layout
+    required = blend.required
     return {
         "kind": "model file",
         "gives": gives.get(blend.submits, f"{blend.submits}s"),
@@ -85,7 +79,7 @@ def describe_model(model_file: Path) -> dict[str, Any]:
         "items": len(blend.items),
         "training_rows": len(blend.ratings),
         "scale": [float(blend.ratings.values.min()), float(blend.ratings.values.max())],
-        "columns": ["user", "item", *["time"] * (layout.moment is not None), *dict(layout.context)],
+        "columns": ["user", "item", *["time"] * bool(required.time), *required.context],
         "bytes": model_file.stat().st_size,
     }
 
@@ -104,7 +98,7 @@ def predict_file(
     say: Callable[[str], None],
 ) -> Counts:
     """Write what a run would submit for these pairs. Only the plain layout is streamed."""
-    predictor = _Predictor(blend, options, say)
+    predictor = _Predictor(blend, options)
     if sample is None and not options.test_layout:
         chunks = read_pairs_in_chunks(pairs, options, blend.layout)
         if blend.needs_whole_users:
@@ -125,10 +119,10 @@ def predict_file(
 
 
 class _Predictor:
-    def __init__(self, blend: Blend, options: ReadOptions, say: Callable[[str], None]) -> None:
+    def __init__(self, blend: Blend, options: ReadOptions) -> None:
         if options.round_to_scale and blend.submits == "probability":
             raise InputError("This model gives probabilities. Drop --round-to-scale.")
-        self._blend, self._options, self._say = blend, options, say
+        self._blend, self._options = blend, options
         self.scale = Scale.of(
             blend.ratings.values, rounded=options.round_to_scale, spellings=blend.layout.spellings
         )
@@ -142,11 +136,10 @@ class _Predictor:
     def predict(self, tables: Iterable[Table]) -> Iterator[tuple[Table, Floats]]:
         """The first chunk with a known id is checked, so that a file may start with new ones."""
         checked, table, layout = False, None, self._blend.layout
+        allowed = self._options.allow_missing_columns
+        columns = ColumnCheck(NOTHING if allowed else self._blend.required)
         for typed in tables:
             table = typed.with_zeros(self._blend.users, self._blend.items)
-            doubt = lacking(layout, table.times is not None, table.further)
-            if doubt and not self.counts.rows:
-                self._say(f"Warning: {doubt}")
             users = self._blend.users.encode(table.users)
             items = self._blend.items.encode(table.items)
             if not checked and ((users != UNKNOWN) | (items != UNKNOWN)).any():
@@ -156,10 +149,12 @@ class _Predictor:
             warm = self._rated_users[users] & self._rated_items[items]
             self.counts.cold_rows += int(np.count_nonzero(~warm))
             context = context_like(table.further, layout, len(table))
+            columns.add(table.times is not None, table.further, context)
             predictions = self._blend.predict_codes(Pairs(users, items, table.times, context))
             yield typed, self.scale.snap(predictions.astype(np.float32))
         if table and not checked:
             self._check(table)
+        columns.finish()
 
     def _check(self, table: Table) -> None:
         said = bool(self._options.test_columns or self._options.columns)

@@ -10,9 +10,13 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from svdstack.features.arrays import Layout
 from svdstack.features.interactions import Implicit
-from svdstack.features.ratings import Dataset
+from svdstack.features.ratings import Dataset, Floats, Pairs
+from svdstack.features.row_order import places_within
 from svdstack.io.arrays import as_positives
+from svdstack.io.frames import as_frame, check_no_times_are_taken_for_counts, rows_to_predict, warn
+from svdstack.metrics.lists import list_metric, score_lists
 from svdstack.models.candidates import Depth
 from svdstack.models.estimator import Count, Estimator, OneStep, Trainer
 from svdstack.models.list_blend import ListBlend
@@ -27,6 +31,7 @@ Weight = Annotated[float, Field(ge=0, le=1e6)]
 PositiveWeight = Annotated[float, Field(ge=1e-6, le=1e6)]
 Neighbourhood = Annotated[int, Field(ge=1, le=5000)]
 
+_SCORE = list_metric("map", 10)
 MAX_TERMS = 1e11
 """Of sparse sums in one fit, or in one list for every user: a few minutes of one core."""
 
@@ -84,8 +89,44 @@ class Ranker(Estimator):
         user_features: pd.DataFrame | None = None,
         item_features: pd.DataFrame | None = None,
     ) -> Self:
-        """Learn from rows of user, item and optionally a time. `y` holds counts, if any."""
-        return super().fit(*as_positives(X, y), history, user_features, item_features)
+        """Learn from rows of user, item and optionally a time.
+
+        Any counts or labels are `y`, or a column of `X` as in a file. A row with 0 is left out.
+        """
+        frame, counts = as_positives(X, y)
+        if y is None and (self.recency or getattr(self, "trend", 0)):
+            check_no_times_are_taken_for_counts(as_frame(X))
+        return super().fit(frame, counts, history, user_features, item_features)
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """MAP@10 of the lists for the users of `X`, whose rows are their held-out positives.
+
+        An unknown user gets the fallback list, and an unknown item is a miss.
+        """
+        model = self._model()
+        rows = rows_to_predict(as_positives(X, y, model.layout)[0], Layout(model.layout.names))
+        users, user_codes = model.users.extend(rows.users)
+        items, item_codes = model.items.extend(rows.items)
+        asked = np.unique(user_codes)
+        if np.mean(asked >= len(model.users)) > 0.5:
+            warn(
+                "Most of these users are new to the model, so the score is mostly that of its "
+                "fallback. If the rows are sorted by user, split them with KFold(shuffle=True)."
+            )
+        found = model.recommend(users.decode(asked), _SCORE.length, fallback=True)
+        lists = np.full((len(asked), _SCORE.length), -1, np.int32)
+        owners = np.searchsorted(asked, users.encode(found["user"]))
+        lists[owners, places_within(owners)] = items.encode(found["item"])
+        return float(score_lists(_SCORE, asked, lists, Pairs(user_codes, item_codes)).mean())
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.estimator_type = tags.regressor_tags = None
+        tags.target_tags.required = False
+        return tags
+
+    def _check_values(self, values: Floats) -> None:
+        """Counts may all be equal."""
 
     def _as_blend(self, *parts: Any) -> ListBlend:
         return replace(ListBlend(*parts, implicit=Implicit(), depth=Depth.of(1, 1)), submits="list")

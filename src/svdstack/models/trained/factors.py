@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from svdstack.features.columns import TIME
 from svdstack.features.ids import Codes, known_or_last
 from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.features.tags import stored
@@ -49,6 +50,10 @@ class Factors(Fitted):
             items.variances[i].T,
         )
         return scores, user_noise * item_noise + (user_doubt + item_doubt)
+
+    @property
+    def columns_read(self) -> frozenset[str]:
+        return frozenset([TIME] if self.times.terms else [])
 
     def similar(self, item: int) -> Floats:
         """The cosine of the factors. Short vectors, which rest on few ratings, count for less."""

@@ -52,6 +52,11 @@ class Fitted(ABC):
     def reads_context(self) -> bool:
         return False
 
+    @property
+    def columns_read(self) -> frozenset[str]:
+        """The columns of context, and TIME, on which its predictions depend."""
+        return frozenset()
+
     def importances(self) -> dict[str, float]:
         """Each feature's share in the fit, the largest first, for a model that has features."""
         return {}

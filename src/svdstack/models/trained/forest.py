@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 
+from svdstack.features.columns import TIME
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.features.tabulating import Tabulator
@@ -104,6 +105,15 @@ class Forest(Fitted):
     @property
     def reads_context(self) -> bool:
         return True
+
+    @property
+    def columns_read(self) -> frozenset[str]:
+        """A category is a feature only through its crosses."""
+        known, kinds = self.tabulator.known.pairs, self.tabulator.kinds
+        names = [
+            name for name, kind in kinds.items() if kind != "category" or name in known.context
+        ]
+        return frozenset(names if known.times is None else [TIME, *names])
 
     def importances(self) -> dict[str, float]:
         gains = Counter[str]()

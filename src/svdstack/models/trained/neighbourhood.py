@@ -44,6 +44,10 @@ class Neighbourhood(Fitted):
         )
         return out
 
+    @property
+    def columns_read(self) -> frozenset[str]:
+        return self.base.columns_read
+
     def similar(self, item: int) -> Floats:
         return self.base.similar(item)
 

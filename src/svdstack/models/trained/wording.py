@@ -42,5 +42,9 @@ class Wording(Fitted):
         return self
 
     @property
+    def columns_read(self) -> frozenset[str]:
+        return frozenset(vocabulary.column for vocabulary in self.vocabularies)
+
+    @property
     def reads_context(self) -> bool:
         return True

@@ -31,6 +31,10 @@ class Rescaled(Fitted):
         return replace(self, inner=self.inner.fold_in(*both))
 
     @property
+    def columns_read(self) -> frozenset[str]:
+        return self.inner.columns_read
+
+    @property
     def reads_context(self) -> bool:
         return self.inner.reads_context
 
@@ -66,6 +70,10 @@ class Averaged(Fitted):
     @property
     def reads_context(self) -> bool:
         return self.parts[0].reads_context
+
+    @property
+    def columns_read(self) -> frozenset[str]:
+        return frozenset(name for part in self.parts for name in part.columns_read)
 
 
 def average(predictions: list[Floats]) -> Floats:
