@@ -122,7 +122,7 @@ def test_context_goes_from_the_flags_to_the_model_file(command, files, workspace
     arguments += "--workspace", workspace, "--save", model, "--context", "weather"
     assert "contradict" in command(*arguments, "--no-context").stderr
     assert "Context: 'weather' (number)\n" in command(*arguments).stderr
-    for pairs, n_warnings in ((test, 0), (files.test, 1)):
+    for pairs, status in ((test, 0), (files.test, 2)):
         said = command("predict", model, pairs, "--out", tmp_path / "out.csv")
-        assert (said.status, said.stderr.count("trained with 'weather'")) == (0, n_warnings)
+        assert (said.status, "trained with 'weather'" in said.stderr) == (status, status == 2)
     assert "Context" not in command(*arguments[:-2], "--no-context").stderr

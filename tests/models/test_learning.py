@@ -69,7 +69,7 @@ def test_day_effects_and_drift_are_found(model, small, planted):
     )
     fitted = small(model, **strong).fit(timed[:8000], y[:8000])
     assert rmse(y[8000:], fitted.predict(timed[8000:])) < 0.85 * rmse(
-        y[8000:], fitted.predict(X[8000:])
+        y[8000:], fitted.predict(X[8000:], allow_missing_columns=True)
     )
 
 
