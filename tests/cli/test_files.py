@@ -108,7 +108,7 @@ def test_split_replaces_nothing_unless_forced_and_never_its_input(ratings, tmp_p
 @pytest.mark.parametrize("field", [field.name for field in fields(ReadOptions)])
 def test_every_option_has_its_flag(field):
     _, option = get_args(getattr(read_flags, field.title().replace("_", "")))
-    assert option.default == "--" + field.replace("_", "-")
+    assert option.default.split("/")[0] == "--" + field.replace("_", "-")
 
 
 def test_context_goes_from_the_flags_to_the_model_file(command, files, workspace, tmp_path):

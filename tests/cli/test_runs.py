@@ -95,7 +95,8 @@ def test_train_equals_the_estimator(command, files, workspace, tmp_path):
 
 def test_blend_takes_several_outside_members(command, files, used):
     members = [word for name in "ab" for word in ("--member", name, files.train, files.solution)]
-    done = command("blend", "first", *members, "--workspace", used, "--json")
+    assert command("blend", "first", *members, "--workspace", used).status == 2
+    done = command("blend", "first", *members, "--trust-members", "--workspace", used, "--json")
     assert done.status == 0, done.stderr
     result = json.loads(done.stdout)
     assert [member["name"] for member in result["models"]][-2:] == ["a", "b"]

@@ -18,7 +18,8 @@ def rows():
 
 
 def holdout(train, test=None, **options):
-    data = load_competition(train, test, options=ReadOptions(**options), lists=10)
+    lists = None if options.get("implicit") else 10
+    data = load_competition(train, test, options=ReadOptions(**options), lists=lists)
     folds = data.make_folds(probe=True)
     return folds.scheme, folds.held_out(0)
 
@@ -31,7 +32,7 @@ def test_the_holdout_mirrors_the_test(rows):
     }
     for expected, marks in in_test.items():
         train = rows[~marks]
-        scheme, held = holdout(train, rows[marks])
+        scheme, held = holdout(train, rows[marks], implicit=True)
         assert scheme == expected
         first, last = (
             part.groupby("user")["timestamp"].agg(how)
@@ -39,6 +40,13 @@ def test_the_holdout_mirrors_the_test(rows):
         )
         assert ((first - last).dropna() >= 0).all() == (scheme != "random")
         assert (first.min() >= last.max()) == (scheme == "time")
+
+
+def test_the_answers_of_lists_choose_no_holdout(rows):
+    marks = np.random.default_rng(0).random(len(rows)) < 0.1
+    scheme, held = holdout(rows[~marks], rows[marks])
+    assert scheme == "time"
+    assert (held == holdout(rows[~marks], rows[marks][["user"]].drop_duplicates())[1]).all()
 
 
 def test_row_order_counts_only_when_it_is_said_to(rows):

@@ -63,7 +63,11 @@ def test_another_tools_predictions_are_matched_by_id(finished, files, used):
     truth = pd.read_csv(files.train)["rating"]
     out_of_fold["rating"] = truth + rng.normal(0, 0.1, len(truth))
     theirs = out_of_fold.sample(frac=1, random_state=0), pd.read_csv(files.solution)[::-1]
-    blended = svdstack.blend("first", members={"oracle": theirs}, workspace=used)
+    with pytest.raises(InputError, match=r"own training rows.*--trust-members"):
+        svdstack.blend("first", members={"oracle": theirs}, workspace=used)
+    blended = svdstack.blend(
+        "first", members={"oracle": theirs}, trust_members=True, workspace=used
+    )
     assert blended.models[-1].weight > 0.8
     assert blended.model_file is None
     errors = pd.read_csv(blended.submission)["rating"] - pd.read_csv(files.solution)["rating"]

@@ -113,17 +113,16 @@ def test_a_users_member_gets_the_context_only_if_it_asks(reviews, workspace):
     assert [run.predictions(member).test[0] for member in run.models] == [2, 4]
 
 
-def test_inputs_that_no_member_uses_are_named(reviews, command, workspace, monkeypatch):
+def test_inputs_that_no_member_uses_are_refused(reviews, command, workspace, monkeypatch):
     monkeypatch.chdir(workspace)
     for name, frame in zip(("train", "test"), reviews, strict=True):
         frame.to_csv(f"{name}.csv", index=False)
     pd.DataFrame({"item": range(200), "genre": ["a", "b"] * 100}).to_csv("items.csv", index=False)
-    words = (
-        "train biased-svd --factors 4 --train train.csv --test test.csv --item-features items.csv"
-    )
-    said = command(*words.split()).stderr
-    assert "items.csv is not used by biased-svd. bayesian-svdpp" in said
-    assert "The context is not used by biased-svd" in said
+    words = ["train", "biased-svd", "--factors", 4, "--train", "train.csv", "--test", "test.csv"]
+    for flag, value in (("--item-features", "items.csv"), ("--context", "place")):
+        said = command(*words, flag, value)
+        assert (said.status, f"{flag} is not used by biased-svd" in said.stderr) == (2, True)
+    assert "The context is not used by biased-svd" in command(*words).stderr
 
 
 @pytest.mark.parametrize("n_levels", [2, 5])

@@ -110,8 +110,9 @@ def test_candidates_come_as_frames(run):
 
 def test_blend_and_compare(run, command):
     assert svdstack.blend(run).submission.read_bytes() == run.submission.read_bytes()
-    poor = svdstack.blend(run, models="popularity,boosted", name="poor")
-    assert [member.name for member in poor.models] == ["popularity"]
+    with pytest.raises(InputError, match="boosted scored the candidates of other rankers"):
+        svdstack.blend(run, models="popularity,boosted")
+    poor = svdstack.blend(run, models="popularity", name="poor")
     said = command("compare", "poor", "lists", "--workspace", run.workspace.root, "--json")
     gap = json.loads(said.stdout)["test"]
     assert 0 < gap["low"] < gap["gap"] == pytest.approx(run.test_score - poor.test_score)
@@ -137,10 +138,13 @@ def test_a_shop_where_people_buy_again(workspace):
     train, test = make_shop(500, 400, again=0.5)
     settings = {"train": train, "test": test, "metric": "map@10", "workspace": workspace}
     settings |= {"models": ["slim", "repeat", "boosted"], "trials": 0}
-    again, never = svdstack.run(**settings, allow_seen=True), svdstack.run(**settings)
+    again = svdstack.run(**settings)
+    with pytest.raises(InputError, match=r"repeat cannot be used.*--allow-seen"):
+        svdstack.run(**settings, allow_seen=False)
+    never = svdstack.run(**settings | {"models": "slim"}, allow_seen=False)
     assert pairs_in(never).merge(train.astype(str)).empty
     assert again.test_score > 2 * never.test_score
-    assert any("--allow-seen" in note for note in never.record.notes)
+    assert any("seen items are allowed" in note for note in again.record.notes)
 
 
 def test_ratings_inform_lists_of_what_is_liked(small_demo, workspace):

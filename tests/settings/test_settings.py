@@ -99,15 +99,15 @@ def test_a_members_search_space_takes_plain_values_and_optunas():
     assert recipe.estimator.random_state == 7
 
 
-def test_a_model_that_cannot_apply_is_skipped_with_one_line(files):
+def test_a_model_that_cannot_apply_is_skipped_in_a_preset_and_refused_by_name(files):
     untimed, lines = load_competition(files.solution), []
     judge = Judge(RMSE, untimed.ratings.values)
-    kept = applicable(recipes(models="time-svdpp,svd"), untimed, judge, lines.append)
-    assert [recipe.name for recipe in kept] == ["svd"]
+    kept = applicable(recipes(preset="fast"), untimed, judge, lines.append)
+    assert "time-svdpp-dual" not in [recipe.name for recipe in kept]
     (line,) = lines
-    assert line.startswith("time-svdpp is skipped")
-    with pytest.raises(InputError, match="no model to train"):
-        applicable(recipes(models="time-svdpp"), untimed, judge, lines.append)
+    assert line.startswith("time-svdpp-dual is skipped")
+    with pytest.raises(InputError, match="time-svdpp cannot be used"):
+        applicable(recipes(models="svd,time-svdpp"), untimed, judge, lines.append)
 
 
 def test_a_members_own_seed_wins_even_if_it_is_the_default():

@@ -122,7 +122,7 @@ def split(
     ] = None,
     implicit: flags.Implicit = False,
     liked_from: flags.LikedFrom = None,
-    allow_seen: flags.AllowSeen = False,
+    allow_seen: flags.AllowSeen = None,
     in_order: flags.InOrder = False,
 ) -> None:
     """Turn a ratings file into a local competition: train, test, sample and solution."""

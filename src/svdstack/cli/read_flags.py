@@ -82,13 +82,18 @@ Context = Annotated[
 ]
 NoContext = Annotated[bool, _flag("--no-context", "Use no further columns.")]
 Implicit = Annotated[
-    bool, _flag("--implicit", "The rows are all positives. A list metric implies it.", panel=_LISTS)
+    bool, _flag("--implicit", "The rows are interactions. A list metric implies it.", panel=_LISTS)
 ]
 LikedFrom = Annotated[
     float | None, _flag("--liked-from", "Only ratings from this one up are positives.", "X", _LISTS)
 ]
 AllowSeen = Annotated[
-    bool, _flag("--allow-seen", "A list may hold what its user already has.", panel=_LISTS)
+    bool | None,
+    _flag(
+        "--allow-seen/--no-allow-seen",
+        "Whether a list may hold what its user already has. By default, if users often come back.",
+        panel=_LISTS,
+    ),
 ]
 InOrder = Annotated[bool, _flag("--in-order", "The training rows are in time order.", panel=_LISTS)]
 PositiveShare = Annotated[

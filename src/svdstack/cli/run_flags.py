@@ -107,7 +107,7 @@ Scheduler = Annotated[
 
 def settings_among(arguments: Mapping[str, Any], *others: str) -> dict[str, Any]:
     """The settings that were typed, out of a command's `locals()`."""
-    switches = {field.name for field in fields(ReadOptions)}
+    switches = {field.name for field in fields(ReadOptions) if field.default is False}
     given = {
         name: value
         for name, value in arguments.items()

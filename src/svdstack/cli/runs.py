@@ -67,7 +67,7 @@ def _competition_command(flow: str, description: str) -> Callable[..., None]:
         no_context: reading.NoContext = False,
         implicit: reading.Implicit = False,
         liked_from: reading.LikedFrom = None,
-        allow_seen: reading.AllowSeen = False,
+        allow_seen: reading.AllowSeen = None,
         in_order: reading.InOrder = False,
         positive_share: reading.PositiveShare = None,
     ) -> None:
@@ -162,7 +162,7 @@ def train(
     no_context: reading.NoContext = False,
     implicit: reading.Implicit = False,
     liked_from: reading.LikedFrom = None,
-    allow_seen: reading.AllowSeen = False,
+    allow_seen: reading.AllowSeen = None,
     in_order: reading.InOrder = False,
     positive_share: reading.PositiveShare = None,
 ) -> None:
@@ -195,6 +195,10 @@ def blend(
             help="Another tool's out-of-fold and test predictions. Repeatable.",
         ),
     ] = None,
+    trust_members: Annotated[
+        bool,
+        typer.Option("--trust-members", help="Take a --member even if it looks in-sample."),
+    ] = False,
     models: Annotated[
         str | None, typer.Option(metavar="A,B", help="Only these of the stored members.")
     ] = None,

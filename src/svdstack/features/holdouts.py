@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features.ids import Codes
-from svdstack.features.negatives import FEWEST_POSITIVES, Mixture
+from svdstack.features.interactions import Mixture
+from svdstack.features.negatives import FEWEST_POSITIVES
 from svdstack.features.ratings import Pairs
 from svdstack.features.repeats import keep_together
 from svdstack.features.resemblance import Timing
@@ -35,7 +36,11 @@ PERIOD_SHARE = 0.1
 """Of the rows, for the last period. It is shorter, since what came just before it matters most."""
 _FEW_TARGETS = 0.5
 """With less than this share of the rows, only the test's users lose any."""
-_FEWEST_TARGET_ROWS = 50
+MOST_LISTS = 25_000
+"""That are scored and stacked on, over all folds."""
+FEWEST_USERS = 30
+"""A score of fewer users says little, so others are then validated on as well."""
+_MOST_SCORED_PLACES = 1_250_000  # held-out lists times their length, which memory follows
 
 _SCHEMES: dict[Timing, tuple[Scheme, str]] = {
     "later": ("time", "the test rows are later than the training rows"),
@@ -54,6 +59,8 @@ class Target:
     timing: Timing
     mixture: Mixture | None
     """For given pairs."""
+    are_new: bool = False
+    """Whether nearly all the users have no interaction."""
 
 
 def hold_out_interactions(
@@ -67,10 +74,15 @@ def hold_out_interactions(
     whole_pairs: bool = False,
 ) -> Folds:
     """`time`, `user-latest` and `probe` give one holdout. The first two ignore `whole_pairs`."""
+    why = asked = "it was asked for"
+    if scheme == "auto" and target.mixture and target.mixture.source == "new items":
+        scheme, why = "item", "the test's items are new"
+    elif scheme == "auto" and target.are_new and pairs.times is None:
+        scheme, why = "user", "the test's users are new"
     if scheme in ("user", "item"):
-        return make_folds(pairs, None, scheme, n_folds, seed, probe=probe, whole_pairs=whole_pairs)
+        folds = make_folds(pairs, None, scheme, n_folds, seed, probe=probe, whole_pairs=whole_pairs)
+        return replace(folds, reason=folds.reason.replace(asked, why))
     check_split(pairs, scheme, n_folds)
-    why = "it was asked for"
     if scheme == "auto" and pairs.times is None:
         scheme, why = (
             "random",
@@ -112,6 +124,33 @@ def hold_out_interactions(
     return Folds(assignment, n_folds, scheme, f"{how}, since {why}.")
 
 
+def most_lists(length: int) -> int:
+    """How many held-out lists of this length are scored, over all folds."""
+    return min(MOST_LISTS, _MOST_SCORED_PLACES // length)
+
+
+def users_to_score(
+    by_fold: list[Codes], known: list[Codes], target: Target, length: int
+) -> tuple[Codes | None, str]:
+    """Whose held-out lists to score, or None for the test's users, and a sentence that says so.
+
+    For each fold, `by_fold` has the users with a positive, and `known` those trained on.
+    """
+    chosen, said = [np.intersect1d(users, target.users) for users in by_fold], ""
+    fewest = min(map(len, chosen))
+    if fewest < FEWEST_USERS and 2 * fewest < min(map(len, by_fold)):
+        cold = [np.setdiff1d(*users) for users in zip(by_fold, known, strict=True)]
+        alike = target.are_new and min(map(len, cold)) >= FEWEST_USERS
+        chosen = cold if alike else by_fold
+        said = " Too few of the test's users have held-out rows, so other users' lists are scored"
+        said += ", with no history either." if alike else "."
+    users, room = np.unique(np.concatenate(chosen)), most_lists(length)
+    if (n_lists := sum(map(len, chosen))) > room and room < MOST_LISTS:
+        users = np.sort(np.random.default_rng(0).permutation(users)[: len(users) * room // n_lists])
+        said += f" With lists so long, those of {counted(len(users), 'user')} are scored."
+    return users if said else None, said
+
+
 def _share(target: Target, n_rows: int) -> float:
     """As many rows as the test seems to have true pairs, if that is enough to stack on."""
     if target.mixture is None:
@@ -125,7 +164,8 @@ def _rows_to_draw_from(
     """Those of the test's users if they are few, and of a sample if `share` of all is too many."""
     rows, whose = np.flatnonzero(np.isin(pairs.users, targets)), ", from the test's users only"
     is_huge = share * len(rows) > PROBE_ROWS
-    if not is_huge and not _FEWEST_TARGET_ROWS <= len(rows) < _FEW_TARGETS * len(pairs):
+    too_few = np.count_nonzero(np.bincount(pairs.users[rows]) > 1) < FEWEST_USERS
+    if not is_huge and (too_few or len(rows) >= _FEW_TARGETS * len(pairs)):
         rows, whose = np.arange(len(pairs)), ""
     if share * len(rows) > PROBE_ROWS:
         users = pairs.users[rows]

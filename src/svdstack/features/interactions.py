@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Pairs, Ratings
@@ -32,6 +35,36 @@ class Audience:
     """Each once, in the submission's order."""
     answers: Pairs | None = None
     """For scoring only: distinct positives. An item that training lacks has a code beyond all."""
+
+
+@stored("Mixture")
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """What a test file's pairs seem to be made of."""
+
+    share: float
+    """Of true pairs."""
+    by_popularity: bool
+    n_pairs: int
+    group: int | None
+    """How many pairs each user has, if all have the same number."""
+    is_told: bool
+    weights: NDArray[np.float64] | None = None
+    """Each item's chance in a false pair, if that is not simply even or by popularity."""
+    pool: NDArray[np.bool_] | None = None
+    """The items that the test's pairs are limited to, if they are."""
+    source: Literal["drawn", "new items", "rated"] = "drawn"
+    """With `new items` no pair's item has a row, and with `rated` a false pair is one disliked."""
+    how: str = ""
+    """Those three in words, if any is set."""
+
+    @property
+    def n_positives(self) -> float:
+        return self.share * self.n_pairs
+
+    @property
+    def positives_each(self) -> int | None:
+        return self.group and max(1, round(self.share * self.group))
 
 
 class Judged(NamedTuple):

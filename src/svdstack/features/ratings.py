@@ -130,6 +130,8 @@ class Dataset:
     chosen by theirs, so that the folds and the refit get the same model."""
     misses_kept: float | None = None
     """If the rows are candidates, rated 1 or 0: the share of the zeros that it was given."""
+    graded: bool = False
+    """Whether the values of interactions say how much each was liked, and are no counts."""
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
     _lock: threading.RLock = field(default_factory=threading.RLock, init=False, repr=False)
 
@@ -155,6 +157,7 @@ def _transpose(data: Dataset) -> Dataset:
         data.user_features,
         data.part_of and data.part_of.transposed(),
         data.misses_kept,
+        data.graded,
     )
 
 

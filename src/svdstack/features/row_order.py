@@ -9,6 +9,8 @@ from svdstack.features.time_units import DAY
 
 END = 365.0 * DAY
 """The last row's time. The rows are spread over a year."""
+TEST_TIME = 1.07 * END
+"""Given to test rows: about as long after the training rows as a held-out row comes."""
 
 
 def times_from_order(users: Codes) -> Seconds:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from svdstack.errors import InputError
 from svdstack.features.digests import digest_of
 from svdstack.features.ids import Codes
+from svdstack.features.interactions import Mixture
 from svdstack.features.ratings import Pairs
 from svdstack.features.repeats import keep_together
 from svdstack.features.resemblance import Resemblance, compare_to_training
@@ -35,13 +36,19 @@ class Folds:
     n_folds: int
     scheme: str
     reason: str
+    scored_users: Codes | None = None
+    """For lists, the users whose held-out lists are scored, if not just the test's."""
+    mixture: Mixture | None = None
+    """For given pairs, what the false ones are, if they are no plain draw."""
 
     def held_out(self, fold: int) -> NDArray[np.bool_]:
         return np.equal(self.assignment, fold)
 
     @cached_property
     def digest(self) -> str:
-        return digest_of(self.assignment)
+        users = [] if self.scored_users is None else [self.scored_users]
+        drawn = vars(self.mixture).values() if self.mixture else ()
+        return digest_of(self.assignment, *users, *drawn)
 
 
 def make_folds(

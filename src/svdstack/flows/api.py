@@ -61,6 +61,7 @@ def tune(
 def blend(
     *runs: Run | str | Iterable[Run | str],
     members: Mapping[str, tuple[Any, Any]] | None = None,
+    trust_members: bool = False,
     models: str | Sequence[str] | None = None,
     metric: str | Metric | None = None,
     round_to_scale: bool = False,
@@ -76,7 +77,8 @@ def blend(
 
     `members` maps a name to another tool's out-of-fold and test predictions, as paths or
     DataFrames of user, item and rating. `models` picks among the stored members, and `metric` is
-    by default the first run's.
+    by default the first run's. Predictions that look in-sample are refused, but for
+    `trust_members`.
     """
     listed = [r for given in runs for r in ([given] if isinstance(given, Run | str) else given)]
     homes = [r.workspace.root for r in listed if isinstance(r, Run)]
@@ -93,7 +95,8 @@ def blend(
     def prepare(journal: Progress) -> Inputs:
         from svdstack.flows.gathering import gather
 
-        return gather(Workspace.at(settings.workspace), settings, listed, outside, journal)
+        home = Workspace.at(settings.workspace)
+        return gather(home, settings, listed, outside, journal, trust_members)
 
     return launch("blend", settings, progress, prepare)
 

@@ -14,11 +14,13 @@ from svdstack.features.meta import Profiles, meta_features
 from svdstack.features.ratings import Floats
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import CrossValidated, Final, Stacked
+from svdstack.jobs.lists import Lists
 from svdstack.jobs.problem import Problem
 from svdstack.metrics import deciding
 from svdstack.metrics.deciding import Decided, Evidence
 from svdstack.models import chances, stacker
 from svdstack.models.stacking import Stacker, Stacking
+from svdstack.models.trained.fitted import UNBOUNDED
 from svdstack.workspace.keys import digest
 from svdstack.workspace.stored import Predictions
 
@@ -28,6 +30,9 @@ def stack(members: list[CrossValidated], problem: Problem, runtime: Runtime) -> 
     """Fit the ridge on the out-of-fold predictions."""
     rows, by_name = problem.as_rows({member.record.name: member.predictions for member in members})
     columns, asked = zip(*by_name.values(), strict=True)
+    ranker = _best_ranker(members, problem)
+    if ranker and not len(rows.validation):  # No member proposes anything for users so new.
+        return ranker
     shares = _shares(members, columns, rows)
 
     def fit() -> Stacking:
@@ -39,15 +44,42 @@ def stack(members: list[CrossValidated], problem: Problem, runtime: Runtime) -> 
     with runtime.finishing("Stacking"):
         key = _key(rows, "stacker", stacker.VERSION, shares, *columns)
         stacking = runtime.dispatcher.cache.remembered(key, [Stacking], fit)
+        if ranker and (
+            stacking.stacker.sole_member in _rankers(members)
+            or ranker.tried["average"] >= max(stacking.scores.values())
+        ):
+            return replace(ranker, tried=stacking.scores | ranker.tried)
         test = _estimate(stacking.stacker, asked, rows)
     if stacking.scores.keys() == {"average"} and len(members) > 1:
         runtime.journal.note("The members are averaged: there are too few ratings to weigh them.")
-    weighed = [
-        replace(member, record=member.record.model_copy(update={"weight": float(weight)}))
-        for member, weight in zip(members, stacking.weights, strict=True)
-    ]
+    weighed = _weighed(members, stacking.weights)
     predictions = Predictions(stacking.cv_predictions, test.clip(*stacking.stacker.scale))
     return Stacked(weighed, stacking.stacker, predictions, stacking.scores)
+
+
+def _weighed(members: list[CrossValidated], weights: Any) -> list[CrossValidated]:
+    return [
+        replace(member, record=member.record.model_copy(update={"weight": float(weight)}))
+        for member, weight in zip(members, weights, strict=True)
+    ]
+
+
+def _rankers(members: list[CrossValidated]) -> list[int]:
+    return [n for n, member in enumerate(members) if not member.record.candidates]
+
+
+def _best_ranker(members: list[CrossValidated], problem: Problem) -> Stacked | None:
+    """For lists, the best member's own, which a blend has to beat.
+
+    They end in popular items, where a blend would go on with candidates that it scores alike.
+    """
+    if not isinstance(problem, Lists):
+        return None
+    scores = {n: problem.score_alone(members[n].predictions) for n in _rankers(members)}
+    best = max(scores, key=scores.__getitem__)
+    alone = stacker.RidgeStacker.of_one(best, len(members), UNBOUNDED)
+    weighed = _weighed(members, alone.shares)
+    return Stacked(weighed, alone, members[best].predictions, {"average": scores[best]})
 
 
 def _estimate(ridge: Stacker, columns: Sequence[Floats], rows: Problem) -> Floats:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from svdstack.errors import InputError
+from svdstack.flows.outside_members import check_out_of_fold
 from svdstack.flows.preparing import checked_judge
 from svdstack.flows.values import CrossValidated, Inputs
+from svdstack.io.competition import Competition
 from svdstack.io.scoring import read_predictions
-from svdstack.jobs.lists import Lists
+from svdstack.jobs.lists import PACKED, Lists
 from svdstack.jobs.posing import pose
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Progress
@@ -47,11 +49,12 @@ def gather(
     keys: Sequence[Run | str],
     outside: Sequence[Outside],
     progress: Progress,
+    trust_members: bool = False,
 ) -> Inputs:
     notes: list[str] = []
     runs = _named(workspace, keys) if keys else _latest_and_its_like(workspace, notes)
     lead = _with_the_organisers_layout(runs, notes)
-    data = lead.competition()
+    data = _with_every_item(lead.competition(), runs)
     if settings.out and data.template is None:
         raise InputError(f"--out needs pairs to predict, and run {lead.name} had none.")
     notes.insert(0, f"Blending the members of {', '.join(run.name for run in runs)}.")
@@ -62,15 +65,20 @@ def gather(
     checked_judge(metric, data, rounded)
     problem = pose(data, lead.folds(), metric)
 
-    members = _picked(_stored_members(runs, lead, settings.save_model and not outside), settings)
+    members = _stored_members(runs, lead, data, settings.save_model and not outside)
+    members = _picked(members, settings)
     if isinstance(problem, Lists):
-        members = _on_the_same_candidates(members, problem, notes)
+        members = _on_the_same_candidates(members, problem, settings, notes)
     if outside and data.implicit:
         raise InputError("Other tools' predictions can be blended for ratings, not interactions.")
+    ours = [member.predictions for member in members]
     for name, out_of_fold, test in outside:
         if check_name(name) in [member.record.name for member in members]:
             raise InputError(f"The blend already has a member {name}. Choose another name.")
-        members.append(CrossValidated(MemberRecord(name=name), _read(problem, out_of_fold, test)))
+        theirs = _read(problem, out_of_fold, test)
+        if not trust_members:
+            check_out_of_fold(name, theirs, ours, problem)
+        members.append(CrossValidated(MemberRecord(name=name), theirs))
     names = [member.record.name for member in members]
     lacking = [member.record.name for member in members if not member.fitted]
     if settings.save_model and lacking:
@@ -102,7 +110,34 @@ def _metric(settings: Settings, runs: list[Run], notes: list[str]) -> Metric:
     return metric
 
 
-def _stored_members(runs: list[Run], lead: Run, with_models: bool) -> list[CrossValidated]:
+def _with_every_item(data: Competition, runs: list[Run]) -> Competition:
+    """Side tables add items that lists may hold, so runs on the same rows can differ in them."""
+    if not data.audience:
+        return data
+    items = data.items
+    for run in runs:
+        if run.record.digests["data"] != data.fit_digest:
+            items = items.extend(run.competition().items.labels)[0]
+    return data if len(items) == len(data.items) else data.with_items(items)
+
+
+def _in_codes_of(data: Competition, run: Run) -> Callable[[Predictions], Predictions]:
+    """What turns the items in this run's lists into the codes that `data` has for them."""
+    if not data.audience or run.record.digests["data"] == data.fit_digest:
+        return lambda made: made
+    codes = np.append(data.items.encode(run.competition().items.labels), np.int32(-1))
+
+    def recoded(lists: Any) -> Any:
+        if lists.dtype == PACKED:
+            lists["items"] = codes[lists["items"]]
+        return lists
+
+    return lambda made: Predictions(*map(recoded, made))
+
+
+def _stored_members(
+    runs: list[Run], lead: Run, data: Competition, with_models: bool
+) -> list[CrossValidated]:
     """Runs share whatever they have reused, and a member counts once."""
     origins: dict[str | None, tuple[Run, MemberRecord]] = {}
     for run in runs:
@@ -114,14 +149,16 @@ def _stored_members(runs: list[Run], lead: Run, with_models: bool) -> list[Cross
         key: record.name if plain.count(record.name) == 1 else f"{run.name}.{record.name}"
         for key, (run, record) in origins.items()
     }
-    members = []
+    members, recode = [], {run.name: _in_codes_of(data, run) for run in runs}
     for key, (run, record) in origins.items():
         renamed = {member.name: names[member.predictions] for member in run.models}
         inputs = [renamed.get(name, f"{run.name}.{name}") for name in record.inputs]
         copy = record.model_copy(
             update={"name": names[key], "inputs": inputs, "test_score": None, "test_rmse": None}
         )
-        members.append(CrossValidated(copy, run.predictions(record), models.get(key)))
+        members.append(
+            CrossValidated(copy, recode[run.name](run.predictions(record)), models.get(key))
+        )
     return members
 
 
@@ -137,7 +174,7 @@ def _picked(members: list[CrossValidated], settings: Settings) -> list[CrossVali
 
 
 def _on_the_same_candidates(
-    members: list[CrossValidated], problem: Lists, notes: list[str]
+    members: list[CrossValidated], problem: Lists, settings: Settings, notes: list[str]
 ) -> list[CrossValidated]:
     """Without those that predicted the candidates of another set of rankers."""
     rankers = {m.record.name: m.predictions for m in members if not m.record.candidates}
@@ -147,6 +184,11 @@ def _on_the_same_candidates(
         raise InputError(f"Those lists are not as deep as {problem.metric.name} needs. Run again.")
     usable = None, problem.as_rows(rankers)[0].rows_digest
     if stale := [m.record.name for m in members if m.record.candidates not in usable]:
+        if settings.models:
+            raise InputError(
+                f"{', '.join(stale)} scored the candidates of other rankers. Name all of that "
+                "run's rankers and no others in --models, or drop it."
+            )
         notes.append(f"Left out {', '.join(stale)}, which scored other members' candidates.")
     return [member for member in members if member.record.candidates in usable]
 
@@ -185,7 +227,15 @@ def _latest_and_its_like(workspace: Workspace, notes: list[str]) -> list[Run]:
     alike = [run for run in reversed(stored) if not _difference(stored[-1], run)]
     if len(alike) < len(stored):
         notes.append(f"Left out {counted(len(stored) - len(alike), 'run')} on other data or folds.")
-    return alike
+    # A column that was dropped since, for giving the answer away, must not come back unasked.
+    by_data = {run.record.digests["data"]: run for run in alike}
+    if len(by_data) == 1:
+        return alike
+    context = {key: {*run.competition().ratings.pairs.context} for key, run in by_data.items()}
+    wanted = context[alike[0].record.digests["data"]]
+    if others := [run.name for run in alike if context[run.record.digests["data"]] != wanted]:
+        notes.append(f"Left out {', '.join(others)}, with other context. Name runs to blend those.")
+    return [run for run in alike if run.name not in others]
 
 
 def _difference(one: Run, other: Run) -> str | None:

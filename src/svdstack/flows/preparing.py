@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from svdstack.io.competition import Competition
 from svdstack.io.fold_file import read_folds
 from svdstack.io.loading import load_competition
 from svdstack.jobs.applicability import applicable
-from svdstack.jobs.capacity import fits_in_memory
+from svdstack.jobs.capacity import check_lists_fit, fits_in_memory
 from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.progress import Progress
 from svdstack.jobs.recipes import Recipe, recipes_for
@@ -40,12 +40,12 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
             f"With so many ratings the trials go to {', '.join(tuned)}. --trials N tunes all."
         )
     recipes = applicable(recipes, competition, judge, notes.append)
-    notes += _unused(competition, recipes, settings)
+    notes += _check_inputs_are_used(competition, recipes, settings)
 
     n_ratings, used = len(competition.ratings), settings.described()
     folds, n_folds, held_out = None, 0, 0
     if settings.fold_file is not None:
-        folds = read_folds(settings.fold_file, competition)
+        folds = competition.completed(read_folds(settings.fold_file, competition.without_history()))
         n_folds, held_out = folds.n_folds, n_ratings
     elif kind != "train" or settings.wants_folds:
         check_split(competition.ratings.pairs, settings.split, settings.n_folds)
@@ -53,6 +53,8 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
         n_folds, held_out = (
             (1, min(PROBE_ROWS, n_ratings)) if probe else (settings.n_folds, n_ratings)
         )
+    if competition.audience and kind != "tune":
+        check_lists_fit(competition, recipes, metric.length, n_folds)
     fits = 1
     if not settings.scheduler:
         room = fits_in_memory(competition, recipes, n_folds, held_out, settings.n_trials > 0)
@@ -99,24 +101,37 @@ def _check_implicit(metric: Metric, competition: Competition, rounded: bool) -> 
         raise InputError(
             f"--implicit with --metric {metric.name} needs pairs to judge: give --test."
         )
+    if competition.audience and competition.n_items < 2:
+        raise InputError(
+            "The training file has only one item, so there is nothing to rank. If another column "
+            "holds the items, say so with --columns."
+        )
     if rounded:
         raise InputError("Interactions have no scale to round to. Drop --round-to-scale.")
 
 
-def _unused(data: Competition, recipes: list[Recipe], settings: Settings) -> Iterator[str]:
-    """A line for each input that was read and that no member looks at."""
+def _check_inputs_are_used(
+    data: Competition, recipes: list[Recipe], settings: Settings
+) -> list[str]:
+    """Refuses what was given and no member reads. Context that was only found gets a note."""
     ours = [recipe.estimator for recipe in recipes if is_ours(recipe.estimator)]
     names = ", ".join(recipe.name for recipe in recipes)
-    user = "content" if data.implicit else "bayesian-svdpp"
+    reader = "content" if data.implicit else "bayesian-svdpp"
     if not any(estimator.reads_side_features for estimator in ours):
-        for side in ("user_features", "item_features"):
-            if getattr(data, side):
-                source = getattr(settings, side)
-                table = shortest(source) if isinstance(source, Path) else f"The {side} DataFrame"
-                yield f"{table} is not used by {names}. {user} and boosted would use it."
+        for side in ("user", "item"):
+            if getattr(data, f"{side}_features"):
+                raise InputError(
+                    f"--{side}-features is not used by {names}. Drop it, or name {reader} or "
+                    "boosted among the --models."
+                )
     asked = any(recipe.with_context for recipe in recipes)
-    if data.ratings.pairs.context and not (asked or any(e.reads_context for e in ours)):
-        yield f"The context is not used by {names}. boosted would use it."
+    if not data.ratings.pairs.context or asked or any(e.reads_context for e in ours):
+        return []
+    if settings.read.context_names:
+        raise InputError(
+            f"--context is not used by {names}. Drop it, or name boosted among the --models."
+        )
+    return [f"The context is not used by {names}. boosted would use it."]
 
 
 def uses_a_probe(competition: Competition, settings: Settings) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from svdstack.errors import DivergenceError
+from svdstack.errors import DivergenceError, InputError
 from svdstack.flows.preparing import uses_a_probe
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import CrossValidated, Inputs
@@ -13,6 +13,7 @@ from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.job import Job, Result
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
+from svdstack.jobs.rows import MIN_HITS
 from svdstack.services.mirror import Mirror
 from svdstack.settings.settings import Settings
 from svdstack.workspace.records import Trial
@@ -61,7 +62,10 @@ def tune(
     With `then_train`, a time limit drops those that could not be trained afterwards.
     """
     if recipes[0].reads_members and not problem.teaches_trees:
-        runtime.journal.note(f"{recipes[0].name} is skipped: too few held-out rows came true.")
+        why = f"trees need {MIN_HITS} true held-out rows, and as many false ones"
+        if recipes[0].named:
+            raise InputError(f"{recipes[0].name} cannot be used: {why}. Drop it from --models.")
+        runtime.journal.note(f"{recipes[0].name} is skipped: {why}.")
         return []
     budget = runtime.budget(settings, problem, recipes)
     recipes = budget.affordable(recipes) if then_train else recipes
@@ -113,7 +117,7 @@ def cross_validate(
                 if len(recipe.choices) > 1:
                     journal.note(f"{recipe.name} diverged, and falls back on its next trial.")
                     waiting.append(replace(recipe, choices=recipe.choices[1:]))
-                elif recipe.by_user or (len(recipes) == 1 and not problem.follows_others):
+                elif recipe.by_user or recipe.named:
                     raise DivergenceError(f"{recipe.name}: {error}")
                 else:
                     journal.warn(f"{recipe.name} is left out. {error}")

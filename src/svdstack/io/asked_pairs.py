@@ -69,6 +69,8 @@ def find_answers(
         notes.append(
             f"{table.name} has {counted(n_missing, 'row')} with no rating, so it is not scored"
         )
+    elif options.implicit and options.liked_from is None and values.min() <= 0 < values.max():
+        return (values > 0).astype(np.float32)
     elif options.implicit and not np.isin(values, (0, 1)).all():
         if options.liked_from is not None:
             return (values >= np.float32(options.liked_from)).astype(np.float32)

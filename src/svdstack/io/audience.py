@@ -10,7 +10,6 @@ from svdstack.errors import InputError
 from svdstack.features.ids import Codes, IdMap
 from svdstack.features.interactions import Audience
 from svdstack.features.ratings import Pairs
-from svdstack.features.resemblance import Timing, timing_of
 from svdstack.io.id_checks import misspelling
 from svdstack.io.list_file import ListFile
 from svdstack.io.list_sample import list_template
@@ -25,7 +24,6 @@ class Addressed(NamedTuple):
     audience: Audience
     template: ListTemplate
     n_cold: int
-    timing: Timing
 
 
 def find_audience(
@@ -38,7 +36,7 @@ def find_audience(
     options: ReadOptions,
     notes: list[str],
 ) -> Addressed:
-    """Nothing but `answers` depends on the test file's items."""
+    """Nothing but `answers` depends on the test file's items, or on their times."""
     notes += [file.description for file in (test, sample) if file]
     naming = _naming_file(test, sample, notes)
     if naming is None:
@@ -61,11 +59,7 @@ def find_audience(
     labels = pa.array(typed.to_numpy(object), pa.string())
     template = list_template(sample, labels, items, fewest, length, options.encoding, notes)
     answers = _answers(test, users, items, options, notes) if test and test.pairs else None
-    timing: Timing = "unknown"
-    if test and test.pairs and test.pairs.times is not None:
-        asked = test.user_codes(users)[1]
-        timing = timing_of(Pairs(asked, asked, test.pairs.times), rated)
-    return Addressed(users, Audience(codes, answers), template, n_cold, timing)
+    return Addressed(users, Audience(codes, answers), template, n_cold)
 
 
 def _naming_file(

@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from svdstack.features import archive
 from svdstack.features.arrays import Layout, Spellings
 from svdstack.features.columns import Column
 from svdstack.features.digests import digest_of
-from svdstack.features.holdouts import Target, hold_out_interactions
+from svdstack.features.holdouts import Target, hold_out_interactions, users_to_score
 from svdstack.features.ids import IdMap
-from svdstack.features.interactions import Audience, Implicit, Judged
-from svdstack.features.negatives import Mixture, find_mixture, judge_among_negatives
+from svdstack.features.interactions import Audience, Implicit, Judged, Mixture
+from svdstack.features.negatives import (
+    find_mixture,
+    held_out_positives,
+    judge_among_negatives,
+    refine_mixture,
+)
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, SideFeatures
 from svdstack.features.resemblance import Timing
-from svdstack.features.splits import Folds, Scheme, make_folds
+from svdstack.features.splits import BY_TIME, NEVER, Folds, Scheme, make_folds
 from svdstack.features.tags import stored
 from svdstack.io.list_submission import ListStyle, ListTemplate
 from svdstack.io.submission import Scale, Template
+
+_NEARLY_ALL = 0.95
 
 
 @stored("Competition")
@@ -62,6 +70,8 @@ class Competition:
     """Under a list metric. `test` is then None."""
     timing: Timing = "unknown"
     """When the test's interactions happened."""
+    n_history: int = 0
+    """Of interactions: the last so many rows of `ratings` are history, and never held out."""
 
     @property
     def whole_pairs(self) -> bool:
@@ -77,7 +87,7 @@ class Competition:
         """What a fit may see when the ratings marked in `held_out` are to be predicted."""
         ratings, looked_at = self.ratings, [self.history]
         if self.test_pairs and self.test is not None:
-            looked_at.append(self.test)
+            looked_at.append(self._sorted_test)
         if held_out is not None and held_out.any():
             ratings = ratings.take(~held_out)
             if self.test_pairs:
@@ -102,24 +112,95 @@ class Competition:
             return make_folds(
                 pairs, self.test, scheme, n_folds, seed, probe=probe, whole_pairs=whole
             )
-        asking = self.audience or self.test or pairs
-        target = Target(asking.users, self.timing, self.mixture if self.test else None)
         whole = self.has_repeats and not self.implicit.allow_seen
-        return hold_out_interactions(
-            pairs, target, scheme, n_folds, seed, probe=probe, whole_pairs=whole
+        pairs = self.without_history().ratings.pairs
+        return self.completed(
+            hold_out_interactions(
+                pairs, self._target, scheme, n_folds, seed, probe=probe, whole_pairs=whole
+            )
         )
+
+    def without_history(self) -> Competition:
+        """With only the training file's interactions in `ratings`, and the rest in `history`."""
+        if not self.n_history:
+            return self
+        n_own = len(self.ratings) - self.n_history
+        own, rest = self.ratings.take(slice(n_own)), self.ratings.pairs.take(slice(n_own, None))
+        return replace(self, ratings=own, history=rest, n_history=0)
+
+    def completed(self, folds: Folds) -> Folds:
+        """Folds of `without_history()`, extended to all rows and with what is scored in them."""
+        if self.implicit is None:
+            return folds
+        never = np.full(self.n_history, NEVER, np.int8)
+        folds = replace(folds, assignment=np.append(folds.assignment, never))
+        if self.test is not None:
+            return replace(folds, mixture=self.mixture if self.mixture.how else None)
+        if not isinstance(self.template, ListTemplate):
+            return folds
+        each, users = range(folds.n_folds), self.ratings.pairs.users
+        found = [np.unique(self.positives(folds, fold).users) for fold in each]
+        known = [np.unique(users[~self.hidden(folds, fold)]) for fold in each]
+        scored, said = users_to_score(found, known, self._target, self.template.length)
+        return replace(folds, scored_users=scored, reason=folds.reason + said)
+
+    def with_items(self, items: IdMap) -> Competition:
+        """For lists: with a catalogue that begins with its own, and goes on."""
+        assert isinstance(self.template, ListTemplate)
+        template = replace(self.template, items=pa.array(items.labels.tolist(), pa.string()))
+        return replace(self, items=items, n_items=len(items), template=template)
+
+    def hidden(self, folds: Folds, fold: int) -> NDArray[np.bool_]:
+        """The rows that a fold's fits do not see: its own, and any history from their period."""
+        hidden, pairs = folds.held_out(fold), self.ratings.pairs
+        if self.n_history and folds.scheme in BY_TIME and pairs.times is not None:
+            starts = np.full(pairs.users.max() + 1, np.inf)
+            np.minimum.at(starts, pairs.users[hidden], pairs.times[hidden])
+            rest = slice(-self.n_history, None)
+            start = starts.min() if folds.scheme == "time" else starts[pairs.users[rest]]
+            hidden[rest] = pairs.times[rest] >= start
+        return hidden
+
+    def positives(self, folds: Folds, fold: int) -> Pairs:
+        """The held-out interactions that a model should find."""
+        assert self.implicit is not None
+        held, kept = folds.held_out(fold), ~self.hidden(folds, fold)
+        return held_out_positives(self.ratings, held, kept, self.implicit)
 
     @cached_property
     def mixture(self) -> Mixture:
         """What the test pairs of interactions seem to be made of."""
         assert self.implicit is not None
         assert self.test is not None
-        return find_mixture(self.test, self.ratings.pairs, self.implicit.positive_share)
+        later = self.timing in ("later", "unknown")
+        plain = self._plain_mixture
+        return refine_mixture(plain, self.test, self.ratings, self.implicit, later=later)
 
     def judged(self, folds: Folds) -> Judged:
         """The rows on which predictions for given pairs are validated."""
         assert self.implicit is not None
-        return judge_among_negatives(self.ratings, folds, self.mixture, self.implicit)
+        splits = [(folds.held_out(n), ~self.hidden(folds, n)) for n in range(folds.n_folds)]
+        mixture = folds.mixture or self._plain_mixture
+        return judge_among_negatives(self.ratings, splits, mixture, self.implicit)
+
+    @cached_property
+    def _sorted_test(self) -> Pairs:
+        """So that no fit depends on the order of the test's rows, even in how its sums round."""
+        assert self.test is not None
+        return self.test.take(np.lexsort((self.test.items, self.test.users)))
+
+    @cached_property
+    def _plain_mixture(self) -> Mixture:
+        assert self.implicit is not None
+        assert self.test is not None
+        return find_mixture(self.test, self.ratings.pairs, self.implicit.positive_share)
+
+    @cached_property
+    def _target(self) -> Target:
+        users = (self.audience or self.test or self.ratings.pairs).users
+        drawn = self.mixture if self.test and self.mixture.source != "rated" else None
+        new = np.isin(users, self.ratings.pairs.users, invert=True)
+        return Target(users, self.timing, drawn, bool(new.mean() >= _NEARLY_ALL))
 
     @cached_property
     def ratings_digest(self) -> str:
@@ -136,7 +217,9 @@ class Competition:
     @cached_property
     def fit_digest(self) -> str:
         """Of everything that a fit may see."""
-        history = self.dataset().history
+        history = self.history
+        if self.test_pairs and self.test is not None:
+            history = Pairs.joined(history, self.test)
         parts: list[Any] = [self.ratings_digest, self.ratings.pairs.times]
         parts += [history.users, history.items]
         for side in (self.user_features, self.item_features):
@@ -146,6 +229,7 @@ class Competition:
         ids = self.users.head(self.n_users), self.items.head(self.n_items)
         if self.implicit is not None:
             parts += [self.implicit.liked_from, self.implicit.allow_seen]
+            parts += [self.n_history] if self.n_history else []
         return digest_of(*parts, *ids, self.test_pairs, *_context_parts(self.ratings.pairs))
 
     @cached_property

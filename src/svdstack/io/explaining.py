@@ -24,6 +24,7 @@ from svdstack.io.times import looks_like_times
 from svdstack.suggestions import did_you_mean
 
 _REPEATS_THAT_TELL = 10
+_LABEL_NAMES = ("click", "clicked", "isclick", "bought", "purchased")
 Samples = dict[str, Sequence[str]]
 """The first values of each named column, by its plain name."""
 
@@ -87,7 +88,11 @@ def _of_interactions(ours: Samples, options: ReadOptions) -> dict[str, str]:
     named |= {*given_names(options.columns, "--columns").values()}
     unnamed = {name: values for name, values in ours.items() if not meaning_of(name)}
     fitting = {
-        "rating": [n for n, values in unnamed.items() if is_count_name(n) and are_ratings(values)],
+        "rating": [
+            name
+            for name, values in unnamed.items()
+            if (is_count_name(name) or name in _LABEL_NAMES) and are_ratings(values)
+        ],
         "time": [n for n, values in unnamed.items() if _are_dates(n, values)],
     }
     return {

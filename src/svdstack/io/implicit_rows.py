@@ -1,16 +1,26 @@
-"""Training rows that say who touched what: their flags, their values and their repeats."""
+"""Interactions: which rows are positives, their history, their repeats and the seen items."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from svdstack.errors import InputError
-from svdstack.features.ratings import Floats, Ratings
-from svdstack.features.repeats import find_repeats, has_repeats
-from svdstack.io.duplicates import Settled, settle_repeats
+from svdstack.features.ids import Codes, IdMap
+from svdstack.features.interactions import Implicit
+from svdstack.features.ratings import Floats, Pairs, Ratings
+from svdstack.features.repeats import among, find_repeats, has_repeats, pair_keys
+from svdstack.features.row_order import END, times_from_order
+from svdstack.features.seen_items import count_repeats
+from svdstack.io.competition import Competition
+from svdstack.io.duplicates import settle_repeats
+from svdstack.io.formats.sources import Source, open_sheet
 from svdstack.io.options import ReadOptions
-from svdstack.io.training_file import TrainingFile
+from svdstack.io.table import Table, read_table
+from svdstack.io.training_file import TrainingFile, check_ratings
 from svdstack.plurals import counted
+
+_STRAY_SHARE = 0.001
+"""Of the test pairs. If no more are training pairs, the organiser has left seen items out."""
 
 
 def options_for(options: ReadOptions, lists: int | None) -> ReadOptions:
@@ -37,28 +47,157 @@ def options_for(options: ReadOptions, lists: int | None) -> ReadOptions:
     return replace(options, implicit=True, context=False)
 
 
-def settle_interactions(rated: TrainingFile, options: ReadOptions, notes: list[str]) -> Settled:
-    """Repeats stay rows where there are times, and otherwise add up."""
+def keep_positives(rated: TrainingFile, options: ReadOptions) -> TrainingFile:
+    """Without the rows whose label or count is 0 or less. With --liked-from, all are ratings."""
+    rows, values = rated.ratings, rated.ratings.values
     if options.liked_from is not None:
-        notes.append(_liked(rated, options.liked_from))
-        return replace(settle_repeats(rated, None, options.duplicates), test_repeats=True)
-    pairs = rated.ratings.pairs
-    ratings = Ratings(pairs, _confidence(rated, notes))
+        return replace(rated, notes=(*rated.notes, _liked(rated, options.liked_from)))
+    if values.max() <= 0:
+        raise InputError(
+            f"No value in {rated.name} is above 0, so no row is a positive. If that column is no "
+            "label or count, leave it out with --columns, such as user,item,-."
+        )
+    if n_dropped := np.count_nonzero(values <= 0):
+        rows = rows.take(values > 0)
+        check_ratings(rated.name, rows, implicit=True)
+        users, user_codes = _first_seen_first(rated.users, rows.pairs.users)
+        items, item_codes = _first_seen_first(rated.items, rows.pairs.items)
+
+        def recoded(pairs: Pairs) -> Pairs:
+            return replace(pairs, users=user_codes[pairs.users], items=item_codes[pairs.items])
+
+        rows = replace(rows, pairs=recoded(rows.pairs))
+        note = f"Left out {counted(n_dropped, 'row')} with a value of 0 or less: no positives"
+        rated = replace(
+            rated,
+            users=users,
+            items=items,
+            marked=recoded(rated.marked),
+            notes=(*rated.notes, note),
+        )
+    low, high = rows.values.min(), rows.values.max()
+    if low == high:
+        return replace(rated, ratings=replace(rows, values=np.ones_like(rows.values)))
+    note = f"A row's value ({low:g} to {high:g}) is its confidence. For ratings, give --liked-from"
+    return replace(rated, ratings=rows, notes=(*rated.notes, note))
+
+
+def read_history(source: Source, rated: TrainingFile, options: ReadOptions) -> Table:
+    """Like a test file, it may have times and values, and needs neither."""
+    own_columns = replace(options, test_columns=options.history_columns)
+    sheet = open_sheet(source, "history", options)
+    return read_table(sheet, "test", own_columns, rated.column_names)
+
+
+def history_rows(
+    pairs: Pairs, values: Floats | None, rated: TrainingFile, options: ReadOptions
+) -> Ratings:
+    """History in the form of the training rows. With no times, it comes before them."""
+    known, liked_from = rated.ratings, options.liked_from
+    if known.pairs.times is None:
+        times = None
+    elif options.in_order and len(pairs):
+        times = times_from_order(pairs.users) - END
+    else:
+        times = np.full(len(pairs), known.pairs.times.min()) if pairs.times is None else pairs.times
+    plain = 1.0
+    if liked_from is not None:  # Seen, and not known to be liked.
+        lower = known.values[known.values < np.float32(liked_from)]
+        plain = float(lower.max()) if len(lower) else liked_from - 1
+    filled = np.full(len(pairs), plain, np.float32)
+    if values is not None and len(np.unique(values)) > 1:
+        filled = np.where(np.isnan(values) | (values == options.history_marker), filled, values)
+    rows = Ratings(Pairs(pairs.users, pairs.items, times), filled)
+    return rows.take(filled > 0) if liked_from is None else rows
+
+
+def settle_interactions(
+    data: Competition, rated: TrainingFile, options: ReadOptions, notes: list[str]
+) -> Competition:
+    """Decide about seen items, and about repeats: those stay rows unless nothing orders them."""
+    own, history = rated.ratings, data.ratings.take(slice(len(rated.ratings), None))
+    history = _without_copies(history, own.pairs)
+    if len(history):
+        notes.append(f"{len(history):,} rows of history are trained on, and never held out")
+    rows = Ratings.joined(own, history) if len(history) else own
+    allow_seen = _allows_seen(rows, len(own), data.test, options, notes)
     if options.duplicates:
-        settled = settle_repeats(replace(rated, ratings=ratings), None, options.duplicates)
-        return replace(settled, test_repeats=True)
-    if not has_repeats(pairs):
-        return Settled(ratings)
-    advice = "" if options.allow_seen else ". If lists may hold what a user has, give --allow-seen"
-    if pairs.times is not None or options.allow_seen:  # A holdout needs each repeat as a row.
-        return Settled(ratings, True, True, f"Some users have an item more than once{advice}")
-    rows, starts = find_repeats(pairs)
-    values, kept = ratings.values.copy(), np.ones(len(pairs), bool)
+        settled = settle_repeats(rated, None, options.duplicates)
+        own = settled.ratings
+        notes += filter(None, [settled.note])
+    elif own.pairs.times is None and not allow_seen and options.liked_from is None:
+        own = _added_up(own, notes)
+    return replace(
+        data,
+        ratings=Ratings.joined(own, history) if len(history) else own,
+        n_history=len(history),
+        implicit=Implicit(options.liked_from, allow_seen, options.positive_share),
+        has_repeats=has_repeats(own.pairs),
+        test_repeats=True,
+        notes=(*notes, *data.notes),
+    )
+
+
+def _allows_seen(
+    rows: Ratings, n_own: int, test: Pairs | None, options: ReadOptions, notes: list[str]
+) -> bool:
+    if not has_repeats(rows.pairs):
+        return bool(options.allow_seen)
+    targets = np.arange(len(rows)) < n_own
+    if options.liked_from is not None:
+        targets &= rows.values >= np.float32(options.liked_from)
+    repeats = count_repeats(rows.pairs, targets, in_order=options.in_order)
+    found = f"{repeats.share:.0%} of the users' later interactions return to an item that they had"
+    if options.allow_seen is not None:
+        outcome = "--allow-seen allows" if options.allow_seen else "--no-allow-seen bars"
+        notes.append(f"{found}. {outcome} seen items")
+        return options.allow_seen
+    allowed = repeats.are_notable
+    if allowed and test is not None:
+        known = np.sort(pair_keys(rows.pairs.users, rows.pairs.items))
+        if among(pair_keys(test.users, test.items), known).mean() <= _STRAY_SHARE:
+            allowed, found = False, f"{found}, but the test's pairs are new"
+    elif repeats.unclear:
+        raise InputError(
+            f"{repeats.share:.0%} of the rows repeat the row before, and there are no times to "
+            "tell whether users come back to items or the rows are copies. Give --allow-seen if "
+            "a list may hold what its user already has, and --no-allow-seen if not."
+        )
+    outcome = "allowed (--no-allow-seen bars them)" if allowed else "barred (--allow-seen)"
+    notes.append(f"{found}, so seen items are {outcome}")
+    return allowed
+
+
+def _without_copies(history: Ratings, own: Pairs) -> Ratings:
+    """A copy of a training row would give that row away when it is held out."""
+    if not len(history):
+        return history
+    both = Pairs.joined(own, history.pairs)
+    keys = pair_keys(both.users, both.items)
+    if both.times is not None:
+        pair, moment = (np.unique(part, return_inverse=True)[1] for part in (keys, both.times))
+        keys = pair_keys(pair.astype(np.int32), moment.astype(np.int32))
+    return history.take(~among(keys[len(own) :], np.sort(keys[: len(own)])))
+
+
+def _added_up(ratings: Ratings, notes: list[str]) -> Ratings:
+    rows, starts = find_repeats(ratings.pairs)
+    if not len(rows):
+        return ratings
+    values, kept = ratings.values.copy(), np.ones(len(ratings), bool)
     values[rows[starts]] = np.add.reduceat(values[rows], starts)
     kept[rows] = False
     kept[rows[starts]] = True
-    note = f"{counted(len(starts), 'pair')} in more than one row: their counts are added up"
-    return Settled(Ratings(pairs, values).take(kept), note=note + advice)
+    notes.append(f"{counted(len(starts), 'pair')} in more than one row: their counts are added up")
+    return Ratings(ratings.pairs, values).take(kept)
+
+
+def _first_seen_first(ids: IdMap, used: Codes) -> tuple[IdMap, Codes]:
+    """The ids in the order of `used` and then the rest, and each old code's new one."""
+    firsts = np.full(len(ids), len(used))
+    np.minimum.at(firsts, used, np.arange(len(used)))
+    order = np.argsort(firsts, kind="stable")
+    return IdMap(ids.labels[order]), np.argsort(order).astype(np.int32)
 
 
 def _liked(rated: TrainingFile, liked_from: float) -> str:
@@ -70,18 +209,3 @@ def _liked(rated: TrainingFile, liked_from: float) -> str:
             f"They go from {values.min():g} to {values.max():g}."
         )
     return f"{n_liked:,} of {len(values):,} ratings are {liked_from:g} or more, and are positives"
-
-
-def _confidence(rated: TrainingFile, notes: list[str]) -> Floats:
-    values = rated.ratings.values
-    low, high = values.min(), values.max()
-    if low == high:
-        return np.ones_like(values)
-    if low > 0:
-        notes.append(f"Every row is a positive, and its value ({low:g} to {high:g}) its confidence")
-        return values
-    notes.append(
-        f"Every row is a positive. The values ({low:g} to {high:g}) are no counts, and are not "
-        f"used. If only the higher ones are positives, give --liked-from"
-    )
-    return np.ones_like(values)

@@ -58,6 +58,8 @@ class ListFile:
             pairs = pairs.take(values == 1)
         elif values is not None and liked_from is not None:
             pairs = pairs.take(values >= np.float32(liked_from))
+        elif values is not None and (values > 0).any():
+            pairs = pairs.take(~(values <= 0))
         return distinct_pairs(pairs)
 
     @property

@@ -10,10 +10,9 @@ import numpy as np
 from svdstack.errors import InputError
 from svdstack.features.arrays import Layout
 from svdstack.features.ids import IdMap
-from svdstack.features.interactions import Implicit
-from svdstack.features.ratings import Pairs, SideFeatures
+from svdstack.features.ratings import Pairs, Ratings, SideFeatures
 from svdstack.features.resemblance import timing_of
-from svdstack.features.row_order import END
+from svdstack.features.row_order import TEST_TIME
 from svdstack.io.asked_pairs import count_cold, find_answers, read_test, share_times
 from svdstack.io.audience import find_audience
 from svdstack.io.competition import Competition
@@ -24,7 +23,13 @@ from svdstack.io.feature_table import read_feature_table
 from svdstack.io.formats.sheet import Sheet
 from svdstack.io.formats.sources import Source, open_sheet
 from svdstack.io.id_checks import check_ids
-from svdstack.io.implicit_rows import options_for, settle_interactions
+from svdstack.io.implicit_rows import (
+    history_rows,
+    keep_positives,
+    options_for,
+    read_history,
+    settle_interactions,
+)
 from svdstack.io.list_file import read_list_file
 from svdstack.io.options import DEFAULT_OPTIONS, ReadOptions
 from svdstack.io.table import Table, read_table
@@ -56,6 +61,7 @@ def load_competition(
     if not lists and sample_submission is not None:
         sample = open_sheet(sample_submission, "sample", options)
     rated = read_training_file(sheet, options, explain(sheet, test_sheet, sample, options))
+    rated = keep_positives(rated, options) if options.implicit else rated
     known = _read_known(rated, history, user_features, item_features, options)
     unused = unused_in_training(sheet, test_sheet or sample, rated.column_names)
     notes = [*rated.notes, *([] if options.implicit else unused)]
@@ -74,21 +80,26 @@ def _read_known(
     """All that does not depend on the test. Repeated pairs are not settled yet."""
     users, items, looked_at = rated.users, rated.items, rated.marked
     notes: list[str] = []
+    more = [history_rows(looked_at, None, rated, options)] if options.implicit else []
     if history is not None:
-        table = read_table(history, "history", options, rated.column_names).with_zeros(users, items)
+        if options.implicit:
+            table = read_history(history, rated, options)
+        else:
+            table = read_table(history, "history", options, rated.column_names)
+        table = table.with_zeros(users, items)
         trusted = _order_is_trusted(table, rated, options.history_columns)
         check_ids(table, users, items, "--history-columns", trust_order=trusted)
         users, items, pairs = _encode(table, users, items, Layout())
         looked_at = Pairs.joined(looked_at, pairs)
+        more += [history_rows(pairs, table.ratings, rated, options)] if options.implicit else []
         notes.append(table.description)
     users, about_users = _read_features(user_features, "user", users, rated, options, notes)
     items, about_items = _read_features(item_features, "item", items, rated, options, notes)
-    implicit = Implicit(options.liked_from, options.allow_seen, options.positive_share)
     return Competition(
         users=users,
         items=items,
-        ratings=rated.ratings,
-        history=looked_at,
+        ratings=Ratings.joined(rated.ratings, *more) if any(more) else rated.ratings,
+        history=Pairs.empty() if options.implicit else looked_at,
         user_features=_with_rows(about_users, len(users)),
         item_features=_with_rows(about_items, len(items)),
         test=None,
@@ -101,7 +112,6 @@ def _read_known(
         n_items=len(items),
         column_names=rated.layout.names,
         spellings=rated.layout.spellings,
-        implicit=implicit if options.implicit else None,
         timing="order" if options.in_order else "unknown",
     )
 
@@ -115,7 +125,9 @@ def _with_lists(
     options: ReadOptions,
     notes: list[str],
 ) -> Competition:
-    known = _settled(known, settle_interactions(rated, options, notes), notes)
+    known = settle_interactions(known, rated, options, notes)
+    assert known.implicit
+    options = replace(options, allow_seen=known.implicit.allow_seen)
     notes, names = list(known.notes), rated.column_names
     test_file = None if test is None else read_list_file(test, "test", options, names)
     shape = None if sample is None else read_list_file(sample, "sample", options, names)
@@ -128,7 +140,6 @@ def _with_lists(
         audience=found.audience,
         template=found.template,
         cold_rows=found.n_cold,
-        timing=known.timing if options.in_order else found.timing,
         notes=tuple(notes),
     )
 
@@ -149,20 +160,25 @@ def _with_pairs(
         said = options.submission_columns if test is None else options.test_columns
         flag = "--submission-columns" if test is None else "--test-columns"
         check_ids(table, users, items, flag, trust_order=_order_is_trusted(table, rated, said))
+        # By id, so that no code depends on the order of the test's rows.
+        users = users.extend(table.users.categories.sort_values())[0]
+        items = items.extend(table.items.categories.sort_values())[0]
         users, items, asked = _encode(table, users, items, rated.layout, rows)
         answers = None if test is None else find_answers(table, rows, rated.scale, options, notes)
         if answers is not None and len(answers) > len(rated.ratings) and not options.implicit:
             notes.append(f"{table.name} has more ratings than the training file. Are they swapped?")
     timing = known.timing
     if options.implicit:
-        settled, test_pairs = settle_interactions(rated, options, training_notes), False
+        settled, test_pairs = Settled(known.ratings), False
         if asked is not None:
-            timing = timing if options.in_order else timing_of(asked, settled.ratings.pairs)
+            timing = timing if options.in_order else timing_of(asked, rated.ratings.pairs)
             asked = Pairs(asked.users, asked.items)  # A drawn negative has no time.
     else:
         settled = settle_repeats(rated, asked, options.duplicates)
         if asked is not None:
-            asked = replace(asked, times=np.full(len(asked), END)) if options.in_order else asked
+            asked = (
+                replace(asked, times=np.full(len(asked), TEST_TIME)) if options.in_order else asked
+            )
             ratings, asked = share_times(settled.ratings, asked, notes)
             settled = replace(settled, ratings=ratings)
     cold_rows = 0 if asked is None else count_cold(settled.ratings.pairs, asked, notes)
@@ -183,6 +199,8 @@ def _with_pairs(
         n_items=n_items,
         timing=timing,
     )
+    if options.implicit:
+        return settle_interactions(posed, rated, options, training_notes)
     return _settled(posed, settled, training_notes)
 
 

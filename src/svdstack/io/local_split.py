@@ -40,6 +40,7 @@ def choose_test_rows(
     seed: int = 1234,
 ) -> NDArray[np.bool_]:
     """Mark about `test_share` of the ratings as the test set."""
+    competition = competition.without_history()
     pairs = competition.ratings.pairs
     size = int(test_share * len(pairs) + 1e-9) if 0 < test_share < 1 else 0
     if not size:
@@ -77,6 +78,7 @@ def write_local_competition(
     competition: Competition, in_test: NDArray[np.bool_], folder: Path, *, overwrite: bool = False
 ) -> LocalFiles:
     """Write train, test, sample submission, solution and any history, rows in the file's order."""
+    competition = competition.without_history()
     train, test = competition.ratings.take(~in_test), competition.ratings.take(in_test)
 
     def ids(pairs: Pairs) -> dict[str, Any]:
@@ -105,7 +107,7 @@ def write_local_competition(
         if np.all(competition.ratings.values == 1):
             del tables["train"]["rating"]
     if len(competition.history):
-        tables["history"] = ids(competition.history)
+        tables["history"] = ids(competition.history) | further(competition.history)
     paths = {name: folder / f"{name}.csv" for name in tables}
     if not overwrite and (taken := [path for path in paths.values() if path.exists()]):
         raise InputError(f"{taken[0]} exists. Choose another --out, or replace it with --force.")

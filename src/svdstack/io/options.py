@@ -49,11 +49,11 @@ class ReadOptions:
     """The further columns to use: `a,b`, a list, or False. By default those that training and
     test share. True is the same, but with no test file it is all of them."""
     implicit: bool = False
-    """The training rows are all positives, and any values are counts. A list metric implies it."""
+    """The rows are interactions, and any values are counts or labels. A list metric implies it."""
     liked_from: float | None = None
     """Only ratings from this one up are positives."""
-    allow_seen: bool = False
-    """A list may hold items that its user already has."""
+    allow_seen: bool | None = None
+    """Whether a list may hold items that its user already has. By default the data decides."""
     in_order: bool = False
     """The training rows are in time order, at least for each user."""
     positive_share: float | None = None

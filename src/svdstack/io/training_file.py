@@ -68,7 +68,8 @@ def read_training_file(
     if not isinstance(rated, slice):
         users, marked_users = users.extend(table.users[~rated])
         items, marked_items = items.extend(table.items[~rated])
-        marked = Pairs(marked_users, marked_items)
+        when = table.times[~rated] if options.implicit and table.times is not None else None
+        marked = Pairs(marked_users, marked_items, when)
         notes.append(f"{len(marked):,} rows with the rating {options.history_marker:g} are history")
     check_ratings(table.name, ratings, implicit=options.implicit)
     spellings = YES_OR_NO.spellings if options.implicit else table.spellings

@@ -13,13 +13,16 @@ from svdstack.jobs.rows import of_counts
 from svdstack.metrics.judge import Judge
 from svdstack.models.bayesian import MAX_LEVELS
 from svdstack.models.ranking.registry import RANKERS
+from svdstack.models.ranking.repeat import Repeat
 from svdstack.settings.presets import Trait
+
+_ASK_FOR_OTHERS = "Name other --models, or leave them to the preset."
 
 
 def applicable(
     recipes: list[Recipe], competition: Competition, judge: Judge, skip: Callable[[str], None]
 ) -> list[Recipe]:
-    """Those that can use this data, each with its whole search space."""
+    """Those that can use this data, each with its whole search space. A named one must."""
     kept, reasons, traits = [], [], _traits(competition, judge)
     data, implicit = competition.dataset(), competition.implicit
     counts = implicit and of_counts(data, implicit)
@@ -28,6 +31,8 @@ def applicable(
             continue
         seen, ours = counts if counts and recipe.tier == 0 else data, is_ours(recipe.estimator)
         if reason := _misplaced(recipe, competition) or (ours and recipe.estimator.why_not(seen)):
+            if recipe.named:
+                raise InputError(f"{recipe.name} cannot be used: {reason}. {_ASK_FOR_OTHERS}")
             reasons.append(f"{recipe.name} is skipped: {reason}.")
             continue
         if recipe.tier == 0 and competition.timing != "mixed":
@@ -52,6 +57,8 @@ def applicable(
 def _misplaced(recipe: Recipe, data: Competition) -> str | None:
     if data.implicit is None:
         return None if recipe.tier else "it ranks items, which needs a list metric or --implicit"
+    if isinstance(recipe.estimator, Repeat) and not data.implicit.allow_seen:
+        return "it proposes only seen items, which are barred without --allow-seen"
     if recipe.tier == 1 and not (data.audience and data.implicit.liked_from is not None):
         return "it predicts ratings, which only lists with --liked-from have a use for"
     return None

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from svdstack.features.ids import known_or_last
 from svdstack.features.interactions import Judged
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.features.splits import Folds
@@ -20,6 +22,7 @@ from svdstack.models.candidates import Depth, Shelf, judge_pairs, top_share
 from svdstack.models.list_blend import ListBlend
 from svdstack.models.merged import Merged
 from svdstack.models.trained.scorer import Scorer
+from svdstack.workspace.keys import digest
 from svdstack.workspace.stored import Predictions
 
 
@@ -44,12 +47,22 @@ class GivenPairs(GivenRows):
     def notes(self) -> list[str]:
         return [*super().notes, self._reason]
 
+    def digest(self, fold: int | None) -> str:
+        own = super().digest(fold)
+        return own if fold is None else digest(own, "items with no rows are unknown")
+
     def _lay_out(self, held_out: NDArray[np.bool_] | None) -> Dataset:
         return of_counts(super()._lay_out(held_out), self._implicit)
 
     def ask(self, fitted: Scorer, fold: int | None, threads: int = 1) -> Any:
         shelf = self.dataset(fold).derived(shelf_of, self._implicit.allow_seen)
-        return judge_pairs(fitted, self.queries(fold), shelf)
+        pairs, data = self.queries(fold), self.competition
+        if fold is not None and data.item_features is None:
+            # An item whose rows are all held out must look just like one that only the test has.
+            had = np.append(shelf.popularity > 0, False)
+            known = had[known_or_last(pairs.items, len(had))]
+            pairs = replace(pairs, items=np.where(known, pairs.items, np.int32(data.n_items)))
+        return judge_pairs(fitted, pairs, shelf)
 
     def joined(self, models: Sequence[Any]) -> Merged:
         return Merged(models[0].scale, tuple(models))
@@ -80,9 +93,8 @@ class GivenPairs(GivenRows):
     def plainly(self, expected: Predictions) -> Predictions:
         if not self._share:
             return super().plainly(expected)
-        held_out = self.validation.pairs.users.astype(np.int64) * self.n_folds + self.parts
-        asked = self.queries(None).users[: len(expected.test)]
+        asked = self.queries(None).take(slice(len(expected.test)))
         return Predictions(
-            top_share(held_out, expected.out_of_fold, self._share),
+            top_share(self.validation.pairs, expected.out_of_fold, self._share, self.parts),
             top_share(asked, expected.test, self._share),
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from svdstack.errors import InputError
 from svdstack.features.columns import Column
 from svdstack.features.digests import digest_of
+from svdstack.features.holdouts import MOST_LISTS
 from svdstack.features.ids import Codes
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.features.repeats import pair_keys
@@ -35,8 +37,6 @@ from svdstack.models.trained.scorer import Scorer, Top
 from svdstack.workspace.keys import digest
 from svdstack.workspace.stored import Predictions
 
-MOST_LISTS = 25_000
-"""That are scored and stacked on, over all folds."""
 TRIAL_LISTS, FEW_LISTS = 5_000, 2_000
 """A trial scores no more, and takes further folds rather than score fewer."""
 CURVE_LISTS = 1_500
@@ -72,10 +72,16 @@ class Lists(Problem):
         self._template = competition.template.of_length(metric.length)
         self.depth = Depth.of(metric.length, len(self.audience.users))
         if not all(map(len, self.positives)):
-            raise InputError(
-                "A fold holds nothing that its users' lists could find. There are too few "
-                "interactions for so many --folds, or --liked-from is too high."
-            )
+            raise InputError(f"A fold holds nothing that a list could find. {self._why_empty()}")
+
+    def _why_empty(self) -> str:
+        liked_from = self.implicit.liked_from
+        held = next(self.held_out(n) for n, found in enumerate(self.positives) if not len(found))
+        if liked_from is not None and held.values.max() < np.float32(liked_from):
+            return "None of its ratings reaches --liked-from. Lower that, or try another --split."
+        if not self.implicit.allow_seen and self.competition.has_repeats:
+            return "Its users already had those items. Give --allow-seen, or another --split."
+        return "There are too few interactions for so many --folds."
 
     def digest(self, fold: int | None) -> str:
         return digest(super().digest(fold), digest_of(self.users(fold)), self.depth.kept)
@@ -102,11 +108,13 @@ class Lists(Problem):
 
     @cached_property
     def positives(self) -> list[Pairs]:
-        """Of each fold, for a fixed sample of the users who are to get lists."""
+        """Of each fold, for a fixed sample of the users whose lists are scored."""
+        chosen = self.folds.scored_users if self.folds else None
+        scored = self.audience.users if chosen is None else chosen
         found = []
         for fold in range(self.n_folds):
             held = self.held_out(fold)
-            wanted = np.isin(held.pairs.users, self.audience.users)
+            wanted = np.isin(held.pairs.users, scored)
             if self.implicit.liked_from is not None:
                 wanted &= held.values >= self.implicit.liked_from
             users = np.random.default_rng(fold).permutation(np.unique(held.pairs.users[wanted]))
@@ -222,6 +230,10 @@ class Lists(Problem):
         """Whole lists, from a member's own or from estimates of the candidates."""
         return Predictions(*(self.lists_of(made, side) for side, made in enumerate(expected)))
 
+    def score_alone(self, member: Predictions) -> float:
+        """The CV score of a ranker's own lists."""
+        return float(self.user_scores(self.lists_of(member.out_of_fold, 0), 0).mean())
+
     def lists_of(self, made: Any, side: int) -> Any:
         length = self.metric.length
         best = (
@@ -277,6 +289,17 @@ class Candidates(GivenRows):
             data, lists.folds, lists.metric, Ratings(pairs, hits), parts, self.slates[1].pairs()
         )
         self.rows_digest = digest_of(*(part for s in self.slates for part in (s.starts, s.items)))
+
+    def _lay_out(self, held_out: NDArray[np.bool_] | None) -> Dataset:
+        """For a model of ratings, history is what was looked at, and has no rating."""
+        data = super()._lay_out(held_out)
+        rows = np.arange(len(self)) if held_out is None else np.flatnonzero(~held_out)
+        rated = rows < len(self) - self.competition.n_history
+        if rated.all():
+            return data
+        return replace(
+            data, ratings=data.ratings.take(rated), history=data.ratings.pairs.take(~rated)
+        )
 
     @cached_property
     def columns(self) -> dict[str, Predictions]:

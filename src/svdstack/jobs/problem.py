@@ -129,7 +129,7 @@ class Problem:
             if fold not in self._datasets:
                 if len(self._datasets) >= self._room:
                     del self._datasets[next(iter(self._datasets))]
-                self._datasets[fold] = self._lay_out(None if fold is None else self._mask(fold))
+                self._datasets[fold] = self._lay_out(None if fold is None else self._hidden(fold))
             return self._datasets[fold]
 
     def _lay_out(self, held_out: NDArray[np.bool_] | None) -> Dataset:
@@ -147,7 +147,7 @@ class Problem:
         return self._held_out[fold]
 
     def kept(self, fold: int) -> Ratings:
-        return self.competition.ratings.take(~self._mask(fold))
+        return self.competition.ratings.take(~self._hidden(fold))
 
     def queries(self, fold: int | None) -> Pairs:
         if fold is None:
@@ -210,10 +210,14 @@ class Problem:
             asked[estimate_column(name)] = Column("estimate", predictions.test)
         assignment = self._assignment.copy()
         assignment[held] = self.upper_parts
+        pairs, test = data.ratings.pairs, data.test
+        if data.timing == "order":
+            # Trees would read each held-out row's place in the order, which no test row has.
+            pairs, test = replace(pairs, times=None), test and replace(test, times=None)
         informed = replace(
             data,
-            ratings=replace(data.ratings, pairs=data.ratings.pairs.with_columns(trained)),
-            test=data.test and data.test.with_columns(asked),
+            ratings=replace(data.ratings, pairs=pairs.with_columns(trained)),
+            test=test and test.with_columns(asked),
         )
         folds = replace(self.folds, assignment=assignment, n_folds=int(assignment.max()) + 1)
         problem = Problem(informed, folds, self.metric, self.rounded)
@@ -368,6 +372,10 @@ class Problem:
     def _assignment(self) -> NDArray[np.int8]:
         assert self.folds
         return self.folds.assignment
+
+    def _hidden(self, fold: int) -> NDArray[np.bool_]:
+        assert self.folds
+        return self.competition.hidden(self.folds, fold)
 
     def _mask(self, fold: int) -> NDArray[np.bool_]:
         return np.equal(self._assignment, fold)

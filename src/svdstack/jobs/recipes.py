@@ -49,6 +49,8 @@ class Recipe:
     with_context: bool = False
     when: tuple[Trait, ...] = ()
     """If any, it is used only where the competition has one of these."""
+    named: bool = False
+    """Whether the user asked for it, so that it is never left out for the others to go on."""
     study: str | None = None
     trials: Sequence[Trial] = ()
     choices: Sequence[dict[str, Any]] = ({},)
@@ -184,7 +186,8 @@ def _recipe(place: int, member: str | Member, settings: Settings, use_preset: bo
     by_user = bool(chosen or pins)
     varies = not is_ours(estimator) or estimator.uses_seed
     averaged = _further_seeds(estimator, seeds, (varies and settings.seeds) or 1)
-    return Recipe(name, place, estimator, code, pinned, by_user, space, averaged, asks, when)
+    named = bool(settings.models)
+    return Recipe(name, place, estimator, code, pinned, by_user, space, averaged, asks, when, named)
 
 
 def _further_seeds(estimator: Any, params: list[str], count: int) -> list[dict[str, int]]:

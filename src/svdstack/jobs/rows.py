@@ -168,7 +168,8 @@ class Examples(GivenRows):
 
 
 def of_counts(data: Dataset, implicit: Implicit) -> Dataset:
-    return replace(data, ratings=as_counts(data.ratings, implicit))
+    graded = implicit.liked_from is not None
+    return replace(data, ratings=as_counts(data.ratings, implicit), graded=graded)
 
 
 def _columns_digest(pairs: Pairs) -> str:

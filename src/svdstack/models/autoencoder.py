@@ -1,7 +1,7 @@
 """A denoising autoencoder over each user's ratings. The dual encodes each item's."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,7 @@ class Autoencoder(Estimator):
     decoder_reg: NonNegative = 35.0
     hidden_share: Share = 0.5
 
+    version: ClassVar[int] = 2
     purpose = "A denoising autoencoder, which errs differently from factor models."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:

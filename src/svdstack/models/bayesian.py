@@ -40,6 +40,7 @@ class BayesianSVDPlusPlus(Estimator):
     """Learn how noisy each user's and each item's ratings are."""
     times: bool = True
 
+    version: ClassVar[int] = 2
     reads_side_features: ClassVar[bool] = True
 
     @property

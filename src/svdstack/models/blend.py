@@ -21,7 +21,7 @@ from svdstack.features.histograms import Histograms
 from svdstack.features.ids import UNKNOWN, Codes, IdMap
 from svdstack.features.meta import Profiles
 from svdstack.features.ratings import Floats, Pairs, Ratings
-from svdstack.features.row_order import END, places_within, times_from_order
+from svdstack.features.row_order import END, TEST_TIME, places_within, times_from_order
 from svdstack.features.time_units import DAY
 from svdstack.io.arrays import encode_new_ratings, encode_pairs, encode_users, mark_items
 from svdstack.io.required import ALLOW, NOTHING, Required, Usual
@@ -105,7 +105,7 @@ class Blend:
     def predict_codes(self, pairs: Pairs) -> NDArray[np.float64]:
         """The same for pairs that are already encoded with `users` and `items`."""
         if self._has_only_order and TIME in self._columns_read:
-            pairs = replace(pairs, times=np.full(len(pairs), END))
+            pairs = replace(pairs, times=np.full(len(pairs), TEST_TIME))
         out = np.empty(len(pairs))
         for rows in _blocks(pairs):
             estimates, odds = self._estimate(block := pairs.take(rows)).clip(*self.scale), None

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
@@ -14,12 +16,15 @@ from svdstack.features.columns import Column
 from svdstack.features.ids import Codes, known_or_last
 from svdstack.features.interactions import Implicit
 from svdstack.features.ratings import Floats, Pairs, Ratings
+from svdstack.features.repeats import pair_keys
+from svdstack.features.row_order import places_within
 from svdstack.features.tags import stored
 from svdstack.models.kernels import lists as kernels
 from svdstack.models.kernels.sorting import Offsets
 from svdstack.models.trained.scorer import Scorer, Top
 
 _FOR_THE_UNIT = 10
+_SHORT_LIST = 200  # Up to here, inserting each candidate is quicker than sorting them all.
 _LIKED = np.float32(3)  # as a count, which models damp to twice the weight of a single touch
 _MOST_KEPT = 30_000_000  # items in all users' lists, for one member
 
@@ -95,8 +100,14 @@ class Slate:
 
     @staticmethod
     def proposed(users: Codes, tops: Sequence[Top], depth: int, n_items: int) -> Slate:
+        """The distinct items among each user's first `depth` of every member, by code."""
         lists = np.hstack([top.items[:, :depth] for top in tops])
-        return Slate(users, *kernels.unite(lists, n_items), n_items)
+        lists.sort(axis=1)
+        if (highest := lists.max(initial=-1)) >= n_items:
+            raise IndexError(f"A list has the item code {highest}, and there are {n_items} items.")
+        distinct = lists >= 0
+        distinct[:, 1:] &= lists[:, 1:] != lists[:, :-1]
+        return Slate(users, np.append(0, distinct.sum(axis=1).cumsum()), lists[distinct], n_items)
 
     @property
     def owners(self) -> NDArray[np.int32]:
@@ -113,11 +124,21 @@ class Slate:
 
     def column(self, top: Top) -> Floats:
         """A member's scores, in units of the user's best, so that users and members compare."""
-        scores = np.pad(top.scores / _units(top)[:, None], ((0, 0), (0, 1)))
+        scores = np.pad(in_units(top), ((0, 0), (0, 1)))
         return np.asarray(scores[self.owners, self.places(top)], np.float32)
 
     def best(self, scores: Floats, n: int) -> Top:
-        return Top(*kernels.best_of(self.starts, self.items, np.asarray(scores, np.float32), n))
+        """Each user's `n` best candidates. Of two equal ones, the earlier."""
+        scores, shape = np.asarray(scores, np.float32), (len(self.users), n)
+        if len(scores) != len(self.items):
+            raise IndexError(f"There are {len(scores)} scores for {len(self.items)} candidates.")
+        if n <= _SHORT_LIST:
+            return Top(*kernels.best_of(self.starts, self.items, scores, n))
+        top = Top(np.full(shape, -1, np.int32), np.zeros(shape, np.float32))
+        for row, (start, end) in enumerate(pairwise(self.starts)):
+            at = start + np.argsort(-scores[start:end], kind="stable")[:n]
+            top.items[row, : len(at)], top.scores[row, : len(at)] = self.items[at], scores[at]
+        return top
 
     def described(self, tops: Mapping[str, Top]) -> dict[str, Column]:
         """What trees can use besides the members' scores."""
@@ -129,6 +150,11 @@ class Slate:
             columns[f"{name}: place"] = Column("number", known)
             columns[f"{name}: raw score"] = Column("number", raw)
         return columns
+
+
+def in_units(top: Top) -> Floats:
+    """The scores, over the mean of each user's ten best."""
+    return np.asarray(top.scores / _units(top)[:, None])
 
 
 def _units(top: Top) -> Floats:
@@ -155,13 +181,25 @@ def merged(tops: Sequence[Top]) -> Top:
     return slate.best(np.mean([slate.column(top) for top in tops], axis=0), width)
 
 
-def top_share(groups: NDArray[np.integer], estimates: Floats, share: float) -> Floats:
-    """1 for this share of each group's rows, its best, and 0 for the rest."""
-    order = np.lexsort((-estimates, groups))
-    _, firsts, sizes = np.unique(groups[order], return_index=True, return_counts=True)
+def top_share(
+    pairs: Pairs, estimates: Floats, share: float, folds: NDArray[np.int8] | None = None
+) -> Floats:
+    """1 for this share of each user's rows in each fold, the best, and 0 for the rest.
+
+    Ties go by a hash of the pair, since the order of rows or of codes may give answers away.
+    """
+    groups = pairs.users.astype(np.int64) * 256 + (0 if folds is None else folds)
+    hashes = pd.util.hash_array(pair_keys(pairs.users, pairs.items))
+    order = np.lexsort((hashes, -estimates, groups))
+    groups, hashes, estimates = groups[order], hashes[order], estimates[order]
+    _, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
     places, wanted = np.arange(len(order)) - firsts.repeat(sizes), (share * sizes).repeat(sizes)
+    # Rows that nothing tells apart, such as a pair that is asked twice, share their middle place.
+    differs = (np.diff(groups) != 0) | (np.diff(hashes) != 0) | (np.diff(estimates) != 0)
+    alike = np.append(0, differs.cumsum())[: len(order)]
+    places += (np.bincount(alike)[alike] - 1) // 2 - places_within(alike)
     # Where the share is no whole number of rows, the odd row goes by its own estimate.
-    odd = (places < wanted - 1e-9) & (estimates[order] > 0.5)
+    odd = (places < wanted - 1e-9) & (estimates > 0.5)
     chosen = np.empty(len(order), np.float32)
     chosen[order] = (places + 1 <= wanted + 1e-9) | odd
     return chosen

@@ -15,7 +15,15 @@ from svdstack.features.interactions import Implicit
 from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.io.arrays import as_positives
 from svdstack.models.blend import Blend
-from svdstack.models.candidates import Depth, Shelf, Slate, as_counts, judge_pairs, top_share
+from svdstack.models.candidates import (
+    Depth,
+    Shelf,
+    Slate,
+    as_counts,
+    in_units,
+    judge_pairs,
+    top_share,
+)
 from svdstack.models.merged import Merged
 from svdstack.models.new_rows import Change, adding, keys_of, replacing, summed
 from svdstack.models.trained.fitted import UNBOUNDED, Bounds, Fitted
@@ -44,7 +52,7 @@ class ListBlend(Blend):
         """A score, or after a run on given pairs what that run would submit."""
         out = super().predict_codes(pairs)
         if self.needs_whole_users and (share := self.implicit.positive_share):
-            return top_share(pairs.users, out.astype(np.float32), share).astype(np.float64)
+            return top_share(pairs, out.astype(np.float32), share).astype(np.float64)
         return out
 
     def fold_in(self, X: Any, y: Any = None) -> Self:
@@ -108,6 +116,9 @@ class ListBlend(Blend):
         return average([judge_pairs(part, pairs, self._shelf) for part in parts])
 
     def _best_items(self, users: Codes, n: int, allowed: NDArray[np.bool_] | None) -> Top:
+        if alone := self._sole_scorer:
+            own = alone.top(users, max(n, self.depth.kept), self._shelf.barred(users), allowed)
+            return Top(self._shelf.filled(own.items[:, :n], users, allowed), in_units(own)[:, :n])
         tops = self._tops(users, max(n, self.depth.kept), allowed)
         slate = Slate.proposed(
             users, [*tops.values()], max(n, self.depth.proposed), len(self.items)
@@ -147,6 +158,12 @@ class ListBlend(Blend):
     @property
     def _scorers(self) -> dict[str, Scorer]:
         return {name: one for name, one in self.members.items() if isinstance(one, Scorer)}
+
+    @property
+    def _sole_scorer(self) -> Scorer | None:
+        """The member whose own lists the run chose over any blend."""
+        at = self.stacker.sole_member if self.stacker and self.submits == "list" else None
+        return None if at is None else self._scorers.get(list(self.members)[at])
 
     @cached_property
     def _columns_read(self) -> frozenset[str]:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.linear_model import Ridge
 
-from svdstack.features.meta import COLD_COLUMNS
+from svdstack.features.meta import COLD_COLUMNS, N_PROFILE_COLUMNS
 from svdstack.features.ratings import Floats
 from svdstack.features.tags import stored
 from svdstack.metrics.scales import TrainingScale, from_scale, to_scale
@@ -57,6 +57,20 @@ class RidgeStacker:
     trained_on: TrainingScale = "linear"
     shares: Doubles | None = None
     """Of the members in the average, if they are not equal."""
+
+    @staticmethod
+    def of_one(member: int, n_members: int, scale: Bounds) -> RidgeStacker:
+        """One that passes this member's predictions on as they are."""
+        ones, shares = np.ones(2 * N_PROFILE_COLUMNS, np.float32), np.eye(n_members)[member]
+        zeros = np.zeros((len(ones) + 2, n_members + 2))
+        return RidgeStacker(scale, 0.0, 1.0, ones, ones, zeros, "linear", shares)
+
+    @property
+    def sole_member(self) -> int | None:
+        """The member that it passes on as it is, if that is all that it does."""
+        if self.shares is None or self.shares.max() < 1 or self.coefficients.any():
+            return None
+        return int(self.shares.argmax())
 
     def estimate(self, predictions: Floats, meta: Floats) -> Floats:
         """Before clipping. einsum, unlike BLAS, gives a row the same bits in any company."""

@@ -18,6 +18,10 @@ class Stacker(Protocol):
     def scale(self) -> tuple[float, float]:
         """What its estimates are clipped to."""
 
+    @property
+    def sole_member(self) -> int | None:
+        """The member that it passes on as it is, if that is all that it does."""
+
     def estimate(self, predictions: Floats, meta: Floats) -> Floats: ...
 
 

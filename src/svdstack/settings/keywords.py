@@ -34,7 +34,7 @@ class Keywords(TypedDict, total=False):
 
     implicit: bool
     liked_from: float | None
-    allow_seen: bool
+    allow_seen: bool | None
     in_order: bool
     positive_share: float | None
 

@@ -81,6 +81,7 @@ PRESETS = {
         folds=3,
         extras={
             "bayesian-probit": Extra(("two levels",), {"n_epochs": 40}),
+            "bayesian-svdpp": Extra(("side tables",), {"n_epochs": 40}),
             **_WITH_TEXT,
             "boosted": Extra(("context",), {"learning_rate": 0.12, "n_epochs": 3}),
         },

@@ -15,6 +15,7 @@ from svdstack.atomic import atomic_path, write_text
 from svdstack.errors import InputError
 from svdstack.features import archive
 from svdstack.features.digests import digest_of
+from svdstack.features.interactions import Mixture
 from svdstack.features.ratings import Floats, Pairs
 from svdstack.features.splits import Folds
 from svdstack.io.competition import Competition
@@ -69,7 +70,7 @@ def store_folds(workspace: Workspace, competition: Competition, folds: Folds) ->
 
 
 def read_folds(path: Path) -> Folds:
-    return Folds(**archive.read(path))
+    return Folds(**archive.read(path, [Mixture]))
 
 
 def _store_once(path: Path, write: Callable[[Path], object]) -> None:

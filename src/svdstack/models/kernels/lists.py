@@ -9,33 +9,19 @@ from svdstack.models.kernels.sorting import Offsets
 
 
 @kernel
-def unite(lists: Codes, n_items: int) -> tuple[Offsets, Codes]:
-    """The distinct items of each row, in the order of their codes. -1 is no item."""
-    starts, items = np.zeros(len(lists) + 1, np.int64), np.empty(lists.size, np.int32)
-    last_row, size = np.full(n_items, -1, np.int64), 0
-    for row in range(len(lists)):
-        for item in lists[row]:
-            if item >= 0 and last_row[item] != row:
-                last_row[item], at = row, size
-                while at > starts[row] and items[at - 1] > item:
-                    items[at], at = items[at - 1], at - 1
-                items[at], size = item, size + 1
-        starts[row + 1] = size
-    return starts, items[:size].copy()
-
-
-@kernel
 def places_in(lists: Codes, starts: Offsets, items: Codes, n_items: int) -> Codes:
     """Where each candidate stands in its row's list, or -1."""
-    places, place_of = np.full(len(items), -1, np.int32), np.full(n_items + 1, -1, np.int32)
+    places, place_of = np.full(len(items), -1, np.int32), np.full(n_items, -1, np.int32)
     for row in range(len(lists)):
         for place in range(lists.shape[1]):
-            place_of[lists[row, place]] = place  # The item -1 writes to the spare last entry.
+            if 0 <= lists[row, place] < n_items:
+                place_of[lists[row, place]] = place
         for at in range(starts[row], starts[row + 1]):
             if 0 <= items[at] < n_items:
                 places[at] = place_of[items[at]]
         for item in lists[row]:
-            place_of[item] = -1
+            if 0 <= item < n_items:
+                place_of[item] = -1
     return places
 
 
@@ -67,11 +53,12 @@ def fill_up(lists: Codes, barred: tuple[Offsets, Codes], spare: Codes, n_items: 
     for row in range(len(lists)):
         size = 0
         for at in range(starts[row], starts[row + 1]):
-            last_row[theirs[at]] = row
-        while size < lists.shape[1] and lists[row, size] >= 0:
+            if 0 <= theirs[at] < n_items:
+                last_row[theirs[at]] = row
+        while size < lists.shape[1] and 0 <= lists[row, size] < n_items:
             last_row[lists[row, size]], size = row, size + 1
         for item in spare:
             if size == lists.shape[1]:
                 break
-            if last_row[item] != row:
+            if 0 <= item < n_items and last_row[item] != row:
                 lists[row, size], size = item, size + 1

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from svdstack.errors import InputError
 from svdstack.features.arrays import Layout
 from svdstack.features.interactions import Implicit
 from svdstack.features.ratings import Dataset, Floats, Pairs
@@ -93,6 +94,10 @@ class Ranker(Estimator):
 
         Any counts or labels are `y`, or a column of `X` as in a file. A row with 0 is left out.
         """
+        if history is not None:
+            raise InputError(
+                "For a ranker, history is more interactions. Add its rows to X, and drop history=."
+            )
         frame, counts = as_positives(X, y)
         if y is None and (self.recency or getattr(self, "trend", 0)):
             check_no_times_are_taken_for_counts(as_frame(X))

@@ -1,6 +1,7 @@
 """What a user has had before, for shops where people buy again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,16 +21,18 @@ class Repeat(OneStepRanker):
     """The item's weight in the user's history × (the share of its users who came back)^loyalty.
 
     It proposes only seen items, so it has nothing to say where those are barred. Coming back is
-    a count above one, which under `--liked-from` is also what a liked rating is given.
+    a count above one, or under `--liked-from` a second row.
     """
 
     recency: Exponent = 0.5
     loyalty: Exponent = 0.5
 
-    purpose = "What the user has had before, with --allow-seen."
+    version: ClassVar[int] = 2
+    purpose = "What the user has had before, where seen items are allowed."
 
     def build(self, data: Dataset, threads: Threads) -> ItemLinks:
-        items = by_item(data)
+        once_each = replace(data.ratings, values=np.ones_like(data.ratings.values))
+        items = by_item(replace(data, ratings=once_each) if data.graded else data)
         returns = items.totals((items.values > 1).astype(np.float32))
         usual = (returns.sum() + 1) / (len(items.values) + 1)
         shares = (returns + _PRIOR_USERS * usual) / (items.sizes + _PRIOR_USERS)
