@@ -1,8 +1,14 @@
 """What can be told of a library's SQLite file before that library opens it."""
 
+import itertools
+import os
+import shutil
 import sqlite3
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+
+from svdstack.atomic import atomic_path
 
 SECONDS_FOR_A_LOCK = 5
 _SIGNS_OF_DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR}
@@ -24,6 +30,26 @@ def is_damaged(database: Path, table: str) -> bool:
         if error.sqlite_errorcode & 0xFF not in _SIGNS_OF_DAMAGE:
             raise
         return True
+
+
+def migrate_copy(database: Path, migrate: Callable[[Path], None]) -> Path:
+    """On a copy, since a migration that stops half-way leaves a database that never opens.
+
+    Gives the name under which the original is kept.
+    """
+    with atomic_path(database) as partial:
+        with connect(database) as original, connect(partial) as copy:
+            original.backup(copy)
+        migrate(partial)
+        with atomic_path(kept := unused_name(database, "backup")) as backup:
+            backup.touch(0o600)
+            shutil.copy(database, backup)
+    return kept
+
+
+def unused_name(database: Path, label: str) -> Path:
+    paths = (database.with_stem(f"{database.stem}-{label}-{n}") for n in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))
 
 
 def with_journals(database: Path) -> list[Path]:

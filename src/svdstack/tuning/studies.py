@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import logging
+import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, Literal
 
 import optuna
@@ -14,6 +17,7 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
+from optuna.exceptions import StorageInternalError
 from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
@@ -21,12 +25,15 @@ from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
 from svdstack.metrics.metric import Ranking
 from svdstack.models.search_space import Choice, Integers, Range
+from svdstack.services.sqlite_files import migrate_copy
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.paths import sqlite_uri
 from svdstack.workspace.records import MemberRecord, Trial
 
 BATCH = 4
 """Trials are drawn and pruned knowing only earlier batches, so any number of threads agrees."""
+SECONDS_FOR_A_LOCK = 10.0
+_log = logging.getLogger("svdstack")
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
 
 
@@ -47,16 +54,61 @@ def open_storage(workspace: Workspace) -> Iterator[RDBStorage]:
     if not path.exists():
         with atomic_path(path) as partial:
             RDBStorage(sqlite_uri(partial)).engine.dispose()
+    with _explained(path, sqlalchemy.exc.DatabaseError, StorageInternalError):
+        storage = _current(path)
     try:
-        storage = RDBStorage(sqlite_uri(path))
-    except sqlalchemy.exc.DatabaseError as error:
-        raise InputError(f"{path} is damaged. Delete it; cached fits are still reused.") from error
-    try:
-        with hushed():
+        with hushed(), _explained(path, StorageInternalError):
             yield storage
     finally:
         storage.remove_session()
         storage.engine.dispose()
+
+
+def _storage(path: Path, **options: Any) -> RDBStorage:
+    waiting = {"connect_args": {"timeout": SECONDS_FOR_A_LOCK}}
+    return RDBStorage(sqlite_uri(path), engine_kwargs=waiting, **options)
+
+
+def _current(path: Path) -> RDBStorage:
+    """The storage, migrated first if an older Optuna wrote it."""
+    with suppress(RuntimeError):  # Optuna's word for another schema
+        return _storage(path)
+
+    def upgrade(copy: Path) -> None:
+        storage = _storage(copy, skip_compatibility_check=True, skip_table_creation=True)
+        try:
+            if storage.get_current_version() not in storage.get_all_versions():
+                raise InputError(f"A newer Optuna wrote {path}. Upgrade Optuna to use it.")
+            storage.upgrade()
+        finally:
+            storage.engine.dispose()
+
+    kept = migrate_copy(path, upgrade)
+    _log.warning(f"{path} was migrated for this version of Optuna. The old one is {kept.name}.")
+    return _storage(path)
+
+
+@contextmanager
+def _explained(path: Path, *kinds: type[Exception]) -> Iterator[None]:
+    """Tell a lock from damage. Other trouble, such as a full disk, is raised as it is."""
+    try:
+        yield
+    except kinds as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, sqlite3.Error):
+            cause = cause.__cause__
+        code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+            raise InputError(
+                f"Another program has locked {path}. Close that program, and give the same "
+                "command again: the studies and the finished fits are kept."
+            ) from error
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise InputError(
+                f"{path} is damaged. Move it aside to start new studies; cached fits are still "
+                "reused."
+            ) from error
+        raise
 
 
 def copies(workspace: Workspace, members: Iterable[MemberRecord]) -> dict[str, optuna.Study]:
