@@ -1,6 +1,8 @@
 """Numba's private names. If one of these fails after an upgrade, mend numba_internals.py."""
 
+import os
 import re
+import resource
 from pathlib import Path
 
 import numba
@@ -10,6 +12,7 @@ from llvmlite import ir
 
 import svdstack
 from svdstack.models.kernels import numba_internals as internals
+from svdstack.models.kernels.compiling import remove_unused_caches
 from svdstack.models.kernels.vectors import primitive
 
 
@@ -82,3 +85,24 @@ def test_the_helpers_that_emit_code_still_do():
         return numba.float64(values), emit
 
     assert numba.njit(lambda values: sum_of_three_roots(values))(np.arange(1.0, 10) ** 2) == 6
+
+
+def test_a_full_disk_costs_only_the_cache(tmp_path):
+    compiled, limits = cached_double(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        result = compiled(2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert result == 4
+    assert not list(tmp_path.rglob("*.nb?"))
+
+
+def test_only_our_own_caches_that_are_long_unused_are_removed(tmp_path):
+    current, old, recent, foreign = (tmp_path / (digit * 12) for digit in "abcd")
+    for folder in (current, old, recent, foreign):
+        (folder / ("notes" if folder == foreign else "kernels_0123")).mkdir(parents=True)
+        if folder != recent:
+            os.utime(folder, (0, 0))
+    remove_unused_caches(current)
+    assert sorted(tmp_path.iterdir()) == [current, recent, foreign]

@@ -1,6 +1,7 @@
 """Every name of Numba's that is outside its public interface. No other module uses one."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +37,16 @@ class _MendingCache(FunctionCache):  # type: ignore[misc]
         try:
             return super().load_overload(signature, context)
         except Exception:  # unpickling has many ways to fail
-            self.flush()
+            with suppress(OSError):
+                self.flush()
             return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        """Two processes that saved at once could give one file's name to two signatures."""
-        with FileLock(Path(self.cache_path, ".lock")):
+        """Two processes that saved at once could give one file's name to two signatures.
+
+        The kernel is compiled by now, so a full disk costs only the next process's time.
+        """
+        with suppress(OSError), FileLock(Path(self.cache_path, ".lock")):
             super().save_overload(signature, compiled)
 
 
