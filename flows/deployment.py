@@ -12,7 +12,7 @@ import svdstack
 @flow(log_prints=True)
 def competition(config: str, trials: int | None = None) -> None:
     result = svdstack.run(config, trials=trials)
-    print(f"RMSE {result.cv_rmse:.4f}: {result.submission}")
+    print(f"{result.metric} {result.cv_score:.4f}: {result.submission}")
 
 
 if __name__ == "__main__":
