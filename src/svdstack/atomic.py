@@ -3,25 +3,30 @@
 import os
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".svdstack-partial"
 Watcher = Callable[[Path, Path], None]
-_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+_watchers: ContextVar[tuple[Watcher, ...]] = ContextVar("watchers", default=())
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a temporary path beside `path`, and rename it to `path` if the block succeeds."""
+    """Yield a temporary path beside `path`, and rename it to `path` if the block succeeds.
+
+    The new file is no more open to other accounts than any that it replaces.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
+        with suppress(FileNotFoundError):
+            partial.touch(0o600 | path.stat().st_mode & 0o066)
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        if watcher := _watcher.get():
+        for watcher in _watchers.get():
             watcher(partial, path)
         partial.replace(path)
     finally:
@@ -36,8 +41,8 @@ def write_text(path: Path, text: str) -> None:
 @contextmanager
 def watched(watcher: Watcher) -> Iterator[None]:
     """Meanwhile, call `watcher(temporary path, path)` just before each file appears."""
-    token = _watcher.set(watcher)
+    token = _watchers.set((*_watchers.get(), watcher))
     try:
         yield
     finally:
-        _watcher.reset(token)
+        _watchers.reset(token)

@@ -145,7 +145,15 @@ def test_ui_serves_a_copied_workspace_from_one_process_on_loopback(used, finishe
     with psutil.Popen([sys.executable, "-m", "svdstack", *arguments], **pipes) as ui:
         try:
             url = json.loads(ui.stdout.readline())["url"]
+            model = finished.mlflow_model.parent.name
+            file = f"{root}/ajax-api/2.0/mlflow/logged-models/{model}/artifacts/files"
+            file += "?artifact_file_path=blend.svdstack"
+            for refused in (file, f"{file}&token=guess", f"{root}/runs", root):
+                assert session.get(refused).status_code == 401
+            (page,) = used.glob("mlruns/ui-*.html")  # what the browser is started with
+            assert (page.stat().st_mode & 0o077, url in page.read_text()) == (0, True)
             assert "/#/experiments/1/runs" in session.get(url).text
+            assert session.get(file).content == finished.model_file.read_bytes()
             query = {"run_uuid": finished.run_id, "path": "report.html"}
             assert session.get(f"{root}/get-artifact", params=query).text == "the copy's"
 
@@ -175,7 +183,8 @@ def test_mlflows_table_keeps_its_scores_after_a_reload_and_after_back(used, fini
     page.set_viewport_size({"width": 1900, "height": 900})
     with subprocess.Popen(arguments, stdout=subprocess.PIPE) as ui:
         try:
-            page.goto(json.loads(ui.stdout.readline())["url"])
+            ui.stdout.readline()
+            page.goto(next(used.glob("mlruns/ui-*.html")).as_uri())
             score.wait_for(timeout=90_000)
             page.reload()
             score.wait_for()

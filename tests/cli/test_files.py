@@ -101,7 +101,7 @@ def test_split_replaces_nothing_unless_forced_and_never_its_input(ratings, tmp_p
         invoke("split", ratings, "--out", tmp_path)
     assert not (tmp_path / "train.csv").exists()
     invoke("split", ratings, "--out", tmp_path, "--force")
-    with pytest.raises(InputError, match="itself"):
+    with pytest.raises(InputError, match="one of the input files"):
         invoke("split", tmp_path / "train.csv", "--out", tmp_path, "--force")
 
 

@@ -119,7 +119,7 @@ def test_two_kills_and_a_ctrl_c_lose_nothing(quick, workspace, tmp_path):
     wait_until(lambda: len(here.cached_files()) > kept, process)
     assert "Traceback" not in interrupt(process, signal.SIGINT)
     assert process.returncode == 130
-    assert not list(here.submissions.iterdir())
+    assert not list(here.submissions.glob("*.csv"))
 
     with here.locked(print):
         process = start()

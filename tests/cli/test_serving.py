@@ -94,7 +94,7 @@ def test_bad_pairs_leave_the_output_as_it_was(
 ):
     monkeypatch.setattr(streams, "BLOCK_CHARS", 500)
     out.write_text("earlier")
-    done = command("predict", finished.model_file, write(text), "--out", out)
+    done = command("predict", finished.model_file, write(text), "--out", out, "--force")
     assert (done.status, done.stdout, out.read_text()) == (2, "", "earlier")
     assert message in done.stderr
     assert len(list(out.parent.iterdir())) == 2

@@ -147,9 +147,12 @@ def test_record_trials_lists_the_members(alone, inputs, problem, settings):
     assert [member.name for member in run.models] == settings.models
 
 
-def test_publish_writes_the_report(alone, opened, problem):
+def test_publish_writes_the_report(alone, opened, problem, settings):
     opened.record.members.append(MemberRecord(name="only"))
-    assert "<h1>one</h1>" in alone(publishing.publish, opened, None, problem).report.read_text()
+    assert (
+        "<h1>one</h1>"
+        in alone(publishing.publish, opened, None, problem, settings).report.read_text()
+    )
     assert opened.report is None
 
 

@@ -5,13 +5,14 @@ import os
 import re
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
@@ -108,7 +109,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_submission(
 
     assert run.submission.read_bytes() == finished.submission.read_bytes()
     assert server.get_run(run.run_id).info.status == "FINISHED"
-    assert run.submission.name in [file.path for file in server.list_artifacts(run.run_id)]
+    assert "report.html" in [file.path for file in server.list_artifacts(run.run_id)]
     assert not (driver.mlruns / "mlflow.db").exists()
     with urllib.request.urlopen(f"http://{prefect}/api/flow_runs/filter", data=b"{}") as answer:
         (flow_run,) = json.load(answer)
@@ -199,3 +200,44 @@ def test_a_server_that_does_not_answer_is_named(quick, workspace, monkeypatch, v
         with pytest.raises(InputError, match=variable):
             svdstack.run(**quick, workspace=workspace)
     assert not Workspace.at(workspace).cached_files()
+
+
+def test_workers_use_the_private_server_and_must_have_the_same_source(
+    finished, quick, workspace, start, monkeypatch
+):
+    from distributed import Client
+
+    def blas_threads():
+        import threadpoolctl
+
+        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
+
+    def allow_three_threads():
+        import threadpoolctl
+
+        import svdstack.jobs.job  # noqa: F401
+
+        threadpoolctl.threadpool_limits(3)
+
+    def pretend_another_commit():
+        from svdstack.jobs.installation import INSTALLED
+
+        INSTALLED["svdstack"] = INSTALLED["svdstack"].replace("source", "other source")
+
+    address = f"{HOST}:{free_ports(1)[0]}"
+    start(f"dask scheduler {PRIVATE} --port {address.split(':')[1]}")
+    start(f"dask worker {address} {PRIVATE} --nthreads 1 --no-nanny")
+    monkeypatch.delenv("PREFECT_API_URL")
+    settings = quick | {"scheduler": address, "workspace": workspace}
+    with Client(address, set_as_default=False) as client:
+        client.wait_for_workers(1)
+        client.run(allow_three_threads)
+        run = svdstack.run(**settings)
+        assert run.submission.read_bytes() == finished.submission.read_bytes()
+        assert list(client.run(blas_threads).values()) == [{3}]
+        client.run(pretend_another_commit)
+    with pytest.raises(InputError, match=r"needs svdstack .*other source"):
+        svdstack.run(**settings)
+    (database,) = workspace.glob("mlruns/prefect/*/prefect.db")
+    with closing(sqlite3.connect(database)) as connection:
+        assert ("svdpp, all ratings",) in connection.execute("SELECT name FROM task_run")

@@ -51,6 +51,16 @@ def test_prefects_routers_are_listed_where_they_were():
         assert any(router is find("prefect.server.api", f"{name}.router") for router in routers)
 
 
+def test_prefects_senders_and_its_connection_are_where_they_were():
+    from prefect.client.orchestration import SyncPrefectClient
+    from prefect.events.clients import NullEventsClient
+
+    sender = find("prefect.events.worker", "EventsWorker")(NullEventsClient, ())
+    assert sender in find("prefect._internal.concurrency.services", "_active_services")
+    assert (sender._task, sender._loop) == (None, None)
+    assert not SyncPrefectClient("http://127.0.0.1/api")._client.is_closed
+
+
 def test_python_lists_its_log_handlers_where_it_did():
     handler = logging.Handler()
     assert handler in [listed() for listed in find("logging", "_handlerList")]

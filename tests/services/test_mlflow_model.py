@@ -57,11 +57,29 @@ def load_logged():
 @pytest.mark.filterwarnings("error:.*predict:UserWarning")
 def test_a_blend_is_logged_with_a_signature_and_no_pickle_or_copy(finished, files, load_logged):
     model = load_logged(tracking_uri(finished.workspace), finished)
-    pairs = pd.read_csv(files.test, dtype=str)[["user", "item"]].assign(time=1.6e9)
+    pairs = pd.read_csv(files.test, dtype=str)[["user", "item"]].assign(timestamp=1_600_000_000)
     assert (model.predict(pairs) == svdstack.load(finished.model_file).predict(pairs)).all()
     assert model.metadata.signature.inputs.required_input_names() == ["user", "item"]
     assert not list(finished.workspace.mlruns.rglob("*.pkl"))
     assert (finished.mlflow_model / "blend.svdstack").samefile(finished.model_file)
+
+
+@pytest.mark.parametrize("times", ["seconds", "milliseconds", "dates"])
+def test_it_takes_the_training_files_columns_and_needs_its_times(files, workspace, times):
+    names = {"user": "reviewer", "item": "film", "timestamp": "when"}
+    rated = pd.read_csv(files.train).rename(columns=names)
+    if times != "seconds":
+        dates = pd.to_datetime(rated["when"], unit="s").astype(str)
+        rated["when"] = dates if times == "dates" else rated["when"].astype("int64") * 1000
+    columns = "user=reviewer,item=film,time=when"
+    settings = {"train": rated, "columns": columns, "save": workspace / "m", "workspace": workspace}
+    run = api.train("time-svdpp", {"n_factors": 4, "n_epochs": 8}, **settings)
+    model = mlflow.pyfunc.load_model(str(run.mlflow_model))
+    asked = rated.drop(columns="rating")[:50]
+    assert model.metadata.signature.inputs.required_input_names() == list(names.values())
+    assert (model.predict(asked) == svdstack.load(run.model_file).predict(asked)).all()
+    with pytest.raises(mlflow.MlflowException, match=r"missing inputs.*when"):
+        model.predict(asked.drop(columns="when"))
 
 
 def test_it_survives_a_move(workspace, tmp_path, expected, load_logged):
@@ -79,7 +97,7 @@ def test_it_goes_to_the_users_own_mlflow(workspace, tmp_path, monkeypatch, expec
     client.rename_experiment("1", "unused")
     client.create_experiment("svdstack", (tmp_path / "theirs").as_uri())
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    run = train(workspace, save=workspace / "models" / "tiny.svdstack")
+    run = train(workspace, save=workspace / "models" / "tiny.svdstack", upload_model=True)
     shutil.rmtree(workspace / "models")
     assert load_logged(uri, run).predict(PAIRS).tolist() == expected
     assert not list(workspace.rglob("MLmodel"))

@@ -1,5 +1,6 @@
 """The private Prefect server: its database, proxies, and what its caller is left with."""
 
+import base64
 import json
 import os
 import socket
@@ -19,7 +20,9 @@ from svdstack.services import sqlite_files
 from svdstack.services.environment import unproxied
 from svdstack.services.prefect_database import usable_database
 from svdstack.services.prefect_internals import create_tables
-from svdstack.services.server import LocalServer
+from svdstack.services.server import LocalServer, booting
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.records import find_run
 
 CALLER = """
 import json, logging, os, pathlib, sys
@@ -27,7 +30,9 @@ import sklearn, svdstack, threadpoolctl
 
 def state():
     loggers = logging.getLogger(), logging.getLogger("sqlalchemy.engine")
-    return dict(os.environ), [(x.level, x.handlers[:], x.propagate) for x in loggers]
+    # Polars sets this one when MLflow imports it.
+    variables = {k: v for k, v in os.environ.items() if k != "_RJEM_MALLOC_CONF"}
+    return variables, [(x.level, x.handlers[:], x.propagate) for x in loggers]
 
 mine = logging.getLogger("mine")
 mine.addHandler(logging.FileHandler("mine.log", "w"))
@@ -35,7 +40,7 @@ logging.getLogger("sqlalchemy.engine").setLevel(logging.ERROR)
 before = state()
 for name in ("one", "two"):
     svdstack.run(**json.loads(sys.argv[1]), name=name)
-    assert state() == before, (state(), before)
+    assert state() == before, (state()[0].items() ^ before[0].items(), state()[1])
     (database,) = pathlib.Path("mlruns/prefect").glob("*/prefect.db")
     if name == "one":
         database.write_bytes(b"Not a database. " * 1000)
@@ -148,3 +153,54 @@ def test_on_a_network_disk_the_database_is_a_temporary_one(tmp_path, monkeypatch
     finally:
         server.stop()
     assert not list(local.iterdir())
+
+
+def test_the_private_server_answers_only_its_own_process(tmp_path, monkeypatch):
+    monkeypatch.delenv("PREFECT_API_URL", raising=False)
+    before = set(psutil.Process().children())
+    with booting(tmp_path, pytest.fail) as server, httpx.Client(trust_env=False) as client:
+        server.wait()
+        (process,) = set(psutil.Process().children()) - before
+        assert len(server.token) >= 32
+        assert server.token not in str([process.cmdline(), process.environ(), os.environ])
+
+        def count(token):
+            headers = {"Origin": "http://other.example"}
+            if token:
+                headers["Authorization"] = f"Basic {base64.b64encode(token.encode()).decode()}"
+            return client.post(f"{server.url}/flow_runs/count", headers=headers)
+
+        assert [count(token).status_code for token in ("", "x", server.token)] == [401, 401, 200]
+        assert "access-control-allow-origin" not in count(server.token).headers
+    server.kill()
+    with booting(tmp_path, pytest.fail) as second:
+        second.kill()
+    assert second.token != server.token
+
+
+LOSES_THE_API = """
+import json, signal, sys, psutil, svdstack
+from svdstack.jobs.progress import Progress
+from svdstack.services import probing
+
+class Saboteur(Progress):
+    def stage(self, title, total=None):
+        for child in psutil.Process().children() if title == "Stacking" else ():
+            if "svdstack.services.server_process" in child.cmdline():
+                child.send_signal(how)
+
+probing.SECONDS_FOR_AN_ANSWER = 2
+for how in (signal.SIGKILL, signal.SIGSTOP):
+    svdstack.run(**json.loads(sys.argv[1]), name=how.name, progress=Saboteur())
+"""
+
+
+def test_runs_whose_api_dies_or_hangs_end_and_are_recorded(finished, quick, used):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PREFECT_API")}
+    words = [sys.executable, "-c", LOSES_THE_API, json.dumps(quick, default=str)]
+    subprocess.run(words, cwd=used, env=environment, timeout=200, check=True)
+    for name in ("SIGKILL", "SIGSTOP"):
+        run = find_run(Workspace.at(used), name)
+        assert run.submission.read_bytes() == finished.submission.read_bytes()
+        assert "Prefect's API was lost" in run.record.notes[-1]
+        assert run.run_id

@@ -64,9 +64,9 @@ def mirror(used):
 def survives(finished, quick, used):
     """Repeats the finished run, sees that it is whole, and gives it with its one warning."""
 
-    def run(on_stacking=lambda: None):
+    def run(on_stacking=lambda: None, **settings):
         listener = Listener(on_stacking)
-        svdstack.run(**quick, workspace=used, name="again", progress=listener)
+        svdstack.run(**quick, workspace=used, name="again", progress=listener, **settings)
         stored = find_run(Workspace.at(used), "again")
         assert stored.submission.read_bytes() == finished.submission.read_bytes()
         assert stored.report.exists()
@@ -103,7 +103,7 @@ def test_a_server_that_has_no_logged_models(survives, database, used, monkeypatc
         try:
             uri = f"http://127.0.0.1:{int(server.stdout.readline())}"
             monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-            run, warning = survives()
+            run, warning = survives(upload_model=True)
             logged = MlflowClient(uri).get_run(run.run_id)
         finally:
             server.kill()

@@ -92,10 +92,10 @@ def ui(
 
     from svdstack.services.ui import serve
 
-    def announce(url: str) -> None:
+    def announce(url: str, for_browser: str) -> None:
         typer.echo(json.dumps({"url": url}) if as_json else f"MLflow is at {url}")
         if browser and sys.stdout.isatty():
-            webbrowser.open(url)
+            webbrowser.open(for_browser)
 
     serve(Workspace.at(workspace or Path.cwd()), port, announce)
 

@@ -71,6 +71,10 @@ TestLayout = Annotated[
         "--test-layout", "With no sample, submit in the test file's own layout.", panel="Results"
     ),
 ]
+AllowMissingColumns = Annotated[
+    bool,
+    _flag("--allow-missing-columns", "Go on without times or context that the model needs."),
+]
 Grid = Annotated[bool, _flag("--grid", "The ratings are a grid of users by items.")]
 Context = Annotated[
     str | None,

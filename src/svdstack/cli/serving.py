@@ -6,6 +6,7 @@ import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 ModelFile = Annotated[Path, typer.Argument(help="A file that a run saved in models/.")]
+Force = Annotated[
+    bool,
+    typer.Option("--force", help="Replace a file that svdstack did not write. Never an input."),
+]
 NewRatings = Annotated[
     Path | None,
     typer.Option("--ratings", metavar="FILE", help="New users' ratings, to fold in first."),
@@ -33,6 +38,7 @@ def predict(
     model_file: ModelFile,
     pairs: Annotated[Path, typer.Argument(help="The users and items, as in a test file.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the predictions.")],
+    force: Force = False,
     ratings: NewRatings = None,
     sample_submission: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write in this file's layout.")
@@ -48,13 +54,15 @@ def predict(
     ignore_times: flags.IgnoreTimes = False,
     round_to_scale: flags.RoundToScale = False,
     test_layout: flags.TestLayout = False,
+    allow_missing_columns: flags.AllowMissingColumns = False,
 ) -> None:
     """Predict a file of pairs with a saved model."""
     options = flags.read_options(locals())
     from svdstack.results.serving import open_model, predict_file
 
-    _check_out(out, model_file, pairs, ratings, sample_submission)
-    with TerminalProgress() as progress:
+    out = out.expanduser()
+    inputs = model_file, pairs, ratings, sample_submission
+    with _writing(out, force, *inputs), TerminalProgress() as progress:
         progress.stage("Predicting")
         blend, _ = open_model(model_file, ratings, options, progress.note)
         counts = predict_file(blend, pairs, out, sample_submission, options, progress.note)
@@ -78,6 +86,7 @@ def recommend(
         bool, typer.Option("--fallback", help="Give unknown users the list of one with no history.")
     ] = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a CSV file.")] = None,
+    force: Force = False,
     ratings: NewRatings = None,
     as_json: Json = False,
     sep: flags.Sep = None,
@@ -86,29 +95,31 @@ def recommend(
     decimal: flags.Decimal = None,
     date_order: flags.DateOrder = None,
     ignore_times: flags.IgnoreTimes = False,
+    allow_missing_columns: flags.AllowMissingColumns = False,
 ) -> None:
     """Give the best items that each user has not rated."""
     options = flags.read_options(locals())
     from svdstack.io.recommendations import csv_text, written_to
     from svdstack.results.serving import open_model
 
-    _check_out(out, model_file, ratings)
-    blend, folded_in = open_model(model_file, ratings, options, TerminalProgress().note)
-    users = list(dict.fromkeys(user)) if user else folded_in
-    blocks = blend.recommend_in_blocks(users, n, item, fallback)
-    # The first block is where an unknown user is refused, which must precede any output.
-    blocks = itertools.chain([next(blocks)], blocks)
-    if out:
-        blocks = written_to(out, blocks)
-    if as_json:
-        sys.stdout.writelines(_json_text(blocks))
-    elif out:
-        n_rows = _count_with_progress(blocks, len(users or blend.users))
-        typer.echo(f"{out}: {n_rows:,} recommendations")
-    elif users and sys.stdout.isatty():
-        _show(blocks, "There is no unrated item left to recommend.")
-    else:
-        sys.stdout.writelines(csv_text(blocks))
+    out = out and out.expanduser()
+    with _writing(out, force, model_file, ratings):
+        blend, folded_in = open_model(model_file, ratings, options, TerminalProgress().note)
+        users = list(dict.fromkeys(user)) if user else folded_in
+        blocks = blend.recommend_in_blocks(users, n, item, fallback, allow_missing_columns)
+        # The first block is where an unknown user is refused, which must precede any output.
+        blocks = itertools.chain([next(blocks)], blocks)
+        if out:
+            blocks = written_to(out, blocks)
+        if as_json:
+            sys.stdout.writelines(_json_text(blocks))
+        elif out:
+            n_rows = _count_with_progress(blocks, len(users or blend.users))
+            typer.echo(f"{out}: {n_rows:,} recommendations")
+        elif users and sys.stdout.isatty():
+            _show(blocks, "There is no unrated item left to recommend.")
+        else:
+            sys.stdout.writelines(csv_text(blocks))
 
 
 def similar(
@@ -132,11 +143,10 @@ def similar(
         sys.stdout.writelines(csv_text([found]))
 
 
-def _check_out(out: Path | None, *inputs: Path | None) -> None:
-    from svdstack.settings.outputs import check_outputs
-    from svdstack.settings.settings import Settings
+def _writing(out: Path | None, force: bool, *inputs: Path | None) -> AbstractContextManager[None]:
+    from svdstack.settings.outputs import writing_from_a_model
 
-    check_outputs(Settings.of({"out": out}), also_read=filter(None, inputs))
+    return writing_from_a_model(out, force, [path.expanduser() for path in inputs if path])
 
 
 def _json_text(blocks: Iterable[pd.DataFrame]) -> Iterator[str]:

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
 from svdstack.flows.launch import launch
 from svdstack.jobs.progress import Progress
 from svdstack.metrics.metric import Metric
 from svdstack.results.finished import FinishedRun
 from svdstack.settings.keywords import Keywords, spelt_out
-from svdstack.settings.outputs import check_outputs
-from svdstack.settings.settings import Settings
+from svdstack.settings.settings import INPUTS, Settings
 from svdstack.settings.toml_file import read_config
 from svdstack.workspace.folders import Workspace
-from svdstack.workspace.paths import shortest
-from svdstack.workspace.records import Kind, Run
+from svdstack.workspace.paths import holder_of, shortest
+from svdstack.workspace.records import Kind, Run, all_runs
+from svdstack.workspace.written import WrittenFiles
 
 if TYPE_CHECKING:
     from svdstack.flows.values import Inputs
@@ -44,7 +47,7 @@ def run(
     may be paths or DataFrames, and `models` may hold Members. A notebook shows live progress,
     unless `progress=False`.
     """
-    return _launch("run", _settings(config, settings), progress)
+    return _launch("run", _settings(config, settings), progress, config)
 
 
 @spelt_out
@@ -55,7 +58,7 @@ def tune(
     checked = _settings(config, settings)
     if not checked.n_trials:
         raise InputError("There are no trials to run. Give --trials N, or a preset that tunes.")
-    return _launch("tune", checked, progress)
+    return _launch("tune", checked, progress, config)
 
 
 def blend(
@@ -90,7 +93,7 @@ def blend(
     )
     outside = [(member, *files) for member, files in (members or {}).items()]
     files = [file for _, *pair in outside for file in pair if isinstance(file, str | os.PathLike)]
-    check_outputs(settings, also_read=map(Path, files))
+    also_read = [*(Path(file).expanduser() for file in files), *_sources(settings.workspace)]
 
     def prepare(journal: Progress) -> Inputs:
         from svdstack.flows.gathering import gather
@@ -98,7 +101,7 @@ def blend(
         home = Workspace.at(settings.workspace)
         return gather(home, settings, listed, outside, journal, trust_members)
 
-    return launch("blend", settings, progress, prepare)
+    return launch("blend", settings, progress, prepare, also_read)
 
 
 def train(
@@ -125,16 +128,34 @@ def demo(*, progress: Progress | bool = True, **settings: Any) -> tuple[Finished
         from svdstack.features.synthetic import make_demo, write_tables
         from svdstack.flows import preparing
 
-        if given.list_length:
-            write_tables(dict(zip(files.values(), make_shop(), strict=True)))
-        else:
-            made = make_demo()
-            replace(made, test=made.test.assign(rating=made.solution["rating"])).write(folder)
-            floors.append(made.noise_floor)
+        with tempfile.TemporaryDirectory() as scratch:
+            if given.list_length:
+                paths = [Path(scratch, path.name) for path in files.values()]
+                write_tables(dict(zip(paths, make_shop(), strict=True)))
+            else:
+                made = make_demo()
+                answered = made.test.assign(rating=made.solution["rating"])
+                replace(made, test=answered).write(Path(scratch))
+                floors.append(made.noise_floor)
+            _install(Path(scratch), folder, given)
         journal.note(f"This competition is synthetic. Its files are in {shortest(folder)}.")
         return preparing.prepare("run", checked, journal)
 
-    return launch("run", checked, progress, prepare), next(iter(floors), None)
+    run = launch("run", checked, progress, prepare, also_read=[folder / "solution.csv"])
+    return run, next(iter(floors), None)
+
+
+def _install(made: Path, folder: Path, settings: Settings) -> None:
+    """Copy the demo's files into its folder, but not over one that the user has changed."""
+    written = WrittenFiles.by_runs(Workspace.at(settings.workspace))
+    for source in sorted(made.iterdir()):
+        path = folder / source.name
+        written.add("demo", path, source)
+        if path.exists() and not (settings.force or written.has("demo", path)):
+            raise InputError(f"{shortest(path)} is not the demo's own. Replace it with --force.")
+        path.unlink(missing_ok=True)  # It is an input of this run, and so cannot be replaced.
+        with atomic_path(path) as partial:
+            shutil.copyfile(source, partial)
 
 
 def _small(settings: Settings) -> dict[str, dict[str, float]]:
@@ -155,15 +176,26 @@ def _settings(config: Config, keywords: Mapping[str, Any]) -> Settings:
         Settings.of(written)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    settings = Settings.of(written, keywords)
-    check_outputs(settings, also_read=[path])
-    return settings
+    return Settings.of(written, keywords)
 
 
-def _launch(kind: Kind, settings: Settings, progress: Progress | bool) -> FinishedRun:
+def _sources(workspace: Path) -> list[Path]:
+    """What stored members came from, which a blend treats as its inputs: data and model files."""
+    paths: list[Path] = []
+    for run in all_runs(Workspace.at(workspace)):
+        for given in filter(None, map(run.record.settings.get, INPUTS)):
+            paths += map(Path, given if isinstance(given, list) else [given])
+        paths += filter(None, [run.model_file])
+    return [path for path in dict.fromkeys(paths) if holder_of(path).exists()]
+
+
+def _launch(
+    kind: Kind, settings: Settings, progress: Progress | bool, config: Config = None
+) -> FinishedRun:
     def prepare(journal: Progress) -> Inputs:
         from svdstack.flows import preparing
 
         return preparing.prepare(kind, settings, journal)
 
-    return launch(kind, settings, progress, prepare)
+    also_read = [] if config is None else [Path(config).expanduser()]
+    return launch(kind, settings, progress, prepare, also_read)

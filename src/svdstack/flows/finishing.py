@@ -8,14 +8,13 @@ from pathlib import Path
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import Final
 from svdstack.jobs.problem import Problem
-from svdstack.services.mirror import Mirror
+from svdstack.models.blend import Blend
 from svdstack.settings.settings import Settings
 from svdstack.workspace.naming import model_path
 
 
-@step
-def save_model(final: Final, problem: Problem, settings: Settings, runtime: Runtime) -> Path | None:
-    """Write the model file, if every member has a model to put in it."""
+def blend_of(final: Final, problem: Problem) -> Blend | None:
+    """What goes in the model file, if every member has a model to put in it."""
     blend = final.stacked
     fitted = {member.record.name: member.fitted for member in blend.members if member.fitted}
     if len(fitted) < len(blend.members):
@@ -25,18 +24,26 @@ def save_model(final: Final, problem: Problem, settings: Settings, runtime: Runt
         data = replace(
             data, ratings=replace(data.ratings, pairs=replace(data.ratings.pairs, context={}))
         )
+    inputs = {m.record.name: tuple(m.record.inputs) for m in blend.members if m.record.inputs}
+    parts = (
+        blend.stacker,
+        data.layout,
+        inputs,
+        problem.metric.submits,
+        final.decision,
+        final.chances,
+    )
+    return problem.as_blend(data.users, data.items, data.ratings, fitted, *parts)
+
+
+@step
+def save_model(final: Final, problem: Problem, settings: Settings, runtime: Runtime) -> Path | None:
+    """Write the model file, if there can be one."""
+    if (blend := blend_of(final, problem)) is None:
+        return None
     path = settings.save or model_path(runtime.workspace, runtime.opening.name)
     with runtime.finishing("Saving the model"):
-        inputs = {m.record.name: tuple(m.record.inputs) for m in blend.members if m.record.inputs}
-        parts = (
-            blend.stacker,
-            data.layout,
-            inputs,
-            problem.metric.submits,
-            final.decision,
-            final.chances,
-        )
-        problem.as_blend(data.users, data.items, data.ratings, fitted, *parts).save(path)
+        blend.save(path)
     return path
 
 
@@ -49,5 +56,4 @@ def submit(final: Final, problem: Problem, settings: Settings, runtime: Runtime)
     path = settings.out or runtime.workspace.submissions / (runtime.opening.name + template.suffix)
     with runtime.finishing("Writing the submission"):
         problem.write(final.submitted.test, path)
-    runtime.tracker.submit(Mirror.log_file, path)
     return path

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import platform
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from svdstack.atomic import write_text
@@ -21,12 +22,15 @@ from svdstack.results.finished import FinishedRun
 from svdstack.services import server
 from svdstack.services.mirror import Mirror
 from svdstack.services.tracking import Tracker, mirroring
-from svdstack.settings.outputs import check_outputs
+from svdstack.settings import outputs
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
+from svdstack.workspace import permissions
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.naming import free_name, resumable
+from svdstack.workspace.paths import shortest
 from svdstack.workspace.records import Kind, Run, RunRecord
+from svdstack.workspace.written import WrittenFiles
 
 if TYPE_CHECKING:
     from svdstack.flows.runtime import Runtime
@@ -38,13 +42,20 @@ _LIBRARIES = ("svdstack", "numba", "numpy", "scikit-learn", "optuna", "prefect",
 
 
 def launch(
-    kind: Kind, settings: Settings, progress: Progress | bool, prepare: Prepare
+    kind: Kind,
+    settings: Settings,
+    progress: Progress | bool,
+    prepare: Prepare,
+    also_read: Sequence[Path] = (),
 ) -> FinishedRun:
-    """Run the flow of this kind on what `prepare` reads. Bad input is refused by then."""
+    """Run the flow of this kind on what `prepare` reads. Bad input is refused by then.
+
+    `also_read` are the inputs that the settings do not name.
+    """
     live = NotebookProgress() if progress is True and in_a_notebook() else None
     shown = progress if isinstance(progress, Progress) else live or Progress()
     try:
-        return FinishedRun.of(_launch(kind, settings, shown, prepare))
+        return FinishedRun.of(_launch(kind, settings, shown, prepare, also_read))
     except KeyboardInterrupt:
         raise Interrupted("Finished fits are kept, and the same call resumes the run.") from None
     finally:
@@ -52,16 +63,20 @@ def launch(
             live.stage("")
 
 
-def _launch(kind: Kind, settings: Settings, progress: Progress, prepare: Prepare) -> Run:
+def _launch(
+    kind: Kind, settings: Settings, progress: Progress, prepare: Prepare, also_read: Sequence[Path]
+) -> Run:
     workspace, journal = Workspace.at(settings.workspace), Journal(progress)
-    check_outputs(settings)
-    home = workspace.mlruns / "prefect"
-    with workspace.locked(progress.warn), server.booting(home, journal.warn) as api:
+    files = [*also_read, *settings.input_paths()]
+    with (
+        _writing(workspace, kind, settings, files, progress),
+        server.booting(workspace.mlruns / "prefect", journal.warn) as api,
+    ):
         started = datetime.now(UTC)
         journal.stage("Reading")
         inputs = prepare(journal)
         opening = RunRecord(
-            name=free_name(workspace, settings.name, kind, settings.preset, inputs.used),
+            name=free_name(workspace, settings.name, kind, settings.preset, inputs.used, files),
             kind=kind,
             metric=inputs.metric.ranking,
             started=started,
@@ -70,6 +85,9 @@ def _launch(kind: Kind, settings: Settings, progress: Progress, prepare: Prepare
         )
         if settings.name and opening.name != settings.name:
             journal.note(f"The name {settings.name} is taken, so this is {opening.name}.")
+        workspace.keep_out_of_git(opening.name)
+        if kind != "tune":
+            outputs.create_folders(settings)
         opening.timings.reading = time.time() - started.timestamp()
         journal.stage("Starting Prefect and MLflow")
         run = Run(workspace, opening)
@@ -81,7 +99,39 @@ def _launch(kind: Kind, settings: Settings, progress: Progress, prepare: Prepare
                 flow_run_name=opening.name,
                 task_runner=runtime.dispatcher.workers.runner,
             )
-            return _saved(flow(settings, inputs, runtime), runtime)
+            try:
+                flow(settings, inputs, runtime)
+            except Exception:
+                if runtime.outcome is None:  # Otherwise the flow ran, whatever Prefect says.
+                    raise
+            if isinstance(runtime.outcome, Exception):
+                raise runtime.outcome
+            assert runtime.outcome
+            return _mirrored(runtime.outcome, runtime)
+
+
+@contextmanager
+def _writing(
+    workspace: Workspace, kind: Kind, settings: Settings, files: Sequence[Path], progress: Progress
+) -> Iterator[None]:
+    """Hold the workspace, and keep what is written off these inputs and as private as they are."""
+    if kind == "tune":  # It takes these two settings, and writes neither file.
+        settings = settings.model_copy(update={"out": None, "save": None})
+    outputs.check_outputs(settings, files)
+    workspace.check_writable()
+    outputs.check_workspace(workspace, settings, files)
+    results = [workspace.mlflow_database, *outputs.outputs_of(settings).values()]
+    mask, written = permissions.umask_for(files, results), WrittenFiles.by_runs(workspace)
+    with (
+        permissions.umask(mask),
+        workspace.locked(progress.warn),
+        permissions.umask(workspace.umask()),
+        outputs.guarding(settings, files, written),
+    ):
+        workspace.restrict(mask)
+        if (save := settings.save) and save.is_file() and (run := written.run_of("save", save)):
+            progress.note(f"{shortest(save)} will no longer be the model file of run {run.name}.")
+        yield
 
 
 @contextmanager
@@ -109,18 +159,15 @@ def running(
             Dispatcher(Cache(run.workspace), workers, journal, run.record.timings) as dispatcher,
             threadpool_limits(1),
         ):
-            yield Runtime(run, dispatcher, tracker, journal)
+            yield Runtime(run, dispatcher, tracker, journal, api)
 
 
-def _saved(run: Run, runtime: Runtime) -> Run:
-    """run.json is written last, so a folder without it is a run that did not finish."""
-    record, tracker = run.record, runtime.tracker
-    record.run_id = tracker.run_id
-    tracker.wait()
-    record.timings.total = time.time() - record.started.timestamp()
-    run.save()
-    tracker.submit(Mirror.log_record, record)
-    tracker.submit(Mirror.log_file, run.folder / "run.json")
+def _mirrored(run: Run, runtime: Runtime) -> Run:
+    """Wait for MLflow, and save the record again with the run's id there and any warning."""
+    runtime.tracker.wait()
+    runtime.save(run)
+    runtime.tracker.submit(Mirror.log_record, run.record)
+    runtime.tracker.submit(Mirror.log_record_file, run.record)
     return run
 
 

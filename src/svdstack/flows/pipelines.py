@@ -1,18 +1,14 @@
 """The Prefect flows. Each step is a task that takes values and returns what it made."""
 
-from prefect import flow
-
 from svdstack.flows.blending import decide, stack
 from svdstack.flows.finishing import save_model, submit
 from svdstack.flows.publishing import publish, record, record_trials
-from svdstack.flows.runtime import Runtime
+from svdstack.flows.runtime import Runtime, pipeline
 from svdstack.flows.training import cross_validate, rows_for, split, tune
 from svdstack.flows.values import CrossValidated, Inputs, Stacked
 from svdstack.jobs.problem import Problem
 from svdstack.settings.settings import Settings
 from svdstack.workspace.records import Run
-
-pipeline = flow(persist_result=False, validate_parameters=False)
 
 
 @pipeline
@@ -35,7 +31,9 @@ def tune_flow(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
     recipes, _ = inputs.tiers(settings)[0]  # Trees are tuned in a run, once the others predict.
     rows = rows_for(recipes, problem, [])
     recipes = tune(recipes, rows, settings, runtime, then_train=False)
-    return publish(record_trials(recipes, problem, settings, runtime), None, problem, runtime)
+    return publish(
+        record_trials(recipes, problem, settings, runtime), None, problem, settings, runtime
+    )
 
 
 @pipeline
@@ -59,7 +57,7 @@ def _deliver(blend: Stacked, problem: Problem, settings: Settings, runtime: Runt
     model_file = save_model(final, problem, settings, runtime)
     submission = submit(final, problem, settings, runtime)
     run = record(final, submission, model_file, problem, settings, runtime)
-    return publish(run, final, problem, runtime)
+    return publish(run, final, problem, settings, runtime)
 
 
 FLOWS = {"run": run_flow, "tune": tune_flow, "train": train_flow, "blend": blend_flow}

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from svdstack.atomic import write_text
+from svdstack.flows.finishing import blend_of
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import Final, Stacked
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
 from svdstack.models.registry import DUAL
 from svdstack.results.report.page import render
-from svdstack.services.mirror import Mirror
+from svdstack.services.environment import users_mlflow
+from svdstack.services.mirror import Mirror, ModelColumn
+from svdstack.services.probing import without_secrets
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
 from svdstack.workspace.keys import file_digest
@@ -74,19 +77,60 @@ def record_trials(
 
 
 @step
-def publish(run: Run, final: Final | None, problem: Problem, runtime: Runtime) -> Run:
-    """The run with its report, and with its model in MLflow."""
-    logged, path = None, run.folder / "report.html"
-    if model_file := run.model_file:
-        context = [*problem.competition.ratings.pairs.context]
-        length = problem.metric.length if problem.metric.submits == "list" else None
-        logged = runtime.tracker.submit(Mirror.log_model, model_file, context, length)
+def publish(
+    run: Run, final: Final | None, problem: Problem, settings: Settings, runtime: Runtime
+) -> Run:
+    """The run with its report, and with its model and its submission in MLflow.
+
+    Those two hold users' data, so they leave the workspace only with --upload-model.
+    """
+    tracker, elsewhere, logged = runtime.tracker, runtime.mlflow_is_elsewhere, None
+    if elsewhere:
+        runtime.journal.note(_what_is_sent(run, settings))
+    if final and (settings.upload_model or not elsewhere):
+        if run.submission:
+            tracker.submit(Mirror.log_file, run.submission)
+        if run.model_file:
+            length = problem.metric.length if problem.metric.submits == "list" else None
+            columns = _model_columns(final, problem)
+            logged = tracker.submit(Mirror.log_model, run.model_file, columns, length)
     with runtime.finishing("Writing the report"):
         members = [member.predictions for member in final.stacked.members] if final else []
-        write_text(path, render(run, problem, members, final.submitted if final else None))
-    runtime.tracker.submit(Mirror.log_file, path)
-    fields = {"report": run.workspace.relative(path), "mlflow_model": logged and logged.result()}
+        shown = problem, members, final.submitted if final else None
+        write_text(path := run.folder / "report.html", page := render(run, *shown))
+        if elsewhere:  # Notes may quote the data.
+            page = render(replace(run, record=run.record.model_copy(update={"notes": []})), *shown)
+    tracker.submit(Mirror.log_text, page, path.name)
+    folder = tracker.result(logged) if logged and not elsewhere else None
+    fields = {"report": run.workspace.relative(path), "mlflow_model": folder}
     return replace(run, record=run.record.model_copy(update=fields))
+
+
+def _what_is_sent(run: Run, settings: Settings) -> str:
+    server = f"MLflow at {without_secrets(users_mlflow())}"
+    files = {"the model file": run.model_file, "the submission": run.submission}
+    private = " and ".join(name for name, path in files.items() if path)
+    if private and settings.upload_model:
+        return f"Uploading {private} to {server}."
+    also = f" --upload-model also sends {private}." if private else ""
+    return f"{server} gets only the scores, the settings and the report.{also}"
+
+
+def _model_columns(final: Final, problem: Problem) -> list[ModelColumn]:
+    """What the saved model takes, by the training file's names."""
+    blend = blend_of(final, problem)
+    assert blend
+    layout = blend.layout
+    user, item, time = (*layout.names, *("user", "item", "time")[len(layout.names) :])
+    ids = [
+        # As a number, the id 007 would be taken for 7.
+        ModelColumn(name, only_text=not known.labels.str.fullmatch(r"0|-?[1-9]\d*").all())
+        for name, known in ((user, blend.users), (item, blend.items))
+    ]
+    if blend.submits == "list":
+        return ids[:1]
+    further = [*([] if layout.moment is None else [time]), *dict(layout.context)]
+    return ids + [ModelColumn(name, name in blend.required_columns) for name in further]
 
 
 def _run(fields: dict[str, Any], problem: Problem, runtime: Runtime) -> Run:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
+from typing import Any
 
-from prefect import task
+from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 
+from svdstack.flows.values import Inputs
 from svdstack.jobs.dispatch import Dispatcher
 from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Journal
 from svdstack.jobs.recipes import Recipe
+from svdstack.services.environment import mlflow_is_elsewhere
+from svdstack.services.server import LocalServer, leave_if_lost
 from svdstack.services.tracking import Tracker
 from svdstack.settings.settings import Settings
 from svdstack.tuning.budget import Budget
@@ -25,20 +30,38 @@ step = task(cache_policy=NO_CACHE, persist_result=False)
 
 class Runtime:
     # With slots and no dataclass fields, Prefect neither searches it nor sends it to its API.
-    __slots__ = ("dispatcher", "journal", "opening", "tracker", "workspace")
+    __slots__ = ("api", "dispatcher", "journal", "opening", "outcome", "tracker", "workspace")
 
     def __init__(
-        self, run: Run, dispatcher: Dispatcher, tracker: Tracker, journal: Journal
+        self,
+        run: Run,
+        dispatcher: Dispatcher,
+        tracker: Tracker,
+        journal: Journal,
+        api: LocalServer | None = None,
     ) -> None:
         self.workspace = run.workspace
         self.opening = run.record
         """The record as it stands before the flow: its name, its settings and its clock."""
         self.dispatcher, self.tracker, self.journal = dispatcher, tracker, journal
+        self.api = api
+        self.outcome: Run | Exception | None = None
+        """What the flow returned or raised, which Prefect cannot pass on without its API."""
+
+    @property
+    def mlflow_is_elsewhere(self) -> bool:
+        return mlflow_is_elsewhere(self.workspace.mlflow_database)
 
     def budget(self, settings: Settings, problem: Problem, recipes: list[Recipe]) -> Budget:
         started = self.opening.started.timestamp()
         keep_models = settings.save_model and all(is_ours(r.estimator) for r in recipes)
         return Budget(settings.time_limit, started, problem, self.dispatcher, keep_models)
+
+    def save(self, run: Run) -> None:
+        """A folder without run.json is a run that did not finish."""
+        run.record.run_id = self.tracker.run_id
+        run.record.timings.total = time.time() - run.record.started.timestamp()
+        run.save()
 
     @contextmanager
     def finishing(self, title: str) -> Iterator[None]:
@@ -47,3 +70,25 @@ class Runtime:
         started = time.time()
         yield
         self.opening.timings.finishing += time.time() - started
+
+
+Steps = Callable[[Settings, Inputs, Runtime], Run]
+
+
+def pipeline(steps: Steps) -> Any:
+    """A flow that ends, and keeps its result, even if Prefect's API is lost on the way."""
+
+    @wraps(steps)
+    def run(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
+        try:
+            runtime.outcome = finished = steps(settings, inputs, runtime)
+            runtime.save(finished)
+        except Exception as error:
+            runtime.outcome = error
+            raise
+        finally:
+            if leave_if_lost(runtime.api):
+                runtime.journal.warn("Prefect's API was lost, so it lacks the end of this run.")
+        return finished
+
+    return flow(persist_result=False, validate_parameters=False)(run)

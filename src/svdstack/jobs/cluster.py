@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from distributed import Client, KilledWorker, Worker, WorkerPlugin
@@ -20,11 +17,22 @@ from threadpoolctl import threadpool_limits
 
 from svdstack.errors import InputError
 from svdstack.jobs.dispatch import Workers
+from svdstack.jobs.installation import INSTALLED, difference
 from svdstack.jobs.problem import Problem
-from svdstack.services.environment import unproxied
+from svdstack.services.environment import Shared, unproxied
+from svdstack.services.probing import why_unreachable
 
 SECONDS_TO_CONNECT = 10
 SECONDS_FOR_A_WORKER = 60
+
+
+@Shared
+def _one_thread() -> Iterator[None]:
+    """On a worker, while it holds any run's problem. It may have other users afterwards."""
+    import svdstack.jobs.job  # noqa: F401  Loads the BLAS that is limited next.
+
+    with threadpool_limits(1):
+        yield
 
 
 class _HoldProblem(WorkerPlugin):
@@ -33,12 +41,13 @@ class _HoldProblem(WorkerPlugin):
     def __init__(self, problem: Problem, api_url: str) -> None:
         self.name = f"svdstack-{problem.token}"
         self._problem, self._api_url = problem, api_url
+        self._installed = INSTALLED
 
     def setup(self, worker: Worker) -> None:
-        import svdstack.jobs.job  # noqa: F401  Loads the BLAS that is limited next.
-
-        threadpool_limits(1)
         self._held = ExitStack()
+        if lack := difference(self._installed, INSTALLED):  # It may have joined since the check.
+            raise InputError(f"The Dask worker {worker.address} {lack}.")
+        self._held.enter_context(_one_thread)
         self._held.enter_context(self._problem.shared())
         self._held.enter_context(unproxied(self._api_url))
 
@@ -110,25 +119,20 @@ def on_cluster(address: str, threads: int) -> Iterator[Workers]:
 
 
 def _check_workers(client: Any, url: str) -> None:
-    ours = version("svdstack")
-    for worker, theirs in client.run(version, "svdstack", on_error="return").items():
-        if theirs != ours:
-            has = "none" if isinstance(theirs, PackageNotFoundError) else theirs
-            raise InputError(f"The Dask worker {worker} needs svdstack {ours}, and has {has}.")
-    for worker, error in client.run(_trouble_reaching, f"{url}/health").items():
+    def installed() -> dict[str, str]:
+        """A local function travels whole, and so also runs where svdstack is older or missing."""
+        try:
+            from svdstack.jobs.installation import INSTALLED
+        except ImportError:
+            return {}
+        return INSTALLED
+
+    for worker, theirs in client.run(installed).items():
+        if lack := difference(INSTALLED, theirs):
+            raise InputError(f"The Dask worker {worker} {lack}. Install that, and restart it.")
+    for worker, error in client.run(why_unreachable, f"{url}/health").items():
         if error:
             raise InputError(
                 f"The Dask worker {worker} cannot reach Prefect's API at {url}: {error}. "
                 "Set PREFECT_API_URL to a server that every machine can reach."
             )
-
-
-def _trouble_reaching(url: str) -> str | None:
-    try:
-        with unproxied(url):
-            urllib.request.urlopen(url, timeout=SECONDS_TO_CONNECT).close()
-    except urllib.error.HTTPError:
-        pass  # It answered, if only to ask for the key that comes with each task.
-    except OSError as error:
-        return str(error)
-    return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,9 @@ from svdstack.jobs.problem import Problem
 from svdstack.metrics.scales import from_scale, to_scale
 from svdstack.models.estimator import Estimator
 
+_SECRET_NAME = re.compile(r"(?i)secret|passw|credential|(key|token|auth|pass|pwd?|pin|login)(_|$)")
+_OPTION = re.compile(r"[a-z_:]{1,24}|l[12]")
+
 
 def is_ours(estimator: Any) -> bool:
     """A subclass from elsewhere is not: a model file could not be loaded without its code."""
@@ -23,7 +28,23 @@ def is_ours(estimator: Any) -> bool:
 
 
 def params_of(regressor: Any, deep: bool = False) -> dict[str, Any]:
-    return dict(regressor.get_params(deep=deep)) if hasattr(regressor, "get_params") else {}
+    """With `deep`, as they are. Otherwise they are for the run's record, and hold no secrets."""
+    params = dict(regressor.get_params(deep=deep)) if hasattr(regressor, "get_params") else {}
+    if deep or is_ours(regressor):
+        return params
+    return {name: _harmless(name, value) for name, value in params.items()}
+
+
+def _harmless(name: str, value: Any) -> Any:
+    """Numbers and the words of options. Any other text or object may be, or hold, a credential."""
+    if value is None or isinstance(value, bool):
+        return value
+    if not _SECRET_NAME.search(name):
+        if isinstance(value, Real) or (isinstance(value, str) and _OPTION.fullmatch(value)):
+            return value
+        if isinstance(value, list | tuple) and all(isinstance(part, Real) for part in value):
+            return value
+    return f"<{type(value).__name__}>"
 
 
 class ForeignFit:

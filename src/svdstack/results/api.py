@@ -20,9 +20,12 @@ from svdstack.io.local_split import (
 from svdstack.io.scoring import Score, score_submission
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.results.leaderboard import standings
+from svdstack.settings.outputs import check_is_no_input
 from svdstack.settings.settings import READ_OPTIONS, Settings
 from svdstack.suggestions import did_you_mean
+from svdstack.workspace import gitignore, permissions
 from svdstack.workspace.folders import Workspace
+from svdstack.workspace.paths import check_writable
 from svdstack.workspace.records import Run, find_run
 
 if TYPE_CHECKING:
@@ -83,17 +86,24 @@ def split(
 ) -> LocalFiles:
     """Turn ratings into a local competition. With a list metric, the test asks for lists."""
     metric = metric or ("map@10" if reading.get("implicit") else None)
-    settings, folder = _settings(reading, train=file, metric=metric, seed=seed), Path(out)
+    settings, folder = (
+        _settings(reading, train=file, metric=metric, seed=seed),
+        Path(out).expanduser(),
+    )
     if settings.read.implicit and not settings.list_length:
         raise InputError("Interactions are split for lists. Give a --metric such as map@10.")
+    inputs = settings.input_paths()
     names = ("train", "test", "sample_submission", "solution", "history")
-    written = [(folder / f"{name}.csv").resolve() for name in names]
-    if isinstance(settings.train, Path) and settings.train.resolve() in written:
-        raise InputError(f"The split would replace {file} itself. Choose another --out.")
+    paths = [folder / f"{name}.csv" for name in names]
+    for path in paths:
+        check_writable(path, "--out")
+        check_is_no_input(path, "The split's file", inputs)
     source = file if isinstance(file, pd.DataFrame) else Path(file).expanduser()
     competition = load_competition(source, options=settings.read, lists=settings.list_length)
     in_test = choose_test_rows(competition, by, test_share, new_user_share, seed)
-    return write_local_competition(competition, in_test, folder, overwrite=force)
+    with permissions.umask(permissions.umask_for(inputs, paths)):
+        gitignore.create_ignored(folder)
+        return write_local_competition(competition, in_test, folder, overwrite=force)
 
 
 def _settings(reading: dict[str, Any], **others: Any) -> Settings:

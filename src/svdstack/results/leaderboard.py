@@ -58,12 +58,12 @@ def _mirror(run: Run, score: float) -> str | None:
     go_offline()
     from mlflow import MlflowClient
 
-    from svdstack.services.mlflow_store import tracking_uri
+    from svdstack.services.mlflow_store import log_record_file, tracking_uri
 
     try:
         client = MlflowClient(tracking_uri(run.workspace))
         client.log_metric(run.run_id, "public_score", score)
-        client.log_artifact(run.run_id, str(run.folder / "run.json"))
+        log_record_file(client, run.workspace, run.record)
     except Exception as error:  # Each kind of store has errors of its own.
         return str(error)
     return None

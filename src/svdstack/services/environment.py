@@ -8,6 +8,7 @@ import urllib.request
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 from svdstack.services import prefect_internals
 
@@ -18,7 +19,6 @@ OFFLINE = {
     "MLFLOW_DISABLE_AGENT_HINT": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_SKIP_PIP_REQUIREMENTS_CHECK": "true",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -39,13 +39,23 @@ def users_mlflow() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI", "")
 
 
+def mlflow_is_elsewhere(own_database: Path) -> bool:
+    """Whether a tracking address is given, and is not just that of the workspace's database."""
+    uri = users_mlflow()
+    path = uri.removeprefix("sqlite:///")
+    own = path != uri and own_database.resolve() in (
+        Path(p).resolve() for p in (path, unquote(path))
+    )
+    return bool(uri) and not own
+
+
 def go_offline() -> None:
     """Switch off telemetry and log lines for good, in a process of our own, before any import."""
     os.environ.update(_unset(OFFLINE | QUIET))
     logging.getLogger(prefect_internals.EVENTS_LOGGER).setLevel(logging.ERROR)
 
 
-class _Shared:
+class Shared:
     """A change to the whole process, which the first run to need it makes and the last undoes."""
 
     def __init__(self, change: Callable[[], Iterator[None]]) -> None:
@@ -65,7 +75,7 @@ class _Shared:
                 self._undo.close()
 
 
-@_Shared
+@Shared
 def offline() -> Iterator[None]:
     """No telemetry meanwhile. If that imports Prefect, it gets the user's settings afterwards."""
     imported = "prefect.context" in sys.modules
@@ -79,7 +89,7 @@ def offline() -> Iterator[None]:
                 home.rmdir()
 
 
-@_Shared
+@Shared
 def quiet() -> Iterator[None]:
     """No log lines from Prefect or MLflow meanwhile."""
     names = {name for unset in _unset(QUIET) for name in _LOGGERS[unset]}
@@ -93,7 +103,7 @@ def quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-@_Shared
+@Shared
 def _loopback_direct() -> Iterator[None]:
     proxies = urllib.request.getproxies()
     direct = [proxies.pop("no", ""), HOST]

@@ -5,11 +5,13 @@ MLflow is imported only where a mirror is opened, which may be in another proces
 
 from __future__ import annotations
 
+import itertools
 import socket
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from svdstack.services.environment import users_mlflow
 from svdstack.services.mlflow_internals import disconnect
@@ -17,9 +19,16 @@ from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import MemberRecord, RunRecord, Scored, Trial, ranked
 
 KIND = "svdstack.kind"
+RUNS_PER_PAGE = 1000
 _ORIGIN = "svdstack.origin"
 _FACTS = {"weight", "dual_gain", "tuning_gain", "seconds", "tuning_seconds", "nbytes", "trials"}
 Steps = tuple[str, Iterable[tuple[int, float | None]]]
+
+
+class ModelColumn(NamedTuple):
+    name: str
+    required: bool = True
+    only_text: bool = False
 
 
 class Mirror:
@@ -50,7 +59,13 @@ class Mirror:
 
     def end_abandoned(self) -> None:
         """We hold the workspace's lock, so any other run from here that is still open has ended."""
-        for run in self._client.search_runs([self._experiment], "attributes.status = 'RUNNING'"):
+        find = partial(
+            self._client.search_runs, [self._experiment], "attributes.status = 'RUNNING'"
+        )
+        pages = [find(max_results=RUNS_PER_PAGE)]
+        while pages[-1].token:  # All are read first, since ending a run would shift the pages.
+            pages.append(find(max_results=RUNS_PER_PAGE, page_token=pages[-1].token))
+        for run in itertools.chain(*pages):
             run_id, origin = run.info.run_id, run.data.tags.get(_ORIGIN)
             from_here = origin == self._origin or (origin and self._own_database)
             if from_here and run_id != self._run_id:
@@ -60,6 +75,16 @@ class Mirror:
 
     def log_file(self, path: Path) -> None:
         self._client.log_artifact(self._run_id, str(path))
+
+    def log_text(self, text: str, name: str) -> None:
+        self._client.log_text(self._run_id, text, name)
+
+    def log_record_file(self, record: RunRecord) -> None:
+        from svdstack.services.mlflow_store import log_record_file
+
+        log_record_file(
+            self._client, self._workspace, record.model_copy(update={"run_id": self._run_id})
+        )
 
     def log_scores(self, scores: Mapping[str, float]) -> None:
         """Each as `<name>_<metric>`."""
@@ -92,11 +117,13 @@ class Mirror:
         self._end(run_id, member.seconds + member.tuning_seconds, "FINISHED")
         del self._children[member.name]
 
-    def log_model(self, model_file: Path, context: Sequence[str], length: int | None) -> str | None:
-        """It makes lists of this length, or else takes pairs with this context."""
-        from svdstack.services.mlflow_model import list_signature, log_model, pair_signature
+    def log_model(
+        self, model_file: Path, columns: Sequence[ModelColumn], length: int | None
+    ) -> str | None:
+        """It takes these columns. Given a length, it makes lists."""
+        from svdstack.services.mlflow_model import log_model, signature_of
 
-        signature = list_signature(length) if length else pair_signature(context)
+        signature = signature_of(columns, length)
         return log_model(self._workspace, model_file, signature, self._client, self._run_id)
 
     def log_record(self, record: RunRecord) -> None:

@@ -14,11 +14,10 @@ class BlendModel(PythonModel):
         self.blend = svdstack.load(context.artifacts["blend"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
+        """MLflow passes the signature's columns, and no others."""
         if self.blend.submits == "list":
-            return self.blend.recommend(model_input["user"], params["n"], fallback=True)
-        known = "user", "item", "time", *dict(self.blend.layout.context)
-        columns = [name for name in known if name in model_input]
-        return self.blend.predict(model_input[columns])
+            return self.blend.recommend(model_input.iloc[:, 0], params["n"], fallback=True)
+        return self.blend.predict(model_input)
 
 
 mlflow.models.set_model(BlendModel())

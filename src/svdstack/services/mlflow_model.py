@@ -4,8 +4,9 @@ import json
 import platform
 import shutil
 import tempfile
-from collections.abc import Sequence
-from importlib.metadata import distribution, version
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -16,7 +17,8 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType
 
-from svdstack.services.environment import users_mlflow
+from svdstack.services.environment import mlflow_is_elsewhere
+from svdstack.services.requirements import own_requirement
 from svdstack.workspace.folders import Workspace
 
 NAME = "model"
@@ -38,45 +40,50 @@ def log_model(
     # A file that the user named with --save may be rewritten in place, so it is not linked.
     ours = model_file.parent == workspace.models
     folder = Path(url2pathname(urlsplit(logged.artifact_location).path))
-    if not users_mlflow() and folder.is_relative_to(workspace.mlruns):
-        _write(model, folder, model_file, link=ours)
-        kept = workspace.relative(folder)
-    else:
-        kept = None
-        with tempfile.TemporaryDirectory() as scratch:
-            _write(model, Path(scratch), model_file, link=True)
-            client.log_model_artifacts(logged.model_id, scratch)
-    client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
-    client.finalize_logged_model(logged.model_id, "READY")
-    return kept
-
-
-def pair_signature(context: Sequence[str]) -> ModelSignature:
-    """Ids are text, so that 007 is not read as 7. Context is read as a DataFrame's would be."""
-    ids = ColSpec("string", "user"), ColSpec("string", "item")
-    time = ColSpec("double", "time", required=False)
-    further = [ColSpec(AnyType(), name, required=False) for name in context]  # type: ignore[no-untyped-call]
-    return ModelSignature(Schema([*ids, time, *further]), Schema([ColSpec("double")]))
-
-
-def list_signature(length: int) -> ModelSignature:
-    """Users in, and a row out for each item of their lists."""
-    user, item, score = (
-        ColSpec("string", "user"),
-        ColSpec("string", "item"),
-        ColSpec("double", "score"),
+    in_place = folder.is_relative_to(workspace.mlruns) and not mlflow_is_elsewhere(
+        workspace.mlflow_database
     )
-    n = ParamSchema([ParamSpec("n", "long", length)])
-    return ModelSignature(Schema([user]), Schema([user, item, score]), n)
+    try:
+        if in_place:
+            _write(model, folder, model_file, link=ours, portable=False)
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                _write(model, Path(scratch), model_file, link=True, portable=True)
+                client.log_model_artifacts(logged.model_id, scratch)
+        client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
+    except Exception:
+        with suppress(Exception):  # The first error is the one to report.
+            client.finalize_logged_model(logged.model_id, "FAILED")
+        raise
+    client.finalize_logged_model(logged.model_id, "READY")
+    return workspace.relative(folder) if in_place else None
 
 
-def _write(model: Model, folder: Path, model_file: Path, link: bool) -> None:
+def signature_of(columns: Iterable[tuple[str, bool, bool]], length: int | None) -> ModelSignature:
+    """Each column is a name, whether it is required, and whether it can only be text.
+
+    The others take any type, since a fixed one would have MLflow refuse either whole-number times
+    or dates, and ids either as numbers or as text. Lists have a row out for each item.
+    """
+    anything = AnyType()  # type: ignore[no-untyped-call]
+    inputs = Schema(
+        [ColSpec("string" if text else anything, name, needed) for name, needed, text in columns]
+    )
+    if not length:
+        return ModelSignature(inputs, Schema([ColSpec("double")]))
+    rows = Schema(
+        [ColSpec("string", "user"), ColSpec("string", "item"), ColSpec("double", "score")]
+    )
+    return ModelSignature(inputs, rows, ParamSchema([ParamSpec("n", "long", length)]))
+
+
+def _write(model: Model, folder: Path, model_file: Path, link: bool, portable: bool) -> None:
     """What `pyfunc.save_model` writes, without its copy and its scan of the installed packages."""
     folder.mkdir(parents=True, exist_ok=True)
     if not (link and _linked(model_file, folder / _BLEND)):
         shutil.copyfile(model_file, folder / _BLEND)
     shutil.copyfile(_ENTRY, folder / _ENTRY.name)
-    requirements = f"mlflow=={version('mlflow')}\n{_own_requirement()}\n"
+    requirements = f"mlflow=={version('mlflow')}\n{own_requirement(folder, portable)}\n"
     (folder / "requirements.txt").write_text(requirements, "utf-8")
     environment = {"python": platform.python_version(), "dependencies": ["-r requirements.txt"]}
     (folder / "python_env.yaml").write_text(json.dumps(environment), "utf-8")  # JSON is YAML.
@@ -97,12 +104,3 @@ def _linked(source: Path, target: Path) -> bool:
     except OSError:  # another file system, or one without hard links
         return False
     return True
-
-
-def _own_requirement() -> str:
-    """Where this svdstack came from: by name alone, pip could fetch somebody else's package."""
-    installed = distribution("svdstack")
-    origin = json.loads(installed.read_text("direct_url.json") or "{}")
-    if vcs := origin.get("vcs_info"):
-        return f"svdstack @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-    return f"svdstack @ {origin['url']}" if origin else f"svdstack=={installed.version}"

@@ -1,22 +1,30 @@
 """Where MLflow keeps the runs: the user's server, or the workspace's database, kept usable."""
 
-import itertools
 import logging
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient
+from mlflow.entities import Experiment
 
 from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
 from svdstack.services import mlflow_internals as internals
-from svdstack.services.environment import users_mlflow
-from svdstack.services.sqlite_files import connect, is_damaged, with_journals
+from svdstack.services.environment import mlflow_is_elsewhere, users_mlflow
+from svdstack.services.probing import mlflow_unreachable, without_secrets
+from svdstack.services.sqlite_files import (
+    connect,
+    is_damaged,
+    migrate_copy,
+    unused_name,
+    with_journals,
+)
+from svdstack.workspace import permissions
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.paths import sqlite_uri
+from svdstack.workspace.records import RunRecord
 
 _log = logging.getLogger("svdstack")
 
@@ -27,26 +35,49 @@ def experiment_name() -> str:
 
 def tracking_uri(workspace: Workspace, warn: Callable[[str], None] = _log.warning) -> str:
     """The user's MLFLOW_TRACKING_URI, or the workspace's database, made ready for use."""
-    if uri := users_mlflow():
+    if mlflow_is_elsewhere(workspace.mlflow_database):
+        if why := mlflow_unreachable(uri := users_mlflow()):
+            raise InputError(f"MLflow's server at {without_secrets(uri)} gives {why}.")
         return uri
     database = workspace.mlflow_database
     if not _is_current(database):
-        with FileLock(database.with_suffix(".lock")):  # `ui` does not hold the workspace's.
+        # `ui` holds neither the workspace's lock nor its umask.
+        with permissions.umask(workspace.umask()), FileLock(database.with_suffix(".lock")):
             _make_current(workspace, warn)
     _follow_move(workspace)
     return sqlite_uri(database)
 
 
+def find_experiment(client: MlflowClient) -> Experiment | None:
+    """`mlflow.set_experiment` sets MLFLOW_EXPERIMENT_ID, which means nothing in another store."""
+    if users_mlflow() and (number := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+        return client.get_experiment(number)
+    return client.get_experiment_by_name(experiment_name())
+
+
 def experiment_id(client: MlflowClient, workspace: Workspace) -> str:
-    experiment = client.get_experiment_by_name(experiment_name())
+    experiment, elsewhere = find_experiment(client), mlflow_is_elsewhere(workspace.mlflow_database)
     if experiment is None:
         # Without this tag MLflow's UI opens on its pages for language models.
         tags = {"mlflow.experimentKind": "custom_model_development"}
-        artifacts = None if users_mlflow() else artifact_uri(workspace)
+        artifacts = None if elsewhere else artifact_uri(workspace)
         return client.create_experiment(experiment_name(), artifacts, tags)
     if experiment.lifecycle_stage == "deleted":
+        if elsewhere:
+            raise InputError(
+                f"The experiment {experiment.name} is deleted there. Restore it, or choose "
+                "another with MLFLOW_EXPERIMENT_NAME."
+            )
         client.restore_experiment(experiment.experiment_id)
     return str(experiment.experiment_id)
+
+
+def log_record_file(client: MlflowClient, workspace: Workspace, record: RunRecord) -> None:
+    """run.json. Its notes may quote the data, and so stay in the workspace."""
+    if mlflow_is_elsewhere(workspace.mlflow_database):
+        record = record.model_copy(update={"notes": []})
+    with permissions.umask(workspace.umask()):
+        client.log_text(record.run_id, record.model_dump_json(indent=2), "run.json")
 
 
 def artifact_uri(workspace: Workspace) -> str:
@@ -63,7 +94,7 @@ def _is_current(database: Path) -> bool:
 def _make_current(workspace: Workspace, warn: Callable[[str], None]) -> None:
     database = workspace.mlflow_database
     if is_damaged(database, internals.VERSION_TABLE):
-        kept = _unused(database, "damaged")
+        kept = unused_name(database, "damaged")
         for path in with_journals(database):
             path.rename(path.with_name(path.name.replace(database.name, kept.name)))
         warn(
@@ -87,21 +118,11 @@ def _create(workspace: Workspace) -> None:
 
 
 def _migrate(database: Path, warn: Callable[[str], None]) -> None:
-    """On a copy, since a migration that stops half-way leaves a database that never opens."""
-    with atomic_path(database) as partial:
-        with connect(database) as original, connect(partial) as copy:
-            if internals.schema_of(original) not in internals.known_schemas():
-                raise InputError(f"A newer MLflow wrote {database}. Upgrade MLflow to use it.")
-            original.backup(copy)
-        internals.migrate(sqlite_uri(partial))
-        with atomic_path(kept := _unused(database, "backup")) as backup:
-            shutil.copyfile(database, backup)
+    with connect(database) as connection:
+        if internals.schema_of(connection) not in internals.known_schemas():
+            raise InputError(f"A newer MLflow wrote {database}. Upgrade MLflow to use it.")
+    kept = migrate_copy(database, lambda copy: internals.migrate(sqlite_uri(copy)))
     warn(f"{database} was migrated for this version of MLflow. The old one is {kept.name}.")
-
-
-def _unused(database: Path, label: str) -> Path:
-    paths = (database.with_name(f"mlflow-{label}-{n}.db") for n in itertools.count(1))
-    return next(path for path in paths if not os.path.lexists(path))
 
 
 def _follow_move(workspace: Workspace) -> None:

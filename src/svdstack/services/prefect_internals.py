@@ -53,6 +53,16 @@ def flush_events() -> None:
         draining.join()
 
 
+def stop_reporting(client: Any) -> None:
+    """Drop the queued events and close a flow's client: each would be retried for minutes."""
+    from prefect._internal.concurrency.services import _active_services
+
+    for service in list(_active_services):
+        if service._task and service._loop:
+            service._loop.call_soon_threadsafe(service._task.cancel)
+    client._client.close()
+
+
 def reread_settings() -> None:
     """Prefect reads the environment and the user's profile when it is imported, and not again."""
     from prefect.context import refresh_global_settings_context

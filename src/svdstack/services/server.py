@@ -4,8 +4,10 @@ Prefect's own temporary server is slow to start, outlives a kill -9 and can hang
 """
 
 import atexit
+import base64
 import http.client
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -20,7 +22,8 @@ from svdstack.errors import InputError
 from svdstack.services import children, environment
 from svdstack.services.environment import HOST
 from svdstack.services.prefect_database import usable_database
-from svdstack.services.prefect_internals import flush_events
+from svdstack.services.prefect_internals import flush_events, stop_reporting
+from svdstack.services.probing import why_unreachable, without_secrets
 from svdstack.workspace.paths import sqlite_uri
 
 SECONDS_TO_START = 180
@@ -28,6 +31,7 @@ SECONDS_TO_STOP = 3
 
 # The private server only has to record flow runs and task runs.
 _BARE_SERVER = {
+    "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "",
     "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
     "PREFECT_SERVER_EVENTS_STREAM_OUT_ENABLED": "false",
     "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
@@ -43,9 +47,9 @@ _BARE_SERVER = {
 class LocalServer:
     """A Prefect server on loopback that ends when this process does, however that happens."""
 
-    def __init__(self, home: Path, database: Path | None) -> None:
-        """Without a database it has a temporary one, on a local disk."""
-        self.home, self.database = home, database
+    def __init__(self, home: Path, database: Path | None, token: str = "") -> None:
+        """Without a database it has a temporary one, on a local disk. Clients need any `token`."""
+        self.home, self.database, self.token = home, database, token
         self._lock = threading.Lock()
         self._log = home / "server.log"
         home.mkdir(parents=True, exist_ok=True)
@@ -66,14 +70,18 @@ class LocalServer:
                 cwd=home,  # away from the user's .env
                 env=inherited | environment.OFFLINE | environment.QUIET | _BARE_SERVER | own,
             )
-        assert self._process.stdout
+        assert self._process.stdin and self._process.stdout  # noqa: PT018
+        # Through the pipe, since a list of processes can show arguments and variables.
+        self._process.stdin.write(f"{token}\n".encode())
+        self._process.stdin.flush()
         if not (port := self._process.stdout.readline()):
             raise OSError(f"Prefect's server did not start. See {self._log}.")
         self.port = int(port)
         self.url = f"http://{HOST}:{self.port}/api"
         # The socket already listens, so this waits in line. It is what Prefect's client asks first.
         self._greeting = http.client.HTTPConnection(HOST, self.port, timeout=SECONDS_TO_START)
-        self._greeting.request("GET", "/api/admin/version")
+        headers = {"Authorization": f"Basic {base64.b64encode(token.encode()).decode()}"}
+        self._greeting.request("GET", "/api/admin/version", headers=headers)
 
     def serves(self, home: Path, database: Path | None) -> bool:
         same = (self.home, self.database) == (home, database)
@@ -93,8 +101,11 @@ class LocalServer:
         try:
             self._process.communicate(timeout=SECONDS_TO_STOP)
         except subprocess.TimeoutExpired:  # A fork of this process still holds its pipe open.
-            self._process.kill()
-            self._process.wait()
+            self.kill()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
 
 
 class _Servers:
@@ -128,7 +139,7 @@ class _Servers:
             self._idle = None
             return idle
         self.stop_idle()
-        return LocalServer(home, database)
+        return LocalServer(home, database, secrets.token_urlsafe())
 
     def stop_idle(self) -> None:
         if self._idle:
@@ -182,6 +193,7 @@ def connected(server: LocalServer | None) -> Iterator[None]:
     updates: dict[Any, object] = {settings.PREFECT_API_URL: url}
     if server:
         server.wait()
+        updates[settings.PREFECT_API_AUTH_STRING] = server.token
         updates[settings.PREFECT_LOGGING_TO_API_ENABLED] = False
         updates[settings.PREFECT_CLIENT_CSRF_SUPPORT_ENABLED] = False
     # Prefect may have been imported without these. Dask's workers get them with each task.
@@ -189,8 +201,27 @@ def connected(server: LocalServer | None) -> Iterator[None]:
     defaults = {getattr(settings, name): value for name, value in ours if hasattr(settings, name)}
     with settings.temporary_settings(updates, set_defaults=defaults):
         if not server and (error := _trouble_with_api()):
-            raise InputError(f"PREFECT_API_URL is {url}, which does not answer: {error}")
+            raise InputError(
+                f"PREFECT_API_URL is {without_secrets(url)}, which does not answer: {error}"
+            )
         yield
+
+
+def leave_if_lost(server: LocalServer | None) -> bool:
+    """As a flow ends: whether its API is gone, in which case Prefect tries no more to reach it."""
+    from prefect import settings
+    from prefect.context import FlowRunContext
+
+    url = str(settings.get_current_settings().api.url)
+    if not why_unreachable(f"{url.rstrip('/')}/health"):
+        return False
+    context = FlowRunContext.get()
+    # A subflow shares its client with the user's own flow.
+    if context and context.flow_run and not context.flow_run.parent_task_run_id:
+        stop_reporting(context.client)
+    if server:
+        server.kill()
+    return True
 
 
 def _trouble_with_api() -> Exception | None:

@@ -1,6 +1,7 @@
 """The Prefect server that `server.py` starts.
 
 Its arguments are the database, and any folder to remove when it ends. It prints its port at once.
+The first line of its input is the token that clients must show.
 """
 
 import gc
@@ -26,6 +27,8 @@ def main() -> None:
     listener = socket.create_server((HOST, 0))
     print(listener.getsockname()[1], flush=True)
     pipe, _ = pipes_to_parent()
+    if token := pipe.readline().decode().strip():
+        os.environ["PREFECT_SERVER_API_AUTH_STRING"] = token
     threading.Thread(target=_stop_with_parent, args=[pipe], daemon=True).start()
     gc.disable()  # The imports make no garbage, and looking for some slows them.
     import sqlalchemy.orm

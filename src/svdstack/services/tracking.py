@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import itertools
+import queue
 import sys
 import textwrap
+import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import Self, TypeVar, TypeVarTuple
+from typing import Any, Self, TypeVar, TypeVarTuple
 
 from svdstack.errors import InputError
 from svdstack.services.environment import users_mlflow
 from svdstack.services.mirror import Mirror
 from svdstack.services.mirror_process import MirrorProcess
+from svdstack.services.probing import mlflow_unreachable
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import RunRecord
 
@@ -24,6 +27,7 @@ Arguments = TypeVarTuple("Arguments")
 
 SLOW_SECONDS = 1.0
 """A write that took longer than this to fail met a lock or a dead server, as the next would."""
+SECONDS_BETWEEN_PROBES = 10.0
 _runs = itertools.count()
 
 
@@ -47,21 +51,26 @@ def mirroring(
 class Tracker:
     """Writes in order, on a thread of its own.
 
-    MLflow only mirrors the record, so a write that fails costs a warning and nothing else.
+    MLflow only mirrors the record, so a write that fails costs a warning and nothing else. MLflow's
+    own retries wait out a rate limit, but a server that no longer answers is not waited for.
     """
 
     def __init__(
         self, mirror: Mirror | MirrorProcess, record: RunRecord, warn: Callable[[str], None]
     ) -> None:
-        self._call, self._warn = mirror.call, warn
+        self._call, self._warn, self._uri = mirror.call, warn, users_mlflow()
         self._run_id, self._warned, self._resting_until = "", False, 0.0
-        if connected := bool(users_mlflow()):
+        self._given_up = False
+        if self._uri:
             try:
                 mirror.call(Mirror.connect)
             except Exception as error:  # Each kind of store has errors of its own.
                 raise InputError(f"MLflow cannot use MLFLOW_TRACKING_URI: {error}") from error
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="svdstack-mlflow")
-        self._opened = self._thread.submit(self._attempt, partial(self._open, record, connected))
+        self._writes: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+        self._writes = queue.SimpleQueue()
+        # A daemon, unlike a pool's thread, so that a write that hangs does not hold up the exit.
+        threading.Thread(target=self._work, name="svdstack-mlflow", daemon=True).start()
+        self._queue(partial(self._open, record, bool(self._uri)))
         self.submit(Mirror.end_abandoned)
 
     def __enter__(self) -> Self:
@@ -69,26 +78,46 @@ class Tracker:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         stopped = "FAILED" if isinstance(error, Exception) else "KILLED"
-        self.submit(Mirror.end, stopped if error else "FINISHED")
-        self._thread.shutdown()
+        ended = self.submit(Mirror.end, stopped if error else "FINISHED")
+        self._writes.put(None)
+        self.result(ended)
 
     @property
     def run_id(self) -> str:
-        """Empty if MLflow does not have the run."""
-        self._opened.result()
+        """Empty if MLflow does not have the run, or not yet."""
         return self._run_id
 
     def submit(
         self, write: Callable[[Mirror, *Arguments], T], *arguments: *Arguments
     ) -> Future[T | None]:
         """Queue a method of `Mirror`. If it fails or is left out, its result is None."""
-        return self._thread.submit(
-            self._attempt, lambda: self._call(write, *arguments) if self._run_id else None
-        )
+        return self._queue(lambda: self._call(write, *arguments) if self._run_id else None)
+
+    def result(self, write: Future[T | None]) -> T | None:
+        """Wait for a write, for as long as the server shows signs of life."""
+        while not self._given_up:
+            with suppress(TimeoutError):
+                return write.result(SECONDS_BETWEEN_PROBES)
+            if (why := mlflow_unreachable(self._uri)) and not write.done():
+                self._given_up = True
+                self._warn_once(f"its server gives {why}.")
+        return None
 
     def wait(self) -> None:
         """Until everything queued so far is written."""
-        self._thread.submit(lambda: None).result()
+        self.result(self._queue(lambda: None))
+
+    def _queue(self, write: Callable[[], T]) -> Future[T | None]:
+        future = Future[T | None]()
+        self._writes.put((future, write))
+        return future
+
+    def _work(self) -> None:
+        for future, write in iter(self._writes.get, None):
+            try:
+                future.set_result(self._attempt(write))
+            except BaseException as error:
+                future.set_exception(error)
 
     def _open(self, record: RunRecord, connected: bool) -> None:
         if not connected:
@@ -96,7 +125,7 @@ class Tracker:
         self._run_id = self._call(Mirror.open, record)
 
     def _attempt(self, write: Callable[[], T]) -> T | None:
-        if (started := time.monotonic()) < self._resting_until:
+        if (started := time.monotonic()) < self._resting_until or self._given_up:
             return None
         try:
             return write()
@@ -104,11 +133,14 @@ class Tracker:
             # Waiting as long for each of hundreds of writes would hold up the end of the run.
             if (spent := time.monotonic() - started) > SLOW_SECONDS:
                 self._resting_until = time.monotonic() + 10 * spent
-            if not self._warned:
-                self._warned = True
-                lacks = "part of this run" if self._run_id else "this run"
-                self._warn(f"MLflow will lack {lacks}, which goes on regardless: {_reason(error)}")
+            self._warn_once(_reason(error))
             return None
+
+    def _warn_once(self, reason: str) -> None:
+        if not self._warned:
+            self._warned = True
+            lacks = "part of this run" if self._run_id else "this run"
+            self._warn(f"MLflow will lack {lacks}, which goes on regardless: {reason}")
 
 
 def _reason(error: Exception) -> str:

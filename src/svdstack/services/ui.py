@@ -2,14 +2,22 @@
 
 import json
 import logging
+import os
+import secrets
 import socket
+import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
+from svdstack.atomic import PARTIAL_SUFFIX
 from svdstack.errors import InputError
 from svdstack.services.environment import HOST, users_mlflow
 from svdstack.services.mirror import KIND
 from svdstack.services.mlflow_internals import flask_app, landing_page
+from svdstack.services.probing import without_secrets
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.records import all_runs
 
@@ -17,9 +25,10 @@ USUAL_PORT = 5000
 _VIEW = "svdstack"
 
 
-def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None]) -> None:
+def serve(workspace: Workspace, port: int | None, announce: Callable[[str, str], None]) -> None:
     """Announce the address of the runs table, and serve it until interrupted.
 
+    `announce` gets the address to show, and one that is safe on a browser's command line.
     If MLFLOW_TRACKING_URI is a server, that has the runs, and its address is all there is to give.
     """
     from svdstack.services.mlflow_store import artifact_uri
@@ -28,7 +37,8 @@ def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None
         raise InputError(f"There are no runs in {workspace.root} yet.")
     if users_mlflow().startswith(("http://", "https://")):
         uri, number = _share_view(workspace)
-        announce(f"{uri.rstrip('/')}{_table(number)}&viewStateShareKey={_VIEW}")
+        url = f"{without_secrets(uri).rstrip('/')}{_table(number)}&viewStateShareKey={_VIEW}"
+        announce(url, url)
         return
     with _listen(port) as listener:
         from werkzeug.serving import make_server
@@ -41,10 +51,44 @@ def serve(workspace: Workspace, port: int | None, announce: Callable[[str], None
         warnings.filterwarnings("ignore", module="mlflow")
         for name in ("werkzeug", "mlflow.server.handlers"):  # The pages show what goes wrong.
             logging.getLogger(name).setLevel(logging.CRITICAL)
-        server = make_server(HOST, 0, app, threaded=True, fd=listener.fileno())
-        announce(f"http://{HOST}:{listener.getsockname()[1]}/runs")
-        server.serve_forever()
+        token, port = secrets.token_urlsafe(), listener.getsockname()[1]
+        guarded = _requiring(token, f"svdstack-{port}", app)
+        server = make_server(HOST, 0, guarded, threaded=True, fd=listener.fileno())
+        url = f"http://{HOST}:{port}/runs?token={token}"
+        with _redirect_to(url, workspace) as page:
+            announce(url, page.as_uri())
+            server.serve_forever()
     raise KeyboardInterrupt  # The only way out of serve_forever, which swallows it.
+
+
+def _requiring(token: str, cookie: str, app: Any) -> Any:
+    """Every account on this machine can reach the port. A browser keeps the token as a cookie."""
+    from werkzeug.wrappers import Request, Response
+
+    @Request.application
+    def guarded(request: Request) -> Response:
+        shown = request.args.get("token") or request.cookies.get(cookie, "")
+        if not secrets.compare_digest(shown.encode(), token.encode()):
+            return Response("Open the whole address that `svdstack ui` printed.", 401)
+        response = Response.from_app(app, request.environ)
+        if "token" in request.args:
+            response.set_cookie(cookie, token, httponly=True, samesite="Lax")
+        return response
+
+    return guarded
+
+
+@contextmanager
+def _redirect_to(url: str, workspace: Workspace) -> Iterator[Path]:
+    """A page that only this account can read. A sandboxed browser cannot read one in /tmp."""
+    folder = workspace.mlruns if os.access(workspace.mlruns, os.W_OK) else None
+    handle, name = tempfile.mkstemp(f"{PARTIAL_SUFFIX}.html", "ui-", folder)
+    try:
+        with os.fdopen(handle, "w") as page:
+            page.write(f'<!doctype html><meta http-equiv="refresh" content="0;url={url}">')
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
 
 
 def _listen(port: int | None) -> socket.socket:
@@ -76,12 +120,12 @@ def _share_view(workspace: Workspace) -> tuple[str, str]:
     from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
 
-    from svdstack.services.mlflow_store import experiment_name, tracking_uri
+    from svdstack.services.mlflow_store import experiment_name, find_experiment, tracking_uri
 
     view = json.dumps(_view(workspace))
     try:
         client = MlflowClient(uri := tracking_uri(workspace))
-        if (experiment := client.get_experiment_by_name(experiment_name())) is None:
+        if (experiment := find_experiment(client)) is None:
             raise InputError(
                 f"MLflow has no experiment {experiment_name()} yet. "
                 "MLFLOW_EXPERIMENT_NAME chooses another."

@@ -34,6 +34,8 @@ def read_config(path: Path) -> dict[str, Any]:
     for key in _PATHS:
         if isinstance(fields.get(key), str):
             fields[key] = path.parent / Path(fields[key]).expanduser()
+        elif isinstance(fields.get(key), list):
+            fields[key] = [path.parent / Path(str(one)).expanduser() for one in fields[key]]
     return fields
 
 

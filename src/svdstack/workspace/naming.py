@@ -3,7 +3,7 @@
 import itertools
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ from svdstack.atomic import watched
 from svdstack.errors import InputError
 from svdstack.workspace.folders import Workspace
 from svdstack.workspace.keys import digest, file_digest
+from svdstack.workspace.paths import is_same, is_within
 from svdstack.workspace.records import Kind, Run
 
 _CLAIMS = "unfinished"
 """In a run's folder, until it ends: an empty file for each file that it has put under its name."""
-_CHANGE_NO_RESULT = {"name", "scheduler", "threads", "workspace"}
+_CHANGE_NO_RESULT = {"force", "name", "scheduler", "threads", "upload_model", "workspace"}
 
 
 def model_path(workspace: Workspace, name: str) -> Path:
@@ -28,7 +29,12 @@ def tuned_settings_path(workspace: Workspace, name: str) -> Path:
 
 
 def free_name(
-    workspace: Workspace, wanted: str | None, kind: Kind, preset: str, settings: Mapping[str, Any]
+    workspace: Workspace,
+    wanted: str | None,
+    kind: Kind,
+    preset: str,
+    settings: Mapping[str, Any],
+    inputs: Sequence[Path] = (),
 ) -> str:
     """The wanted name, or else a numbered one, under which no file would be overwritten.
 
@@ -43,6 +49,10 @@ def free_name(
 
     def is_free(name: str) -> bool:
         claims = workspace.runs / name / _CLAIMS
+        if any(is_within(path, claims.parent) for path in inputs) or _clashes(
+            workspace, name, settings
+        ):
+            return False
         return all(
             claims.is_dir() and path.is_file() and (claims / _claim(path, kind, settings)).exists()
             for path in _files(workspace, name)
@@ -71,6 +81,18 @@ def resumable(run: Run) -> Iterator[None]:
             error.add_note("Finished fits are kept: put that right, and the same command resumes.")
         raise
     shutil.rmtree(claims, ignore_errors=True)
+
+
+def _clashes(workspace: Workspace, name: str, settings: Mapping[str, Any]) -> bool:
+    """Whether --out or --save is where a run of this name puts another of its files."""
+    out, save = (Path(settings[key]) if settings.get(key) else None for key in ("out", "save"))
+    taken = [
+        (out, model_path(workspace, name)),
+        (out, tuned_settings_path(workspace, name)),
+        (save, tuned_settings_path(workspace, name)),
+        (save, workspace.submissions / f"{name}{save.suffix if save else ''}"),
+    ]
+    return any(given and is_same(given, own) for given, own in taken)
 
 
 def _claim(file: Path, kind: Kind, settings: Mapping[str, Any]) -> str:

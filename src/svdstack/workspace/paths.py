@@ -11,6 +11,25 @@ def shortest(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
+def holder_of(path: Path) -> Path:
+    """The zip or workbook that a path such as `data.zip/train.csv` leads into, or else the path."""
+    return next((parent for parent in path.parents if os.path.isfile(parent)), path)  # noqa: PTH113
+
+
+def is_same(one: Path, other: Path) -> bool:
+    """Whether they are one file, through any link, or would be once it is written."""
+    try:
+        return one.samefile(other)
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)
+
+
+def is_within(path: Path, folder: Path) -> bool:
+    """Whether the path is that folder or in it. A link counts where it is and where it leads."""
+    places = Path(os.path.realpath(path)), Path(os.path.realpath(path.parent))
+    return any(is_same(part, folder) for place in places for part in (place, *place.parents))
+
+
 def sqlite_uri(path: Path, driver: str = "sqlite") -> str:
     """SQLAlchemy reads escapes in a path only from 2.1 on, so it is asked which form it takes."""
     plain = f"{driver}:///{path}"
