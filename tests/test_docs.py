@@ -1,20 +1,15 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
-import shlex
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
+from examples import examples_in, pages_of, run_examples
+
 ROOT = Path(__file__).parents[1]
-PAGES = [
-    ROOT / "README.md",
-    *sorted(ROOT.glob("docs/*.md")),
-    *sorted(ROOT.glob("[fms]*/README.md")),
-]
-FENCE = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = pages_of(ROOT)
 
 
 def test_every_example_runs(command, files, workspace, monkeypatch):
@@ -24,21 +19,7 @@ def test_every_example_runs(command, files, workspace, monkeypatch):
         shutil.copy(path, workspace)
     assert command("demo", "--preset", "fast").status == 0
 
-    ran = 0
-    for page in PAGES:
-        names = {}
-        for language, code in FENCE.findall(page.read_text(encoding="utf-8")):
-            if language == "python":
-                exec(compile(code, page.name, "exec"), names)
-                continue
-            for line in code.replace("\\\n", " ").splitlines():
-                program, *arguments = shlex.split(line, comments=True)
-                if program == "svdstack":
-                    outcome = command(*arguments)
-                    assert outcome.status == 0, f"{page.name}: {line}\n{outcome.stderr}"
-                    ran += 1
-                elif program not in ("make", "source"):  # These set up what this test runs in.
-                    subprocess.run(line, shell=True, check=True)
+    ran = sum(run_examples(examples_in(page), page.name, command) for page in PAGES)
     assert ran > 15
 
 

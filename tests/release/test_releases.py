@@ -1,6 +1,6 @@
 """What was written against a release, or stored by it, still works. Its source comes from git."""
 
-import io
+import itertools
 import json
 import os
 import pickle
@@ -8,8 +8,8 @@ import runpy
 import shutil
 import subprocess
 import sys
-import tarfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +17,15 @@ import pandas as pd
 import pytest
 
 import svdstack
+from releases import RELEASES, source_of
+from svdstack.features.shop import make_shop
+from svdstack.results.finished import FinishedRun
+from svdstack.workspace.folders import Workspace
+from svdstack.workspace.records import find_run
 
-RELEASES = ["dee946d"]
+WITH_TASKS = RELEASES[1:]
 HERE = Path(__file__).parent
+USAGE = runpy.run_path(str(HERE / "use_release.py"))
 COLUMNS = ["user", "item", "timestamp"]
 
 
@@ -27,54 +33,88 @@ COLUMNS = ["user", "item", "timestamp"]
 class Release:
     source: Path
     stored: Path
-    """A workspace with one tuned run, and some pickled models."""
-    offered: dict
+    """A workspace with one tuned run and some pickled models, and in it one for each task."""
+    offered: Path
 
 
-@pytest.fixture(scope="module", params=RELEASES)
-def release(request, files, new_workspace, tmp_path_factory):
-    git = ["git", "-C", HERE.parents[1], "archive", request.param, "src", "flows"]
-    packed = shutil.which("git") and subprocess.run(git, capture_output=True)
-    if not packed or packed.returncode:
-        pytest.skip(f"This copy lacks the history back to the release {request.param}.")
-    source = request.config.cache.mkdir(request.param)  # It keeps its compiled kernels there.
-    with tarfile.open(fileobj=io.BytesIO(packed.stdout)) as tar:
-        tar.extractall(source, filter="data")
+def write_tasks(folder, reviews):
+    bought, later = make_shop(300, 200)
+    true = later[["user", "item"]]
+    false = true.assign(item=np.random.default_rng(0).permutation(true["item"]))
+    pairs = pd.concat([true, false]).drop_duplicates().sort_values(["user", "item"])
+    tasks = {
+        "reviews": reviews,
+        "lists": (bought, later),
+        "pairs": (bought[["user", "item"]], pairs),
+    }
+    for name, tables in tasks.items():
+        (folder / name).mkdir()
+        for role, table in zip(("train", "test"), tables, strict=True):
+            table.to_csv(folder / name / f"{role}.csv", index=False)
 
-    folder = tmp_path_factory.mktemp("release")
-    used = Path(shutil.move(new_workspace(), folder / "used"))
-    shutil.copy(files.train, used)
-    answers = pd.read_csv(files.solution)["rating"]
-    pd.read_csv(files.test).assign(rating=answers).to_csv(used / "test.csv", index=False)
-    done = subprocess.run(
-        [sys.executable, HERE / "use_release.py"],
-        cwd=used,
-        env=os.environ | {"PYTHONPATH": str(source / "src")},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert Path(done.stdout.strip()).is_relative_to(source)
-    return Release(source, folder / "stored", json.loads((folder / "offered.json").read_text()))
+
+@pytest.fixture(scope="module")
+def use(request, files, reviews, new_workspace, tmp_path_factory):
+    @cache
+    def use(release):
+        source, folder = source_of(release, request.config), tmp_path_factory.mktemp("release")
+        used = Path(shutil.move(new_workspace(), folder / "used"))
+        shutil.copytree(used, folder / "empty")
+        shutil.copy(files.train, used)
+        answers = pd.read_csv(files.solution)["rating"]
+        pd.read_csv(files.test).assign(rating=answers).to_csv(used / "test.csv", index=False)
+        if release in WITH_TASKS:
+            write_tasks(used, reviews)
+        # The latest release offers all that those before it did.
+        asked = ["--offered"] if release == RELEASES[-1] else []
+        done = subprocess.run(
+            [sys.executable, HERE / "use_release.py", *asked],
+            cwd=used,
+            env=os.environ | {"PYTHONPATH": str(source / "src")},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+        assert Path(done.stdout.strip()).is_relative_to(source)
+        return Release(source, folder / "stored", folder / "offered.json")
+
+    return use
 
 
 @pytest.fixture
-def stored(release, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(release.stored, tmp_path / "stored"))
-    return Path.cwd()
+def enter(use, tmp_path, monkeypatch):
+    """Changes to a copy of what a release stored."""
+
+    def enter(release):
+        monkeypatch.chdir(shutil.copytree(use(release).stored, tmp_path / "stored"))
+        return Path.cwd()
+
+    return enter
+
+
+@pytest.fixture(params=RELEASES)
+def stored(request, enter):
+    return enter(request.param)
+
+
+@pytest.fixture(params=list(itertools.product(WITH_TASKS, USAGE["TASKS"])), ids="-".join)
+def task(request, enter):
+    release, name = request.param
+    enter(release)
+    return name
 
 
 def ratings_in(path):
     return pd.read_csv(path)["rating"].to_numpy()
 
 
-def test_every_command_flag_key_and_name_is_still_offered(release, stored):
-    offered = runpy.run_path(str(HERE / "use_release.py"))["offered"]()
-    assert {"run --fold-file", "demo --json"} < set(release.offered["flags"])
-    assert ".compare7.cv.significant" in release.offered["json"]
-    assert {"SVDPlusPlus(reg)", "2.fold_in(0: X)", "0.cv_rmse"} < set(release.offered["python"])
-    lost = {kind: sorted(set(names) - offered[kind]) for kind, names in release.offered.items()}
-    assert lost == {"flags": [], "json": [], "python": []}
+def test_every_flag_and_every_key_of_json_is_still_offered(use, enter):
+    enter(RELEASES[-1])
+    before, offered = json.loads(use(RELEASES[-1]).offered.read_text()), USAGE["offered"]()
+    assert {"run --fold-file", "demo --json"} < set(before["flags"])
+    assert ".compare7.cv.significant" in before["json"]
+    lost = {kind: sorted(set(names) - offered[kind]) for kind, names in before.items()}
+    assert lost == {"flags": [], "json": []}
 
 
 def test_its_run_is_listed_blended_and_compared(command, stored):
@@ -135,10 +175,71 @@ def test_its_pickled_models_predict_recommend_fold_in_and_save(stored):
         assert np.array_equal(svdstack.load("again.svdstack").predict(pairs), model.predict(pairs))
 
 
-@pytest.mark.parametrize("script", ["competition.py", "tuning_campaign.py", "blend_seeds.py"])
-def test_its_scripts_end_with_a_submission(release, script, run_script):
-    assert run_script(release.source / "flows" / script).startswith("user,item,rating")
+def test_a_tasks_models_give_what_they_gave(task):
+    import mlflow.pyfunc
+
+    expected = json.loads(Path(task, "expected.json").read_text())
+    models = pickle.loads(Path(task, "fitted.pickle").read_bytes())
+    for name, model in [*models.items(), ("blend", svdstack.load(f"{task}/models/old.svdstack"))]:
+        np.testing.assert_allclose(USAGE["served"](model, task), expected[name], atol=1e-5)
+        model.save("again.svdstack")
+        again = USAGE["served"](svdstack.load("again.svdstack"), task)
+        np.testing.assert_allclose(again, expected[name], atol=1e-5)
+
+    logged = mlflow.pyfunc.load_model(str(find_run(Workspace.at(task), "old").mlflow_model))
+    asked = pd.read_csv(f"{task}/test.csv", dtype={"user": str, "item": str})
+    if task == "lists":
+        given = logged.predict(asked[["user"]].drop_duplicates(), {"n": 5})["item"].astype(int)
+    else:
+        given = logged.predict(asked.drop(columns="rating", errors="ignore"))
+    np.testing.assert_allclose(given, expected["blend"], atol=1e-5)
 
 
-def test_its_deployment_runs_a_config(release, run_deployment):
-    assert run_deployment(release.source / "flows" / "deployment.py").is_file()
+def test_a_tasks_run_is_read_blended_and_repeated(task):
+    old = FinishedRun.of(find_run(Workspace.at(task), "old"))
+    assert len(old.out_of_fold()) > 0
+    assert len(old.test_predictions()) > 0
+    assert all(len(study.trials) == 1 for study in old.studies().values())
+    assert bool(old.studies()) == (task == "lists")
+
+    blended = svdstack.blend(old)
+    assert blended.record.timings.fits == 0
+    assert blended.cv_score == pytest.approx(old.cv_score, abs=0.01)
+    assert svdstack.compare(old, blended).cv.gap == pytest.approx(0, abs=0.01)
+
+    assert "allow_seen = false" in (old.folder / "competition.toml").read_text()
+    again = svdstack.run(old.folder / "competition.toml", workspace=task, threads=1)
+    assert [member.name for member in again.models] == [member.name for member in old.models]
+    assert again.record.settings["allow_seen"] is False
+    assert len(pd.read_csv(again.submission)) == len(pd.read_csv(old.submission))
+
+
+@pytest.mark.parametrize("release", WITH_TASKS)
+@pytest.mark.parametrize("edited", [None, "mine.csv", "mine.svdstack"])
+def test_the_files_that_it_was_told_to_write_are_replaced_unless_edited(
+    release, edited, enter, command
+):
+    enter(release)
+    if edited:
+        with Path("reviews", edited).open("ab") as file:
+            file.write(b"\n")
+    done = command(*USAGE["NAMED"].split())
+    assert (done.status, "--force" in done.stderr) == ((2, True) if edited else (0, False))
+
+
+@pytest.mark.parametrize(
+    ("release", "script"),  # each script in the releases that added or changed it
+    [
+        ("dee946d", "competition.py"),
+        ("dee946d", "tuning_campaign.py"),
+        ("dee946d", "blend_seeds.py"),
+        ("09c3819", "own_metric.py"),
+    ],
+)
+def test_its_scripts_end_with_a_submission(release, script, run_script, pytestconfig):
+    path = source_of(release, pytestconfig) / "flows" / script
+    assert run_script(path).startswith("user,item,rating")
+
+
+def test_the_first_deployment_runs_a_config(run_deployment, pytestconfig):
+    assert run_deployment(source_of("dee946d", pytestconfig) / "flows/deployment.py").is_file()

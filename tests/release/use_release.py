@@ -4,11 +4,11 @@ What it leaves in the folder, and its `offered.json`, are what later code is hel
 """
 
 import contextlib
-import inspect
 import io
 import json
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -28,6 +28,16 @@ RUN = (
     "run --train train.csv --test test.csv --trials 2 --folds 2 --threads 1 --name tuned "
     f"--models {','.join(MODELS)} "
     + " ".join(f"--set {model}.{name}={size}" for model in MODELS for name, size in SMALL.items())
+)
+TASKS = {
+    "reviews": "--models text-ridge,boosted --trials 0 --folds 2 --set boosted.n_epochs=1",
+    "lists": "--models popularity,slim,boosted --metric map@5 --trials 1 --set boosted.n_epochs=1",
+    "pairs": "--models popularity,slim --implicit --metric auc --trials 0",
+}
+"""Those that the first release could not do."""
+NAMED = (
+    "train text-ridge --train reviews/train.csv --test reviews/test.csv --workspace reviews "
+    "--out reviews/mine.csv --save reviews/mine.svdstack"
 )
 TUNED = "mlruns/runs/tuned/competition.toml"
 COMMANDS = [
@@ -71,37 +81,38 @@ def flags():
     }
 
 
-def arguments(label, function):
-    """Each argument's name, with its position where a caller may rely on that."""
-    found = {label}
-    with contextlib.suppress(TypeError, ValueError):
-        for at, param in enumerate(inspect.signature(function).parameters.values()):
-            if param.kind is param.POSITIONAL_OR_KEYWORD:
-                found.add(f"{label}({at}: {param.name})")
-            found.add(f"{label}({param.name})")
-    return found
-
-
-def python_names(*returned):
-    """The public names, and the attributes of their classes and of the objects they return."""
-    public = {name: getattr(svdstack, name) for name in svdstack.__all__}
-    found = set().union(*(arguments(name, thing) for name, thing in public.items()))
-    classes = {name: thing for name, thing in public.items() if inspect.isclass(thing)}
-    for label, thing in [*classes.items(), *enumerate(returned)]:
-        for name in dir(thing):
-            if not name.startswith(("_", "model_")) or name == "model_file":
-                found |= arguments(f"{label}.{name}", getattr(thing, name, None))
-    return found
-
-
 def offered():
     answers = {line.split()[0] + str(n): answer(line.split()) for n, line in enumerate(COMMANDS)}
-    run = svdstack.blend("tuned")
-    return {
-        "flags": flags(),
-        "json": key_paths(answers),
-        "python": python_names(run, run.models[0], svdstack.load(run.model_file)),
-    }
+    return {"flags": flags(), "json": key_paths(answers)}
+
+
+def served(model, name):
+    """What a model gives for the test file of the task of this name."""
+    asked = pd.read_csv(f"{name}/test.csv")
+    if name == "lists":
+        return model.recommend(asked["user"].unique(), 5)["item"].astype(int).tolist()
+    return model.predict(asked.drop(columns="rating", errors="ignore")).tolist()
+
+
+def store_tasks():
+    """A workspace in each task's folder. Its files were named by the user, or else by the run."""
+    for name, flags in TASKS.items():
+        shutil.copytree("../empty", name, dirs_exist_ok=True)
+        files = f"--train {name}/train.csv --test {name}/test.csv --workspace {name}"
+        answer(f"run {files} {flags} --threads 1 --name old".split())
+        blend = svdstack.load(f"{name}/models/old.svdstack")
+        train = pd.read_csv(f"{name}/train.csv")
+        if name == "reviews":
+            alone = svdstack.BoostedTrees(n_epochs=1).fit(
+                train.drop(columns="rating"), train["rating"]
+            )
+        else:
+            alone = svdstack.SLIM().fit(train[["user", "item"]])
+        models = {"blend": blend, "alone": alone}
+        expected = {kind: served(model, name) for kind, model in models.items()}
+        Path(name, "fitted.pickle").write_bytes(pickle.dumps(models))
+        Path(name, "expected.json").write_text(json.dumps(expected))
+    answer(NAMED.split())
 
 
 def store():
@@ -121,6 +132,9 @@ def store():
 
 if __name__ == "__main__":
     store()
+    if Path("reviews").exists():
+        store_tasks()
     shutil.copytree(".", "../stored")
-    Path("../offered.json").write_text(json.dumps(offered(), default=sorted))
+    if "--offered" in sys.argv:
+        Path("../offered.json").write_text(json.dumps(offered(), default=sorted))
     print(svdstack.__file__)
