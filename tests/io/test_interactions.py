@@ -116,6 +116,16 @@ def test_rows_of_zero_or_less_are_as_good_as_absent(once, name, no, yes, lists):
     assert len(data.users) == once["user"].nunique()
 
 
+def test_a_zero_among_stars_is_a_rating_and_among_counts_is_not(once):
+    stars, plays = (
+        np.resize([0, 1, 2, 3, 4, 4, 5, 5], len(once)),
+        np.resize([0, 1, 1, 1, 2, 3, 9], len(once)),
+    )
+    assert len(load(once.assign(rating=stars)).ratings) == len(once)
+    assert len(load(once.assign(plays=stars)).ratings) == np.count_nonzero(stars)
+    assert len(load(once.assign(rating=plays)).ratings) == np.count_nonzero(plays)
+
+
 def test_a_file_with_no_positive_is_refused(once):
     with pytest.raises(InputError, match="no row is a positive"):
         load(once.assign(label=0))

@@ -14,11 +14,13 @@ from svdstack.features.seen_items import count_repeats
 from svdstack.io.competition import Competition
 from svdstack.io.duplicates import settle_repeats
 from svdstack.io.formats.sources import Source, open_sheet
+from svdstack.io.names import is_count_name
 from svdstack.io.options import ReadOptions
 from svdstack.io.table import Table, read_table
 from svdstack.io.training_file import TrainingFile, check_ratings
 from svdstack.plurals import counted
 
+_FEWEST_STARS = 4
 _STRAY_SHARE = 0.001
 """Of the test pairs. If no more are training pairs, the organiser has left seen items out."""
 
@@ -57,6 +59,13 @@ def keep_positives(rated: TrainingFile, options: ReadOptions) -> TrainingFile:
             f"No value in {rated.name} is above 0, so no row is a positive. If that column is no "
             "label or count, leave it out with --columns, such as user,item,-."
         )
+    if _is_a_scale_from_zero(rated):
+        note = (
+            f"The values are ratings from 0 to {values.max():g}, so every row is a positive. If "
+            "only the higher ones are, give --liked-from"
+        )
+        rows = replace(rows, values=np.ones_like(values))
+        return replace(rated, ratings=rows, notes=(*rated.notes, note))
     if n_dropped := np.count_nonzero(values <= 0):
         rows = rows.take(values > 0)
         check_ratings(rated.name, rows, implicit=True)
@@ -80,6 +89,19 @@ def keep_positives(rated: TrainingFile, options: ReadOptions) -> TrainingFile:
         return replace(rated, ratings=replace(rows, values=np.ones_like(rows.values)))
     note = f"A row's value ({low:g} to {high:g}) is its confidence. For ratings, give --liked-from"
     return replace(rated, ratings=rows, notes=(*rated.notes, note))
+
+
+def _is_a_scale_from_zero(rated: TrainingFile) -> bool:
+    """There a 0 is a rating, or stands for none, of an item that the user did choose.
+
+    Most ratings lie in the upper half of their scale, and most counts far below their highest.
+    """
+    values = rated.ratings.values
+    names = [name for name, meaning in rated.column_names.items() if meaning == "rating"]
+    if values.min() != 0 or any(map(is_count_name, names)):
+        return False
+    above = values[values > 0]
+    return bool(len(np.unique(above)) >= _FEWEST_STARS and np.median(above) > above.max() / 2)
 
 
 def read_history(source: Source, rated: TrainingFile, options: ReadOptions) -> Table:

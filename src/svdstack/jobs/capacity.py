@@ -11,7 +11,7 @@ from svdstack.models.candidates import Depth
 
 _BYTES_PER_LAID_OUT_RATING = 40
 _BYTES_PER_STACKED_ROW = 160
-_BYTES_PER_LISTED_ITEM = 20  # a member's item and score, and the copies on their way to the cache
+_BYTES_PER_LISTED_ITEM = 12  # a member's item and score, and the copies on their way to the cache
 _BYTES_PER_CANDIDATE, _BYTES_FOR_TREES, _BYTES_PER_SCORE = 24, 48, 5
 
 
