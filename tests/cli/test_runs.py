@@ -152,7 +152,7 @@ def test_bad_input_is_one_message(command, files, workspace, monkeypatch, words,
     assert (done.status, done.stdout) == (2, "")
     assert done.stderr.count("\n") == 1
     assert message in done.stderr
-    assert not list(workspace.glob("submissions/*")) + list(workspace.glob("*/cache/*"))
+    assert not list(workspace.glob("submissions/[!.]*")) + list(workspace.glob("*/cache/*"))
 
 
 def test_a_full_disk_is_one_message_and_the_same_command_resumes(

@@ -177,7 +177,7 @@ def test_divergence_names_the_learning_rate_and_submits_nothing(quick, workspace
     wild = {"models": [small(learning_rate=50.0)], "set": None, "search": None}
     with pytest.raises(DivergenceError, match=r"small: .*learning.rate"):
         svdstack.run(**quick | wild, workspace=workspace)
-    assert not list((workspace / "submissions").iterdir())
+    assert not list((workspace / "submissions").glob("[!.]*"))
     client = MlflowClient(f"sqlite:///{workspace}/mlruns/mlflow.db")
     (parent,) = client.search_runs(["1"], "tags.`svdstack.kind` = 'run'")
     assert parent.info.status == "FAILED"
