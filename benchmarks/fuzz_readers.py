@@ -39,6 +39,13 @@ def submit(path: Path, role: str) -> None:
     competition = load_competition(ROWS, **{role: path}, options=ReadOptions(test_layout=True))
     with warnings.catch_warnings(action="error"):
         competition.template.write(np.full(len(competition.test), 3), FOLDER / "out")
+        competition.template.write(np.full(len(competition.test), 3), FOLDER / "out.parquet")
+
+
+def submit_lists(path: Path) -> None:
+    competition = load_competition(RATED, sample_submission=path, lists=2)
+    for name in ("out", "out.json"):
+        competition.template.write([[0, 1]] * len(competition.audience.users), FOLDER / name)
 
 
 USES = (
@@ -50,7 +57,9 @@ USES = (
     lambda path: load_competition(RATED, item_features=path),
     lambda path: score_submission(path, path),
     lambda path: load_competition(path, path, lists=3),
-    lambda path: load_competition(RATED, sample_submission=path, lists=2),
+    submit_lists,
+    lambda path: load_competition([ROWS, path], ROWS, history=path),
+    lambda path: load_competition(RATED, path, history=path, lists=2),
     lambda path: score_submission(path, path, metric=find_metric("map@3")),
     lambda path: submit(path, "test"),
     lambda path: submit(path, "sample_submission"),
@@ -82,6 +91,10 @@ def write_seeds(corpus: Path) -> None:
         "1:\n2,3,2005-09-06\n3,4,2005-09-07\n",
         "user_id,item_list\n" + "".join(f"{n},{n % 4} {n % 3 + 4}\n" for n in range(6)),
         "".join(f"{n} {' '.join(map(str, range(n + 1)))}\n" for n in range(7)),
+        '{"user": 1, "events": [{"item": 2, "ts": 9}, {"item": 3, "ts": 8}]}\n' * 6,
+        '{"1": [2, 3], "2": [], "3": ["1", "0"]}',
+        "user,item,rank\n" + "".join(f"{n // 2},{n % 4},{n % 2}\n" for n in range(12)),
+        "user;items\r\n1;\"['2', '3']\"\r\n2;\"['1', '0']\"\r\n",
         "Id,rating\nr1_c2,3\nr2_c3,4\n",
     ]
     seeds = [(0, text.encode()) for text in texts] + [(1, gzip.compress(texts[0].encode()))]

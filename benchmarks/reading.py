@@ -18,12 +18,10 @@ import psutil
 
 from svdstack.features.synthetic import write_long_tailed
 from svdstack.io.loading import load_competition
-from svdstack.io.table import read_table
 
 READERS = {
     "pandas.read_csv": pd.read_csv,
     "pandas.read_csv, ids as text": lambda path: pd.read_csv(path, dtype={0: str, 1: str}),
-    "read_table": lambda path: read_table(path, "train"),
     "load_competition": load_competition,
 }
 

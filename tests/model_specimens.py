@@ -12,6 +12,7 @@ from svdstack.features.columns import Column, estimate_column
 from svdstack.features.histograms import Histograms
 from svdstack.features.meta import Profiles
 from svdstack.io.arrays import encode_training
+from svdstack.io.options import ReadOptions
 from svdstack.metrics.decisions import Bend, Calibration, Cuts, Median, Mode
 from svdstack.metrics.metric import RMSE, rmse
 from svdstack.metrics.registry import METRICS
@@ -44,7 +45,9 @@ def specimens():
     rows = rows_with_context([(user, item) for user in range(10) for item in range(12)])
     truth = LEVELS[rows.index % 2 * 2 + rows["user"] % 3]
     about = pd.DataFrame({"item": range(12), "genre": ["a", "b"] * 6})
-    users, items, data, layout = encode_training(rows, truth, None, None, about, context=True)
+    users, items, data, layout = encode_training(
+        rows, truth, None, None, about, ReadOptions(context=True)
+    )
     ratings, pairs, parts = data.ratings, data.ratings.pairs, np.arange(len(rows)) % 3
 
     text = TextRidge().train(data, metric=METRICS["rmsle"])

@@ -10,7 +10,7 @@ import pytest
 from svdstack import memory
 from svdstack.errors import InputError
 from svdstack.io import table
-from svdstack.io.formats import streams
+from svdstack.io.formats import text as streams
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_a_packed_file_that_will_not_fit_is_refused_early(save, monkeypatch):
     rows = "".join(f"{n % 997},{n % 991},{n % 5}\n" for n in range(400_000)) + "bad\n"
     monkeypatch.setattr(streams, "BLOCK_CHARS", 100_000)
     monkeypatch.setattr(streams, "_TELLING_CHARS", 500_000)
-    monkeypatch.setattr(table, "available_memory", lambda: 400_000 * 24 + 10_000 - 10**6)
+    monkeypatch.setattr(table, "available_memory", lambda: 4_000_000)
     monkeypatch.setattr(streams, "_check_line_lengths", lambda block: seen.append(block.progress))
     seen = []
     with pytest.raises(InputError, match="of memory to read"):
@@ -58,7 +58,7 @@ def test_a_packed_file_that_will_not_fit_is_refused_early(save, monkeypatch):
 
 
 def test_running_out_while_reading_is_a_refusal(train, monkeypatch):
-    monkeypatch.setattr(table.IdColumn, "add", lambda *_: bytearray(2**60))
+    monkeypatch.setattr(table.CellsBuilder, "add", lambda *_: bytearray(2**60))
     with pytest.raises(InputError, match=r"memory ran out while reading .*train\.csv"):
         table.read_table(train, "train")
 

@@ -10,7 +10,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from svdstack.cli import files, read_flags
+from svdstack.cli import files, read_flags, runs
 from svdstack.errors import InputError
 from svdstack.features.synthetic import make_demo
 from svdstack.io.options import ReadOptions
@@ -18,7 +18,7 @@ from svdstack.io.options import ReadOptions
 
 def invoke(*arguments):
     app = typer.Typer()
-    for command in (files.inspect, files.split, files.score):
+    for command in (runs.inspect, files.split, files.score):
         app.command()(command)
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
@@ -88,7 +88,8 @@ def test_a_split_can_be_scored(by, ratings, tmp_path):
         "rows": len(errors),
     }
     expected |= {"metric": "rmse", "score": expected["rmse"]}
-    assert json.loads(invoke("score", sample, solution, "--json")) == pytest.approx(expected)
+    scored = json.loads(invoke("score", sample, solution, "--json"))
+    assert (scored.pop("parts"), scored) == ({}, pytest.approx(expected))
     assert f"RMSE  {expected['rmse']:.5f}" in invoke("score", sample, solution)
     assert len(errors) == pytest.approx(0.2 * len(pd.read_csv(ratings)), rel=0.15)
     with pytest.raises(InputError, match="submission comes first"):

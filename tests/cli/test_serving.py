@@ -8,7 +8,7 @@ import pytest
 
 import svdstack
 from svdstack.flows import api
-from svdstack.io.formats import streams
+from svdstack.io.formats import text as streams
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_ids_stay_as_typed_and_new_ones_are_counted(command, finished, write, ou
 
 def test_a_file_may_start_with_unknown_ids(command, finished, write, out, monkeypatch):
     monkeypatch.setattr(streams, "BLOCK_CHARS", 500)
-    pairs = write("user,item\n" + "".join(f"u{n},i{n}\n" for n in range(3000)) + "1,1\n")
+    pairs = write("user,item\n" + "".join(f"new{n},new{n}\n" for n in range(3000)) + "1,1\n")
     done = command("predict", finished.model_file, pairs, "--out", out, "--json")
     assert json.loads(done.stdout)["cold_rows"] == 3000
 

@@ -22,17 +22,17 @@ def test_numbers_and_their_text_are_one_id(train, save):
 
 def test_odd_ids_stay_apart_and_come_back_as_typed(save, tmp_path):
     ids = ["007", "7", "NA", "null", "12345678901234567890"]
-    train = save(f"{a},{b},{len(a)}" for a in ids for b in ids)
+    train = save(f"{a},{b},{min(len(a), 5)}" for a in ids for b in ids)
     competition = load_competition(train, save((f"{a},{a}" for a in ids), "test.csv"))
     assert competition.users.labels.tolist() == competition.items.labels.tolist() == ids
     written = competition.template.write([2] * 5, tmp_path / "out.csv").read_text()
     assert written.splitlines()[1:] == [f"{a},{a},2" for a in ids]
 
 
-def test_more_answers_than_ratings_raise_a_doubt(train, save):
-    fewer = save(train.read_text().splitlines()[:-1], "fewer.csv")
-    assert any("swapped" in note for note in load_competition(fewer, train).notes)
-    assert not any("swapped" in note for note in load_competition(train, fewer).notes)
+def test_more_answers_than_ratings_raise_a_doubt(train, save, rated):
+    more = save(["user,item,rating", *(f"{u},{n},{r}" for n, (u, _, r, _) in enumerate(rated * 2))])
+    assert any("swapped" in note for note in load_competition(train, more).notes)
+    assert not any("swapped" in note for note in load_competition(more, train).notes)
 
 
 def test_a_test_file_of_strangers_is_refused(train, save):
@@ -40,33 +40,40 @@ def test_a_test_file_of_strangers_is_refused(train, save):
         load_competition(train, save(["user,item", "1,2", "3,4"], "test.csv"))
 
 
-def test_swapped_columns_go_by_the_header_or_are_refused(train, save):
+def test_swapped_columns_go_by_the_header_or_by_the_ids_that_they_hold(train, save):
     named = load_competition(train, save(["item,user", "31,8", "52,7"], "test.csv"))
     bare = save(["31,8", "52,7"], "test.csv")
-    with pytest.raises(InputError, match=r"swapped.*--test-columns item,user"):
-        load_competition(train, bare)
-    with pytest.raises(InputError, match=r"swapped.*--history-columns item,user"):
-        load_competition(train, history=bare)
-    told = load_competition(train, bare, options=ReadOptions(test_columns="item,user"))
-    assert told.test_digest == named.test_digest
+    assert load_competition(train, bare).test_digest == named.test_digest
+    assert load_competition(train, history=bare).history.users.tolist() == [1, 0]
+    sample = save(["Id,rating", "31_8,3", "52_7,3"], "sample.csv")
+    assert load_competition(train, None, sample).test_digest == named.test_digest
     assert named.cold_rows == 0
 
 
-def test_a_swapped_compound_id_is_refused_unless_a_test_file_explains_it(train, save):
-    sample = save(["Id,rating", "31_8,3", "52_7,3"], "sample.csv")
-    with pytest.raises(InputError, match="--submission-columns item_user,rating"):
-        load_competition(train, None, sample)
-    options = ReadOptions(submission_columns="item_user,rating")
-    told = load_competition(train, None, sample, options=options)
-    shown = load_competition(train, save(["user,item", "7,52", "8,31"], "test.csv"), sample)
-    assert told.test_digest == shown.test_digest
-    assert told.cold_rows == 0
+def test_columns_that_only_seem_swapped_are_refused(save):
+    train = save(f"{u},{i},{1 + (u + i) % 5}" for u in range(60) for i in range(u % 9, 200, 9))
+    test = save([*(f"{i},{i % 60}" for i in range(196)), *(f"99{n},98{n}" for n in range(4))], "t")
+    with pytest.raises(InputError, match=r"swapped.*--test-columns item,user"):
+        load_competition(train, test)
+    assert (
+        load_competition(train, test, options=ReadOptions(test_columns="item,user")).cold_rows == 4
+    )
 
 
-def test_ids_that_lost_their_zeros_are_refused(save, rated):
-    train = save(f"{u},00{i},{r}" for u, i, r, _ in rated)
-    with pytest.raises(InputError, match=r"leading zeros.*'31' and '0031'"):
-        load_competition(train, save(["7,31", "8,32", "9,52"], "test.csv"))
+def test_the_test_files_header_tells_the_order_of_a_training_file_without_one(save, rated, train):
+    test = save(["user,item", "8,31", "7,52"], "test.csv")
+    item_first = save(f"{i},{u},{r}" for u, i, r, _ in rated)
+    assert load_competition(item_first, test).fit_digest == load_competition(train, test).fit_digest
+
+
+@pytest.mark.parametrize("lost_in", ["train", "test"])
+def test_ids_that_lost_their_zeros_are_submitted_with_them(lost_in, save, rated, tmp_path):
+    ours, theirs = ("", "00") if lost_in == "train" else ("00", "")
+    train = save(f"{u},{ours}{i},{r}" for u, i, r, _ in rated)
+    test = save([f"7,{theirs}31", f"8,{theirs}32", f"9,{theirs}77"], "test.csv")
+    competition = load_competition(train, test)
+    written = competition.template.write([3, 3, 3], tmp_path / "out.csv").read_text()
+    assert (competition.cold_rows, written.split()[1:]) == (1, ["7,0031,3", "8,0032,3", "9,0077,3"])
 
 
 def test_new_users_and_items_are_counted_and_numbered_last(train, save):

@@ -5,13 +5,11 @@ import pandas as pd
 import pytest
 
 from svdstack.errors import InputError
-from svdstack.features.repeats import keep_together
 from svdstack.io.arrays import encode_pairs, encode_training
 from svdstack.io.competition import Competition
-from svdstack.io.context import context_like
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
-from svdstack.io.table import read_pairs_in_chunks
+from svdstack.io.schema.roles import Known
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config, to_toml
 
@@ -106,7 +104,6 @@ def test_what_only_tells_rows_apart_is_left_out(rows):
         "Unnamed: 0": range(300),
         "Id": range(300),
         "serial": np.random.default_rng(2).permutation(300),
-        "order": np.linspace(0, 1, 300),
         "token": [f"t{n}" for n in range(300)],
         "site": "web",
         "timestamp": times,
@@ -123,13 +120,6 @@ def test_a_time_of_the_week_is_context_and_no_time(rows):
     competition = load(rows.assign(Time=np.where(rows.index % 3, "Weekday", "Weekend")))
     assert competition.test.times is None
     assert competition.test.context["Time"].kind == "category"
-
-
-def test_a_column_that_gives_the_rating_away_is_pointed_out(rows):
-    noise = np.random.default_rng(0).uniform(0, 0.5, 300)
-    told = rows.assign(word=np.array(list("xabcde"))[rows["rating"]], echo=rows["rating"] + noise)
-    warnings = [note for note in load(told).notes if note.startswith("Warning")]
-    assert [note.split("'")[1] for note in warnings] == ["word", "echo"]
 
 
 def test_context_stays_with_its_rows(rows, tmp_path):
@@ -162,40 +152,16 @@ def test_a_local_split_carries_context(rows, command, tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("rule", "n_repeated", "n_ratings", "by_row"),
-    [
-        (None, 30, 500, True),
-        ("keep", 30, 500, True),
-        ("last", 30, 250, False),
-        (None, 2, 250, False),
-        ("keep", 2, 500, False),
-    ],
-)
-def test_repeats_are_kept_where_the_test_file_has_them(rule, n_repeated, n_ratings, by_row, rows):
-    train, test = pd.concat([rows[:250]] * 2), rows[250 - n_repeated :][["user", "item"]]
-    competition = load_competition(train, test, options=ReadOptions(duplicates=rule))
-    assert len(competition.ratings) == n_ratings
-    folds = competition.make_folds("random").assignment
-    assert keep_together(competition.ratings.pairs, folds) == by_row
-
-
-def test_one_later_row_is_read_as_training_read_it(rows, tmp_path):
+def test_one_later_row_is_read_as_training_read_it(rows):
     competition = load(rows)
-    layout, expected = competition.layout, values(competition.test.take(slice(1)))
-    rows[250:251].to_csv(tmp_path / "one.csv", index=False)
-    (table,) = read_pairs_in_chunks(tmp_path / "one.csv", layout=layout)
-    in_frame = encode_pairs(
-        rows[250:251].iloc[:, ::-1], layout, competition.users, competition.items
-    )
-    pd.testing.assert_frame_equal(values(in_frame), expected)
-    in_frame.context.update(context_like(table.further, layout, 1))
-    pd.testing.assert_frame_equal(values(in_frame), expected)
+    known = Known.of_model(competition.users, competition.items, competition.layout)
+    in_frame = encode_pairs(rows[250:251].iloc[:, ::-1], known)
+    pd.testing.assert_frame_equal(values(in_frame), values(competition.test.take(slice(1))))
 
 
 def test_an_estimators_frame_follows_the_same_rules(rows):
     X, y = rows[:250].drop(columns="rating"), rows["rating"][:250]
-    users, items, data, layout = encode_training(X, y, None, None, None, context=True)
+    users, items, data, layout = encode_training(X, y, None, None, None, ReadOptions(context=True))
     pd.testing.assert_frame_equal(values(data.ratings.pairs), values(load(rows).ratings.pairs))
-    pairs = encode_pairs(X.drop(columns=["price", "tags"]), layout, users, items)
+    pairs = encode_pairs(X.drop(columns=["price", "tags"]), Known.of_model(users, items, layout))
     assert values(pairs)[["price", "tags"]].isna().all(axis=None)

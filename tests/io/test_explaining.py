@@ -17,7 +17,8 @@ IDS = ["user_id", "quiz_id"]
 
 def assert_read(competition):
     assert competition.ratings.values.tolist() == ROWS["marks"].tolist()
-    assert (len(competition.users), len(competition.items)) == (8, 6)
+    pairs = competition.ratings.pairs
+    assert (len({*pairs.users}), len({*pairs.items})) == (8, 6)
 
 
 def test_the_target_is_the_column_that_the_test_file_lacks():
@@ -25,7 +26,7 @@ def test_the_target_is_the_column_that_the_test_file_lacks():
     competition = load_competition(train, train[["level", *IDS]])
     assert_read(competition)
     assert list(competition.test.context) == ["level"]
-    assert "only the training file has them: 'remark'" in "".join(competition.notes)
+    assert "'remark' (only the training file has it)" in "".join(competition.notes)
 
 
 def test_the_sample_chooses_among_columns_that_the_test_file_lacks():
@@ -46,7 +47,7 @@ def test_a_shared_rating_that_describes_the_item_is_context(name):
 
 def test_answers_in_the_test_file_stay_the_target():
     train = ROWS.rename(columns={"marks": "score"}).assign(votes=N % 7)
-    competition = load_competition(train, train.drop(columns="votes"))
+    competition = load_competition(train, train.drop(columns="votes").assign(user_id=N // 6 + 8))
     assert_read(competition)
     assert competition.test_ratings.tolist() == ROWS["marks"].tolist()
 
@@ -119,8 +120,8 @@ def test_a_cell_of_several_lines_survives_in_the_submission(train, save, tmp_pat
     ("item", "other", "values"),
     [
         ("quiz_id", "course", ["art", "law"] * 24),
-        ("item", "place_id", N % 5),
-        ("item_id", "place_id", N % 5),
+        ("item", "place_id", N % 7),
+        ("item_id", "place_id", N % 7),
     ],
 )
 def test_context_with_an_items_name_is_not_the_item(item, other, values):

@@ -10,6 +10,8 @@ from scipy.sparse import coo_array
 from svdstack import EASE, BiasedSVD, InputError
 from svdstack.features.ids import IdMap
 from svdstack.io.arrays import encode_pairs, encode_training
+from svdstack.io.options import ReadOptions
+from svdstack.io.schema.roles import Known
 
 pytestmark = pytest.mark.filterwarnings("error")
 N = np.arange(48)
@@ -24,7 +26,7 @@ def trained(X, y=Y, **tables):
 
 def asked(model, rows):
     users, items, _, layout = model
-    pairs = encode_pairs(rows, layout, users, items)
+    pairs = encode_pairs(rows, Known.of_model(users, items, layout))
     return pairs.users.tolist(), pairs.items.tolist()
 
 
@@ -77,8 +79,7 @@ def test_numbers_stand_for_ids_with_zeros_where_that_is_sure():
     for rows in (X, X.astype(float), X.astype(object)):
         assert asked(trained(padded), rows) == CODES
     assert IdMap(["07", "007", "08", "8", "09"]).encode(np.array([7, 8, 9])).tolist() == [-1, 3, 4]
-    with pytest.raises(InputError, match="only in leading zeros"):
-        asked(trained(X), padded)
+    assert asked(trained(X), padded) == CODES
 
 
 def test_ids_that_an_old_model_kept_apart_still_encode():
@@ -91,9 +92,14 @@ def test_ids_that_floats_have_rounded_are_refused(start, dtype):
         trained(X.assign(user=(X["user"] + start).astype(dtype)))
 
 
-def test_ratings_far_out_get_a_warning():
-    with pytest.warns(UserWarning, match="Row 6: the rating 999"):
-        trained(X, np.where(N == 5, 999, Y))
+def test_a_stray_rating_or_a_marker_is_refused_unless_the_scale_is_given():
+    for y, message in (
+        (np.where(N == 5, 999, Y), "row 6: the rating 999"),
+        (Y * (N % 3 > 0), "are 0"),
+    ):
+        with pytest.raises(InputError, match=message):
+            BiasedSVD(n_factors=2).fit(X, y)
+        assert BiasedSVD(n_factors=2).fit(X, y, rating_scale=(0, 999)).predict(X).max() > 3
 
 
 def test_a_side_table_is_joined_on_its_ids_wherever_they_are():
@@ -116,14 +122,14 @@ def test_ratings_in_another_order_are_refused(kind):
 
 
 def test_what_is_refused_in_a_file_is_refused_in_an_estimator():
-    model, padded = BiasedSVD(n_factors=2).fit(X, Y), X.assign(user="0" + X["user"].astype(str))
+    model, prefixed = BiasedSVD(n_factors=2).fit(X, Y), X.assign(user="u" + X["user"].astype(str))
+    assert model.predict(X.to_numpy()[:, ::-1]).tolist() == model.predict(X).tolist()
     strangers = pd.DataFrame({"item": list("uvwxyz"), "kind": list("aabbcc")})
     for message, call in [
-        ("leading zeros", lambda: model.fold_in(padded, Y)),
-        ("leading zeros", lambda: model.recommend(padded["user"], fallback=True)),
-        ("leading zeros", lambda: BiasedSVD().fit(X, Y, history=padded)),
-        ("none of the ids", lambda: BiasedSVD().fit(X, Y, history=X + 100)),
-        ("swapped", lambda: model.predict(X.to_numpy()[:, ::-1])),
+        ("almost", lambda: model.fold_in(prefixed, Y)),
+        ("almost", lambda: model.recommend(prefixed["user"], fallback=True)),
+        ("almost", lambda: BiasedSVD().fit(X, Y, history=prefixed)),
+        ("No user and no item", lambda: BiasedSVD().fit(X, Y, history=X + 100)),
         ("No item of", lambda: BiasedSVD().fit(X, Y, item_features=strangers)),
         ("implicit data", lambda: BiasedSVD().fit(X, np.ones(len(X)))),
     ]:
@@ -132,5 +138,7 @@ def test_what_is_refused_in_a_file_is_refused_in_an_estimator():
 
 
 def test_the_column_named_item_is_the_item():
-    layout = encode_training(X.assign(place_id=N % 7), Y, None, None, None, context=True)[3]
+    layout = encode_training(
+        X.assign(place_id=N % 7), Y, None, None, None, ReadOptions(context=True)
+    )[3]
     assert (layout.names, layout.context) == (("user", "item"), (("place_id", "category"),))

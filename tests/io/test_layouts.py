@@ -161,7 +161,7 @@ def test_a_submission_in_the_test_files_own_layout(test, expected, save, train, 
     competition = load_competition(
         train, test, history=history, options=ReadOptions(test_layout=True)
     )
-    assert competition.template.suffix == ".txt"
+    assert competition.template.text.suffix == ".txt"
     written = competition.template.write(PREDICTIONS, tmp_path / "out.txt").read_text()
     assert written.splitlines() == asked_lines(expected)
 
@@ -197,7 +197,10 @@ def test_book_crossing_marks_history_with_zero(save, rated):
     assert_holds(competition, rated)
     assert decoded(competition, competition.history) == [(5, 88), (7, 88)]
     assert competition.users.labels.tolist() == ["7", "8", "9", "5"]
-    assert len(load_competition(path).ratings) == len(rated) + 2
+    assert (
+        len(load_competition(path, options=ReadOptions(rating_scale="0,5")).ratings)
+        == len(rated) + 2
+    )
 
 
 @pytest.mark.parametrize(

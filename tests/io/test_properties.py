@@ -10,13 +10,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from reading import read
 from svdstack.errors import InputError
 from svdstack.io.competition import Competition
 from svdstack.io.inspection import inspect_file
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 from svdstack.io.scoring import score_submission
-from svdstack.io.table import read_table
 
 # Prefect's threads, left by other tests, use `random` while Hypothesis watches it.
 pytestmark = pytest.mark.filterwarnings("error", "ignore:Do not use the `random` module")
@@ -89,7 +89,7 @@ def test_round_trip(users, items, sep, ending, quoting, order, seed, save, tmp_p
 def test_any_content_is_read_or_refused(content, suffix, save, train):
     path = save(content, "any" + suffix)
     with suppress(InputError):
-        assert np.isfinite(read_table(path, "train").ratings).all()
+        assert np.isfinite(read(path, "train").ratings).all()
     with suppress(InputError):
         assert inspect_file(path).rows > 0
     with suppress(InputError):

@@ -10,12 +10,13 @@ import pytest
 import typer
 
 import svdstack.io
+from reading import read
 from svdstack.cli.main import app
 from svdstack.errors import InputError
-from svdstack.io.formats import streams
+from svdstack.io.formats import text as streams
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
-from svdstack.io.table import read_pairs_in_chunks, read_table
+from svdstack.io.table import read_in_chunks
 
 HEADER = ["userId", "movieId", "rating", "timestamp"]
 ROWS = [[f"{7 + n // 3}", f"0{31 + n}", f"{1 + n / 2:g}", f"{1260759144 + n}"] for n in range(9)]
@@ -71,25 +72,23 @@ def expected(rows):
 def test_a_resaved_file_reads_like_the_clean_one(way, save):
     for sep in (",", "\t", "::", ";", "|"):
         for rows in ([HEADER, *ROWS], ROWS):
-            table = read_table(save(RESAVED[way](rows, sep)), "train")
+            table = read(save(RESAVED[way](rows, sep)), "train")
             assert contents(table) == expected(ROWS), (sep, rows[0])
 
 
 def test_columns_are_found_by_name_in_any_order(save):
     rows = [["Movie ID", "USER_ID", "Rating", "Time"], *([i, u, r, t] for u, i, r, t in ROWS)]
-    assert contents(read_table(save(text(map(reversed, rows), ",")), "train")) == expected(ROWS)
+    assert contents(read(save(text(map(reversed, rows), ",")), "train")) == expected(ROWS)
 
 
 def test_row_names_as_r_writes_them(save):
     rows = [HEADER, *([str(n), *row] for n, row in enumerate(ROWS, 1))]
-    assert contents(read_table(save(each_field('"{}"'.format)(rows, " ")), "train")) == expected(
-        ROWS
-    )
+    assert contents(read(save(each_field('"{}"'.format)(rows, " ")), "train")) == expected(ROWS)
 
 
 def test_ids_that_look_like_column_names_are_not_a_header(save):
     rows = [["u", "i", "4"], ["r", "t", "2"], ["user", "item", "1"]]
-    assert contents(read_table(save(text(rows, ",")), "train")) == expected(rows)
+    assert contents(read(save(text(rows, ",")), "train")) == expected(rows)
 
 
 def test_small_blocks_change_nothing(save, monkeypatch):
@@ -97,13 +96,14 @@ def test_small_blocks_change_nothing(save, monkeypatch):
     rows = [[f"u{n % 37}", f"i{n % 101}", f"{n % 5}"] for n in range(400)]
     header = "user,item,rating,note\n"
     path = save(header + text([[*row, '"two\nlines"'] for row in rows], ","))
-    assert contents(read_table(path, "train")) == expected(rows)
-    chunks = list(read_pairs_in_chunks(path))
+    assert contents(read(path, "train")) == expected(rows)
+    chunks = list(read_in_chunks(path, "test", ReadOptions()))
     assert max(map(len, chunks)) < 20
-    pairs = pd.concat(chunk.pairs().astype(str) for chunk in chunks)
-    assert pairs.to_numpy().tolist() == [row[:2] for row in rows]
+    assert [user for chunk in chunks for user in chunk.columns[0].text().to_pylist()] == [
+        row[0] for row in rows
+    ]
     with pytest.raises(InputError, match="line 803: the rating 'x'"):
-        read_table(save(path.read_text() + "\nu1,i1,x,\n"), "train")
+        read(save(path.read_text() + "\nu1,i1,x,\n"), "train")
 
 
 @pytest.mark.parametrize(
@@ -127,14 +127,14 @@ def test_small_blocks_change_nothing(save, monkeypatch):
 )
 def test_times(times, save):
     path = save(["user\titem\trating\tdate", *(f"7\t31\t4\t{time}" for time in times)])
-    assert read_table(path, "train").times.tolist() == [1126008000, 1127131200]
+    assert read(path, "train").times.tolist() == [1126008000, 1127131200]
 
 
 @pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
 def test_a_dataframes_dates(zone):
     dates = pd.to_datetime([1126008000, 1127131200], unit="s", utc=True).tz_convert(zone)
     frame = pd.DataFrame({"user": [1, "a"], "item": [1e15, 2], "rating": 3, "date": dates})
-    assert contents(read_table(frame, "train")) == [
+    assert contents(read(frame, "train")) == [
         ["1", "a"],
         ["1000000000000000", "2"],
         [3, 3],
@@ -168,8 +168,8 @@ def test_a_dataframes_dates(zone):
 def test_what_is_ambiguous_names_the_flag_that_settles_it(content, flag, options, row, save):
     path = save(content)
     with pytest.raises(InputError, match=flag):
-        read_table(path, "train")
-    table = read_table(path, "train", ReadOptions(**options))
+        read(path, "train")
+    table = read(path, "train", ReadOptions(**options))
     assert [column[0] for column in contents(table)] == [str(row[0]), str(row[1]), *row[2:]]
 
 
@@ -177,9 +177,9 @@ def test_what_is_ambiguous_names_the_flag_that_settles_it(content, flag, options
 def test_a_bad_rating_is_reported_or_dropped(value, save):
     path = save(["Title", "user,item,rating", "7,31,4", "", f"8,32,{value}", "9,33,-2"])
     with pytest.raises(InputError, match=r"ratings\.csv, line 5: .*--drop-bad-ratings") as error:
-        read_table(path, "train")
+        read(path, "train")
     assert (repr(value) if value else "empty") in str(error.value)
-    table = read_table(path, "train", ReadOptions(drop_bad_ratings=True))
+    table = read(path, "train", ReadOptions(drop_bad_ratings=True))
     assert contents(table) == [["7", "9"], ["31", "33"], [4, -2]]
     assert "1 row with a bad rating dropped" in table.description
 
@@ -200,36 +200,36 @@ def test_a_bad_rating_is_reported_or_dropped(value, save):
 )
 def test_a_damaged_row_is_refused_even_in_a_test_file(line, message, save):
     with pytest.raises(InputError, match=message):
-        read_table(save(["user,item,rating", "7,31,4", "7,32,5", line]), "test")
+        read(save(["user,item,rating", "7,31,4", "7,32,5", line]), "test")
 
 
 @pytest.mark.parametrize("time", ["8.75E+08", "1,26076E+12", "1E+009"])
 def test_a_time_that_a_spreadsheet_rounded_is_refused(time, save):
     path = save(["user;item;rating;timestamp", f"7;31;4;{time}", f"7;32;5;{time}"])
     with pytest.raises(InputError, match=r"line 2: the time .* looks rounded.*--ignore-times"):
-        read_table(path, "train")
-    assert len(read_table(path, "train", ReadOptions(ignore_times=True))) == 2
+        read(path, "train")
+    assert len(read(path, "train", ReadOptions(ignore_times=True))) == 2
 
 
 def test_a_time_with_an_exponent_and_all_its_digits_is_read(save):
     path = save(["user,item,rating,timestamp", "7,31,4,1.260759144E+09", "7,32,5,1e+09"])
-    assert read_table(path, "train").times.tolist() == [1_260_759_144, 1_000_000_000]
+    assert read(path, "train").times.tolist() == [1_260_759_144, 1_000_000_000]
 
 
 def test_a_test_file_is_not_taken_for_a_solution(save):
     with pytest.raises(InputError, match=r"no column for a rating.*Is it the test file"):
-        read_table(save(["user,item,timestamp", "7,31,1260759144"]), "solution")
+        read(save(["user,item,timestamp", "7,31,1260759144"]), "solution")
 
 
 @pytest.mark.parametrize("first", ["7,31", "7,31,n/a", "7"])
 def test_a_damaged_first_row_is_not_taken_for_a_title(first, save):
     with pytest.raises(InputError, match="line 1"):
-        read_table(save([first, "7,32,4", "7,33,5", "8,31,2"]), "train")
+        read(save([first, "7,32,4", "7,33,5", "8,31,2"]), "train")
 
 
 def test_joined_files_do_not_lose_the_rows_above_their_header(save):
     with pytest.raises(InputError, match="line 3"):
-        read_table(save(["ann,up,4", "bob,up,3", "user,item,rating", "cy,up,1"]), "train")
+        read(save(["ann,up,4", "bob,up,3", "user,item,rating", "cy,up,1"]), "train")
 
 
 def test_ratings_first_with_no_header_are_refused(save):
@@ -256,22 +256,22 @@ def test_ratings_first_with_no_header_are_refused(save):
 )
 def test_unusable_files(name, content, message, save):
     with pytest.raises(InputError, match=message):
-        read_table(save(content, name), "train")
+        read(save(content, name), "train")
 
 
 def test_missing_files_and_folders(train):
     with pytest.raises(InputError, match=r"other\.csv does not exist"):
-        read_table(train.with_name("other.csv"), "train")
+        read(train.with_name("other.csv"), "train")
     with pytest.raises(InputError, match="is a folder"):
-        read_table(train.parent, "train")
+        read(train.parent, "train")
     with pytest.raises(InputError, match="a path or a DataFrame"):
-        read_table(np.zeros((3, 3)), "train")
+        read(np.zeros((3, 3)), "train")
 
 
 def test_the_unpacked_size_is_limited(save, monkeypatch):
     monkeypatch.setattr(streams, "MAX_UNPACKED_BYTES", 10_000)
     with pytest.raises(InputError, match="over the limit"):
-        read_table(save(gzip.compress(b"7,31,4\n" * 9_999), "a.csv.gz"), "train")
+        read(save(gzip.compress(b"7,31,4\n" * 9_999), "a.csv.gz"), "train")
 
 
 @pytest.mark.parametrize(
@@ -291,13 +291,18 @@ def test_the_unpacked_size_is_limited(save, monkeypatch):
 )
 def test_a_bad_option_is_named(options, train):
     with pytest.raises(InputError, match="--" + next(iter(options))):
-        read_table(train, "train", ReadOptions(**options))
+        read(train, "train", ReadOptions(**options))
 
 
 def test_every_flag_that_the_readers_name_exists():
     sources = list(Path(svdstack.io.__file__).parent.rglob("*.py"))
     named = {flag for path in sources for flag in re.findall(r"--[a-z][\w-]+", path.read_text())}
     commands = typer.main.get_command(app).commands.values()
-    offered = {flag for command in commands for param in command.params for flag in param.opts}
+    offered = {
+        flag
+        for command in commands
+        for param in command.params
+        for flag in param.opts + param.secondary_opts
+    }
     assert "--grid" in named
     assert named <= offered | {"--help"}

@@ -3,15 +3,13 @@ import pandas as pd
 import pytest
 
 from svdstack.errors import InputError
-from svdstack.features.ids import IdMap
-from svdstack.features.side_features import encode_features
+from svdstack.features.side_features import encode_column
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 
 
 def encoded(values):
-    frame = pd.DataFrame({"id": range(len(values)), "value": values})
-    return encode_features(frame, IdMap(map(str, range(len(values))))).matrix.toarray()
+    return encode_column(pd.Series(values), len(values)).toarray()
 
 
 def test_several_categories_share_a_unit_of_weight():
@@ -54,18 +52,14 @@ def test_columns_that_tell_nothing_are_dropped(values):
     assert encoded(values).shape == (len(values), 0)
 
 
-def test_rows_follow_the_codes_and_groups_follow_the_columns():
+def test_rows_follow_the_codes_and_groups_follow_the_columns(train):
     frame = pd.DataFrame(
-        {
-            "id": [3.0, 1.0, 9.0, 2.0],
-            "name": list("wxyz"),
-            "kind": list("aaab"),
-            "new": [1, 0, 1, 0],
-        }
+        {"id": [52.0, 31.0, 32.0], "name": list("wxy"), "kind": list("aab"), "new": [1, 0, 0]}
     )
-    features = encode_features(frame, IdMap(["1", "2", "3", "4"]))
-    assert features.matrix.toarray().tolist() == [[1, 0], [0, 0], [1, 1], [0, 0]]
-    assert features.groups.tolist() == [0, 1]
+    competition = load_competition(train, item_features=frame)
+    assert competition.item_features.matrix.toarray().tolist() == [[1, 0], [0, 0], [1, 1], [0, 0]]
+    assert competition.item_features.groups.tolist() == [0, 1]
+    assert "(none from 'name')" in competition.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -138,11 +132,12 @@ def item_features(train, table, **options):
 def test_a_table_is_not_joined_on_its_row_numbers(first, save):
     train = save(f"{u},{i},{1 + (u + i) % 5}" for u in range(3) for i in range(1, 7))
     rows = (f"{n},{item},{'aabbcc'[item - 1]}" for n, item in enumerate([3, 5, 1, 6, 2, 4], 1))
-    matrix, note = item_features(train, save([f"{first},ref,kind", *rows], "items.csv"))
+    table, options = save([f"{first},ref,kind", *rows], "items.csv"), {}
     if first == "id":
-        assert "joined on 'id', which may only number the rows, since 'ref'" in note
-    else:
-        assert matrix == np.repeat(np.eye(3), 2, axis=0).tolist()
+        with pytest.raises(InputError, match=r"whether 'id' or 'ref'.*--columns item=NAME"):
+            item_features(train, table)
+        options = {"columns": "item=ref,skip=id"}
+    assert item_features(train, table, **options)[0] == np.repeat(np.eye(3), 2, axis=0).tolist()
 
 
 @pytest.mark.parametrize("tags", ["abc", "123"])

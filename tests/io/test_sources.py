@@ -10,11 +10,11 @@ import pytest
 import scipy.io
 import scipy.sparse
 
+from reading import read
 from svdstack.errors import InputError
 from svdstack.io.inspection import inspect_file
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
-from svdstack.io.table import read_table
 
 ROWS = [(u, i, 1 + (3 * u + i * i) % 5) for u in range(1, 9) for i in range(1, 7) if (u + i) % 3]
 FRAME = pd.DataFrame(ROWS, columns=["user", "item", "rating"])
@@ -24,7 +24,7 @@ LINES = [f"{u},{i},{r}" for u, i, r in ROWS]
 
 
 def rows_of(source, **options):
-    table = read_table(source, "train", ReadOptions(**options))
+    table = read(source, "train", ReadOptions(**options))
     users, items = ([int(one.lstrip("ui")) for one in ids] for ids in (table.users, table.items))
     return list(zip(users, items, table.ratings.tolist(), strict=True))
 
@@ -52,17 +52,17 @@ def test_json(text, packed, save):
 
 def test_json_keeps_long_ids_and_names_a_bad_line(save):
     lines = ['{"user": 12345678901234567891, "item": "007", "rating": 4, "tags": ["a", 1]}'] * 2
-    table = read_table(save(lines), "train", known_names={"tags": "context"})
+    table = read(save(lines), "train", options=ReadOptions(context="tags"))
     assert (table.users[0], table.items[0]) == ("12345678901234567891", "007")
-    assert table.further["tags"].text[0] == "a|1"
+    assert table.context["tags"].text[0] == "a|1"
     with pytest.raises(InputError, match="line 4: this is not valid JSON"):
-        read_table(save([*lines, "", '{"user": 1,']), "train")
+        read(save([*lines, "", '{"user": 1,']), "train")
     with pytest.raises(InputError, match="line 3: the rating is empty"):
-        read_table(save([*lines, '{"user": 1, "item": 2}']), "train")
+        read(save([*lines, '{"user": 1, "item": 2}']), "train")
 
 
 def test_an_id_in_braces_is_not_json(save):
-    assert read_table(save(["{7A-1},31,4", "{7A-2},31,5"]), "train").users[0] == "{7A-1}"
+    assert read(save(["{7A-1},31,4", "{7A-2},31,5"]), "train").users[0] == "{7A-1}"
 
 
 def test_a_workbook(tmp_path):
@@ -89,7 +89,9 @@ def test_folders_of_parts(save, tmp_path):
     for folder in ("csv", "parquet", "by_user.parquet"):
         assert rows_of(tmp_path / folder) == ROWS
     FRAME.iloc[:, ::-1].to_csv(tmp_path / "csv" / "part-11.csv", index=False)
-    with pytest.raises(InputError, match=r"part-11\.csv does not have the columns"):
+    assert rows_of(tmp_path / "csv") == ROWS * 2
+    FRAME[["user", "item"]].to_csv(tmp_path / "csv" / "part-12.csv", index=False)
+    with pytest.raises(InputError, match=r"part-12\.csv, line 2: the rating is empty"):
         rows_of(tmp_path / "csv")
 
 
@@ -169,7 +171,7 @@ def test_comments_are_not_data(lines, save):
 @pytest.mark.parametrize("users", [["ann", "#1fan", "bob"], ["# 1", "# 2", "# 3"]])
 def test_ids_may_start_like_comments(users, save):
     path = save(["user,item,rating", *(f"{user},31,4" for user in users)])
-    assert list(read_table(path, "train").users) == users
+    assert list(read(path, "train").users) == users
 
 
 def test_a_separator_after_each_row_shifts_nothing(save):
@@ -198,9 +200,9 @@ def test_invisible_characters_make_no_new_ids(save):
     ids=range(6),
 )
 def test_what_is_no_table_is_named(content, what, save):
-    for read in (inspect_file, load_competition):
+    for reader in (inspect_file, load_competition):
         with pytest.raises(InputError, match=what):
-            read(save(content))
+            reader(save(content))
 
 
 @pytest.mark.parametrize("slip", [999, 55, -400])
@@ -209,13 +211,6 @@ def test_a_far_outlier_is_named_with_its_line(slip, save):
         lines = ["user,item,rating", "9,9,", *LINES[:6], f"9,1,{slip}", *LINES * repeats]
         (note,) = inspect_file(save(lines), ReadOptions(drop_bad_ratings=True)).notes
         assert f"line 9: the rating {slip} is far from the rest" in note
-
-
-@pytest.mark.parametrize("marker", [0, -1, 99])
-def test_a_marker_for_not_rated_gets_a_hint(marker, save):
-    path = save([*LINES, *(f"{n},9,{marker}" for n in range(16))])
-    assert f"--history-marker {marker}." in load_competition(path).notes[-1]
-    assert not inspect_file(path, ReadOptions(history_marker=marker)).notes
 
 
 def test_counts_and_scales_from_zero_raise_no_doubt():
@@ -229,5 +224,97 @@ def test_counts_and_scales_from_zero_raise_no_doubt():
 def test_a_file_with_tabs_need_not_quote(save):
     reviews = ['"Great" he said', '"never closed', '12" vinyl', "fine"]
     path = save(["user\titem\trating\treview", *(f"7\t31\t4\t{text}" for text in reviews)])
-    table = read_table(path, "train", known_names={"review": "context"})
-    assert list(table.further["review"].text) == reviews
+    table = read(path, "train", options=ReadOptions(context="review"))
+    assert list(table.context["review"].text) == reviews
+
+
+def test_what_numpy_and_pandas_write_for_columns_without_names(tmp_path):
+    np.savetxt(tmp_path / "a.txt", ROWS)
+    np.savetxt(tmp_path / "b.txt", ROWS, "%d", header="user item rating")
+    pd.DataFrame(ROWS).to_csv(tmp_path / "c.csv")
+    pd.DataFrame(ROWS).to_csv(tmp_path / "d.csv", index=False)
+    for path in tmp_path.iterdir():
+        assert rows_of(path) == rows_of(path, implicit=True) == ROWS
+
+
+def test_a_first_row_of_user_0_is_no_header(save):
+    assert rows_of(save(["0,1,2", "0,4,5", "1,1,3"])) == [(0, 1, 2), (0, 4, 5), (1, 1, 3)]
+
+
+def test_libfm_is_named(save):
+    with pytest.raises(InputError, match="libFM"):
+        rows_of(save(f"{r} {u}:1 {9 + i}:1" for u, i, r in ROWS))
+
+
+def test_parts_may_gain_columns_and_their_folders_hold_text(tmp_path):
+    for user, part in (("007", FRAME[:9]), ("7", FRAME[9:].assign(mood="calm"))):
+        (folder := tmp_path / f"user={user}").mkdir()
+        part.drop(columns="user").assign(note=None if user == "007" else "a").to_parquet(
+            folder / "part-0.parquet"
+        )
+    rows = read(tmp_path, "train", ReadOptions(context="mood,note"))
+    assert list(rows.users) == ["007"] * 9 + ["7"] * (len(FRAME) - 9)
+    assert rows.context["mood"].text[8:10].tolist() == ["", "calm"]
+
+
+def test_an_index_that_parquet_keeps_in_its_metadata(tmp_path):
+    about = pd.DataFrame(
+        {"rank": [4, 2, 6, 1, 3, 5], "kind": list("aabbcc")}, pd.RangeIndex(1, 7, name="item")
+    )
+    about.to_parquet(path := tmp_path / "items.parquet")
+    digests = {
+        load_competition(FRAME, item_features=s).fit_digest for s in (path, about.reset_index())
+    }
+    assert len(digests) == 1
+
+
+def test_a_json_key_may_first_appear_late(save, monkeypatch):
+    monkeypatch.setattr("svdstack.io.formats.text.BLOCK_CHARS", 99)
+    records = FRAME.to_dict("records")
+    records[-1]["mood"] = "calm"
+    rows = read(save(map(json.dumps, records)), "train", ReadOptions(context="mood"))
+    assert rows.context["mood"].text[-2:].tolist() == ["", "calm"]
+
+
+def test_lists_and_nested_records_are_flattened(save, tmp_path):
+    by_user = FRAME.groupby("user").agg(list).reset_index()
+    events = [
+        {
+            "session": u,
+            "events": [{"aid": i, "stars": r} for i, r in zip(items, values, strict=True)],
+        }
+        for u, items, values in by_user.to_numpy()
+    ]
+    pd.DataFrame(events).to_parquet(tmp_path / "events.parquet")
+    by_user.to_parquet(tmp_path / "lists.parquet")
+    nested = [{"user": {"id": u}, "product": {"id": i}, "rating": r} for u, i, r in ROWS]
+    mapping = {u: dict(zip(items, values, strict=True)) for u, items, values in by_user.to_numpy()}
+    for source in (
+        *tmp_path.iterdir(),
+        by_user,
+        save(map(json.dumps, events), "a.jsonl"),
+        save(json.dumps(nested), "b.json"),
+        save(json.dumps(mapping), "c.json"),
+    ):
+        assert rows_of(source) == ROWS, source
+
+
+def test_a_line_of_items_with_no_user_is_a_sequence(save):
+    lines = ["7 31 52", "31 7 9 14", "7 52", "14 9 7 31 52", "31 14"]
+    for columns in (None, "items"):
+        data = load_competition(save(lines), options=ReadOptions(columns=columns), lists=1)
+        pairs = data.ratings.pairs
+        by_line = pd.Series(data.items.decode(pairs.items)).groupby(pairs.users).agg(" ".join)
+        assert (by_line.tolist(), data.users.labels.tolist()) == (lines, list("12345"))
+
+
+def test_columns_of_many_rows_read_as_those_of_few(tmp_path, monkeypatch):
+    monkeypatch.setattr("svdstack.io.formats.text.BLOCK_CHARS", 1_500_000)
+    n, rng = np.arange(60_000), np.random.default_rng(0)
+    times, ratings = 10**9 + rng.integers(10**8, size=len(n)), rng.random(len(n), np.float32)
+    keys = [f"{k // 300}_{k % 300}" for k in n[:-1]] + ["007_1"]
+    frame = pd.DataFrame({"Id": keys, "rating": ratings, "date": pd.to_datetime(times, unit="s")})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    rows = read(tmp_path / "a.csv", "train")
+    assert (rows.times.tolist(), rows.ratings.tolist()) == (times.tolist(), ratings.tolist())
+    assert [f"{u}_{i}" for u, i in zip(rows.users, rows.items, strict=True)] == keys

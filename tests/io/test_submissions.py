@@ -8,8 +8,7 @@ from svdstack.errors import InputError
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 from svdstack.io.scoring import read_predictions, score_submission
-from svdstack.io.submission import Scale, write_predictions
-from svdstack.io.table import read_pairs_in_chunks
+from svdstack.io.submission.ratings import Scale
 
 
 @pytest.fixture
@@ -25,21 +24,6 @@ def test_bad_predictions_leave_the_old_file_alone(predictions, template, save):
         template.write(predictions, path)
     assert path.read_text() == "old"
     assert list(path.parent.iterdir()) == [path]
-
-
-@pytest.mark.parametrize(
-    ("lines", "message"),
-    [
-        (["id,rating", "7_31,3", "8_32,3"], "Line 1 "),
-        (["Id,rating", "8_32,3", "7_31,3"], "Line 2 "),
-        (["Id,rating", "7_31,3", "8_32,"], "Line 3 "),
-        (["Id,rating", "7_31,3"], "2 lines where 3"),
-        (["Id,rating", "7_31,3", "8_32,nan"], "test row 2 is nan"),
-    ],
-)
-def test_the_check_compares_a_file_with_the_sample(lines, message, template, save):
-    with pytest.raises(InputError, match=message):
-        template.check(save(lines))
 
 
 def test_an_unwritable_path_gets_a_message(template, train):
@@ -68,16 +52,6 @@ def test_rounding_is_an_option_for_scales_with_steps(train, save, tmp_path):
     assert template.write([3.6], tmp_path / "out.csv").read_text().endswith("7,31,4\n")
     with pytest.raises(InputError, match="--round-to-scale"):
         Scale.of(np.random.default_rng(0).random(500, np.float32), rounded=True)
-
-
-def test_streamed_predictions_have_the_submissions_bytes(train, save, tmp_path):
-    test = save(["user,item", '"a, ""b""",31', "7,32"], "test.csv")
-    predictions = np.float32([10 / 3, 4])
-    submission = load_competition(train, test).template.write(predictions, tmp_path / "a.csv")
-    chunks = ((chunk, predictions) for chunk in read_pairs_in_chunks(test))
-    assert write_predictions(chunks, tmp_path / "b.csv") == 2
-    assert (tmp_path / "b.csv").read_bytes() == submission.read_bytes()
-    assert pd.read_csv(submission)["user"].tolist() == ['a, "b"', "7"]
 
 
 def test_scores_match_rows_by_id(save):

@@ -1,5 +1,6 @@
 from svdstack.features import archive
 from svdstack.io.loading import load_competition
+from svdstack.io.options import ReadOptions
 from svdstack.jobs.cache import Cache
 from svdstack.jobs.job import Job
 from svdstack.jobs.problem import Problem
@@ -20,7 +21,7 @@ def test_only_ratings_with_a_far_tail_have_other_keys_than_in_the_first_release(
     def keeps_its_key(first_rating):
         train = small_demo.train.copy()
         train.loc[0, "rating"] = first_rating
-        problem = Problem(load_competition(train), None)
+        problem = Problem(load_competition(train, options=ReadOptions(rating_scale="0,999")), None)
         return problem.digest(None) == digest(*map(problem.digests.get, ("data", "test")), None)
 
     assert keeps_its_key(5)

@@ -199,7 +199,7 @@ def test_times_may_be_seconds_milliseconds_or_dates(small, split):
         ({"learning_rate": -1}, [[1, 1]], [3], "learning_rate=-1"),
         ({"solver": "adam"}, [[1, 1]], [3], "solver='adam'"),
         ({}, [[1, 1], [1, 2]], [3, np.nan], "row 2 is nan"),
-        ({}, [[1, 1], [None, 2]], [3, 4], "Row 2 has no user or item id"),
+        ({}, [[1, 1], [None, 2]], [3, 4], "row 2: the user is empty"),
         ({}, [[1, 1]], [3, 4], "1 rows and 2 ratings"),
         ({}, [[1, 1, 1, 1]], [3], "4 columns"),
         ({}, [[1, 1, "soon"]], [3], "'soon'"),
@@ -238,8 +238,8 @@ def test_predict_goes_by_column_names(small, split):
     renamed = shuffled.rename(columns={"user": "userId", "item": "movieId", "timestamp": "time"})
     for frame in (shuffled, renamed):
         np.testing.assert_array_equal(model.predict(frame), model.predict(X_test))
-    with pytest.raises(InputError, match="knows none of the ids"):
-        model.predict("no. " + X_test[["user", "item"]].astype(str))
+    with pytest.raises(InputError, match="No user and no item of X is known"):
+        model.predict(X_test.assign(user=X_test["user"] + 9000, item=X_test["item"] + 9000))
 
 
 def test_ratings_left_in_x_are_not_taken_for_times(small, demo):

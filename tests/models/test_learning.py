@@ -83,7 +83,7 @@ def test_models_that_cannot_apply_say_why(small, planted):
 def test_ordered_probit_finds_uneven_cuts(small, planted):
     X, y, _, _ = planted
     cuts = np.array([2.0, 2.3, 3.5, 3.7])
-    model = small("bayesian-probit", n_epochs=80).fit(X, np.digitize(y, cuts))
+    model = small("bayesian-probit", n_epochs=80).fit(X, 1 + np.digitize(y, cuts))
     (found,) = (member.link.cuts for member in model.model_.members.values())
     np.testing.assert_allclose(
         np.diff(found) / np.ptp(found), np.diff(cuts) / np.ptp(cuts), atol=0.03

@@ -56,8 +56,14 @@ def test_counts_may_come_with_the_rows():
     "values", [COUNTS, COUNTS % 2, COUNTS > 1, np.where(COUNTS > 1, "yes", "no")]
 )
 def test_a_column_that_may_be_counts_or_labels_is_not_ignored(values):
-    with pytest.raises(InputError, match="'bought' of X may hold counts or labels"):
-        Popularity().fit(ROWS.assign(bought=values))
+    with pytest.raises(InputError, match="'extra' of X may hold counts or labels"):
+        Popularity().fit(ROWS.assign(extra=values))
+
+
+@pytest.mark.parametrize("values", [COUNTS % 2, COUNTS > 1, np.where(COUNTS > 1, "yes", "no")])
+def test_a_column_named_as_a_label_says_which_rows_are_positives(values):
+    positives = ROWS[np.isin(values.astype(str), ["1", "True", "yes"])]
+    same_lists(Popularity().fit(ROWS.assign(bought=values)), Popularity().fit(positives))
 
 
 def test_a_table_of_users_by_items_is_refused():

@@ -78,6 +78,7 @@ def flags():
         for name, command in typer.main.get_command(app).commands.items()
         for param in command.params
         for spelling in [*param.opts, *param.secondary_opts]
+        if spelling.startswith("-")
     }
 
 

@@ -106,5 +106,5 @@ def test_every_setting_is_a_visible_keyword():
 def test_inspect_describes_a_model_file(finished, command):
     facts = json.loads(command("inspect", finished.model_file, "--json").stdout)
     assert facts["members"] == [member.name for member in finished.models]
-    assert (facts["gives"], facts["columns"]) == ("ratings", ["user", "item", "time"])
+    assert (facts["gives"], facts["columns"]) == ("ratings", ["user", "item"])
     assert "biased-svd, svdpp, svdpp-dual" in command("inspect", finished.model_file).stdout

@@ -164,4 +164,4 @@ def test_a_file_of_ratings_is_found_from_a_config_in_another_folder(tmp_path, mo
 
 def test_the_root_folder_is_no_place_for_a_submission():
     with pytest.raises(InputError, match="is not a file"):
-        check_outputs(Settings.of({"out": "/"}))
+        check_outputs(Settings.of({"out": "/"}), [])

@@ -13,38 +13,33 @@ from svdstack.cli.run_flags import Metric
 from svdstack.metrics.registry import find_metric
 
 BAR_WIDTH = 40
+_MOST_COLUMNS = 60
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
-def inspect(
-    file: Annotated[Path, typer.Argument(help="A file of ratings or pairs, or a model file.")],
-    as_json: Json = False,
-    sep: flags.Sep = None,
-    columns: flags.Columns = None,
-    encoding: flags.Encoding = None,
-    decimal: flags.Decimal = None,
-    date_order: flags.DateOrder = None,
-    ignore_times: flags.IgnoreTimes = False,
-    train_ratings: flags.TrainRatings = None,
-    history_marker: flags.HistoryMarker = None,
-    drop_bad_ratings: flags.DropBadRatings = False,
-    grid: flags.Grid = False,
-    implicit: flags.Implicit = False,
-) -> None:
-    """Show how a file is understood, with its counts, or what a model file holds."""
-    options = flags.read_options(locals())
+def inspect(config: Path | None, as_json: bool, settings: dict[str, Any]) -> None:
     from svdstack.features.archive import is_archive
-    from svdstack.io.inspection import inspect_file
+    from svdstack.results import api
 
-    if is_archive(file):
-        _inspect_model(file, as_json)
+    if config and is_archive(config):
+        _inspect_model(config, as_json)
         return
-    found = inspect_file(file, options)
+    found = api.inspect(config, **settings)
     if found.notes:
         _show_notes(found.notes)
     if as_json:
         typer.echo(json.dumps(asdict(found)))
+        return
+    for table in found.tables:
+        typer.echo(table.description)
+        width = max(len(column.role) for column in table.columns[:_MOST_COLUMNS])
+        roles = {
+            f"  {c.name}": f"{c.role:<{width}}  {c.why}" for c in table.columns[:_MOST_COLUMNS]
+        }
+        _show_facts(roles)
+        typer.echo()
+    if not (found.users and found.items):
         return
     facts = {
         "rows": f"{found.rows:,}",
@@ -54,8 +49,8 @@ def inspect(
         "duplicates": f"{found.duplicates:,}",
         "times": f"{found.first_time} to {found.last_time} UTC" if found.has_time else "none",
     }
-    if history_marker is not None and not grid:
-        facts["history"] = f"{found.history_rows:,} more rows with the marker {history_marker:g}"
+    if found.history_rows:
+        facts["history"] = f"{found.history_rows:,} more rows"
     facts["ratings"] = "none"
     if len(found.histogram) == 1:
         facts["ratings"] = f"all {found.rating_min:g}: filler, or implicit data"
@@ -63,7 +58,6 @@ def inspect(
         facts["ratings"] = (
             f"{found.rating_min:g} to {found.rating_max:g}, mean {found.rating_mean:.4f}"
         )
-    typer.echo(found.description + "\n")
     _show_facts(facts)
     if len(found.histogram) > 1:
         typer.echo()
@@ -107,9 +101,11 @@ def split(
     encoding: flags.Encoding = None,
     decimal: flags.Decimal = None,
     date_order: flags.DateOrder = None,
+    time_format: flags.TimeFormat = None,
     ignore_times: flags.IgnoreTimes = False,
     train_ratings: flags.TrainRatings = None,
     history_marker: flags.HistoryMarker = None,
+    rating_scale: flags.RatingScale = None,
     drop_bad_ratings: flags.DropBadRatings = False,
     grid: flags.Grid = False,
     duplicates: flags.Duplicates = None,
@@ -169,7 +165,11 @@ def score(
         fields = {name: value for name, value in asdict(result).items() if name != "notes"}
         typer.echo(json.dumps({"metric": chosen.name} | fields))
         return
-    scores = {chosen.ranking.title: result.score} | ({} if metric else {"MAE": result.mae})
+    scores = (
+        {chosen.ranking.title: result.score}
+        | ({} if metric else {"MAE": result.mae})
+        | result.parts
+    )
     size = {"users" if chosen.submits == "list" else "rows": f"{result.rows:,}"}
     _show_facts({name: f"{value:.5f}" for name, value in scores.items()} | size)
 

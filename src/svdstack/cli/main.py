@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from svdstack.cli import cache, campaign, catalogue, files, runs, serving
-from svdstack.cli.commands import BlendCommand, Command, Group, TuneCommand
+from svdstack.cli.commands import BlendCommand, Command, Group, InspectCommand, TuneCommand
 from svdstack.errors import InputError
 from svdstack.services.environment import go_offline
 
@@ -20,13 +20,15 @@ app = typer.Typer(
 
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Train": (runs.demo, runs.run, runs.tune, runs.train, runs.blend, catalogue.models),
-    "Files": (files.inspect, files.split, files.score),
+    "Files": (runs.inspect, files.split, files.score),
     "Use a model": (serving.predict, serving.recommend, serving.similar),
     "Workspace": (campaign.leaderboard, campaign.compare, campaign.ui, cache.cache),
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
-        _kind = {"tune": TuneCommand, "blend": BlendCommand}.get(_command.__name__, Command)
+        _kind = {"tune": TuneCommand, "blend": BlendCommand, "inspect": InspectCommand}.get(
+            _command.__name__, Command
+        )
         app.command(rich_help_panel=_panel, cls=_kind)(_command)
 
 

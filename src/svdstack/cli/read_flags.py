@@ -39,12 +39,20 @@ Decimal = Annotated[str | None, _flag("--decimal", "The decimal mark, to settle 
 DateOrder = Annotated[
     options.DateOrder | None, _flag("--date-order", "Day or month first, to settle 01/02/2024.")
 ]
+TimeFormat = Annotated[
+    str | None,
+    _flag("--time-format", "A pattern such as %d/%m/%Y %H:%M, or a unit: s, ms, us, ns, days."),
+]
 IgnoreTimes = Annotated[bool, _flag("--ignore-times", "Do not read the time column.")]
 TrainRatings = Annotated[
     Path | None, _flag("--train-ratings", "A one-column file with the training pairs' ratings.")
 ]
 HistoryMarker = Annotated[
     float | None, _flag("--history-marker", "A rating that means seen but not rated, such as 0.")
+]
+RatingScale = Annotated[
+    str | None,
+    _flag("--rating-scale", "The lowest and the highest rating, to settle a doubt.", "LOW,HIGH"),
 ]
 DropBadRatings = Annotated[
     bool, _flag("--drop-bad-ratings", "Leave out and count rows whose rating is not a number.")

@@ -28,7 +28,9 @@ Config = Annotated[
     Path | None,
     typer.Argument(metavar="competition.toml", help="Settings from a file. Flags win."),
 ]
-Train = Annotated[Path | None, flag(_FIRST, "--train", "The ratings or interactions.", "FILE")]
+Train = Annotated[
+    list[Path] | None, flag(_FIRST, "--train", "The ratings or interactions. Repeatable.", "FILE")
+]
 Test = Annotated[
     Path | None,
     flag(_FIRST, "--test", "The pairs or users to predict. Answers are only scored.", "FILE"),
@@ -36,9 +38,13 @@ Test = Annotated[
 Sample = Annotated[
     Path | None, flag(_FIRST, "--sample-submission", "The layout to submit in.", "FILE")
 ]
-History = Annotated[Path | None, _file("--history", "Pairs that were looked at.")]
-UserFeatures = Annotated[Path | None, _file("--user-features", "A table about users, id first.")]
-ItemFeatures = Annotated[Path | None, _file("--item-features", "A table about items, id first.")]
+History = Annotated[list[Path] | None, _file("--history", "Pairs that were looked at. Repeatable.")]
+UserFeatures = Annotated[
+    list[Path] | None, _file("--user-features", "A table about users. Repeatable.")
+]
+ItemFeatures = Annotated[
+    list[Path] | None, _file("--item-features", "A table about items. Repeatable.")
+]
 TestPairs = Annotated[
     bool | None,
     flag("Data", "--test-pairs/--no-test-pairs", "Count test pairs as looked at. On by default."),

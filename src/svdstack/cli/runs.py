@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from svdstack.cli import files
 from svdstack.cli import read_flags as reading
 from svdstack.cli import run_flags as flags
 from svdstack.cli.results import show_run
@@ -13,7 +14,7 @@ from svdstack.errors import InputError
 
 
 def _competition_command(flow: str, description: str) -> Callable[..., None]:
-    """`run` and `tune` take the same flags."""
+    """`run`, `tune` and `inspect` take the same flags."""
 
     def command(
         config: flags.Config = None,
@@ -55,9 +56,11 @@ def _competition_command(flow: str, description: str) -> Callable[..., None]:
         features_encoding: reading.FeaturesEncoding = None,
         decimal: reading.Decimal = None,
         date_order: reading.DateOrder = None,
+        time_format: reading.TimeFormat = None,
         ignore_times: reading.IgnoreTimes = False,
         train_ratings: reading.TrainRatings = None,
         history_marker: reading.HistoryMarker = None,
+        rating_scale: reading.RatingScale = None,
         drop_bad_ratings: reading.DropBadRatings = False,
         duplicates: reading.Duplicates = None,
         round_to_scale: reading.RoundToScale = False,
@@ -72,6 +75,9 @@ def _competition_command(flow: str, description: str) -> Callable[..., None]:
         positive_share: reading.PositiveShare = None,
     ) -> None:
         settings = flags.settings_among(locals(), "flow")
+        if flow == "inspect":
+            files.inspect(settings.pop("config"), as_json, settings)
+            return
         from svdstack.flows import api
 
         with TerminalProgress() as progress:
@@ -84,6 +90,7 @@ def _competition_command(flow: str, description: str) -> Callable[..., None]:
 
 run = _competition_command("run", "Tune the models, blend them and write a submission.")
 tune = _competition_command("tune", "Only tune. A later run reuses the trials.")
+inspect = _competition_command("inspect", "Show how a file, or all of a run's, are understood.")
 
 
 def demo(
@@ -150,9 +157,11 @@ def train(
     features_encoding: reading.FeaturesEncoding = None,
     decimal: reading.Decimal = None,
     date_order: reading.DateOrder = None,
+    time_format: reading.TimeFormat = None,
     ignore_times: reading.IgnoreTimes = False,
     train_ratings: reading.TrainRatings = None,
     history_marker: reading.HistoryMarker = None,
+    rating_scale: reading.RatingScale = None,
     drop_bad_ratings: reading.DropBadRatings = False,
     duplicates: reading.Duplicates = None,
     round_to_scale: reading.RoundToScale = False,

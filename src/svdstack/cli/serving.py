@@ -51,6 +51,7 @@ def predict(
     encoding: flags.Encoding = None,
     decimal: flags.Decimal = None,
     date_order: flags.DateOrder = None,
+    time_format: flags.TimeFormat = None,
     ignore_times: flags.IgnoreTimes = False,
     round_to_scale: flags.RoundToScale = False,
     test_layout: flags.TestLayout = False,
@@ -65,7 +66,7 @@ def predict(
     with _writing(out, force, *inputs), TerminalProgress() as progress:
         progress.stage("Predicting")
         blend, _ = open_model(model_file, ratings, options, progress.note)
-        counts = predict_file(blend, pairs, out, sample_submission, options, progress.note)
+        counts = predict_file(blend, pairs, out, sample_submission, options)
     if as_json:
         typer.echo(json.dumps({"out": str(out), **asdict(counts)}))
     else:
@@ -94,6 +95,7 @@ def recommend(
     encoding: flags.Encoding = None,
     decimal: flags.Decimal = None,
     date_order: flags.DateOrder = None,
+    time_format: flags.TimeFormat = None,
     ignore_times: flags.IgnoreTimes = False,
     allow_missing_columns: flags.AllowMissingColumns = False,
 ) -> None:

@@ -23,7 +23,7 @@ from svdstack.features.digests import digest_of
 from svdstack.features.ids import IdMap
 from svdstack.features.tags import TAGS
 
-FORMAT = 2
+FORMAT = 3
 _MANIFEST = "svdstack.json"
 _MAX_GROWTH = 50  # We do not compress, but a user may have, and equal arrays are stored once.
 

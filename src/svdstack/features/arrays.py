@@ -25,13 +25,18 @@ class Layout:
     marks: tuple[str, ...] = ()
     """The `mark` of each column of `context`."""
     spellings: Spellings = ()
+    time_format: str = ""
+    """How the times were written: their unit, the order of their dates, or `order` for none."""
 
     @staticmethod
-    def of(pairs: Pairs, names: tuple[str, ...] = (), spellings: Spellings = ()) -> Layout:
+    def of(
+        pairs: Pairs, names: tuple[str, ...] = (), spellings: Spellings = (), time_format: str = ""
+    ) -> Layout:
         return Layout(
             names[: 2 if pairs.times is None else 3],
             None if pairs.times is None else float(pairs.times[0]),
             tuple((name, column.kind) for name, column in pairs.context.items()),
             tuple(column.mark for column in pairs.context.values()),
             spellings,
+            "" if pairs.times is None else time_format,
         )

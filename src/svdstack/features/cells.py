@@ -53,6 +53,25 @@ def cleaned(text: pd.Series) -> pd.Series:
     return text[~text.str.lower().isin(MISSING)]
 
 
+def spelling_key(text: pd.Series) -> pd.Series:
+    """What is left of a category without its case, its spacing and any closing stop."""
+    return (
+        text.str.replace(r"\s+", " ", regex=True)
+        .str.replace(r"(\w)[.,;:]$", r"\1", regex=True)
+        .str.lower()
+    )
+
+
+def one_spelling(text: pd.Series, counts: Any = 1) -> pd.Series:
+    """Categories that differ only in their spelling get the commonest one."""
+    rows = pd.DataFrame(
+        {"key": spelling_key(text).to_numpy(), "text": text.to_numpy(), "n": counts}
+    )
+    totals = rows.groupby(["key", "text"])["n"].sum().sort_values(ascending=False, kind="stable")
+    best = totals.reset_index().drop_duplicates("key").set_index("key")["text"]
+    return text if len(best) == len(totals) else rows["key"].map(best).set_axis(text.index)
+
+
 def find_reading(
     text: pd.Series, decimal: str | None = None, date_order: str | None = None
 ) -> Reading:

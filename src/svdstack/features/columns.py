@@ -71,7 +71,7 @@ class Column:
 
     def hashes(self) -> NDArray[np.int64]:
         """For each row of a Categorical, a hash of its label, or -1. Redaction keeps them."""
-        return np.append(_hashes(self.values.categories), -1).take(np.asarray(self.values.codes))
+        return np.append(hashes_of(self.values.categories), -1).take(np.asarray(self.values.codes))
 
     def redacted(self) -> Column:
         """With only a hash of each label, and of a text only the fact that there was one."""
@@ -79,14 +79,14 @@ class Column:
             return self
         used = self.values.remove_unused_categories()
         n_labels = len(used.categories)
-        hashes = np.zeros(n_labels, np.int64) if self.kind == "text" else _hashes(used.categories)
+        hashes = np.zeros(n_labels, np.int64) if self.kind == "text" else hashes_of(used.categories)
         distinct, places = np.unique(hashes, return_inverse=True)
         labels = pd.Index([f"{_HASHED}{number}" for number in distinct], dtype="str")
         codes = np.append(places, -1)[used.codes]
         return Column(self.kind, pd.Categorical.from_codes(codes, labels), self.mark)
 
 
-def _hashes(labels: pd.Index[str]) -> NDArray[np.int64]:
+def hashes_of(labels: pd.Index[str]) -> NDArray[np.int64]:
     def hashed(label: str) -> int:
         number = label.removeprefix(_HASHED)
         is_hash = number != label and number.isdecimal() and len(number) <= 10

@@ -12,9 +12,13 @@ from svdstack.features.ratings import Seconds
 
 DateOrder = Literal["dmy", "mdy"]
 DATE_START = (
-    r"^(\d{1,4}[-/.]\d\d?[-/.]\d|\d\d?[- ]\w{3,9}[- ,]+\d\d|[A-Z][a-z]{2,8}\.? \d\d?, \d{4})"
+    r"^(\d{1,4}[-/.]\d\d?[-/.]\d|\d\d?[- ]\w{3,9}[- ,]+\d\d|([A-Z][a-z]{2,8}\.?|\d\d?) \d\d?, \d{4}"
+    r"|[A-Z][a-z]{2},? ([A-Z][a-z]{2} +\d|\d\d? [A-Z][a-z]{2} ))"
 )
 YEAR_LAST = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4}|\d\d)\b"
+_ZONES = {"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CDT": -5, "EST": -5, "EDT": -4, "UTC": 0}
+_ZONES |= {"GMT": 0, "CET": 1, "CEST": 2, "JST": 9}
+"""Hours from UTC. Names that stand for several zones, such as CST and IST, are not here."""
 
 
 def find_date_order(text: Any) -> DateOrder | None:
@@ -37,7 +41,11 @@ def parse_dates(text: Any, order: str | None) -> Seconds:
             continue
     encoded = text.dictionary_encode()
     dates = pd.Series(encoded.dictionary, dtype="str")
-    dates = dates.str.replace(r"^(\d{8})(\d{6})$", r"\1T\2", regex=True)
+    dates = dates.str.replace(r"^(\d{8})(\d\d|\d{4}|\d{6})$", r"\1T\2", regex=True)
+    dates = dates.str.replace(r"^(\d\d?) (\d\d?), (\d{4})$", r"\3-\1-\2", regex=True)
+    for zone in dates.str.extract(r"\d\d (?![AP]M)([A-Z]{3,4})\b")[0].dropna().unique():
+        offset = f" {_ZONES[zone]:+03}:00" if zone in _ZONES else " ?"
+        dates = dates.str.replace(f" {zone}", offset)
     if order:
         dates = dates.str.replace(YEAR_LAST, lambda date: _year_first(date, order), regex=True)
     parsed = pd.to_datetime(dates, format="ISO8601", errors="coerce", utc=True)

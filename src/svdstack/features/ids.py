@@ -81,6 +81,11 @@ class IdMap:
         codes = self._keys.append(keys[new]).get_indexer(keys).astype(np.int32)
         return IdMap(self.labels.append(labels[new])), codes[positions]
 
+    def extend_sorted(self, ids: pd.Index[str]) -> IdMap:
+        """The new ids come shortest first, so that no code depends on the order of the rows."""
+        ids = ids.sort_values()
+        return self.extend(ids[np.argsort(ids.str.len(), kind="stable")])[0]
+
     def decode(self, codes: Codes) -> pd.Index[str]:
         """The ids as they were first typed."""
         return self.labels.take(codes)

@@ -1,13 +1,20 @@
 """A table about users or items, turned into a sparse matrix with one row for each id."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy.sparse import csr_array, hstack
 
-from svdstack.errors import InputError
-from svdstack.features.cells import as_numbers, cleaned, find_reading, list_mark, members_of
-from svdstack.features.ids import UNKNOWN, IdMap
+from svdstack.features.cells import (
+    as_numbers,
+    cleaned,
+    find_reading,
+    list_mark,
+    members_of,
+    one_spelling,
+)
 from svdstack.features.ratings import SideFeatures
 
 QUANTILE_BINS = 8
@@ -15,35 +22,23 @@ MAX_CATEGORIES = 2_000
 MAX_DEVIATIONS = 3.0
 
 
-def encode_features(
-    frame: pd.DataFrame, ids: IdMap, decimal: str | None = None, date_order: str | None = None
-) -> SideFeatures:
-    """Encode every column after the first, which holds the id.
-
-    Numbers are standardised and also binned; text is one-hot, and a list holds several categories.
-    Categories that only one id has tell nothing about any other, and are left out.
-    """
-    if frame.shape[1] < 2:
-        raise InputError("A table of features needs an id column and at least one more.")
-    codes = ids.encode(frame.iloc[:, 0])
-    rows = (codes != UNKNOWN) & ~pd.Series(codes).duplicated(keep="last").to_numpy()
-    frame, codes = frame[rows], codes[rows]
-    blocks = [
-        _encode_column(
-            frame.iloc[:, number].set_axis(codes).sort_index(), len(ids), decimal, date_order
-        )
-        for number in range(1, frame.shape[1])
-    ]
+def side_by_side(blocks: Sequence[csr_array]) -> SideFeatures:
+    """From what `encode_column` gave for each column."""
     widths = np.array([block.shape[1] for block in blocks])
     # Columns that gave nothing get no number, so that the groups are 0, 1, 2, ... with no gap.
     groups = np.repeat(np.arange(np.count_nonzero(widths), dtype=np.int32), widths[widths > 0])
     return SideFeatures(csr_array(hstack(blocks, format="csr", dtype=np.float32)), groups)
 
 
-def _encode_column(
-    column: pd.Series, n_ids: int, decimal: str | None, date_order: str | None
+def encode_column(
+    column: pd.Series, n_ids: int, decimal: str | None = None, date_order: str | None = None
 ) -> csr_array:
-    """`column` is indexed by code."""
+    """`column` is indexed by code.
+
+    Numbers are standardised and also binned; text is one-hot, and a list holds several categories.
+    Categories that only one id has tell nothing about any other, and are left out.
+    """
+    column = column.sort_index()
     text = cleaned(column)
     if isinstance(column.dtype, pd.CategoricalDtype):
         return _encode_categories(members_of(text, list_mark(text) or "|"), n_ids)
@@ -74,6 +69,7 @@ def _encode_numbers(numbers: pd.Series, n_ids: int) -> csr_array:
 
 
 def _encode_categories(tokens: pd.Series, n_ids: int) -> csr_array:
+    tokens = one_spelling(tokens)
     held = pd.DataFrame({"code": tokens.index, "token": tokens.to_numpy()}).drop_duplicates()
     counts = held["token"].value_counts().sort_index().sort_values(ascending=False, kind="stable")
     shared = counts[counts > 1]

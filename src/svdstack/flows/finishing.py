@@ -53,7 +53,9 @@ def submit(final: Final, problem: Problem, settings: Settings, runtime: Runtime)
     template = problem.competition.template
     if template is None:
         return None
-    path = settings.out or runtime.workspace.submissions / (runtime.opening.name + template.suffix)
+    path = settings.out or runtime.workspace.submissions / (
+        runtime.opening.name + template.text.suffix
+    )
     with runtime.finishing("Writing the submission"):
         problem.write(final.submitted.test, path)
     return path

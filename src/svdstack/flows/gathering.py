@@ -57,6 +57,8 @@ def gather(
     data = _with_every_item(lead.competition(), runs)
     if settings.out and data.template is None:
         raise InputError(f"--out needs pairs to predict, and run {lead.name} had none.")
+    if settings.out and data.template is not None:
+        data.template.text.check_path(settings.out)
     notes.insert(0, f"Blending the members of {', '.join(run.name for run in runs)}.")
 
     metric, rounded = _metric(settings, runs, notes), settings.read.round_to_scale

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 
@@ -21,8 +20,7 @@ from svdstack.jobs.progress import Progress
 from svdstack.jobs.recipes import Recipe, recipes_for
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Metric
-from svdstack.settings.settings import SOURCES, Settings
-from svdstack.workspace.paths import shortest
+from svdstack.settings.settings import Settings
 from svdstack.workspace.records import Kind
 
 
@@ -147,8 +145,12 @@ def _read(settings: Settings) -> Competition:
         raise InputError("--out needs pairs to predict: give --test or --sample-submission.")
     if settings.scheduler and not find_spec("prefect_dask"):
         raise InputError("--scheduler needs Dask: pip install 'svdstack[dask]'.")
-    sources = [getattr(settings, name) for name in SOURCES]
-    sources = [shortest(source) if isinstance(source, Path) else source for source in sources]
-    return load_competition(
-        *sources, options=settings.read, test_pairs=settings.test_pairs, lists=settings.list_length
+    data = load_competition(
+        *settings.sources(),
+        options=settings.read,
+        test_pairs=settings.test_pairs,
+        lists=settings.list_length,
     )
+    if settings.out and data.template is not None:
+        data.template.text.check_path(settings.out)
+    return data

@@ -9,122 +9,78 @@ from numpy.typing import NDArray
 from svdstack.errors import InputError
 from svdstack.features.arrays import Layout
 from svdstack.features.ids import UNKNOWN, Codes, IdMap
-from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, SideFeatures
-from svdstack.io.context import context_like, understand
-from svdstack.io.feature_table import read_feature_table
-from svdstack.io.formats.sheet import SAMPLE_ROWS, shown
-from svdstack.io.formats.typed import as_text
-from svdstack.io.frames import (
-    Rows,
-    as_frame,
-    check_no_counts_are_ignored,
-    count_column,
-    id_column,
-    rows_to_predict,
-    rows_to_train_on,
-    warn,
-)
-from svdstack.io.id_checks import misspelling
-from svdstack.io.names import meaning_of, plain
-from svdstack.io.oddities import far_outliers
-from svdstack.io.options import DEFAULT_OPTIONS
-from svdstack.io.rating_column import MAX_RATING, are_truths, truth_values
+from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
+from svdstack.io.agreement import context_like
+from svdstack.io.context import understand
+from svdstack.io.formats.stream import shown
+from svdstack.io.formats.typed import open_frame
+from svdstack.io.frames import as_frame, id_column, schema_of, warn
+from svdstack.io.names import is_id_name, meaning_of, meant_by
+from svdstack.io.numbers import are_labels, are_numbers, read_numbers
+from svdstack.io.oddities import check_all_are_ratings
+from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions, listed
 from svdstack.io.required import NOTHING, ColumnCheck, Required
+from svdstack.io.rows import Rows, check_some_are_known, read_rows
+from svdstack.io.schema.from_values import TWO_VALUES
+from svdstack.io.schema.resolver import NOTHING_KNOWN, resolve
+from svdstack.io.schema.roles import Known, Schema
+from svdstack.io.side_tables import read_side_tables
+from svdstack.io.table import read_table, table_of
 
 _MANY_ROWS = 20  # that a few rows are all new is no sign of a mistake
+_UNRATED = ReadOptions(implicit=True, context=False)
 
 
-def encode_pairs(
-    X: Any, layout: Layout, users: IdMap, items: IdMap, required: Required = NOTHING
-) -> Pairs:
+def encode_pairs(X: Any, model: Known, required: Required = NOTHING) -> Pairs:
     """Rows to predict, in a trained model's codes."""
-    rows = rows_to_predict(as_frame(X, layout.names), layout)
-    pairs = _pairs(rows, *_checked_codes("X", rows, users, items), layout)
-    if len(pairs):
-        check = ColumnCheck(required)
-        check.add(rows.times is not None, rows.further, pairs.context)
-        check.finish()
+    frame = as_frame(X, model.layout.names)
+    if not len(frame):
+        return Pairs.empty().with_columns(context_like({}, model, 0))
+    rows = read_later_rows(frame, model)
+    if len(rows) >= _MANY_ROWS:
+        check_some_are_known(rows, model)
+    pairs = pairs_of(rows, model.users.encode(rows.users), model.items.encode(rows.items), model)
+    check = ColumnCheck(required)
+    check.add(rows.times is not None, rows.context, pairs.context)
+    check.finish()
     return pairs
 
 
-def _checked_codes(name: str, rows: Rows, users: IdMap, items: IdMap) -> tuple[Codes, Codes]:
-    """Refuses ids that are unknown only for being misread, as in a file."""
-    codes = users.encode(rows.users), items.encode(rows.items)
-    _check_spelling(name, "user", rows.users, codes[0], users)
-    _check_spelling(name, "item", rows.items, codes[1], items)
-    if len(rows.users) < _MANY_ROWS:
-        return codes
-    unknown = _unknown_share(*codes)
-    is_cold_start = sorted(map(_unknown_share, codes)) == [0, 1]
-    if not (rows.names or is_cold_start) and unknown > 0.02:
-        swapped = _unknown_share(items.encode(rows.users), users.encode(rows.items))
-        if swapped < unknown / 10:
-            raise InputError(
-                f"The users and the items of {name} seem to be swapped. As given, {unknown:.0%} of "
-                f"the ids are unknown; swapped, {swapped:.0%}. Name the columns 'user' and 'item'."
-            )
-    if unknown == 1:
-        raise InputError(
-            f"The model knows none of the ids in these {len(rows.users):,} rows of {name}. Ids are "
-            "compared as text, so read them as for training: with dtype=str if they have leading "
-            "zeros."
-        )
-    return codes
+def read_later_rows(
+    frame: pd.DataFrame, model: Known, ratings: Floats | None = None, name: str = "X"
+) -> Rows:
+    options = ReadOptions(ignore_times=model.layout.moment is None)
+    return read_rows(schema_of(frame, "test", options, model, ratings, name), model)
 
 
-def _unknown_share(*codes: Codes) -> float:
-    return float(np.mean([np.mean(side == UNKNOWN) for side in codes]))
+def encode_new_ratings(X: Any, y: Any, model: Known) -> tuple[IdMap, Ratings]:
+    """Rated rows, and the users with the new ones among them. Their items may be UNKNOWN."""
+    frame, values = _with_ratings(X, y, model)
+    rows = read_later_rows(frame, model, values)
+    users, codes = model.users.extend(rows.users)
+    return users, Ratings(pairs_of(rows, codes, model.items.encode(rows.items), model), values)
 
 
-def _check_spelling(
-    name: str, side: str, ids: pd.Series | pd.Index, codes: Codes, known: IdMap
-) -> None:
-    if (codes == UNKNOWN).any() and ids.dtype.kind not in "iuf":
-        labels = pd.Index(ids.drop_duplicates()).astype("str")
-        if fault := misspelling(name, side, labels, known):
-            raise InputError(fault)
+def pairs_of(rows: Rows, users: Codes, items: Codes, model: Known) -> Pairs:
+    return Pairs(users, items, rows.times, context_like(rows.context, model, len(users)))
 
 
-def encode_new_ratings(
-    X: Any, y: Any, layout: Layout, users: IdMap, items: IdMap
-) -> tuple[IdMap, Ratings]:
-    """Rated rows, and `users` with the new ones among them. Their items may be UNKNOWN."""
-    check_same_order(X, y)
-    frame, y = _with_ratings(as_frame(X, layout.names), y)
-    rows = rows_to_predict(frame, layout)
-    values = rating_values(y, len(frame))
-    item_codes = items.encode(rows.items)
-    _check_spelling("X", "user", rows.users, users.encode(rows.users), users)
-    _check_spelling("X", "item", rows.items, item_codes, items)
-    users, user_codes = users.extend(rows.users)
-    return users, Ratings(_pairs(rows, user_codes, item_codes, layout), values)
-
-
-def _pairs(rows: Rows, users: Codes, items: Codes, layout: Layout) -> Pairs:
-    return Pairs(users, items, rows.times, context_like(rows.further, layout, len(users)))
-
-
-def encode_users(
-    names: Any, users: IdMap, layout: Layout, fallback: bool = False
-) -> tuple[pd.Index, Codes]:
+def encode_users(names: Any, model: Known, fallback: bool = False) -> tuple[pd.Index, Codes]:
     """The ids and codes of one user or several. Without `fallback` the model must know them all."""
-    names = id_column(names, "user", layout)
-    codes = users.encode(names)
-    _check_spelling("The users", "user", names, codes, users)
+    names = id_column(names, "user", model)
+    codes = model.users.encode(names)
     if (codes == UNKNOWN).any() and not fallback:
         raise InputError(
             f"The model does not know user {str(names[int(codes.argmin())])!r}. Give some of their "
             "ratings with --ratings (fold_in() in Python), or ask for --fallback."
         )
-    return users.decode(codes).where(codes != UNKNOWN, names.astype("str")), codes
+    return model.users.decode(codes).where(codes != UNKNOWN, names), codes
 
 
-def mark_items(names: Any, items: IdMap, layout: Layout) -> NDArray[np.bool_]:
+def mark_items(names: Any, model: Known) -> NDArray[np.bool_]:
     """For each code, whether it is among these. Unknown ones are passed over, unless all are."""
-    names = id_column(names, "item", layout)
-    codes = items.encode(names)
-    _check_spelling("The items", "item", names, codes, items)
-    marks = np.isin(np.arange(len(items)), codes)
+    names = id_column(names, "item", model)
+    marks = np.isin(np.arange(len(model.items)), model.items.encode(names))
     if not marks.any():
         which = f"item {str(names[0])!r}" if len(names) == 1 else f"any of these {len(names)} items"
         raise InputError(f"The model does not know {which}.")
@@ -132,16 +88,16 @@ def mark_items(names: Any, items: IdMap, layout: Layout) -> NDArray[np.bool_]:
 
 
 def as_positives(
-    X: Any, y: Any, layout: Layout | None = None, liked_from: float | None = None
+    X: Any, y: Any, model: Known = NOTHING_KNOWN, liked_from: float | None = None
 ) -> tuple[pd.DataFrame, Floats]:
     """Interactions and their counts: `y`, a column of `X`, or else ones. A count of 0 is none.
 
-    With `liked_from` the values are ratings, and all rows stay. `layout` is a trained model's.
+    With `liked_from` the values are ratings, and all rows stay.
     """
     check_same_order(X, y)
-    frame = as_frame(X, layout.names if layout else ())
+    frame = as_frame(X, model.layout.names)
     values = None if y is None else rating_values(y, len(frame))
-    if (at := count_column(frame, layout, by_position=y is None)) is not None:
+    if (at := count_column(frame, model, values)) is not None:
         column = frame.iloc[:, at]
         if values is None:
             values = rating_values(column, len(frame))
@@ -150,10 +106,8 @@ def as_positives(
                 f"y makes every row a positive, but the column {shown(column.name)} of X has "
                 "zeros. Give that column as y, or drop it."
             )
-        frame = frame.iloc[:, np.arange(frame.shape[1]) != at]
-        frame.attrs = {}
+        frame = _without(frame, at)
     elif values is None:
-        check_no_counts_are_ignored(frame, layout)
         values = np.full(len(frame), 1 if liked_from is None else liked_from, np.float32)
     if liked_from is not None or values.min(initial=1) > 0:
         return frame, values
@@ -165,6 +119,44 @@ def as_positives(
     if not values.any():
         raise InputError("Every count or label is 0, so no row is a positive.")
     return frame[values > 0], values[values > 0]
+
+
+def count_column(frame: pd.DataFrame, model: Known, y: Floats | None = None) -> int | None:
+    """Which column of interactions has their counts or labels, as it would in a file."""
+    if frame.shape[1] == 2 or not len(frame):
+        return None
+    schema = schema_of(frame, "test", _UNRATED, model)
+    at, free = schema.at("rating"), schema.free()
+    if y is not None:
+        return at if schema.table.header else None
+    if at is not None and schema.roles[at].why == TWO_VALUES:
+        at, free = None, [at]
+    columns = {n: schema.table.columns[n] for n in free if not is_id_name(schema.name_of(n))}
+    for n, cells in columns.items() if at is None else ():
+        may_be = are_labels(cells.examples) or (len(columns) == 1 and are_numbers(cells.examples))
+        if may_be and not cells.is_constant and not meant_by(schema.name_of(n)):
+            raise InputError(
+                f"The column {schema.table.title(n)} of X may hold counts or labels, but every "
+                "row would count as one positive. Give that column as y, or drop it. If it holds "
+                "times, name it 'time'."
+            )
+    return at
+
+
+def check_no_times_are_taken_for_counts(X: Any) -> None:
+    """For a ranker that weighs by time: small numbers with no name may be either."""
+    frame = as_frame(X)
+    if not any(isinstance(name, str) for name in frame) and count_column(frame, NOTHING_KNOWN):
+        raise InputError(
+            "The third column of X may be counts or times. Give X as a DataFrame in which it is "
+            "named 'count' or 'time'."
+        )
+
+
+def _without(frame: pd.DataFrame, at: int) -> pd.DataFrame:
+    rest: pd.DataFrame = frame.iloc[:, np.arange(frame.shape[1]) != at]
+    rest.attrs = {}
+    return rest
 
 
 def check_same_order(X: Any, y: Any) -> None:
@@ -182,19 +174,15 @@ def check_same_order(X: Any, y: Any) -> None:
 
 
 def rating_values(y: Any, n_rows: int) -> Floats:
-    try:
-        given = np.asarray(y).reshape(-1)
-        if given.dtype.kind in "OU" and are_truths([str(v) for v in given[:SAMPLE_ROWS]]):
-            given = truth_values(as_text(pd.Series(given)))
-        with np.errstate(over="ignore"):
-            values = np.array(given, np.float32)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The ratings must be numbers: {error}.") from None
-    if len(values) != n_rows or not n_rows:
-        raise InputError(f"There are {n_rows} rows and {len(values)} ratings.")
-    if not (valid := np.abs(values) <= MAX_RATING).all():
-        row = valid.argmin()
-        raise InputError(f"The rating in row {row + 1} is {given[row]}.")
+    given = pd.Series(np.asarray(y).reshape(-1), name="y")
+    if len(given) != n_rows or not n_rows:
+        raise InputError(f"There are {n_rows} rows and {len(given)} ratings.")
+    table = table_of(open_frame(given.to_frame(), "y"))
+    values: Floats = read_numbers(table.columns[0], table, None, np.float32)
+    if len(bad := np.flatnonzero(np.isnan(values))):
+        raise InputError(
+            f"The rating in row {bad[0] + 1} is {given[bad[0]]}. Ratings must be numbers."
+        )
     return values
 
 
@@ -202,57 +190,76 @@ def encode_training(
     X: Any,
     y: Any,
     history: Any,
-    user_features: pd.DataFrame | None,
-    item_features: pd.DataFrame | None,
-    context: bool = False,
+    user_features: Any,
+    item_features: Any,
+    options: ReadOptions = DEFAULT_OPTIONS,
 ) -> tuple[IdMap, IdMap, Dataset, Layout]:
-    """With `context`, the further named columns of `X` are used too."""
-    check_same_order(X, y)
-    frame, y = _with_ratings(as_frame(X), y)
-    values = rating_values(y, len(frame))
-    rows = rows_to_train_on(frame, values, context=context)
-    understood = understand(rows.further, values, rows.times, DEFAULT_OPTIONS)
-    unused = [f"{shown(name)} is not used: {why}." for name, why in understood.left_out.items()]
-    far = far_outliers(values, lambda value: f"Row {(values == value).argmax() + 1}")
-    for doubt in (*unused, *understood.warnings, *far):
-        warn(doubt)
+    """`options` say which further columns of `X` are used, and whether its values are ratings."""
+    frame, values = _with_ratings(X, y, NOTHING_KNOWN)
+    rows = read_rows(schema := schema_of(frame, "train", options, NOTHING_KNOWN, values))
+    _check_columns(schema, values)
+    check_all_are_ratings(values, schema.table, options)
+    understood = understand(
+        {name: [raw] for name, raw in rows.context.items()}, values, rows.times, options
+    )
+    for name, why in understood.left_out.items():
+        warn(f"{shown(name)} is not used: {why}.")
     users, user_codes = IdMap().extend(rows.users)
     items, item_codes = IdMap().extend(rows.items)
     rated = Pairs(user_codes, item_codes, rows.times, understood.columns)
-    layout = Layout.of(rated, rows.names)
+    layout = Layout.of(rated, rows.id_names, time_format=rows.time_format)
 
     looked = Pairs.empty()
-    if history is not None:
-        seen = rows_to_predict(as_frame(history, layout.names), Layout(layout.names))
-        _checked_codes("history", seen, users, items)
+    if history is not None and len(history := as_frame(history, layout.names)):
+        known = Known.of_model(users, items, Layout(layout.names))
+        seen = read_later_rows(history, known, name="history")
+        if len(seen) >= _MANY_ROWS:
+            check_some_are_known(seen, known)
         users, looked_users = users.extend(seen.users)
         items, looked_items = items.extend(seen.items)
         looked = Pairs(looked_users, looked_items)
-    names = dict(zip(map(plain, layout.names), ("user", "item"), strict=False))
-    users, about_users = _features(user_features, "user", users, names)
-    items, about_items = _features(item_features, "item", items, names)
+    known = Known.of_model(users, items, layout)
+    users, about_users = read_side_tables(
+        _side_tables(user_features, "user features", known), "user", users, []
+    )
+    items, about_items = read_side_tables(
+        _side_tables(item_features, "item features", known), "item", items, []
+    )
     data = Dataset(Ratings(rated, values), len(users), len(items), looked, about_users, about_items)
     return users, items, data, layout
 
 
-def _with_ratings(frame: pd.DataFrame, y: Any) -> tuple[pd.DataFrame, Any]:
+def _check_columns(schema: Schema, ratings: Floats) -> None:
+    """The ratings must not be among them, and none is dropped without a word."""
+    table = schema.table
+    others = [*schema.free(), *schema.all_of("context", "time")]
+    for at in others if np.ptp(ratings) else ():
+        cells, is_suspect = table.columns[at], table.width == 4 or meant_by(schema.name_of(at))
+        if (
+            is_suspect
+            and cells.holds_numbers
+            and np.array_equal(read_numbers(cells, table, ".", np.float32), ratings)
+        ):
+            raise InputError(f"The column {table.title(at)} of X is the ratings: drop it.")
+    if schema.free() and table.header:
+        warn(
+            f"These columns of X are not used: {', '.join(map(table.title, schema.free()))}. "
+            "What describes a user or an item goes in user_features or item_features, and the "
+            "time in a column named 'time'."
+        )
+
+
+def _with_ratings(X: Any, y: Any, model: Known) -> tuple[pd.DataFrame, Floats]:
     """With no `y`, and in a sparse matrix, the ratings are among the rows' own columns."""
+    check_same_order(X, y)
+    frame = as_frame(X, model.layout.names)
     if y is None or frame.attrs.get("sparse"):
         claims = [(meaning_of(str(name)) or ("", 0), at) for at, name in enumerate(frame)]
-        named = sorted((doubt, at) for (what, doubt), at in claims if what == "rating")
-        if not named:
+        if not (named := sorted((doubt, at) for (what, doubt), at in claims if what == "rating")):
             raise InputError("Give the ratings as y, or in a column of X that is named 'rating'.")
-        name = frame.columns[named[0][1]]
-        return frame.drop(columns=name), frame[name] if y is None else y
-    return frame, y
+        frame, y = _without(frame, named[0][1]), frame.iloc[:, named[0][1]] if y is None else y
+    return frame, rating_values(y, len(frame))
 
 
-def _features(
-    source: pd.DataFrame | None, side: str, ids: IdMap, names: dict[str, str]
-) -> tuple[IdMap, SideFeatures | None]:
-    if source is None:
-        return ids, None
-    table = read_feature_table(source, side, ids, DEFAULT_OPTIONS, names)
-    if fault := table.mismatch or table.doubt:
-        raise InputError(fault)
-    return table.ids, table.features
+def _side_tables(given: Any, purpose: Purpose, known: Known) -> list[Schema]:
+    return [resolve(read_table(source, purpose), purpose, known=known) for source in listed(given)]

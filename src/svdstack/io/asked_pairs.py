@@ -1,63 +1,71 @@
 """The pairs to predict: the test file and the sample, set against the training file."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from svdstack.errors import InputError
-from svdstack.features.arrays import Layout
 from svdstack.features.ratings import Floats, Pairs, Ratings
-from svdstack.io.formats.sheet import Sheet
+from svdstack.io.agreement import why_not_in_test
+from svdstack.io.context import Further
+from svdstack.io.explanation import Explanation
+from svdstack.io.formats.stream import shown
+from svdstack.io.ids import less_changed
 from svdstack.io.matching import match_rows
-from svdstack.io.options import ReadOptions, Role
-from svdstack.io.submission import Scale, Template, plain_template, template_like
-from svdstack.io.table import Table, read_table
-from svdstack.io.training_file import TrainingFile
+from svdstack.io.names import plain
+from svdstack.io.options import Purpose, ReadOptions
+from svdstack.io.rows import Rows, check_some_are_known, read_keys, read_rows
+from svdstack.io.schema.resolver import resolve
+from svdstack.io.schema.roles import SIDES, Known
+from svdstack.io.submission.ratings import RatingTemplate, Scale, plain_template, template_like
+from svdstack.io.table import Table
 from svdstack.plurals import counted
 
 
 def read_test(
-    test: Sheet | None,
-    sample: Sheet | None,
-    rated: TrainingFile,
+    test: Table | None,
+    sample: Table | None,
+    known: Known,
+    scale: Scale,
     options: ReadOptions,
-    notes: list[str],
-) -> tuple[Table, Any, Template]:
-    """The table of pairs to predict, its rows in the submission's order, and the template."""
+    explanation: Explanation,
+) -> tuple[Rows, Any, RatingTemplate]:
+    """The pairs to predict, their rows in the submission's order, and the template."""
 
-    def read(sheet: Sheet, role: Role, layout: Layout | None) -> Table:
-        table = read_table(sheet, role, options, rated.column_names, layout)
-        notes.append(table.description)
-        return table.with_zeros(rated.users, rated.items)
+    def read(table: Table, purpose: Purpose, own: ReadOptions) -> Rows:
+        rows = read_rows(schema := resolve(table, purpose, own, known), known)
+        explanation.add(schema, rows.description)
+        return rows
 
-    # The times of a test file tell their own unit.
-    layout = replace(rated.layout, moment=None)
-    table = None if test is None else read(test, "test", layout)
-    if sample is None:
-        assert table is not None
-        if options.test_layout or (options.implicit and _has_a_gap(table)):
-            return table, slice(None), template_like(table, rated.scale, options)
-        return table, slice(None), plain_template(table, rated.scale)
-
-    shape = read(sample, "sample", None if test else layout)
-    template = template_like(shape, rated.scale, options)
-    if table is not None:
-        return table, match_rows(shape, table), template
-    if not {"user", "item"} <= shape.ids.keys():
-        raise InputError(f"{shape.name} does not name users and items. Give --test as well.")
-    return shape, slice(None), template
+    rows = read(test, "test", options) if test else None
+    own = replace(options, ignore_times=True) if test else options
+    shape = read(sample, "sample", own) if sample else None
+    asked = rows or shape
+    assert asked is not None
+    if not asked.ids.keys() >= {*SIDES}:
+        raise InputError(f"{asked.name} does not name users and items. Give --test as well.")
+    check_some_are_known(asked, known)
+    order = match_rows(shape, rows) if rows and shape else slice(None)
+    if shape or options.test_layout or (options.implicit and _has_a_gap(asked)):
+        return asked, order, template_like(shape or asked, scale)
+    return asked, order, plain_template(*as_submitted(asked), scale)
 
 
-def _has_a_gap(table: Table) -> bool:
+def as_submitted(rows: Rows) -> tuple[pd.Categorical, pd.Categorical]:
+    """Their users and their items."""
+    typed = read_keys(rows.schema)
+    return less_changed(typed["user"], rows.users), less_changed(typed["item"], rows.items)
+
+
+def _has_a_gap(table: Rows) -> bool:
     """A column that is left empty for the predictions."""
     return table.ratings is not None and bool(np.isnan(table.ratings).all())
 
 
 def find_answers(
-    table: Table, rows: Any, scale: Scale, options: ReadOptions, notes: list[str]
+    table: Rows, rows: Any, scale: Scale, options: ReadOptions, notes: list[str]
 ) -> Floats | None:
     if table.ratings is None:
         return None
@@ -89,6 +97,25 @@ def share_times(ratings: Ratings, asked: Pairs, notes: list[str]) -> tuple[Ratin
     lacking = "test" if asked.times is None else "training"
     notes.append(f"Times are not used, since the {lacking} file has none")
     return replace(ratings, pairs=replace(ratings.pairs, times=None)), replace(asked, times=None)
+
+
+def share_context(
+    ratings: Ratings, asked: Pairs, rows: Rows, order: Any, options: ReadOptions
+) -> tuple[Ratings, Pairs, dict[str, str]]:
+    """Without the columns that tell the test rows nothing, and the reason for each."""
+    given = {plain(name): raw.take(order) for name, raw in rows.context.items()}
+    named, left_out = {*map(plain, options.context_names or ())}, {}
+    for name, column in ratings.pairs.context.items():
+        raw = given.get(plain(name)) or Further.absent(len(asked))
+        if why := why_not_in_test(name, column, asked.context[name], raw, rows.name):
+            if plain(name) in named:
+                raise InputError(f"--context: {shown(name)} is {why}, so it cannot help there.")
+            left_out[name] = why
+
+    def kept(pairs: Pairs) -> Pairs:
+        return replace(pairs, context={n: c for n, c in pairs.context.items() if n not in left_out})
+
+    return replace(ratings, pairs=kept(ratings.pairs)), kept(asked), left_out
 
 
 def count_cold(rated: Pairs, asked: Pairs, notes: list[str]) -> int:

@@ -1,5 +1,6 @@
 """Who is to get a list: the test file and the sample, set against the training file."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -7,15 +8,27 @@ import pandas as pd
 import pyarrow as pa
 
 from svdstack.errors import InputError
-from svdstack.features.ids import Codes, IdMap
+from svdstack.features.ids import UNKNOWN, IdMap
 from svdstack.features.interactions import Audience
 from svdstack.features.ratings import Pairs
-from svdstack.io.id_checks import misspelling
-from svdstack.io.list_file import ListFile
-from svdstack.io.list_sample import list_template
-from svdstack.io.list_submission import ListTemplate
-from svdstack.io.options import ReadOptions
+from svdstack.features.repeats import among, distinct_pairs, pair_keys
+from svdstack.features.resemblance import Timing, timing_of
+from svdstack.io.explanation import Explanation
+from svdstack.io.formats.stream import shown
+from svdstack.io.ids import less_changed, reconciled
+from svdstack.io.list_answers import are_filler, key_of, positives_in
+from svdstack.io.matching import row_ids_of
+from svdstack.io.names import meant_by
+from svdstack.io.options import Purpose, ReadOptions
+from svdstack.io.rows import describe, one_item_a_row, read_keys, read_rows
+from svdstack.io.schema.resolver import resolve
+from svdstack.io.schema.roles import UNUSED, Known, Role, Schema
+from svdstack.io.submission.lists import ListTemplate, lists_like, plain_lists
+from svdstack.io.table import Table
+from svdstack.io.writing import id_text
 from svdstack.plurals import counted
+
+_MANY_ANSWERS = 20
 
 
 class Addressed(NamedTuple):
@@ -24,82 +37,130 @@ class Addressed(NamedTuple):
     audience: Audience
     template: ListTemplate
     n_cold: int
+    timing: Timing
 
 
 def find_audience(
-    test: ListFile | None,
-    sample: ListFile | None,
-    users: IdMap,
-    items: IdMap,
+    test_table: Table | None,
+    sample_table: Table | None,
+    known: Known,
     rated: Pairs,
-    length: int,
     options: ReadOptions,
+    explanation: Explanation,
     notes: list[str],
 ) -> Addressed:
     """Nothing but `answers` depends on the test file's items, or on their times."""
-    notes += [file.description for file in (test, sample) if file]
-    naming = _naming_file(test, sample, notes)
-    if naming is None:
-        codes, typed = np.arange(len(users), dtype=np.int32), users.labels
+
+    def resolved(table: Table | None, purpose: Purpose, known: Known) -> Schema | None:
+        if table is None:
+            return None
+        explanation.add(schema := resolve(table, purpose, options, known), describe(schema))
+        notes.append(describe(schema))
+        return schema
+
+    users, items, length = known.users, known.items, known.list_length or 0
+    test = resolved(test_table, "test", known)
+    typed = of_test = pd.Categorical.from_codes(np.arange(len(users)), users.labels)
+    if test:
+        typed = _users_of(test)
+        of_test = reconciled(typed, users, "user", test.table.name)
+    asked = IdMap().extend(of_test)[0]
+    sample = resolved(sample_table, "sample", replace(known, users=asked))
+    if sample and any("." in sample.name_of(at) for at in sample.all_of("item")):
+        sample = one_item_a_row(sample)  # Each item has a record of its own.
+    named = _users_of_sample(sample, test, of_test, users) if sample else of_test
+    # By id, so that no code depends on the order of the rows.
+    users = users.extend_sorted(named.categories)
+    owners, codes = pd.factorize(users.encode(named))
+    if test and sample and len(lacking := np.flatnonzero(~np.isin(users.encode(of_test), codes))):
+        raise InputError(
+            f"{sample.table.name} has no row for {len(set(of_test[lacking])):,} of the users of "
+            f"{test.table.name}. The first is {shown(of_test[lacking[0]])}."
+        )
+    if not (test or sample):
         notes.append(f"With no test file, all {len(users):,} users get a list")
-    else:
-        if problem := misspelling(naming.name, "user", naming.users.categories, users):
-            raise InputError(problem)
-        users, of_rows = naming.user_codes(users)
-        firsts = np.flatnonzero(~pd.Series(of_rows).duplicated())
-        codes = of_rows[firsts]
-        typed = users.decode(codes) if naming.sheet.kinds else pd.Index(naming.users[firsts])
     n_rows = np.bincount(rated.users, minlength=len(users))[codes]
     if n_cold := int(np.count_nonzero(n_rows == 0)):
-        doubt = ". Do the files belong together?" if n_cold == len(codes) else ""
-        notes.append(
-            f"{n_cold:,} of the {counted(len(codes), 'user')} to list for have no history{doubt}"
-        )
+        notes.append(f"{n_cold:,} of the {counted(len(codes), 'user')} to list for have no history")
     fewest = np.clip(len(items) - n_rows * (not options.allow_seen), 0, length).astype(np.int32)
-    labels = pa.array(typed.to_numpy(object), pa.string())
-    template = list_template(sample, labels, items, fewest, length, options.encoding, notes)
-    answers = _answers(test, users, items, options, notes) if test and test.pairs else None
-    return Addressed(users, Audience(codes, answers), template, n_cold)
+    labels = pa.array(items.labels.to_numpy(object), pa.string())
+    if sample:
+        template = lists_like(sample, owners.astype(np.int32), labels, length, fewest, notes)
+    else:
+        firsts = np.unique(owners, return_index=True)[1]
+        template = plain_lists(
+            id_text(less_changed(typed, named)[firsts]), labels, length, fewest, notes
+        )
+    answers, timing = None, _timing(test, known, users, rated)
+    if test and test.has("item", "user_item", "item_user"):
+        answers = _answers(test, replace(known, users=users), rated, notes)
+    return Addressed(users, Audience(codes.astype(np.int32), answers), template, n_cold, timing)
 
 
-def _naming_file(
-    test: ListFile | None, sample: ListFile | None, notes: list[str]
-) -> ListFile | None:
-    """The test file names the users. The sample gives their order, if it has the same ones."""
-    if test is None or sample is None:
-        return test or sample
-    listed = sample.user_codes(IdMap())[0]
-    both, codes = test.user_codes(listed)
-    n_asked = len(np.unique(codes))
-    if len(listed) == len(both) == n_asked:
-        return sample
-    notes.append(
-        f"Warning: {test.name} has {counted(n_asked, 'user')} and {sample.name} has "
-        f"{len(listed):,}, of whom {len(both) - n_asked:,} are not in the first. The lists are for "
-        "the test file's users"
-    )
-    return test
+def _users_of(test: Schema) -> pd.Categorical:
+    if not test.has("user", "id", "user_item", "item_user"):
+        advice = " If its lines are sequences to go on with, give it as another --train."
+        raise test.unclear("which column holds the users", advice * test.has("item"))
+    return key_of(read_keys(test, with_items=False))
 
 
-def _answers(
-    test: ListFile, users: IdMap, items: IdMap, options: ReadOptions, notes: list[str]
-) -> Pairs | None:
-    assert test.pairs is not None
-    found, values = test.positives(users, items, options.liked_from), test.pairs.ratings
-    is_rated = values is not None and not np.isnan(values).any()
-    if options.liked_from is not None and not is_rated and not test.sheet.list_mark:
+def _users_of_sample(
+    sample: Schema, test: Schema | None, of_test: pd.Categorical, users: IdMap
+) -> pd.Categorical:
+    """For each of its rows: by its own key, through the test's row ids, or by their order."""
+    name, n_rows, keys = sample.table.name, len(sample.table), read_keys(sample, with_items=False)
+    in_order = next((ids for ids in (of_test, of_test.unique()) if len(ids) == n_rows), None)
+    if not keys:
+        if in_order is None:
+            raise InputError(
+                f"{name} has no ids, so it needs a row for each of the "
+                f"{len(of_test.categories):,} users, in order. It has {n_rows:,}."
+            )
+        return in_order
+    key, at = key_of(keys), sample.all_of("user", "id", "user_item", "item_user")[0]
+    own = reconciled(key, users, "user", name)
+    is_named = meant_by(sample.name_of(at)) == "user" or "--" in sample.roles[at].why
+    if test is None or ("user" in keys and is_named) or sample.roles[at].pattern:
+        return own
+    are_the_users = {*own.categories} == {*of_test.categories}
+    for row_ids in row_ids_of(test, sample) if test.has("user") else ():
+        rows = IdMap().extend(row_ids)[0].encode(key)
+        if UNKNOWN not in rows and (test.has("id") or not are_the_users):
+            if are_the_users and not sample.table.header and list(of_test[rows]) != list(own):
+                raise sample.unclear("whether the first column is the user or the row's id")
+            return of_test[rows]
+    counts = "id" in keys and sample.table.columns[at].counts_rows()
+    return in_order if counts and in_order is not None and not are_the_users else own
+
+
+def _timing(test: Schema | None, known: Known, users: IdMap, rated: Pairs) -> Timing:
+    """Only times that come without answers say when the lists are asked for."""
+    if test is None or not test.has("time") or test.has("item", "user_item", "item_user"):
+        return "unknown"
+    rows = read_rows(test, known)
+    asked = users.encode(key_of(rows.ids))
+    return timing_of(Pairs(asked, asked, rows.times), rated)
+
+
+def _answers(test: Schema, known: Known, rated: Pairs, notes: list[str]) -> Pairs | None:
+    roles = {at: Role(UNUSED, "") if r.what == "time" else r for at, r in test.roles.items()}
+    test, liked_from = replace(test, roles=roles), test.options.liked_from
+    if not test.has_lists and (cells := test.cells("item")):
+        test = replace(test, table=test.table.take(np.flatnonzero(cells.categorical() != "")))
+    rows = read_rows(test, known)
+    found = Pairs(known.users.encode(key_of(rows.ids)), known.items.extend(rows.items)[1])
+    found = distinct_pairs(found.take(positives_in(rows, liked_from)))
+    is_rated = rows.ratings is not None and not np.isnan(rows.ratings).any()
+    trained = np.sort(pair_keys(rated.users, rated.items))
+    if liked_from is not None and not is_rated and not test.has_lists:
         why = "they have no ratings to say which were liked"
-    elif not np.any(found.items < len(items)):
+    elif not np.any(found.items < len(known.items)):
         why = "none of them is both a positive and a known item"
-    elif are_filler(found.users, found.items):
+    elif are_filler(found):
         why = "every user has the same ones"
+    elif len(found) >= _MANY_ANSWERS and among(pair_keys(found.users, found.items), trained).all():
+        why = f"all {len(found):,} are in the training file, and so are not held out"
     else:
         return found
-    notes.append(f"The items in {test.name} are not scored, since {why}")
+    notes.append(f"The items in {test.table.name} are not scored, since {why}")
     return None
-
-
-def are_filler(users: Codes, items: Codes) -> bool:
-    """Whether several users' distinct pairs are all the same list."""
-    n_users = len(np.unique(users))
-    return n_users > 2 and n_users * len(np.unique(items)) == len(users)

@@ -16,7 +16,7 @@ from svdstack.features.arrays import Layout, Spellings
 from svdstack.features.columns import Column
 from svdstack.features.digests import digest_of
 from svdstack.features.holdouts import Target, hold_out_interactions, users_to_score
-from svdstack.features.ids import IdMap
+from svdstack.features.ids import Codes, IdMap
 from svdstack.features.interactions import Audience, Implicit, Judged, Mixture
 from svdstack.features.negatives import (
     find_mixture,
@@ -28,8 +28,10 @@ from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, SideFeatu
 from svdstack.features.resemblance import Timing
 from svdstack.features.splits import BY_TIME, NEVER, Folds, Scheme, make_folds
 from svdstack.features.tags import stored
-from svdstack.io.list_submission import ListStyle, ListTemplate
-from svdstack.io.submission import Scale, Template
+from svdstack.io.submission.legacy import OldListStyle, OldListTemplate, OldTemplate
+from svdstack.io.submission.lists import ListStyle, ListTemplate
+from svdstack.io.submission.ratings import RatingTemplate, Scale
+from svdstack.io.submission.template import Template
 
 _NEARLY_ALL = 0.95
 
@@ -48,7 +50,7 @@ class Competition:
     """In the order of the submission's rows."""
     test_ratings: Floats | None
     """For scoring only. None unless the test file has real answers."""
-    template: Template | ListTemplate | None
+    template: RatingTemplate | ListTemplate | None
     test_pairs: bool
     """Whether pairs that are to be predicted count as looked at. Never for interactions."""
     notes: tuple[str, ...]
@@ -72,6 +74,9 @@ class Competition:
     """When the test's interactions happened."""
     n_history: int = 0
     """Of interactions: the last so many rows of `ratings` are history, and never held out."""
+    time_format: str = ""
+    held_out_with: Codes | None = None
+    """Where test pairs repeat training pairs, but not every row may: whose fold each shares."""
 
     @property
     def whole_pairs(self) -> bool:
@@ -81,7 +86,7 @@ class Competition:
     @property
     def layout(self) -> Layout:
         """What a model of these ratings needs to read later rows, and to write levels, alike."""
-        return Layout.of(self.ratings.pairs, self.column_names, self.spellings)
+        return Layout.of(self.ratings.pairs, self.column_names, self.spellings, self.time_format)
 
     def dataset(self, held_out: NDArray[np.bool_] | None = None) -> Dataset:
         """What a fit may see when the ratings marked in `held_out` are to be predicted."""
@@ -109,9 +114,12 @@ class Competition:
         """Folds that resemble the test pairs."""
         pairs, whole = self.ratings.pairs, self.whole_pairs
         if self.implicit is None:
-            return make_folds(
+            folds = make_folds(
                 pairs, self.test, scheme, n_folds, seed, probe=probe, whole_pairs=whole
             )
+            if self.held_out_with is None or folds.scheme in BY_TIME:
+                return folds
+            return replace(folds, assignment=folds.assignment[self.held_out_with])
         whole = self.has_repeats and not self.implicit.allow_seen
         pairs = self.without_history().ratings.pairs
         return self.completed(
@@ -255,8 +263,12 @@ class Competition:
     @staticmethod
     def load(path: Path) -> Competition:
         rows = Pairs, Column, Ratings, SideFeatures, Implicit, Audience
-        layouts = Scale, Template, ListStyle, ListTemplate
-        return cast(Competition, archive.read(path, (Competition, *rows, *layouts)))
+        layouts = Scale, Template, RatingTemplate, ListStyle, ListTemplate
+        old = OldTemplate, OldListStyle, OldListTemplate
+        data = archive.read(path, (Competition, *rows, *layouts, *old))
+        if isinstance(data.template, OldTemplate | OldListTemplate):
+            data = replace(data, template=data.template.upgraded())
+        return cast(Competition, data)
 
 
 def _context_parts(pairs: Pairs) -> list[Any]:

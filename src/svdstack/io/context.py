@@ -1,19 +1,27 @@
 """From the text of a row's further columns to context, leaving out what would mislead."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import union_categoricals
 
-from svdstack.features.arrays import Layout
-from svdstack.features.cells import Reading, as_numbers, cleaned, find_reading, members_of
+from svdstack.features.cells import (
+    Reading,
+    as_numbers,
+    cleaned,
+    find_reading,
+    members_of,
+    one_spelling,
+)
 from svdstack.features.columns import Column
 from svdstack.features.ids import comparable
 from svdstack.features.ratings import Floats, Seconds
 from svdstack.features.scripts import unspaced_length
 from svdstack.features.time_units import DAY
-from svdstack.io.formats.sheet import shown
+from svdstack.io.cells import Cells
+from svdstack.io.formats.stream import shown
 from svdstack.io.names import is_id_name, meant_by, plain
 from svdstack.io.options import ReadOptions
 
@@ -24,6 +32,7 @@ _WORDS_OF_TEXT = 3
 _SHORT_TEXT, _LONG_TEXT = 3, 8
 """In Chinese characters. Between the two, values that recur are categories."""
 _ROWS_FOR_A_LEVEL = 10
+_SPARSEST_SERIAL = 3
 _GIVEN_AWAY = 0.95
 _BINS = 100
 
@@ -36,6 +45,16 @@ class Further:
     typed_as: str | None = None
     """`number` or `category`, if the source had types."""
 
+    @staticmethod
+    def of(cells: Cells) -> "Further":
+        is_number = cells.holds_numbers and cells.declared is not None
+        typed_as = "number" if is_number else "category" if cells.is_category else None
+        return Further(cells.categorical(), typed_as)
+
+    @staticmethod
+    def absent(n_rows: int) -> "Further":
+        return Further(pd.Categorical.from_codes(np.full(n_rows, -1), pd.Index([], dtype="str")))
+
     def take(self, rows: slice | np.ndarray) -> "Further":
         return Further(self.text[rows], self.typed_as)
 
@@ -45,7 +64,6 @@ class Understood:
     columns: dict[str, Column] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     """Why each of the other columns is not used."""
-    warnings: list[str] = field(default_factory=list)
 
     def line(self) -> str:
         """How each column was understood."""
@@ -55,43 +73,45 @@ class Understood:
 
 
 def understand(
-    further: Mapping[str, Further], ratings: Floats, times: Seconds | None, options: ReadOptions
+    further: Mapping[str, Sequence[Further]],
+    ratings: Floats,
+    times: Seconds | None,
+    options: ReadOptions,
 ) -> Understood:
-    """The training rows' context. Its kinds are settled here, for all rows that come later."""
-    found = Understood()
-    for name, raw in further.items():
-        column = as_column(raw, _find_reading(name, raw, options))
-        if why := _why_not(name, column, times):
+    """The training rows' context, from each file's part of each column.
+
+    Its kinds are settled here, for all rows that come later.
+    """
+    found, named = Understood(), {*map(plain, options.context_names or ())}
+    for name, parts in further.items():
+        column = _joined(name, parts, options)
+        why = _why_not(name, column, times)
+        if not why and plain(name) not in named and _gives_away(column, ratings):
+            why = "it gives the rating away; if it is known beforehand, name it in --context"
+        if why:
             found.left_out[name] = why
-            continue
-        found.columns[name] = column
-        if _gives_away(column, ratings):
-            found.warnings.append(
-                f"The column {shown(name)} all but gives the rating away. If it is not known "
-                "before the rating is, the scores will be too good: leave it out of the context."
-            )
+        else:
+            found.columns[name] = column
     return found
 
 
-def context_like(further: Mapping[str, Further], layout: Layout, n_rows: int) -> dict[str, Column]:
-    """Later rows' context, read as the training rows' was. A column they lack is all missing."""
-    given = {plain(name): raw for name, raw in further.items()}
-    absent = Further(pd.Categorical.from_codes(np.full(n_rows, -1), pd.Index([], dtype="str")))
-    marks = layout.marks or [""] * len(layout.context)
-    return {
-        name: as_column(given.get(plain(name), absent), Reading(kind, mark))
-        for (name, kind), mark in zip(layout.context, marks, strict=True)
-    }
+def _joined(name: str, parts: Sequence[Further], options: ReadOptions) -> Column:
+    """Each file may write its numbers and its dates in its own way."""
+    readings = [_find_reading(name, raw, options) for raw in parts]
+    if len(parts) == 1 or {reading.kind for reading in readings} in ({"number"}, {"date"}):
+        return Column.joined(list(map(as_column, parts, readings)))
+    whole = Further(union_categoricals([raw.text for raw in parts]), parts[0].typed_as)
+    return as_column(whole, _find_reading(name, whole, options))
 
 
 def count_filled(raw: Further) -> int:
     """How many cells hold something, whether or not it can be read."""
-    return int(np.isin(raw.text.codes, _labels(raw).index).sum())
+    return int(np.isin(raw.text.codes, labels_of(raw).index).sum())
 
 
 def as_column(raw: Further, reading: Reading) -> Column:
     """Each distinct text is converted once."""
-    labels = _labels(raw)
+    labels = labels_of(raw)
     if reading.kind in ("number", "date"):
         own = Reading("number", ".") if raw.typed_as == reading.kind == "number" else reading
         numbers = np.full(len(raw.text.categories) + 1, np.nan)
@@ -104,6 +124,7 @@ def as_column(raw: Further, reading: Reading) -> Column:
         # A trip through pandas turns 7 into 7.0, and TRUE into true.
         labels = labels.mask(labels.str.lower().isin(["true", "false"]), labels.str.lower())
         labels = pd.Series(comparable(pd.Index(labels)), labels.index)
+        labels = one_spelling(labels, _counts(raw)[labels.index])
     positions, distinct = pd.factorize(labels, sort=True)
     codes = np.full(len(raw.text.categories) + 1, -1, np.int32)
     codes[labels.index] = positions
@@ -111,15 +132,20 @@ def as_column(raw: Further, reading: Reading) -> Column:
     return Column(reading.kind, values, reading.mark)
 
 
-def _labels(raw: Further) -> pd.Series:
+def _counts(raw: Further) -> np.ndarray:
+    return np.bincount(raw.text.codes.astype(np.intp) + 1, minlength=len(raw.text.categories) + 1)[
+        1:
+    ]
+
+
+def labels_of(raw: Further) -> pd.Series:
     """The texts that occur and are values, indexed by their codes."""
-    counts = np.bincount(raw.text.codes.astype(np.intp) + 1, minlength=len(raw.text.categories) + 1)
-    labels = cleaned(pd.Series(raw.text.categories)[counts[1:] > 0])
+    labels = cleaned(pd.Series(raw.text.categories)[_counts(raw) > 0])
     return labels[labels != "None"]  # pandas reads it as missing, so files must too.
 
 
 def _find_reading(name: str, raw: Further, options: ReadOptions) -> Reading:
-    labels = _labels(raw)
+    labels = labels_of(raw)
     decimal = "." if raw.typed_as == "number" else options.decimal
     reading = find_reading(labels, decimal, options.date_order)
     if reading.kind == "number" and (raw.typed_as == "category" or is_id_name(name)):
@@ -169,11 +195,9 @@ def _why_not(name: str, column: Column, times: Seconds | None) -> str | None:
         return None
     if column.kind == "category":
         return "different in each row"
-    # Measurements may all differ too, but they are not whole, nor in the order of the rows.
-    in_order = given.is_monotonic_increasing or given.is_monotonic_decreasing
-    if column.kind == "number" and (
-        in_order or (n_distinct == len(given) and (given % 1 == 0).all())
-    ):
+    # Prices may all differ too, but they do not fill their range as the numbers of rows do.
+    is_serial = column.kind == "number" and n_distinct == len(given) and (given % 1 == 0).all()
+    if is_serial and np.ptp(given) < _SPARSEST_SERIAL * len(given):
         return "a row's own number"
     return None
 

@@ -1,20 +1,25 @@
-"""Settling the pairs that a file rates more than once."""
+"""Settling the pairs that a file rates more than once, and test rows that it already has."""
 
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError
-from svdstack.features.ratings import Pairs, Ratings
+from svdstack.features.ids import Codes
+from svdstack.features.ratings import Floats, Pairs, Ratings
 from svdstack.features.repeats import among, find_repeats, pair_keys
-from svdstack.io.formats.sheet import shown
+from svdstack.io.cells import Positions
+from svdstack.io.formats.stream import shown
 from svdstack.io.options import Duplicates
 from svdstack.io.training_file import TrainingFile, check_ratings
 from svdstack.plurals import counted
 
 _NOTABLE_SHARE = 0.05
 _STRAY_ROWS = 4
+_NEARLY_ALL = 0.95
+_ABOUT_AS_OFTEN = 0.8
 _OUTCOMES = {
     "last": "the later rating wins",
     "first": "the earlier rating wins",
@@ -30,10 +35,12 @@ class Settled:
     test_repeats: bool = False
     """Whether the test pairs, too, repeat training pairs."""
     note: str | None = None
+    held_out_with: Codes | None = None
+    """If so, and not every row may be held out alone: the row whose fold each row shares."""
 
 
 def settle_repeats(rated: TrainingFile, test: Pairs | None, rule: Duplicates | None) -> Settled:
-    """With no `rule`, repeats are kept if the test file asks for more of them."""
+    """With no `rule`, repeats are kept if they differ in context, or the test asks for more."""
     ratings = rated.ratings
     rows, starts = find_repeats(ratings.pairs)
     if not len(rows):
@@ -45,23 +52,99 @@ def settle_repeats(rated: TrainingFile, test: Pairs | None, rule: Duplicates | N
             f"{rated.name} has {counted(len(starts), 'pair')} rated more than once, such as user "
             f"{shown(user)} and item {shown(item)}. Choose another rule with --duplicates."
         )
-    share = _share_repeated(test, ratings.pairs) if test and rule in (None, "keep") else 0
-    rule = rule or ("keep" if share else "last")
     note = f"{counted(len(starts), 'pair')} rated more than once, in {len(rows):,} rows: "
-    note += f"{_OUTCOMES[rule]} (--duplicates)"
-    if share:
-        note += f", and folds go by row, since {share:.0%} of the test rows repeat a training pair"
-    ratings = merge_repeats(ratings, rows, starts, rule)
+    if test and rule in (None, "keep") and (share := _share_repeated(test, ratings.pairs)):
+        return _like_the_test(ratings, rows, test, share, note, drop_copies=rule is None)
+    if in_context := rule is None and bool(ratings.pairs.context):
+        rows, starts = _regrouped(rows, same_rows(ratings.pairs.take(rows), by_time=False))
+    note += "those in other contexts are kept, and otherwise " * in_context
+    note += f"{_OUTCOMES[rule or 'last']} (--duplicates)"
+    ratings = merge_repeats(ratings, rows, starts, rule or "last")
     check_ratings(rated.name, ratings, implicit=rated.implicit)
-    return Settled(ratings, rule == "keep", share > 0, note)
+    has_repeats = rule == "keep" or (in_context and len(find_repeats(ratings.pairs)[0]) > 0)
+    return Settled(ratings, has_repeats, note=note)
+
+
+def _like_the_test(
+    ratings: Ratings, rows: Positions, test: Pairs, share: float, note: str, *, drop_copies: bool
+) -> Settled:
+    """Held-out rows are to repeat a training pair as often as test rows do, and never be copies."""
+    repeated = ratings.take(rows)
+    keys = same_rows(Pairs.joined(repeated.pairs, test))
+    ours, theirs = keys[: len(rows)], keys[len(rows) :]
+    twins = np.bincount(ours)[ours] > 1
+    agree = pd.Series(repeated.values).groupby(ours).transform("nunique").to_numpy() == 1
+    # Equal rows are no copies if the test has its share of them, and their ratings may differ.
+    are_natural = np.isin(theirs, ours[twins]).mean() >= twins.sum() / len(ratings) / 2
+    are_copies = twins.any() and (not are_natural or agree[twins].mean() > _NEARLY_ALL)
+    leaders = np.arange(len(ratings), dtype=np.int32)
+    copies = _regrouped(rows[twins & agree], ours[twins & agree]) if are_copies else (rows[:0],) * 2
+    if drop_copies and len(copies[0]):
+        note += f"{len(copies[0]) - len(copies[1]):,} are copies, and are dropped; of the rest, "
+        ratings = merge_repeats(ratings, *copies, "last")
+        leaders = leaders[: len(ratings)]
+    elif len(copies[0]):
+        leaders[copies[0]] = _lasts(*copies)
+    rows, starts = find_repeats(ratings.pairs)
+    alone = min(1.0, share * len(ratings) / max(1, len(rows)))
+    if alone < _ABOUT_AS_OFTEN:
+        is_whole = np.random.default_rng(0).random(len(starts)) >= alone
+        together = np.repeat(is_whole, np.diff(starts, append=len(rows)))
+        leaders[rows[together]] = _lasts(rows, starts)[together]
+    note += (
+        f"all are kept (--duplicates). {share:.0%} of the test rows repeat a training pair, and "
+        "held-out rows do so about as often"
+    )
+    is_needed = (leaders != np.arange(len(leaders))).any()
+    return Settled(ratings, len(rows) > 0, True, note, leaders if is_needed else None)
+
+
+def same_rows(pairs: Pairs, *, by_time: bool = True) -> Positions:
+    """A number for each row, which rows share if they have the same pair, time and context."""
+    columns = [pairs.users, pairs.items, *(column.values for column in pairs.context.values())]
+    columns += [pairs.times] if by_time and pairs.times is not None else []
+    codes = pd.DataFrame({at: pd.factorize(column)[0] for at, column in enumerate(columns)})
+    return np.asarray(codes.groupby(list(codes), sort=False).ngroup(), np.intp)
+
+
+def _regrouped(rows: Positions, keys: Positions) -> tuple[Positions, Positions]:
+    """As `find_repeats` gives them, but in runs of equal `keys`."""
+    order = np.argsort(keys, kind="stable")
+    return rows[order], np.flatnonzero(np.diff(keys[order], prepend=-1))
+
+
+def _lasts(rows: Positions, starts: Positions) -> Positions:
+    sizes = np.diff(starts, append=len(rows))
+    return np.repeat(rows[starts + sizes - 1], sizes)
 
 
 def _share_repeated(test: Pairs, rated: Pairs) -> float:
     """The share of the test rows whose pair is rated, or 0 if those are a stray few."""
-    known, asked = pair_keys(rated.users, rated.items), pair_keys(test.users, test.items)
-    known.sort()
-    count = np.count_nonzero(among(asked, known))
+    count = np.count_nonzero(_are_among(test, rated))
     return float(count / len(test)) if count > max(_STRAY_ROWS, _NOTABLE_SHARE * len(test)) else 0
+
+
+def _are_among(pairs: Pairs, others: Pairs) -> NDArray[np.bool_]:
+    known = pair_keys(others.users, others.items)
+    known.sort()
+    return among(pair_keys(pairs.users, pairs.items), known)
+
+
+def count_trained_on(test: Pairs, answers: Floats, trained: Ratings) -> int:
+    """How many test rows are training rows, ratings and all. 0 if chance could explain them."""
+    if not (known := _are_among(test, trained.pairs)).any():
+        return 0
+    asked = Ratings(test, answers).take(known)
+    both = Ratings.joined(asked, trained.take(_are_among(trained.pairs, asked.pairs)))
+    keys = same_rows(both.pairs)
+    whole = pd.MultiIndex.from_arrays([keys, both.values])
+    n_alike = np.isin(keys[: len(asked)], keys[len(asked) :]).sum()
+    n_same = int(whole[: len(asked)].isin(whole[len(asked) :]).sum())
+    is_notable = n_same >= min(len(test), max(10, len(test) / 100))
+    # Where pairs are rated again and again, some earlier rating is bound to be the same.
+    n_earlier = np.isin(keys[len(asked) :], keys[: len(asked)]).sum()
+    is_telling = n_same > _NEARLY_ALL * n_alike and n_earlier <= 2 * n_alike
+    return n_same if is_notable and is_telling else 0
 
 
 def merge_repeats(

@@ -10,9 +10,7 @@ from svdstack.features.repeats import keep_together
 from svdstack.features.splits import MAX_FOLDS, NEVER, Folds, are_usable
 from svdstack.io.competition import Competition
 from svdstack.io.formats.sources import Source
-from svdstack.io.options import ReadOptions
-from svdstack.io.scoring import rows_of_pairs
-from svdstack.io.table import read_table
+from svdstack.io.scoring import read_about, rows_of_pairs
 from svdstack.io.writing import write_csv
 from svdstack.plurals import counted
 
@@ -30,10 +28,11 @@ def write_folds(folds: Folds, competition: Competition, path: Path) -> Path:
 
 def read_folds(source: Source, competition: Competition) -> Folds:
     """Folds from `user,item,fold`, matched by id and renumbered from 0 in their order."""
-    table = read_table(source, "folds", ReadOptions())
-    assert table.folds is not None
+    table = read_about(source, "folds", competition)
+    folds = table.whole_numbers("fold")
+    assert folds is not None
     pairs = competition.ratings.pairs
-    given = table.folds[rows_of_pairs(table, competition, pairs)]
+    given = folds[rows_of_pairs(table, competition, pairs)]
     numbers = np.unique(given[given >= 0])
     assignment = np.where(given < 0, NEVER, np.searchsorted(numbers, given)).astype(np.int8)
     if len(numbers) > MAX_FOLDS or not are_usable(assignment, len(numbers)):

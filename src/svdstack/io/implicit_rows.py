@@ -13,11 +13,9 @@ from svdstack.features.row_order import END, times_from_order
 from svdstack.features.seen_items import count_repeats
 from svdstack.io.competition import Competition
 from svdstack.io.duplicates import settle_repeats
-from svdstack.io.formats.sources import Source, open_sheet
 from svdstack.io.names import is_count_name
 from svdstack.io.options import ReadOptions
-from svdstack.io.table import Table, read_table
-from svdstack.io.training_file import TrainingFile, check_ratings
+from svdstack.io.training_file import TrainingFile, check_ratings, without_copies
 from svdstack.plurals import counted
 
 _FEWEST_STARS = 4
@@ -97,18 +95,11 @@ def _is_a_scale_from_zero(rated: TrainingFile) -> bool:
     Most ratings lie in the upper half of their scale, and most counts far below their highest.
     """
     values = rated.ratings.values
-    names = [name for name, meaning in rated.column_names.items() if meaning == "rating"]
+    names = [name for name, meaning in rated.known.names.items() if meaning == "rating"]
     if values.min() != 0 or any(map(is_count_name, names)):
         return False
     above = values[values > 0]
     return bool(len(np.unique(above)) >= _FEWEST_STARS and np.median(above) > above.max() / 2)
-
-
-def read_history(source: Source, rated: TrainingFile, options: ReadOptions) -> Table:
-    """Like a test file, it may have times and values, and needs neither."""
-    own_columns = replace(options, test_columns=options.history_columns)
-    sheet = open_sheet(source, "history", options)
-    return read_table(sheet, "test", own_columns, rated.column_names)
 
 
 def history_rows(
@@ -138,7 +129,7 @@ def settle_interactions(
 ) -> Competition:
     """Decide about seen items, and about repeats: those stay rows unless nothing orders them."""
     own, history = rated.ratings, data.ratings.take(slice(len(rated.ratings), None))
-    history = _without_copies(history, own.pairs)
+    history = without_copies(history, own.pairs)
     if len(history):
         notes.append(f"{len(history):,} rows of history are trained on, and never held out")
     rows = Ratings.joined(own, history) if len(history) else own
@@ -188,18 +179,6 @@ def _allows_seen(
     outcome = "allowed (--no-allow-seen bars them)" if allowed else "barred (--allow-seen)"
     notes.append(f"{found}, so seen items are {outcome}")
     return allowed
-
-
-def _without_copies(history: Ratings, own: Pairs) -> Ratings:
-    """A copy of a training row would give that row away when it is held out."""
-    if not len(history):
-        return history
-    both = Pairs.joined(own, history.pairs)
-    keys = pair_keys(both.users, both.items)
-    if both.times is not None:
-        pair, moment = (np.unique(part, return_inverse=True)[1] for part in (keys, both.times))
-        keys = pair_keys(pair.astype(np.int32), moment.astype(np.int32))
-    return history.take(~among(keys[len(own) :], np.sort(keys[: len(own)])))
 
 
 def _added_up(ratings: Ratings, notes: list[str]) -> Ratings:

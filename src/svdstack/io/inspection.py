@@ -1,16 +1,27 @@
-"""What is in a file of ratings or pairs, as it was understood."""
+"""What is in a file, or in all of a competition's files, as they were understood."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from svdstack.errors import InputError
 from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Floats, Pairs
 from svdstack.features.repeats import find_repeats
+from svdstack.io.competition import Competition
+from svdstack.io.explanation import Explanation, TableRoles
 from svdstack.io.formats.sources import Source
-from svdstack.io.options import DEFAULT_OPTIONS, ReadOptions
-from svdstack.io.table import check_columns_are_plausible, read_table
-from svdstack.io.training_file import MIN_RATINGS
+from svdstack.io.names import is_id_name, is_list_name, meant_by
+from svdstack.io.oddities import check_all_are_ratings
+from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
+from svdstack.io.rows import read_keys, read_rows
+from svdstack.io.schema.from_flags import check_names_exist
+from svdstack.io.schema.resolver import resolve
+from svdstack.io.schema.roles import SIDES, Schema, looks_like_grid
+from svdstack.io.table import Table, read_table
+from svdstack.io.times import moment_text
+from svdstack.io.training_file import MIN_RATINGS, rated_rows
+from svdstack.plurals import counted
 
 MAX_BARS = 21
 
@@ -22,50 +33,116 @@ class Inspection:
     """Rows with a rating, or with none in a file of pairs. Repeated pairs count each time."""
     users: int
     items: int
-    sparsity: float
+    sparsity: float = 0
     """The share of the users x items matrix that is empty."""
-    duplicates: int
+    duplicates: int = 0
     """Rows that repeat an earlier row's pair."""
-    history_rows: int
-    rating_min: float | None
-    rating_max: float | None
-    rating_mean: float | None
-    histogram: dict[str, int]
-    has_time: bool
-    first_time: str | None
-    last_time: str | None
-    notes: tuple[str, ...]
-    """What may be amiss."""
+    history_rows: int = 0
+    rating_min: float | None = None
+    rating_max: float | None = None
+    rating_mean: float | None = None
+    histogram: dict[str, int] = field(default_factory=dict)
+    has_time: bool = False
+    first_time: str | None = None
+    last_time: str | None = None
+    notes: tuple[str, ...] = ()
+    """What may be amiss, or for a whole competition what a run would say."""
+    tables: tuple[TableRoles, ...] = ()
+    """The role of every column in every table, and the reason for it."""
 
 
 def inspect_file(source: Source, options: ReadOptions = DEFAULT_OPTIONS) -> Inspection:
-    table = read_table(source, "train" if options.train_ratings else "any", options)
-    check_columns_are_plausible(table)
-    rows = table.rated_rows(options.history_marker)
-    users, user_codes = IdMap().extend(table.users[rows])
-    items, item_codes = IdMap().extend(table.items[rows])
-    repeated, starts = find_repeats(Pairs(user_codes, item_codes))
-    duplicates = len(repeated) - len(starts)
-    values = None if table.ratings is None else table.ratings[rows]
-    times = None if table.times is None else table.times[rows]
+    purpose: Purpose = "train" if options.train_ratings else "any"
+    table, explanation = read_table(source, purpose, options), Explanation()
+    check_names_exist([table], options.columns, "--columns")
+    if not options.columns and (schema := _about_one_side(table, options)):
+        return _of_one_side(schema)
+    found = read_rows(schema := resolve(table, purpose, options))
+    explanation.add(schema, found.description)
+    rows = rated_rows(found, options.history_marker)
+    users, items = (IdMap().extend(found.ids[side][rows])[1] for side in SIDES)
+    pairs = Pairs(users, items, None if found.times is None else found.times[rows])
+    values = None if found.ratings is None else found.ratings[rows]
+    notes = _too_few(values)
+    try:
+        if found.ratings is not None:
+            check_all_are_ratings(found.ratings, found.schema.table, options)
+    except InputError as error:
+        notes.append(f"A run would stop here. {error}")
+    return _counted(pairs, values, len(found) - len(pairs), notes, explanation)
+
+
+def inspect_competition(data: Competition, explanation: Explanation) -> Inspection:
+    """The counts are those of the rows that a run would train on."""
+    own = data.without_history()
+    pairs = replace(own.ratings.pairs, times=None) if data.timing == "order" else own.ratings.pairs
+    said = {table.description for table in explanation.tables}
+    notes = [note for note in data.notes if note not in said]
+    return _counted(pairs, own.ratings.values, len(own.history), notes, explanation)
+
+
+def _counted(
+    pairs: Pairs, values: Floats | None, n_history: int, notes: list[str], explanation: Explanation
+) -> Inspection:
+    repeated, starts = find_repeats(Pairs(pairs.users, pairs.items))
+    duplicates, times = len(repeated) - len(starts), pairs.times
+    n_users, n_items = int(pairs.users.max()) + 1, int(pairs.items.max()) + 1
     return Inspection(
-        description=table.description,
-        rows=len(user_codes),
-        users=len(users),
-        items=len(items),
-        sparsity=1 - (len(user_codes) - duplicates) / (len(users) * len(items)),
+        description=explanation.tables[0].description,
+        rows=len(pairs),
+        users=n_users,
+        items=n_items,
+        sparsity=1 - (len(pairs) - duplicates) / (n_users * n_items),
         duplicates=duplicates,
-        history_rows=len(table) - len(user_codes),
+        history_rows=n_history,
         # Through text, so that the float32 nearest to 0.1 is shown as 0.1.
         rating_min=None if values is None else float(str(values.min())),
         rating_max=None if values is None else float(str(values.max())),
         rating_mean=None if values is None else float(values.mean(dtype=np.float64)),
         histogram={} if values is None else _histogram(values),
         has_time=times is not None,
-        first_time=None if times is None else _moment(times.min()),
-        last_time=None if times is None else _moment(times.max()),
-        notes=(*table.doubts, *_too_few(values)),
+        first_time=None if times is None else moment_text(times.min()),
+        last_time=None if times is None else moment_text(times.max()),
+        notes=tuple(notes),
+        tables=tuple(explanation.tables),
     )
+
+
+def _about_one_side(table: Table, options: ReadOptions) -> Schema | None:
+    """A list of users, or a table with a row for each user or for each item."""
+    names = () if looks_like_grid(table) else table.header or ()
+    keys = [
+        at
+        for at, name in enumerate(names)
+        if meant_by(name) in SIDES and table.columns[at].is_unique
+    ]
+    side = meant_by(names[keys[0]]) if keys else "user"
+    if not keys and not (table.width == 1 and table.columns[0].holds_numbers):
+        return None
+    others = [name for at, name in enumerate(names) if keys and at != keys[0]]
+    if any(meant_by(name) in ({*SIDES, "user_item", "id"} - {side}) for name in others) or (
+        side == "user"
+        and any(is_id_name(n) or is_list_name(n) or meant_by(n) == "prediction" for n in others)
+    ):
+        return None
+    schema = Schema(table, "user features" if side == "user" else "item features", options)
+    schema.give(keys[0] if keys else 0, side, "its name" if keys else "the only column")
+    for at in schema.free():
+        schema.give(at, "feature", f"it describes the {side}")
+    return schema
+
+
+def _of_one_side(schema: Schema) -> Inspection:
+    ((side, ids),) = read_keys(schema).items()
+    table, n_ids, n_more = schema.table, len(ids.categories), len(schema.all_of("feature"))
+    what = f"{counted(n_ids, side)}" + " to list for, as --test" * (side == "user")
+    if n_more:
+        more = counted(n_more, "further column")
+        what = f"a table about {counted(n_ids, side)} with {more}, for --{side}-features"
+    explanation = Explanation()
+    explanation.add(schema, said := f"{table.name}: {table.stream.form}; {what}")
+    users, items = (n_ids if side == one else 0 for one in SIDES)
+    return Inspection(said, len(table), users, items, tables=tuple(explanation.tables))
 
 
 def _too_few(values: Floats | None) -> list[str]:
@@ -81,7 +158,3 @@ def _histogram(values: Floats) -> dict[str, int]:
         counts, edges = np.histogram(distinct.astype(float), 10, weights=counts)
         labels = [f"{edges[bar]:.7g} to {edges[bar + 1]:.7g}" for bar in range(10)]
     return dict(zip(labels, counts.tolist(), strict=True))
-
-
-def _moment(seconds: float) -> str:
-    return str(np.datetime64(round(seconds), "s")).replace("T", " ")

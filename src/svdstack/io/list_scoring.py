@@ -4,63 +4,118 @@ import numpy as np
 import pandas as pd
 
 from svdstack.errors import InputError
-from svdstack.features.ids import Codes, IdMap
+from svdstack.features.ids import UNKNOWN, Codes, IdMap
+from svdstack.features.ratings import Pairs
 from svdstack.features.repeats import pair_keys
 from svdstack.features.row_order import places_within
-from svdstack.io.audience import are_filler
-from svdstack.io.formats.sheet import shown
-from svdstack.io.formats.sources import Source
-from svdstack.io.list_file import ListFile, read_list_file
-from svdstack.io.names import rank_column
+from svdstack.io.formats.stream import shown
+from svdstack.io.ids import reconciled
+from svdstack.io.list_answers import are_filler, items_of, key_of, positives_in
+from svdstack.io.names import is_count_name
 from svdstack.io.options import ReadOptions
-from svdstack.io.submission import cells_of
-from svdstack.metrics.lists import score_lists
+from svdstack.io.rows import Rows, describe, read_keys, read_rows
+from svdstack.io.schema.resolver import resolve
+from svdstack.io.schema.roles import Known, Schema
+from svdstack.io.table import Table
+from svdstack.metrics.lists import graded_ndcg, ndcg, score_lists
 from svdstack.metrics.metric import Metric
 from svdstack.plurals import counted
 
+ByUser = dict[str, pd.Series]
+"""Scores by what they are called, the metric's own under no name. Each is indexed by a row."""
 
-def score_list_file(
-    submission: Source, solution: Source, options: ReadOptions, metric: Metric
-) -> tuple[float, int, list[str]]:
-    """The mean over the users who have a positive in the solution, their number, and notes."""
-    given = read_list_file(submission, "submission", options)
-    answers = read_list_file(solution, "solution", options)
-    if given.pairs is None or answers.pairs is None:
-        raise InputError(f"{(answers if given.pairs else given).name} names users, but no items.")
-    users, items = given.user_codes(IdMap())[0], IdMap().extend(given.pairs.items)[0]
-    positives = answers.positives(users, items, options.liked_from)
-    if not len(positives) or are_filler(positives.users, positives.items):
+
+def score_list_tables(
+    submission: Table, solution: Table, options: ReadOptions, metric: Metric, notes: list[str]
+) -> tuple[Schema, ByUser]:
+    """The solution, a row for each item, and the score of each user who has a positive there."""
+    given, answers = _resolved(submission, solution, options, metric.length)
+    for schema in (given, answers):
+        if not schema.has("item", "user_item", "item_user"):
+            raise InputError(f"{schema.table.name} names users, but no items.")
+    truth = read_rows(answers)
+    notes += [describe(given), truth.description]
+    rows = positives_in(truth, options.liked_from)
+    users, user_codes = IdMap().extend(key_of(truth.ids)[rows])
+    items, item_codes = IdMap().extend(truth.items[rows])
+    firsts = ~pd.Index(pair_keys(user_codes, item_codes)).duplicated()
+    positives, rows = Pairs(user_codes, item_codes).take(firsts), rows[firsts]
+    if not len(positives) or are_filler(positives):
         raise InputError(
-            f"{answers.name} has no answers, or the same ones for everybody. "
+            f"{solution.name} has no answers, or the same ones for everybody. "
             "The submission comes first, then the solution."
         )
-    scored = np.unique(positives.users)
-    if len(missing := scored[scored >= len(users)]):
-        first = answers.user_codes(users)[0].labels[missing[0]]
-        raise InputError(
-            f"{given.name} lacks {len(missing):,} of the {counted(len(scored), 'user')} of "
-            f"{answers.name}. The first is {shown(first)}."
-        )
-    lists = _lists_in(given, users, items, metric.length)
-    notes = [given.description, answers.description]
-    if short := np.count_nonzero(lists[scored, -1] < 0):
+    lists = _lists_in(given, answers, users, items, metric.length)
+    if short := np.count_nonzero(lists[:, -1] < 0):
         notes.append(f"{counted(short, 'list')} with fewer than {metric.length} different items")
-    return float(score_lists(metric, scored, lists[scored], positives).mean()), len(scored), notes
+    scores = {"": score_lists(metric, np.arange(len(users), dtype=np.int32), lists, positives)}
+    if metric.function is ndcg and (grades := _grades(truth, rows, options)) is not None:
+        top = pd.Series(grades).groupby(positives.users).transform("max").to_numpy()
+        scores[""] = graded_ndcg(lists, positives, 2 ** (grades - top) - 2**-top)
+        scores["with the grade as the gain"] = graded_ndcg(lists, positives, grades)
+        notes.append(
+            "An item's gain is 2^grade - 1, as on Kaggle. For hits that all count alike, give "
+            "--liked-from"
+        )
+    owners = rows[np.unique(positives.users, return_index=True)[1]]
+    return truth.schema, {name: pd.Series(values, owners) for name, values in scores.items()}
 
 
-def _lists_in(file: ListFile, users: IdMap, items: IdMap, length: int) -> Codes:
+def _resolved(
+    submission: Table, solution: Table, options: ReadOptions, length: int
+) -> tuple[Schema, Schema]:
+    """Each file's ids show how the other's lists are to be split."""
+    answers = resolve(solution, "solution", options, Known(list_length=length))
+    given = resolve(submission, "submission", options, _known_from(answers, length))
+    if answers.has_lists or given.has_lists:
+        answers = resolve(solution, "solution", options, _known_from(given, length))
+    return given, answers
+
+
+def _known_from(schema: Schema, length: int) -> Known:
+    keys = [schema.table.columns[at] for at in schema.all_of("user") or schema.all_of("id")]
+    users = IdMap(keys[0].distinct.to_pandas()) if keys else IdMap()
+    return Known(users, IdMap(items_of(schema)), list_length=length)
+
+
+def _grades(truth: Rows, rows: np.ndarray, options: ReadOptions) -> np.ndarray | None:
+    """A count of plays is no grade."""
+    at = truth.schema.at("rating")
+    if truth.ratings is None or at is None or options.liked_from is not None:
+        return None
+    is_graded = np.ptp(truth.ratings[rows]) and not is_count_name(truth.schema.name_of(at))
+    return truth.ratings[rows] if is_graded else None
+
+
+def _lists_in(given: Schema, answers: Schema, users: IdMap, items: IdMap, length: int) -> Codes:
     """A row for each user. In a list a repeat wastes its place; among scored pairs it is one."""
-    assert file.pairs is not None
-    owners, codes = users.encode(file.pairs.users), items.encode(file.pairs.items)
-    rank = None if file.sheet.list_mark else rank_column(file.sheet.header or ())
+    table, keys = given.table, read_keys(given, with_items=False)
+    if keys.keys() & {"user", "id"}:
+        named = users.encode(reconciled(key_of(keys), users, "user", table.name))
+    elif len(everyone := key_of(read_keys(answers, with_items=False)).unique()) == len(table):
+        named = users.encode(everyone)
+    else:
+        raise InputError(
+            f"{table.name} has no ids, so it needs a row for each of the {len(everyone):,} users "
+            f"of {answers.table.name}, in order. It has {len(table):,}."
+        )
+    if len(missing := np.setdiff1d(np.arange(len(users)), named)):
+        raise InputError(
+            f"{table.name} lacks {len(missing):,} of the {counted(len(users), 'user')} of "
+            f"{answers.table.name}. The first is {shown(users.labels[missing[0]])}."
+        )
+    listed = read_rows(given, Known(items=items))
+    source_rows = listed.schema.table.source_rows
+    owners = named if source_rows is None else named[source_rows]
+    every_item, codes = items.extend(listed.items)
     rows = np.arange(len(owners))
-    if rank is not None:
-        ranks = pd.to_numeric(cells_of(file.sheet)[rank].to_pandas(), errors="coerce")
-        rows = np.argsort(ranks.to_numpy(), kind="stable")
-    elif (scores := file.pairs.ratings) is not None:
+    if (ranks := listed.whole_numbers("rank")) is not None:
+        rows = np.argsort(ranks, kind="stable")
+    elif listed.ratings is not None:
         # Ties go by id, since a file's order may follow its answers.
-        rows = np.lexsort((items.labels.argsort().argsort()[codes], -scores))
+        rows = np.lexsort((every_item.labels.argsort().argsort()[codes], -listed.ratings))
         rows = rows[~pd.Index(pair_keys(owners, codes)[rows]).duplicated()]
+    rows = rows[owners[rows] != UNKNOWN]
     rows = rows[np.argsort(owners[rows], kind="stable")]
     places = places_within(owners[rows])
     rows, places = rows[places < length], places[places < length]

@@ -1,107 +1,122 @@
 """From a competition's files to a `Competition`: each is read, and checked against the others."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from svdstack.errors import InputError
-from svdstack.features.arrays import Layout
 from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Pairs, Ratings, SideFeatures
 from svdstack.features.resemblance import timing_of
 from svdstack.features.row_order import TEST_TIME
-from svdstack.io.asked_pairs import count_cold, find_answers, read_test, share_times
+from svdstack.io.agreement import context_like
+from svdstack.io.asked_pairs import count_cold, find_answers, read_test, share_context, share_times
 from svdstack.io.audience import find_audience
 from svdstack.io.competition import Competition
-from svdstack.io.context import context_like
-from svdstack.io.duplicates import Settled, settle_repeats
-from svdstack.io.explaining import explain, unused_in_training
-from svdstack.io.feature_table import read_feature_table
-from svdstack.io.formats.sheet import Sheet
-from svdstack.io.formats.sources import Source, open_sheet
-from svdstack.io.id_checks import check_ids
-from svdstack.io.implicit_rows import (
-    history_rows,
-    keep_positives,
-    options_for,
-    read_history,
-    settle_interactions,
-)
-from svdstack.io.list_file import read_list_file
-from svdstack.io.options import DEFAULT_OPTIONS, ReadOptions
+from svdstack.io.context import Understood
+from svdstack.io.duplicates import count_trained_on, settle_repeats
+from svdstack.io.explanation import Explanation
+from svdstack.io.formats.sources import Source
+from svdstack.io.implicit_rows import history_rows, keep_positives, options_for, settle_interactions
+from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions, listed
+from svdstack.io.rows import check_some_are_known, read_rows
+from svdstack.io.schema.resolver import resolve
+from svdstack.io.schema.roles import Known
+from svdstack.io.side_tables import read_side_tables
 from svdstack.io.table import Table, read_table
-from svdstack.io.training_file import TrainingFile, read_training_file
+from svdstack.io.training_file import TrainingFile, read_training_files
 from svdstack.memory import refusing_what_does_not_fit
+
+_LEAKED_SHARE = 0.1
+"""Of the test rows. A test with more of the training rows is not scored."""
+Sources = Source | Sequence[Source] | None
+"""One, or several that are joined."""
 
 
 @refusing_what_does_not_fit("the competition's files")
 def load_competition(
-    train: Source,
+    train: Sources,
     test: Source | None = None,
     sample_submission: Source | None = None,
-    history: Source | None = None,
-    user_features: Source | None = None,
-    item_features: Source | None = None,
+    history: Sources = None,
+    user_features: Sources = None,
+    item_features: Sources = None,
     *,
     options: ReadOptions = DEFAULT_OPTIONS,
     test_pairs: bool = True,
     lists: int | None = None,
+    explanation: Explanation | None = None,
 ) -> Competition:
     """Read a competition's files, and check them against each other.
 
-    `lists` is the length of the list that each user is to get, if that is the task.
+    `lists` is the length of the list that each user is to get, if that is the task. An
+    `explanation` is told the role of every column.
     """
-    options = options_for(options, lists)
-    sheet = open_sheet(train, "train", options)
-    test_sheet = None if lists or test is None else open_sheet(test, "test", options)
-    sample = None
-    if not lists and sample_submission is not None:
-        sample = open_sheet(sample_submission, "sample", options)
-    rated = read_training_file(sheet, options, explain(sheet, test_sheet, sample, options))
+    options, explanation = options_for(options, lists), explanation or Explanation()
+
+    def read(sources: Sources, purpose: Purpose) -> list[Table]:
+        return [read_table(source, purpose, options) for source in listed(sources)]
+
+    asked = (
+        next(iter(read(test, "test")), None),
+        next(iter(read(sample_submission, "sample")), None),
+    )
+    histories = read(history, "history")
+    sides = read(user_features, "user features"), read(item_features, "item features")
+    others = [*asked, *histories, *sides[0], *sides[1]]
+    rated = read_training_files(listed(train), options, lists, others, explanation)
     rated = keep_positives(rated, options) if options.implicit else rated
-    known = _read_known(rated, history, user_features, item_features, options)
-    unused = unused_in_training(sheet, test_sheet or sample, rated.column_names)
-    notes = [*rated.notes, *([] if options.implicit else unused)]
+    data = _without_the_test(rated, histories, sides, options, explanation)
+    known = replace(rated.known, users=data.users, items=data.items)
     if lists:
-        return _with_lists(known, rated, test, sample_submission, lists, options, notes)
-    return _with_pairs(known, rated, test_sheet, sample, options, test_pairs, notes)
+        return _with_lists(data, rated, asked, known, options, explanation)
+    if test_pairs and not options.implicit:
+        data = replace(data, test_pairs=True)
+    return _with_pairs(data, rated, asked, known, options, explanation)
 
 
-def _read_known(
+def _without_the_test(
     rated: TrainingFile,
-    history: Source | None,
-    user_features: Source | None,
-    item_features: Source | None,
+    histories: Sequence[Table],
+    sides: tuple[Sequence[Table], Sequence[Table]],
     options: ReadOptions,
+    explanation: Explanation,
 ) -> Competition:
-    """All that does not depend on the test. Repeated pairs are not settled yet."""
-    users, items, looked_at = rated.users, rated.items, rated.marked
-    notes: list[str] = []
-    more = [history_rows(looked_at, None, rated, options)] if options.implicit else []
-    if history is not None:
-        if options.implicit:
-            table = read_history(history, rated, options)
-        else:
-            table = read_table(history, "history", options, rated.column_names)
-        table = table.with_zeros(users, items)
-        trusted = _order_is_trusted(table, rated, options.history_columns)
-        check_ids(table, users, items, "--history-columns", trust_order=trusted)
-        users, items, pairs = _encode(table, users, items, Layout())
-        looked_at = Pairs.joined(looked_at, pairs)
-        more += [history_rows(pairs, table.ratings, rated, options)] if options.implicit else []
-        notes.append(table.description)
-    users, about_users = _read_features(user_features, "user", users, rated, options, notes)
-    items, about_items = _read_features(item_features, "item", items, rated, options, notes)
+    """Repeated pairs are not settled yet."""
+    users, items, notes = rated.users, rated.items, list[str]()
+    seen = [(rated.marked, None)]
+    for table in histories:
+        known = replace(rated.known, users=users, items=items)
+        rows = read_rows(schema := resolve(table, "history", options, known), known)
+        check_some_are_known(rows, known)
+        explanation.add(schema, rows.description)
+        notes.append(rows.description)
+        users, user_codes = users.extend(rows.users)
+        items, item_codes = items.extend(rows.items)
+        seen.append((Pairs(user_codes, item_codes, rows.times), rows.ratings))  # type: ignore[arg-type]
+    more = [history_rows(*part, rated, options) for part in seen] if options.implicit else []
+
+    def features(
+        side: str, tables: Sequence[Table], ids: IdMap
+    ) -> tuple[IdMap, SideFeatures | None]:
+        purpose: Purpose = "user features" if side == "user" else "item features"
+        known = replace(rated.known, users=users, items=items)
+        schemas = [resolve(table, purpose, options, known) for table in tables]
+        found = read_side_tables(schemas, side, ids, notes)
+        for schema in schemas:
+            explanation.add(schema, next(note for note in notes[::-1] if schema.table.name in note))
+        return found
+
+    users, about_users = features("user", sides[0], users)
+    items, about_items = features("item", sides[1], items)
+    layout = rated.known.layout
     return Competition(
         users=users,
         items=items,
         ratings=Ratings.joined(rated.ratings, *more) if any(more) else rated.ratings,
-        history=Pairs.empty() if options.implicit else looked_at,
-        user_features=_with_rows(about_users, len(users)),
-        item_features=_with_rows(about_items, len(items)),
+        history=Pairs.empty() if options.implicit else Pairs.joined(*(pairs for pairs, _ in seen)),
+        user_features=about_users,
+        item_features=about_items,
         test=None,
         test_ratings=None,
         template=None,
@@ -110,143 +125,116 @@ def _read_known(
         cold_rows=0,
         n_users=len(users),
         n_items=len(items),
-        column_names=rated.layout.names,
-        spellings=rated.layout.spellings,
+        column_names=layout.names,
+        spellings=layout.spellings,
+        time_format=layout.time_format,
         timing="order" if options.in_order else "unknown",
     )
 
 
 def _with_lists(
-    known: Competition,
+    data: Competition,
     rated: TrainingFile,
-    test: Source | None,
-    sample: Source | None,
-    length: int,
+    asked: tuple[Table | None, Table | None],
+    known: Known,
     options: ReadOptions,
-    notes: list[str],
+    explanation: Explanation,
 ) -> Competition:
-    known = settle_interactions(known, rated, options, notes)
-    assert known.implicit
-    options = replace(options, allow_seen=known.implicit.allow_seen)
-    notes, names = list(known.notes), rated.column_names
-    test_file = None if test is None else read_list_file(test, "test", options, names)
-    shape = None if sample is None else read_list_file(sample, "sample", options, names)
-    found = find_audience(
-        test_file, shape, known.users, known.items, known.ratings.pairs, length, options, notes
-    )
+    data = settle_interactions(data, rated, options, list(rated.notes))
+    assert data.implicit
+    options, notes = replace(options, allow_seen=data.implicit.allow_seen), list(data.notes)
+    found = find_audience(*asked, known, data.ratings.pairs, options, explanation, notes)
     return replace(
-        known,
+        data,
         users=found.users,
         audience=found.audience,
         template=found.template,
         cold_rows=found.n_cold,
+        timing=data.timing if options.in_order else found.timing,
         notes=tuple(notes),
     )
 
 
 def _with_pairs(
-    known: Competition,
+    data: Competition,
     rated: TrainingFile,
-    test: Sheet | None,
-    sample: Sheet | None,
+    tables: tuple[Table | None, Table | None],
+    known: Known,
     options: ReadOptions,
-    test_pairs: bool,
-    training_notes: list[str],
+    explanation: Explanation,
 ) -> Competition:
-    users, items, notes = known.users, known.items, list(known.notes)
-    asked, answers, template = None, None, None
-    if test or sample:
-        table, rows, template = read_test(test, sample, rated, options, notes)
-        said = options.submission_columns if test is None else options.test_columns
-        flag = "--submission-columns" if test is None else "--test-columns"
-        check_ids(table, users, items, flag, trust_order=_order_is_trusted(table, rated, said))
-        # By id, so that no code depends on the order of the test's rows.
-        users = users.extend(table.users.categories.sort_values())[0]
-        items = items.extend(table.items.categories.sort_values())[0]
-        users, items, asked = _encode(table, users, items, rated.layout, rows)
-        answers = None if test is None else find_answers(table, rows, rated.scale, options, notes)
-        if answers is not None and len(answers) > len(rated.ratings) and not options.implicit:
-            notes.append(f"{table.name} has more ratings than the training file. Are they swapped?")
-    timing = known.timing
+    if any(tables):
+        data, rated = _with_test_rows(data, rated, tables, known, options, explanation)
     if options.implicit:
-        settled, test_pairs = Settled(known.ratings), False
-        if asked is not None:
-            timing = timing if options.in_order else timing_of(asked, rated.ratings.pairs)
-            asked = Pairs(asked.users, asked.items)  # A drawn negative has no time.
-    else:
-        settled = settle_repeats(rated, asked, options.duplicates)
-        if asked is not None:
-            asked = (
-                replace(asked, times=np.full(len(asked), TEST_TIME)) if options.in_order else asked
+        return settle_interactions(data, rated, options, list(rated.notes))
+    context = Understood(rated.ratings.pairs.context, rated.left_out)
+    line = context.line() if context.columns or context.left_out else None
+    settled = settle_repeats(rated, data.test, options.duplicates)
+    ratings, test, notes = settled.ratings, data.test, list(data.notes)
+    if test is not None:
+        test = replace(test, times=np.full(len(test), TEST_TIME)) if options.in_order else test
+        ratings, test = share_times(ratings, test, notes)
+    return replace(
+        data,
+        ratings=ratings,
+        test=test,
+        has_repeats=settled.has_repeats,
+        test_repeats=settled.test_repeats,
+        held_out_with=settled.held_out_with,
+        notes=tuple(filter(None, [*rated.notes, line, settled.note, *notes])),
+    )
+
+
+def _with_test_rows(
+    data: Competition,
+    rated: TrainingFile,
+    tables: tuple[Table | None, Table | None],
+    known: Known,
+    options: ReadOptions,
+    explanation: Explanation,
+) -> tuple[Competition, TrainingFile]:
+    """And the training rows, less any context that is of no use for these."""
+    n_tables = len(explanation.tables)
+    rows, order, template = read_test(*tables, known, rated.scale, options, explanation)
+    notes = [*data.notes, *(table.description for table in explanation.tables[n_tables:])]
+    users = data.users.extend_sorted(rows.users.categories)
+    items = data.items.extend_sorted(rows.items.categories)
+    codes = users.encode(rows.users), items.encode(rows.items)
+    test = Pairs(*codes, rows.times, context_like(rows.context, known, len(rows))).take(order)
+    ratings, test, left_out = share_context(rated.ratings, test, rows, order, options)
+    explanation.leave_out(left_out)
+    rated = replace(rated, ratings=ratings, left_out=rated.left_out | left_out)
+
+    answers = find_answers(rows, order, rated.scale, options, notes) if tables[0] else None
+    if answers is not None and not options.implicit:
+        if n_known := count_trained_on(test, answers, ratings):
+            answers = None if n_known > _LEAKED_SHARE * len(test) else answers
+            notes.append(
+                f"{n_known:,} of the {len(test):,} rows of {rows.name} are in the training file "
+                "with the same rating, and so are not held out"
+                + ". The test is not scored"
+                * (answers is None)
             )
-            ratings, asked = share_times(settled.ratings, asked, notes)
-            settled = replace(settled, ratings=ratings)
-    cold_rows = 0 if asked is None else count_cold(settled.ratings.pairs, asked, notes)
-    n_users, n_items = (len(users), len(items)) if test_pairs else (known.n_users, known.n_items)
-    posed = replace(
-        known,
+        elif len(answers) > len(ratings):
+            notes.append(f"{rows.name} has more ratings than the training file. Are they swapped?")
+    timing, cold_rows = data.timing, count_cold(ratings.pairs, test, notes)
+    if options.implicit:
+        timing = timing if options.in_order else timing_of(test, ratings.pairs)
+        test = Pairs(test.users, test.items)  # A drawn negative has no time.
+    n_users, n_items = (len(users), len(items)) if data.test_pairs else (data.n_users, data.n_items)
+    for features, n_ids in ((data.user_features, n_users), (data.item_features, n_items)):
+        if features is not None:
+            features.matrix.resize((n_ids, features.matrix.shape[1]))
+    return replace(
+        data,
         users=users,
         items=items,
-        user_features=_with_rows(known.user_features, n_users),
-        item_features=_with_rows(known.item_features, n_items),
-        test=asked,
+        test=test,
         test_ratings=answers,
         template=template,
-        test_pairs=test_pairs,
         notes=tuple(notes),
         cold_rows=cold_rows,
         n_users=n_users,
         n_items=n_items,
         timing=timing,
-    )
-    if options.implicit:
-        return settle_interactions(posed, rated, options, training_notes)
-    return _settled(posed, settled, training_notes)
-
-
-def _settled(data: Competition, settled: Settled, training_notes: list[str]) -> Competition:
-    return replace(
-        data,
-        ratings=settled.ratings,
-        has_repeats=settled.has_repeats,
-        test_repeats=settled.test_repeats,
-        notes=tuple(filter(None, [*training_notes, settled.note, *data.notes])),
-    )
-
-
-def _order_is_trusted(table: Table, rated: TrainingFile, own_flag: str | None) -> bool:
-    return bool(own_flag) or (table.columns.certain and rated.columns_certain)
-
-
-def _encode(
-    table: Table, users: IdMap, items: IdMap, layout: Layout, rows: Any = slice(None)
-) -> tuple[IdMap, IdMap, Pairs]:
-    users, user_codes = users.extend(table.users[rows])
-    items, item_codes = items.extend(table.items[rows])
-    times = None if table.times is None else table.times[rows]
-    further = {name: column.take(rows) for name, column in table.further.items()}
-    context = context_like(further, layout, len(user_codes))
-    return users, items, Pairs(user_codes, item_codes, times, context)
-
-
-def _read_features(
-    source: Source | None,
-    side: str,
-    ids: IdMap,
-    rated: TrainingFile,
-    options: ReadOptions,
-    notes: list[str],
-) -> tuple[IdMap, SideFeatures | None]:
-    if source is None:
-        return ids, None
-    table = read_feature_table(source, side, ids, options, rated.column_names)
-    if table.mismatch:
-        raise InputError(table.mismatch)
-    notes += [table.description, *([f"Warning: {table.doubt}"] if table.doubt else [])]
-    return table.ids, table.features if len(table.features.groups) else None
-
-
-def _with_rows(features: SideFeatures | None, n_ids: int) -> SideFeatures | None:
-    if features is not None:
-        features.matrix.resize((n_ids, features.matrix.shape[1]))
-    return features
+    ), rated

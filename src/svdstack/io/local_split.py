@@ -15,8 +15,8 @@ from svdstack.features.ratings import Pairs, Ratings
 from svdstack.features.repeats import distinct_pairs, keep_together
 from svdstack.features.splits import ids_covering, latest_of_each_user, latest_overall
 from svdstack.io.competition import Competition
-from svdstack.io.list_submission import ListTemplate
 from svdstack.io.names import plain
+from svdstack.io.submission.lists import ListTemplate
 from svdstack.io.writing import write_csv
 
 SplitBy = Literal["random", "latest", "user-latest", "new-users"]
@@ -51,7 +51,9 @@ def choose_test_rows(
         ways = ", ".join(get_args(SplitBy))
         raise InputError(f"--by must be one of {ways}, and --new-user-share from 0 to 1.")
     if by in ("latest", "user-latest") and pairs.times is None:
-        raise InputError(f"--by {by} needs a file with times.")
+        raise InputError(
+            f"--by {by} needs a file with times. Name their column: --columns time=NAME."
+        )
     rng = np.random.default_rng(seed)
     in_test = np.zeros(len(pairs), bool)
     if by == "random":

@@ -4,15 +4,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features.ids import UNKNOWN, IdMap
 from svdstack.features.repeats import Keys
-from svdstack.io.formats.sheet import shown
-from svdstack.io.table import Table
-
-Positions = NDArray[np.intp]
+from svdstack.io.cells import Positions
+from svdstack.io.formats.stream import shown
+from svdstack.io.ids import reconciled
+from svdstack.io.names import plain
+from svdstack.io.rows import Rows
+from svdstack.io.schema.roles import UNUSED, Schema
 
 
 def find_keys(wanted: Keys, given: Keys) -> Positions:
@@ -26,8 +27,11 @@ def find_keys(wanted: Keys, given: Keys) -> Positions:
     return np.where(ordered[at] == wanted, np.append(order, UNKNOWN)[at], UNKNOWN)
 
 
-def match_rows(wanted: Table, given: Table) -> Positions:
-    """The row of `given` for each row of `wanted`. Both must hold the same rows."""
+def match_rows(wanted: Rows, given: Rows, optional: Any = None) -> Positions:
+    """The row of `given` for each row of `wanted`. Both must hold the same rows.
+
+    Those that are marked as `optional` may be lacking, and are then UNKNOWN.
+    """
     if not (wanted.ids and given.ids):
         return _in_order(wanted, given)
     attempts = []
@@ -35,7 +39,8 @@ def match_rows(wanted: Table, given: Table) -> Positions:
         keys = np.zeros(len(wanted), np.int64), np.zeros(len(given), np.int64)
         for our_ids, their_ids in zip(ours, theirs, strict=True):
             ids, codes = IdMap().extend(our_ids)
-            keys = (keys[0] << 32) | codes, (keys[1] << 32) | ids.encode(their_ids)
+            spelt = reconciled(pd.Categorical(their_ids), ids, "row", given.name)
+            keys = (keys[0] << 32) | codes, (keys[1] << 32) | ids.encode(spelt)
         attempts.append(find_keys(*keys))
         if attempts[-1].min() != UNKNOWN:
             break
@@ -45,20 +50,20 @@ def match_rows(wanted: Table, given: Table) -> Positions:
             "Say what the columns hold with --submission-columns."
         )
     rows = max(attempts, key=lambda found: np.count_nonzero(found != UNKNOWN))
-    if len(missing := np.flatnonzero(rows == UNKNOWN)):
+    if len(missing := np.flatnonzero((rows == UNKNOWN) & ~np.asarray(optional, bool))):
         first = ", ".join(f"{what} {shown(ids[missing[0]])}" for what, ids in wanted.ids.items())
         raise InputError(
             f"{given.name} lacks {len(missing):,} of the {len(wanted):,} rows of {wanted.name}. "
             f"The first is row {missing[0] + 1:,}: {first}."
         )
-    if len(given) != len(wanted):
+    if len(given) != np.count_nonzero(rows != UNKNOWN):
         raise InputError(
             f"{given.name} has {len(given):,} rows, but {wanted.name} has only {len(wanted):,}."
         )
     return rows
 
 
-def _in_order(wanted: Table, given: Table) -> Positions:
+def _in_order(wanted: Rows, given: Rows) -> Positions:
     """A file with no ids has the other's order, or that of the other's row numbers."""
     if len(given) != len(wanted):
         raise InputError(
@@ -73,26 +78,42 @@ def _in_order(wanted: Table, given: Table) -> Positions:
     return rows
 
 
-def _shared_ids(wanted: Table, given: Table) -> list[tuple[list[Any], list[Any]]]:
+def _shared_ids(wanted: Rows, given: Rows) -> list[tuple[list[Any], list[Any]]]:
     """Each way in which both tables name their rows, the surest first."""
     shared = wanted.ids.keys() & given.ids.keys()
     ways = [names for names in (("user", "item"), ("id",)) if shared.issuperset(names)]
     # A Netflix submission has no users: its rows follow the test file's within each block.
-    if not ways and "item" in shared and (wanted.sheet.in_blocks or given.sheet.in_blocks):
-        ways = [("item",)]
+    in_blocks = any(one.schema.table.stream.syntax == "blocks" for one in (wanted, given))
+    ways = ways or [("item",)] * ("item" in shared and in_blocks)
     found = [([wanted.ids[n] for n in names], [given.ids[n] for n in names]) for names in ways]
-    if {"user", "item"} <= shared and not (wanted.columns.certain and given.columns.certain):
+    if {"user", "item"} <= shared and not (wanted.schema.certain and given.schema.certain):
         found.append(([wanted.users, wanted.items], [given.items, given.users]))
-    if not ways and "id" in wanted.ids and {"user", "item"} <= given.ids.keys():
-        found.append(([wanted.ids["id"]], [_implied_ids(given, wanted.ids["id"])]))
-    if not ways and "id" in given.ids and {"user", "item"} <= wanted.ids.keys():
-        found.append(([_implied_ids(wanted, given.ids["id"])], [given.ids["id"]]))
+    if "id" in wanted.ids and "user" in given.ids:
+        found += [([wanted.ids["id"]], [ids]) for ids in _other_ids(given, wanted)]
+    elif "id" in given.ids and "user" in wanted.ids:
+        found += [([ids], [given.ids["id"]]) for ids in _other_ids(wanted, given)]
     return found
 
 
-def _implied_ids(table: Table, like: pd.Categorical) -> Any:
-    """The ids that the rows of a table with no id column go by: row numbers, or `user_item`."""
-    labels = like.categories
+def _other_ids(rows: Rows, named: Rows) -> list[pd.Categorical]:
+    """What else may be the row ids of `named`: any column, row numbers, or `user_item`."""
+    labels, found = named.ids["id"].categories, row_ids_of(rows.schema, named.schema)
+    if "id" in rows.ids and not rows.schema.has("user_item", "item_user"):
+        return found
     if labels.str.fullmatch(r"\d+").all():
-        return np.arange(len(table)) + (0 if "0" in labels else 1)
-    return pd.Series(table.users).astype("str") + "_" + pd.Series(table.items).astype("str")
+        numbers = np.arange(len(rows)) + (0 if "0" in labels else 1)
+        return [*found, pd.Categorical(numbers.astype(str))]
+    users, items = (
+        pd.Series(rows.ids.get(side, rows.users)).astype("str") for side in ("user", "item")
+    )
+    marks = [mark for mark in "_-:|" if mark in labels[0]]
+    return [*found, *(pd.Categorical((users + mark + items).to_numpy()) for mark in marks)]
+
+
+def row_ids_of(schema: Schema, sample: Schema) -> list[pd.Categorical]:
+    """Its columns that may name its rows, the one with the name of the sample's key first."""
+    keys = [plain(sample.name_of(at)) for at in sample.all_of("id", "user")]
+    spare = [*schema.free(), *schema.all_of("id", "context", "index", UNUSED)]
+    spare.sort(key=lambda at: plain(schema.name_of(at)) not in keys)
+    columns = (schema.table.columns[at] for at in spare)
+    return [cells.categorical() for cells in columns if cells.is_unique]

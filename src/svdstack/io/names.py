@@ -10,20 +10,27 @@ _ITEM = (
     "item|movie|film|book|product|song|track|artist|anime|game|joke|business|paper|recipe|beer"
     "|show|video|article|course|hotel|restaurant|place|app"
 )
+_SESSION = "(?:session|playlist)"
 _ID = "(?:id|idx|index|no|nr|num|number|key|code)"
 _ANY_USER, _ANY_ITEM = f"(?:(?:{_USER}){_ID}?|[us]id)", f"(?:(?:{_ITEM}){_ID}?|[ipm]id)"
 
 # For each meaning, its names from the surest to the least sure.
 _NAMES = {
-    "user": (f"(?:{_USER}){_ID}|uid", _USER, "sid|u|users|username|row"),
-    "item": (f"(?:{_ITEM}){_ID}|iid|asin|isbn", _ITEM, "pid|mid|i|items|movies|parentasin|col"),
+    "user": (f"(?:{_USER}){_ID}|uid", _USER, f"sid|u|users|username|row|{_SESSION}{_ID}?"),
+    "item": (
+        f"(?:{_ITEM})s?{_ID}|iid|asin|isbn",
+        _ITEM,
+        "pid|mid|aid|i|items|movies|parentasin|col",
+    ),
     "user_item": (f"{_ANY_USER}{_ANY_ITEM}{_ID}?",),
     "item_user": (f"{_ANY_ITEM}{_ANY_USER}{_ID}?",),
-    "prediction": ("pred|predictions?|predicted(?:ratings?|scores?)?|oof|yhat|ypred|est",),
+    "prediction": (
+        "pred|predictions?|predicted(?:ratings?|scores?)?|oof|yhat|ypred|est|proba|probability",
+    ),
     "rating": (
         "ratings?",
         f"(?:{_USER}|{_ITEM}|review|star|true)(?:rating|score)|scores?|stars?|overall|rate|grade",
-        "value|target|label|expected|vote|r|y|ratings?(?:\\d+|stars|value|outof\\d+)",
+        "value|target|label|expected|vote|relevance|rel|r|y|ratings?(?:\\d+|stars|value|outof\\d+)",
     ),
     "time": (
         "timestamp|unix(?:review)?time",
@@ -60,7 +67,9 @@ def is_id_name(name: str) -> bool:
 
 def is_list_name(name: str) -> bool:
     """What a column with several items in each cell is called."""
-    items = f"(?:(?:{_ITEM}){_ID}?(?:s|list|seq)|recs|recommendations?|history|sequence|basket)"
+    items = (
+        f"(?:(?:{_ITEM}){_ID}?(?:s|list|seq)|recs|recommendations?|history|sequence|basket|labels)"
+    )
     return re.fullmatch(f"(?:recommended|predicted|top)?{items}", plain(name)) is not None
 
 
@@ -71,16 +80,39 @@ def is_count_name(name: str) -> bool:
     return re.fullmatch(counts, plain(name)) is not None
 
 
-def rank_column(header: Iterable[str]) -> int | None:
-    """Where a row's place in its user's list stands."""
-    names = ("rank", "ranking", "position", "pos")
-    return next((at for at, name in enumerate(header) if plain(name) in names), None)
+def is_label_name(name: str) -> bool:
+    """What a column that says whether a pair is true is called."""
+    verbs = (
+        "click|buy|bought|purchas|lik|view|watch|listen|play|read|order|book|visit|interact|conver"
+        "|interest|relevan|positive|accept|appl|select|chose|install|download|engag|respon|follow"
+    )
+    endings = "e|ed|d|n|t|ted|se|sion|ion|ement|y|ied"
+    labels = (
+        f"(?:is|has|was|did)?(?:(?:{verbs})(?:{endings})?|outcome|feedback|truth)(?:flag|label)?"
+    )
+    return re.fullmatch(labels, plain(name)) is not None
+
+
+def is_time_name(name: str) -> bool:
+    """Such as `event_time` or `viewedAt`, but not the date of a birth or a release."""
+    describes = re.search("releas|birth|publi|regist|join|signup|expir", plain(name))
+    return not describes and bool(
+        re.search(r"(?i:time|(?<!candi)date|[\W_](at|on|dt|ts)$)|[a-z]At$", name)
+    )
+
+
+def is_rank_name(name: str) -> bool:
+    return plain(name) in ("rank", "ranking", "position", "pos")
 
 
 def meaning_of(name: str) -> tuple[str, int] | None:
     """What a column of this name holds, and a rank: of two such columns the lower one wins."""
     key = plain(name)
-    return next(((what, doubt) for what, doubt, names in _PATTERNS if names.fullmatch(key)), None)
+    found = next(((what, doubt) for what, doubt, names in _PATTERNS if names.fullmatch(key)), None)
+    # A field of a nested record, such as `events.item`.
+    if not found and "." in name and (found := meaning_of(name.rpartition(".")[2])):
+        return None if found[0] == "id" else (found[0], found[1] + 3)
+    return found
 
 
 def count_meanings(row: Iterable[str]) -> int:

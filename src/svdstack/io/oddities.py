@@ -1,61 +1,77 @@
-"""Ratings that are read as they are, but may not be what they seem."""
-
-from collections.abc import Callable
+"""Values among the ratings that are no ratings: a slip, or a marker for "not rated"."""
 
 import numpy as np
 
+from svdstack.errors import InputError
 from svdstack.features.ratings import Floats
+from svdstack.io.options import ReadOptions
+from svdstack.io.table import Table
 
 _JUDGED_ROWS = 200_000
 _FAR = 4
-"""How many times the range of all the others a rating must lie beyond them."""
+"""How many times the others' range a rating must lie beyond them, unless they are a few steps."""
 _RARE = 0.01
+_MOST_STEPS = 21
+_UNEVEN = 8
+"""The longest step of a rating scale, as a multiple of the shortest."""
 
 
-def far_outliers(ratings: Floats, place_of: Callable[[float], str]) -> list[str]:
-    """`place_of` says where the lowest or the highest rating stands."""
-    notes = []
-    low, high = np.quantile(_some(ratings), [_RARE, 1 - _RARE], method="nearest").astype(float)
-    for sign, start, edge in ((1, low, high), (-1, -high, -low)):
-        beyond = sign * ratings[ratings >= edge if sign > 0 else ratings <= -edge].astype(float)
-        if len(ratings) < 2 / _RARE:
-            beyond = np.sort(sign * ratings.astype(float))[-2:]
-        steps = np.unique(beyond)
-        gaps = np.flatnonzero((np.diff(steps) > _FAR * (steps[:-1] - start)) & (steps[:-1] > start))
-        if len(gaps):
-            n_others = np.count_nonzero(beyond > steps[gaps[0]]) - 1
-            value, nearest = sign * steps[-1], sign * steps[gaps[0]]
-            more = f", as are {n_others:,} more" if n_others else ""
-            notes.append(
-                f"{place_of(value)}: the rating {value:g} is far from the rest{more}. They go "
-                f"{'up' if sign > 0 else 'down'} to {nearest:g}. If it is a slip, mend it."
+def check_all_are_ratings(ratings: Floats, table: Table, options: ReadOptions) -> None:
+    """Refuse either kind, unless --rating-scale has settled it. `table` has the same rows."""
+    marker = options.history_marker
+    rated = ratings if marker is None else ratings[ratings != np.float32(marker)]
+    if options.rating_range or not options.needs_ratings or not len(rated):
+        return
+    scale = f"--rating-scale {rated.min():g},{rated.max():g}"
+    some = rated[:: len(rated) // _JUDGED_ROWS + 1]
+    found = _marker(some) if marker is None else None
+    if found is not None and (options.liked_from is None or found >= options.liked_from):
+        raise InputError(
+            f"{np.mean(some == found):.0%} of the ratings in {table.name} are {found:g}, which "
+            f'stands apart from the others. If it means "not rated", give --history-marker '
+            f"{found:g}. If it is a rating, give {scale}."
+        )
+    for sign in (1, -1):
+        if (edge := _edge_before_strays(rated, some, sign)) is not None:
+            value = rated.max() if sign > 0 else rated.min()
+            ends = sorted((edge, rated.min() if sign > 0 else rated.max()))
+            raise table.error(
+                int((ratings == value).argmax()),
+                f"the rating {value:g} is far from the rest, which end at {edge:g}. If it is a "
+                f"slip, mend it, or give --rating-scale {ends[0]:g},{ends[1]:g} "
+                f"--drop-bad-ratings. If it is a rating, give {scale}.",
             )
-    return notes
 
 
-def unrated_marker(ratings: Floats, name: str) -> list[str]:
+def _edge_before_strays(ratings: Floats, some: Floats, sign: int) -> float | None:
+    """The last rating before a gap with only a few beyond it. A long tail is not that."""
+    some = np.sort(sign * some.astype(float))
+    n_rare = max(1, int(_RARE * len(some)))
+    if len(some) < 3 or (start := some[n_rare - 1]) == (edge := some[-1 - n_rare]):
+        return None
+    beyond = ratings[ratings > edge] if sign > 0 else -ratings[ratings < -edge]
+    steps = np.unique(np.append(beyond, edge))
+    apart = np.diff(np.unique(some[n_rare - 1 : -n_rare]))
+    is_even = len(apart) < _MOST_STEPS and apart.max() <= _UNEVEN * apart.min()
+    is_scale = is_even and np.mean(some == edge) >= 2 * _RARE
+    has_long_tail = steps[:-1] - np.median(some) > 3 * (np.quantile(some, 0.95) - np.median(some))
+    factors = np.where((steps[:-1] == edge) & is_scale, 1, np.where(has_long_tail, np.inf, _FAR))
+    gaps = np.flatnonzero(np.diff(steps) > factors * (steps[:-1] - start))
+    return sign * float(steps[gaps[0]]) if len(gaps) else None
+
+
+def _marker(ratings: Floats) -> float | None:
     """A 0, a -1 or a 99 that stands apart from the scale, and is common."""
-    levels, counts = np.unique(_some(ratings), return_counts=True)
+    levels, counts = np.unique(ratings, return_counts=True)
     if len(levels) < 4:
-        return []
-    shares = counts / counts.sum()
+        return None
+    shares, span = counts / counts.sum(), levels[-2] - levels[1]
     # Counts and skewed ratings fall away from their zero. A scale has a hump of its own.
     is_spike = counts[0] > 1.5 * counts[1] and counts[2:].max() > counts[1] and shares[0] >= 0.02
-    if levels[1] > 0 and (levels[0] == -1 or (levels[0] == 0 and is_spike)):
-        at = 0
-    elif (
-        shares[-1] > 2 * _RARE
-        and counts[-1] > 1
-        and (levels[-1] - levels[-2] > 3 * (levels[-2] - levels[0]))
-    ):
-        at = -1
-    else:
-        return []
-    return [
-        f"{shares[at]:.0%} of the ratings in {name} are {levels[at]:g}, which stands apart from "
-        f'the others. If it means "not rated", give --history-marker {levels[at]:g}.'
-    ]
-
-
-def _some(ratings: Floats) -> Floats:
-    return ratings[:: len(ratings) // _JUDGED_ROWS + 1]
+    is_scale = len(levels) <= _MOST_STEPS + 1
+    if levels[1] > 0 and (levels[0] == -1 or (levels[0] == 0 and is_spike and is_scale)):
+        return float(levels[0])
+    for at, gap in ((-1, levels[-1] - levels[-2]), (0, levels[1] - levels[0])):
+        if shares[at] > _RARE and counts[at] > 1 and gap > 3 * (span + levels[2] - levels[1]):
+            return float(levels[at])
+    return None

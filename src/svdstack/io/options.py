@@ -4,16 +4,29 @@ import io
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from svdstack.errors import InputError
 
-Role = Literal["train", "test", "history", "sample", "submission", "solution", "folds", "any"]
-"""What a file is for, which decides the columns that it needs. `any` is train or test."""
+Purpose = Literal[
+    "train",
+    "test",
+    "history",
+    "sample",
+    "submission",
+    "solution",
+    "folds",
+    "ratings",
+    "user features",
+    "item features",
+    "any",
+]
+"""What a table is for, which decides the columns that it needs. `any` is train or test."""
 
 Duplicates = Literal["last", "first", "mean", "keep", "error"]
 DateOrder = Literal["dmy", "mdy"]
 
+TIME_UNITS = ("days", "s", "ms", "us", "ns")
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
 
@@ -32,11 +45,15 @@ class ReadOptions:
     features_encoding: str | None = None
     decimal: str | None = None
     date_order: DateOrder | None = None
+    time_format: str | None = None
+    """A pattern for `strptime`, or what numbers count: s, ms, us, ns or days."""
     ignore_times: bool = False
     train_ratings: Path | None = None
     """A one-column file with the rating of each row of the training file."""
     history_marker: float | None = None
     """A rating that means "seen but not rated"."""
+    rating_scale: str | tuple[float, float] | None = None
+    """The lowest and the highest rating, as `0,10`. Every value between them is a rating."""
     drop_bad_ratings: bool = False
     duplicates: Duplicates | None = None
     """If not given, `keep` where test pairs also occur in training, and otherwise `last`."""
@@ -80,6 +97,15 @@ class ReadOptions:
             )
         if self.liked_from is not None and not math.isfinite(self.liked_from):
             raise InputError(f"--liked-from must be a rating, not {self.liked_from}.")
+        if self.time_format and "%" not in self.time_format and self.time_format not in TIME_UNITS:
+            raise InputError(
+                f"--time-format must be a pattern such as %d/%m/%Y, or one of "
+                f"{', '.join(TIME_UNITS)}, not {self.time_format!r}."
+            )
+        if (ends := self.rating_range) and not ends[0] < ends[1]:
+            raise InputError(
+                f"--rating-scale takes two numbers such as 0,10, not {self.rating_scale}."
+            )
         encodings = {"--encoding": self.encoding, "--features-encoding": self.features_encoding}
         for flag, encoding in encodings.items():
             try:
@@ -96,6 +122,16 @@ class ReadOptions:
             return () if self.context is False else None
         names = self.context.split(",") if isinstance(self.context, str) else self.context
         return tuple(name.strip() for name in names if name.strip())
+
+    @property
+    def rating_range(self) -> tuple[float, float] | None:
+        if (scale := self.rating_scale) is None:
+            return None
+        try:
+            low, high = map(float, scale.split(",") if isinstance(scale, str) else scale)
+        except (TypeError, ValueError):
+            return math.nan, math.nan
+        return low, high
 
     @property
     def needs_ratings(self) -> bool:
@@ -118,15 +154,28 @@ _OWN_FLAG = {
 }
 
 
-def given_columns(options: ReadOptions, role: str) -> str | None:
-    """What the flag of this role's own file says."""
-    given: str | None = getattr(options, _OWN_FLAG.get(role, "columns"))
+def given_columns(options: ReadOptions, purpose: Purpose) -> str | None:
+    """What the flag of this table's own says. A side table has none."""
+    if purpose in ("ratings", "user features", "item features"):
+        return None
+    given: str | None = getattr(options, _OWN_FLAG.get(purpose, "columns"))
     return given
 
 
-def columns_flag(role: Role) -> str:
-    return "--" + _OWN_FLAG.get(role, "columns").replace("_", "-")
+def columns_flag(purpose: Purpose) -> str:
+    return "--" + _OWN_FLAG.get(purpose, "columns").replace("_", "-")
 
 
 def says_lists(spec: str | None) -> bool:
-    return (spec or "").lower().replace(" ", "") == "user,items"
+    return (spec or "").lower().replace(" ", "") in ("user,items", "items")
+
+
+def is_frame(source: Any) -> bool:
+    """A table in memory: of pandas, Polars, Arrow, or another library that speaks Arrow."""
+    marks = ("iloc", "__arrow_c_stream__", "collect_schema")
+    return any(hasattr(type(source), mark) for mark in marks) and getattr(source, "ndim", 2) == 2
+
+
+def listed(sources: Any) -> list[Any]:
+    """What a flag that may be repeated was given."""
+    return [] if sources is None else [*sources] if isinstance(sources, list | tuple) else [sources]

@@ -5,8 +5,17 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from svdstack.io.writing import id_text, joined, new_file, number_text, whole
+from svdstack.io.writing import (
+    format_of,
+    id_text,
+    joined,
+    number_text,
+    text_file,
+    whole,
+    write_table,
+)
 
 
 def csv_text(blocks: Iterable[pd.DataFrame]) -> Iterator[str]:
@@ -16,8 +25,13 @@ def csv_text(blocks: Iterable[pd.DataFrame]) -> Iterator[str]:
 
 
 def written_to(path: Path, blocks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-    """Pass the blocks on. Once the last is taken, `path` holds them all as CSV."""
-    with new_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+    """Pass the blocks on. Once the last is taken, `path` holds them all. Only CSV is streamed."""
+    if format_of(path) in ("json", "parquet"):
+        rows = pd.concat(blocks, ignore_index=True)
+        write_table(pa.Table.from_pandas(rows.astype({"user": str, "item": str})), path)
+        yield rows
+        return
+    with text_file(path) as file:
         for number, block in enumerate(blocks):
             file.write(_csv_lines(block, header=number == 0))
             yield block

@@ -12,7 +12,7 @@ from scipy.special import bdtrc
 from svdstack.errors import InputError
 from svdstack.features.columns import Column
 from svdstack.io.context import Further, count_filled
-from svdstack.io.formats.sheet import shown
+from svdstack.io.formats.stream import shown
 from svdstack.io.names import plain
 
 ALLOW = "--allow-missing-columns (allow_missing_columns=True in Python)"

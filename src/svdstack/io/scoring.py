@@ -1,23 +1,30 @@
 """Predictions that come as files: a submission to score, or another tool's member to blend."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError
+from svdstack.features.arrays import Layout
 from svdstack.features.ids import UNKNOWN
 from svdstack.features.ratings import Floats, Pairs
 from svdstack.features.repeats import pair_keys
+from svdstack.io.cells import Positions
 from svdstack.io.competition import Competition
-from svdstack.io.formats.sheet import shown
 from svdstack.io.formats.sources import Source
-from svdstack.io.list_scoring import score_list_file
-from svdstack.io.matching import Positions, find_keys, match_rows
-from svdstack.io.options import DEFAULT_OPTIONS, ReadOptions
-from svdstack.io.table import Table, read_table
+from svdstack.io.formats.stream import shown
+from svdstack.io.list_scoring import score_list_tables
+from svdstack.io.matching import find_keys, match_rows
+from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
+from svdstack.io.rows import Rows, read_rows
+from svdstack.io.schema.resolver import resolve
+from svdstack.io.schema.roles import Known, Schema
+from svdstack.io.table import read_table
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Metric, rmse
+from svdstack.metrics.registry import auc
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,8 @@ class Score:
     """Under a list metric, the users."""
     notes: tuple[str, ...] = ()
     """How the two files were understood."""
+    parts: dict[str, float] = field(default_factory=dict)
+    """The same on the solution's `public` and `private` rows, and NDCG with its other gain."""
 
 
 def score_submission(
@@ -40,38 +49,75 @@ def score_submission(
 ) -> Score:
     """Compare two files that hold the same rows, in any layout and order."""
     if metric.submits == "list":
-        score, n_users, said = score_list_file(submission, solution, options, metric)
-        return Score(score, None, None, n_users, tuple(said))
+        return _score_lists(submission, solution, options, metric)
     if options.liked_from is not None:
         raise InputError("--liked-from is for a list metric, such as --metric ndcg@10.")
-    answers = read_table(solution, "solution", options)
-    given = read_table(submission, "submission", options)
+    schema = resolve(read_table(solution, "solution", options), "solution", options)
+    answers = read_rows(schema)
+    table = read_table(submission, "submission", options)
+    given = read_rows(resolve(table, "submission", options, Known(names=schema.names)))
     assert answers.ratings is not None
     assert given.ratings is not None
-    if len(answers) > 1 and answers.ratings.min() == answers.ratings.max():
+    scored, parts = _usage(answers.schema)
+    truth = answers.ratings[scored]
+    if len(truth) > 1 and truth.min() == truth.max():
         raise InputError(
-            f"Every rating in {answers.name} is {answers.ratings[0]:g}: that is filler, not "
+            f"Every rating in {answers.name} is {truth[0]:g}: that is filler, not "
             "answers. The submission comes first, then the solution."
         )
-    predictions = given.ratings[match_rows(answers, given)]
-    mae = float(np.mean(np.abs(predictions - answers.ratings), dtype=np.float64))
-    notes = (given.description, answers.description)
-    judge = Judge(metric, answers.ratings)
+    predictions = given.ratings[match_rows(answers, given, ~scored)]
+    judge = Judge(metric, truth)
     judge.check()
-    _check_kind(given.name, predictions, judge)
+    _check_kind(given.name, predictions[scored], judge)
     return Score(
-        judge.score(answers.ratings, predictions),
-        rmse(answers.ratings, predictions),
-        mae,
-        len(answers),
-        notes,
+        judge.score(truth, predictions[scored]),
+        rmse(truth, predictions[scored]),
+        float(np.mean(np.abs(predictions[scored] - truth))),
+        len(truth),
+        (given.description, answers.description),
+        {
+            name: judge.score(answers.ratings[rows], predictions[rows])
+            for name, rows in parts.items()
+        },
     )
+
+
+def _score_lists(
+    submission: Source, solution: Source, options: ReadOptions, metric: Metric
+) -> Score:
+    notes: list[str] = []
+    options = replace(options, implicit=True)
+    tables = (
+        read_table(submission, "submission", options),
+        read_table(solution, "solution", options),
+    )
+    answers, by_user = score_list_tables(*tables, options, metric, notes)
+    own = by_user.pop("")
+    scored, usage = _usage(answers)
+    parts = {name: own[rows[own.index]] for name, rows in usage.items()}
+    parts |= {name: scores[scored[own.index]] for name, scores in by_user.items()}
+    means = {name: float(scores.mean()) for name, scores in parts.items() if len(scores)}
+    own = own[scored[own.index]]
+    return Score(float(own.mean()), None, None, len(own), tuple(notes), means)
+
+
+def _usage(solution: Schema) -> tuple[NDArray[np.bool_], dict[str, NDArray[np.bool_]]]:
+    """The rows that are scored, and those of Kaggle's two leaderboards."""
+    if (cells := solution.cells("usage")) is None:
+        return np.ones(len(solution.table), bool), {}
+    words = pc.utf8_lower(cells.text())
+    marked = {
+        word: np.asarray(pc.starts_with(words, word)) for word in ("public", "private", "ignore")
+    }
+    if (scored := ~marked.pop("ignore")).any():
+        return scored, {name: rows for name, rows in marked.items() if rows.any()}
+    raise InputError(f"Every row of {solution.table.name} is marked as Ignored.")
 
 
 def _check_kind(name: str, submitted: Floats, judge: Judge) -> None:
     """A fraction is no level, though a level may be one that no answer has."""
     metric, wrong, wanted = judge.metric, np.zeros(len(submitted), bool), ""
-    if metric.submits == "probability":
+    if metric.submits == "probability" and metric.function is not auc:
         wrong, wanted = (submitted < 0) | (submitted > 1), "a probability"
     elif metric.submits == "level" and judge.levels is not None:
         wrong, wanted = ~np.isin(submitted, judge.levels), "one of the levels"
@@ -98,26 +144,37 @@ def read_predictions(
 
     `folds` is the fold of each pair. If the file has a fold column, it must group them alike.
     """
-    table = read_table(source, "submission", options)
+    table = read_about(source, "submission", competition, options)
     assert table.ratings is not None
     rows = rows_of_pairs(table, competition, pairs)
-    if folds is not None and table.folds is not None:
-        ours, theirs = (np.unique(f, return_inverse=True)[1] for f in (folds, table.folds[rows]))
+    if folds is not None and (given := table.whole_numbers("fold")) is not None:
+        ours, theirs = (np.unique(f, return_inverse=True)[1] for f in (folds, given[rows]))
         n_groups = len(np.unique(pair_keys(ours.astype(np.int32), theirs.astype(np.int32))))
         if not n_groups == ours.max() + 1 == theirs.max() + 1:
             raise InputError(
                 f"{table.name} was made on other folds than this run's, so a blend would leak. "
                 "Make it again on the run's folds.csv."
             )
-    return table.ratings[rows]
+    return table.ratings[rows].astype(np.float32)
 
 
-def rows_of_pairs(table: Table, competition: Competition, pairs: Pairs) -> Positions:
+def read_about(
+    source: Source,
+    purpose: Purpose,
+    competition: Competition,
+    options: ReadOptions = DEFAULT_OPTIONS,
+) -> Rows:
+    """Another tool's table about the competition's pairs."""
+    known = Known.of_model(competition.users, competition.items, Layout(competition.column_names))
+    options = replace(options, ignore_times=True)
+    return read_rows(resolve(read_table(source, purpose, options), purpose, options, known), known)
+
+
+def rows_of_pairs(table: Rows, competition: Competition, pairs: Pairs) -> Positions:
     """The table's row for each of `pairs`, which it must all hold."""
     if not {"user", "item"} <= table.ids.keys():
         raise InputError(f"{table.name} must name the user and the item of each row.")
     users, items = competition.users, competition.items
-    table = table.with_zeros(users, items)
     given = pair_keys(users.encode(table.users), items.encode(table.items))
     rows = find_keys(pair_keys(pairs.users, pairs.items), given)
     if len(missing := np.flatnonzero(rows == UNKNOWN)):

@@ -1,8 +1,7 @@
-"""The time column of a file, a DataFrame or an array, in seconds since 1970."""
+"""A column of times, in seconds since 1970."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -10,116 +9,154 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from svdstack.features.arrays import Layout
 from svdstack.features.cells import as_floats
-from svdstack.features.dates import DATE_START, YEAR_LAST, DateOrder, find_date_order, parse_dates
+from svdstack.features.dates import DATE_START, YEAR_LAST, find_date_order, parse_dates
 from svdstack.features.ratings import Seconds
-from svdstack.features.time_units import COMPACT_DATE, LATEST, UNITS, find_unit, to_seconds
-from svdstack.io.formats.sheet import Batch, Text, shown
-from svdstack.io.formats.typed import as_text, kind_of_type, place_of_row
+from svdstack.features.time_units import COMPACT_DATE, DAY, LATEST, UNITS, find_unit, to_seconds
+from svdstack.io.cells import Cells
+from svdstack.io.formats.stream import Text, shown
+from svdstack.io.ids import GROUPED_INTEGER
 from svdstack.io.names import is_number
-from svdstack.io.values import GROUPED_INTEGER, first_row
+from svdstack.io.options import TIME_UNITS, ReadOptions
+from svdstack.io.table import Table
 
 _ROUNDED_TIME = r"^\d([.,]\d{1,5})?E\+0*(8|9|1\d)$"
 _HOUR = r"\d\d?(:\d\d){0,2} ?([aApP][mM])?"
 _TIMES_OF_DAY = rf"{_HOUR} ?- ?{_HOUR}|(?=.*:){_HOUR}"
 _WITHOUT = "do without times: --ignore-times, or in an estimator drop the column"
+_ORDERS = {None: "dates", "dmy": "day-first dates", "mdy": "month-first dates"}
+_EARLIEST_EPOCH = 1e8
+"""Seconds. A smaller number is a step or a day, and no moment of 1970 to 1973."""
+_FARTHEST = 40 * 365 * DAY
+"""That one file's times can be from another's."""
 
 
-def looks_like_times(sample: Sequence[str]) -> bool:
+def looks_like_times(texts: Sequence[str]) -> bool:
     """Dates, or numbers too large to be ratings and large enough to be epoch times."""
 
-    def is_time(value: str) -> bool:
-        if re.match(GROUPED_INTEGER, value):
-            value = re.sub(r"\D", "", value)
-        if is_number(value):
-            return abs(float(value.replace(",", "."))) >= 1e8
-        return re.match(DATE_START, value) is not None
+    def is_time(text: str) -> bool:
+        if re.match(GROUPED_INTEGER, text):
+            text = re.sub(r"\D", "", text)
+        if is_number(text):
+            is_large = abs(float(text.replace(",", "."))) >= _EARLIEST_EPOCH
+            return is_large or re.match(COMPACT_DATE, text) is not None
+        return re.match(DATE_START, text) is not None
 
-    return sum(map(is_time, sample)) > len(sample) / 2
+    return sum(map(is_time, texts)) > len(texts) / 2
 
 
-def may_be_times(sample: Sequence[str]) -> bool:
+def may_be_times(texts: Sequence[str]) -> bool:
     """Whether a column that is named for the time is one. `Weekend` and `18:30` are not."""
-    dated = (value for value in sample if not re.fullmatch(_TIMES_OF_DAY, value))
-    return any(is_number(value) or re.search(r"\d\d.*\d\d", value) for value in dated)
+    dated = (text for text in texts if not re.fullmatch(_TIMES_OF_DAY, text))
+    return any(is_number(text) or re.search(r"\d\d.*\d\d", text) for text in dated)
 
 
-@dataclass(frozen=True)
-class TimeFormat:
-    """How one file writes its times. Settled on the first batch, so all batches agree."""
-
-    name: str
-    order: DateOrder | None = None
-
-    @staticmethod
-    def find(
-        batch: Batch, column: int, order: DateOrder | None, moment: float | None = None
-    ) -> "TimeFormat":
-        """`moment` is a time that a trained model knows, which these should be near."""
-        text = batch.column(column)
-        head = text[:100].to_pylist()
-        if sum(is_number(v) or bool(re.match(GROUPED_INTEGER, v)) for v in head) <= len(head) / 2:
-            order = order or _date_order(batch, text)
-            names = {None: "dates", "dmy": "day-first dates", "mdy": "month-first dates"}
-            return TimeFormat(names[order], order)
-        if pc.all(pc.match_substring_regex(text, COMPACT_DATE)).as_py():
-            return TimeFormat("dates")
-        return TimeFormat(find_unit(_time_numbers(batch, column), moment))
-
-    def parse(self, batch: Batch, column: int) -> Seconds:
-        text = batch.column(column)
-        if self.name in UNITS:
-            seconds = to_seconds(_time_numbers(batch, column), self.name)
+def read_times(
+    cells: Cells, table: Table, options: ReadOptions, trained: Layout, beside: Sequence[Table] = ()
+) -> tuple[Seconds, str]:
+    """The times, and how they are written. What they leave in doubt, the other tables settle."""
+    seconds, how = _parsed(cells, table, options, trained, beside)
+    if len(seconds) and not -LATEST < seconds.min() <= seconds.max() < LATEST:
+        valid = np.abs(seconds) < LATEST
+        row = int(valid.argmin())
+        if valid.any() or not cells[row]:
+            problem = f"{shown(cells[row])} is not a time like the others ({how}). Mend it"
         else:
-            seconds = parse_dates(text, self.order)
-        if not (valid := np.abs(seconds) < LATEST).all():
-            row = int(valid.argmin())
-            raise batch.error(
-                row,
-                f"{shown(text[row].as_py())} is not a time like the others ({self.name}). "
-                f"Mend it, or {_WITHOUT}.",
+            problem = (
+                f"times such as {shown(cells[row])} are not understood. Spell any zone as an "
+                "offset, give their pattern such as --time-format '%d/%m/%Y %H:%M'"
             )
-        return np.asarray(seconds, np.float64)
+        raise table.error(row, f"{problem}, or {_WITHOUT}.")
+    is_dated = trained.moment is not None and trained.time_format not in ("", "order")
+    if is_dated and len(seconds) and how != trained.time_format:
+        assert trained.moment is not None
+        if np.abs(seconds - trained.moment).min() > _FARTHEST:
+            raise table.error(
+                0,
+                f"the time {shown(cells[0])} ({how}) is decades from those of the training rows, "
+                f"such as {moment_text(trained.moment)} ({trained.time_format}). Write them "
+                f"alike, or {_WITHOUT}.",
+            )
+    return seconds, how
 
 
-def seconds_of(column: pd.Series, name: str, moment: float | None) -> Seconds:
-    """A column in memory, by the rules for a file's. Plain numbers skip the trip through text."""
-    if kind_of_type(column) == "number" and not re.match(COMPACT_DATE, f"{column.max():.0f}"):
-        numbers = column.to_numpy(np.float64, na_value=np.nan)
-        seconds = to_seconds(numbers, find_unit(numbers, moment))
-        if (np.abs(seconds) < LATEST).all():
-            return seconds
-    batch = Batch(
-        len(column), [as_text(column)].__getitem__, lambda row: place_of_row(name, 0, row)
-    )
-    return TimeFormat.find(batch, 0, None, moment).parse(batch, 0)
+def moment_text(seconds: float) -> str:
+    return str(np.datetime64(round(seconds), "s")).replace("T", " ")
 
 
-def _time_numbers(batch: Batch, column: int) -> NDArray[np.float64]:
-    text = batch.column(column)
-    try:
-        return np.asarray(text.cast(pa.int64()), np.float64)
-    except pa.ArrowInvalid:
-        if (row := first_row(pc.match_substring_regex(text, _ROUNDED_TIME))) is not None:
-            raise batch.error(
+def _parsed(
+    cells: Cells, table: Table, options: ReadOptions, trained: Layout, beside: Sequence[Table]
+) -> tuple[Seconds, str]:
+    told, some = options.time_format or "", cells.examples
+    if pa.types.is_timestamp(cells.values.type):
+        ticks = cells.values.cast(pa.int64()).to_numpy(zero_copy_only=False)
+        return ticks / 1000.0 ** TIME_UNITS[1:].index(cells.values.type.unit), "dates"
+    if "%" in told and np.isfinite(_by_pattern(pa.array(some, pa.string()), told)).any():
+        labels, codes = cells.encoded()
+        return _by_pattern(labels, told)[codes], "dates"
+    is_compact = told not in TIME_UNITS and all(re.match(COMPACT_DATE, text) for text in some)
+    n_numbers = sum(is_number(text) or bool(re.match(GROUPED_INTEGER, text)) for text in some)
+    if n_numbers > len(some) / 2 and not is_compact:
+        numbers = _numbers(cells, table)
+        unit = UNITS[TIME_UNITS.index(told)] if told in TIME_UNITS else _unit(numbers, trained)
+        return to_seconds(numbers, unit), unit
+    labels, codes = cells.encoded()
+    order: str | None = options.date_order or find_date_order(labels)
+    if order is None and (row := cells.find(YEAR_LAST)) is not None:
+        order = _order_shown_by(cells[row], [table, *beside], trained)
+        if order is None:
+            raise table.error(
                 row,
-                f"the time {shown(text[row].as_py())} looks rounded by a spreadsheet. "
-                f"Use the original file, or {_WITHOUT}.",
-            ) from None
-        grouped = pc.match_substring_regex(text, GROUPED_INTEGER)
-        # A time of 12.345 is a day and its fraction; one of 1.260.759.144 has no fraction.
-        grouped = pc.and_(grouped, pc.greater(pc.utf8_length(text), 7))
-        text = pc.if_else(grouped, pc.replace_substring_regex(text, "[^0-9]", ""), text)
-        return as_floats(pc.replace_substring(text, ",", "."))
+                f"the date {shown(cells[row])} may have its day or its month first. Say which: "
+                "--date-order dmy or --date-order mdy, or in Python pandas.to_datetime.",
+            )
+    return parse_dates(labels, order)[codes], _ORDERS[order]
 
 
-def _date_order(batch: Batch, text: Text) -> DateOrder | None:
-    row = first_row(pc.match_substring_regex(text, YEAR_LAST))
-    order = None if row is None else find_date_order(text)
-    if row is not None and order is None:
-        raise batch.error(
+def _by_pattern(labels: Text, pattern: str) -> Seconds:
+    try:
+        dates = pd.to_datetime(labels.to_pandas(), format=pattern, errors="coerce", utc=True)
+    except (ValueError, re.error):
+        return np.full(len(labels), np.nan)
+    return np.asarray((dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds())
+
+
+def _unit(numbers: Seconds, trained: Layout) -> str:
+    """A counter that runs through several files keeps the unit that it was given first."""
+    some = numbers[:: 1 + len(numbers) // 100_000]
+    if trained.moment is None or trained.time_format == "order":
+        return find_unit(np.append(some, [numbers.min(), numbers.max()]))
+    was_counter = trained.time_format == UNITS[0] or abs(trained.moment) < _EARLIEST_EPOCH
+    if trained.time_format in UNITS and was_counter and np.nanmax(np.abs(some)) < _EARLIEST_EPOCH:
+        return trained.time_format
+    return find_unit(some, trained.moment)
+
+
+def _numbers(cells: Cells, table: Table) -> NDArray[np.float64]:
+    if cells.holds_numbers:
+        return np.asarray(cells.values.to_numpy(zero_copy_only=False), np.float64)
+    if (row := cells.find(_ROUNDED_TIME)) is not None:
+        raise table.error(
             row,
-            f"the date {shown(text[row].as_py())} may have its day or its month first. Say "
-            "which: --date-order dmy or --date-order mdy, or in Python pandas.to_datetime.",
+            f"the time {shown(cells[row])} looks rounded by a spreadsheet. "
+            f"Use the original file, or {_WITHOUT}.",
         )
-    return order
+    text, codes = cells.encoded()
+    # A time of 12.345 is a day and its fraction; one of 1.260.759.144 has no fraction.
+    grouped = pc.match_substring_regex(text, GROUPED_INTEGER)
+    grouped = pc.and_(grouped, pc.greater(pc.utf8_length(text), 7))
+    text = pc.if_else(grouped, pc.replace_substring_regex(text, "[^0-9]", ""), text)
+    return as_floats(pc.replace_substring(text, ",", ".")).take(codes)
+
+
+def _order_shown_by(date: str, tables: Sequence[Table], trained: Layout) -> str | None:
+    """By dates with the same mark, if they agree. Another program may write another order."""
+    like = re.compile(rf"\d\d?{re.escape(date.lstrip('0123456789')[0])}")
+    columns = (cells for table in tables for cells in table.columns if not cells.holds_numbers)
+    orders: set[str | None] = {
+        find_date_order(cells.distinct) for cells in columns if any(map(like.match, cells.examples))
+    }
+    orders |= {order for order, name in _ORDERS.items() if name == trained.time_format}
+    orders.discard(None)
+    return orders.pop() if len(orders) == 1 else None

@@ -22,7 +22,7 @@ from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.features.repeats import pair_keys
 from svdstack.features.splits import Folds
 from svdstack.io.competition import Competition
-from svdstack.io.list_submission import ListTemplate
+from svdstack.io.submission.lists import ListTemplate
 from svdstack.jobs.problem import SIDES, Problem
 from svdstack.jobs.rows import GivenRows, of_counts
 from svdstack.metrics.decisions import Mean

@@ -20,7 +20,7 @@ from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.features.splits import PROBE_FROM, Folds
 from svdstack.features.tails import has_far_tail
 from svdstack.io.competition import Competition
-from svdstack.io.submission import Scale, Template
+from svdstack.io.submission.ratings import RatingTemplate, Scale
 from svdstack.memory import return_freed_memory
 from svdstack.metrics.decisions import Decision
 from svdstack.metrics.gains import gain
@@ -298,7 +298,7 @@ class Problem:
 
     def write(self, submitted: Any, path: Path) -> None:
         template = self.competition.template
-        assert isinstance(template, Template)
+        assert isinstance(template, RatingTemplate)
         template.holding(self.metric.submits, self.scale).write(submitted, path)
 
     def plain_decision(self, expected: Predictions) -> Decision:

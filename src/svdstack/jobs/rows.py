@@ -17,7 +17,7 @@ from svdstack.features.interactions import Implicit
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.features.splits import Folds
 from svdstack.io.competition import Competition
-from svdstack.io.submission import YES_OR_NO, Scale
+from svdstack.io.submission.ratings import YES_OR_NO, Scale
 from svdstack.jobs.problem import Problem
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Metric

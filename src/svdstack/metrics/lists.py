@@ -91,6 +91,20 @@ def score_lists(metric: Metric, users: Codes, lists: Codes, positives: Pairs) ->
     return scores
 
 
+def graded_ndcg(lists: Codes, positives: Pairs, gains: Scores) -> Scores:
+    """For each user from 0, who has a row in `lists` and a positive. Pairs are distinct."""
+    n_users, length = lists.shape
+    keys = (positives.users.astype(np.int64) << 32) | positives.items
+    order = np.argsort(keys)
+    asked = (np.arange(n_users, dtype=np.int64)[:, None] << 32) | lists
+    found = gains[order].take(np.searchsorted(keys[order], asked), mode="clip")
+    discounts = 1 / np.log2(np.arange(2, 2 + max(length, np.bincount(positives.users).max())))
+    best = np.lexsort((-gains, positives.users))
+    places = np.arange(len(best)) - np.searchsorted(positives.users[best], positives.users[best])
+    ideal = np.bincount(positives.users[best], gains[best] * discounts[places] * (places < length))
+    return np.asarray((_hits(asked, keys[order], length) * found) @ discounts[:length] / ideal)
+
+
 def _hits(keys: NDArray[np.int64], wanted: NDArray[np.int64], length: int) -> Hits:
     found = np.searchsorted(wanted, keys)
     rows, places = np.nonzero(wanted.take(found, mode="clip") == keys)

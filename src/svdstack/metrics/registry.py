@@ -48,10 +48,14 @@ def weighted_f1(truth: Any, levels: Any, sample_weight: Any = None) -> float:
 
 
 def qwk(truth: Any, levels: Any, sample_weight: Any = None) -> float:
-    if np.ptp(np.append(truth, levels)) == 0:
+    """As on Kaggle: the levels 1, 2 and 5 keep their distances, which scikit-learn's do not."""
+    both = np.array([truth, levels], np.float64)
+    means = np.average(both, axis=1, weights=sample_weight)
+    spread = np.average(np.square(both.T - means).sum(axis=1), weights=sample_weight)
+    if not np.ptp(both):
         return 0.0  # All agreement is by chance.
-    options = {"sample_weight": sample_weight, "weights": "quadratic"}
-    return _on_classes("cohen_kappa_score", truth, levels, **options)
+    error = np.average(np.square(both[0] - both[1]), weights=sample_weight)
+    return float(1 - error / (spread + (means[0] - means[1]) ** 2))
 
 
 def auc(truth: Any, chances: Any) -> float:

@@ -25,6 +25,7 @@ from svdstack.features.row_order import END, TEST_TIME, places_within, times_fro
 from svdstack.features.time_units import DAY
 from svdstack.io.arrays import encode_new_ratings, encode_pairs, encode_users, mark_items
 from svdstack.io.required import ALLOW, NOTHING, Required, Usual
+from svdstack.io.schema.roles import Known
 from svdstack.metrics.decisions import Decision, Mean
 from svdstack.metrics.metric import Submits
 from svdstack.models.candidates import Shelf
@@ -83,6 +84,11 @@ class Blend:
         return self.required.names
 
     @cached_property
+    def known(self) -> Known:
+        """What later rows are read by."""
+        return Known.of_model(self.users, self.items, self.layout, self.ratings.pairs)
+
+    @cached_property
     def required(self) -> Required:
         """The times and the context that some member reads."""
         read, context = self._columns_read, self.ratings.pairs.context
@@ -100,7 +106,7 @@ class Blend:
         `allow_missing_columns` accepts worse predictions.
         """
         required = NOTHING if allow_missing_columns else self.required
-        return self.predict_codes(encode_pairs(X, self.layout, self.users, self.items, required))
+        return self.predict_codes(encode_pairs(X, self.known, required))
 
     def predict_codes(self, pairs: Pairs) -> NDArray[np.float64]:
         """The same for pairs that are already encoded with `users` and `items`."""
@@ -152,8 +158,8 @@ class Blend:
             raise InputError(f"The number of recommendations must be at least 1, not {n}.")
         names, codes = self.users.labels, np.arange(len(self.users), dtype=np.int32)
         if users is not None:
-            names, codes = encode_users(users, self.users, self.layout, fallback)
-        allowed = None if items is None else mark_items(items, self.items, self.layout)
+            names, codes = encode_users(users, self.known, fallback)
+        allowed = None if items is None else mark_items(items, self.known)
         n, step = min(n, len(self.items)), self._users_at_once
         self._advise()
         for start in range(0, max(1, len(codes)), step):
@@ -171,7 +177,7 @@ class Blend:
         """The `n` items that are most like this one, by the members' mean: item, similarity."""
         if n < 1:
             raise InputError(f"The number of similar items must be at least 1, not {n}.")
-        (code,) = np.flatnonzero(mark_items([item], self.items, self.layout))
+        (code,) = np.flatnonzero(mark_items([item], self.known))
         total, count = np.zeros(len(self.items)), 0
         for member in self.members.values():
             if (likeness := member.similar(int(code))) is not None:
@@ -206,7 +212,7 @@ class Blend:
         repeated ratings, these are kept too. Ratings of unknown items say nothing to the model, and
         are passed over. Ratings beyond its scale are refused.
         """
-        users, given = encode_new_ratings(X, y, self.layout, self.users, self.items)
+        users, given = encode_new_ratings(X, y, self.known)
         given, old = self._checked(given).take(given.pairs.items != UNKNOWN), self.ratings
         if not len(given):
             raise InputError("The model knows none of the items in these ratings.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -22,6 +22,7 @@ from svdstack.errors import DivergenceError, InputError
 from svdstack.features.ratings import Dataset, Floats, summarise
 from svdstack.features.tails import tamed
 from svdstack.io.arrays import encode_training
+from svdstack.io.options import ReadOptions
 from svdstack.metrics.judge import Judge
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.metrics.scales import dataset_on
@@ -97,6 +98,7 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
     has_dual: ClassVar[bool] = True
     """Whether `dual` makes another model. Where it does not, it is ignored."""
     uses_seed: ClassVar[bool] = True
+    learns_from_interactions: ClassVar[bool] = False
     reads_context: ClassVar[bool] = False
     reads_side_features: ClassVar[bool] = False
     reads_members: ClassVar[bool] = False
@@ -167,16 +169,25 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         X: Any,
         y: Any = None,
         history: Any = None,
-        user_features: pd.DataFrame | None = None,
-        item_features: pd.DataFrame | None = None,
+        user_features: Any = None,
+        item_features: Any = None,
+        *,
+        context: bool | str | Sequence[str] = True,
+        rating_scale: tuple[float, float] | None = None,
     ) -> Self:
         """Learn from ratings `y` of the rows of `X`: user, item and optionally a time.
 
-        `history` holds (user, item) pairs that were looked at. The first column of a features
-        frame is the id.
+        `history` holds (user, item) pairs that were looked at. The features are a table with a
+        column of ids, or a list of such. `context` and `rating_scale` are as for `run`.
         """
+        options = ReadOptions(
+            context=self.reads_context
+            and (context if isinstance(context, bool | str) else tuple(context)),
+            rating_scale=rating_scale,
+            implicit=self.learns_from_interactions,
+        )
         users, items, data, layout = encode_training(
-            X, y, history, user_features, item_features, self.reads_context
+            X, y, history, user_features, item_features, options
         )
         self._check_values(data.ratings.values)
         members = {type(self).__name__: self.train(data)}

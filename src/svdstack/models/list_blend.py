@@ -62,7 +62,7 @@ class ListBlend(Blend):
         except those that the model has: it knows them by their times, or with no times by the
         whole history being given again.
         """
-        return super().fold_in(*as_positives(X, y, self.layout, self.implicit.liked_from))
+        return super().fold_in(*as_positives(X, y, self.known, self.implicit.liked_from))
 
     def _checked(self, given: Ratings) -> Ratings:
         if self.implicit.liked_from is not None:

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from svdstack.errors import InputError
-from svdstack.io.inspection import Inspection, inspect_file
+from svdstack.io.explanation import Explanation
+from svdstack.io.implicit_rows import options_for
+from svdstack.io.inspection import Inspection, inspect_competition, inspect_file
 from svdstack.io.loading import load_competition
 from svdstack.io.local_split import (
     LocalFiles,
@@ -22,6 +24,7 @@ from svdstack.metrics.metric import RMSE, Metric
 from svdstack.results.leaderboard import standings
 from svdstack.settings.outputs import check_is_no_input
 from svdstack.settings.settings import READ_OPTIONS, Settings
+from svdstack.settings.toml_file import read_config
 from svdstack.suggestions import did_you_mean
 from svdstack.workspace import gitignore, permissions
 from svdstack.workspace.folders import Workspace
@@ -57,10 +60,30 @@ def compare(first: Run | str, second: Run | str, workspace: Folder | None = None
     return comparison.compare(one, other)
 
 
-def inspect(file: Data, **reading: Any) -> Inspection:
-    """How a file of ratings or pairs is understood, with its counts."""
-    settings = _settings(reading, train=file)
-    return inspect_file(settings.train, settings.read)
+def inspect(file: Data | None = None, **settings: Any) -> Inspection:
+    """How one file is understood, or with the keywords of `run`, all of a competition's.
+
+    `file` may also be a competition.toml.
+    """
+    is_config = isinstance(file, str | PathLike) and Path(file).suffix == ".toml"
+    first = read_config(Path(file).expanduser()) if is_config else {"train": file}  # type: ignore[arg-type]
+    if file is not None and not is_config and settings.get("train") is not None:
+        raise InputError("Give the training file as --train or as the argument, and not as both.")
+    checked = Settings.of(first, settings)
+    train, *others = checked.sources()
+    if train is None:
+        raise InputError("Give a file, or a competition's files with --train, --test and so on.")
+    options = options_for(checked.read, checked.list_length)
+    if file is not None and not is_config and all(other is None for other in others):
+        return inspect_file(train, options)
+    data = load_competition(
+        train,
+        *others,
+        options=options,
+        lists=checked.list_length,
+        explanation=(roles := Explanation()),
+    )
+    return inspect_competition(data, roles)
 
 
 def score(
@@ -98,8 +121,8 @@ def split(
     for path in paths:
         check_writable(path, "--out")
         check_is_no_input(path, "The split's file", inputs)
-    source = file if isinstance(file, pd.DataFrame) else Path(file).expanduser()
-    competition = load_competition(source, options=settings.read, lists=settings.list_length)
+    train = settings.sources()[0]
+    competition = load_competition(train, options=settings.read, lists=settings.list_length)
     in_test = choose_test_rows(competition, by, test_share, new_user_share, seed)
     with permissions.umask(permissions.umask_for(inputs, paths)):
         gitignore.create_ignored(folder)

@@ -3,35 +3,31 @@
 Nothing here needs a workspace, Prefect, MLflow or Optuna.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features.ids import UNKNOWN
-from svdstack.features.ratings import Floats, Pairs
-from svdstack.io.context import context_like
-from svdstack.io.id_checks import check_ids
-from svdstack.io.matching import match_rows
+from svdstack.features.ratings import Floats
+from svdstack.io.arrays import pairs_of
+from svdstack.io.asked_pairs import as_submitted, read_test
+from svdstack.io.explanation import Explanation
+from svdstack.io.formats.stream import Text
 from svdstack.io.options import ReadOptions
 from svdstack.io.required import NOTHING, ColumnCheck
-from svdstack.io.submission import (
-    YES_OR_NO,
-    Scale,
-    template_like,
-    write_predictions,
-)
-from svdstack.io.table import (
-    Table,
-    check_columns_are_plausible,
-    read_pairs_in_chunks,
-    read_table,
-)
-from svdstack.io.writing import number_text
+from svdstack.io.rows import Rows, are_some_known, check_some_are_known, read_rows
+from svdstack.io.schema.resolver import resolve
+from svdstack.io.schema.roles import Schema
+from svdstack.io.submission.ratings import YES_OR_NO, Scale, plain_template
+from svdstack.io.submission.template import Template, write_in_parts
+from svdstack.io.table import read_in_chunks, read_table
+from svdstack.io.writing import format_of
 from svdstack.models.blend import Blend
 from svdstack.models.list_blend import ListBlend
 from svdstack.models.model_file import load
@@ -57,15 +53,24 @@ def open_model(
         raise InputError(f"{error} The model comes first, such as models/RUN.svdstack.") from error
     if ratings is None:
         return blend, None
-    table = read_table(ratings, "train", _as_trained(options, blend), layout=blend.layout)
-    table = table.with_zeros(blend.users, blend.items)
-    check_columns_are_plausible(table)
+    options = _as_trained(options, blend)
+    schema = resolve(read_table(ratings, "train", options), "train", options, blend.known)
+    table = read_rows(schema, blend.known)
     say(table.description)
-    folded = blend.fold_in(table.pairs(blend.layout.names), table.ratings)
+    folded = blend.fold_in(_as_frame(table, blend.layout.names), table.ratings)
     say(f"Folded in {counted(len(table.users.categories), 'user')}.")
     if unknown := np.count_nonzero(blend.items.encode(table.items) == UNKNOWN):
         say(f"Left out {counted(unknown, 'rating')} of items that the model does not know.")
     return folded, list(table.users.unique())
+
+
+def _as_frame(rows: Rows, names: Sequence[str]) -> pd.DataFrame:
+    """As an estimator takes them, under a model's `names` for the first columns."""
+    first: list[Any] = [rows.users, rows.items]
+    first += [] if rows.times is None else [pd.to_datetime(rows.times, unit="s")]
+    names = [*names, *("user", "item", "time")[len(names) :]]
+    further = {name: np.asarray(column.text) for name, column in rows.context.items()}
+    return pd.DataFrame(dict(zip(names, first, strict=False)) | further)
 
 
 def describe_model(model_file: Path) -> dict[str, Any]:
@@ -95,26 +100,22 @@ def predict_file(
     out: Path,
     sample: Path | None,
     options: ReadOptions,
-    say: Callable[[str], None],
 ) -> Counts:
-    """Write what a run would submit for these pairs. Only the plain layout is streamed."""
+    """Write what a run would submit for these pairs. Only plain text is streamed."""
+    options = _as_trained(options, blend)
+    options = replace(options, ignore_times=options.ignore_times or blend.layout.moment is None)
     predictor = _Predictor(blend, options)
-    if sample is None and not options.test_layout:
-        chunks = read_pairs_in_chunks(pairs, options, blend.layout)
-        if blend.needs_whole_users:
-            chunks = iter([read_table(pairs, "test", options, layout=blend.layout)])
-        write_predictions(
-            predictor.predict(chunks),
-            out,
-            predictor.scale.spell if blend.submits == "level" else number_text,
-        )
+    scale, is_text = predictor.scale, format_of(out) in ("text", None)
+    if is_text and not (sample or options.test_layout or blend.needs_whole_users):
+        write_in_parts(predictor.in_chunks(pairs), out)
         return predictor.counts
-    table = read_table(pairs, "test", options, layout=blend.layout)
-    shape = table if sample is None else read_table(sample, "sample", options, table.names)
-    rows = slice(None) if sample is None else match_rows(shape, table)
-    ((_, predictions),) = predictor.predict([table])
-    template = template_like(shape, predictor.scale, options)
-    template.holding(blend.submits, predictor.scale).write(predictions[rows], out)
+    test = read_table(pairs, "test", options)
+    shape = read_table(sample, "sample", options) if sample else None
+    rows, order, template = read_test(test, shape, blend.known, scale, options, Explanation())
+    template.text.check_path(out)
+    predictions = predictor.predict(rows)[order]
+    predictor.columns.finish()
+    template.holding(blend.submits, scale).write(predictions, out)
     return predictor.counts
 
 
@@ -132,34 +133,34 @@ class _Predictor:
         rated = blend.ratings.pairs
         self._rated_users = _marks(rated.users, len(blend.users))
         self._rated_items = _marks(rated.items, len(blend.items))
+        self.columns = ColumnCheck(NOTHING if options.allow_missing_columns else blend.required)
 
-    def predict(self, tables: Iterable[Table]) -> Iterator[tuple[Table, Floats]]:
-        """The first chunk with a known id is checked, so that a file may start with new ones."""
-        checked, table, layout = False, None, self._blend.layout
-        allowed = self._options.allow_missing_columns
-        columns = ColumnCheck(NOTHING if allowed else self._blend.required)
-        for typed in tables:
-            table = typed.with_zeros(self._blend.users, self._blend.items)
-            users = self._blend.users.encode(table.users)
-            items = self._blend.items.encode(table.items)
-            if not checked and ((users != UNKNOWN) | (items != UNKNOWN)).any():
-                self._check(table)
-                checked = True
-            self.counts.rows += len(table)
-            warm = self._rated_users[users] & self._rated_items[items]
-            self.counts.cold_rows += int(np.count_nonzero(~warm))
-            context = context_like(table.further, layout, len(table))
-            columns.add(table.times is not None, table.further, context)
-            predictions = self._blend.predict_codes(Pairs(users, items, table.times, context))
-            yield typed, self.scale.snap(predictions.astype(np.float32))
-        if table and not checked:
-            self._check(table)
-        columns.finish()
+    def in_chunks(self, pairs: Path) -> Iterator[tuple[Template, Text]]:
+        """The first chunk's roles serve for all. A file may start with new users and items."""
+        known, options, some_known = self._blend.known, self._options, False
+        schema: Schema | None = None
+        for table in read_in_chunks(pairs, "test", options):
+            if schema and (schema.table.header == table.header or not table.header):
+                schema = replace(schema, table=replace(table, header=schema.table.header))
+            else:
+                schema = resolve(table, "test", options, known)
+            rows = read_rows(schema, known)
+            template = plain_template(*as_submitted(rows), self.scale)
+            template = template.holding(self._blend.submits, self.scale)
+            yield template.text, template.texts(self.predict(rows))
+            some_known = some_known or are_some_known(rows, known)
+        if not some_known:
+            check_some_are_known(rows, known)
+        self.columns.finish()
 
-    def _check(self, table: Table) -> None:
-        said = bool(self._options.test_columns or self._options.columns)
-        users, items = self._blend.users, self._blend.items
-        check_ids(table, users, items, "--test-columns", trust_order=said or table.columns.certain)
+    def predict(self, rows: Rows) -> Floats:
+        users, items = self._blend.users.encode(rows.users), self._blend.items.encode(rows.items)
+        self.counts.rows += len(rows)
+        warm = self._rated_users[users] & self._rated_items[items]
+        self.counts.cold_rows += int(np.count_nonzero(~warm))
+        pairs = pairs_of(rows, users, items, self._blend.known)
+        self.columns.add(rows.times is not None, rows.context, pairs.context)
+        return self._blend.predict_codes(pairs).astype(np.float32)
 
 
 def _marks(codes: NDArray[np.int32], n_codes: int) -> NDArray[np.bool_]:

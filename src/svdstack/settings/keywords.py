@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, TypeVar
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -15,20 +15,26 @@ if TYPE_CHECKING:
     from svdstack.settings.settings import Member
 
     Path = str | PathLike[str]
-    Data = Path | DataFrame
+
+    class ArrowTable(Protocol):
+        """A Polars frame, an Arrow table or the like."""
+
+        def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+    Data = Path | DataFrame | ArrowTable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Keywords(TypedDict, total=False):
-    train: Data
+    train: Data | Sequence[Data]
     test: Data | None
     sample_submission: Data | None
     metric: str | Metric | None
     preset: Literal["fast", "default", "best"]
-    history: Data | None
-    user_features: Data | None
-    item_features: Data | None
+    history: Data | Sequence[Data] | None
+    user_features: Data | Sequence[Data] | None
+    item_features: Data | Sequence[Data] | None
     test_pairs: bool
     context: bool | str | Sequence[str] | None
 
@@ -71,9 +77,11 @@ class Keywords(TypedDict, total=False):
     features_encoding: str | None
     decimal: Literal[".", ","] | None
     date_order: DateOrder | None
+    time_format: str | None
     ignore_times: bool
     train_ratings: Path | None
     history_marker: float | None
+    rating_scale: str | tuple[float, float] | None
     drop_bad_ratings: bool
     duplicates: Duplicates | None
     test_layout: bool

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,12 +24,13 @@ from pydantic import (
 )
 
 from svdstack.errors import InputError
-from svdstack.io.options import ReadOptions
+from svdstack.io.options import ReadOptions, is_frame, listed
 from svdstack.metrics.metric import Metric
 from svdstack.metrics.registry import find_metric
 from svdstack.settings.presets import IMPLICIT_PRESETS, PRESETS, Preset
 from svdstack.settings.ranges import Ranges, parse_ranges
 from svdstack.suggestions import did_you_mean
+from svdstack.workspace.paths import shortest
 
 SOURCES = ("train", "test", "sample_submission", "history", "user_features", "item_features")
 INPUTS = (*SOURCES, "fold_file", "train_ratings")
@@ -91,12 +91,17 @@ def _located(options: ReadOptions) -> ReadOptions:
 def _source(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return _absolute(Path(value))
-    pandas = sys.modules.get("pandas")  # Whoever has a DataFrame has imported it.
-    if value is None or (pandas and isinstance(value, pandas.DataFrame)):
-        return value
-    if hasattr(value, "tocoo"):
+    if value is None or is_frame(value) or hasattr(value, "tocoo"):
         return value
     raise ValueError("it must be a path or a DataFrame, or a sparse matrix")
+
+
+def _sources(value: Any) -> Any:
+    sources = [_source(one) for one in listed(value)]
+    paths = [source.resolve() for source in sources if isinstance(source, Path)]
+    if len(set(paths)) < len(paths):
+        raise ValueError("it names one file twice")
+    return sources if len(sources) > 1 else next(iter(sources), None)
 
 
 def _seconds(value: Any) -> Any:
@@ -109,6 +114,8 @@ def _seconds(value: Any) -> Any:
 
 
 Source = Annotated[Any, AfterValidator(_source)]
+Sources = Annotated[Any, AfterValidator(_sources)]
+"""One, or a list of several that are joined."""
 Location = Annotated[Path, AfterValidator(_absolute)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
@@ -122,12 +129,12 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    train: Source = None
+    train: Sources = None
     test: Source = None
     sample_submission: Source = None
-    history: Source = None
-    user_features: Source = None
-    item_features: Source = None
+    history: Sources = None
+    user_features: Sources = None
+    item_features: Sources = None
     read: Annotated[ReadOptions, AfterValidator(_located)] = ReadOptions()
     test_pairs: bool = True
 
@@ -242,10 +249,19 @@ class Settings(BaseModel):
         """The same as JSON, for the record and for Prefect's API. It holds no data."""
         return {key: _described(value) for key, value in self.flat().items()}
 
+    def sources(self) -> list[Any]:
+        """What `load_competition` takes, with paths as short as a message would give them."""
+
+        def short(source: Any) -> Any:
+            return shortest(source) if isinstance(source, Path) else source
+
+        given = (getattr(self, name) for name in SOURCES)
+        return [[*map(short, one)] if isinstance(one, list) else short(one) for one in given]
+
     def input_paths(self) -> list[Path]:
         """Every file that these settings read."""
         given = self.flat()
-        return [given[key] for key in INPUTS if isinstance(given.get(key), Path)]
+        return [one for key in INPUTS for one in listed(given.get(key)) if isinstance(one, Path)]
 
 
 def _merged(earlier: dict[str, Any], key: str, later: Any) -> dict[str, Any]:
@@ -274,7 +290,7 @@ def _described(value: Any) -> Any:
         return value
     if hasattr(value, "tocoo"):
         return "<sparse matrix>"
-    return "<DataFrame>" if hasattr(value, "iloc") else str(value)
+    return "<DataFrame>" if is_frame(value) else str(value)
 
 
 def _explain(error: ValidationError) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import tomli_w
 
 from svdstack.errors import InputError
+from svdstack.io.options import listed
 from svdstack.metrics.metric import Metric
 from svdstack.settings.ranges import Span, parse_ranges
 from svdstack.settings.settings import INPUTS, Member, Settings
@@ -43,7 +44,9 @@ def to_toml(settings: Settings) -> str:
     """The file that repeats a run, with a comment for what only Python can give."""
     given = settings.flat()
     fields = {key: value for key, value in settings.described().items() if key not in _PLACES}
-    in_python = [key for key in INPUTS if key in given and not isinstance(given[key], Path)]
+    in_python = [
+        key for key in INPUTS if not all(isinstance(s, Path) for s in listed(given.get(key)))
+    ]
     in_python += [f"the member {m.name}" for m in settings.models or [] if isinstance(m, Member)]
     if isinstance(settings.metric, Metric):
         in_python.append(f"the metric {settings.metric.name}")

@@ -1,1 +1,1 @@
-"""Turning any source into columns of text."""
+"""Each format makes rows of Arrow columns, and knows nothing of what they mean."""

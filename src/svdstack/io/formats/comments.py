@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from svdstack.io.formats.delimited import Row, commonest, read_rows
-from svdstack.io.formats.sheet import SAMPLE_ROWS
-from svdstack.io.formats.streams import Block
-from svdstack.io.names import count_meanings
+from svdstack.io.formats.stream import SAMPLE_ROWS
+from svdstack.io.formats.text import Block
+from svdstack.io.names import count_meanings, is_number
 
-_MARKS = ("#", "%", "//")
+_MARKS = ("#", "%", "//", "```")
 # A quoted field is matched too, so that its lines are passed over.
-_MARKED_LINE = re.compile(r'^(?:[#%]|//).*|(?:^|(?<=[,;\t|: ]))"(?:[^"]++|"")*+"', re.MULTILINE)
+_MARKED_LINE = re.compile(r'^(?:[#%]|//|```).*|(?:^|(?<=[,;\t|: ]))"(?:[^"]++|"")*+"', re.MULTILINE)
 _PROSE = re.compile(r"([#%]+|//)( |$)")
 
 
@@ -45,7 +45,13 @@ class Comments:
             width=commonest(len(row.fields) for row in rows) if rows else 1,
             ids_are_digits=bool(firsts) and all(map(str.isdigit, firsts)),
             ids_are_marked=bool(firsts) and all(first.startswith(_MARKS) for first in firsts),
-            has_header=any(count_meanings(row.fields) > 1 for row in rows[:30]),
+            has_header=bool(
+                rows and count_meanings(rows[0].fields) and rows[0].fields[0][:1] != "#"
+            )
+            or any(
+                count_meanings(row.fields) > 1 and not row.fields[0].startswith(_MARKS)
+                for row in rows[:30]
+            ),
         )
 
     def blanked(self, block: Block) -> Block:
@@ -60,9 +66,10 @@ class Comments:
             return line
         bare = line.lstrip("#%/ ") if _PROSE.match(line) else line
         fields = next(read_rows(replace(block, text=bare), self.sep), Row(0, [])).fields
-        if len(fields) != self.width:
+        if len(fields) != self.width or line.startswith("```"):
             return ""
-        if count_meanings(fields) > 1 and not self.has_header:
+        is_first = block.first_line == 1 and not match.start() and not any(map(is_number, fields))
+        if count_meanings(fields) > (not is_first) and not self.has_header:
             return bare  # The header, as NumPy writes it.
         is_row_put_aside = self.ids_are_digits and fields[0].lstrip("#%/").isdigit()
         return "" if _PROSE.match(line) or is_row_put_aside else line

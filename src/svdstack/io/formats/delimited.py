@@ -5,19 +5,19 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, reduce
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from svdstack.errors import InputError
-from svdstack.io.formats.sheet import Batch, Text, shown
-from svdstack.io.formats.streams import Block, Blocks
+from svdstack.io.formats.stream import Batch, Text, line_place, shown
+from svdstack.io.formats.text import Block
 from svdstack.plurals import counted
 
 _STAND_IN = "\x1f"
@@ -95,20 +95,10 @@ def read_rows(block: Block, sep: str) -> Iterator[Row]:
         line = block.first_line + reader.line_num
 
 
-def read_batches(
-    blocks: Blocks, sep: str, start: int, width: int, *, keep_empty: bool = False
-) -> Iterator[Batch]:
-    """From the line `start` on. `keep_empty` keeps the rows that are only separators."""
-    for block in blocks():
-        if block.first_line < start:
-            text = block.text.split("\n", start - block.first_line)[-1]
-            block = replace(block, first_line=start, text=text)
-        batch = _parse(block, sep, width, keep_empty)
-        if batch.n_rows:
-            yield batch
-
-
-def _parse(block: Block, sep: str, width: int, keep_empty: bool) -> Batch:
+def parse_block(
+    block: Block, sep: str, width: int, header: tuple[str, ...] | None, *, keep_empty: bool
+) -> Batch:
+    """`keep_empty` keeps the rows that are only separators."""
     text, delimiter = _normalise(block.text, sep)
     if '"' in text:
         _check_quotes(block, text, delimiter)
@@ -116,20 +106,22 @@ def _parse(block: Block, sep: str, width: int, keep_empty: bool) -> Batch:
         columns = _parse_columns(text, delimiter, width)
     except pa.ArrowInvalid:
         columns = _parse_ragged(block, sep, width)
-    padded = not text.isascii() or any(space in text for space in " \t" if space != delimiter)
-
-    def trimmed(number: int) -> Text:
-        return pc.utf8_trim_whitespace(columns[number]) if padded else columns[number]
-
-    if not keep_empty and pc.min(pc.binary_length(trimmed(0))).as_py() == 0:
-        filled = reduce(pc.or_, (pc.not_equal(trimmed(number), "") for number in range(width)))
+    if not text.isascii() or any(space in text for space in " \t" if space != delimiter):
+        columns = [pc.utf8_trim_whitespace(column) for column in columns]
+    if not keep_empty and pc.min(pc.binary_length(columns[0])).as_py() == 0:
+        filled = reduce(pc.or_, (pc.not_equal(column, "") for column in columns))
         columns = [column.filter(filled) for column in columns]
 
-    def place(row: int) -> str:
-        found = next(islice(read_rows(block, sep), row, None), None)
-        return f"{block.path}, line {found.line}" if found else str(block.path)
+    @cache
+    def lines() -> Any:
+        if block.text.count("\n") == len(columns[0]):
+            return block.first_line + np.arange(len(columns[0]))
+        return np.array([row.line for row in read_rows(block, sep)], int)
 
-    return Batch(len(columns[0]), cache(trimmed), place, block.progress)
+    def place(row: int) -> str:
+        return line_place(block.path, lines(), row) if row < len(lines()) else str(block.path)
+
+    return Batch(header, columns, place, block.progress, lines)
 
 
 def _parse_columns(text: str, delimiter: str, width: int) -> list[Text]:

@@ -34,12 +34,16 @@ _KINDS = {
     rb"SQLite format 3": f"an SQLite database. {_EXPORT}",
     rb"\x89HDF|MATLAB \d\.\d MAT": f"an HDF5 or MATLAB file. {_EXPORT}",
     rb"ARROW1\0": f"an Arrow or Feather file. {_EXPORT}",
+    rb"[-+]?[\d.]+( qid:\d+)?( \d+:[-\d.e]+){2,}[ \r]*(\n|$)": (
+        "in the libFM or SVMlight format, which does not say which features are the users. "
+        "Save it as user,item,rating."
+    ),
     rb"\{\s*u?'[^'\n]*'\s*:": f"Python dictionaries, not JSON, which has double quotes. {_EXPORT}",
 }
 
 
 def refuse_impostor(path: Path, opening: bytes) -> None:
-    start = opening[:4096].removeprefix(b"\xef\xbb\xbf").lstrip()
+    start = opening.removeprefix(b"\xef\xbb\xbf").lstrip()
     for signature, what in _KINDS.items():
         if re.match(signature, start):
             raise InputError(f"{path} is {what}")

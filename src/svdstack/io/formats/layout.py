@@ -3,15 +3,16 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from svdstack.io.formats.comments import Comments, without_marked_lines
-from svdstack.io.formats.delimited import Row, commonest, read_batches, read_rows, wrong_width
-from svdstack.io.formats.sheet import SAMPLE_ROWS, NoRowsError, Sheet, check_width
-from svdstack.io.formats.streams import Block, Blocks
-from svdstack.io.names import count_meanings, is_number, meant_by
+from svdstack.io.formats.delimited import Row, commonest, parse_block, read_rows, wrong_width
+from svdstack.io.formats.stream import SAMPLE_ROWS, Batch, NoRowsError, Stream, check_width
+from svdstack.io.formats.text import Block, TextFile
+from svdstack.io.names import count_meanings, is_list_name, is_number, meant_by
 from svdstack.plurals import counted
 
 MAX_TITLE_ROWS = 30
@@ -24,17 +25,15 @@ SEPARATORS = {
     "|": "'|'",
     " ": "spaces",
 }
+_ID_AND_LIST = r"\d+ (\[[^][]*\]|\w+(,\w+){3,})"
 
 
 def open_delimited(
-    blocks: Blocks, sep: str | None, *, one_column: bool = False, grid: bool = False
-) -> Sheet:
+    file: TextFile, sep: str | None, *, one_column: bool = False, grid: bool = False
+) -> Stream:
     """Work out the layout from a file's first block."""
-    raw = next(blocks())
-    path = raw.path
-    # One --sep serves all of a competition's files, and they need not all use it.
-    if sep is None or sep not in raw.text:
-        sep = find_separator(without_marked_lines(raw))
+    path, raw = file.path, next(file.blocks())
+    sep = separator_of(raw, sep)
     if one_column and sep in ", ":
         sep = _one_column_separator(raw, sep)
     comments = Comments.of(raw, sep)
@@ -53,31 +52,35 @@ def open_delimited(
     check_width(str(path), width)
     if top and not any(len(row.fields) == width and row.filled >= top.filled for row in rows):
         width = max(width, top.filled)
-    whole = [row.fields for row in rows if len(row.fields) == width]
-    if not whole:
+    if not any(len(row.fields) == width for row in rows):
         raise wrong_width(path, rows[0], width, sep)
+    header = _fit_header(path, top, rows, width, sep) if top else None
     form = f"{SEPARATORS.get(sep, repr(sep))}, {'a' if top else 'no'} header"
     form += f", {counted(n_titles, 'title line')} skipped" if n_titles else ""
     form += ", comments skipped" if first.text != raw.text else ""
     # In a grid, a row of separators is a user with no ratings, and counts.
     start = 1 if grid and not (top or n_titles) else rows[0].line
 
-    def data() -> Iterator[Block]:
-        return map(comments.blanked, blocks())
+    def batches() -> Iterator[Batch]:
+        for block in map(comments.blanked, file.blocks()):
+            if block.first_line < start:
+                text = block.text.split("\n", start - block.first_line)[-1]
+                block = replace(block, first_line=start, text=text)
+            yield parse_block(block, sep, width, header, keep_empty=grid)
 
-    return Sheet(
-        name=str(path),
-        form=form,
-        header=_fit_header(path, top, rows, width, sep) if top else None,
-        sample=tuple(zip(*whole, strict=True)),
-        batches=partial(read_batches, data, sep, start, width, keep_empty=grid),
-        sep=sep,
-        header_line=first.text.split("\n", top.line)[top.line - 1].strip(" ") if top else None,
-    )
+    return Stream(str(path), form, batches, "delimited", sep, partial(file.whole, verbatim=True))
 
 
-def find_separator(block: Block) -> str:
+def separator_of(first: Block, given: str | None) -> str:
+    """One --sep serves all of a competition's files, and they need not all use it."""
+    return given if given and given in first.text else _find_separator(without_marked_lines(first))
+
+
+def _find_separator(block: Block) -> str:
     """The separator that splits the most rows alike, preferring one that reveals a header."""
+    top, *lines = block.text.strip().split("\n", SAMPLE_ROWS)[:SAMPLE_ROWS]
+    if all(re.fullmatch(_ID_AND_LIST, line) for line in [top, *lines] if line):
+        return " "
     agreement, named, is_wide = {}, {}, {}
     for sep in SEPARATORS:
         rows = (
@@ -95,11 +98,17 @@ def find_separator(block: Block) -> str:
     best = max(agreement.values())
     likely = [sep for sep, count in agreement.items() if count and count >= 0.6 * best]
     # Only the header has a separator in a sample with no filler.
-    top = block.text.lstrip().partition("\n")[0]
     otherwise = (
         " " if by_spaces else next((sep for sep in agreement if named[sep] > 1 and sep in top), ",")
     )
-    return max(likely, key=lambda sep: (min(named[sep], 2), is_wide[sep]), default=otherwise)
+    # In `7;31,52,9` the first separator sets off a list.
+    line = next((line for line in lines if all(sep in line for sep in likely)), top)
+    leading = min(likely, key=lambda sep: line.find(sep) % (len(line) + 1), default=None)
+    return max(
+        likely,
+        key=lambda sep: (min(named[sep], 2), is_wide[sep] or (sep == leading and sep != "|")),
+        default=otherwise,
+    )
 
 
 def _one_column_separator(block: Block, sep: str) -> str:
@@ -139,8 +148,7 @@ def _count_names(fields: list[str]) -> int:
 
 def _is_header(rows: list[Row]) -> bool:
     top = rows[0].fields
-    # What pandas writes above columns that have no names.
-    if _count_names(top) or (len(top) > 2 and top == ["", *map(str, range(len(top) - 1))]):
+    if _count_names(top) or _numbers_the_columns(rows):
         return True
     if any(field[:1].isdigit() or is_number(field) for field in top):
         return False
@@ -152,9 +160,27 @@ def _is_header(rows: list[Row]) -> bool:
     return False
 
 
+def _numbers_the_columns(rows: list[Row]) -> bool:
+    """pandas writes `0,1,2` above columns that have no names. User 0's first row may read so."""
+    top, *below = (row.fields for row in rows)
+    numbers = top[1:] if top[0] == "" else top
+    if len(top) < 2 or not below or numbers != [*map(str, range(len(numbers)))]:
+        return False
+    if top[0] == "":
+        return True
+    columns = zip(top, *below, strict=False)
+    is_unlike = any(
+        min(map(len, column)) > len(name) + 1 or not any(map(is_number, column))
+        for name, *column in columns
+    )
+    goes_on = below[0][0] == "0" and below[0][1:2] != ["0"]
+    return is_unlike or not (goes_on or below[0][1:] == top[1:])
+
+
 def _lacks_filler(top: Row, rows: list[Row]) -> bool:
     """A sample whose rows stop where the prediction is to go."""
-    names_prediction = meant_by(top.fields[-1]) in ("rating", "prediction")
+    last = top.fields[-1]
+    names_prediction = meant_by(last) in ("rating", "prediction") or is_list_name(last)
     are_short = all(len(row.fields) == top.filled - 1 for row in rows)
     return are_short and (names_prediction or top.filled == 2)
 
@@ -163,7 +189,13 @@ def _fit_header(path: Path, top: Row, rows: list[Row], width: int, sep: str) -> 
     names = top.fields
     # R writes row numbers and gives them no name. A separator at each row's end is no column.
     is_wider = max(row.filled for row in rows) == top.filled + 1
-    if is_wider and all(row.fields[0] == str(n) for n, row in enumerate(rows, 1)):
+    firsts = [row.fields[0] for row in rows]
+    are_row_names = firsts == [*map(str, range(1, len(rows) + 1))] or (
+        all(row.filled == top.filled + 1 for row in rows)
+        and all(map(str.isdigit, firsts))
+        and len({*firsts}) == len(rows) > 20
+    )
+    if is_wider and are_row_names and top.filled > 2 - (firsts[0] == "1"):
         names = ["", *names]
     for row in rows:
         if row.filled > len(names):

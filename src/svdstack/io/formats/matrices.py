@@ -10,8 +10,8 @@ import scipy.io
 import scipy.sparse
 
 from svdstack.errors import InputError
-from svdstack.io.formats.sheet import Sheet, library_errors
-from svdstack.io.formats.streams import TextFile
+from svdstack.io.formats.stream import Stream, library_errors
+from svdstack.io.formats.text import TextFile
 from svdstack.io.formats.typed import open_frame
 from svdstack.memory import check_room
 
@@ -27,7 +27,7 @@ def entries_of(matrix: Any, first_id: int = 0) -> pd.DataFrame:
     return pd.DataFrame({"user": users, "item": items, "rating": entries.data})
 
 
-def open_npz(path: Path) -> Sheet:
+def open_npz(path: Path) -> Stream:
     with library_errors(path, "a sparse matrix that scipy.sparse.save_npz wrote to .npz"):
         check_room(str(path), 4 * unpacked_size(path))
         matrix = scipy.sparse.load_npz(path)
@@ -37,8 +37,8 @@ def open_npz(path: Path) -> Sheet:
     return open_frame(entries, str(path), "a sparse matrix, with ids from 0")
 
 
-def open_matrix_market(file: TextFile) -> Sheet:
-    content = file.whole(growth=8).lstrip().encode() + b"\n"
+def open_matrix_market(file: TextFile) -> Stream:
+    content = file.whole().lstrip().encode() + b"\n"
     with library_errors(file.path, "Matrix Market"):
         # The reader reserves whatever the size line promises.
         n_entries = scipy.io.mminfo(io.BytesIO(content))[2]

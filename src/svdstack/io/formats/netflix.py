@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from svdstack.errors import InputError
-from svdstack.io.formats.sheet import Batch, Sheet, line_place, shown
-from svdstack.io.formats.streams import TextFile
+from svdstack.io.formats.stream import Batch, Stream, line_place, shown
+from svdstack.io.formats.text import TextFile
 from svdstack.plurals import counted
 
 
@@ -19,25 +19,15 @@ def starts_with_heading(text: str) -> bool:
     return re.match(r"\d+:[ \t,]*[\r\n]", text.lstrip()) is not None
 
 
-def open_blocks(name: Path, files: Sequence[TextFile]) -> Sheet:
-    """One file of blocks, or a folder's files in turn."""
-    batches = partial(_batches, files)
-    first = next(batches(None), None)
-    if first is None:
-        raise InputError(f"{name} has no rows of data.")
-    batch, width = first
-    return Sheet(
-        name=str(name),
-        form="blocks by item" + (f" in {len(files):,} files" if len(files) > 1 else ""),
-        header=None,
-        sample=batch.sample(width + 1),
-        batches=lambda: (batch for batch, _ in batches(width)),
-        in_blocks=True,
-    )
+def open_blocks(name: Path, files: Sequence[TextFile]) -> Stream:
+    """One file of blocks, or a folder's files in turn. The heading is the first column."""
+    form = "blocks by item" + (f" in {len(files):,} files" if len(files) > 1 else "")
+    verbatim = partial(files[0].whole, verbatim=True) if len(files) == 1 else None
+    return Stream(str(name), form, partial(_batches, files), "blocks", ",", verbatim)
 
 
-def _batches(files: Sequence[TextFile], width: int | None) -> Iterator[tuple[Batch, int]]:
-    """Each batch with the number of fields in a row, which the first row sets if it is None."""
+def _batches(files: Sequence[TextFile]) -> Iterator[Batch]:
+    width = 0
     for number, file in enumerate(files):
         path, item = file.path, ""
         for block in file.blocks():
@@ -54,14 +44,12 @@ def _batches(files: Sequence[TextFile], width: int | None) -> Iterator[tuple[Bat
             fields = pc.split_pattern(lines.take(rows), ",")
             widths = pc.list_value_length(fields).to_numpy()
             width = width or int(widths[0])
-            columns = [headings.take(np.cumsum(is_heading)[rows])]
-            place = partial(line_place, path, block.first_line + rows)
-            batch = Batch(
-                len(rows), columns.__getitem__, place, (number + block.progress) / len(files)
-            )
+            numbers = block.first_line + rows
+            place = partial(line_place, path, numbers)
             if (widths != width).any():
                 row = int((widths != width).argmax())
-                line = shown(lines[rows[row]].as_py())
-                raise batch.error(row, f"{line} has {counted(widths[row], 'field')}, not {width}.")
+                line, has = shown(lines[rows[row]].as_py()), counted(widths[row], "field")
+                raise InputError(f"{place(row)}: {line} has {has}, not {width}.")
+            columns = [headings.take(np.cumsum(is_heading)[rows])]
             columns += [pc.utf8_trim_whitespace(pc.list_element(fields, n)) for n in range(width)]
-            yield batch, width
+            yield Batch(None, columns, place, (number + block.progress) / len(files), numbers.copy)

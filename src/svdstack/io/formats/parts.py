@@ -5,10 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
 
 from svdstack.errors import InputError
-from svdstack.io.formats.sheet import SAMPLE_ROWS, Batch, NoRowsError, Sheet
-from svdstack.io.formats.streams import is_data_file
+from svdstack.io.formats.stream import Batch, NoRowsError, Stream
+from svdstack.io.formats.text import is_data_file
+
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -17,7 +22,9 @@ def files_in(folder: Path) -> list[Path]:
     for path in folder.iterdir():
         if is_data_file(path.name) and not path.name.startswith("_"):
             files += files_in(path) if "=" in path.name and path.is_dir() else [path]
-    return sorted(files, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
+    return sorted(
+        sorted(files), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path))
+    )
 
 
 def check_are_parts(folder: Path, files: Sequence[Path]) -> None:
@@ -30,34 +37,33 @@ def check_are_parts(folder: Path, files: Sequence[Path]) -> None:
         )
 
 
-def open_parts(folder: Path, files: Sequence[Path], open_part: Callable[[Path], Sheet]) -> Sheet:
-    if any(file.parent != folder for file in files):
-        raise InputError(f"{folder} keeps a column in its subfolders' names. Save it as Parquet.")
+def open_parts(folder: Path, files: Sequence[Path], open_part: Callable[[Path], Stream]) -> Stream:
+    """Parts are lined up by their columns' names. A subfolder such as `year=2024` is a column."""
 
-    def sheets() -> Iterator[tuple[int, Sheet]]:
+    def streams() -> Iterator[tuple[int, Stream]]:
         for number, file in enumerate(files):
             with suppress(NoRowsError):
                 yield number, open_part(file)
 
-    def alike() -> Iterator[tuple[int, Sheet]]:
-        for number, sheet in sheets():
-            if sheet.width != first.width or sheet.header not in (None, first.header):
-                raise InputError(f"{sheet.name} does not have the columns of {first.name}.")
-            yield number, sheet
-
     def batches() -> Iterator[Batch]:
-        for number, sheet in alike():
-            for batch in sheet.batches():
-                yield replace(batch, progress=(number + batch.progress) / len(files))
+        for number, stream in streams():
+            keys = [name.partition("=") for name in files[number].relative_to(folder).parts[:-1]]
+            for batch in stream.batches():
+                if keys and not batch.header:
+                    raise InputError(f"{stream.name} needs a header, since its folder is a column.")
+                added = {
+                    name: "" if value == _NO_VALUE else unquote(value)
+                    for name, _, value in keys
+                    if name not in (batch.header or ())
+                }
+                yield replace(
+                    batch,
+                    header=batch.header and (*batch.header, *added),
+                    columns=[*batch.columns, *(pa.repeat(v, len(batch)) for v in added.values())],
+                    progress=(number + batch.progress) / len(files),
+                )
 
-    found = next(sheets(), None)
-    if found is None:
+    if (first := next((stream for _, stream in streams()), None)) is None:
         raise NoRowsError(f"{folder} has no rows of data.")
-    first = found[1]
-    sample: list[tuple[str, ...]] = [()] * first.width
-    for _, sheet in alike():
-        sample = [(*a, *b)[:SAMPLE_ROWS] for a, b in zip(sample, sheet.sample, strict=True)]
-        if len(sample[0]) == SAMPLE_ROWS:
-            break
     form = f"{first.form}, in {len(files):,} parts" if len(files) > 1 else first.form
-    return replace(first, name=str(folder), form=form, sample=tuple(sample), batches=batches)
+    return replace(first, name=str(folder), form=form, batches=batches, verbatim=None)

@@ -1,10 +1,9 @@
-"""Sources whose columns have types: DataFrames and Parquet.
+"""Sources whose columns have types: data frames of any library, Arrow tables and Parquet."""
 
-Their columns become text too, so that one set of rules reads every source.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,127 +11,154 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.dataset
+import pyarrow.parquet
 
-from svdstack.features.columns import Kind
-from svdstack.io.formats.sheet import SAMPLE_ROWS, Batch, Sheet, Text, check_width, library_errors
+from svdstack.io.formats.stream import (
+    Array,
+    Batch,
+    Stream,
+    Text,
+    check_width,
+    library_errors,
+    row_place,
+)
 
 BATCH_ROWS = 250_000
-Pieces = Callable[[], Iterator[Sequence[Any]]]
+_MOST_FIELDS = 64
+"""A record with more has data for its keys, as in `{"item 7": 4, "item 31": 5}`."""
+
+Named = list[tuple[str, Array]]
 
 
-def open_frame(frame: pd.DataFrame, name: str, form: str = "in memory") -> Sheet:
+def open_frame(frame: Any, name: str, form: str = "in memory") -> Stream:
+    """Of pandas, where a named index counts as columns, or of a library that speaks Arrow."""
+    if not isinstance(frame, pd.DataFrame):
+        with library_errors(name, "an Arrow table"):
+            table = pa.table(frame.collect() if hasattr(frame, "collect") else frame)
+        return Stream(name, form, lambda: iter([batch_of(_columns_of(table), name)]))
     if any(level is not None and level not in frame.columns for level in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
-
-    def pieces() -> Iterator[Sequence[Any]]:
-        for start in range(0, len(frame), BATCH_ROWS):
-            yield [column for _, column in frame.iloc[start : start + BATCH_ROWS].items()]
-
-    return _open_typed(name, form, list(frame.columns), pieces, len(frame))
+    check_width(name, frame.shape[1])
+    columns = [(str(label), from_pandas(column)) for label, column in frame.items()]
+    return Stream(name, form, lambda: iter([batch_of(columns, name)]))
 
 
-def open_parquet(path: Path, parts: Sequence[Path] = ()) -> Sheet:
-    """One file, or these parts of a folder. A subfolder such as `year=2024` is a column."""
-    with library_errors(path, "Parquet"):
-        data = pyarrow.dataset.dataset(
-            [str(part) for part in parts or [path]],
-            format="parquet",
-            partitioning="hive" if parts else None,
-            partition_base_dir=str(path),
-        )
-        names = [name for name in data.schema.names if not name.startswith("__index_level_")]
-        n_rows = data.count_rows()
-
-    def pieces() -> Iterator[Sequence[Any]]:
-        with library_errors(path, "Parquet"):
-            for batch in data.to_batches(
-                names, batch_size=BATCH_ROWS, batch_readahead=1, fragment_readahead=1
-            ):
-                batch.validate(full=True)
-                if batch.num_rows:
-                    yield batch.columns
-
-    form = "Parquet" + (f" in {len(parts):,} parts" if len(parts) > 1 else "")
-    return _open_typed(str(path), form, names, pieces, n_rows)
-
-
-def _open_typed(name: str, form: str, labels: list[Any], pieces: Pieces, n_rows: int) -> Sheet:
-    check_width(name, len(labels))
-    header = tuple(str(label).strip() for label in labels)
-
+def open_parquet(path: Path) -> Stream:
     def batches() -> Iterator[Batch]:
-        done = 0
-        for piece in pieces():
-            place, size = partial(place_of_row, name, done), len(piece[0])
-            done += size
-            yield Batch(size, cache(partial(_column_text, piece)), place, done / max(n_rows, done))
+        with library_errors(path, "Parquet"), pyarrow.parquet.ParquetFile(path) as file:
+            indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+            # pandas keeps an index of evenly spaced numbers in the metadata alone.
+            ranges = [index for index in indexes if isinstance(index, dict) and index["name"]]
+            done, n_rows = 0, file.metadata.num_rows
+            for rows in file.iter_batches(BATCH_ROWS):
+                rows.validate(full=True)
+                numbers = np.arange(done, done + rows.num_rows)
+                index = [(r["name"], pa.array(r["start"] + r["step"] * numbers)) for r in ranges]
+                progress = (done + rows.num_rows) / max(n_rows, 1)
+                yield batch_of([*index, *_columns_of(rows)], str(path), done, progress)
+                done += rows.num_rows
 
-    head = [column[:SAMPLE_ROWS] for column in next(pieces(), [])]
-    return Sheet(
-        name=name,
-        form=form,
-        header=None if all(label.isdigit() for label in header) else header,
-        sample=tuple(tuple(as_text(column).to_pylist()) for column in head),
-        batches=batches,
-        kinds={at: kind for at, column in enumerate(head) if (kind := kind_of_type(column))},
-    )
-
-
-def place_of_row(name: str, rows_before: int, row: int) -> str:
-    return f"{name}, row {rows_before + row + 1}"
+    return Stream(str(path), "Parquet", batches, "parquet")
 
 
-def kind_of_type(column: Any) -> Kind | None:
-    """What the type of a Series or a PyArrow array says that its text would not."""
-    if not isinstance(column, pd.Series):
-        is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
-        return "number" if is_number else None
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return "category"
-    return "number" if column.dtype.kind in "iuf" else None
+def _columns_of(table: Any) -> Named:
+    """An index that pandas saved without a name gets none, as in its CSV files."""
+    named = zip(table.schema.names, table.columns, strict=True)
+    return [("" if name.startswith("__index_level_") else name, one) for name, one in named]
 
 
-def _column_text(piece: Sequence[Any], number: int) -> Text:
-    return as_text(piece[number])
+def batch_of(columns: Named, name: str, rows_before: int = 0, progress: float = 1.0) -> Batch:
+    flat = [part for label, column in columns for part in _flattened(str(label).strip(), column)]
+    check_width(name, len(flat))
+    labels = tuple(label for label, _ in flat)
+    numbered = labels == tuple(map(str, range(len(labels))))
+    place = partial(row_place, name, rows_before)
+    return Batch(None if numbered else labels, [column for _, column in flat], place, progress)
 
 
-def as_text(column: Any) -> Text:
-    """A Series or a PyArrow array, with an empty text for what is missing."""
+def _flattened(name: str, column: Array) -> Named:
+    """A column for each field of a record, named as `events.item`. Lists stay lists."""
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    kind = column.type
+    if pa.types.is_struct(kind):
+        fields = zip(kind, column.flatten(), strict=True)
+        return [part for key, one in fields for part in _flattened(f"{name}.{key.name}", one)]
+    if pa.types.is_map(kind):
+        column = column.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
+    elif not hasattr(kind, "value_field"):
+        is_kept = pa.types.is_integer(kind) or kind in (pa.float32(), pa.float64())
+        is_kept |= pa.types.is_timestamp(kind) or pa.types.is_dictionary(kind)
+        return [(name, column if is_kept else as_text(column))]
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    ends = np.append(0, lengths.cumsum(dtype=np.int64))
+    return [
+        (label, pa.LargeListArray.from_arrays(ends, as_text(one) if is_list(one) else one))
+        for label, one in _flattened(name, column.flatten())
+    ]
+
+
+def is_list(column: Array) -> bool:
+    return bool(pa.types.is_list(column.type) or pa.types.is_large_list(column.type))
+
+
+def from_pandas(column: pd.Series) -> Array:
+    if column.dtype != object:
+        with suppress(pa.ArrowException, TypeError, UnicodeError):
+            return pa.array(column, from_pandas=True)
+    return from_python(column.astype(object).where(column.notna(), None).tolist())
+
+
+def from_python(cells: Sequence[Any]) -> Array:
+    """Values of mixed types become text."""
+    kinds = set(map(type, cells))
+    if dict in kinds:
+        keys = {key for cell in cells if type(cell) is dict for key in cell}
+        if len(keys) > _MOST_FIELDS or all(str(key).isdigit() for key in keys):
+            cells = [_entries(cell) if type(cell) is dict else cell for cell in cells]
+    if kinds & {set, frozenset}:
+        cells = [
+            sorted(map(str, cell)) if isinstance(cell, set | frozenset) else cell for cell in cells
+        ]
+    if not {int, float} <= kinds:  # A long id would be rounded.
+        with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError, RecursionError):
+            return pa.array(cells, from_pandas=True)
+    if not kinds & {list, tuple, np.ndarray}:
+        return _texts(cells)
+    lists = [cell if isinstance(cell, list | tuple | np.ndarray) else [cell] for cell in cells]
+    ends = np.cumsum([0, *map(len, lists)])
+    return pa.LargeListArray.from_arrays(ends, _texts(one for cell in lists for one in cell))
+
+
+def _entries(record: dict[Any, Any]) -> list[dict[str, Any]]:
+    return [{"key": key, "value": value} for key, value in record.items()]
+
+
+def as_text(column: Array) -> Text:
+    """With an empty text for what is missing."""
+    if pa.types.is_dictionary(column.type):
+        return as_text(column.dictionary).take(column.indices).fill_null("")
     try:
-        values = pa.array(column, from_pandas=True) if isinstance(column, pd.Series) else column
-        if pa.types.is_floating(values.type) and _are_whole(values):
+        if pa.types.is_floating(column.type) and are_whole(column):
             # Otherwise a long id in a float column would come out with an exponent.
-            values = values.cast(pa.int64())
-        text = values.cast(pa.string())
-    except (pa.ArrowException, OverflowError, TypeError, UnicodeError):
-        mixed = column if isinstance(column, pd.Series) else pd.Series(column.to_pylist())
-        text = cells_as_text(mixed.astype(object).where(mixed.notna(), None))
-    if isinstance(text, pa.ChunkedArray):
-        text = text.combine_chunks()
+            column = column.cast(pa.int64())
+        text = column.cast(pa.large_string())
+    except pa.ArrowException:
+        text = _texts(column.to_pylist())
     return pc.utf8_trim_whitespace(text.fill_null(""))
 
 
-def cells_as_text(cells: Any) -> Text:
-    """Python's values, one by one. A list becomes `a|b`."""
+def _texts(cells: Iterable[Any]) -> Text:
     # JSON and Python can hold half a character, which has no UTF-8.
-    encoded = [_cell_text(cell).encode(errors="replace") for cell in cells]
-    return pc.utf8_trim_whitespace(pa.array(encoded, pa.string()))
+    return pa.array([_text(cell).encode(errors="replace") for cell in cells], pa.large_string())
 
 
-def _cell_text(cell: Any) -> str:
-    if isinstance(cell, str):
-        return cell
-    if isinstance(cell, dict):
-        return "|".join(f"{key}={_cell_text(value)}" for key, value in cell.items())
-    if isinstance(cell, list | tuple | np.ndarray):
-        return "|".join(map(_cell_text, cell))
-    if isinstance(cell, set | frozenset):
-        return "|".join(sorted(map(_cell_text, cell)))
-    return "" if cell is None else str(cell).lower() if isinstance(cell, bool) else str(cell)
+def _text(cell: Any) -> str:
+    if isinstance(cell, dict | list | bool):
+        return json.dumps(cell, default=str, skipkeys=True)
+    return "" if cell is None else str(cell)
 
 
-def _are_whole(values: Any) -> bool:
+def are_whole(values: Array) -> bool:
     """And so small that none can have been rounded."""
     exact = 2.0 ** (53 if values.type == pa.float64() else 24)
     whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), exact))

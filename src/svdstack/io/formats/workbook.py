@@ -10,14 +10,14 @@ import pandas as pd
 from svdstack.errors import InputError
 from svdstack.io.formats.layout import open_delimited
 from svdstack.io.formats.matrices import unpacked_size
-from svdstack.io.formats.sheet import NoRowsError, Sheet, library_errors, shown
-from svdstack.io.formats.streams import Block
+from svdstack.io.formats.stream import NoRowsError, Stream, library_errors, shown
+from svdstack.io.formats.text import TextInMemory
 from svdstack.memory import check_room
 
 _DIGITS_KEPT = 15
 
 
-def open_workbook(path: Path, name: str | None = None, *, grid: bool = False) -> Sheet:
+def open_workbook(path: Path, name: str | None = None, *, grid: bool = False) -> Stream:
     """The sheet of that name, or the only one that has anything in it."""
     with library_errors(path, "an .xlsx workbook"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They are about styles and extensions.
@@ -33,9 +33,8 @@ def open_workbook(path: Path, name: str | None = None, *, grid: bool = False) ->
         raise InputError(f"{path} has the sheets {titles}. Name one, as {path}/NAME.")
     ((title, frame),) = filled.items()
     text = frame.map(_cell_text).to_csv(header=False, index=False, lineterminator="\n")
-    block = Block(path / name if name else path, 1, text)
-    sheet = open_delimited(lambda: iter([block]), ",", grid=grid)
-    return replace(sheet, form=sheet.form.replace("commas", f"the sheet {shown(title)}", 1))
+    stream = open_delimited(TextInMemory(path / (name or ""), text=text), ",", grid=grid)
+    return replace(stream, form=stream.form.replace("commas", f"the sheet {shown(title)}", 1))
 
 
 def _cell_text(cell: Any) -> str:

@@ -7,16 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
-import pandas as pd
 from pydantic import Field
 
 from svdstack.errors import InputError
-from svdstack.features.arrays import Layout
 from svdstack.features.interactions import Implicit
 from svdstack.features.ratings import Dataset, Floats, Pairs
 from svdstack.features.row_order import places_within
-from svdstack.io.arrays import as_positives
-from svdstack.io.frames import as_frame, check_no_times_are_taken_for_counts, rows_to_predict, warn
+from svdstack.io.arrays import as_positives, check_no_times_are_taken_for_counts, read_later_rows
+from svdstack.io.frames import warn
 from svdstack.metrics.lists import list_metric, score_lists
 from svdstack.models.candidates import Depth
 from svdstack.models.estimator import Count, Estimator, OneStep, Trainer
@@ -47,6 +45,7 @@ class Ranker(Estimator):
 
     transposes_for_dual: ClassVar[bool] = False  # Recency and lists belong to the real users.
     has_dual: ClassVar[bool] = False
+    learns_from_interactions: ClassVar[bool] = True
 
     @abstractmethod
     def ranges(self, data: Dataset) -> dict[str, Range]:
@@ -82,13 +81,13 @@ class Ranker(Estimator):
     def history(self, data: Dataset) -> History:
         return data.derived(interactions).history(self.recency)
 
-    def fit(
+    def fit(  # type: ignore[override]
         self,
         X: Any,
         y: Any = None,
         history: Any = None,
-        user_features: pd.DataFrame | None = None,
-        item_features: pd.DataFrame | None = None,
+        user_features: Any = None,
+        item_features: Any = None,
     ) -> Self:
         """Learn from rows of user, item and optionally a time.
 
@@ -100,7 +99,7 @@ class Ranker(Estimator):
             )
         frame, counts = as_positives(X, y)
         if y is None and (self.recency or getattr(self, "trend", 0)):
-            check_no_times_are_taken_for_counts(as_frame(X))
+            check_no_times_are_taken_for_counts(X)
         return super().fit(frame, counts, history, user_features, item_features)
 
     def score(self, X: Any, y: Any = None) -> float:
@@ -109,7 +108,7 @@ class Ranker(Estimator):
         An unknown user gets the fallback list, and an unknown item is a miss.
         """
         model = self._model()
-        rows = rows_to_predict(as_positives(X, y, model.layout)[0], Layout(model.layout.names))
+        rows = read_later_rows(as_positives(X, y, model.known)[0], model.known)
         users, user_codes = model.users.extend(rows.users)
         items, item_codes = model.items.extend(rows.items)
         asked = np.unique(user_codes)

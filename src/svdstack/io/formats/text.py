@@ -40,9 +40,6 @@ class Block:
     """The share of the file that is read by now, or 1 while that is not known."""
 
 
-Blocks = Callable[[], Iterator[Block]]
-
-
 @dataclass(frozen=True)
 class TextFile:
     """A file that may be packed, or be a member of a zip."""
@@ -53,39 +50,44 @@ class TextFile:
     """What sets this file's encoding."""
 
     def opening(self) -> bytes:
-        """The first bytes, unpacked: enough to hold a whole line."""
+        """The first bytes, unpacked."""
         with self._open() as (binary, _):
-            return binary.read(MAX_LINE_CHARS)
+            return binary.read(4096)
 
     def blocks(self) -> Iterator[Block]:
         line = 1
         for text, progress in self._pieces():
             block = Block(self.path, line, text if text.endswith("\n") else text + "\n", progress)
-            self._check_text(text, line)
             _check_line_lengths(block)
             yield block
             line += text.count("\n")
 
-    def whole(self, growth: int) -> str:
+    def start(self) -> str:
+        """Enough of the text to hold a whole line."""
+        return next(self._pieces(), ("", 1))[0]
+
+    def whole(self, growth: int = 8, *, verbatim: bool = False) -> str:
         """For a reader that cannot stream, and takes `growth` bytes for each character."""
         pieces, size, room = [], 0, available_memory()
-        for text, progress in self._pieces():
+        for text, progress in self._pieces(verbatim=verbatim):
             size += len(text)
             check_room(str(self.path), growth * size / progress, room)
             pieces.append(text)
-        text = "".join(pieces)
-        self._check_text(text, 1)
-        return text
+        return "".join(pieces)
 
-    def _pieces(self) -> Iterator[tuple[str, float]]:
+    def _pieces(self, *, verbatim: bool = False) -> Iterator[tuple[str, float]]:
+        """Unless `verbatim`, every line ends in a line feed, and there is no byte order mark."""
         size = 0
         with self._open() as (binary, share_read):
-            # Bad bytes are let through as surrogates, so that the message can give their line.
-            file = io.TextIOWrapper(binary, self.encoding or "utf-8", errors="surrogateescape")
+            file = io.TextIOWrapper(
+                binary, self.encoding or "utf-8", newline="" if verbatim else None
+            )
             while text := file.read(BLOCK_CHARS):
                 text += file.readline(MAX_LINE_CHARS + 1)
                 text += _rest_of_quoted_field(text, file)
-                text = text if size else text.removeprefix("\ufeff")
+                text = text if size or verbatim else text.removeprefix("\ufeff")
+                if "\0" in text:
+                    raise UnicodeError
                 size += len(text)
                 progress = share_read() if size >= _TELLING_CHARS else 1.0
                 _check_size(self.path, size / progress)
@@ -103,17 +105,6 @@ class TextFile:
         except _UNREADABLE as error:
             raise InputError(f"{self.path} cannot be read: {error}.") from None
 
-    def _check_text(self, text: str, first_line: int) -> None:
-        position = text.find("\0")
-        try:
-            if not text.isascii():
-                text.encode()
-        except UnicodeEncodeError as error:
-            position = error.start
-        if position >= 0:
-            line = first_line + text.count("\n", 0, position)
-            raise InputError(f"{self.path}, line {line}: this is {self._not_text()}")
-
     def _not_text(self) -> str:
         if not self.encoding:
             return (
@@ -121,6 +112,17 @@ class TextFile:
                 f"{self.flag} utf-16."
             )
         return f"not {self.encoding} text. {self.flag} is for all such files, so save them alike."
+
+
+@dataclass(frozen=True)
+class TextInMemory(TextFile):
+    """Text that goes by a file's name in messages."""
+
+    text: str = ""
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[IO[bytes], Progress]]:
+        yield io.BytesIO(self.text.encode(errors="replace")), lambda: 1.0
 
 
 def _rest_of_quoted_field(text: str, file: IO[str]) -> str:

@@ -1,0 +1,168 @@
+"""Whether later rows' context is the training rows', however each file was saved."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from svdstack.errors import InputError
+from svdstack.features.cells import Reading, list_mark, members_of, spelling_key
+from svdstack.features.columns import Column, hashes_of
+from svdstack.features.dates import DATE_START
+from svdstack.features.time_units import DAY, find_unit, to_seconds
+from svdstack.io.context import Further, as_column, count_filled, labels_of
+from svdstack.io.formats.stream import shown
+from svdstack.io.names import plain
+from svdstack.io.numbers import TRUTHS
+from svdstack.io.schema.roles import Known
+
+_BY_CHANCE = 1e-3
+_FEW_ROWS = 5
+_FEW_LEVELS = 50
+_OTHER_UNIT = 30
+"""Numbers that are typically so many times larger in one file are counted in something else."""
+
+
+def context_like(further: Mapping[str, Further], trained: Known, n_rows: int) -> dict[str, Column]:
+    """Later rows' context, spelt as the training rows' is. A column they lack is all missing."""
+    layout = trained.layout
+    given = {plain(name): raw for name, raw in further.items()}
+    marks, context = layout.marks or [""] * len(layout.context), {}
+    for (name, kind), mark in zip(layout.context, marks, strict=True):
+        raw, reading = given.get(plain(name)) or Further.absent(n_rows), Reading(kind, mark)
+        known = trained.context.get(name)
+        if known is None or kind == "text":
+            context[name] = as_column(raw, reading)
+        elif kind in ("number", "date"):
+            context[name] = _numbers_like(raw, reading, known)
+        else:
+            context[name] = _levels_like(raw, reading, known)
+    return context
+
+
+def _numbers_like(raw: Further, reading: Reading, known: Column) -> Column:
+    """Of the ways to read them, the one that reads most, and puts most in the training range."""
+    usual = as_column(raw, reading)
+    if (
+        not len(values := known.values[:: 1 + len(known.values) // 100_000])
+        or np.isnan(values).all()
+    ):
+        return usual
+    low, middle, high = np.nanquantile(values, [0, 0.5, 1])
+
+    def fit(numbers: np.ndarray) -> tuple[int, int]:
+        return np.isfinite(numbers).sum(), ((numbers >= low) & (numbers <= high)).sum()
+
+    if fit(usual.values)[1] == count_filled(raw):
+        return usual
+    others = _other_readings(raw, reading, middle, is_flag=(low, high) == (0, 1))
+    best = max([usual.values, *others], key=fit)
+    # A row or two beyond the range is no reason to doubt how they are written.
+    is_better = fit(best)[0] > fit(usual.values)[0] or count_filled(raw) >= _FEW_ROWS
+    return replace(usual, values=best) if is_better else usual
+
+
+def _other_readings(
+    raw: Further, reading: Reading, middle: float, *, is_flag: bool
+) -> Iterator[np.ndarray]:
+    labels = labels_of(raw)
+    are_dates = labels.str.match(DATE_START).mean() > 0.5
+    marks = ("", "dmy", "mdy") if are_dates else (".", ",")
+    for mark in marks:
+        numbers = as_column(raw, Reading("date" if are_dates else "number", mark)).values
+        if are_dates == (reading.kind == "date"):
+            yield numbers
+        elif reading.kind == "date":  # A spreadsheet's day numbers, or JSON's milliseconds.
+            yield (
+                to_seconds(numbers, find_unit(numbers[np.isfinite(numbers)], middle))
+                if np.isfinite(numbers).any()
+                else numbers
+            )
+        elif middle > DAY / 10:
+            zero, one = to_seconds(np.array([0.0, 1.0]), find_unit(np.array([middle])))
+            yield np.round((numbers - zero) / (one - zero), 6)
+    if is_flag:
+        truths = pd.Series(raw.text.categories).str.lower().map(TRUTHS).to_numpy(float)
+        yield np.append(truths, np.nan)[raw.text.codes]
+
+
+def _levels_like(raw: Further, reading: Reading, known: Column) -> Column:
+    if reading.kind == "list" and not labels_of(raw).str.contains(reading.mark, regex=False).any():
+        reading = Reading("list", list_mark(labels_of(raw)) or reading.mark)
+    column = replace(as_column(raw, reading), mark=known.mark)
+    ours, levels = pd.Series(known.values.categories), pd.Series(column.values.categories).copy()
+    hashes = hashes_of(known.values.categories)
+    if not (new := ~np.isin(hashes_of(column.values.categories), hashes)).any():
+        return column
+    # A model file has only its levels' hashes, so each likely spelling is tried.
+    key = spelling_key(levels[new])
+    by_key = ours.set_axis(spelling_key(ours).str.replace(r"^0+(\d+)$", r"\1", regex=True))
+    bare = key.str.replace(r"^0+(\d+)$", r"\1", regex=True)
+    cased = [key, key.str.capitalize(), key.str.title(), key.str.upper()]
+    spellings = [
+        bare.map(by_key[~by_key.index.duplicated()]),
+        levels[new].str.rstrip(".,;:"),
+        *cased,
+    ]
+    spellings += [text + "." for text in cased] + [bare.str.zfill(n) for n in range(1, 11)]
+    if len(levels) <= 2:
+        truths = key.map(TRUTHS).fillna(pd.to_numeric(key, errors="coerce"))
+        spellings += [truths.map(dict(enumerate(pair))) for pair in (("false", "true"), "01")]
+    for spelling in spellings:
+        found = spelling[new[spelling.index]].dropna().astype("str")
+        found = found[np.isin(hashes_of(pd.Index(found)), hashes)]
+        levels[found.index], new[found.index] = found, False
+    places, distinct = pd.factorize(levels, sort=True)
+    codes = np.append(places, -1)[column.values.codes]
+    return replace(column, values=pd.Categorical.from_codes(codes, pd.Index(distinct, dtype="str")))
+
+
+def why_not_in_test(name: str, ours: Column, theirs: Column, raw: Further, file: str) -> str | None:
+    """Why a column would help in validation and not on the test. A changed one is refused."""
+    trained, asked = pd.Series(ours.values), pd.Series(theirs.values)
+    n_rows, n_filled, n_read = len(asked), count_filled(raw), int(asked.notna().sum())
+    gaps = float(trained.isna().mean())
+    if n_filled < (1 - gaps) * n_rows / 10 and gaps ** (n_rows - n_filled) < _BY_CHANCE:
+        return f"{'mostly ' * bool(n_filled)}empty in {file}"
+    if len(labels_of(raw)) == 1 and n_filled >= _FEW_ROWS:
+        usual = trained.isin(asked.dropna().unique()[:1]).sum() / max(1, trained.notna().sum())
+        if usual**n_filled < _BY_CHANCE:
+            return f"always the same in {file}"
+    unread = pd.Series(raw.text)[asked.isna() & np.isin(raw.text.codes, labels_of(raw).index)]
+    if len(unread) > (gaps + 0.1) * n_rows and ours.kind in ("number", "date"):
+        fault = f"{len(unread):,} of its {n_filled:,} values are no {ours.kind}s"
+        raise _changed(name, fault, unread.iloc[0], ours, file)
+    if n_read < _FEW_ROWS:
+        return None
+    if ours.kind == "number" and min(trained.abs().median(), asked.abs().median()) > 0:
+        ratio = asked.abs().median() / trained.abs().median()
+        is_apart = not 1 / _OTHER_UNIT < ratio < _OTHER_UNIT
+        if is_apart and asked.between(*trained.quantile([0.05, 0.95])).mean() < 0.1:
+            fault = f"its numbers are about {ratio:.2g} times as large"
+            raise _changed(name, fault, f"{asked.median():g}", ours, file)
+    if ours.kind not in ("category", "list"):
+        return None
+    levels, known = (_members(column, ours.kind) for column in (asked, trained))
+    counts, new = known.value_counts(), levels[~levels.isin(known.unique())]
+    if len(new) <= len(levels) / 2 or (counts == 1).sum() > len(known) / 4:
+        return None
+    if len(counts) > _FEW_LEVELS:
+        return f"mostly new values in {file}"
+    fault = f"{len(new) / len(levels):.0%} of its values are not in the training file"
+    raise _changed(name, fault, new.iloc[0], ours, file)
+
+
+def _members(values: pd.Series, kind: str) -> pd.Series:
+    some = values[:: 1 + len(values) // 200_000].dropna().astype("str")
+    return members_of(some, "|") if kind == "list" else some
+
+
+def _changed(name: str, fault: str, theirs: str, ours: Column, file: str) -> InputError:
+    example = pd.Series(ours.values).dropna().iloc[0]
+    example = pd.Timestamp(example, unit="s") if ours.kind == "date" else example
+    return InputError(
+        f"The column {shown(name)} has changed in {file}: {fault}. There it has {shown(theirs)}, "
+        f"and in the training file {shown(example)}. Write it alike in both, or leave it out with "
+        "--context or --no-context."
+    )

@@ -1,0 +1,165 @@
+"""A column of ids: undoing how it was saved, and finding its ids among another file's."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from svdstack.errors import InputError
+from svdstack.features.ids import UNKNOWN, IdMap, comparable
+from svdstack.io.cells import Cells, as_categorical
+from svdstack.io.formats.stream import Text, shown
+from svdstack.io.formats.typed import are_whole
+from svdstack.io.names import meant_by
+from svdstack.io.table import Table
+
+GROUPED_INTEGER = "^[1-9][0-9]{0,2}([,. \u00a0\u202f][0-9]{3})+$"
+_SUMMARY = r"(?i)(grand |sub)?totals?:?|sum|average|avg|mean|count"
+_WITH_EXPONENT = r"^\d([.,]\d+)?[eE]\+\d+$"
+_LOST = r"^#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)$|^\[.*, .*\]$"
+
+# What saving a file does to every id in a column.
+_CHANGES: tuple[Callable[[pd.Index], pd.Index], ...] = (
+    lambda ids: ids.str.replace(r"^0+(\d+)$", r"\1", regex=True),
+    lambda ids: ids.str.lower(),
+    lambda ids: ids.str.upper(),
+    lambda ids: ids.str.normalize("NFC"),
+)
+
+
+def read_ids(cells: Cells, what: str, table: Table) -> pd.Categorical:
+    """`table` has the same rows. Ids that a program has damaged are refused."""
+    labels, codes = cells.encoded()
+
+    def refuse(bad: Text, problem: Callable[[str], str]) -> None:
+        if bad.true_count and len(rows := np.flatnonzero(np.asarray(bad)[codes])):
+            raise table.error(rows[0], problem(shown(labels[codes[rows[0]]].as_py())))
+
+    refuse(pc.equal(labels, ""), lambda _: f"the {what} is empty. Fill it in or remove the row.")
+    if pa.types.is_integer(cells.values.type):
+        return as_categorical(labels, codes)
+    if cells.holds_numbers and pc.max(pc.abs(cells.values)).as_py() >= _exact_up_to(cells):
+        raise InputError(
+            f"{table.name}: the {what} ids are floats, which round ids as long as these, so that "
+            "different ones may have become one. Read them with dtype=str."
+        )
+    last = cells[-1] if len(cells) else ""
+    if re.fullmatch(_SUMMARY, last) and len(cells) > 2 and np.sum(codes == codes[-1]) == 1:
+        raise table.error(len(cells) - 1, f"{shown(last)} starts a row of totals. Remove it.")
+    labels = _whole_numbers(pc.replace_substring_regex(labels, r'^="(.+)"$', r"\1"))
+    damaged = pc.match_substring_regex(labels, f"{_WITH_EXPONENT}|{_LOST}")
+    grouped = pc.match_substring_regex(labels, GROUPED_INTEGER)
+    if pc.all(pc.or_(grouped, pc.utf8_is_digit(labels))).as_py():
+        damaged = grouped
+    refuse(
+        damaged,
+        lambda text: (
+            f"the id {text} looks rounded, reformatted or lost by a spreadsheet. "
+            "Use the original file, or save the ids as text."
+        ),
+    )
+    return as_categorical(labels, codes)
+
+
+def _exact_up_to(cells: Cells) -> float:
+    return float(2 ** (53 if cells.values.type == pa.float64() else 24))
+
+
+def _whole_numbers(labels: Text) -> Text:
+    """`7.0`, NumPy's `7.000000000000000000e+00` and R's `1e+05` have lost no digit."""
+    whole = r"^-?(0|[1-9]\d*)[.,](0|00|0{4,})$"
+    exact = pc.match_substring_regex(
+        labels, rf"{whole}|^\d\.\d{{15,}}e\+\d\d$|^\d(\.\d\d?)?e\+0\d$"
+    )
+    if not exact.true_count or not pc.all(pc.or_(exact, pc.utf8_is_digit(labels))).as_py():
+        return labels
+    if pc.all(pc.match_substring_regex(labels.filter(exact), whole)).as_py():
+        return pc.replace_substring_regex(labels, r"[.,]0+$", "")
+    numbers = pc.replace_substring(pc.if_else(exact, labels, "0"), ",", ".").cast(pa.float64())
+    if not are_whole(numbers):
+        return labels
+    return pc.if_else(exact, numbers.cast(pa.int64()).cast(labels.type), labels)
+
+
+def reconciled(ids: pd.Categorical, known: IdMap, side: str, name: str) -> pd.Categorical:
+    """The ids as the `known` ones are spelt, where saving one of the two files changed them all.
+
+    Ids that are really new stay as they are. A column that has lost its meaning is refused.
+    """
+    labels = comparable(ids.categories)
+    new = known.encode(labels) == UNKNOWN
+    if not new.any() or not len(known):
+        return ids
+    ours, respelt = comparable(known.labels), labels
+    for change in _CHANGES:
+        theirs, keys = change(labels), change(ours)
+        if theirs.equals(labels) == keys.equals(ours) or not theirs[new].isin(keys).any():
+            continue
+        if (doubled := keys.duplicated(keep=False) & keys.isin(theirs[new])).any():
+            first, second = ours[keys == keys[doubled][0]][:2]
+            raise InputError(
+                f"{name}: the {side} {shown(labels[theirs == keys[doubled][0]][0])} may be "
+                f"{shown(first)} or {shown(second)}. Use the original files, or dtype=str."
+            )
+        twins = pd.Series(ours.to_numpy(), keys)[~keys.duplicated()].reindex(theirs)
+        found = new & twins.notna().to_numpy() & ~twins.isin(labels).to_numpy()
+        respelt, new = respelt.where(~found, twins.to_numpy()), new & ~found
+        if change is _CHANGES[0] and len(widths := {*ours[ours.str.isdigit()].str.len()}) == 1:
+            padded = respelt.str.zfill(widths.pop())  # New ids have lost their zeros too.
+            respelt = respelt.where(~(new & respelt.str.isdigit() & theirs.equals(labels)), padded)
+    _check_the_rest(labels[new], ours[~ours.isin(respelt)], new.all(), side, name)
+    if respelt is labels:
+        return ids
+    return as_categorical(pa.array(respelt.to_numpy(object), pa.large_string()), ids.codes)
+
+
+def less_changed(typed: pd.Categorical, known: pd.Categorical) -> pd.Categorical:
+    """Of two spellings of a column, the one to submit, which has kept its zeros or its case."""
+
+    def kept(ids: pd.Categorical) -> tuple[int, bool]:
+        text = "".join(ids.categories)
+        return len(text), text not in (text.lower(), text.upper())
+
+    return max(typed, known, key=kept)
+
+
+def loosely(labels: pd.Index) -> pd.Index:
+    """What is left of ids however they are saved."""
+    plain = comparable(labels).str.normalize("NFKC").str.lower()
+    plain = plain.str.replace(r"^(\d+),0+$", r"\1", regex=True)
+    with_exponent = pd.Series(plain.where(plain.str.match(_WITH_EXPONENT)))
+    numbers = pd.Index(pd.to_numeric(with_exponent, errors="coerce"))
+    if numbers.notna().any():
+        plain = plain.where(numbers.isna(), comparable(numbers.astype("str")))
+    return plain.str.lstrip("0'")
+
+
+def _check_the_rest(
+    new: pd.Index, unmatched: pd.Index, all_new: bool, side: str, name: str
+) -> None:
+    """Many new ids that each resemble a known one are not new."""
+    if len(new) < 3 or not len(unmatched):
+        return
+    ways = [(loosely(new), loosely(unmatched))]
+    if all_new:
+        prefix = r"^[^\W\d]+[-_ ]?"
+        added = re.match(prefix, new[0])
+        if new.str.isdigit().all() or (added and meant_by(added[0]) == side):
+            bare = [loosely(ids.str.replace(prefix, "", regex=True)) for ids in (new, unmatched)]
+            if new.str.isdigit().all() != unmatched.str.isdigit().all():
+                ways.append((bare[0], bare[1]))
+    rounded = [ids.str.replace(r"^(\d{14})\d{2,}$", r"\1", regex=True) for ids in (new, unmatched)]
+    if any(ids.str.fullmatch(r"\d{15}0+").mean() > 0.9 for ids in (new, unmatched)):
+        ways.append((rounded[0], rounded[1]))
+    for theirs, ours in ways:
+        twins = np.flatnonzero(theirs.isin(ours))
+        if len(twins) >= max(3, len(new) / 3):
+            twin = unmatched[ours == theirs[twins[0]]][0]
+            raise InputError(
+                f"{name}: {len(twins):,} {side} ids are almost, but not quite, those of the other "
+                f"file, such as {new[twins[0]]!a} and {twin!a}. A spreadsheet or pandas may have "
+                "changed them. Use the original files, or read them with dtype=str."
+            )

@@ -1,0 +1,38 @@
+"""The items that a test file or a solution gives as its users' answers."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from svdstack.features.ids import IdMap
+from svdstack.features.ratings import Pairs
+from svdstack.io.cells import Positions
+from svdstack.io.rows import Rows, one_item_a_row
+from svdstack.io.schema.roles import Schema
+
+
+def key_of(ids: Mapping[str, pd.Categorical]) -> pd.Categorical:
+    """Whose each list is: the user's, or else the row's."""
+    return ids["user"] if "user" in ids else ids["id"]
+
+
+def items_of(schema: Schema) -> pd.Index:
+    """Every item that a table names."""
+    cells = one_item_a_row(schema).cells("item")
+    return IdMap(() if cells is None else cells.distinct.to_pandas()).labels
+
+
+def positives_in(answers: Rows, liked_from: float | None) -> Positions:
+    """The rows that are not rated too low, or marked with 0 or less."""
+    values = answers.ratings
+    if values is None or np.isnan(values).all():
+        return np.arange(len(answers))
+    is_rated = liked_from is not None and not np.isin(values, (0, 1)).all()
+    return np.flatnonzero(values >= values.dtype.type(liked_from) if is_rated else values > 0)
+
+
+def are_filler(pairs: Pairs) -> bool:
+    """Whether several users' distinct pairs are all the same list."""
+    n_users = len(np.unique(pairs.users))
+    return n_users > 2 and n_users * len(np.unique(pairs.items)) == len(pairs)

@@ -1,0 +1,1 @@
+"""Which column holds what, in every table: from the flags first, then names, then values."""

@@ -1,0 +1,184 @@
+"""The columns of a table that gives each user a list, or only names the users who get one."""
+
+import re
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from svdstack.io.cells import Cells
+from svdstack.io.list_cells import find_mark
+from svdstack.io.names import is_list_name, is_rank_name, meant_by
+from svdstack.io.numbers import are_numbers
+from svdstack.io.options import given_columns, says_lists
+from svdstack.io.schema.from_values import (
+    find_rating,
+    find_time,
+    halves_of,
+    halves_pattern,
+    rating_and_time,
+)
+from svdstack.io.schema.roles import Known, Role, Schema
+from svdstack.io.times import looks_like_times
+
+
+def find_list_mark(schema: Schema, known: Known, at: int, *, expected: bool = False) -> str:
+    cells = schema.table.columns[at]
+    expected |= is_list_name(schema.name_of(at)) or meant_by(schema.name_of(at)) == "prediction"
+    expected |= says_lists(given_columns(schema.options, schema.purpose))
+    if cells.is_list or cells.holds_numbers:
+        return ""
+    length = known.list_length if schema.purpose in ("sample", "submission") else None
+    return find_mark(cells.examples, partial(known.share, "item"), length, expected=expected)
+
+
+def mark_lists(schema: Schema, known: Known, *, expected: bool = False) -> None:
+    if len(items := schema.all_of("item")) == 1:
+        mark = find_list_mark(schema, known, items[0], expected=expected)
+        schema.roles[items[0]] = schema.roles[items[0]]._replace(mark=mark)
+
+
+def user_or_sequence(schema: Schema, known: Known) -> None:
+    """Lines of ids start with their user, unless their first ids recur as items do."""
+    first, rest = schema.table.columns
+    firsts = pd.Series(first.categorical().codes)
+    is_grouped = (firsts.diff() != 0).sum() == firsts.nunique()
+    items = {*rest.members.distinct.to_pylist()}
+    as_items = np.mean([text in items for text in first.examples])
+    if len(known.users):
+        is_sequence = dict(known.order).keys() == {"item"}
+    else:
+        is_sequence = not schema.table.header and not is_grouped and float(as_items) > 0.5
+    is_sequence &= schema.purpose in ("train", "history", "any", "test")
+    schema.give(0, "item" if is_sequence else "user", "its place and values")
+    schema.give(1, "item", "the rest of the line")
+
+
+def by_list_values(schema: Schema, known: Known) -> None:
+    """Finish the roles of a test file, a sample, a submission or a solution, for a list metric."""
+    table = schema.table
+    for at in schema.free():
+        if is_rank_name(schema.name_of(at)):
+            schema.give(at, "rank", "its name")
+    if table.header:
+        find_time(schema)
+    _find_places(schema)
+    if not schema.has("user", "id", "user_item", "item_user"):
+        _find_key(schema, known)
+    if not schema.has("item", "user_item", "item_user"):
+        _find_items(schema, known)
+    key = schema.cells("user") or schema.cells("id")
+    wants_lists = schema.purpose in ("sample", "submission") and (key is None or key.is_unique)
+    mark_lists(schema, known, expected=wants_lists)
+    if schema.has("item") and not schema.has_lists and key is not None and not key.is_unique:
+        _find_order(schema, key)
+    elif schema.has("item") and table.header and schema.purpose != "sample":
+        find_rating(schema, needed=False)
+    elif not table.header and not schema.has_lists:
+        rating_and_time(schema)
+
+
+def _find_places(schema: Schema) -> None:
+    """Columns such as `item_1`, `item_2` are the places of one list."""
+    stems: dict[str, list[int]] = {}
+    for at, name in enumerate(schema.table.header or ()):
+        if at not in schema.roles and (found := re.fullmatch(r"(\D*)\d+\W*", name)):
+            stems.setdefault(found[1], []).append(at)
+    places = next(iter(stems.values()), [])
+    if len(places) > 1 and not schema.has("item") and schema.purpose != "test":
+        for at in places:
+            schema.give(at, "item", "one of several numbered columns")
+
+
+def _find_key(schema: Schema, known: Known) -> None:
+    """The column that holds known users, or else the first. Lists in the test's order have none."""
+    columns = schema.table.columns
+    free = [at for at in schema.free() if not columns[at].is_list]
+    free = [at for at in free if not find_list_mark(schema, known, at) or len(free) > 1]
+    shares = {at: known.share("user", [*{*columns[at].examples}]) for at in free}
+    if schema.purpose != "test" and not schema.table.header and len(free) == known.list_length:
+        has_users = columns[free[0]].is_unique and shares[free[0]] == 1
+        if len(schema.table) == len(known.users) and not has_users:
+            return
+    holding = [at for at in free if shares[at] > 0.5 and not columns[at].is_constant]
+    if holding and (schema.table.header or free[0] in holding or schema.purpose != "test"):
+        schema.give(holding[0], "user", "it holds known users")
+    elif free and (schema.purpose == "test" or len(free) > 1 or schema.has("item", "rating")):
+        schema.give(free[0], "user", "its place")
+    elif (index := schema.cells("index")) is not None:
+        if not len(known.users) or known.share("user", index.examples) == 1:
+            schema.give(schema.all_of("index")[0], "id", "it holds known users")
+    elif free and schema.table.width > 1:
+        schema.give(free[0], "user", "its place")
+
+
+def _find_items(schema: Schema, known: Known) -> None:
+    table, is_test = schema.table, schema.purpose == "test"
+    # A sample may leave the columns of its items empty.
+    rest = [
+        at
+        for at, cells in enumerate(table.columns)
+        if at not in schema.roles or schema.roles[at].what == "rating"
+        if not cells.is_blank or (schema.name_of(at) and not is_test)
+    ]
+    if not rest:
+        return
+    lists = [at for at in rest if table.columns[at].is_list or find_list_mark(schema, known, at)]
+    key = schema.cells("user") or schema.cells("id")
+    holding = [at for at in rest if known.share("item", table.columns[at].examples) > 0.5]
+    is_wide = len(rest) > 1 and not schema.has("rating") and (key is None or key.is_unique)
+    if is_wide and schema.purpose in ("test", "solution"):
+        is_wide = not table.header and len(rest) > 3
+    if lists:
+        found, why = lists[:1], "it holds lists"
+    elif is_wide:
+        found, why = rest, "a column for each place"
+    elif is_test and (table.header or looks_like_times(table.columns[rest[0]].examples)):
+        found = [at for at in holding if not schema.has("rating") or at != schema.at("rating")][:1]
+        why = "it holds known items"
+    else:
+        found, why = rest[:1], "its place"
+    for at in found:
+        schema.give(at, "item", why)
+
+
+def _find_order(schema: Schema, key: Cells) -> None:
+    """With a row for each item, a further number is its score, its rank or its relevance."""
+    table = schema.table
+    if not table.header:
+        rating_and_time(schema)
+    elif schema.purpose == "submission" and not schema.has("rating", "rank"):
+        numbers = [at for at in schema.free() if are_numbers(table.columns[at].examples)]
+        if len(numbers) > 1:
+            raise schema.unclear("which column puts the items in order")
+        for at in numbers:
+            schema.give(at, "rating", "the only numbers left")
+    else:
+        find_rating(schema, needed=False)
+    if not schema.has("rating") or schema.purpose in ("test", "solution"):
+        return
+    if schema.roles[at := schema.all_of("rating")[0]].why == "its name":
+        return
+    if table.columns[at].holds_numbers:
+        rows = pd.DataFrame(
+            {"key": key.categorical().codes, "n": table.columns[at].values.to_pandas()}
+        )
+        shifts = rows.groupby("key")["n"].rank(method="first") - rows["n"]
+        are_places = shifts.nunique() == 1 and shifts[0] in (0, 1)
+        if are_places and (rows.groupby("key").cumcount() + 1 - rows["n"] == shifts).all():
+            schema.give(at, "rank", "it counts each user's rows")
+        elif are_places and schema.purpose == "submission":
+            raise schema.unclear(f"whether {table.title(at)} is a rank or a score")
+
+
+def find_user_in_key(schema: Schema, known: Known) -> None:
+    """A key such as `45_11` or `45_clicks` may hold the user, with a place or a kind of list."""
+    at = next(iter(schema.all_of("user") or schema.all_of("id")), None)
+    if at is None or known.share("user", texts := schema.table.columns[at].examples):
+        return
+    if pattern := halves_pattern(texts):
+        for half, other, found in zip("ab", "ba", halves_of(texts, pattern), strict=True):
+            if known.share("user", found) > 0.5:
+                pattern = pattern.replace(f"?P<{other}>", "?:").replace(f"<{half}>", "<a>")
+                schema.roles[at] = Role("user", "a part of it holds known users", pattern=pattern)
+                return

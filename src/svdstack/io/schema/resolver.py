@@ -1,0 +1,260 @@
+"""Giving every column of a table its role. Files, frames and arrays all come through here."""
+
+from itertools import chain
+
+from svdstack.errors import InputError
+from svdstack.features.ids import IdMap
+from svdstack.io.formats.lines import LINES_ADVICE
+from svdstack.io.formats.stream import shown
+from svdstack.io.names import is_index_name, is_number, plain
+from svdstack.io.numbers import are_numbers, are_ratings
+from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions, columns_flag
+from svdstack.io.schema import from_names, from_values, of_lists
+from svdstack.io.schema.from_flags import by_position
+from svdstack.io.schema.of_side_tables import find_key
+from svdstack.io.schema.roles import (
+    GRID_ADVICE,
+    PREDICTIONS,
+    SIDES,
+    UNUSED,
+    Known,
+    Schema,
+    looks_like_grid,
+)
+from svdstack.io.table import Table
+from svdstack.suggestions import did_you_mean
+
+IMPLICIT_ADVICE = (
+    "To learn from who touched what, give a list metric such as --metric map@10, or --implicit to "
+    "judge given pairs. Beside real ratings it can serve as --history."
+)
+NOTHING_KNOWN = Known()
+TRAINING_ONLY = "only the training file has it"
+
+
+def resolve(
+    table: Table,
+    purpose: Purpose,
+    options: ReadOptions = DEFAULT_OPTIONS,
+    known: Known = NOTHING_KNOWN,
+    *,
+    test: Table | None = None,
+    sample: Table | None = None,
+    by_place: bool = False,
+    has_ratings: bool = False,
+) -> Schema:
+    """`known` is what the training file says. For that file itself, `test` and `sample` speak.
+
+    With `by_place`, ids under unknown names go by their order, as they do with no header. With
+    `has_ratings`, the last column is an estimator's `y`.
+    """
+    schema = Schema(table, purpose, options)
+    if has_ratings:
+        schema.give(table.width - 1, "rating", "it is y")
+    if purpose in ("user features", "item features"):
+        find_key(schema, known, purpose.removesuffix(" features"))
+        return schema
+    lists = known.list_length is not None
+    asks_lists = lists and purpose in ("test", *PREDICTIONS)
+    told = dict(from_names.told_by_training(known))
+    if by_position(schema):
+        told = {name: entry for name, entry in told.items() if entry[0] == "context"}
+        for claim in from_names.claims_of(schema, told).get("context", ()):
+            schema.give(claim.at, "context", claim.why)
+        from_values.split_row_id(schema, known)
+        of_lists.mark_lists(schema, known)
+    elif table.stream.syntax == "blocks":
+        from_values.in_blocks(schema)
+    elif _is_ragged(table) and not (asks_lists and table.header):
+        of_lists.user_or_sequence(schema, known)
+        of_lists.mark_lists(schema, known, expected=True)
+    else:
+        if purpose in ("train", "any"):
+            told |= from_names.told_by_test(schema, test, sample, lists)
+        from_names.by_names(schema, told, known)
+        if not asks_lists:
+            _by_values(schema, known, by_place=by_place)
+        elif not (_is_unnamed(table) and purpose in ("test", "solution") and _like(schema, known)):
+            if schema.has("user_item", "item_user"):
+                from_values.split_row_id(schema, known)
+            of_lists.by_list_values(schema, known)
+    if asks_lists and purpose == "sample":
+        of_lists.find_user_in_key(schema, known)
+    _drop_what_is_not_wanted(schema)
+    if not asks_lists:
+        _check_pairs(schema)
+    if purpose in ("train", "any"):
+        _find_context(schema, test or sample)
+    return schema
+
+
+def sides_by_names_in(test: Table, training: Schema) -> None:
+    """Where the training file does not say which id is the user, the test file's header may."""
+    named, places = Schema(test, "test", training.options), [training.at(side) for side in SIDES]
+    claims = from_names.claims_of(named, {})
+    if None in places or training.has_lists or not claims.keys() >= {*SIDES}:
+        return
+    for side in SIDES:
+        named.give(claims[side][0].at, side, "")
+    first, named.certain = named.at("user"), False
+    users, items = (IdMap(training.table.columns[at or 0].distinct.to_pandas()) for at in places)
+    from_values.check_sides(named, Known(users, items))
+    if named.at("user") != first:
+        for at, side in zip(places, SIDES[::-1], strict=True):
+            training.give(at or 0, side, f"it holds the {side}s of {test.name}")
+
+
+def _is_ragged(table: Table) -> bool:
+    is_json = table.width == 2 and not table.header and table.columns[1].is_list
+    return table.stream.syntax == "ragged" or is_json
+
+
+def _is_unnamed(table: Table) -> bool:
+    return not any(name and not name.isdigit() for name in table.header or ())
+
+
+def _like(schema: Schema, known: Known) -> bool:
+    """Whether the training file's order of columns serves."""
+    if found := from_values.like_training(schema, known):
+        from_values.check_sides(schema, known)
+        of_lists.mark_lists(schema, known)
+    return found
+
+
+def _by_values(schema: Schema, known: Known, *, by_place: bool) -> None:
+    table, purpose, options = schema.table, schema.purpose, schema.options
+    unnamed = _is_unnamed(table)
+    if not table.header:
+        from_values.find_row_numbers(schema)
+    if not schema.has(*SIDES, "user_item", "item_user", "id"):
+        if _like(schema, known):
+            return
+        _find_row_id(schema, unnamed)
+    from_values.split_row_id(schema, known)
+    if not (purpose in PREDICTIONS and (schema.has("id") or table.width == 1)):
+        from_values.find_ids(schema, known, by_place=by_place or unnamed)
+        from_values.check_sides(schema, known)
+    if unnamed and purpose == "folds" and schema.free():
+        schema.give(schema.free()[0], "fold", "its place")
+    elif unnamed and not (purpose == "history" and not options.implicit):
+        from_values.rating_and_time(schema)
+    elif not unnamed:
+        from_values.find_time(schema, by_place=by_place)
+    from_values.find_rating(schema, needed=_needs_rating(schema))
+    if options.implicit or table.width == 2:
+        of_lists.mark_lists(schema, known)
+
+
+def _find_row_id(schema: Schema, unnamed: bool) -> None:
+    """A table may name its rows by one id, or by none."""
+    columns, free = schema.table.columns, schema.free()
+    predicts = schema.purpose in PREDICTIONS
+    if predicts and schema.table.width == 1 and free and are_ratings(columns[0].examples):
+        schema.give(0, "rating", "the only column")
+    elif predicts and schema.has("index") and len(free) + schema.has("rating") == 1:
+        schema.give(schema.all_of("index")[0], "id", "its name")
+    elif schema.has("rating") and len(free) == 1:
+        schema.give(free[0], "id", "the only column left")
+    elif free and (unnamed or predicts):
+        are_both = bool(from_values.halves_pattern(columns[free[0]].examples))
+        rest = [columns[at].examples for at in free[1:]]
+        if (are_both or (rest and predicts)) and len(rest) < 2 and all(map(are_numbers, rest)):
+            schema.give(free[0], "id", "its place")
+
+
+def _needs_rating(schema: Schema) -> bool:
+    options = schema.options
+    is_rated = options.needs_ratings and not options.train_ratings
+    return schema.purpose in PREDICTIONS or (schema.purpose == "train" and is_rated)
+
+
+def _drop_what_is_not_wanted(schema: Schema) -> None:
+    options, purpose = schema.options, schema.purpose
+    only_pairs = purpose == "folds" or (purpose == "history" and not options.implicit)
+    times, ratings = schema.cells("time"), schema.cells("rating")
+    is_filler = bool(ratings and ratings.is_constant and not any(map(is_number, ratings.examples)))
+    reasons = (
+        ("time", "--ignore-times", options.ignore_times),
+        ("time", "empty", times is not None and times.is_blank),
+        ("time", "only the pairs count", only_pairs),
+        ("rating", "only the pairs count", only_pairs),
+        ("rating", "--train-ratings", purpose == "train" and options.train_ratings),
+        ("rating", "filler", purpose == "any" and is_filler),
+        ("fold", "it is for --fold-file", purpose not in ("folds", "submission")),
+    )
+    for what, why, applies in reasons:
+        for at in schema.all_of(what) if applies else ():
+            schema.give(at, UNUSED, why)
+    for at, name in enumerate(schema.table.header or ()):
+        if plain(name) == "usage" and purpose == "solution" and at not in schema.roles:
+            schema.give(at, "usage", "its name")
+
+
+def _check_pairs(schema: Schema) -> None:
+    table, purpose, options = schema.table, schema.purpose, schema.options
+    trains, spare = purpose in ("train", "any"), schema.free()
+    texts = [cells.examples for cells in table.columns[:200]] if not table.header else []
+    is_grid = trains and looks_like_grid(table)
+    if is_grid and table.width > 5 and 0 < len({*chain(*texts)}) <= from_values.MOST_STEPS:
+        raise InputError(f"{table.name} has {table.width:,} columns of numbers. {GRID_ADVICE}")
+    is_prose = table.stream.sep == " " and table.width > 2 and texts
+    if is_prose and not any(map(str.isdigit, "".join(chain(*texts)))):
+        raise InputError(f"{table.name} has words and no numbers: it is text, not a table.")
+    if (
+        schema.has_lists
+        and not schema.has("rating")
+        and purpose == "train"
+        and not options.implicit
+    ):
+        raise InputError(f"{table.name} has lists of items and no ratings. {LINES_ADVICE}")
+    lacking = [] if schema.has_lists and not schema.has("user") else schema.lacking_sides()
+    if purpose == "folds" and (lacking or not schema.has("fold")):
+        raise InputError(f"{table.name} needs the columns user, item and fold.")
+    names_rows = schema.has("id") or table.width == 1 or table.stream.syntax == "blocks"
+    if lacking and not (purpose in PREDICTIONS and names_rows):
+        raise schema.unclear("which columns hold the user and the item")
+    if purpose in ("train", "any"):
+        from_values.check_ratings_are_no_ids(schema)
+    if schema.has("rating") or not _needs_rating(schema):
+        return
+    if purpose == "train" and not spare and options.implicit:
+        raise InputError(f"{table.name} has no ratings, so drop --liked-from.")
+    if purpose == "train" and not spare:
+        raise InputError(
+            f"{table.name} has pairs but no ratings ({table.stream.form}). Is it the test file? "
+            "If the ratings are in a second file, give --train-ratings; if the separator is "
+            f"wrong, --sep. {IMPLICIT_ADVICE}"
+        )
+    empty = [at for at in range(table.width) if at not in schema.roles and schema.name_of(at)]
+    if purpose == "sample" and not spare and len(empty) == 1:
+        schema.give(empty[0], "rating", "the only column left")
+    elif table.header and not spare:
+        raise InputError(
+            f"{table.name} has no column for a rating, only {shown(', '.join(table.header))}. "
+            f"Is it the test file? If not, name the columns with {columns_flag(purpose)}."
+        )
+    else:
+        advice = " If there is none, give --implicit or a list metric." * (purpose == "train")
+        raise schema.unclear("which column holds the rating", advice)
+
+
+def _find_context(schema: Schema, asked: Table | None) -> None:
+    """Any other column that the test file has too, unless --context names some."""
+    table, options = schema.table, schema.options
+    ours, theirs = from_names.named_columns(table), from_names.named_columns(asked)
+    if asked and _is_unnamed(asked) and asked.width >= table.width - 1 - schema.has("index"):
+        theirs = ours  # It may have the same columns, which its own schema will show.
+    for name in options.context_names or ():
+        for one, has in ((table, ours), (asked, theirs)):
+            if one and plain(name) not in has:
+                close = did_you_mean(name, one.header or ())
+                raise InputError(f"--context: {one.name} has no column {shown(name)}.{close}")
+    for at in schema.free():
+        name = schema.name_of(at)
+        is_repeat = any(plain(schema.name_of(n)) == plain(name) for n in schema.all_of("context"))
+        if options.context_names is not None or is_index_name(name) or is_repeat:
+            continue
+        if plain(name) in theirs or (options.context is True and not asked):
+            schema.give(at, "context", "both files have it" if asked else "a further column")
+        elif asked and not options.implicit:
+            schema.give(at, UNUSED, TRAINING_ONLY)

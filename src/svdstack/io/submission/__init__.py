@@ -1,0 +1,1 @@
+"""Writing a submission, with the sample as its template."""
