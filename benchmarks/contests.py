@@ -28,7 +28,7 @@ CASES = {
     "polimi-2023": ("polimi-2023", "--metric=map@10", ""),
     "gowalla": ("gowalla", "--metric=ndcg@20", "recall@20 ndcg@20"),
     "gowalla-in-order": ("gowalla", "--metric=ndcg@20 --in-order", "recall@20 ndcg@20"),
-    "ml-100k-liked": ("ml-100k", "--metric=ndcg@10 --liked-from=4", ""),
+    "ml-100k-liked": ("ml-100k", "--metric=ndcg@10 --liked-from=4 --split=random", ""),
     "cse258-read": ("cse258-read", "--metric=accuracy --implicit --positive-share=0.5", ""),
     "ncf-ml-1m": ("ncf-ml-1m", "--metric=auc --implicit", "hit@10 ndcg@10"),
 }
