@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 import urllib.request
+import uuid
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -204,3 +205,34 @@ def test_runs_whose_api_dies_or_hangs_end_and_are_recorded(finished, quick, used
         assert run.submission.read_bytes() == finished.submission.read_bytes()
         assert "Prefect's API was lost" in run.record.notes[-1]
         assert run.run_id
+
+
+def test_tasks_that_end_just_before_the_server_does_are_recorded(tmp_path):
+    from prefect.events import Event
+    from websockets.sync.client import connect
+
+    def completed(task):
+        state = {"type": "COMPLETED", "name": "Completed", "state_details": {}}
+        about = {"name": "fit", "task_key": "fit", "dynamic_key": task}
+        return Event(
+            event="prefect.task-run.Completed",
+            resource={
+                "prefect.resource.id": f"prefect.task-run.{task}",
+                "prefect.orchestration": "client",
+            },
+            payload={"validated_state": state, "task_run": about},
+        )
+
+    server = LocalServer(tmp_path, database := tmp_path / "prefect.db")
+    try:
+        server.wait()
+        url = f"{server.url.replace('http', 'ws')}/events/in"
+        with connect(url, subprotocols=["prefect"], proxy=None) as events:
+            events.send(json.dumps({"type": "auth", "token": None}))
+            events.recv()
+            for _ in range(400):
+                events.send(completed(str(uuid.uuid4())).model_dump_json())
+    finally:
+        server.stop()
+    with closing(sqlite3.connect(database)) as connection:
+        assert connection.execute("SELECT count(*) FROM task_run").fetchone() == (400,)

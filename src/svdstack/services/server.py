@@ -27,7 +27,7 @@ from svdstack.services.probing import why_unreachable, without_secrets
 from svdstack.workspace.paths import sqlite_uri
 
 SECONDS_TO_START = 180
-SECONDS_TO_STOP = 3
+SECONDS_TO_STOP = 12
 
 # The private server only has to record flow runs and task runs.
 _BARE_SERVER = {
@@ -37,7 +37,8 @@ _BARE_SERVER = {
     "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
+    # As it ends, the server writes only one more batch of tasks, which must therefore be all.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1000000",
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_READ_BATCH_SIZE": "100",
     "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
     "PREFECT_SERVER_UI_ENABLED": "false",
@@ -97,10 +98,13 @@ class LocalServer:
                 raise OSError(f"Prefect's server did not start. See {self._log}.") from error
 
     def stop(self) -> None:
+        """Let it write what it has been told, and end."""
         self._greeting.close()
+        # Closing the pipe is not enough, since a fork of this process may hold it open.
+        line = b"\n" if self._process.poll() is None else None
         try:
-            self._process.communicate(timeout=SECONDS_TO_STOP)
-        except subprocess.TimeoutExpired:  # A fork of this process still holds its pipe open.
+            self._process.communicate(line, timeout=SECONDS_TO_STOP)
+        except subprocess.TimeoutExpired:
             self.kill()
 
     def kill(self) -> None:

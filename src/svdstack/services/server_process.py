@@ -1,7 +1,8 @@
 """The Prefect server that `server.py` starts.
 
 Its arguments are the database, and any folder to remove when it ends. It prints its port at once.
-The first line of its input is the token that clients must show.
+The first line of its input is the token that clients must show. A second line stops it, and so
+does the input's end.
 """
 
 import gc
@@ -20,7 +21,7 @@ from svdstack.services.children import pipes_to_parent
 from svdstack.services.environment import HOST
 from svdstack.services.prefect_internals import create_app, create_tables
 
-SECONDS_TO_STOP = 2.0
+SECONDS_TO_STOP = 10.0
 
 
 def main() -> None:
@@ -47,7 +48,7 @@ def main() -> None:
 
 
 def _stop_with_parent(pipe: BinaryIO) -> None:
-    pipe.read()
+    pipe.readline()
     for folder in sys.argv[2:]:
         shutil.rmtree(folder, ignore_errors=True)
     os.kill(os.getpid(), signal.SIGTERM)
