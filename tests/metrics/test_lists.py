@@ -6,7 +6,7 @@ from sklearn import metrics
 
 from svdstack import InputError
 from svdstack.features.ratings import Pairs
-from svdstack.metrics.lists import score_lists
+from svdstack.metrics.lists import score_graded, score_lists
 from svdstack.metrics.registry import find_metric
 
 SECOND, THIRD = 1 / np.log2(3), 1 / 2
@@ -67,3 +67,17 @@ def test_names():
     for name, message in (("ndcg", "needs the length"), ("map@0", "from 1 to"), ("mep@5", "map@5")):
         with pytest.raises(InputError, match=message):
             find_metric(name)
+
+
+def test_graded_ndcg_is_scikit_learns_with_exponential_gains():
+    rng, metric = np.random.default_rng(0), find_metric("ndcg@3")
+    grades, users = rng.integers(4, size=(6, 8)), np.int32([4, 0, 5, 2, 1, 3])
+    grades[5] = 0
+    lists = np.int32([rng.permutation(8) for _ in users])
+    positives = Pairs(*np.int32(np.nonzero(grades)))
+    found = score_graded(metric, users, lists, positives, 1.0 * grades[grades > 0])
+    expected = [
+        metrics.ndcg_score([2 ** grades[user] - 1], [-np.argsort(row)], k=3) if user < 5 else np.nan
+        for user, row in zip(users, lists, strict=True)
+    ]
+    np.testing.assert_allclose(found, expected)

@@ -35,6 +35,8 @@ class Audience:
     """Each once, in the submission's order."""
     answers: Pairs | None = None
     """For scoring only: distinct positives. An item that training lacks has a code beyond all."""
+    grades: NDArray[np.float64] | None = None
+    """How relevant each of the `answers` is, if they differ. NDCG goes by them."""
 
 
 @stored("Mixture")

@@ -26,7 +26,7 @@ from svdstack.io.submission.lists import ListTemplate
 from svdstack.jobs.problem import SIDES, Problem
 from svdstack.jobs.rows import GivenRows, of_counts
 from svdstack.metrics.decisions import Mean
-from svdstack.metrics.lists import score_lists
+from svdstack.metrics.lists import score_graded, score_lists
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.metrics.registry import find_metric
 from svdstack.models.candidates import Depth, Shelf, Slate, merged
@@ -187,8 +187,9 @@ class Lists(Problem):
         """Of each held-out list (0) or test list (1). NaN for a user with no answer."""
         metric = metric or self.metric
         if side == 1:
-            assert self.audience.answers
-            return score_lists(metric, self.audience.users, lists, self.audience.answers)
+            test = self.audience
+            assert test.answers
+            return score_graded(metric, test.users, lists, test.answers, test.grades)
         parts = self.parts[: len(lists)]
         return np.concatenate(
             [

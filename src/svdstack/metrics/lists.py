@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -88,6 +89,27 @@ def score_lists(metric: Metric, users: Codes, lists: Codes, positives: Pairs) ->
         if given.shape != rows.shape:
             raise InputError(f"The metric {metric.name} must give one score for each user's list.")
         scores[rows] = given
+    return scores
+
+
+def score_graded(
+    metric: Metric, users: Codes, lists: Codes, positives: Pairs, grades: Scores | None
+) -> Scores:
+    """`score_lists`, but for NDCG an item's gain is 2^grade - 1, as on Kaggle."""
+    if grades is None or metric.function is not ndcg:
+        return score_lists(metric, users, lists, positives)
+    scored, owners = np.unique(positives.users, return_inverse=True)
+    top = np.full(len(scored), -np.inf)
+    np.maximum.at(top, owners, grades)
+    gains = 2 ** (grades - top[owners]) - 2 ** -top[owners]  # scaled, so that none overflows
+    theirs = np.full((len(scored), metric.length), -1, np.int32)
+    rows = np.flatnonzero(np.isin(users, scored))
+    places = np.searchsorted(scored, users[rows])
+    theirs[places, : lists.shape[1]] = lists[rows, : metric.length]
+    scores = np.full(len(users), np.nan)
+    scores[rows] = graded_ndcg(theirs, replace(positives, users=owners.astype(np.int32)), gains)[
+        places
+    ]
     return scores
 
 

@@ -169,8 +169,10 @@ def _gap(problem: Problem, first: Any, second: Any, side: int) -> Gap | None:
 
 
 def _answers(data: Competition) -> Any:
-    listed = data.audience and data.audience.answers
-    return (listed.users, listed.items) if listed else data.test_ratings
+    if not (data.audience and (listed := data.audience.answers)):
+        return data.test_ratings
+    grades = data.audience.grades
+    return listed.users, listed.items, np.ones(len(listed)) if grades is None else grades
 
 
 def _differences(first: Run, second: Run) -> dict[str, tuple[Any, Any]]:

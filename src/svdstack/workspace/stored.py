@@ -56,6 +56,8 @@ def store_competition(workspace: Workspace, competition: Competition) -> str:
     if competition.implicit:
         answers = (competition.audience and competition.audience.answers) or Pairs.empty()
         parts += repr(competition.implicit), answers.users, answers.items
+        if competition.audience and competition.audience.grades is not None:
+            parts += (competition.audience.grades,)
     path = workspace.features / "data" / f"{digest_of(*parts)}.zip"
     _store_once(path, competition.save)
     return workspace.relative(path)
