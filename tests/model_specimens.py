@@ -72,7 +72,10 @@ def specimens():
     by_levels = replace(alone, submits="level", chances=chances)
     some = rows.loc[rows.index % 5 < 2, ["user", "item"]]
     rankers = {
-        name: create(name).set_params(**pins).fit(some, item_features=about).model_
+        name: create(name)
+        .set_params(**pins)
+        .fit(some, item_features=about if name == "content" else None)
+        .model_
         for name, pins in RANKERS.items()
     }
     return rankers | {

@@ -13,16 +13,17 @@ _watchers: ContextVar[tuple[Watcher, ...]] = ContextVar("watchers", default=())
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
+def atomic_path(path: Path, *, private: bool = False) -> Iterator[Path]:
     """Yield a temporary path beside `path`, and rename it to `path` if the block succeeds.
 
-    The new file is no more open to other accounts than any that it replaces.
+    The new file is no more open to other accounts than any that it replaces, and a `private` one
+    is closed to them.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         with suppress(FileNotFoundError):
-            partial.touch(0o600 | path.stat().st_mode & 0o066)
+            partial.touch(0o600 if private else 0o600 | path.stat().st_mode & 0o066)
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())

@@ -22,7 +22,7 @@ def campaign(finished, files, tmp_path_factory):
     folder = shutil.copytree(finished.workspace.root, tmp_path_factory.mktemp("campaign") / "it")
     test = pd.read_csv(files.test).assign(rating=pd.read_csv(files.solution)["rating"])
     test.to_csv(answers := folder / "[bold]answers.csv", index=False)
-    data = {"train": files.train, "test": answers, "history": files.history, "workspace": folder}
+    data = {"train": files.train, "test": answers, "workspace": folder}
     for name, epochs, folds in (("weak", 1, 2), ("strong", 20, 2), ("other", 20, 3)):
         params = {"n_factors": 4, "n_epochs": epochs}
         api.train("biased-svd", params, **data, folds=folds, name=name, threads=1)

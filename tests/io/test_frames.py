@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy.sparse import coo_array
 
-from svdstack import EASE, BiasedSVD, InputError
+from svdstack import EASE, BayesianSVDPlusPlus, BiasedSVD, InputError, SVDPlusPlus
 from svdstack.features.ids import IdMap
 from svdstack.io.arrays import encode_pairs, encode_training
 from svdstack.io.options import ReadOptions
@@ -128,9 +128,9 @@ def test_what_is_refused_in_a_file_is_refused_in_an_estimator():
     for message, call in [
         ("almost", lambda: model.fold_in(prefixed, Y)),
         ("almost", lambda: model.recommend(prefixed["user"], fallback=True)),
-        ("almost", lambda: BiasedSVD().fit(X, Y, history=prefixed)),
-        ("No user and no item", lambda: BiasedSVD().fit(X, Y, history=X + 100)),
-        ("No item of", lambda: BiasedSVD().fit(X, Y, item_features=strangers)),
+        ("almost", lambda: SVDPlusPlus().fit(X, Y, history=prefixed)),
+        ("No user and no item", lambda: SVDPlusPlus().fit(X, Y, history=X + 100)),
+        ("No item of", lambda: BayesianSVDPlusPlus().fit(X, Y, item_features=strangers)),
         ("implicit data", lambda: BiasedSVD().fit(X, np.ones(len(X)))),
     ]:
         with pytest.raises(InputError, match=message):

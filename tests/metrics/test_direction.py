@@ -27,6 +27,7 @@ def runs(quick, new_workspace):
     """By RMSE, by closeness, and a poor one by closeness."""
     models = ["biased-svd", "biased-svd-dual"]
     settings = quick | {"workspace": new_workspace(), "models": models, "trials": 12}
+    settings["history"] = None
     settings["set"] = {models[0]: {"n_factors": 4, "n_epochs": 16}}
     settings["search"] = {models[0]: {"learning_rate": (1e-4, 0.05, True)}}
     weak = svdstack.Member(models[1], svdstack.BiasedSVD(n_factors=4, n_epochs=1, dual=True), {})

@@ -24,7 +24,8 @@ def test_a_dual_is_its_primal_on_the_transposed_data(name, small, split, demo):
     X_t, test_t, history_t = (
         rows.rename(columns={"user": "item", "item": "user"}) for rows in (X, X_test, demo.history)
     )
-    dual = small(f"{name}-dual").fit(X, y, history=demo.history)
+    history, history_t = (demo.history, history_t) if small(name).reads_history else (None, None)
+    dual = small(f"{name}-dual").fit(X, y, history=history)
     primal = small(name).fit(X_t, y, history=history_t)
     np.testing.assert_allclose(dual.predict(X_test), primal.predict(test_t), atol=1e-5)
 

@@ -7,6 +7,7 @@ import sys
 import tracemalloc
 import zipfile
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -40,6 +41,15 @@ def saved(svdpp, tmp_path):
 def rewrite(path, change):
     change(members := members_of(path))
     write(path, members)
+
+
+def test_format_3_still_loads():
+    rows = pd.read_csv(FORMATS / "text-3.csv")
+    found = load(FORMATS / "text-3.svdstack").predict(rows.drop(columns="prediction"))
+    np.testing.assert_allclose(found, rows["prediction"], atol=1e-4)
+    lists = pd.read_csv(FORMATS / "lists-3.csv")
+    found = load(FORMATS / "lists-3.svdstack").recommend(lists["user"].unique(), 3)
+    np.testing.assert_allclose(found.astype(float), lists, atol=1e-3)
 
 
 def test_format_2_still_loads():
@@ -161,11 +171,13 @@ def test_a_decision_that_overflows_is_refused(sound, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_any_edit_gives_finite_ratings_or_a_message(sound, tmp_path):
-    path, pick = tmp_path / "file", np.random.default_rng(0).integers
+    path, pick, shares = tmp_path / "file", np.random.default_rng(0).integers, []
     for members in sound.values():
         assert not is_refused(write(path, members))
         refused = [is_refused(write(path, edited(members, pick))) for _ in range(40)]
-        assert 0.5 < np.mean(refused) < 1
+        shares.append(np.mean(refused))
+    assert min(shares) > 0.5
+    assert np.mean(shares) < 0.97
 
 
 def test_a_file_that_a_user_compressed_still_loads(svdpp, saved, split):
@@ -197,3 +209,22 @@ def test_an_absurd_shape_is_refused(shape, saved):
     rewrite(saved, lambda members: members.update({"0.npy": buffer.getvalue()}))
     with pytest.raises(InputError, match="is damaged"):
         load(saved)
+
+
+def test_saving_replaces_only_a_model_file(svdpp, saved, tmp_path):
+    (data := tmp_path / "train.csv").write_text("user,item,rating\n")
+    (link := tmp_path / "link").symlink_to(data)
+    for model, path in product((svdpp, load(saved)), (data, link, data / "model", tmp_path)):
+        with pytest.raises(InputError, match=r"force=True|name of a file"):
+            model.save(path)
+    assert data.read_text() == "user,item,rating\n"
+    svdpp.save(saved)
+    svdpp.save(data, force=True)
+    assert data.read_bytes() == saved.read_bytes()
+
+
+def test_a_saved_model_is_for_its_owner_alone(svdpp, saved):
+    assert saved.stat().st_mode & 0o777 == 0o600
+    saved.chmod(0o644)
+    svdpp.save(saved)
+    assert saved.stat().st_mode & 0o777 == 0o600

@@ -149,3 +149,25 @@ def test_a_twin_gets_the_same_list_from_a_run(rows, flags, workspace):
     )
     folded = svdstack.load(run.model_file).fold_in(rows[rows["user"] == 0].assign(user="twin"))
     np.testing.assert_allclose(scores(folded, "twin"), scores(folded, 0), rtol=1e-5)
+
+
+def test_a_search_on_rows_that_are_sorted_by_user_picks_the_better_setting():
+    search = GridSearchCV(ALS(n_epochs=4), {"n_factors": [1, 3]}, cv=3).fit(ROWS)
+    assert search.best_params_ == {"n_factors": 3}
+    assert search.best_score_ > 1.2 * cross_val_score(Popularity(), ROWS, cv=3).mean()
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_seen_items_are_recommended_where_users_come_back_to_them(timed, tmp_path):
+    rows = ROWS.sample(900, replace=True, random_state=0)
+    rows = rows.assign(time=1.6e9 + 86_400 * np.arange(900)) if timed else rows
+
+    def seen(model):
+        return len(model.recommend(n=3).astype({"user": int, "item": int}).merge(had))
+
+    had = rows[["user", "item"]].drop_duplicates()
+    (model := SLIM().fit(rows)).save(tmp_path / "model")
+    assert seen(model) == seen(svdstack.load(tmp_path / "model")) > 45
+    assert seen(SLIM().fit(rows, allow_seen=False)) == seen(SLIM().fit(had)) == 0
+    assert seen(SLIM().fit(had, allow_seen=True)) > 45
+    assert seen(Repeat().fit(had)) == 3 * 45

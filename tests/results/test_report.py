@@ -45,6 +45,7 @@ def test_a_blend_of_stored_members_leaves_their_trials_to_their_own_report(used,
 def test_a_campaign_shows_its_trials_and_importances(quick, workspace):
     pins = {"biased-svd": {"n_factors": 4, "n_epochs": 4}}
     settings = quick | {"models": ["biased-svd"], "set": pins, "search": None, "trials": 8}
+    settings["history"] = None
     run = svdstack.tune(**settings, workspace=workspace)
     assert sections(run) == ["members", "curves", "tuning", "settings"]
     shares = re.findall(r'importance" title="([\d.]+)%"', run.report.read_text("utf-8"))

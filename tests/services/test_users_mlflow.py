@@ -94,6 +94,7 @@ def server(started, monkeypatch):
 @pytest.fixture
 def run(quick, workspace):
     one = {"models": ["biased-svd"], "trials": 0, "search": None, "workspace": workspace}
+    one["history"] = None
     one["set"] = {"biased-svd": quick["set"]["biased-svd"]}
     return lambda **settings: svdstack.run(**quick | one | settings)
 

@@ -28,8 +28,8 @@ _MANIFEST = "svdstack.json"
 _MAX_GROWTH = 50  # We do not compress, but a user may have, and equal arrays are stored once.
 
 
-def write(path: Path, value: Any) -> None:
-    with atomic_path(path) as partial, zipfile.ZipFile(partial, "w") as file:
+def write(path: Path, value: Any, *, private: bool = False) -> None:
+    with atomic_path(path, private=private) as partial, zipfile.ZipFile(partial, "w") as file:
         manifest = json.dumps({"format": FORMAT, "content": _pack(value, file, {})})
         file.writestr(zipfile.ZipInfo(_MANIFEST), manifest)
 

@@ -12,7 +12,7 @@ from svdstack.features.ids import Codes
 from svdstack.features.interactions import Mixture
 from svdstack.features.negatives import FEWEST_POSITIVES
 from svdstack.features.ratings import Pairs
-from svdstack.features.repeats import keep_together
+from svdstack.features.repeats import has_repeats, keep_together
 from svdstack.features.resemblance import Timing
 from svdstack.features.row_order import places_within
 from svdstack.features.splits import (
@@ -115,6 +115,8 @@ def hold_out_interactions(
         how += whose
     if whole_pairs and scheme == "random":
         keep_together(pairs, assignment)
+    elif pairs.times is not None and has_repeats(pairs):  # A row's copy would give it away.
+        keep_together(pairs, assignment, by_time=True)
     n_folds = n_folds if several else 1
     if not are_usable(assignment, n_folds):
         raise InputError(

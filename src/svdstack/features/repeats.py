@@ -65,9 +65,14 @@ def find_repeats(pairs: Pairs) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     return rows[order], np.searchsorted(keys[order], repeated)
 
 
-def keep_together(pairs: Pairs, groups: NDArray[Any]) -> bool:
-    """Move each repeated pair's rows, in place, to the group of its last. Says if any moved."""
+def keep_together(pairs: Pairs, groups: NDArray[Any], *, by_time: bool = False) -> bool:
+    """Move each repeated pair's rows, in place, to the group of its last. Says if any moved.
+
+    With `by_time`, only a pair's rows that have the same time go together.
+    """
     rows, starts = find_repeats(pairs)
+    if by_time and pairs.times is not None:
+        starts = np.union1d(starts, np.flatnonzero(np.diff(pairs.times[rows])) + 1)
     ends = np.append(starts[1:], len(rows))[: len(starts)]
     before = groups[rows]
     groups[rows] = np.repeat(groups[rows[ends - 1]], ends - starts)

@@ -119,6 +119,8 @@ def demo(*, progress: Progress | bool = True, **settings: Any) -> tuple[Finished
     folder = given.workspace / "features" / f"svdstack-{'shop' if given.list_length else 'demo'}"
     roles = ("train", "test", *(() if given.list_length else ("sample_submission", "history")))
     files = {role: folder / f"{role}.csv" for role in roles}
+    if given.models and "history" in files and not _reads_history(given):
+        del files["history"]
     own = {"name": "demo", "trials": min(4, given.n_trials), "set": _small(given)}
     checked = Settings.of(own, files, settings)
     floors = []
@@ -158,10 +160,23 @@ def _install(made: Path, folder: Path, settings: Settings) -> None:
             shutil.copyfile(source, partial)
 
 
+def _reads_history(settings: Settings) -> bool:
+    from svdstack.jobs.foreign import reads_history
+    from svdstack.jobs.recipes import recipes_for
+
+    return any(reads_history(recipe.estimator) for recipe in recipes_for(settings, True))
+
+
 def _small(settings: Settings) -> dict[str, dict[str, float]]:
     """Its few ratings need few factors and epochs. Each width of a row is also compiled anew."""
     preset = settings.chosen_preset
-    names = [] if settings.models or settings.list_length else [*preset.members, *preset.extras]
+    if settings.models or settings.list_length:
+        return {}
+    # Pins for an extra member would bring it into the run.
+    metric = settings.chosen_metric()
+    traits = {"times", "levels to choose"} if metric and metric.submits != "mean" else {"times"}
+    extras = [name for name, extra in preset.extras.items() if traits.intersection(extra.when)]
+    names = [*preset.members, *extras]
     return {name: pins for name in names for word, pins in _DEMO_PINS.items() if word in name}
 
 

@@ -43,7 +43,7 @@ def save_model(final: Final, problem: Problem, settings: Settings, runtime: Runt
         return None
     path = settings.save or model_path(runtime.workspace, runtime.opening.name)
     with runtime.finishing("Saving the model"):
-        blend.save(path)
+        blend.write(path)
     return path
 
 

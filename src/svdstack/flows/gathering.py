@@ -145,7 +145,9 @@ def _stored_members(
     for run in runs:
         for record in run.models:
             origins.setdefault(record.predictions, (run, record))
-    models = {key: fitted for run in runs if with_models for key, fitted in _models(run, lead)}
+    models = {
+        key: fitted for run in runs if with_models for key, fitted in _models(run, lead, data)
+    }
     plain = [record.name for _, record in origins.values()]
     names = {
         key: record.name if plain.count(record.name) == 1 else f"{run.name}.{record.name}"
@@ -245,14 +247,21 @@ def _difference(one: Run, other: Run) -> str | None:
     return next((how for key, how in _MUST_SHARE.items() if ours.get(key) != theirs.get(key)), None)
 
 
-def _models(run: Run, lead: Run) -> list[tuple[str | None, Fitted]]:
+def _models(run: Run, lead: Run, data: Competition) -> list[tuple[str | None, Fitted]]:
     """The run's fitted members by their predictions, if they use the lead's codes for ids."""
-    path, data = run.model_file, run.record.digests["data"]
-    if not (path and path.is_file()) or data != lead.record.digests["data"]:
+    path, is_alike = run.model_file, run.record.digests["data"] == lead.record.digests["data"]
+    if not (path and path.is_file()) or (data.implicit and not is_alike):
         return []
     if file_digest(path) != run.record.digests["model"]:
         return []  # A file that the user named has been replaced by another run's since.
-    fitted = load(path).members
+    model = load(path)
+    fitted, sides = model.members, ((model.users, data.users), (model.items, data.items))
+    # A run without the history or a side table may well have the same codes.
+    if not is_alike and (
+        any(member.columns_read for member in fitted.values())
+        or not all(theirs.labels.equals(ours.labels) for theirs, ours in sides)
+    ):
+        return []
     return [(member.predictions, fitted[member.name]) for member in run.models]
 
 

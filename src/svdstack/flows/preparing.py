@@ -15,7 +15,7 @@ from svdstack.io.fold_file import read_folds
 from svdstack.io.loading import load_competition
 from svdstack.jobs.applicability import applicable
 from svdstack.jobs.capacity import check_lists_fit, fits_in_memory
-from svdstack.jobs.foreign import is_ours
+from svdstack.jobs.foreign import is_ours, reads_history
 from svdstack.jobs.progress import Progress
 from svdstack.jobs.recipes import Recipe, recipes_for
 from svdstack.metrics.judge import Judge
@@ -122,6 +122,12 @@ def _check_inputs_are_used(
                     f"--{side}-features is not used by {names}. Drop it, or name {reader} or "
                     "boosted among the --models."
                 )
+    # Among interactions, history is more rows, which every member learns from.
+    has_history = settings.history is not None and not data.implicit
+    if has_history and not any(reads_history(recipe.estimator) for recipe in recipes):
+        raise InputError(
+            f"--history is not used by {names}. Drop it, or name svdpp among the --models."
+        )
     asked = any(recipe.with_context for recipe in recipes)
     if not data.ratings.pairs.context or asked or any(e.reads_context for e in ours):
         return []

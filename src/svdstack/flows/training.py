@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from svdstack.errors import DivergenceError, InputError
+from svdstack.errors import DivergenceError
 from svdstack.flows.preparing import uses_a_probe
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import CrossValidated, Inputs
@@ -64,7 +64,7 @@ def tune(
     if recipes[0].reads_members and not problem.teaches_trees:
         why = f"trees need {MIN_HITS} true held-out rows, and as many false ones"
         if recipes[0].named:
-            raise InputError(f"{recipes[0].name} cannot be used: {why}. Drop it from --models.")
+            raise recipes[0].refusal(why)
         runtime.journal.note(f"{recipes[0].name} is skipped: {why}.")
         return []
     budget = runtime.budget(settings, problem, recipes)

@@ -130,7 +130,7 @@ def count_column(frame: pd.DataFrame, model: Known, y: Floats | None = None) -> 
     if y is not None:
         return at if schema.table.header else None
     if at is not None and schema.roles[at].why == TWO_VALUES:
-        at, free = None, [at]
+        free, at = [at], None
     columns = {n: schema.table.columns[n] for n in free if not is_id_name(schema.name_of(n))}
     for n, cells in columns.items() if at is None else ():
         may_be = are_labels(cells.examples) or (len(columns) == 1 and are_numbers(cells.examples))
@@ -198,7 +198,7 @@ def encode_training(
     frame, values = _with_ratings(X, y, NOTHING_KNOWN)
     rows = read_rows(schema := schema_of(frame, "train", options, NOTHING_KNOWN, values))
     _check_columns(schema, values)
-    check_all_are_ratings(values, schema.table, options)
+    check_all_are_ratings(values, schema.table, options, in_fit=True)
     understood = understand(
         {name: [raw] for name, raw in rows.context.items()}, values, rows.times, options
     )

@@ -19,6 +19,7 @@ from svdstack.io.training_file import TrainingFile, check_ratings, without_copie
 from svdstack.plurals import counted
 
 _FEWEST_STARS = 4
+_MANY_PAIRS = 20
 _STRAY_SHARE = 0.001
 """Of the test pairs. If no more are training pairs, the organiser has left seen items out."""
 
@@ -129,11 +130,12 @@ def settle_interactions(
 ) -> Competition:
     """Decide about seen items, and about repeats: those stay rows unless nothing orders them."""
     own, history = rated.ratings, data.ratings.take(slice(len(rated.ratings), None))
+    own = own if options.duplicates else _once_if_copied(own, notes)
     history = without_copies(history, own.pairs)
     if len(history):
         notes.append(f"{len(history):,} rows of history are trained on, and never held out")
     rows = Ratings.joined(own, history) if len(history) else own
-    allow_seen = _allows_seen(rows, len(own), data.test, options, notes)
+    allow_seen = allows_seen(rows, len(own), data.test, options, notes)
     if options.duplicates:
         settled = settle_repeats(rated, None, options.duplicates)
         own = settled.ratings
@@ -151,9 +153,10 @@ def settle_interactions(
     )
 
 
-def _allows_seen(
+def allows_seen(
     rows: Ratings, n_own: int, test: Pairs | None, options: ReadOptions, notes: list[str]
 ) -> bool:
+    """Whether lists may hold seen items. The rows after the first `n_own` are history."""
     if not has_repeats(rows.pairs):
         return bool(options.allow_seen)
     targets = np.arange(len(rows)) < n_own
@@ -174,11 +177,28 @@ def _allows_seen(
         raise InputError(
             f"{repeats.share:.0%} of the rows repeat the row before, and there are no times to "
             "tell whether users come back to items or the rows are copies. Give --allow-seen if "
-            "a list may hold what its user already has, and --no-allow-seen if not."
+            "a list may hold what its user already has, and --no-allow-seen if not (allow_seen= "
+            "in Python)."
         )
     outcome = "allowed (--no-allow-seen bars them)" if allowed else "barred (--allow-seen)"
     notes.append(f"{found}, so seen items are {outcome}")
     return allowed
+
+
+def _once_if_copied(rows: Ratings, notes: list[str]) -> Ratings:
+    """A file that holds all its rows twice or more. The copies would pass for users' returns."""
+    if rows.pairs.times is not None:
+        return rows  # A copy then has its row's time, and so its visit and its fold.
+    repeated, starts = find_repeats(rows.pairs)
+    if len(repeated) < len(rows) or len(starts) < _MANY_PAIRS:
+        return rows
+    keys = pair_keys(rows.pairs.users, rows.pairs.items)
+    order = np.lexsort((rows.values, keys))
+    changes = (np.diff(keys[order]) != 0) | (np.diff(rows.values[order]) != 0)
+    if (times := int(np.gcd.reduce(np.append(np.flatnonzero(changes) + 1, len(rows))))) == 1:
+        return rows
+    notes.append(f"Every row is there {times} times, so the copies are dropped (--duplicates)")
+    return rows.take(np.sort(order[::times]))
 
 
 def _added_up(ratings: Ratings, notes: list[str]) -> Ratings:

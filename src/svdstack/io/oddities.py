@@ -12,34 +12,43 @@ _FAR = 4
 """How many times the others' range a rating must lie beyond them, unless they are a few steps."""
 _RARE = 0.01
 _MOST_STEPS = 21
+_CODES, _FEW_ROWS = (9, 99), 10
 _UNEVEN = 8
 """The longest step of a rating scale, as a multiple of the shortest."""
 
 
-def check_all_are_ratings(ratings: Floats, table: Table, options: ReadOptions) -> None:
-    """Refuse either kind, unless --rating-scale has settled it. `table` has the same rows."""
+def check_all_are_ratings(
+    ratings: Floats, table: Table, options: ReadOptions, *, in_fit: bool = False
+) -> None:
+    """Refuse either kind, unless --rating-scale has settled it. `table` has the same rows.
+
+    `in_fit` words the advice for an estimator's `fit`.
+    """
     marker = options.history_marker
     rated = ratings if marker is None else ratings[ratings != np.float32(marker)]
     if options.rating_range or not options.needs_ratings or not len(rated):
         return
-    scale = f"--rating-scale {rated.min():g},{rated.max():g}"
+    scale = f"{rated.min():g},{rated.max():g}"
+    scale = f"rating_scale=({scale})" if in_fit else f"--rating-scale {scale}"
     some = rated[:: len(rated) // _JUDGED_ROWS + 1]
     found = _marker(some) if marker is None else None
     if found is not None and (options.liked_from is None or found >= options.liked_from):
+        remedy = "leave those rows out" if in_fit else f"give --history-marker {found:g}"
         raise InputError(
             f"{np.mean(some == found):.0%} of the ratings in {table.name} are {found:g}, which "
-            f'stands apart from the others. If it means "not rated", give --history-marker '
-            f"{found:g}. If it is a rating, give {scale}."
+            f'stands apart from the others. If it means "not rated", {remedy}. '
+            f"If it is a rating, give {scale}."
         )
     for sign in (1, -1):
         if (edge := _edge_before_strays(rated, some, sign)) is not None:
             value = rated.max() if sign > 0 else rated.min()
             ends = sorted((edge, rated.min() if sign > 0 else rated.max()))
+            remedy = f"give --rating-scale {ends[0]:g},{ends[1]:g} --drop-bad-ratings"
+            remedy = "leave its row out" if in_fit else remedy
             raise table.error(
                 int((ratings == value).argmax()),
                 f"the rating {value:g} is far from the rest, which end at {edge:g}. If it is a "
-                f"slip, mend it, or give --rating-scale {ends[0]:g},{ends[1]:g} "
-                f"--drop-bad-ratings. If it is a rating, give {scale}.",
+                f"slip, mend it, or {remedy}. If it is a rating, give {scale}.",
             )
 
 
@@ -69,9 +78,17 @@ def _marker(ratings: Floats) -> float | None:
     # Counts and skewed ratings fall away from their zero. A scale has a hump of its own.
     is_spike = counts[0] > 1.5 * counts[1] and counts[2:].max() > counts[1] and shares[0] >= 0.02
     is_scale = len(levels) <= _MOST_STEPS + 1
-    if levels[1] > 0 and (levels[0] == -1 or (levels[0] == 0 and is_spike and is_scale)):
-        return float(levels[0])
+    is_stars = is_scale or (levels[1] == 1 and levels[-1] in (5, 10))  # Means have finer steps.
+    if levels[0] == 0 and is_spike and is_stars:
+        return 0.0
+    # -1, 0, 1, 2 may be a scale. One that goes on, or has finer steps, starts at 0.
+    if levels[0] == -1 and levels[1] >= 0 and (levels[1] > 0 or len(levels) > 5):
+        return -1.0
     for at, gap in ((-1, levels[-1] - levels[-2]), (0, levels[1] - levels[0])):
-        if shares[at] > _RARE and counts[at] > 1 and gap > 3 * (span + levels[2] - levels[1]):
+        is_far = gap > 3 * (span + levels[2] - levels[1])
+        # As surveys write it: a 9 after a scale that is in use up to its end.
+        is_code = abs(levels[at]) in _CODES and is_scale and gap >= 3 * np.sort(np.diff(levels))[-2]
+        is_code = is_code and min(counts[at], counts[1 if at == 0 else -2]) >= _FEW_ROWS
+        if shares[at] > _RARE and counts[at] > 1 and (is_far or is_code):
             return float(levels[at])
     return None

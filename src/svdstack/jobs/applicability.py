@@ -16,8 +16,6 @@ from svdstack.models.ranking.registry import RANKERS
 from svdstack.models.ranking.repeat import Repeat
 from svdstack.settings.presets import Trait
 
-_ASK_FOR_OTHERS = "Name other --models, or leave them to the preset."
-
 
 def applicable(
     recipes: list[Recipe], competition: Competition, judge: Judge, skip: Callable[[str], None]
@@ -32,7 +30,7 @@ def applicable(
         seen, ours = counts if counts and recipe.tier == 0 else data, is_ours(recipe.estimator)
         if reason := _misplaced(recipe, competition) or (ours and recipe.estimator.why_not(seen)):
             if recipe.named:
-                raise InputError(f"{recipe.name} cannot be used: {reason}. {_ASK_FOR_OTHERS}")
+                raise recipe.refusal(reason)
             reasons.append(f"{recipe.name} is skipped: {reason}.")
             continue
         if recipe.tier == 0 and competition.timing != "mixed":

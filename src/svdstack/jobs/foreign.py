@@ -27,6 +27,12 @@ def is_ours(estimator: Any) -> bool:
     return isinstance(estimator, Estimator) and type(estimator).__module__.startswith("svdstack.")
 
 
+def reads_history(regressor: Any) -> bool:
+    if isinstance(regressor, Estimator):
+        return regressor.reads_history
+    return bool(has_fit_parameter(regressor, "history"))
+
+
 def params_of(regressor: Any, deep: bool = False) -> dict[str, Any]:
     """With `deep`, as they are. Otherwise they are for the run's record, and hold no secrets."""
     params = dict(regressor.get_params(deep=deep)) if hasattr(regressor, "get_params") else {}
@@ -59,7 +65,7 @@ class ForeignFit:
         self._with_context, self._trained_on = with_context, problem.metric.scale
         self._regressor = clone(regressor, safe=False)
         extras = {}
-        if len(data.history) and has_fit_parameter(regressor, "history"):
+        if len(data.history) and reads_history(regressor):
             extras["history"] = self._frame(data.history)
         with threadpool_limits(1, user_api="openmp"):  # OpenMP's limit is for each thread
             ratings = to_scale(data.ratings.values.astype(np.float64), self._trained_on)

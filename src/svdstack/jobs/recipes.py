@@ -50,7 +50,7 @@ class Recipe:
     when: tuple[Trait, ...] = ()
     """If any, it is used only where the competition has one of these."""
     named: bool = False
-    """Whether the user asked for it, so that it is never left out for the others to go on."""
+    """Whether the user named it, in --models or in its settings, so that it is never left out."""
     study: str | None = None
     trials: Sequence[Trial] = ()
     choices: Sequence[dict[str, Any]] = ({},)
@@ -66,6 +66,11 @@ class Recipe:
     def tier(self) -> int:
         """Rankers propose rows, models of ratings predict rows, and trees read the predictions."""
         return 0 if isinstance(self.estimator, Ranker) else 2 if self.reads_members else 1
+
+    def refusal(self, reason: str) -> InputError:
+        return InputError(
+            f"{self.name} cannot be used: {reason}. Leave it out of --models and of --set."
+        )
 
     def preferring(self, params: Mapping[str, Any]) -> Recipe:
         """With those of these values whose parameters are not pinned."""
@@ -159,7 +164,7 @@ def _recipe(place: int, member: str | Member, settings: Settings, use_preset: bo
         name, estimator = member, registry.create(member)
         extra = settings.chosen_preset.extras.get(name, Extra(()))
         preset = dict(settings.chosen_preset.members.get(name, extra.pins)) if use_preset else {}
-        chosen, ranges, when = set[str](), None, () if settings.models else extra.when
+        chosen, ranges, when = set[str](), None, extra.when
     else:
         name, estimator = member.name, clone(member.estimator, safe=False)
         preset, chosen, ranges, when = {}, _changed_from_defaults(estimator), member.ranges(), ()
@@ -186,7 +191,8 @@ def _recipe(place: int, member: str | Member, settings: Settings, use_preset: bo
     by_user = bool(chosen or pins)
     varies = not is_ours(estimator) or estimator.uses_seed
     averaged = _further_seeds(estimator, seeds, (varies and settings.seeds) or 1)
-    named = bool(settings.models)
+    named = bool(settings.models or pins or search)
+    when = () if named else when
     return Recipe(name, place, estimator, code, pinned, by_user, space, averaged, asks, when, named)
 
 

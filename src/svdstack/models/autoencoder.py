@@ -48,6 +48,7 @@ class Autoencoder(Estimator):
     hidden_share: Share = 0.5
 
     version: ClassVar[int] = 2
+    reads_history: ClassVar[bool] = True
     purpose = "A denoising autoencoder, which errs differently from factor models."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:

@@ -41,6 +41,7 @@ class BayesianSVDPlusPlus(Estimator):
     times: bool = True
 
     version: ClassVar[int] = 2
+    reads_history: ClassVar[bool] = True
     reads_side_features: ClassVar[bool] = True
 
     @property

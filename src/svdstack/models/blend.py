@@ -228,9 +228,25 @@ class Blend:
         profiles = self._profiles.fold_in(theirs, old) if self.stacker else None
         return replace(self, users=users, ratings=ratings, members=members, profiles=profiles)
 
-    def save(self, path: str | Path) -> None:
-        """Write a self-contained model file for `svdstack.load`. It holds no free text."""
-        archive.write(Path(path), self.__getstate__())
+    def save(self, path: str | Path, *, force: bool = False) -> None:
+        """Write a self-contained model file for `svdstack.load`. It holds no free text.
+
+        It does hold the training rows, which may be private, so only its owner can read it. A file
+        that is no model file is replaced only with `force`.
+        """
+        path = Path(path).expanduser()
+        if path.is_dir() or any(parent.is_file() for parent in path.parents):
+            raise InputError(f"{path} is a folder, or lies in a file. Give the name of a file.")
+        if not force and path.exists() and path.stat().st_size and not archive.is_archive(path):
+            raise InputError(
+                f"{path} exists, and is no model file. Choose another path, or replace it with "
+                "force=True."
+            )
+        self.write(path, private=True)
+
+    def write(self, path: Path, *, private: bool = False) -> None:
+        """`save` with no checks, for a run, which guards its outputs and knows its inputs."""
+        archive.write(path, self.__getstate__(), private=private)
 
     def __getstate__(self) -> dict[str, Any]:
         return {part.name: redacted(getattr(self, part.name)) for part in fields(self)}

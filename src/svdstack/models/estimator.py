@@ -100,6 +100,7 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
     uses_seed: ClassVar[bool] = True
     learns_from_interactions: ClassVar[bool] = False
     reads_context: ClassVar[bool] = False
+    reads_history: ClassVar[bool] = False
     reads_side_features: ClassVar[bool] = False
     reads_members: ClassVar[bool] = False
     """In a run it trains after the others, and its rows come with their predictions."""
@@ -178,8 +179,10 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         """Learn from ratings `y` of the rows of `X`: user, item and optionally a time.
 
         `history` holds (user, item) pairs that were looked at. The features are a table with a
-        column of ids, or a list of such. `context` and `rating_scale` are as for `run`.
+        column of ids, or a list of such. `context` and `rating_scale` are as for `run`. What
+        this model cannot use is refused.
         """
+        self._refuse_unused(history, user_features, item_features, context)
         options = ReadOptions(
             context=self.reads_context
             and (context if isinstance(context, bool | str) else tuple(context)),
@@ -241,9 +244,28 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         """A model that also knows these users' ratings, with no training."""
         return self._model().fold_in(X, y)
 
-    def save(self, path: str | Path) -> None:
-        """Write a model file for `svdstack.load`."""
-        self._model().save(path)
+    def save(self, path: str | Path, *, force: bool = False) -> None:
+        """Write a model file for `svdstack.load`, which only its owner can read.
+
+        A file that is no model file is replaced only with `force`.
+        """
+        self._model().save(path, force=force)
+
+    def _refuse_unused(
+        self, history: Any, user_features: Any, item_features: Any, context: object
+    ) -> None:
+        sides = "Content" if self.learns_from_interactions else "BayesianSVDPlusPlus"
+        for name, is_given, is_read, reader in (
+            ("history", history is not None, self.reads_history, "SVDPlusPlus"),
+            ("user_features", user_features is not None, self.reads_side_features, sides),
+            ("item_features", item_features is not None, self.reads_side_features, sides),
+            ("context", not isinstance(context, bool), self.reads_context, "BoostedTrees"),
+        ):
+            if is_given and not is_read:
+                raise InputError(
+                    f"{type(self).__name__} does not use {name}=. Drop it, or take a model that "
+                    f"does, such as {reader}."
+                )
 
     def _check_values(self, values: Floats) -> None:
         if len(values) > 1 and not np.ptp(values):

@@ -23,7 +23,7 @@ _FLOAT_MAX = float(np.finfo(np.float32).max)
 
 def load(path: str | Path) -> Blend:
     """Open a model file. It holds arrays and JSON only, so opening it runs none of its code."""
-    content = archive.read(Path(path), MODEL_PARTS)
+    content = archive.read(Path(path).expanduser(), MODEL_PARTS)
     try:
         kind = ListBlend if "implicit" in content else Blend
         blend = kind(**content)

@@ -131,6 +131,7 @@ class SVDPlusPlus(BiasedSVD):
     implicit_reg: NonNegative = 3.0
     """Their penalty is reg × implicit_reg / √m, where an epoch applies it m times to a y_j."""
 
+    reads_history: ClassVar[bool] = True
     _item_tables: ClassVar[int] = 2
     purpose = "Factors, biases, and what the user looked at."
 

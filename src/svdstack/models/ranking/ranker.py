@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from svdstack.errors import InputError
@@ -14,7 +15,8 @@ from svdstack.features.interactions import Implicit
 from svdstack.features.ratings import Dataset, Floats, Pairs
 from svdstack.features.row_order import places_within
 from svdstack.io.arrays import as_positives, check_no_times_are_taken_for_counts, read_later_rows
-from svdstack.io.frames import warn
+from svdstack.io.implicit_rows import allows_seen
+from svdstack.io.options import ReadOptions
 from svdstack.metrics.lists import list_metric, score_lists
 from svdstack.models.candidates import Depth
 from svdstack.models.estimator import Count, Estimator, OneStep, Trainer
@@ -46,6 +48,7 @@ class Ranker(Estimator):
     transposes_for_dual: ClassVar[bool] = False  # Recency and lists belong to the real users.
     has_dual: ClassVar[bool] = False
     learns_from_interactions: ClassVar[bool] = True
+    proposes_only_seen: ClassVar[bool] = False
 
     @abstractmethod
     def ranges(self, data: Dataset) -> dict[str, Range]:
@@ -88,10 +91,13 @@ class Ranker(Estimator):
         history: Any = None,
         user_features: Any = None,
         item_features: Any = None,
+        *,
+        allow_seen: bool | None = None,
     ) -> Self:
         """Learn from rows of user, item and optionally a time.
 
         Any counts or labels are `y`, or a column of `X` as in a file. A row with 0 is left out.
+        As in a run, lists hold seen items if users come back to them, unless `allow_seen` says.
         """
         if history is not None:
             raise InputError(
@@ -100,28 +106,43 @@ class Ranker(Estimator):
         frame, counts = as_positives(X, y)
         if y is None and (self.recency or getattr(self, "trend", 0)):
             check_no_times_are_taken_for_counts(X)
-        return super().fit(frame, counts, history, user_features, item_features)
+        if self.proposes_only_seen and allow_seen is False:
+            raise InputError(f"{type(self).__name__} proposes only seen items. Drop allow_seen=.")
+        super().fit(frame, counts, history, user_features, item_features)
+        model, options = self.model_, ReadOptions(implicit=True, allow_seen=allow_seen)
+        del self.model_  # The rows may yet be refused.
+        rows = model.ratings
+        allowed = self.proposes_only_seen or allows_seen(rows, len(rows), None, options, [])
+        assert isinstance(model, ListBlend)
+        self.model_ = replace(model, implicit=Implicit(allow_seen=allowed))
+        return self
 
     def score(self, X: Any, y: Any = None) -> float:
         """MAP@10 of the lists for the users of `X`, whose rows are their held-out positives.
 
-        An unknown user gets the fallback list, and an unknown item is a miss.
+        An unknown user gets the fallback list, and an unknown item is a miss. If most users are
+        unknown, as in folds of sorted rows, half of each one's rows are folded in instead, and the
+        other half are the positives.
         """
         model = self._model()
-        rows = read_later_rows(as_positives(X, y, model.known)[0], model.known)
+        frame, counts = as_positives(X, y, model.known)
+        rows = read_later_rows(frame, model.known)
         users, user_codes = model.users.extend(rows.users)
         items, item_codes = model.items.extend(rows.items)
-        asked = np.unique(user_codes)
+        asked, positives = np.unique(user_codes), Pairs(user_codes, item_codes, rows.times)
         if np.mean(asked >= len(model.users)) > 0.5:
-            warn(
-                "Most of these users are new to the model, so the score is mostly that of its "
-                "fallback. If the rows are sorted by user, split them with KFold(shuffle=True)."
-            )
+            given = _first_halves(positives) & (user_codes >= len(model.users))
+            given &= item_codes < len(model.items)
+            if given.any():
+                model, positives = (
+                    model.fold_in(frame[given], counts[given]),
+                    positives.take(~given),
+                )
         found = model.recommend(users.decode(asked), _SCORE.length, fallback=True)
         lists = np.full((len(asked), _SCORE.length), -1, np.int32)
         owners = np.searchsorted(asked, users.encode(found["user"]))
         lists[owners, places_within(owners)] = items.encode(found["item"])
-        return float(score_lists(_SCORE, asked, lists, Pairs(user_codes, item_codes)).mean())
+        return float(score_lists(_SCORE, asked, lists, positives).mean())
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -147,6 +168,15 @@ class OneStepRanker(Ranker):
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return OneStep(lambda threads: self.build(data, threads))
+
+
+def _first_halves(pairs: Pairs) -> NDArray[np.bool_]:
+    """Marks half of each user's rows, rounded down: the earlier ones, or else any."""
+    keys = [np.random.default_rng(0).random(len(pairs)), pairs.times, pairs.users]
+    order = np.lexsort([key for key in keys if key is not None])
+    users, marks = pairs.users[order], np.empty(len(pairs), bool)
+    marks[order] = places_within(users) < np.bincount(users)[users] // 2
+    return marks
 
 
 def by_user(data: Dataset) -> SparseRows:

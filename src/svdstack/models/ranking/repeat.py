@@ -27,6 +27,7 @@ class Repeat(OneStepRanker):
     recency: Exponent = 0.5
     loyalty: Exponent = 0.5
 
+    proposes_only_seen: ClassVar[bool] = True
     version: ClassVar[int] = 2
     purpose = "What the user has had before, where seen items are allowed."
 

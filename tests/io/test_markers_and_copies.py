@@ -1,0 +1,54 @@
+"""Markers for "not rated" on other scales, and copies among interactions."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from svdstack import BiasedSVD, InputError
+from svdstack.io.loading import load_competition
+from svdstack.io.options import ReadOptions
+
+RNG = np.random.default_rng(0)
+PAIRS = pd.DataFrame(
+    np.column_stack(np.divmod(RNG.permutation(3000), 60)), columns=["user", "item"]
+)
+PAIRS = PAIRS[:900]
+STARS = RNG.binomial(4, 0.6, 900) + 1
+
+
+@pytest.mark.parametrize(
+    ("ratings", "marker"),
+    [
+        (STARS, 9),
+        (STARS, -9),
+        (RNG.binomial(5, 0.5, 900), -1),
+        (RNG.integers(101, size=900), -1),
+        (RNG.integers(101, size=900) / 100, -1),
+        (RNG.integers(10, 51, size=900) / 10, 0),
+    ],
+)
+def test_a_marker_is_found_beside_any_scale(ratings, marker):
+    assert len(load_competition(PAIRS.assign(rating=ratings)).ratings) == 900
+    marked = PAIRS.assign(rating=np.where(PAIRS.index % 8, ratings, marker))
+    with pytest.raises(InputError, match=f"--history-marker {marker}\\."):
+        load_competition(marked)
+    with pytest.raises(InputError, match=r"leave those rows out.*rating_scale=\("):
+        BiasedSVD().fit(marked)
+
+
+@pytest.mark.parametrize("n_returns", [0, 40, 400])
+def test_interactions_that_are_all_there_twice_count_once(n_returns):
+    once = pd.concat([PAIRS, PAIRS[:n_returns], PAIRS[: n_returns // 4]])
+    single, double = (load_competition(rows, lists=3) for rows in (once, pd.concat([once] * 2)))
+    assert single.implicit == double.implicit
+    assert double.ratings.values.sum() == len(once)
+
+
+@pytest.mark.parametrize("scheme", ["random", "user-latest", "time"])
+def test_an_interaction_and_its_copy_are_held_out_together(scheme):
+    rows = PAIRS.assign(time=1.6e9 + 86_400 * RNG.permutation(900))
+    options = ReadOptions(allow_seen=True)
+    data = load_competition(pd.concat([rows, rows[::2]]), options=options, lists=3)
+    folds = pd.Series(data.make_folds(scheme).assignment)
+    assert len(folds) == 1350
+    assert (folds.groupby(data.ratings.pairs.times).nunique() == 1).all()
