@@ -175,6 +175,7 @@ def test_divergence_names_the_learning_rate_and_submits_nothing(quick, workspace
     from mlflow import MlflowClient
 
     wild = {"models": [small(learning_rate=50.0)], "set": None, "search": None}
+    wild["history"] = None
     with pytest.raises(DivergenceError, match=r"small: .*learning.rate"):
         svdstack.run(**quick | wild, workspace=workspace)
     assert not list((workspace / "submissions").glob("[!.]*"))

@@ -52,3 +52,31 @@ def test_an_interaction_and_its_copy_are_held_out_together(scheme):
     folds = pd.Series(data.make_folds(scheme).assignment)
     assert len(folds) == 1350
     assert (folds.groupby(data.ratings.pairs.times).nunique() == 1).all()
+
+
+def test_a_rating_that_was_sent_twice_is_held_out_as_one_unless_the_test_has_such_rows():
+    rows = pd.concat([PAIRS[:300]] * 3).assign(
+        rating=STARS, time=1.6e9 + 1e4 * RNG.permutation(900)
+    )
+    rows = rows.sample(frac=1, random_state=0)
+    twice = pd.concat([rows, rows.assign(time=rows["time"] + 2)], ignore_index=True)
+
+    def share_apart(in_test):
+        data = load_competition(twice[~in_test], twice[in_test].drop(columns="rating"))
+        folds = pd.Series(data.make_folds("random").assignment)
+        return (folds.groupby(data.ratings.pairs.times // 100).nunique() > 1).mean()
+
+    assert share_apart(twice.index % 900 < 150) == 0
+    assert share_apart(twice.index < 300) > 0.4
+
+
+def test_given_pairs_whose_true_ones_were_trained_on_are_not_scored():
+    test = PAIRS[600:].assign(label=[0, 1] * 150)
+    leaky = pd.concat([PAIRS[:600], PAIRS[601::2]])
+
+    def answers(train, **options):
+        options = ReadOptions(implicit=True, **options)
+        return load_competition(train, test, options=options).test_ratings
+
+    assert answers(leaky) is None
+    assert answers(leaky, allow_seen=True).sum() == answers(PAIRS[:600]).sum() == 150

@@ -1,6 +1,6 @@
 """Settling the pairs that a file rates more than once, and test rows that it already has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ _NOTABLE_SHARE = 0.05
 _STRAY_ROWS = 4
 _NEARLY_ALL = 0.95
 _ABOUT_AS_OFTEN = 0.8
+_MOMENTS = 60  # seconds
 _OUTCOMES = {
     "last": "the later rating wins",
     "first": "the earlier rating wins",
@@ -91,12 +92,40 @@ def _like_the_test(
         is_whole = np.random.default_rng(0).random(len(starts)) >= alone
         together = np.repeat(is_whole, np.diff(starts, append=len(rows)))
         leaders[rows[together]] = _lasts(rows, starts)[together]
+    if len((bursts := _bursts(ratings.pairs, test))[0]):
+        leaders[bursts[0]] = leaders[_lasts(*bursts)]
     note += (
         f"all are kept (--duplicates). {share:.0%} of the test rows repeat a training pair, and "
         "held-out rows do so about as often"
     )
     is_needed = (leaders != np.arange(len(leaders))).any()
     return Settled(ratings, len(rows) > 0, True, note, leaders if is_needed else None)
+
+
+def _bursts(rated: Pairs, test: Pairs) -> tuple[Positions, Positions]:
+    """Runs of a pair's rows that are moments apart, such as a form that was sent twice.
+
+    There are none if test rows are about as often that close to a training row.
+    """
+    nothing = np.empty(0, np.intp), np.empty(0, np.intp)
+    if rated.times is None or test.times is None:
+        return nothing
+
+    def runs(pairs: Pairs) -> tuple[Positions, Positions]:
+        assert pairs.times is not None
+        rows, starts = find_repeats(pairs)
+        begins = np.diff(pairs.times[rows], prepend=-np.inf) > _MOMENTS
+        begins[starts] = True
+        return rows, begins.cumsum()
+
+    rows, numbers = runs(Pairs.joined(*(replace(part, context={}) for part in (rated, test))))
+    is_rated = rows < len(rated)
+    share_in_test = np.isin(numbers[~is_rated], numbers[is_rated]).sum() / len(test)
+    rows, numbers = runs(rated)
+    is_close = np.bincount(numbers)[numbers] > 1
+    if share_in_test >= is_close.sum() / len(rated) / 2:
+        return nothing
+    return _regrouped(rows[is_close], numbers[is_close])
 
 
 def same_rows(pairs: Pairs, *, by_time: bool = True) -> Positions:

@@ -20,6 +20,7 @@ from svdstack.plurals import counted
 
 _FEWEST_STARS = 4
 _MANY_PAIRS = 20
+_LEAKED_SHARE = 0.1
 _STRAY_SHARE = 0.001
 """Of the test pairs. If no more are training pairs, the organiser has left seen items out."""
 
@@ -136,6 +137,7 @@ def settle_interactions(
         notes.append(f"{len(history):,} rows of history are trained on, and never held out")
     rows = Ratings.joined(own, history) if len(history) else own
     allow_seen = allows_seen(rows, len(own), data.test, options, notes)
+    answers = data.test_ratings if allow_seen else _held_out_answers(data, rows.pairs, notes)
     if options.duplicates:
         settled = settle_repeats(rated, None, options.duplicates)
         own = settled.ratings
@@ -145,6 +147,7 @@ def settle_interactions(
     return replace(
         data,
         ratings=Ratings.joined(own, history) if len(history) else own,
+        test_ratings=answers,
         n_history=len(history),
         implicit=Implicit(options.liked_from, allow_seen, options.positive_share),
         has_repeats=has_repeats(own.pairs),
@@ -183,6 +186,22 @@ def allows_seen(
     outcome = "allowed (--no-allow-seen bars them)" if allowed else "barred (--allow-seen)"
     notes.append(f"{found}, so seen items are {outcome}")
     return allowed
+
+
+def _held_out_answers(data: Competition, trained: Pairs, notes: list[str]) -> Floats | None:
+    """Where users do not return to items, a true test pair that is a training pair has leaked."""
+    if data.test is None or data.test_ratings is None:
+        return None
+    true = data.test.take(data.test_ratings > 0)
+    known = np.sort(pair_keys(trained.users, trained.items))
+    n_known = np.count_nonzero(among(pair_keys(true.users, true.items), known))
+    if n_known <= _LEAKED_SHARE * len(true):
+        return data.test_ratings
+    notes.append(
+        f"{n_known:,} of the {len(true):,} true test pairs are in the training file, and so are "
+        "not held out. The test is not scored, unless --allow-seen says that they are returns"
+    )
+    return None
 
 
 def _once_if_copied(rows: Ratings, notes: list[str]) -> Ratings:
