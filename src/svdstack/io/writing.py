@@ -79,7 +79,8 @@ def write_table(table: pa.Table, path: Path) -> Path:
             file.write("\n".join(records) + "\n" if in_lines else "[" + ",\n".join(records) + "]\n")
     else:
         texts = (Cells.of(column.combine_chunks()).text(" ") for column in table.columns)
-        write_csv(dict(zip(table.column_names, map(pd.Categorical, texts), strict=True)), path)
+        columns = (pd.Categorical(text.to_pandas()) for text in texts)
+        write_csv(dict(zip(table.column_names, columns, strict=True)), path)
     return Path(path)
 
 
