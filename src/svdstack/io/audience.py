@@ -16,14 +16,14 @@ from svdstack.features.resemblance import Timing, timing_of
 from svdstack.io.explanation import Explanation
 from svdstack.io.formats.stream import shown
 from svdstack.io.ids import less_changed, reconciled
-from svdstack.io.list_answers import are_filler, key_of, positives_in
+from svdstack.io.list_answers import are_filler, items_of, key_of, positives_in
 from svdstack.io.matching import row_ids_of
 from svdstack.io.names import meant_by
 from svdstack.io.options import Purpose, ReadOptions
 from svdstack.io.rows import describe, one_item_a_row, read_keys, read_rows
 from svdstack.io.schema.resolver import resolve
 from svdstack.io.schema.roles import UNUSED, Known, Role, Schema
-from svdstack.io.submission.lists import ListTemplate, lists_like, plain_lists
+from svdstack.io.submission.lists import CANDIDATES_ADVICE, ListTemplate, lists_like, plain_lists
 from svdstack.io.table import Table
 from svdstack.io.writing import id_text
 from svdstack.plurals import counted
@@ -66,8 +66,9 @@ def find_audience(
         of_test = reconciled(typed, users, "user", test.table.name)
     asked = IdMap().extend(of_test)[0]
     sample = resolved(sample_table, "sample", replace(known, users=asked))
-    if sample and any("." in sample.name_of(at) for at in sample.all_of("item")):
-        sample = one_item_a_row(sample)  # Each item has a record of its own.
+    if sample and (at := sample.at("item")) is not None and sample.table.columns[at].is_list:
+        # Under a name such as `recs.item`, each item has a record of its own.
+        sample = one_item_a_row(sample) if "." in sample.name_of(at) else sample
     named = _users_of_sample(sample, test, of_test, users) if sample else of_test
     # By id, so that no code depends on the order of the rows.
     users = users.extend_sorted(named.categories)
@@ -85,6 +86,8 @@ def find_audience(
     fewest = np.clip(len(items) - n_rows * (not options.allow_seen), 0, length).astype(np.int32)
     labels = pa.array(items.labels.to_numpy(object), pa.string())
     if sample:
+        if test and test.table.name != sample.table.name:
+            _refuse_candidates(sample, named, test, of_test, length)
         template = lists_like(sample, owners.astype(np.int32), labels, length, fewest, notes)
     else:
         firsts = np.unique(owners, return_index=True)[1]
@@ -120,17 +123,48 @@ def _users_of_sample(
     key, at = key_of(keys), sample.all_of("user", "id", "user_item", "item_user")[0]
     own = reconciled(key, users, "user", name)
     is_named = meant_by(sample.name_of(at)) == "user" or "--" in sample.roles[at].why
-    if test is None or ("user" in keys and is_named) or sample.roles[at].pattern:
+    if ("user" in keys and is_named) or sample.roles[at].pattern:
+        return own
+    if test is None:
+        if "user" not in keys and (users.encode(own.categories) == UNKNOWN).all():
+            raise InputError(
+                f"{name}: no id, such as {shown(key[0])}, is a known user. If they name the rows "
+                "of a test file, give --test. If all users are new, --submission-columns user=NAME."
+            )
         return own
     are_the_users = {*own.categories} == {*of_test.categories}
     for row_ids in row_ids_of(test, sample) if test.has("user") else ():
-        rows = IdMap().extend(row_ids)[0].encode(key)
-        if UNKNOWN not in rows and (test.has("id") or not are_the_users):
+        pairs = pd.DataFrame({"id": row_ids, "user": of_test}).drop_duplicates()
+        found = IdMap().extend(pairs["id"].array)[0].encode(key)
+        if UNKNOWN not in found and pairs["id"].is_unique and (test.has("id") or not are_the_users):
+            rows = pairs.index[found]
             if are_the_users and not sample.table.header and list(of_test[rows]) != list(own):
                 raise sample.unclear("whether the first column is the user or the row's id")
             return of_test[rows]
     counts = "id" in keys and sample.table.columns[at].counts_rows()
     return in_order if counts and in_order is not None and not are_the_users else own
+
+
+def _refuse_candidates(
+    sample: Schema, of_sample: pd.Categorical, test: Schema, of_test: pd.Categorical, length: int
+) -> None:
+    """A sample that gives each user their own items of the test file asks for those in order."""
+
+    def pairs(schema: Schema, users: pd.Categorical) -> set[tuple[str, str]]:
+        flat = one_item_a_row(replace(schema, table=replace(schema.table, source_rows=None)))
+        rows, items = flat.table.source_rows, flat.table.columns[flat.all_of("item")[0]]
+        return {*zip(users if rows is None else users[rows], items.categorical(), strict=True)}
+
+    items = items_of(test)
+    if (
+        len(items) > length
+        and {*items} == {*items_of(sample)}
+        and pairs(sample, of_sample) == pairs(test, of_test)
+    ):
+        raise InputError(
+            f"{sample.table.name} gives each user the items that {test.table.name} has for them, "
+            f"so they are candidates to be put in order. {CANDIDATES_ADVICE}"
+        )
 
 
 def _timing(test: Schema | None, known: Known, users: IdMap, rated: Pairs) -> Timing:

@@ -28,7 +28,7 @@ from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, SideFeatu
 from svdstack.features.resemblance import Timing
 from svdstack.features.splits import BY_TIME, NEVER, Folds, Scheme, make_folds
 from svdstack.features.tags import stored
-from svdstack.io.submission.legacy import OldListStyle, OldListTemplate, OldTemplate
+from svdstack.io.submission.earlier_releases import OldListStyle, OldListTemplate, OldTemplate
 from svdstack.io.submission.lists import ListStyle, ListTemplate
 from svdstack.io.submission.ratings import RatingTemplate, Scale
 from svdstack.io.submission.template import Template

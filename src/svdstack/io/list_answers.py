@@ -1,9 +1,10 @@
-"""The items that a test file or a solution gives as its users' answers."""
+"""The lists that a table holds: whose they are, their order, and which items are answers."""
 
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Pairs
@@ -21,6 +22,16 @@ def items_of(schema: Schema) -> pd.Index:
     """Every item that a table names."""
     cells = one_item_a_row(schema).cells("item")
     return IdMap(() if cells is None else cells.distinct.to_pandas()).labels
+
+
+def places_in_keys(schema: Schema) -> NDArray[np.float64]:
+    """Of keys such as `45_11`, the number that is not the user. It is 0 where there is none."""
+    at = schema.at("user")
+    if at is None or not (pattern := schema.roles[at].pattern):
+        return np.zeros(len(schema.table))
+    other_half = pattern.replace("(?:", "(").replace("(?P<a>", "(?:")
+    texts = schema.table.columns[at].text().to_pandas().str.extract(other_half)[0]
+    return np.asarray(pd.to_numeric(texts, errors="coerce").fillna(0), np.float64)
 
 
 def positives_in(answers: Rows, liked_from: float | None) -> Positions:

@@ -69,14 +69,17 @@ def find_mark(
 ) -> str:
     """What separates the items in these cells, or nothing if each cell is one item.
 
-    It is the mark that gives lists of `length`, or known items. Failing that, lists must be
-    `expected`, or look like lists of ids.
+    It is the mark that gives lists of `length`, or known items. One that is not among MARKS must
+    do both. Failing that, lists must be `expected`, or look like lists of ids.
     """
     if not cells or share_known(cells) == 1:
         return ""
     marks = [mark for mark in MARKS if any(mark in cell for cell in cells)]
     if all(re.match(BRACKETED, cell) for cell in cells) and (marks or cells[0][0] == "["):
         return "," if "," in marks else next(iter(marks), " ")
+    others = re.findall(r"[\W_]+", cells[0])
+    if not marks and others and others == others[:1] * ((length or 0) - 1):
+        return others[0] if share_known(cells[0].split(others[0])) > share_known(cells) else ""
     lists = {mark: items_in(cells, mark) for mark in marks}
 
     def fit(mark: str) -> tuple[bool, float, float]:

@@ -10,7 +10,7 @@ from svdstack.features.repeats import pair_keys
 from svdstack.features.row_order import places_within
 from svdstack.io.formats.stream import shown
 from svdstack.io.ids import reconciled
-from svdstack.io.list_answers import are_filler, items_of, key_of, positives_in
+from svdstack.io.list_answers import are_filler, items_of, key_of, places_in_keys, positives_in
 from svdstack.io.names import is_count_name
 from svdstack.io.options import ReadOptions
 from svdstack.io.rows import Rows, describe, read_keys, read_rows
@@ -36,7 +36,8 @@ def score_list_tables(
     truth = read_rows(answers)
     notes += [describe(given), truth.description]
     rows = positives_in(truth, options.liked_from)
-    users, user_codes = IdMap().extend(key_of(truth.ids)[rows])
+    by_row_id = given.has("id") and not given.has("user") and answers.has("id")
+    users, user_codes = IdMap().extend((truth.ids["id"] if by_row_id else key_of(truth.ids))[rows])
     items, item_codes = IdMap().extend(truth.items[rows])
     firsts = ~pd.Index(pair_keys(user_codes, item_codes)).duplicated()
     positives, rows = Pairs(user_codes, item_codes).take(firsts), rows[firsts]
@@ -67,14 +68,12 @@ def _resolved(
     """Each file's ids show how the other's lists are to be split."""
     answers = resolve(solution, "solution", options, Known(list_length=length))
     given = resolve(submission, "submission", options, _known_from(answers, length))
-    if answers.has_lists or given.has_lists:
-        answers = resolve(solution, "solution", options, _known_from(given, length))
-    return given, answers
+    return given, resolve(solution, "solution", options, _known_from(given, length))
 
 
 def _known_from(schema: Schema, length: int) -> Known:
-    keys = [schema.table.columns[at] for at in schema.all_of("user") or schema.all_of("id")]
-    users = IdMap(keys[0].distinct.to_pandas()) if keys else IdMap()
+    keys = read_keys(schema, with_items=False)
+    users = IdMap(key_of(keys).categories) if keys else IdMap()
     return Known(users, IdMap(items_of(schema)), list_length=length)
 
 
@@ -108,13 +107,14 @@ def _lists_in(given: Schema, answers: Schema, users: IdMap, items: IdMap, length
     source_rows = listed.schema.table.source_rows
     owners = named if source_rows is None else named[source_rows]
     every_item, codes = items.extend(listed.items)
-    rows = np.arange(len(owners))
     if (ranks := listed.whole_numbers("rank")) is not None:
         rows = np.argsort(ranks, kind="stable")
     elif listed.ratings is not None:
         # Ties go by id, since a file's order may follow its answers.
         rows = np.lexsort((every_item.labels.argsort().argsort()[codes], -listed.ratings))
         rows = rows[~pd.Index(pair_keys(owners, codes)[rows]).duplicated()]
+    else:
+        rows = np.argsort(places_in_keys(listed.schema), kind="stable")
     rows = rows[owners[rows] != UNKNOWN]
     rows = rows[np.argsort(owners[rows], kind="stable")]
     places = places_within(owners[rows])

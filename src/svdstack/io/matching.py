@@ -1,5 +1,6 @@
 """Finding one file's rows in another by their ids."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -106,14 +107,14 @@ def _other_ids(rows: Rows, named: Rows) -> list[pd.Categorical]:
     users, items = (
         pd.Series(rows.ids.get(side, rows.users)).astype("str") for side in ("user", "item")
     )
-    marks = [mark for mark in "_-:|" if mark in labels[0]]
+    marks = dict.fromkeys(re.findall(r"[\W_]+", labels[0]))
     return [*found, *(pd.Categorical((users + mark + items).to_numpy()) for mark in marks)]
 
 
 def row_ids_of(schema: Schema, sample: Schema) -> list[pd.Categorical]:
     """Its columns that may name its rows, the one with the name of the sample's key first."""
-    keys = [plain(sample.name_of(at)) for at in sample.all_of("id", "user")]
+    keys = {plain(sample.name_of(at)) for at in sample.all_of("id", "user")}
     spare = [*schema.free(), *schema.all_of("id", "context", "index", UNUSED)]
-    spare.sort(key=lambda at: plain(schema.name_of(at)) not in keys)
-    columns = (schema.table.columns[at] for at in spare)
-    return [cells.categorical() for cells in columns if cells.is_unique]
+    named = [at for at in spare if plain(schema.name_of(at)) in keys - {""}]
+    unique = [at for at in spare if at not in named and schema.table.columns[at].is_unique]
+    return [schema.table.columns[at].categorical() for at in named + unique]

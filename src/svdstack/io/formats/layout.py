@@ -12,7 +12,7 @@ from svdstack.io.formats.comments import Comments, without_marked_lines
 from svdstack.io.formats.delimited import Row, commonest, parse_block, read_rows, wrong_width
 from svdstack.io.formats.stream import SAMPLE_ROWS, Batch, NoRowsError, Stream, check_width
 from svdstack.io.formats.text import Block, TextFile
-from svdstack.io.names import count_meanings, is_list_name, is_number, meant_by
+from svdstack.io.names import count_meanings, is_id_name, is_list_name, is_number, meant_by
 from svdstack.plurals import counted
 
 MAX_TITLE_ROWS = 30
@@ -148,7 +148,7 @@ def _count_names(fields: list[str]) -> int:
 
 def _is_header(rows: list[Row]) -> bool:
     top = rows[0].fields
-    if _count_names(top) or _numbers_the_columns(rows):
+    if _count_names(top) or _numbers_the_columns(rows) or _numbers_places(rows):
         return True
     if any(field[:1].isdigit() or is_number(field) for field in top):
         return False
@@ -158,6 +158,17 @@ def _is_header(rows: list[Row]) -> bool:
         if name and below and all(map(unlike, below)):
             return True
     return False
+
+
+def _numbers_places(rows: list[Row]) -> bool:
+    """`user_id,1,2,3`, or `top_1,top_2` above ids that are not spelt so."""
+    first, last = rows[0].fields[0], rows[0].fields[-1]
+    if last.isdigit():
+        return is_id_name(first) or (len(first) > 1 and meant_by(first) in ("user", "id"))
+    stem = last.rstrip("0123456789")
+    numbers = [name.removeprefix(stem) for name in rows[0].fields if name.startswith(stem)]
+    is_unlike = len(rows) > 1 and not any(row.fields[-1].startswith(stem) for row in rows[1:])
+    return is_unlike and numbers[:2] in (["0", "1"], ["1", "2"])
 
 
 def _numbers_the_columns(rows: list[Row]) -> bool:

@@ -22,6 +22,7 @@ LINES_ADVICE = (
     "list metric such as --metric map@10."
 )
 _MANY_WIDTHS = 6
+_OPENS_A_LIST = r"\[[^\]]*"
 _COMMENT = r"^(([#%]+|//)( |$)|```)"
 
 
@@ -32,6 +33,10 @@ def are_lines(first: Block, sep: str | None, *, likely: bool) -> bool:
         if rows[0].filled > 2:
             return False
         del rows[0]
+        if likely and len({row.fields[0] for row in rows if row.filled > 3}) == len(rows):
+            return True  # One name stands above all of a user's items.
+    if likely and rows and all(re.fullmatch(_OPENS_A_LIST, "".join(r.fields[1:2])) for r in rows):
+        return True
     # Separators at a row's end, with nothing between them, do not make it wider.
     widths, filled = Counter(len(row.fields) for row in rows), Counter(row.filled for row in rows)
     n_widths, usual = min(len(widths), len(filled)), max(filled.values(), default=0)

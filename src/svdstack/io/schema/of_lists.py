@@ -8,7 +8,7 @@ import pandas as pd
 
 from svdstack.io.cells import Cells
 from svdstack.io.list_cells import find_mark
-from svdstack.io.names import is_list_name, is_rank_name, meant_by
+from svdstack.io.names import is_list_name, is_rank_name, meant_by, plain
 from svdstack.io.numbers import are_numbers
 from svdstack.io.options import given_columns, says_lists
 from svdstack.io.schema.from_values import (
@@ -20,6 +20,8 @@ from svdstack.io.schema.from_values import (
 )
 from svdstack.io.schema.roles import Known, Role, Schema
 from svdstack.io.times import looks_like_times
+
+_WITH_A_SUFFIX = r"^(?P<a>.+)_(?P<b>[^_]+)$"
 
 
 def find_list_mark(schema: Schema, known: Known, at: int, *, expected: bool = False) -> str:
@@ -82,10 +84,11 @@ def _find_places(schema: Schema) -> None:
     """Columns such as `item_1`, `item_2` are the places of one list."""
     stems: dict[str, list[int]] = {}
     for at, name in enumerate(schema.table.header or ()):
-        if at not in schema.roles and (found := re.fullmatch(r"(\D*)\d+\W*", name)):
-            stems.setdefault(found[1], []).append(at)
-    places = next(iter(stems.values()), [])
-    if len(places) > 1 and not schema.has("item") and schema.purpose != "test":
+        if at in schema.all_of("item") or (at not in schema.roles and re.search(r"\d", name)):
+            stems.setdefault(re.sub(r"\d", "", plain(name)), []).append(at)
+    items = {*schema.all_of("item")}
+    places = next((found for found in stems.values() if len(found) > 1 and items <= {*found}), [])
+    if schema.purpose != "test":
         for at in places:
             schema.give(at, "item", "one of several numbered columns")
 
@@ -95,7 +98,7 @@ def _find_key(schema: Schema, known: Known) -> None:
     columns = schema.table.columns
     free = [at for at in schema.free() if not columns[at].is_list]
     free = [at for at in free if not find_list_mark(schema, known, at) or len(free) > 1]
-    shares = {at: known.share("user", [*{*columns[at].examples}]) for at in free}
+    shares = {at: _share_of_users([*{*columns[at].examples}], known) for at in free}
     if schema.purpose != "test" and not schema.table.header and len(free) == known.list_length:
         has_users = columns[free[0]].is_unique and shares[free[0]] == 1
         if len(schema.table) == len(known.users) and not has_users:
@@ -110,6 +113,11 @@ def _find_key(schema: Schema, known: Known) -> None:
             schema.give(schema.all_of("index")[0], "id", "it holds known users")
     elif free and schema.table.width > 1:
         schema.give(free[0], "user", "its place")
+
+
+def _share_of_users(texts: list[str], known: Known) -> float:
+    """A key such as `45_11` counts as the user 45."""
+    return max(known.share("user", one) for one in (texts, halves_of(texts, _WITH_A_SUFFIX)[0]))
 
 
 def _find_items(schema: Schema, known: Known) -> None:
@@ -144,41 +152,62 @@ def _find_items(schema: Schema, known: Known) -> None:
 
 def _find_order(schema: Schema, key: Cells) -> None:
     """With a row for each item, a further number is its score, its rank or its relevance."""
-    table = schema.table
+    table, is_ordered = schema.table, schema.purpose in ("sample", "submission")
     if not table.header:
         rating_and_time(schema)
-    elif schema.purpose == "submission" and not schema.has("rating", "rank"):
+    elif is_ordered and not schema.has("rating", "rank"):
         numbers = [at for at in schema.free() if are_numbers(table.columns[at].examples)]
+        if schema.purpose == "sample":  # Its other numbers are to stay as they are.
+            numbers = [at for at in numbers if _ranks_in(table.columns[at], key) is not None]
         if len(numbers) > 1:
             raise schema.unclear("which column puts the items in order")
         for at in numbers:
             schema.give(at, "rating", "the only numbers left")
     else:
         find_rating(schema, needed=False)
-    if not schema.has("rating") or schema.purpose in ("test", "solution"):
-        return
-    if schema.roles[at := schema.all_of("rating")[0]].why == "its name":
-        return
-    if table.columns[at].holds_numbers:
-        rows = pd.DataFrame(
-            {"key": key.categorical().codes, "n": table.columns[at].values.to_pandas()}
-        )
-        shifts = rows.groupby("key")["n"].rank(method="first") - rows["n"]
-        are_places = shifts.nunique() == 1 and shifts[0] in (0, 1)
-        if are_places and (rows.groupby("key").cumcount() + 1 - rows["n"] == shifts).all():
+    for at in schema.all_of("rating") if is_ordered else ():
+        if (
+            schema.roles[at].why == "its name"
+            or (ranks := _ranks_in(table.columns[at], key)) is None
+        ):
+            continue
+        if ranks.equals(ranks.groupby(key.categorical().codes).cumcount()):
             schema.give(at, "rank", "it counts each user's rows")
-        elif are_places and schema.purpose == "submission":
+        elif schema.purpose == "submission" or schema.roles[at].why == "the only numbers left":
             raise schema.unclear(f"whether {table.title(at)} is a rank or a score")
+
+
+def _ranks_in(cells: Cells, key: Cells) -> pd.Series | None:
+    """Counted from 0, if it numbers each key's rows from 0 or from 1, in any order."""
+    if not cells.holds_numbers:
+        return None
+    numbers = cells.values.to_pandas()
+    ranks = numbers.groupby(key.categorical().codes).rank(method="first") - 1
+    return ranks.astype("int64") if {*(numbers - ranks).unique()} in ({0}, {1}) else None
 
 
 def find_user_in_key(schema: Schema, known: Known) -> None:
     """A key such as `45_11` or `45_clicks` may hold the user, with a place or a kind of list."""
     at = next(iter(schema.all_of("user") or schema.all_of("id")), None)
-    if at is None or known.share("user", texts := schema.table.columns[at].examples):
+    if at is None:
         return
-    if pattern := halves_pattern(texts):
-        for half, other, found in zip("ab", "ba", halves_of(texts, pattern), strict=True):
-            if known.share("user", found) > 0.5:
-                pattern = pattern.replace(f"?P<{other}>", "?:").replace(f"<{half}>", "<a>")
-                schema.roles[at] = Role("user", "a part of it holds known users", pattern=pattern)
-                return
+    texts = schema.table.columns[at].examples
+    pattern = halves_pattern(texts) or _WITH_A_SUFFIX
+    firsts, seconds = (known.share("user", half) for half in halves_of(texts, pattern))
+    is_whole = known.share("user", texts) > 0 or not all(re.match(pattern, t) for t in texts)
+    if not is_whole and (firsts > 0.5 or (seconds > 0.5 and pattern != _WITH_A_SUFFIX)):
+        half, why = "a" if firsts > 0.5 else "b", "a part of it holds known users"
+    elif schema.purpose == "submission" and _has_places(schema, at, pattern, known.list_length):
+        half, why = "a", "its first part has a row for each place"
+    else:
+        return
+    pattern = re.sub(r"\?P<(.)>", lambda group: "?P<a>" if group[1] == half else "?:", pattern)
+    schema.roles[at] = Role("user", why, pattern=pattern)
+
+
+def _has_places(schema: Schema, at: int, pattern: str, length: int | None) -> bool:
+    keys = schema.table.columns[at]
+    if schema.has_lists or length == 1 or not keys.is_unique:
+        return False
+    counts = keys.text().to_pandas().str.extract(pattern)["a"].value_counts()
+    return len(counts) > 1 and {*counts} == {length}

@@ -78,7 +78,7 @@ def resolve(
             if schema.has("user_item", "item_user"):
                 from_values.split_row_id(schema, known)
             of_lists.by_list_values(schema, known)
-    if asks_lists and purpose == "sample":
+    if asks_lists and purpose in PREDICTIONS:
         of_lists.find_user_in_key(schema, known)
     _drop_what_is_not_wanted(schema)
     if not asks_lists:

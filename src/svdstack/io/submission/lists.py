@@ -19,17 +19,21 @@ from numpy.typing import ArrayLike
 from svdstack.errors import InputError
 from svdstack.features.ids import Codes
 from svdstack.features.tags import stored
-from svdstack.io.cells import Cells
 from svdstack.io.formats.stream import Text, shown
-from svdstack.io.list_answers import items_of
+from svdstack.io.list_answers import items_of, places_in_keys
 from svdstack.io.list_cells import BRACKETED, QUOTED, items_in
+from svdstack.io.names import is_number
 from svdstack.io.numbers import read_numbers
 from svdstack.io.schema.roles import Schema
 from svdstack.io.submission.sample import template_of, type_of
 from svdstack.io.submission.template import Template
-from svdstack.io.writing import joined, quoted, type_of_ids
+from svdstack.io.writing import joined, number_text, quoted, type_of_ids
 from svdstack.plurals import counted
 
+CANDIDATES_ADVICE = (
+    "Lists are chosen from all items. To score given candidates, leave out the sample and give "
+    "--implicit --metric auc."
+)
 _SPARE_MARKS = (" ", "|", ";", "\t")
 _ITEMS_AT_ONCE = 1_000_000
 
@@ -153,23 +157,41 @@ def lists_like(
             f"{table.name} has no place for items, so it is no sample of lists. "
             "If it only names the users, give it as --test."
         )
-    empty = ListTemplate(
-        Template("", items, items), items, length, fewest, owners, digits=_lost_zeros(sample, items)
-    )
-    is_ragged = table.stream.syntax == "ragged" and table.columns[1].is_list
+    filler = items_of(sample)
+    _check_is_split(sample, filler[: 2 * length], items)
+    digits = _lost_zeros(sample, filler, items)
+    empty = ListTemplate(Template("", items, items), items, length, fewest, owners, digits=digits)
     is_text = table.stream.syntax in ("delimited", "ragged") and table.stream.verbatim
-    is_last = places == [table.width - 1] and np.bincount(owners).max() == 1
-    if (
-        is_ragged
-        or (is_text and is_last and table.stream.sep == " ")
-        or (is_text and len(places) not in (1, length) and not table.header)
+    has_one_row_each = np.bincount(owners).max() == 1
+    is_last = places == [table.width - 1] and has_one_row_each
+    if is_text and (
+        table.stream.syntax == "ragged"
+        or (is_last and table.stream.sep == " ")
+        or (len(places) not in (1, length) and not table.header)
     ):
         return _to_the_lines_end(sample, empty, notes)
     if len(places) > 1:
         return _a_column_each(sample, empty)
-    if sample.has_lists or (length > 1 and np.bincount(owners).max() == 1):
+    if sample.has_lists or (length > 1 and has_one_row_each):
+        spare = [table.columns[at] for at in sample.free() if not sample.name_of(at)]
+        if any(pc.is_in(cells.distinct, items).true_count for cells in spare):
+            raise sample.unclear("which columns hold the items")
         return _in_one_cell(sample, empty, notes)
     return _a_row_each(sample, empty)
+
+
+def _check_is_split(sample: Schema, filler: pd.Index, items: Text) -> None:
+    """Refuse filler such as `31:0.5`: a known item, with a mark that no item's id has."""
+    for text in filler:
+        parts, marks = re.split(r"\W+", text), re.findall(r"\W", text)
+        if not marks or is_number(text) or all(_holding(items, mark) for mark in marks):
+            continue
+        if pc.is_in(pa.array(parts), items).true_count:
+            raise InputError(
+                f"{sample.table.name}: {shown(text)} stands where an item is expected, so this "
+                "layout cannot be followed. Give a sample whose lists hold only items, or --sep "
+                "if its fields are split wrongly."
+            )
 
 
 def _in_one_cell(sample: Schema, empty: ListTemplate, notes: list[str]) -> ListTemplate:
@@ -194,11 +216,13 @@ def _in_one_cell(sample: Schema, empty: ListTemplate, notes: list[str]) -> ListT
 
 def _to_the_lines_end(sample: Schema, empty: ListTemplate, notes: list[str]) -> ListTemplate:
     """Each item is a field, and no header says how many there are."""
-    sep = sample.table.stream.sep
-    text, _, filler = template_of(sample, {sample.all_of("item")[0]: "string"}, to_end=True)
-    style = _style_of(
-        filler, sample.roles[sample.all_of("item")[0]].mark or sep, sample, empty, notes
-    )
+    at, sep = sample.all_of("item")[0], sample.table.stream.sep
+    text, _, filler = template_of(sample, {at: "string"}, to_end=True)
+    mark = sample.roles[at].mark
+    is_one_field = mark != sep or all(re.fullmatch(r'"[^"]*"', cell) for cell in filler)
+    if mark and is_one_field and not any(re.match(BRACKETED, cell) for cell in filler):
+        return _in_one_cell(sample, empty, notes)
+    style = _style_of(filler, mark or sep, sample, empty, notes)
     all_quoted = all(cell.startswith('"') for cell in filler)
     style = replace(style, quoting=style.quoting or ("csv" if all_quoted else "csv if needed"))
     return replace(empty, text=text, style=style)
@@ -228,44 +252,47 @@ def _a_row_each(sample: Schema, empty: ListTemplate) -> ListTemplate:
             f"{table.name} has {has} for a user, and the metric scores {length} items. "
             "Give the metric the competition's length, or for given pairs --implicit --metric auc."
         )
-    item, number = sample.all_of("item")[0], next(iter(sample.all_of("rank", "rating")), None)
-    rows = pd.DataFrame({"owner": empty.owners, "n": 0.0})
-    is_rank = number == sample.at("rank")
-    if number is not None:
-        numbers = read_numbers(table.columns[number], table, sample.options.decimal)
-        rows["n"] = np.nan_to_num(numbers if is_rank else -numbers)
-    elif pattern := sample.roles.get(user := sample.at("user") or 0, ("", "", "", ""))[3]:
-        others = table.columns[user].text().to_pandas().str.extract(_other_half(pattern))[0]
-        rows["n"] = pd.to_numeric(others, errors="coerce").fillna(0)
-    places = rows.groupby("owner")["n"].rank(method="first").to_numpy(np.int32) - 1
-    gaps = {item: type_of(table.columns[item])}
-    fixed = [pa.nulls(len(table), pa.string())]
-    if number is not None and rows.duplicated().any():
-        gaps[number] = "int64" if is_rank else "double"
-        written = Cells(pa.array(places + 1 if is_rank else length - places)).text()
-        fixed.insert(number > item, written.cast(pa.string()))
+    item, numbers = sample.all_of("item")[0], {}
+    for at in sample.all_of("rank", "rating"):
+        values = np.nan_to_num(read_numbers(table.columns[at], table, sample.options.decimal))
+        numbers[at] = values if at == sample.at("rank") else -values
+    filler = [
+        at
+        for at in numbers
+        if pd.MultiIndex.from_arrays([empty.owners, numbers[at]]).has_duplicates
+    ]
+    real = [values for at, values in numbers.items() if at not in filler]
+    by = pd.Series(real[0] if real else places_in_keys(sample))
+    places = by.groupby(empty.owners).rank(method="first").to_numpy(np.int32) - 1
+    gaps, fixed = {item: type_of(table.columns[item])}, {item: pa.nulls(len(table), pa.string())}
+    for at in filler:
+        is_rank = at == sample.at("rank")
+        gaps[at] = "int64" if is_rank else "double"
+        fixed[at] = number_text(places + 1 if is_rank else length - places)
     text, order, _ = template_of(sample, gaps)
     row, column = np.divmod(order, len(gaps))
+    written = pa.concat_arrays([fixed[at] for at in sorted(fixed)])
     return replace(
         empty,
         text=text,
         owners=empty.owners[row],
         places=places[row],
         a_row_each=True,
-        fixed=pa.concat_arrays(fixed).take(column * len(table) + row) if len(gaps) > 1 else None,
+        fixed=written.take(column * len(table) + row) if filler else None,
     )
-
-
-def _other_half(pattern: str) -> str:
-    """Of a key such as `45_11`, the half that is not the user."""
-    return pattern.replace("(?:", "(").replace("(?P<a>", "(?:")
 
 
 def _style_of(
     filler: Sequence[str], mark: str, sample: Schema, empty: ListTemplate, notes: list[str]
 ) -> ListStyle:
     """How the sample's longest list is written."""
-    cell = max(filler, key=len, default="")
+    cell, lists = max(filler, key=len, default=""), items_in(filler, mark)
+    are_ranks = all({*one} == {*map(str, range(1, len(one) + 1))} for one in lists)
+    if are_ranks and len({*map(len, lists)} - {0}) > 2:
+        raise InputError(
+            f"{sample.table.name} holds ranks, such as {shown(filler[0])}, and not items. "
+            + CANDIDATES_ADVICE
+        )
     if (n_items := len(items_in([cell], mark)[0])) not in (0, 1, empty.length):
         notes.append(
             f"The lists in {sample.table.name} have {n_items} items, and those of the submission "
@@ -275,6 +302,8 @@ def _style_of(
     if re.match(BRACKETED, cell) and (found := re.fullmatch(r"(?s)(.\s*)(.*?)(\s*.)", cell)):
         opening, cell, closing = found.groups()
         quote = cell[0] if cell[:1] in ("'", '"') else ""
+    elif cell.endswith(mark):
+        closing = mark
     cell = re.sub(QUOTED, "x", cell) if quote else cell
     if between := re.search(rf"(?<=\S)\s*{re.escape(mark)}\s*(?=\S)", cell):
         mark = between[0]
@@ -283,9 +312,8 @@ def _style_of(
     return ListStyle(mark, opening, closing, "python" if quote == "'" else "json" if quote else "")
 
 
-def _lost_zeros(sample: Schema, items: Text) -> int:
+def _lost_zeros(sample: Schema, filler: pd.Index, items: Text) -> int:
     """The width to which the items must be padded, to be the ids that the sample has."""
-    filler = items_of(sample)
     padded = filler[filler.str.fullmatch(r"0\d+")]
     known = pc.is_in(pa.array(padded.str.lstrip("0").tolist(), pa.string()), items)
     if not known.true_count or pc.any(pc.match_substring_regex(items, r"^0\d+$")).as_py():

@@ -12,6 +12,7 @@ from svdstack.errors import InputError
 from svdstack.io.cells import Cells, Positions
 from svdstack.io.formats.records import open_json
 from svdstack.io.formats.text import PACKED_SUFFIXES, TextInMemory
+from svdstack.io.names import count_meanings
 from svdstack.io.schema.roles import Schema
 from svdstack.io.submission.template import Columns, Template
 from svdstack.io.table import Table, table_of
@@ -34,6 +35,8 @@ def template_of(
     """
     table, stream = schema.table, schema.table.stream
     columns, places = _columns(table, gaps), sorted(gaps)
+    if table.width == 1 and count_meanings(re.split("[,;\t]", schema.name_of(0))) > 1:
+        raise InputError(f"{table.name} has each whole line in quotes. Use the original file.")
     if stream.verbatim is None:
         cells = [None if at in gaps else c.text(" ") for at, c in enumerate(table.columns)]
         cells += [None] * (len(columns) - len(cells))

@@ -20,7 +20,7 @@ from svdstack.io.formats.records import open_json
 from svdstack.io.formats.stream import Array, Text
 from svdstack.io.formats.text import Block, TextInMemory
 from svdstack.io.table import table_of
-from svdstack.io.writing import format_of, joined, quoted, text_file, whole, write_table
+from svdstack.io.writing import format_of, joined, quoted, text_file, unpacked, whole, write_table
 
 _GAPS_AT_ONCE = 500_000
 Columns = Sequence[tuple[str, str]]
@@ -103,6 +103,7 @@ class Template:
         wanted = format_of(path) or format_of(Path(f"a{self.suffix}"))
         is_same = wanted == ("json" if self.syntax == "json" else "text")
         is_same |= Path(path).suffix == self.suffix == ".txt"
+        is_same &= {unpacked(path).suffix, self.suffix} != {".json", ".jsonl"}
         return None if is_same or wanted is None else wanted
 
     def _as_table(self, body: str, path: Path) -> pa.Table:

@@ -1,4 +1,4 @@
-"""The templates that workspaces of archive formats 1 and 2 hold, as today's."""
+"""Converting the templates that earlier releases stored, so that `blend` can submit their runs."""
 
 from dataclasses import dataclass, replace
 
