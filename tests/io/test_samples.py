@@ -198,6 +198,61 @@ def test_samples_that_are_no_plain_table(text, save, tmp_path):
     assert submitted(sample, tmp_path / "out", 3).read_text() == text(LISTS)
 
 
+def lines_of(header, line, mark):
+    def text(lists):
+        rows = (line.format(u, mark.join(map(str, i))) for u, i in zip(USERS, lists, strict=True))
+        return "".join(f"{row}\n" for row in (header, *rows) if row)
+
+    return text
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ("user_id,0,1,2", "{},{}", ","),
+        ("trip_id,1,2,3", "{},{}", ","),
+        ("user,item,item.1,item.2", "{},{}", ","),
+        ("user,items", "{},{}", ","),
+        ("user,items,,", "{},{}", ","),
+        ("user,items", "{},[{}]", ", "),
+        ("", "{} [{}]", ", "),
+        ("user,items", "{},{};", ";"),
+        ("user,items", "{},{}", "/"),
+        ('"user" "items"', '{} "{}"', " "),
+    ],
+)
+def test_lists_keep_their_header_and_their_marks(layout, save, tmp_path):
+    text = lines_of(*layout)
+    out = submitted(save(text(FILLER)), tmp_path / "out.csv", 3)
+    assert out.read_text() == text(LISTS)
+    solution = pd.DataFrame({"user": USERS, "item": [items[1] for items in LISTS]})
+    assert svdstack.score(out, solution, "mrr@3").score == 0.5
+
+
+def test_numbered_names_above_ids_with_digits_are_a_header(save, tmp_path):
+    train = TRAIN.assign(item_id="i" + TRAIN["item_id"].astype(str))
+    data = load_competition(
+        train, TEST["user_id"].to_frame(), save(["p_0,p_1", *["i100,i101"] * 6]), lists=2
+    )
+    assert data.template.text.head == "p_0,p_1\n"
+
+
+def test_a_row_id_may_have_several_test_rows(save):
+    test = pd.concat([TEST.rename(columns={"Id": "display_id"}).drop(columns="item_id")] * 2)
+    sample = save(["display_id,items", *(f"{n},100 101" for n in TEST["Id"][::-1])])
+    data = load_competition(TRAIN, test, sample, lists=2)
+    assert data.users.decode(data.audience.users).astype(int).tolist() == USERS[::-1]
+    with pytest.raises(InputError, match="give --test"):
+        load_competition(TRAIN, None, sample, lists=2)
+
+
+def test_a_sample_of_the_tests_candidates_is_refused(save):
+    test = pd.DataFrame({"user": USERS, "item": LISTS}).explode("item")
+    sample = save(lines_of("user,items", "{},{}", " ")(LISTS))
+    with pytest.raises(InputError, match="candidates to be put in order"):
+        load_competition(TRAIN, test, sample, lists=3)
+
+
 @pytest.mark.parametrize(
     ("line", "length"), [*(("{},{}", n) for n in (0, 1, 2, 5)), *(("{} {}", n) for n in (1, 2, 5))]
 )
@@ -213,7 +268,9 @@ def test_the_samples_lists_may_have_another_length(line, length, save, tmp_path)
 
 
 def test_scores_that_are_filler_are_replaced_by_falling_ones(save, tmp_path):
-    sample = save(["user\titem\tscore", *(f"{u}\t{100 + n}\t0" for u in USERS for n in range(3))])
+    sample = save(
+        ["user\titem\trank\tscore", *(f"{u}\t{100 + n}\t{n}\t0" for u in USERS for n in range(3))]
+    )
     rows = pd.read_csv(submitted(sample, tmp_path / "out.tsv", 3), sep="\t")
     assert rows.groupby("user", sort=False)["item"].agg(list).tolist() == LISTS
     assert rows["score"].tolist() == [3, 2, 1] * 6
@@ -227,6 +284,10 @@ def test_scores_that_are_filler_are_replaced_by_falling_ones(save, tmp_path):
         (["user,item", *(f"{u},{i}" for u in USERS for i in (100, 101))], "2 rows for a user"),
         (["user,items", *(f"{u},100 101 102" for u in USERS[1:])], "no row for 1 of the users"),
         (["a_1,a_2,a_3", *["100,101,102"] * 4], "no ids"),
+        (["user,items", *(f"{u},100:3 101:2 102:1" for u in USERS)], "'100:3' stands where"),
+        ([f"{u}: 100, 101, 102" for u in USERS], "which columns hold the items"),
+        ([f"{u} {[*range(n + 2, 0, -1)]}" for n, u in enumerate(USERS)], "holds ranks"),
+        (["user,item,n", *(f"{u},100,{n}" for u in USERS for n in (2, 3, 1))], "rank or a score"),
     ],
 )
 def test_a_sample_that_cannot_be_followed_is_refused(lines, message, save, tmp_path):
@@ -284,6 +345,24 @@ def test_the_format_follows_the_name(lists, has_sample, save, tmp_path):
     )
     with pytest.raises(InputError, match="not written"):
         submitted(sample, tmp_path / "a.xlsx", lists)
+
+
+def test_a_json_sample_is_written_in_the_format_of_the_name(save, tmp_path):
+    sample = save(TEST.assign(rating=0).to_json(orient="records"), "sample.json")
+    expected = TEST.assign(rating=RATINGS)
+    assert pd.read_csv(submitted(sample, tmp_path / "a.csv")).equals(expected)
+    assert pd.read_json(submitted(sample, tmp_path / "a.jsonl"), lines=True).equals(expected)
+
+
+@pytest.mark.parametrize("labels", [np.array([True, False] * 3), np.int8([1, 0] * 3)])
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_labels_are_written_as_the_samples_are(labels, form, tmp_path):
+    sample, out = tmp_path / f"sample.{form}", tmp_path / f"out.{form}"
+    write, read = getattr(pd.DataFrame, f"to_{form}"), getattr(pd, f"read_{form}")
+    write(TEST.assign(rating=labels[1]), sample, index=False)
+    template = load_competition(TRAIN.assign(rating=TRAIN["rating"] % 2), TEST, sample).template
+    template.holding("level", template.scale).write(labels, out)
+    assert read(out).equals(read(sample).assign(rating=labels.astype(read(sample)["rating"].dtype)))
 
 
 def test_a_parquet_sample_keeps_its_types(tmp_path):

@@ -93,3 +93,33 @@ def test_numbers_that_may_be_ranks_or_scores_are_a_question(save):
     with pytest.raises(InputError, match="a rank or a score"):
         svdstack.score(*files, "mrr@2")
     assert svdstack.score(*files, "mrr@2", submission_columns="user,item,rank").score == 1
+
+
+@pytest.mark.parametrize(
+    ("submission", "solution"),
+    [
+        ("Id,p 1_a,.1 1_b,.9 2_c,.8 2_d,.2", "Id,label 1_a,1 1_b,0 2_c,1 2_d,0"),
+        ("Id,p 4,.2 3,.8 2,.9 1,.1", "Id,user,item,y 1,1,a,1 2,1,b,0 3,2,c,1 4,2,d,0"),
+        ("Id,items 8,b|a 9,c|d", "Id,user,item 8,1,a 9,1,c"),
+        ("key,item 1_12,a 1_11,b 2_11,c 2_12,d", "user,item 1,a 2,c"),
+        ("key,item 1_12,a 1_11,b 2_11,c 2_12,d", "key,item 1_11,a 1_12,x 2_11,y 2_12,c"),
+        ("user,items 1,b|a 2,c|d", "user,item,gain 1,a,2 1,b,0 2,c,1"),
+        ("user,items 1,b|a 2,c|d", "user,item,Usage 1,a,Public 2,c,Public 3,d,Ignored 4,,Public"),
+    ],
+)
+def test_lists_are_matched_with_their_answers(submission, solution, save):
+    files = save(submission.split()), save(solution.split(), "solution.csv")
+    assert svdstack.score(*files, "mrr@2").score == 0.75
+
+
+def test_zeros_that_may_be_a_relevance_are_a_question(save):
+    files = save(["user,items", "1,b a"]), save(["user,item,n", "1,a,2", "1,b,0"], "solution.csv")
+    with pytest.raises(InputError, match="--columns rating=n"):
+        svdstack.score(*files, "mrr@2")
+    assert svdstack.score(*files, "mrr@2", columns="rating=n").score == 0.5
+    assert svdstack.score(*files, "mrr@2", columns="skip=n").score == 1
+
+
+def test_usage_beside_any_name_and_ignored_rows_with_no_rating(save):
+    solution = save(["Id,is_correct,Usage", "0,1,Public", "1,0,Private", "2,,Ignored"])
+    assert svdstack.score(by_id([1, 1, 1]), solution, "accuracy").score == 0.5

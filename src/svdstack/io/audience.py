@@ -126,7 +126,10 @@ def _users_of_sample(
     if ("user" in keys and is_named) or sample.roles[at].pattern:
         return own
     if test is None:
-        if "user" not in keys and (users.encode(own.categories) == UNKNOWN).all():
+        is_guessed = sample.name_of(at) and (
+            "user" not in keys or sample.roles[at].why == "its place"
+        )
+        if is_guessed and (users.encode(own.categories) == UNKNOWN).all():
             raise InputError(
                 f"{name}: no id, such as {shown(key[0])}, is a known user. If they name the rows "
                 "of a test file, give --test. If all users are new, --submission-columns user=NAME."
@@ -137,7 +140,7 @@ def _users_of_sample(
         pairs = pd.DataFrame({"id": row_ids, "user": of_test}).drop_duplicates()
         found = IdMap().extend(pairs["id"].array)[0].encode(key)
         if UNKNOWN not in found and pairs["id"].is_unique and (test.has("id") or not are_the_users):
-            rows = pairs.index[found]
+            rows = pairs.index.to_numpy()[found]
             if are_the_users and not sample.table.header and list(of_test[rows]) != list(own):
                 raise sample.unclear("whether the first column is the user or the row's id")
             return of_test[rows]

@@ -1,5 +1,7 @@
 """Scoring a file of lists, or one of scored pairs, which a list metric puts in order."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -11,30 +13,31 @@ from svdstack.features.row_order import places_within
 from svdstack.io.formats.stream import shown
 from svdstack.io.ids import reconciled
 from svdstack.io.list_answers import are_filler, items_of, key_of, places_in_keys, positives_in
+from svdstack.io.matching import match_rows, rows_by_usage
 from svdstack.io.names import is_count_name
 from svdstack.io.options import ReadOptions
-from svdstack.io.rows import Rows, describe, read_keys, read_rows
+from svdstack.io.rows import Rows, describe, read_keys, read_rows, with_ratings
 from svdstack.io.schema.resolver import resolve
 from svdstack.io.schema.roles import Known, Schema
 from svdstack.io.table import Table
-from svdstack.metrics.lists import graded_ndcg, ndcg, score_lists
+from svdstack.metrics.lists import Scores, graded_ndcg, ndcg, score_lists
 from svdstack.metrics.metric import Metric
 from svdstack.plurals import counted
 
-ByUser = dict[str, pd.Series]
-"""Scores by what they are called, the metric's own under no name. Each is indexed by a row."""
+_ITEMS = ("item", "user_item", "item_user")
 
 
 def score_list_tables(
     submission: Table, solution: Table, options: ReadOptions, metric: Metric, notes: list[str]
-) -> tuple[Schema, ByUser]:
-    """The solution, a row for each item, and the score of each user who has a positive there."""
+) -> tuple[Scores, dict[str, Scores]]:
+    """The score of each user who has a positive, and by name those that are shown beside it."""
     given, answers = _resolved(submission, solution, options, metric.length)
-    for schema in (given, answers):
-        if not schema.has("item", "user_item", "item_user"):
-            raise InputError(f"{schema.table.name} names users, but no items.")
-    truth = read_rows(answers)
+    truth = read_rows(_rows_with_answers(answers))
     notes += [describe(given), truth.description]
+    if given.has("rating") and not given.has(*_ITEMS) and not answers.has_lists:
+        given = _with_pairs_of(answers, given)
+    if not given.has(*_ITEMS):
+        raise InputError(f"{submission.name} names users, but no items.")
     rows = positives_in(truth, options.liked_from)
     by_row_id = given.has("id") and not given.has("user") and answers.has("id")
     users, user_codes = IdMap().extend((truth.ids["id"] if by_row_id else key_of(truth.ids))[rows])
@@ -49,17 +52,36 @@ def score_list_tables(
     lists = _lists_in(given, answers, users, items, metric.length)
     if short := np.count_nonzero(lists[:, -1] < 0):
         notes.append(f"{counted(short, 'list')} with fewer than {metric.length} different items")
-    scores = {"": score_lists(metric, np.arange(len(users), dtype=np.int32), lists, positives)}
+    scores, parts = score_lists(metric, np.arange(len(users), dtype=np.int32), lists, positives), {}
     if metric.function is ndcg and (grades := _grades(truth, rows, options)) is not None:
         top = pd.Series(grades).groupby(positives.users).transform("max").to_numpy()
-        scores[""] = graded_ndcg(lists, positives, 2 ** (grades - top) - 2**-top)
-        scores["with the grade as the gain"] = graded_ndcg(lists, positives, grades)
+        scores = graded_ndcg(lists, positives, 2 ** (grades - top) - 2**-top)
+        parts["with the grade as the gain"] = graded_ndcg(lists, positives, grades)
         notes.append(
             "An item's gain is 2^grade - 1, as on Kaggle. For hits that all count alike, give "
             "--liked-from"
         )
-    owners = rows[np.unique(positives.users, return_index=True)[1]]
-    return truth.schema, {name: pd.Series(values, owners) for name, values in scores.items()}
+    first_rows = rows[np.unique(positives.users, return_index=True)[1]]
+    boards = rows_by_usage(truth.schema)[1]
+    return scores, {name: scores[marked[first_rows]] for name, marked in boards.items()} | parts
+
+
+def _rows_with_answers(solution: Schema) -> Schema:
+    """Without those that are marked as Ignored, or that only name a user."""
+    if not solution.has(*_ITEMS):
+        raise InputError(f"{solution.table.name} names users, but no items.")
+    kept = rows_by_usage(solution)[0]
+    if not solution.has_lists and (items := solution.cells("item")):
+        kept &= items.categorical() != ""
+    return replace(solution, table=solution.table.take(np.flatnonzero(kept)))
+
+
+def _with_pairs_of(solution: Schema, submission: Schema) -> Schema:
+    """Scores for row ids, beside the users and items that the solution has for those rows."""
+    rows = match_rows(read_rows(solution), read_rows(submission))
+    roles = {at: role for at, role in solution.roles.items() if role.what not in ("rating", "rank")}
+    scores = submission.table.columns[submission.all_of("rating")[0]].take(rows)
+    return with_ratings(replace(solution, roles=roles), scores, "the submission")
 
 
 def _resolved(

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.features.ids import UNKNOWN, IdMap
@@ -26,6 +28,19 @@ def find_keys(wanted: Keys, given: Keys) -> Positions:
     repeat = pd.Series(wanted).groupby(wanted).cumcount().to_numpy()
     at = np.minimum(np.searchsorted(ordered, wanted) + repeat, len(given))
     return np.where(ordered[at] == wanted, np.append(order, UNKNOWN)[at], UNKNOWN)
+
+
+def rows_by_usage(solution: Schema) -> tuple[NDArray[np.bool_], dict[str, NDArray[np.bool_]]]:
+    """The rows that are scored, and those of Kaggle's two leaderboards."""
+    if (cells := solution.cells("usage")) is None:
+        return np.ones(len(solution.table), bool), {}
+    words = pc.utf8_lower(cells.text())
+    marked = {
+        word: np.asarray(pc.starts_with(words, word)) for word in ("public", "private", "ignore")
+    }
+    if (scored := ~marked.pop("ignore")).any():
+        return scored, {name: rows for name, rows in marked.items() if rows.any()}
+    raise InputError(f"Every row of {solution.table.name} is marked as Ignored.")
 
 
 def match_rows(wanted: Rows, given: Rows, optional: Any = None) -> Positions:

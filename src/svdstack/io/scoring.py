@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError
@@ -16,7 +15,7 @@ from svdstack.io.competition import Competition
 from svdstack.io.formats.sources import Source
 from svdstack.io.formats.stream import shown
 from svdstack.io.list_scoring import score_list_tables
-from svdstack.io.matching import find_keys, match_rows
+from svdstack.io.matching import find_keys, match_rows, rows_by_usage
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
 from svdstack.io.rows import Rows, read_rows
 from svdstack.io.schema.resolver import resolve
@@ -53,12 +52,12 @@ def score_submission(
     if options.liked_from is not None:
         raise InputError("--liked-from is for a list metric, such as --metric ndcg@10.")
     schema = resolve(read_table(solution, "solution", options), "solution", options)
-    answers = read_rows(schema)
+    scored, parts = rows_by_usage(schema)
+    answers = read_rows(schema if scored.all() else _with_stand_ins(schema, scored))
     table = read_table(submission, "submission", options)
     given = read_rows(resolve(table, "submission", options, Known(names=schema.names)))
     assert answers.ratings is not None
     assert given.ratings is not None
-    scored, parts = _usage(answers.schema)
     truth = answers.ratings[scored]
     if len(truth) > 1 and truth.min() == truth.max():
         raise InputError(
@@ -82,6 +81,13 @@ def score_submission(
     )
 
 
+def _with_stand_ins(solution: Schema, scored: NDArray[np.bool_]) -> Schema:
+    """Ignored rows may have no rating, so they are given another row's."""
+    at, columns = solution.all_of("rating")[0], [*solution.table.columns]
+    columns[at] = columns[at].take(np.where(scored, np.arange(len(scored)), scored.argmax()))
+    return replace(solution, table=replace(solution.table, columns=columns))
+
+
 def _score_lists(
     submission: Source, solution: Source, options: ReadOptions, metric: Metric
 ) -> Score:
@@ -91,27 +97,9 @@ def _score_lists(
         read_table(submission, "submission", options),
         read_table(solution, "solution", options),
     )
-    answers, by_user = score_list_tables(*tables, options, metric, notes)
-    own = by_user.pop("")
-    scored, usage = _usage(answers)
-    parts = {name: own[rows[own.index]] for name, rows in usage.items()}
-    parts |= {name: scores[scored[own.index]] for name, scores in by_user.items()}
-    means = {name: float(scores.mean()) for name, scores in parts.items() if len(scores)}
-    own = own[scored[own.index]]
-    return Score(float(own.mean()), None, None, len(own), tuple(notes), means)
-
-
-def _usage(solution: Schema) -> tuple[NDArray[np.bool_], dict[str, NDArray[np.bool_]]]:
-    """The rows that are scored, and those of Kaggle's two leaderboards."""
-    if (cells := solution.cells("usage")) is None:
-        return np.ones(len(solution.table), bool), {}
-    words = pc.utf8_lower(cells.text())
-    marked = {
-        word: np.asarray(pc.starts_with(words, word)) for word in ("public", "private", "ignore")
-    }
-    if (scored := ~marked.pop("ignore")).any():
-        return scored, {name: rows for name, rows in marked.items() if rows.any()}
-    raise InputError(f"Every row of {solution.table.name} is marked as Ignored.")
+    scores, parts = score_list_tables(*tables, options, metric, notes)
+    means = {name: float(part.mean()) for name, part in parts.items() if len(part)}
+    return Score(float(scores.mean()), None, None, len(scores), tuple(notes), means)
 
 
 def _check_kind(name: str, submitted: Floats, judge: Judge) -> None:

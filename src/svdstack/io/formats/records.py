@@ -81,7 +81,8 @@ def _records_in(content: dict[str, Any]) -> Sequence[Any]:
     if {"columns", "data"} <= content.keys():
         return [dict(zip(content["columns"], row, strict=True)) for row in content["data"]]
     if len(arrays) == len(values):
-        if are_ids or (len(set(map(len, arrays))) > 1 and not count_meanings(content)):
+        are_columns = len(set(map(len, arrays))) == 1 and len(arrays) <= len(arrays[0])
+        if are_ids or not (are_columns or count_meanings(content)):
             return [{"user": user, "items": items} for user, items in content.items()]
         return [dict(zip(content, row, strict=True)) for row in zip(*arrays, strict=True)]
     if not all(isinstance(value, dict) for value in values):

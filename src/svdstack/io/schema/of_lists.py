@@ -6,10 +6,12 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from svdstack.errors import InputError
 from svdstack.io.cells import Cells
+from svdstack.io.formats.stream import shown
 from svdstack.io.list_cells import find_mark
-from svdstack.io.names import is_list_name, is_rank_name, meant_by, plain
-from svdstack.io.numbers import are_numbers
+from svdstack.io.names import is_label_name, is_list_name, is_rank_name, meant_by, plain
+from svdstack.io.numbers import are_labels, are_numbers
 from svdstack.io.options import given_columns, says_lists
 from svdstack.io.schema.from_values import (
     find_rating,
@@ -17,6 +19,7 @@ from svdstack.io.schema.from_values import (
     halves_of,
     halves_pattern,
     rating_and_time,
+    split_row_id,
 )
 from svdstack.io.schema.roles import Known, Role, Schema
 from svdstack.io.times import looks_like_times
@@ -67,7 +70,7 @@ def by_list_values(schema: Schema, known: Known) -> None:
     _find_places(schema)
     if not schema.has("user", "id", "user_item", "item_user"):
         _find_key(schema, known)
-    if not schema.has("item", "user_item", "item_user"):
+    if not (schema.has("item", "user_item", "item_user") or _find_scored_rows(schema, known)):
         _find_items(schema, known)
     key = schema.cells("user") or schema.cells("id")
     wants_lists = schema.purpose in ("sample", "submission") and (key is None or key.is_unique)
@@ -78,6 +81,37 @@ def by_list_values(schema: Schema, known: Known) -> None:
         find_rating(schema, needed=False)
     elif not table.header and not schema.has_lists:
         rating_and_time(schema)
+    if schema.purpose in ("test", "solution") and schema.has("item") and not schema.has("rating"):
+        _find_relevance(schema)
+
+
+def _find_scored_rows(schema: Schema, known: Known) -> bool:
+    """Beside a row's id, fractions and labels are no items. The id may hold the pair."""
+    rest = [*schema.all_of("rating"), *schema.free()]
+    if schema.purpose not in ("submission", "solution") or not schema.has("id") or len(rest) != 1:
+        return False
+    texts = schema.table.columns[rest[0]].examples
+    has_fractions = are_numbers(texts, 1) and any(re.search(r"\.\d*[1-9]|e-", t) for t in texts)
+    if is_score := has_fractions or are_labels(texts) or plain(schema.name_of(rest[0])) == "rating":
+        schema.give(rest[0], "rating", "its values")
+        split_row_id(schema, known)
+    return is_score
+
+
+def _find_relevance(schema: Schema) -> None:
+    """A solution's one further number may mark rows that are no answers."""
+    if len(free := schema.free()) != 1:
+        return
+    texts, name = schema.table.columns[free[0]].examples, schema.name_of(free[0])
+    if not are_numbers(texts, 1):
+        return
+    if is_label_name(name) or re.search("relev|qrel|gain|judg", plain(name)):
+        schema.give(free[0], "rating", "its name")
+    elif schema.purpose == "solution" and any(re.fullmatch(r"0([.,]0+)?", t) for t in texts):
+        raise InputError(
+            f"{schema.table.name}: if the rows with 0 under {shown(name)} are no answers, give "
+            f"--columns rating={name}. If all are, give --columns skip={name}."
+        )
 
 
 def _find_places(schema: Schema) -> None:
@@ -189,7 +223,7 @@ def _ranks_in(cells: Cells, key: Cells) -> pd.Series | None:
 def find_user_in_key(schema: Schema, known: Known) -> None:
     """A key such as `45_11` or `45_clicks` may hold the user, with a place or a kind of list."""
     at = next(iter(schema.all_of("user") or schema.all_of("id")), None)
-    if at is None:
+    if at is None or not schema.has("item"):
         return
     texts = schema.table.columns[at].examples
     pattern = halves_pattern(texts) or _WITH_A_SUFFIX

@@ -54,6 +54,8 @@ def resolve(
     if purpose in ("user features", "item features"):
         find_key(schema, known, purpose.removesuffix(" features"))
         return schema
+    if purpose == "solution" and "usage" in (names := [*map(plain, table.header or ())]):
+        schema.give(names.index("usage"), "usage", "its name")
     lists = known.list_length is not None
     asks_lists = lists and purpose in ("test", *PREDICTIONS)
     told = dict(from_names.told_by_training(known))
@@ -185,9 +187,6 @@ def _drop_what_is_not_wanted(schema: Schema) -> None:
     for what, why, applies in reasons:
         for at in schema.all_of(what) if applies else ():
             schema.give(at, UNUSED, why)
-    for at, name in enumerate(schema.table.header or ()):
-        if plain(name) == "usage" and purpose == "solution" and at not in schema.roles:
-            schema.give(at, "usage", "its name")
 
 
 def _check_pairs(schema: Schema) -> None:

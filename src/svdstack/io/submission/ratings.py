@@ -25,6 +25,11 @@ from svdstack.io.writing import id_text, joined, number_text, type_of_ids
 from svdstack.metrics.metric import Submits
 
 MAX_STEPS = 1_001
+_TRUTHS = [
+    (case(no), case(yes))
+    for no, yes in (("false", "true"), ("no", "yes"))
+    for case in (str.lower, str.title, str.upper)
+]
 
 
 @stored("Scale")
@@ -83,6 +88,8 @@ class RatingTemplate:
     decimal: str = "."
     as_levels: bool = False
     """Write the training file's levels as that file does: `1.0`, `05` or `yes`."""
+    truths: Sequence[str] = ()
+    """The sample's words for the levels 0 and 1, such as `False` and `True`, if it has words."""
 
     def __len__(self) -> int:
         return len(self.text)
@@ -90,6 +97,8 @@ class RatingTemplate:
     def holding(self, submits: Submits, scale: Scale) -> RatingTemplate:
         """The same for what a metric wants submitted, on this scale of ratings."""
         scale = Scale(0, 1) if submits == "probability" else scale
+        if self.truths and scale.levels.tolist() == [0, 1]:
+            scale = replace(scale, spellings=tuple(zip((0.0, 1.0), self.truths, strict=True)))
         return replace(self, scale=scale, as_levels=submits == "level")
 
     def write(self, predictions: ArrayLike, path: Path) -> Path:
@@ -118,7 +127,7 @@ class RatingTemplate:
 
 def plain_template(users: pd.Categorical, items: pd.Categorical, scale: Scale) -> RatingTemplate:
     """`user,item,rating`."""
-    columns = ("user", type_of_ids(users)), ("item", type_of_ids(items)), ("rating", "double")
+    columns = ("user", type_of_ids(users)), ("item", type_of_ids(items)), ("rating", "int64/double")
     text = Template.of_columns([id_text(users), id_text(items), None], len(users), columns)
     return RatingTemplate(text, scale)
 
@@ -131,10 +140,13 @@ def template_like(rows: Rows, scale: Scale) -> RatingTemplate:
     if table.source_rows is not None and table.stream.verbatim and table.stream.syntax != "json":
         raise InputError(f"{table.name} has lists of items, and so no place for each prediction.")
     gap = next(iter(schema.all_of("rating")), table.width)
-    text, _, filler = template_of(schema, {gap: "double"})
+    cells = schema.cells("rating")
+    filler, declared = (cells.examples, cells.declared) if cells else ([], None)
+    text = template_of(schema, {gap: f"{declared or 'int64'}/double/bool"})[0]
     has_commas = any(re.fullmatch(r"-?\d+,\d+", value) for value in filler)
     is_told = schema.options.decimal == "," and text.sep != ","
-    return RatingTemplate(text, scale, "," if has_commas or is_told else ".")
+    truths = next((words for words in _TRUTHS if filler and {*filler} <= {*words}), ())
+    return RatingTemplate(text, scale, "," if has_commas or is_told else ".", truths=truths)
 
 
 def _in_blocks(items: Text) -> Template:

@@ -97,7 +97,8 @@ def _suffix_of(table: Table) -> str:
 
 def _delimited_gaps(text: str, table: Table, places: Sequence[int], to_end: bool) -> Iterator[Gap]:
     sep = table.stream.sep
-    pad, between = ("", "[ \t]+") if sep == " " else (" *", re.escape(sep))
+    pad = {" ": "", "\t": " *"}.get(sep, "[ \t]*")
+    between = "[ \t]+" if sep == " " else re.escape(sep)
     ends = rf"(?={between}|[\r\n]|\Z)"
 
     def field(at: int) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -24,7 +25,8 @@ from svdstack.io.writing import format_of, joined, quoted, text_file, unpacked, 
 
 _GAPS_AT_ONCE = 500_000
 Columns = Sequence[tuple[str, str]]
-"""Each column's name and Arrow type. That of a list is its items', with the mark before it."""
+"""Each column's name and Arrow type, or as in `int64/double` the types to try in turn. That of a
+list is its items', with the mark before it."""
 
 
 @stored("SampleTemplate")
@@ -130,17 +132,18 @@ def write_in_parts(parts: Iterable[tuple[Template, Text]], path: Path) -> None:
 
 def _typed(text: Text, kind: str) -> Array:
     """Text stays text wherever the type would change it, as it would `007`."""
+    filled = pc.if_else(pc.equal(text, ""), None, text)
     if not kind[0].isalpha():
-        lists = pc.split_pattern(pc.if_else(pc.equal(text, ""), None, text), kind[0])
+        lists = pc.split_pattern(filled, kind[0])
         return pa.ListArray.from_arrays(
             lists.offsets.cast(pa.int32()), _typed(lists.values, kind[1:])
         )
-    try:
-        values = pc.if_else(pc.equal(text, ""), None, text).cast(pa.type_for_alias(kind))
-    except (pa.ArrowException, ValueError):
-        return text
-    is_changed = "int" in kind and pc.any(pc.not_equal(values.cast(text.type), text)).as_py()
-    return text if is_changed else values
+    for name in kind.split("/"):
+        with suppress(pa.ArrowException, ValueError):
+            values = filled.cast(pa.type_for_alias(name))
+            if "int" not in name or not pc.any(pc.not_equal(values.cast(text.type), text)).as_py():
+                return values
+    return text
 
 
 def _is_json(text: str) -> bool:
