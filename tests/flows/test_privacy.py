@@ -116,7 +116,7 @@ def test_git_is_offered_the_users_files_and_none_of_ours(quick, workspace, comma
     if before == "the user's folders":
         mine |= {"features/data/mine.csv", "submissions/mine.csv", "models/mine.toml"}
     for name in mine:
-        (workspace / name).parent.mkdir(exist_ok=True)
+        (workspace / name).parent.mkdir(parents=True, exist_ok=True)
         (workspace / name).touch()
     if before == "this repository":
         mine.add(Path(shutil.copy(ROOT / ".gitignore", workspace)).name)
