@@ -56,8 +56,8 @@ def cleaned(text: pd.Series) -> pd.Series:
 def spelling_key(text: pd.Series) -> pd.Series:
     """What is left of a category without its case, its spacing and any closing stop."""
     return (
-        text.str.replace(r"\s+", " ", regex=True)
-        .str.replace(r"(\w)[.,;:]$", r"\1", regex=True)
+        text.str.replace(r"[\s_]+", " ", regex=True)
+        .str.replace(r"(\w)[.,;:!]$", r"\1", regex=True)
         .str.lower()
     )
 

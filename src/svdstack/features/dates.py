@@ -12,24 +12,39 @@ from svdstack.features.ratings import Seconds
 
 DateOrder = Literal["dmy", "mdy"]
 DATE_START = (
-    r"^(\d{1,4}[-/.]\d\d?[-/.]\d|\d\d?[- ]\w{3,9}[- ,]+\d\d|([A-Z][a-z]{2,8}\.?|\d\d?) \d\d?, \d{4}"
+    r"^(\d{1,4}[-/.年]\d\d?[-/.月]\d|\d\d?[- ][A-Za-z]{3,9}[- ,]+\d\d"
+    r"|([A-Z][a-z]{2,8}\.?|\d\d?) \d\d?, \d{4}"
     r"|[A-Z][a-z]{2},? ([A-Z][a-z]{2} +\d|\d\d? [A-Z][a-z]{2} ))"
 )
 YEAR_LAST = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4}|\d\d)\b"
 _ZONES = {"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CDT": -5, "EST": -5, "EDT": -4, "UTC": 0}
 _ZONES |= {"GMT": 0, "CET": 1, "CEST": 2, "JST": 9}
 """Hours from UTC. Names that stand for several zones, such as CST and IST, are not here."""
+_RESPELLINGS = (
+    (r"^(\d{8,14})\.0$", r"\1"),  # It was held as a float.
+    (r"^(\d{14})(\d{3})$", r"\1.\2"),
+    (r"^(\d{8})[-_]?(\d\d|\d{4}|\d{6}(\.\d+)?)$", r"\1T\2"),
+    (r"^(\d\d?) (\d\d?), (\d{4})$", r"\3-\1-\2"),  # Amazon's reviews.
+    (r"^(\d{4})年(\d\d?)月(\d\d?)日", r"\1-\2-\3"),
+    (r"(\d), (\d\d?:)", r"\1 \2"),
+    (r"(:\d\d),(\d)", r"\1.\2"),
+    (r"(?:GMT|UTC)([-+]\d[\d:]*).*", r"\1"),
+    (r"([-+]\d\d:?\d\d|Z)( [A-Z]{3,5}|\[.*\])$", r"\1"),  # The offset says all.
+)
+"""Patterns and their replacements, in turn, which bring dates nearer to ISO 8601."""
 
 
 def find_date_order(text: Any) -> DateOrder | None:
     """What dates such as 19/9/2005 show, if any of this PyArrow text does."""
     text = text.filter(pc.match_substring_regex(text, YEAR_LAST))
     above_12 = r"(1[3-9]|[23]\d)[-/.]"
-    if pc.any(pc.match_substring_regex(text, rf"^({above_12}|\d\d?\.)")).as_py():
-        return "dmy"
-    if pc.any(pc.match_substring_regex(text, rf"^\d\d?[-/]{above_12}")).as_py():
-        return "mdy"
-    return None
+    signs: dict[str, DateOrder] = {
+        f"^{above_12}": "dmy",
+        rf"^\d\d?[-/.]{above_12}": "mdy",
+        r"^\d\d?\.": "dmy",
+    }
+    shown = (o for sign, o in signs.items() if pc.match_substring_regex(text, sign).true_count)
+    return next(shown, None)
 
 
 def parse_dates(text: Any, order: str | None) -> Seconds:
@@ -41,8 +56,8 @@ def parse_dates(text: Any, order: str | None) -> Seconds:
             continue
     encoded = text.dictionary_encode()
     dates = pd.Series(encoded.dictionary, dtype="str")
-    dates = dates.str.replace(r"^(\d{8})(\d\d|\d{4}|\d{6})$", r"\1T\2", regex=True)
-    dates = dates.str.replace(r"^(\d\d?) (\d\d?), (\d{4})$", r"\3-\1-\2", regex=True)
+    for pattern, replacement in _RESPELLINGS:
+        dates = dates.str.replace(pattern, replacement, regex=True)
     for zone in dates.str.extract(r"\d\d (?![AP]M)([A-Z]{3,4})\b")[0].dropna().unique():
         offset = f" {_ZONES[zone]:+03}:00" if zone in _ZONES else " ?"
         dates = dates.str.replace(f" {zone}", offset)
@@ -52,8 +67,8 @@ def parse_dates(text: Any, order: str | None) -> Seconds:
     # The lenient parser would make a date of "today" or "May", and guess the order of 1/2/2024.
     spelt_out = parsed.isna() & dates.str.contains(r"\d\d.*[A-Za-z]{2}|[A-Za-z]{3}.*\d.*\d\d")
     lenient = pd.to_datetime(dates[spelt_out], format="mixed", errors="coerce", utc=True)
-    seconds = _since_1970(parsed.where(dates.str.match(r"\d{4}")))
-    seconds[spelt_out.to_numpy()] = _since_1970(lenient)
+    seconds = since_1970(parsed.where(dates.str.match(r"\d{4}")))
+    seconds[spelt_out.to_numpy()] = since_1970(lenient)
     return seconds[np.asarray(encoded.indices, np.int32)]
 
 
@@ -63,7 +78,7 @@ def _year_first(date: re.Match[str], order: str) -> str:
     return f"{century}{date[3]}-{month:0>2}-{day:0>2}"
 
 
-def _since_1970(dates: pd.Series) -> Seconds:
+def since_1970(dates: pd.Series) -> Seconds:
     naive = dates.dt.tz_localize(None).to_numpy("datetime64[us]")
     seconds: Seconds = (naive - np.datetime64(0, "us")) / np.timedelta64(1, "s")
     return seconds

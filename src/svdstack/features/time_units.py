@@ -7,7 +7,7 @@ from svdstack.features.ratings import Seconds
 DAY = 86_400
 LATEST = 1e11
 """In seconds, the year 5138. A larger number counts something finer."""
-COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d([0-2]\d([0-5]\d){0,2})?$"
+COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d([0-2]\d(([0-5]\d){0,2}|\d{7}))?(\.0)?$"
 _SPREADSHEET_DAY_OF_1970 = 25_569
 _MOST_DAYS = 1e5
 _TICKS = ("epoch seconds", "epoch milliseconds", "epoch microseconds", "epoch nanoseconds")

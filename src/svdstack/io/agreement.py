@@ -20,6 +20,7 @@ from svdstack.io.schema.roles import Known
 _BY_CHANCE = 1e-3
 _FEW_ROWS = 5
 _FEW_LEVELS = 50
+_NO_AND_YES = (("false", "true"), ("0", "1"), ("no", "yes"), ("n", "y"), ("f", "t"))
 _OTHER_UNIT = 30
 """Numbers that are typically so many times larger in one file are counted in something else."""
 
@@ -95,20 +96,16 @@ def _levels_like(raw: Further, reading: Reading, known: Column) -> Column:
     hashes = hashes_of(known.values.categories)
     if not (new := ~np.isin(hashes_of(column.values.categories), hashes)).any():
         return column
+    by_key, bare = ours.set_axis(_loose_key(ours)), _loose_key(levels[new])
+    spellings = [bare.map(by_key[~by_key.index.duplicated()]), levels[new].str.rstrip(".,;:")]
     # A model file has only its levels' hashes, so each likely spelling is tried.
-    key = spelling_key(levels[new])
-    by_key = ours.set_axis(spelling_key(ours).str.replace(r"^0+(\d+)$", r"\1", regex=True))
-    bare = key.str.replace(r"^0+(\d+)$", r"\1", regex=True)
-    cased = [key, key.str.capitalize(), key.str.title(), key.str.upper()]
-    spellings = [
-        bare.map(by_key[~by_key.index.duplicated()]),
-        levels[new].str.rstrip(".,;:"),
-        *cased,
-    ]
-    spellings += [text + "." for text in cased] + [bare.str.zfill(n) for n in range(1, 11)]
+    keys = [spelling_key(levels[new])]
     if len(levels) <= 2:
-        truths = key.map(TRUTHS).fillna(pd.to_numeric(key, errors="coerce"))
-        spellings += [truths.map(dict(enumerate(pair))) for pair in (("false", "true"), "01")]
+        truths = keys[0].map(TRUTHS).fillna(pd.to_numeric(keys[0], errors="coerce"))
+        keys += [truths.map(dict(enumerate(pair))).astype("str") for pair in _NO_AND_YES]
+    cased = [one for k in keys for one in (k, k.str.capitalize(), k.str.title(), k.str.upper())]
+    spellings += cased + [text + "." for text in cased[:4]]
+    spellings += [bare.str.zfill(n) for n in range(1, 11)]
     for spelling in spellings:
         found = spelling[new[spelling.index]].dropna().astype("str")
         found = found[np.isin(hashes_of(pd.Index(found)), hashes)]
@@ -116,6 +113,14 @@ def _levels_like(raw: Further, reading: Reading, known: Column) -> Column:
     places, distinct = pd.factorize(levels, sort=True)
     codes = np.append(places, -1)[column.values.codes]
     return replace(column, values=pd.Categorical.from_codes(codes, pd.Index(distinct, dtype="str")))
+
+
+def _loose_key(levels: pd.Series) -> pd.Series:
+    """Also without leading zeros, accents, quotes, and the marks between words."""
+    key = spelling_key(levels).str.normalize("NFKD").str.replace("[\u0300-\u036f]", "", regex=True)
+    key = key.str.replace(r"""^b?['"](.*)['"]$""", r"\1", regex=True)
+    key = key.str.replace(r"([a-z])[-. ]+([a-z])", r"\1\2", regex=True)
+    return key.str.replace(r"^0+(\d+)$", r"\1", regex=True)
 
 
 def why_not_in_test(name: str, ours: Column, theirs: Column, raw: Further, file: str) -> str | None:
@@ -147,7 +152,9 @@ def why_not_in_test(name: str, ours: Column, theirs: Column, raw: Further, file:
     counts, new = known.value_counts(), levels[~levels.isin(known.unique())]
     if len(new) <= len(levels) / 2 or (counts == 1).sum() > len(known) / 4:
         return None
-    if len(counts) > _FEW_LEVELS:
+    # A recoded column keeps its number of levels. Later weeks or campaigns are far fewer.
+    n_expected = (counts * len(levels) >= 2 * len(known)).sum()
+    if len(counts) > _FEW_LEVELS or 2 * levels.nunique() <= n_expected:
         return f"mostly new values in {file}"
     fault = f"{len(new) / len(levels):.0%} of its values are not in the training file"
     raise _changed(name, fault, new.iloc[0], ours, file)

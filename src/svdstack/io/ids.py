@@ -17,9 +17,12 @@ from svdstack.io.names import meant_by
 from svdstack.io.table import Table
 
 GROUPED_INTEGER = "^[1-9][0-9]{0,2}([,. \u00a0\u202f][0-9]{3})+$"
-_SUMMARY = r"(?i)(grand |sub)?totals?:?|sum|average|avg|mean|count"
+_SUMMARY = (
+    r"(?i)((grand |sub)?totals?|sum|average|avg|mean|median|count|all|overall"
+    r"|summe|gesamt|mittelwert|moyenne|promedio|合计|总计|合計)(:| \(.*\)| all)?"
+)
 _WITH_EXPONENT = r"^\d([.,]\d+)?[eE]\+\d+$"
-_LOST = r"^#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)$|^\[.*, .*\]$"
+_LOST = r"^#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)$"
 
 # What saving a file does to every id in a column.
 _CHANGES: tuple[Callable[[pd.Index], pd.Index], ...] = (
@@ -49,6 +52,8 @@ def read_ids(cells: Cells, what: str, table: Table) -> pd.Categorical:
     last = cells[-1] if len(cells) else ""
     if re.fullmatch(_SUMMARY, last) and len(cells) > 2 and np.sum(codes == codes[-1]) == 1:
         raise table.error(len(cells) - 1, f"{shown(last)} starts a row of totals. Remove it.")
+    nested = pc.match_substring_regex(labels, r"^\[.*, .*\]$")
+    refuse(nested, lambda text: f"the {what} {text} is a list. Give each id a row of its own.")
     labels = _whole_numbers(pc.replace_substring_regex(labels, r'^="(.+)"$', r"\1"))
     damaged = pc.match_substring_regex(labels, f"{_WITH_EXPONENT}|{_LOST}")
     grouped = pc.match_substring_regex(labels, GROUPED_INTEGER)
@@ -71,9 +76,10 @@ def _exact_up_to(cells: Cells) -> float:
 def _whole_numbers(labels: Text) -> Text:
     """`7.0`, NumPy's `7.000000000000000000e+00` and R's `1e+05` have lost no digit."""
     whole = r"^-?(0|[1-9]\d*)[.,](0|00|0{4,})$"
-    exact = pc.match_substring_regex(
-        labels, rf"{whole}|^\d\.\d{{15,}}e\+\d\d$|^\d(\.\d\d?)?e\+0\d$"
-    )
+    if pc.all(pc.match_substring_regex(labels, r"^\d+\.000$")).as_py():
+        whole = r"^\d+\.000$"  # Among other ids, 1.000 would be a thousand.
+    in_full = "|".join(rf"^\d\.\d{{{power},}}e\+{power:02}$" for power in range(16))
+    exact = pc.match_substring_regex(labels, rf"{whole}|{in_full}|^\d(\.\d\d?)?e\+0\d$")
     if not exact.true_count or not pc.all(pc.or_(exact, pc.utf8_is_digit(labels))).as_py():
         return labels
     if pc.all(pc.match_substring_regex(labels.filter(exact), whole)).as_py():

@@ -57,7 +57,17 @@ def inspect_file(source: Source, options: ReadOptions = DEFAULT_OPTIONS) -> Insp
     check_names_exist([table], options.columns, "--columns")
     if not options.columns and (schema := _about_one_side(table, options)):
         return _of_one_side(schema)
-    found = read_rows(schema := resolve(table, purpose, options))
+    try:
+        schema = resolve(table, purpose, options)
+    except InputError as error:
+        if options.columns or not table.columns[0].is_unique or looks_like_grid(table):
+            raise
+        raise InputError(
+            f"{table.name} has one row for each id in {table.title(0)}, so it looks like a file "
+            "for --test, --sample-submission, --user-features or --item-features. Give it by that "
+            f"flag, beside --train. If it holds pairs: {error}"
+        ) from None
+    found = read_rows(schema)
     explanation.add(schema, found.description)
     rows = rated_rows(found, options.history_marker)
     users, items = (IdMap().extend(found.ids[side][rows])[1] for side in SIDES)
@@ -120,6 +130,8 @@ def _about_one_side(table: Table, options: ReadOptions) -> Schema | None:
     if not keys and not (table.width == 1 and table.columns[0].holds_numbers):
         return None
     others = [name for at, name in enumerate(names) if keys and at != keys[0]]
+    if any(table.columns[at].is_list and meant_by(name) for at, name in enumerate(names)):
+        return None
     if any(meant_by(name) in ({*SIDES, "user_item", "id"} - {side}) for name in others) or (
         side == "user"
         and any(is_id_name(n) or is_list_name(n) or meant_by(n) == "prediction" for n in others)

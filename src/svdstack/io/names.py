@@ -60,6 +60,12 @@ def is_index_name(name: str) -> bool:
     )
 
 
+def are_placeholders(header: Iterable[str]) -> bool:
+    """Whether a program numbered columns that had no names, as `0`, `V1` or `column_1`."""
+    names = (plain(name) for name in header if not is_index_name(name))
+    return all(re.fullmatch(r"(v|x|c|f|col|column|var|field)?\d+", name) for name in names)
+
+
 def is_id_name(name: str) -> bool:
     """`question_id` and `questionId` name ids of some kind, and `paid` does not."""
     return re.search(r"(?i:[\W_]id)$|[a-z]I[dD]$", name.removesuffix(":token")) is not None
@@ -97,7 +103,9 @@ def is_time_name(name: str) -> bool:
     """Such as `event_time` or `viewedAt`, but not the date of a birth or a release."""
     describes = re.search("releas|birth|publi|regist|join|signup|expir", plain(name))
     return not describes and bool(
-        re.search(r"(?i:time|(?<!candi)date|[\W_](at|on|dt|ts)$)|[a-z]At$", name)
+        re.search(
+            r"(?i:time|stamp|epoch|(?<!candi)date|(^|[\W_])(at|on|dt|ts|utc)$)|[a-z]At$", name
+        )
     )
 
 

@@ -186,10 +186,12 @@ def _check_for_header(schema: Schema) -> None:
 
 
 def one_item_a_row(schema: Schema, known: Known = NOTHING_KNOWN) -> Schema:
-    """Lists that run beside the items, such as their times, are taken apart with them."""
-    if not schema.has_lists:
+    """From lists of items, or of an item's users. Lists beside them are taken apart too."""
+    users = schema.cells("user")
+    side = "user" if users is not None and users.is_list and not schema.has_lists else "item"
+    if side == "item" and not schema.has_lists:
         return schema
-    table, places = schema.table, schema.all_of("item")
+    table, places = schema.table, schema.all_of(side)
     mark = schema.roles[places[-1]].mark
     parts = [table.columns[at] for at in places]
     parts[-1] = split_cells(parts[-1], mark) if mark else parts[-1]
@@ -207,7 +209,7 @@ def one_item_a_row(schema: Schema, known: Known = NOTHING_KNOWN) -> Schema:
 
     columns = [flat(at, cells) for at, cells in enumerate(table.columns)]
     roles = {at: role for at, role in schema.roles.items() if at not in places}
-    roles[places[0]] = Role("item", schema.roles[places[0]].why)
+    roles[places[0]] = Role(side, schema.roles[places[0]].why)
     roles |= dict.fromkeys(places[1:], Role(UNUSED, "in the list"))
     header = table.header
     if not schema.has("user", "id"):  # Each line is a sequence of its own.

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from svdstack.features.arrays import Layout
 from svdstack.features.cells import as_floats
-from svdstack.features.dates import DATE_START, YEAR_LAST, find_date_order, parse_dates
+from svdstack.features.dates import DATE_START, YEAR_LAST, find_date_order, parse_dates, since_1970
 from svdstack.features.ratings import Seconds
 from svdstack.features.time_units import COMPACT_DATE, DAY, LATEST, UNITS, find_unit, to_seconds
 from svdstack.io.cells import Cells
-from svdstack.io.formats.stream import Text, shown
+from svdstack.io.formats.stream import shown
 from svdstack.io.ids import GROUPED_INTEGER
 from svdstack.io.names import is_number
 from svdstack.io.options import TIME_UNITS, ReadOptions
@@ -29,7 +29,9 @@ _ORDERS = {None: "dates", "dmy": "day-first dates", "mdy": "month-first dates"}
 _EARLIEST_EPOCH = 1e8
 """Seconds. A smaller number is a step or a day, and no moment of 1970 to 1973."""
 _FARTHEST = 40 * 365 * DAY
-"""That one file's times can be from another's."""
+"""The most that one file's times can be from another's."""
+_PATTERNS_OF_DIGITS = ("%y%m%d", "%d%m%y", "%m%d%y", "%y%m%d%H", "%d%m%Y", "%m%d%Y")
+_EPOCH = pd.Timestamp(0)
 
 
 def looks_like_times(texts: Sequence[str]) -> bool:
@@ -64,14 +66,13 @@ def read_times(
             problem = f"{shown(cells[row])} is not a time like the others ({how}). Mend it"
         else:
             problem = (
-                f"times such as {shown(cells[row])} are not understood. Spell any zone as an "
-                "offset, give their pattern such as --time-format '%d/%m/%Y %H:%M'"
+                f"times such as {shown(cells[row])} are not understood. Write any zone as an "
+                "offset such as +02:00, or give their pattern, as --time-format '%d/%m/%Y %H:%M'"
             )
         raise table.error(row, f"{problem}, or {_WITHOUT}.")
-    is_dated = trained.moment is not None and trained.time_format not in ("", "order")
-    if is_dated and len(seconds) and how != trained.time_format:
-        assert trained.moment is not None
-        if np.abs(seconds - trained.moment).min() > _FARTHEST:
+    if trained.moment is not None and trained.time_format not in ("", "order") and len(seconds):
+        counts_on = how == trained.time_format and _is_counter(trained)
+        if not counts_on and np.abs(seconds - trained.moment).min() > _FARTHEST:
             raise table.error(
                 0,
                 f"the time {shown(cells[0])} ({how}) is decades from those of the training rows, "
@@ -92,15 +93,22 @@ def _parsed(
     if pa.types.is_timestamp(cells.values.type):
         ticks = cells.values.cast(pa.int64()).to_numpy(zero_copy_only=False)
         return ticks / 1000.0 ** TIME_UNITS[1:].index(cells.values.type.unit), "dates"
-    if "%" in told and np.isfinite(_by_pattern(pa.array(some, pa.string()), told)).any():
+    patterns = [p for p in (told, trained.time_format) if follow_pattern(some, p)]
+    if not patterns and told not in TIME_UNITS and trained.moment is None:
+        patterns = _patterns_of_digits(cells, table)
+    if patterns:
         labels, codes = cells.encoded()
-        return _by_pattern(labels, told)[codes], "dates"
+        return _by_pattern(labels.to_pylist(), patterns[0])[codes], patterns[0]
     is_compact = told not in TIME_UNITS and all(re.match(COMPACT_DATE, text) for text in some)
     n_numbers = sum(is_number(text) or bool(re.match(GROUPED_INTEGER, text)) for text in some)
     if n_numbers > len(some) / 2 and not is_compact:
         numbers = _numbers(cells, table)
         unit = UNITS[TIME_UNITS.index(told)] if told in TIME_UNITS else _unit(numbers, trained)
-        return to_seconds(numbers, unit), unit
+        seconds = to_seconds(numbers, unit)
+        if unit in UNITS[2:] and np.nanmedian(seconds[:: 1 + len(cells) // 999]) > _EARLIEST_EPOCH:
+            # Parts that were joined may count in a coarser unit, and would all fall in 1970.
+            seconds[(numbers > _EARLIEST_EPOCH) & (seconds < 30 * DAY)] = np.nan
+        return seconds, unit
     labels, codes = cells.encoded()
     order: str | None = options.date_order or find_date_order(labels)
     if order is None and (row := cells.find(YEAR_LAST)) is not None:
@@ -111,15 +119,64 @@ def _parsed(
                 f"the date {shown(cells[row])} may have its day or its month first. Say which: "
                 "--date-order dmy or --date-order mdy, or in Python pandas.to_datetime.",
             )
+    if not options.date_order and trained.moment is None:
+        _check_year_is_last(cells, table, order)
     return parse_dates(labels, order)[codes], _ORDERS[order]
 
 
-def _by_pattern(labels: Text, pattern: str) -> Seconds:
+def follow_pattern(texts: Sequence[str], pattern: str | None) -> bool:
+    """Whether most are written as this `strptime` pattern says, if it is one."""
+    if not pattern or "%" not in pattern:
+        return False
+    return bool(2 * np.isfinite(_by_pattern(texts, pattern)).sum() > len(texts))
+
+
+def _by_pattern(texts: Sequence[str], pattern: str) -> Seconds:
     try:
-        dates = pd.to_datetime(labels.to_pandas(), format=pattern, errors="coerce", utc=True)
+        written, example = pd.Series(texts, dtype="str"), _EPOCH.strftime(pattern)
+        if example.isdigit():  # A column of numbers has lost its leading zeros.
+            written = written.str.removesuffix(".0").str.zfill(len(example))
+        dates = pd.to_datetime(written, format=pattern, errors="coerce", utc=True)
     except (ValueError, re.error):
-        return np.full(len(labels), np.nan)
-    return np.asarray((dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds())
+        return np.full(len(texts), np.nan)
+    return since_1970(dates)
+
+
+def _patterns_of_digits(cells: Cells, table: Table) -> list[str]:
+    """The pattern, if all are dates such as 231115. A wrong one scatters them over the years."""
+    some = sorted({text.removesuffix(".0") for text in cells.examples})
+    if len(some) < 3 or not all(map(str.isdigit, some)):
+        return []
+    if all(re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])", text) for text in some):
+        return ["%Y%m"]
+    if all(re.match(COMPACT_DATE, text) for text in some):
+        return []
+    spans = {
+        pattern: np.ptp(_by_pattern(some, pattern))
+        for pattern in _PATTERNS_OF_DIGITS
+        if len(_EPOCH.strftime(pattern)) == max(map(len, some))
+    }
+    spans = {pattern: span for pattern, span in spans.items() if span < _FARTHEST}
+    likely = [pattern for pattern, span in spans.items() if span < 5 * min(spans.values())]
+    if len(likely) > 1:
+        flags = " or ".join(f"--time-format {pattern}" for pattern in likely)
+        raise table.error(
+            0, f"the date {shown(cells[0])} can be read in several ways. Give {flags}."
+        )
+    return likely
+
+
+def _check_year_is_last(cells: Cells, table: Table, order: str | None) -> None:
+    """Read with its year last, 23/11/15 and the days after it would lie years apart."""
+    some = [text[:8] for text in cells.examples if re.match(r"(\d\d[-/.]){2}\d\d\b", text)]
+    if len({*some}) > 12:
+        pattern = some[0][2].join(["%y", "%m", "%d"])
+        if 5 * np.ptp(_by_pattern(some, pattern)) < np.ptp(parse_dates(pa.array(some), order)):
+            raise table.error(
+                0,
+                f"the date {shown(cells[0])} seems to have its year first. If so, give its whole "
+                f"pattern, as --time-format {pattern}. If not, give --date-order {order}.",
+            )
 
 
 def _unit(numbers: Seconds, trained: Layout) -> str:
@@ -127,10 +184,16 @@ def _unit(numbers: Seconds, trained: Layout) -> str:
     some = numbers[:: 1 + len(numbers) // 100_000]
     if trained.moment is None or trained.time_format == "order":
         return find_unit(np.append(some, [numbers.min(), numbers.max()]))
-    was_counter = trained.time_format == UNITS[0] or abs(trained.moment) < _EARLIEST_EPOCH
-    if trained.time_format in UNITS and was_counter and np.nanmax(np.abs(some)) < _EARLIEST_EPOCH:
+    may_be_epoch = trained.time_format == UNITS[0] and np.nanmin(np.abs(some)) >= _EARLIEST_EPOCH
+    if _is_counter(trained) and not may_be_epoch:
         return trained.time_format
     return find_unit(some, trained.moment)
+
+
+def _is_counter(trained: Layout) -> bool:
+    """Whether the training times were numbers too small to say when they were."""
+    is_small = trained.time_format == UNITS[0] or abs(trained.moment or 0) < _EARLIEST_EPOCH
+    return trained.time_format in UNITS and is_small
 
 
 def _numbers(cells: Cells, table: Table) -> NDArray[np.float64]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from svdstack.io.table import Table, read_table, release_memory
 from svdstack.plurals import counted
 
 MIN_RATINGS = 10
+_ROWS_THAT_SHOW_A_SCALE = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +81,8 @@ def read_training_files(
 
 
 def _learnt(known: Known, rows: Rows, *, more: bool) -> Known:
-    """The first file's columns, and if there are `more` files, the ids so far."""
+    """The first file's order of columns, every file's names, and if `more` follow, the ids."""
+    known = replace(known, names={**rows.schema.names, **known.names})
     if not known.order:
         schema = rows.schema
         places = [at for at in range(schema.table.width) if not schema.table.columns[at].is_blank]
@@ -88,7 +91,7 @@ def _learnt(known: Known, rows: Rows, *, more: bool) -> Known:
             order = [("item", "")]
         moment = None if rows.times is None else float(rows.times[0])
         layout = Layout(moment=moment, time_format=rows.time_format)
-        known = replace(known, names=schema.names, order=order, layout=layout)
+        known = replace(known, order=order, layout=layout)
     if not more:
         return known
     return replace(
@@ -110,7 +113,10 @@ def _joined(
     id_names, spellings = parts[0].id_names, dict[float, str]()
     roles = parts[0].schema.roles.items()
     unshared = {parts[0].schema.name_of(at): r.why for at, r in roles if r.why == TRAINING_ONLY}
-    further = {name: list[Further]() for name in parts[0].context}
+    _check_one_scale(parts, masks, options)
+    names = {plain(name): name for rows in parts[::-1] for name in rows.context}
+    in_order = (names[plain(name)] for rows in parts for name in rows.context)
+    further = {name: list[Further]() for name in in_order}
     for rows, rated in zip(parts, masks, strict=True):
         spellings = {} if options.implicit else dict(rows.spellings(rated)) | spellings
         own = {plain(name): raw for name, raw in rows.context.items()}
@@ -180,6 +186,22 @@ def _joined(
         tuple(notes),
         options.implicit,
     )
+
+
+def _check_one_scale(parts: Sequence[Rows], masks: Sequence[Any], options: ReadOptions) -> None:
+    if len(parts) < 2 or not options.needs_ratings or options.rating_scale:
+        return
+    rated = zip(parts, masks, strict=True)
+    values = [(rows.name, rows.ratings[mask]) for rows, mask in rated if rows.ratings is not None]
+    for (name, ours), (other, theirs) in permutations(values, 2):
+        is_telling = min(len(ours), len(theirs)) >= _ROWS_THAT_SHOW_A_SCALE
+        is_outside = (theirs < ours.min()) | (theirs > ours.max())
+        if is_telling and is_outside.mean() > 1 / 3 and np.ptp(theirs) > 1.5 * np.ptp(ours) > 0:
+            raise InputError(
+                f"The ratings run from {ours.min():g} to {ours.max():g} in {name}, but from "
+                f"{theirs.min():g} to {theirs.max():g} in {other}. Put them on one scale, or if "
+                "they are, give it: --rating-scale LOW,HIGH."
+            )
 
 
 def rated_rows(rows: Rows, history_marker: float | None) -> Any:

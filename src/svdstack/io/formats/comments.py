@@ -66,6 +66,9 @@ class Comments:
             return line
         bare = line.lstrip("#%/ ") if _PROSE.match(line) else line
         fields = next(read_rows(replace(block, text=bare), self.sep), Row(0, [])).fields
+        names = re.split(r"[\s,;]+", line.lstrip("#%/ ").rpartition(": ")[2].strip())
+        if len(names) == self.width and count_meanings(names) > 1 and not self.has_header:
+            return self.sep.join(names)  # NumPy writes a header as given, whatever the separator.
         if len(fields) != self.width or line.startswith("```"):
             return ""
         is_first = block.first_line == 1 and not match.start() and not any(map(is_number, fields))

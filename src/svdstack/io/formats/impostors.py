@@ -7,6 +7,7 @@ from svdstack.errors import InputError
 
 _DOWNLOAD_AGAIN = "The download may have needed a login, or a link to the raw file."
 _EXPORT = "Save its table as CSV or Parquet."
+_FEATURES = "which does not say which features are the users. Save it as user,item,rating."
 _KINDS = {
     rb"(?is)(<!--.*?-->\s*)?<(!doctype html|html|head|body|script|meta)\b": (
         f"a web page (HTML), not a table. {_DOWNLOAD_AGAIN}"
@@ -34,10 +35,10 @@ _KINDS = {
     rb"SQLite format 3": f"an SQLite database. {_EXPORT}",
     rb"\x89HDF|MATLAB \d\.\d MAT": f"an HDF5 or MATLAB file. {_EXPORT}",
     rb"ARROW1\0": f"an Arrow or Feather file. {_EXPORT}",
-    rb"[-+]?[\d.]+( qid:\d+)?( \d+:[-\d.e]+){2,}[ \r]*(\n|$)": (
-        "in the libFM or SVMlight format, which does not say which features are the users. "
-        "Save it as user,item,rating."
+    rb"(#.*\n)*[-+]?[\d.]+([ \t,;]+(qid:|\d+:){1,2}[-\d.e]+){2,}[ \t\r]*(#|\n|$)": (
+        f"in the libFM, libFFM or SVMlight format, {_FEATURES}"
     ),
+    rb"[-+]?[\d.]+ [^|\n]*\|[a-z]\w* [^|\n]+ \|[a-z]": f"in Vowpal Wabbit's format, {_FEATURES}",
     rb"\{\s*u?'[^'\n]*'\s*:": f"Python dictionaries, not JSON, which has double quotes. {_EXPORT}",
 }
 

@@ -16,6 +16,7 @@ from svdstack.io.names import count_meanings, is_id_name, is_list_name, is_numbe
 from svdstack.plurals import counted
 
 MAX_TITLE_ROWS = 30
+_ROWS_THAT_TELL = 20
 # In order of trust: a comma may be a decimal mark, and a space part of a name.
 SEPARATORS = {
     "::": "'::'",
@@ -175,17 +176,17 @@ def _numbers_the_columns(rows: list[Row]) -> bool:
     """pandas writes `0,1,2` above columns that have no names. User 0's first row may read so."""
     top, *below = (row.fields for row in rows)
     numbers = top[1:] if top[0] == "" else top
-    if len(top) < 2 or not below or numbers != [*map(str, range(len(numbers)))]:
+    some_columns = [str(number) for number in range(2 * len(top)) if str(number) in numbers]
+    if len(top) < 2 or not below or numbers != some_columns:
         return False
-    if top[0] == "":
-        return True
-    columns = zip(top, *below, strict=False)
-    is_unlike = any(
+    is_unlike = [
         min(map(len, column)) > len(name) + 1 or not any(map(is_number, column))
-        for name, *column in columns
-    )
+        for name, *column in zip(top, *below, strict=False)
+    ]
+    if numbers != [*map(str, range(len(numbers)))]:  # Some columns were dropped.
+        return len(below) > _ROWS_THAT_TELL and (top[0] == "" or sum(is_unlike) > 1)
     goes_on = below[0][0] == "0" and below[0][1:2] != ["0"]
-    return is_unlike or not (goes_on or below[0][1:] == top[1:])
+    return top[0] == "" or any(is_unlike) or not (goes_on or below[0][1:] == top[1:])
 
 
 def _lacks_filler(top: Row, rows: list[Row]) -> bool:
@@ -204,7 +205,7 @@ def _fit_header(path: Path, top: Row, rows: list[Row], width: int, sep: str) -> 
     are_row_names = firsts == [*map(str, range(1, len(rows) + 1))] or (
         all(row.filled == top.filled + 1 for row in rows)
         and all(map(str.isdigit, firsts))
-        and len({*firsts}) == len(rows) > 20
+        and len({*firsts}) == len(rows) > _ROWS_THAT_TELL
     )
     if is_wider and are_row_names and top.filled > 2 - (firsts[0] == "1"):
         names = ["", *names]

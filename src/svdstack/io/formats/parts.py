@@ -29,7 +29,7 @@ def files_in(folder: Path) -> list[Path]:
 
 def check_are_parts(folder: Path, files: Sequence[Path]) -> None:
     """Parts differ only in their numbers. Joining `train.csv` and `test.csv` would be a leak."""
-    shapes = {re.sub(r"[0-9a-f-]{32,}|\d+", "0", file.name) for file in files}
+    shapes = {re.sub(r"[0-9a-f-]{16,}|\d+", "0", file.name) for file in files}
     if len(shapes) != 1 or "0" not in shapes.pop() or any(file.is_dir() for file in files):
         names = ", ".join(file.name for file in files[:6]) or "no data file"
         raise InputError(

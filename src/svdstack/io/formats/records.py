@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -25,11 +25,13 @@ def is_json(start: str) -> bool:
     return re.match(starts, start.lstrip()) is not None
 
 
-def open_json(file: TextFile) -> Stream:
+def open_json(file: TextFile, *, keyed: bool = False) -> Stream:
+    """In a `keyed` table, which is about users or items, the keys or the index are its ids."""
     in_lines = re.match(r"[{\[].*[}\]][ \t\r]*\n\s*[{\[]", file.start().lstrip()) is not None
-    form, batches = ("JSON lines", _lines) if in_lines else ("JSON", _document)
+    form = "JSON lines" if in_lines else "JSON"
+    batches = partial(_lines, file) if in_lines else partial(_document, file, keyed)
     verbatim = partial(file.whole, verbatim=True)
-    return Stream(str(file.path), form, partial(batches, file), "json", ",", verbatim)
+    return Stream(str(file.path), form, batches, "json", ",", verbatim)
 
 
 def _lines(file: TextFile) -> Iterator[Batch]:
@@ -40,10 +42,10 @@ def _lines(file: TextFile) -> Iterator[Batch]:
             yield _batch(file, records, partial(line_place, file.path, list(lines)), block.progress)
 
 
-def _document(file: TextFile) -> Iterator[Batch]:
+def _document(file: TextFile, keyed: bool) -> Iterator[Batch]:
     content = _parse(file.whole(_BYTES_PER_CHARACTER), file, 1)
     try:
-        records = _records_in(content) if isinstance(content, dict) else content
+        records = _records_in(content, keyed) if isinstance(content, dict) else content
     except (TypeError, ValueError):
         raise InputError(
             f"{file.path} is JSON, but not a table with a record for each row."
@@ -70,7 +72,7 @@ def _batch(
     return replace(batch_of(columns, str(file.path)), place=place, progress=progress)
 
 
-def _records_in(content: dict[str, Any]) -> Sequence[Any]:
+def _records_in(content: dict[str, Any], keyed: bool) -> Sequence[Any]:
     """The forms that pandas and APIs write, and objects whose keys are users or row ids."""
     values = list(content.values())
     arrays = [value for value in values if isinstance(value, list)]
@@ -79,24 +81,36 @@ def _records_in(content: dict[str, Any]) -> Sequence[Any]:
     if len(of_records) == 1 and not are_ids:
         return of_records[0]
     if {"columns", "data"} <= content.keys():
-        return [dict(zip(content["columns"], row, strict=True)) for row in content["data"]]
+        records = [dict(zip(content["columns"], row, strict=True)) for row in content["data"]]
+        return _with_keys(content["index"], records) if keyed and "index" in content else records
+    if isinstance(content.get("data"), dict) and not count_meanings(content):
+        return _records_in(content["data"], keyed)
     if len(arrays) == len(values):
         are_columns = len(set(map(len, arrays))) == 1 and len(arrays) <= len(arrays[0])
         if are_ids or not (are_columns or count_meanings(content)):
-            return [{"user": user, "items": items} for user, items in content.items()]
+            key, name = ("id", "values") if keyed else ("user", "items")
+            return [{key: one, name: members} for one, members in content.items()]
         return [dict(zip(content, row, strict=True)) for row in zip(*arrays, strict=True)]
     if not all(isinstance(value, dict) for value in values):
         return [{"id": key, "value": v} for key, v in content.items()] if are_ids else [content]
-    rows = dict.fromkeys(chain(*values))
-    is_full = all(len(value) == len(rows) for value in values)
-    if are_ids and not is_full and _are_ids(rows):
+    inner = dict.fromkeys(chain(*values))
+    is_full = all(len(value) == len(inner) for value in values)
+    if not (is_full or keyed or count_meanings(content)) and _are_ids(inner):
         entries = ((u, i, r) for u, own in content.items() for i, r in own.items())
         return [{"user": user, "item": item, "rating": value} for user, item, value in entries]
-    if are_ids and count_meanings(rows):
-        return [{"": key} | value for key, value in content.items()]
-    if len(rows) * len(values) > 10 * sum(map(len, values)):
+    is_in_doubt = keyed and are_ids == _are_ids(inner) and not count_meanings(content)
+    has_a_record_for_each_key = len(content) > len(inner) if is_in_doubt else are_ids
+    if has_a_record_for_each_key and (keyed or count_meanings(inner)):
+        has_lists = not keyed and all(isinstance(one, list) for one in values[0].values())
+        return _with_keys(content, values, "user" if has_lists else "")
+    if len(inner) * len(values) > 10 * sum(map(len, values)):
         raise ValueError
-    return [{name: column.get(row) for name, column in content.items()} for row in rows]
+    records = [{name: column.get(row) for name, column in content.items()} for row in inner]
+    return _with_keys(inner, records) if keyed else records
+
+
+def _with_keys(keys: Iterable[Any], records: Sequence[Any], name: str = "") -> list[Any]:
+    return [{name: key} | record for key, record in zip(keys, records, strict=True)]
 
 
 def _are_ids(keys: dict[str, Any]) -> bool:

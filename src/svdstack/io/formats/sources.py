@@ -28,7 +28,9 @@ Source = Any
 PARQUET = (".parquet", ".pq")
 _WORKBOOK = (".xlsx", ".xlsm")
 
-Shape = Literal["table", "one column", "grid", "lines", "lines if ragged", "likely lines"]
+Shape = Literal[
+    "table", "side table", "one column", "grid", "lines", "lines if ragged", "likely lines"
+]
 """What a text file is expected to be."""
 
 
@@ -38,7 +40,9 @@ def open_source(source: Source, purpose: Purpose, options: ReadOptions) -> Strea
     if issparse(source):
         stream = open_frame(entries_of(source), f"{its} matrix", "sparse, with ids from 0")
     elif is_frame(source):
-        stream = open_frame(_with_index(source, purpose, shape), f"{its} DataFrame")
+        stream = open_frame(
+            _with_index(source, shape), f"{its} DataFrame", keyed=shape == "side table"
+        )
     elif isinstance(source, str | os.PathLike):
         file = TextFile(Path(source).expanduser(), options.encoding)
         if purpose.endswith("features"):
@@ -58,7 +62,9 @@ def _shape(purpose: Purpose, options: ReadOptions) -> Shape:
         return "one column"
     if trains and options.grid:
         return "grid"
-    if purpose.endswith("features") or (trains and options.train_ratings):
+    if purpose.endswith("features"):
+        return "side table"
+    if trains and options.train_ratings:
         return "table"
     if own:
         return "lines" if says_lists(own) else "table"
@@ -67,7 +73,7 @@ def _shape(purpose: Purpose, options: ReadOptions) -> Shape:
     return "lines if ragged" if trains or options.implicit else "table"
 
 
-def _with_index(frame: Any, purpose: Purpose, shape: Shape) -> Any:
+def _with_index(frame: Any, shape: Shape) -> Any:
     """An index with no name may hold a grid's users, as `pivot` leaves them, or a table's ids."""
     if not isinstance(frame, pd.DataFrame):
         return frame
@@ -75,7 +81,7 @@ def _with_index(frame: Any, purpose: Purpose, shape: Shape) -> Any:
     if shape == "grid" and not (isinstance(frame.index, pd.RangeIndex) and has_names):
         return frame.rename_axis(index="user")
     counts_rows = frame.index.names != [None] or frame.index.equals(pd.RangeIndex(len(frame)))
-    if purpose.endswith("features") and has_names and not counts_rows:
+    if shape == "side table" and has_names and not counts_rows:
         return frame.reset_index(names="", allow_duplicates=True)
     return frame
 
@@ -85,7 +91,7 @@ def _open_path(file: TextFile, sep: str | None, shape: Shape) -> Stream:
     if path.is_dir():
         return _open_folder(file, sep, shape)
     if suffix in PARQUET or (not suffix and path.parent.suffix.lower() in PARQUET):
-        return open_parquet(path)
+        return open_parquet(path, keyed=shape == "side table")
     if suffix == ".npz":
         return open_npz(path)
     if suffix in _WORKBOOK:
@@ -104,7 +110,7 @@ def open_text(file: TextFile, sep: str | None, shape: Shape) -> Stream:
     if start.lstrip().startswith("%%MatrixMarket"):
         return open_matrix_market(file)
     if is_json(start):
-        return open_json(file)
+        return open_json(file, keyed=shape == "side table")
     if starts_with_heading(start):
         return open_blocks(file.path, [file])
     if shape == "lines" or (

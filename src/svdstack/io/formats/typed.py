@@ -1,6 +1,7 @@
 """Sources whose columns have types: data frames of any library, Arrow tables and Parquet."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -30,12 +31,13 @@ _MOST_FIELDS = 64
 Named = list[tuple[str, Array]]
 
 
-def open_frame(frame: Any, name: str, form: str = "in memory") -> Stream:
+def open_frame(frame: Any, name: str, form: str = "in memory", *, keyed: bool = False) -> Stream:
     """Of pandas, where a named index counts as columns, or of a library that speaks Arrow."""
     if not isinstance(frame, pd.DataFrame):
         with library_errors(name, "an Arrow table"):
             table = pa.table(frame.collect() if hasattr(frame, "collect") else frame)
-        return Stream(name, form, lambda: iter([batch_of(_columns_of(table), name)]))
+            columns = _columns_of(table, _range_index(table.schema, len(table), keyed))
+        return Stream(name, form, lambda: iter([batch_of(columns, name)]))
     if any(level is not None and level not in frame.columns for level in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
     check_width(name, frame.shape[1])
@@ -43,28 +45,40 @@ def open_frame(frame: Any, name: str, form: str = "in memory") -> Stream:
     return Stream(name, form, lambda: iter([batch_of(columns, name)]))
 
 
-def open_parquet(path: Path) -> Stream:
+def open_parquet(path: Path, *, keyed: bool = False) -> Stream:
     def batches() -> Iterator[Batch]:
         with library_errors(path, "Parquet"), pyarrow.parquet.ParquetFile(path) as file:
-            indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
-            # pandas keeps an index of evenly spaced numbers in the metadata alone.
-            ranges = [index for index in indexes if isinstance(index, dict) and index["name"]]
             done, n_rows = 0, file.metadata.num_rows
+            index = _range_index(file.schema_arrow, n_rows, keyed)
             for rows in file.iter_batches(BATCH_ROWS):
                 rows.validate(full=True)
-                numbers = np.arange(done, done + rows.num_rows)
-                index = [(r["name"], pa.array(r["start"] + r["step"] * numbers)) for r in ranges]
                 progress = (done + rows.num_rows) / max(n_rows, 1)
-                yield batch_of([*index, *_columns_of(rows)], str(path), done, progress)
+                yield batch_of(_columns_of(rows, index, done), str(path), done, progress)
                 done += rows.num_rows
 
     return Stream(str(path), "Parquet", batches, "parquet")
 
 
-def _columns_of(table: Any) -> Named:
+def _range_index(schema: Any, n_rows: int, keyed: bool) -> dict[str, range]:
+    """pandas keeps an index of evenly spaced numbers in the metadata alone.
+
+    One with no name matters only in a `keyed` table, which is about users or items.
+    """
+    for index in (schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict):
+            numbers = range(index["start"], index["stop"], index["step"])
+            matters = index["name"] or (keyed and numbers != range(n_rows))
+            if matters and len(numbers) == n_rows:  # The metadata outlives a filter.
+                return {index["name"] or "": numbers}
+    return {}
+
+
+def _columns_of(table: Any, index: dict[str, range], rows_before: int = 0) -> Named:
     """An index that pandas saved without a name gets none, as in its CSV files."""
-    named = zip(table.schema.names, table.columns, strict=True)
-    return [("" if name.startswith("__index_level_") else name, one) for name, one in named]
+    rows = np.arange(rows_before, rows_before + len(table)) if index else 0
+    columns = [(name, pa.array(r.start + r.step * rows)) for name, r in index.items()]
+    names = ("" if name.startswith("__index_level_") else name for name in table.schema.names)
+    return [*columns, *zip(names, table.columns, strict=True)]
 
 
 def batch_of(columns: Named, name: str, rows_before: int = 0, progress: float = 1.0) -> Batch:
@@ -91,10 +105,16 @@ def _flattened(name: str, column: Array) -> Named:
         return [(name, column if is_kept else as_text(column))]
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
     ends = np.append(0, lengths.cumsum(dtype=np.int64))
-    return [
-        (label, pa.LargeListArray.from_arrays(ends, as_text(one) if is_list(one) else one))
-        for label, one in _flattened(name, column.flatten())
-    ]
+    lists = []
+    for label, members in _flattened(name, column.flatten()):
+        if is_list(members) and label != name:  # A user's sessions, each with its events.
+            one = pa.LargeListArray.from_arrays(members.offsets.take(ends), members.values)
+        else:
+            one = pa.LargeListArray.from_arrays(
+                ends, as_text(members) if is_list(members) else members
+            )
+        lists.append((label, one))
+    return lists
 
 
 def is_list(column: Array) -> bool:
@@ -102,6 +122,10 @@ def is_list(column: Array) -> bool:
 
 
 def from_pandas(column: pd.Series) -> Array:
+    if isinstance(column.dtype, pd.PeriodDtype):
+        column = column.dt.start_time
+    elif column.dtype.kind == "m":
+        column = column.dt.total_seconds()
     if column.dtype != object:
         with suppress(pa.ArrowException, TypeError, UnicodeError):
             return pa.array(column, from_pandas=True)
@@ -112,8 +136,11 @@ def from_python(cells: Sequence[Any]) -> Array:
     """Values of mixed types become text."""
     kinds = set(map(type, cells))
     if dict in kinds:
-        keys = {key for cell in cells if type(cell) is dict for key in cell}
-        if len(keys) > _MOST_FIELDS or all(str(key).isdigit() for key in keys):
+        records = [cell for cell in cells if type(cell) is dict]
+        keys = {str(key) for record in records for key in record}
+        is_sparse = 2 * sum(map(len, records)) < len(keys) * len(records)
+        are_ids = all(re.search(r"\d" if is_sparse else r"^\d+$", key) for key in keys)
+        if len(keys) > _MOST_FIELDS or are_ids:
             cells = [_entries(cell) if type(cell) is dict else cell for cell in cells]
     if kinds & {set, frozenset}:
         cells = [

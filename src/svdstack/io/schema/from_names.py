@@ -4,12 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from svdstack.io.cells import Cells
-from svdstack.io.names import is_id_name, is_index_name, meaning_of, meant_by, plain
+from svdstack.io.names import (
+    are_placeholders,
+    is_id_name,
+    is_index_name,
+    meaning_of,
+    meant_by,
+    plain,
+)
 from svdstack.io.numbers import are_ratings
+from svdstack.io.options import ReadOptions
 from svdstack.io.schema.from_flags import names_in_flags, spellings_of
 from svdstack.io.schema.roles import SIDES, UNUSED, Known, Schema
 from svdstack.io.table import Table
-from svdstack.io.times import may_be_times
+from svdstack.io.times import looks_like_times, may_be_times
 
 Told = Mapping[str, tuple[str, str]]
 """For a plain name, its meaning and the reason for that."""
@@ -57,6 +65,9 @@ def by_names(schema: Schema, told: Told, known: Known) -> None:
         rivals = [] if schema.has(what) else rivals
         if what == "time":
             rivals = [c for c in rivals if c.doubt < 0 or may_be_times(columns[c.at].examples)]
+            # Beside a `date`, a `time` of 14 or 1430 is the time of day.
+            dated = [c for c in rivals if c.doubt < 0 or looks_like_times(columns[c.at].examples)]
+            rivals = dated or rivals
         best = [claim for claim in rivals if claim.doubt == rivals[0].doubt]
         if len(best) > 1 and what in SIDES:
             best = [c for c in best if known.share(what, columns[c.at].examples) > 0.5] or best
@@ -68,6 +79,15 @@ def by_names(schema: Schema, told: Told, known: Known) -> None:
     for at, name in enumerate(schema.table.header or ()):
         if at not in schema.roles and is_index_name(name) and not columns[at].is_blank:
             schema.give(at, "index", "its name")
+
+
+def is_unnamed(table: Table, options: ReadOptions) -> bool:
+    """It has no header, or one that only numbers the columns and that no flag refers to."""
+    specs = options.columns, options.test_columns, options.history_columns
+    is_referred_to = any("=" in (spec or "") for spec in specs) or options.context_names
+    if is_referred_to:
+        return all(not name or name.isdigit() for name in table.header or ())
+    return are_placeholders(table.header or ())
 
 
 def told_by_training(known: Known) -> Told:

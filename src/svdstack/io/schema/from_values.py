@@ -20,7 +20,7 @@ from svdstack.io.names import (
 from svdstack.io.numbers import are_labels, are_ratings
 from svdstack.io.options import columns_flag
 from svdstack.io.schema.roles import MEANINGS, PREDICTIONS, SIDES, UNUSED, Known, Role, Schema
-from svdstack.io.times import looks_like_times
+from svdstack.io.times import follow_pattern, looks_like_times
 
 MOST_STEPS = 21
 """Of a rating scale."""
@@ -210,7 +210,7 @@ def _are_swapped(
 def rating_and_time(schema: Schema) -> None:
     """In columns with no names, the two are told apart by their looks."""
     columns, free = schema.table.columns, schema.free()
-    times = [at for at in free if looks_like_times(columns[at].examples)]
+    times = [at for at in free if _is_a_time(schema, at, or_large=True)]
     numbers = [at for at in free if at not in times and are_ratings(columns[at].examples)]
     if schema.has("rating") and len(free) == 1:
         times = free
@@ -223,14 +223,14 @@ def rating_and_time(schema: Schema) -> None:
 
 def find_time(schema: Schema, *, by_place: bool = False) -> None:
     """A date that is fixed for each user or item describes that, and is no time."""
-    columns, ids = schema.table.columns, schema.all_of(*SIDES)
+    columns, ids, options = schema.table.columns, schema.all_of(*SIDES), schema.options
     found = [
         at
         for at in schema.free()
         if _is_a_time(schema, at, or_large=False)
-        and (is_time_name(schema.name_of(at)) or schema.options.implicit)
+        and (is_time_name(schema.name_of(at)) or options.implicit or options.time_format)
     ]
-    if schema.purpose in ("train", "any") and not schema.options.implicit:
+    if schema.purpose in ("train", "any") and not options.implicit:
         found = [at for at in found if not any(columns[at].follows(columns[n]) for n in ids)]
     if by_place and len(free := schema.free()) == 1 and _is_a_time(schema, free[0], or_large=True):
         found = free
@@ -242,6 +242,8 @@ def _is_a_time(schema: Schema, at: int, *, or_large: bool) -> bool:
     """A large number may as well be an id."""
     texts = schema.table.columns[at].members.examples
     is_named = or_large or is_time_name(schema.name_of(at))
+    if follow_pattern(texts, schema.options.time_format):
+        return is_named or not all(map(str.isdigit, texts))
     return looks_like_times(texts) and (
         is_named or any(re.match(DATE_START, text) for text in texts)
     )

@@ -1,5 +1,7 @@
 """The column on which a table about users or items is joined."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -10,6 +12,7 @@ from svdstack.io.schema.from_names import claims_of, told_by_training
 from svdstack.io.schema.roles import Known, Schema
 
 _ROW_NUMBER_NAMES = ("position", "pos", "no", "nr", "n", "sno", "srno", "serial", "rank", "line")
+_MEASURES = "(rank|ranking|popularity|price|year|^age|^count)$"
 
 
 def find_key(schema: Schema, known: Known, side: str) -> None:
@@ -31,6 +34,11 @@ def find_key(schema: Schema, known: Known, side: str) -> None:
         key, why = named[0].at, named[0].why
     else:
         key, why = _holding_ids(schema, side, found, numbering), f"it holds known {side}s"
+    if not named and re.search(_MEASURES, plain(schema.name_of(key))):
+        raise InputError(
+            f"{table.name} has no column that is named for the {side}s, and {table.title(key)} "
+            f"may match their ids by chance. Add the ids, or give --columns {side}=NAME."
+        )
     if any(claim.at == key and claim.doubt < 4 for claim in claims.get(other_side, ())):
         raise InputError(
             f"{table.name} was given as --{side}-features, but its ids are {table.title(key)}. "
@@ -48,8 +56,10 @@ def find_key(schema: Schema, known: Known, side: str) -> None:
 def _holding_ids(schema: Schema, side: str, found: dict[int, int], numbering: list[int]) -> int:
     columns = schema.table.columns
     # Row numbers match many numeric ids by chance, so they give way to any fair rival.
+    numbering = [at for at in numbering if _may_be_row_numbers(columns[at])]
     best = max((n / 2 if at in numbering else n for at, n in found.items()), default=0)
     rivals = [at for at, n in found.items() if n >= 0.8 * best]
+    rivals = [at for at in rivals if not re.search(_MEASURES, plain(schema.name_of(at)))] or rivals
     rivals = [at for at in rivals if at not in numbering] or rivals
     rivals = rivals or [next((at for at in range(len(columns)) if at not in numbering), 0)]
     meanings = {at: meant_by(schema.name_of(at)) for at in rivals}
@@ -64,6 +74,13 @@ def _holding_ids(schema: Schema, side: str, found: dict[int, int], numbering: li
                     f"{schema.table.title(at)} holds the {side}s. Give --columns {side}=NAME."
                 )
     return key
+
+
+def _may_be_row_numbers(cells: Cells) -> bool:
+    """An index of text or of large numbers was set on purpose."""
+    return not cells.examples or any(
+        t.isdecimal() and float(t) <= len(cells) for t in cells.examples
+    )
 
 
 def _count_known_ids(

@@ -58,7 +58,9 @@ def resolve(
         schema.give(names.index("usage"), "usage", "its name")
     lists = known.list_length is not None
     asks_lists = lists and purpose in ("test", *PREDICTIONS)
-    told = dict(from_names.told_by_training(known))
+    unnamed = from_names.is_unnamed(table, options)
+    # `V3` may be the rating in one file and the time in another.
+    told = {} if unnamed else dict(from_names.told_by_training(known))
     if by_position(schema):
         told = {name: entry for name, entry in told.items() if entry[0] == "context"}
         for claim in from_names.claims_of(schema, told).get("context", ()):
@@ -71,12 +73,12 @@ def resolve(
         of_lists.user_or_sequence(schema, known)
         of_lists.mark_lists(schema, known, expected=True)
     else:
-        if purpose in ("train", "any"):
+        if purpose in ("train", "any") and not unnamed:
             told |= from_names.told_by_test(schema, test, sample, lists)
         from_names.by_names(schema, told, known)
         if not asks_lists:
             _by_values(schema, known, by_place=by_place)
-        elif not (_is_unnamed(table) and purpose in ("test", "solution") and _like(schema, known)):
+        elif not (unnamed and purpose in ("test", "solution") and _like(schema, known)):
             if schema.has("user_item", "item_user"):
                 from_values.split_row_id(schema, known)
             of_lists.by_list_values(schema, known)
@@ -111,10 +113,6 @@ def _is_ragged(table: Table) -> bool:
     return table.stream.syntax == "ragged" or is_json
 
 
-def _is_unnamed(table: Table) -> bool:
-    return not any(name and not name.isdigit() for name in table.header or ())
-
-
 def _like(schema: Schema, known: Known) -> bool:
     """Whether the training file's order of columns serves."""
     if found := from_values.like_training(schema, known):
@@ -125,13 +123,17 @@ def _like(schema: Schema, known: Known) -> bool:
 
 def _by_values(schema: Schema, known: Known, *, by_place: bool) -> None:
     table, purpose, options = schema.table, schema.purpose, schema.options
-    unnamed = _is_unnamed(table)
+    unnamed = from_names.is_unnamed(table, options)
     if not table.header:
         from_values.find_row_numbers(schema)
     if not schema.has(*SIDES, "user_item", "item_user", "id"):
         if _like(schema, known):
             return
         _find_row_id(schema, unnamed)
+    if purpose == "any" and table.width == 2 and schema.has("user"):
+        for at in schema.all_of("rating"):  # A sample calls its lists `prediction`.
+            if not are_ratings(table.columns[at].examples):
+                schema.give(at, "item", "the only column left")
     from_values.split_row_id(schema, known)
     if not (purpose in PREDICTIONS and (schema.has("id") or table.width == 1)):
         from_values.find_ids(schema, known, by_place=by_place or unnamed)
@@ -241,7 +243,8 @@ def _find_context(schema: Schema, asked: Table | None) -> None:
     """Any other column that the test file has too, unless --context names some."""
     table, options = schema.table, schema.options
     ours, theirs = from_names.named_columns(table), from_names.named_columns(asked)
-    if asked and _is_unnamed(asked) and asked.width >= table.width - 1 - schema.has("index"):
+    is_as_wide = asked and asked.width >= table.width - 1 - schema.has("index")
+    if asked and is_as_wide and from_names.is_unnamed(asked, options):
         theirs = ours  # It may have the same columns, which its own schema will show.
     for name in options.context_names or ():
         for one, has in ((table, ours), (asked, theirs)):
