@@ -194,3 +194,25 @@ def test_inspect_says_what_a_table_of_unknown_ids_may_be_for():
         svdstack.inspect(ITEMS.reset_index(names="sku"))
     sample = pd.DataFrame({"customer_id": [1, 2], "prediction": "7 31 52"})
     assert svdstack.inspect(sample, implicit=True).items == 3
+
+
+@pytest.mark.parametrize(("row", "line"), [(1, "int,int"), (1, "---,---"), (N + 1, "Max,any")])
+def test_words_above_or_below_the_ids_are_refused(row, line, save):
+    lines = FRAME[["user", "item"]].to_csv(index=False).splitlines()
+    with pytest.raises(InputError, match=f"line {row + 1}: .* not ids"):
+        load_competition(save([*lines[:row], line, *lines[row:]]), lists=3)
+
+
+@pytest.mark.parametrize("printed", ["b'{}'", "tensor({})"])
+def test_ids_as_python_prints_them_are_not_new(printed):
+    with pytest.raises(InputError, match="almost, but not quite"):
+        load_competition(TRAIN, TEST.assign(item=TEST["item"].map(printed.format)))
+
+
+def test_what_pandas_adds_to_a_test_without_names_is_no_user(save):
+    data = load_competition(TRAIN, save(TEST.to_csv(header=False)))
+    assert list(data.users.decode(data.test.users)) == [*map(str, TEST["user"])]
+    users = pd.Series(range(1001, 1031))
+    for text in (users.to_csv(index=False), users[:20].set_axis(range(5, 25)).to_csv(header=False)):
+        data = load_competition(TRAIN, save(text), lists=3)
+        assert min(map(int, data.users.decode(data.audience.users))) == 1001

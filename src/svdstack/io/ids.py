@@ -23,6 +23,8 @@ _SUMMARY = (
 )
 _WITH_EXPONENT = r"^\d([.,]\d+)?[eE]\+\d+$"
 _LOST = r"^#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)$"
+_PRINTED = r"^(?:[\w.]*[(\[]|b?')+(.*?)[',)\]]+$"
+"""An id as Python prints what held it, such as `b'7'`, `tensor(7)` or `(7,)`."""
 
 # What saving a file does to every id in a column.
 _CHANGES: tuple[Callable[[pd.Index], pd.Index], ...] = (
@@ -151,6 +153,8 @@ def _check_the_rest(
         return
     ways = [(loosely(new), loosely(unmatched))]
     if all_new:
+        ours, theirs = (ids.str.replace(_PRINTED, r"\1", regex=True) for ids in (unmatched, new))
+        ways.append((theirs, ours))
         prefix = r"^[^\W\d]+[-_ ]?"
         added = re.match(prefix, new[0])
         if new.str.isdigit().all() or (added and meant_by(added[0]) == side):

@@ -1,5 +1,6 @@
 """A table's values by their roles: ids, numbers and times, with a row for each item."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -30,6 +31,7 @@ from svdstack.io.times import read_times
 from svdstack.plurals import counted
 
 _MOST_NAMED = 8
+_ROWS_THAT_TELL = 20
 _ONLY_SCORED: tuple[Purpose, ...] = ("submission", "solution")
 
 
@@ -137,6 +139,7 @@ def read_keys(
     """The ids of each of the table's rows."""
     table, found = schema.table, dict[str, Cells]()
     _check_for_header(schema)
+    _check_outer_rows(schema)
     for at in schema.all_of("user", "item", "id", "user_item", "item_user"):
         role, cells = schema.roles[at], table.columns[at]
         if role.pattern:
@@ -183,6 +186,20 @@ def _check_for_header(schema: Schema) -> None:
     for row in np.flatnonzero(codes == pc.index(labels, schema.name_of(places[0])).as_py())[:9]:
         if all(table.columns[at][row] == schema.name_of(at) for at in places):
             raise table.error(row, "the header stands here again. Remove this line.")
+
+
+def _check_outer_rows(schema: Schema) -> None:
+    """Units or a rule under the header, or a last row of totals, have words where ids would be."""
+    table = schema.table
+    ids = [table.columns[at] for at in schema.all_of(*SIDES)]
+    if len(ids) != 2 or len(table) < _ROWS_THAT_TELL:
+        return
+    for row, what in ((0, "a header, units or a rule"), (len(table) - 1, "totals or a note")):
+        if all(not cells.holds_numbers and re.fullmatch(r"\D+", cells[row]) for cells in ids):
+            others = (cells.take(slice(1, len(table) - 1)) for cells in ids)
+            if all(cells.find(r"^\D*$") is None for cells in others):
+                words = " and ".join(shown(cells[row]) for cells in ids)
+                raise table.error(row, f"{words} look like {what}, not ids. Remove this line.")
 
 
 def one_item_a_row(schema: Schema, known: Known = NOTHING_KNOWN) -> Schema:

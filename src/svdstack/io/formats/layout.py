@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from svdstack.io.formats.comments import Comments, without_marked_lines
@@ -177,12 +177,14 @@ def _numbers_the_columns(rows: list[Row]) -> bool:
     top, *below = (row.fields for row in rows)
     numbers = top[1:] if top[0] == "" else top
     some_columns = [str(number) for number in range(2 * len(top)) if str(number) in numbers]
-    if len(top) < 2 or not below or numbers != some_columns:
+    if not below or not numbers or numbers != some_columns:
         return False
     is_unlike = [
         min(map(len, column)) > len(name) + 1 or not any(map(is_number, column))
         for name, *column in zip(top, *below, strict=False)
     ]
+    if len(top) == 1:
+        return is_unlike[0] and len(below) > _ROWS_THAT_TELL and "." not in "".join(chain(*below))
     if numbers != [*map(str, range(len(numbers)))]:  # Some columns were dropped.
         return len(below) > _ROWS_THAT_TELL and (top[0] == "" or sum(is_unlike) > 1)
     goes_on = below[0][0] == "0" and below[0][1:2] != ["0"]

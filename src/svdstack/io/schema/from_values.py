@@ -83,7 +83,12 @@ def in_blocks(schema: Schema) -> None:
 def find_row_numbers(schema: Schema) -> None:
     """With no header, a first column that counts is an index, unless each user has one row."""
     columns, free = schema.table.columns, schema.free()
-    if len(free) < 3 or len(schema.table) < 3 or not columns[free[0]].counts_rows():
+    if (
+        schema.has("index")
+        or len(free) < 3
+        or len(schema.table) < 3
+        or not columns[free[0]].counts_rows()
+    ):
         return
     others = [at for at in free[2:] if not looks_like_times(columns[at].examples)]
     if len(others) == 1 and schema.purpose in ("test", "history"):
@@ -92,6 +97,20 @@ def find_row_numbers(schema: Schema) -> None:
             raise schema.unclear("whether the first column is the user or a row number")
     if len(others) > 1:
         schema.give(free[0], "index", "it counts the rows")
+
+
+def find_index_by_ids(schema: Schema, known: Known) -> None:
+    """With no header, pandas' index is a column of unknown numbers before the known users."""
+    first, *others = schema.table.columns
+    if not (others and len(known.users) and first.holds_numbers and first.is_unique):
+        return
+    second, *third = ([*{*cells.examples}] for cells in others[:2])
+    if known.share("user", first.examples) < 0.5 and known.share("user", second) > 0.9:
+        has_items = any(len(ids) > MOST_STEPS and known.share("item", ids) > 0.9 for ids in third)
+        if has_items or (
+            known.share("item", second) < 0.5 and known.share("item", first.examples) < 0.5
+        ):
+            schema.give(0, "index", "it stands before the known users")
 
 
 def like_training(schema: Schema, known: Known) -> bool:

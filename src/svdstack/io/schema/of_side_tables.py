@@ -44,6 +44,8 @@ def find_key(schema: Schema, known: Known, side: str) -> None:
             f"{table.name} was given as --{side}-features, but its ids are {table.title(key)}. "
             f"Did you mean --{other_side}-features?"
         )
+    if not table.header and table.columns[0].counts_rows():
+        numbering = [0]
     for at in numbering:
         schema.give(at, "index", "it numbers the rows")
     for claim in claims.get("-", ()):

@@ -76,6 +76,8 @@ def resolve(
         if purpose in ("train", "any") and not unnamed:
             told |= from_names.told_by_test(schema, test, sample, lists)
         from_names.by_names(schema, told, known)
+        if not table.header and purpose in ("test", "history"):
+            from_values.find_index_by_ids(schema, known)
         if not asks_lists:
             _by_values(schema, known, by_place=by_place)
         elif not (unnamed and purpose in ("test", "solution") and _like(schema, known)):
