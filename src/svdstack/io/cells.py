@@ -106,7 +106,7 @@ class Cells:
         return pc.binary_join(lists, pa.scalar(mark, text.type))
 
     def encoded(self) -> tuple[Text, NDArray[np.integer]]:
-        """Texts, few of them equal and some perhaps in no row, and each row's place among them."""
+        """Labels, and each row's index into them. A label may be repeated or unused."""
         if not self.is_list and _is_text(self.values):
             return self.values.cast(pa.large_string()), np.arange(len(self), dtype=np.int32)
         values = self.text() if self.is_list else self.values

@@ -27,19 +27,22 @@ from svdstack.io.options import ReadOptions
 
 _JUDGED_ROWS = 200_000
 _FEW_ROWS = 20
-"""That so few rows all differ, or all agree with the ratings, may be chance."""
+"""With fewer rows, a column may be unique or match the ratings by chance."""
 _WORDS_OF_TEXT = 3
 _SHORT_TEXT, _LONG_TEXT = 3, 8
 """In Chinese characters. Between the two, values that recur are categories."""
 _ROWS_FOR_A_LEVEL = 10
 _SPARSEST_SERIAL = 3
+"""Row numbers fill at least one part in so many of their range."""
 _GIVEN_AWAY = 0.95
+"""The share of the ratings' variance that a leaking column explains."""
+_NEARLY_UNIQUE = 0.95
 _BINS = 100
 
 
 @dataclass(frozen=True, eq=False)
 class Further:
-    """A further column as it was typed."""
+    """A column besides the ids, the rating and the time, as text. It may become context."""
 
     text: pd.Categorical
     typed_as: str | None = None
@@ -191,7 +194,7 @@ def _why_not(name: str, column: Column, times: Seconds | None) -> str | None:
     named_time = meant_by(name) == "time"
     if times is not None and (named_time or column.kind == "date") and _tells_time(values, times):
         return "the time again"
-    if len(given) < _FEW_ROWS or n_distinct < _GIVEN_AWAY * len(given):
+    if len(given) < _FEW_ROWS or n_distinct < _NEARLY_UNIQUE * len(given):
         return None
     if column.kind == "category":
         return "different in each row"

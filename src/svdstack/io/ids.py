@@ -118,7 +118,7 @@ def reconciled(ids: pd.Categorical, known: IdMap, side: str, name: str) -> pd.Ca
         if change is _CHANGES[0] and len(widths := {*ours[ours.str.isdigit()].str.len()}) == 1:
             padded = respelt.str.zfill(widths.pop())  # New ids have lost their zeros too.
             respelt = respelt.where(~(new & respelt.str.isdigit() & theirs.equals(labels)), padded)
-    _check_the_rest(labels[new], ours[~ours.isin(respelt)], new.all(), side, name)
+    _refuse_near_misses(labels[new], ours[~ours.isin(respelt)], new.all(), side, name)
     if respelt is labels:
         return ids
     return as_categorical(pa.array(respelt.to_numpy(object), pa.large_string()), ids.codes)
@@ -135,7 +135,7 @@ def less_changed(typed: pd.Categorical, known: pd.Categorical) -> pd.Categorical
 
 
 def loosely(labels: pd.Index) -> pd.Index:
-    """What is left of ids however they are saved."""
+    """Ids without what saving may change: their case, leading zeros and number format."""
     plain = comparable(labels).str.normalize("NFKC").str.lower()
     plain = plain.str.replace(r"^(\d+),0+$", r"\1", regex=True)
     with_exponent = pd.Series(plain.where(plain.str.match(_WITH_EXPONENT)))
@@ -145,7 +145,7 @@ def loosely(labels: pd.Index) -> pd.Index:
     return plain.str.lstrip("0'")
 
 
-def _check_the_rest(
+def _refuse_near_misses(
     new: pd.Index, unmatched: pd.Index, all_new: bool, side: str, name: str
 ) -> None:
     """Many new ids that each resemble a known one are not new."""

@@ -18,14 +18,14 @@ from svdstack.features.ids import UNKNOWN
 from svdstack.features.ratings import Seconds
 from svdstack.io.cells import Cells, CellsBuilder
 from svdstack.io.context import Further
-from svdstack.io.formats.stream import shown
+from svdstack.io.formats.stream import NoRowsError, shown
 from svdstack.io.formats.typed import BATCH_ROWS
 from svdstack.io.ids import read_ids, reconciled
 from svdstack.io.list_cells import split_cells
 from svdstack.io.numbers import read_numbers, spellings_of
 from svdstack.io.options import Purpose, columns_flag
 from svdstack.io.schema.resolver import NOTHING_KNOWN
-from svdstack.io.schema.roles import MEANINGS, SIDES, UNUSED, Known, Role, Schema
+from svdstack.io.schema.roles import MEANINGS, PREDICTIONS, SIDES, UNUSED, Known, Role, Schema
 from svdstack.io.table import Table, read_table, release_memory
 from svdstack.io.times import read_times
 from svdstack.plurals import counted
@@ -101,6 +101,11 @@ def read_rows(schema: Schema, known: Known = NOTHING_KNOWN, beside: Sequence[Tab
     if schema.purpose == "train" and schema.options.train_ratings:
         schema = _with_second_file(schema)
     n_rows = len(schema.table)
+    may_have_no_items = schema.purpose in PREDICTIONS or (
+        schema.purpose == "test" and known.list_length
+    )
+    if n_source_rows and not n_rows and not may_have_no_items:
+        raise NoRowsError(f"{schema.table.name} has only empty lists of items.")
     schema, ratings = _read_ratings(schema)
     ids = read_keys(schema, known)
     release_memory(n_rows)

@@ -62,7 +62,9 @@ def read_times(
     if len(seconds) and not -LATEST < seconds.min() <= seconds.max() < LATEST:
         valid = np.abs(seconds) < LATEST
         row = int(valid.argmin())
-        if valid.any() or not cells[row]:
+        if not cells[row]:
+            problem = "the time is empty. Fill it in"
+        elif valid.any():
             problem = f"{shown(cells[row])} is not a time like the others ({how}). Mend it"
         else:
             problem = (

@@ -31,7 +31,7 @@ _WORKBOOK = (".xlsx", ".xlsm")
 Shape = Literal[
     "table", "side table", "one column", "grid", "lines", "lines if ragged", "likely lines"
 ]
-"""What a text file is expected to be."""
+"""What a source is expected to be. `lines` have a first field and then any number of items."""
 
 
 def open_source(source: Source, purpose: Purpose, options: ReadOptions) -> Stream:
