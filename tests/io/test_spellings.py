@@ -222,3 +222,9 @@ def test_lists_that_are_all_empty_are_refused(save):
     path = save(json.dumps([{"user": user, "items": []} for user in (7, 8)]), "a.json")
     with pytest.raises(InputError, match="only empty lists"):
         svdstack.inspect(path)
+
+
+def test_tags_between_spaces_are_a_list_however_many_are_rare():
+    tags = [f"topic{n % 3} era{n % 2} rare{n} odd{n}" for n in range(30)]
+    data = load_competition(FRAME, item_features=pd.DataFrame({"item": ITEMS.index, "tags": tags}))
+    assert data.item_features.matrix.shape[1] == 5

@@ -199,7 +199,10 @@ def _check_outer_rows(schema: Schema) -> None:
     ids = [table.columns[at] for at in schema.all_of(*SIDES)]
     if len(ids) != 2 or len(table) < _ROWS_THAT_TELL:
         return
-    for row, what in ((0, "a header, units or a rule"), (len(table) - 1, "totals or a note")):
+    for row, what in (
+        (0, "a header, units or a rule"),
+        (len(table) - 1, "a row of totals or a note"),
+    ):
         if all(not cells.holds_numbers and re.fullmatch(r"\D+", cells[row]) for cells in ids):
             others = (cells.take(slice(1, len(table) - 1)) for cells in ids)
             if all(cells.find(r"^\D*$") is None for cells in others):

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 from svdstack.errors import InputError
-from svdstack.features.cells import as_numbers, cleaned, find_reading, members_of
+from svdstack.features.cells import as_numbers, cleaned, find_reading, list_mark, members_of
 from svdstack.features.ids import UNKNOWN, IdMap
 from svdstack.features.ratings import SideFeatures
 from svdstack.features.side_features import encode_column, side_by_side
@@ -64,7 +64,13 @@ def _joined(schema: Schema, side: str, known: IdMap, ids: IdMap) -> tuple[IdMap,
         text = pd.Series(cells.text().to_pandas(), dtype="str").set_axis(codes)
         if cells.holds_numbers and schema.options.decimal == ",":
             text = text.str.replace(".", ",")
-        columns[at] = text.str.replace(" ", "|") if name.endswith(":token_seq") else text
+        # By its values alone, a long tail of tags looks like prose.
+        are_tags = (
+            plain(name).endswith(("tags", "keywords")) and not text.str.contains("[|,;]").any()
+        )
+        if name.endswith(":token_seq") or (are_tags and not list_mark(cleaned(text))):
+            text = text.str.replace(" ", "|")
+        columns[at] = text
     return ids, pd.DataFrame(columns, copy=False)
 
 
