@@ -176,7 +176,7 @@ def _numbers_the_columns(rows: list[Row]) -> bool:
     """pandas writes `0,1,2` above columns that have no names. User 0's first row may read so."""
     top, *below = (row.fields for row in rows)
     numbers = top[1:] if top[0] == "" else top
-    some_columns = [str(number) for number in range(2 * len(top)) if str(number) in numbers]
+    some_columns = sorted({*map(str, range(2 * len(top)))} & {*numbers}, key=int)
     if not below or not numbers or numbers != some_columns:
         return False
     is_unlike = [
