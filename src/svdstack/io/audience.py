@@ -16,7 +16,7 @@ from svdstack.features.resemblance import Timing, timing_of
 from svdstack.io.explanation import Explanation
 from svdstack.io.formats.stream import shown
 from svdstack.io.ids import less_changed, reconciled
-from svdstack.io.list_answers import are_filler, items_of, key_of, positives_in
+from svdstack.io.list_answers import are_filler, items_of, key_of, positives_in, rows_with_items
 from svdstack.io.matching import row_ids_of
 from svdstack.io.names import meant_by
 from svdstack.io.options import Purpose, ReadOptions
@@ -182,8 +182,7 @@ def _timing(test: Schema | None, known: Known, users: IdMap, rated: Pairs) -> Ti
 def _answers(test: Schema, known: Known, rated: Pairs, notes: list[str]) -> Pairs | None:
     roles = {at: Role(UNUSED, "") if r.what == "time" else r for at, r in test.roles.items()}
     test, liked_from = replace(test, roles=roles), test.options.liked_from
-    if not test.has_lists and (cells := test.cells("item")):
-        test = replace(test, table=test.table.take(np.flatnonzero(cells.categorical() != "")))
+    test = replace(test, table=test.table.take(np.flatnonzero(rows_with_items(test))))
     rows = read_rows(test, known)
     found = Pairs(known.users.encode(key_of(rows.ids)), known.items.extend(rows.items)[1])
     found = distinct_pairs(found.take(positives_in(rows, liked_from)))

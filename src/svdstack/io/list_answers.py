@@ -24,6 +24,13 @@ def items_of(schema: Schema) -> pd.Index:
     return IdMap(() if cells is None else cells.distinct.to_pandas()).labels
 
 
+def rows_with_items(schema: Schema) -> NDArray[np.bool_]:
+    """A user with no answer may have a row whose item is empty."""
+    if schema.has_lists or (items := schema.cells("item")) is None:
+        return np.ones(len(schema.table), bool)
+    return np.asarray(items.categorical() != "")
+
+
 def places_in_keys(schema: Schema) -> NDArray[np.float64]:
     """Of keys such as `45_11`, the number that is not the user. It is 0 where there is none."""
     at = schema.at("user")

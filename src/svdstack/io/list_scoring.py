@@ -12,7 +12,14 @@ from svdstack.features.repeats import pair_keys
 from svdstack.features.row_order import places_within
 from svdstack.io.formats.stream import shown
 from svdstack.io.ids import reconciled
-from svdstack.io.list_answers import are_filler, items_of, key_of, places_in_keys, positives_in
+from svdstack.io.list_answers import (
+    are_filler,
+    items_of,
+    key_of,
+    places_in_keys,
+    positives_in,
+    rows_with_items,
+)
 from svdstack.io.matching import match_rows, rows_by_usage
 from svdstack.io.names import is_count_name
 from svdstack.io.options import ReadOptions
@@ -70,9 +77,7 @@ def _rows_with_answers(solution: Schema) -> Schema:
     """Without those that are marked as Ignored, or that only name a user."""
     if not solution.has(*_ITEMS):
         raise InputError(f"{solution.table.name} names users, but no items.")
-    kept = rows_by_usage(solution)[0]
-    if not solution.has_lists and (items := solution.cells("item")):
-        kept &= items.categorical() != ""
+    kept = rows_by_usage(solution)[0] & rows_with_items(solution)
     return replace(solution, table=solution.table.take(np.flatnonzero(kept)))
 
 

@@ -66,14 +66,14 @@ class ListTemplate:
     """The items that a list may hold, by code."""
     length: int
     fewest: Codes
-    """For each user. It is below `length` only for one who may have seen nearly all items."""
+    """The least length of each user's list. It is below `length` if they saw nearly all items."""
     owners: Codes
     """For each gap, whose list it takes."""
     style: ListStyle = ListStyle()
     places: Codes | None = None
     """If each gap takes one item, its place in the list."""
     a_row_each: bool = False
-    """Such gaps have a row each, which goes if the list is too short."""
+    """Whether each item has a row of its own, which is left out if the list is too short."""
     fixed: Text | None = None
     """What some gaps take in place of an item: its score or its rank."""
     digits: int = 0

@@ -95,7 +95,7 @@ class RatingTemplate:
         return len(self.text)
 
     def holding(self, submits: Submits, scale: Scale) -> RatingTemplate:
-        """The same for what a metric wants submitted, on this scale of ratings."""
+        """A copy that writes what a metric scores: numbers on this scale, levels or chances."""
         scale = Scale(0, 1) if submits == "probability" else scale
         if self.truths and scale.levels.tolist() == [0, 1]:
             scale = replace(scale, spellings=tuple(zip((0.0, 1.0), self.truths, strict=True)))

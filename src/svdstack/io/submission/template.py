@@ -37,10 +37,10 @@ class Template:
     after: Text
     """What stands around each gap. With the head, that is every other character of the sample."""
     syntax: Literal["delimited", "lines", "json"] = "delimited"
-    """`lines` are text that is no table."""
+    """`lines` is text that cannot be converted to a table."""
     sep: str = ","
     suffix: str = ".csv"
-    """Of a submission that is given no name."""
+    """The submission's suffix when `--out` is not given."""
     encoding: str = "utf-8"
     columns: Columns = ()
     """For a submission in another format than this text."""
@@ -101,7 +101,7 @@ class Template:
             yield whole(joined([self.before[gaps], texts[gaps], self.after[gaps]]).drop_null())
 
     def _format_for(self, path: Path) -> str | None:
-        """What the name asks for, if that is not this text as it is."""
+        """The format to convert to for this path, or None if the text is written as it is."""
         wanted = format_of(path) or format_of(Path(f"a{self.suffix}"))
         is_same = wanted == ("json" if self.syntax == "json" else "text")
         is_same |= Path(path).suffix == self.suffix == ".txt"
