@@ -106,6 +106,8 @@ def test_equal_rows_are_no_copies_where_pairs_are_tried_again_and_again():
 def test_training_rows_are_not_scored_as_a_test():
     data = load(ROWS, TEST)
     assert (data.test_ratings, "300 of the 300 rows" in data.notes[-1]) == (None, True)
+    assert load(ROWS[:615], TEST).test_ratings is None
+    assert len(load(ROWS[:602], TEST).test_ratings) == 300
     assert load(ROWS[["user", "item"]], TEST[["user", "item"]], lists=3).audience.answers is None
 
 

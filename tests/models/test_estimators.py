@@ -4,6 +4,8 @@ import tracemalloc
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -230,6 +232,14 @@ def test_one_huge_user_and_many_tiny_ones_take_linear_memory(model, dual, small)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1.5 * estimator.memory(len(users), data.n_users, data.n_items) + 30e6 < 1e9
+
+
+@pytest.mark.parametrize("convert", [pl.from_pandas, pl.LazyFrame, pa.table])
+def test_polars_and_arrow_give_what_pandas_does(convert, small, split):
+    X, y, X_test, _ = split
+    expected = small("time-svdpp").fit(X, y).predict(X_test)
+    model = small("time-svdpp").fit(convert(X.assign(rating=y).reset_index(drop=True)))
+    np.testing.assert_array_equal(model.predict(convert(X_test.reset_index(drop=True))), expected)
 
 
 def test_predict_goes_by_column_names(small, split):

@@ -52,6 +52,7 @@ def as_frame(X: Any, names: Sequence[str] = ()) -> pd.DataFrame:
     if isinstance(X, pd.MultiIndex):
         X = X.to_frame(index=False)
     try:
+        X = X.collect() if hasattr(type(X), "collect") else X
         rows = X.to_pandas() if hasattr(X, "to_pandas") else X
         frame = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows, copy=False)
     except (TypeError, ValueError) as error:

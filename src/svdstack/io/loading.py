@@ -27,8 +27,6 @@ from svdstack.io.table import Table, read_table
 from svdstack.io.training_file import TrainingFile, read_training_files
 from svdstack.memory import refusing_what_does_not_fit
 
-_LEAKED_SHARE = 0.1
-"""Of the test rows. A test with more of the training rows is not scored."""
 Sources = Source | Sequence[Source] | None
 """One, or several that are joined."""
 
@@ -208,12 +206,10 @@ def _with_test_rows(
     answers = find_answers(rows, order, rated.scale, options, notes) if tables[0] else None
     if answers is not None and not options.implicit:
         if n_known := count_trained_on(test, answers, ratings):
-            answers = None if n_known > _LEAKED_SHARE * len(test) else answers
+            answers = None
             notes.append(
                 f"{n_known:,} of the {len(test):,} rows of {rows.name} are in the training file "
-                "with the same rating, and so are not held out"
-                + ". The test is not scored"
-                * (answers is None)
+                "with the same rating, and so are not held out. The test is not scored"
             )
         elif len(answers) > len(ratings):
             notes.append(f"{rows.name} has more ratings than the training file. Are they swapped?")
