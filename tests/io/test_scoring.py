@@ -7,6 +7,7 @@ from sklearn import metrics
 
 import svdstack
 from svdstack import InputError
+from svdstack.io.loading import load_competition
 
 RNG = np.random.default_rng(0)
 
@@ -123,3 +124,10 @@ def test_zeros_that_may_be_a_relevance_are_a_question(save):
 def test_usage_beside_any_name_and_ignored_rows_with_no_rating(save):
     solution = save(["Id,is_correct,Usage", "0,1,Public", "1,0,Private", "2,,Ignored"])
     assert svdstack.score(by_id([1, 1, 1]), solution, "accuracy").score == 0.5
+
+
+def test_a_test_files_grades_are_kept_for_the_runs_own_score(train, save):
+    test = save(["user,item,relevance", "8,31,0", "8,32,3", "7,31,1", "8,32,2"], "test.csv")
+    data = load_competition(train, test, lists=2)
+    users = data.users.decode(data.audience.answers.users)
+    assert dict(zip(users, data.audience.grades, strict=True)) == {"7": 1, "8": 3}

@@ -11,12 +11,19 @@ from svdstack.errors import InputError
 from svdstack.features.ids import UNKNOWN, IdMap
 from svdstack.features.interactions import Audience
 from svdstack.features.ratings import Pairs
-from svdstack.features.repeats import among, distinct_pairs, pair_keys
+from svdstack.features.repeats import among, pair_keys
 from svdstack.features.resemblance import Timing, timing_of
 from svdstack.io.explanation import Explanation
 from svdstack.io.formats.stream import shown
 from svdstack.io.ids import less_changed, reconciled
-from svdstack.io.list_answers import are_filler, items_of, key_of, positives_in, rows_with_items
+from svdstack.io.list_answers import (
+    are_filler,
+    grades_in,
+    items_of,
+    key_of,
+    positives_in,
+    rows_with_items,
+)
 from svdstack.io.matching import row_ids_of
 from svdstack.io.names import meant_by
 from svdstack.io.options import Purpose, ReadOptions
@@ -49,7 +56,7 @@ def find_audience(
     explanation: Explanation,
     notes: list[str],
 ) -> Addressed:
-    """Nothing but `answers` depends on the test file's items, or on their times."""
+    """Only the answers and their grades depend on the test file's items, or on their times."""
 
     def resolved(table: Table | None, purpose: Purpose, known: Known) -> Schema | None:
         if table is None:
@@ -94,10 +101,10 @@ def find_audience(
         template = plain_lists(
             id_text(less_changed(typed, named)[firsts]), labels, length, fewest, notes
         )
-    answers, timing = None, _timing(test, known, users, rated)
+    audience, timing = Audience(codes.astype(np.int32)), _timing(test, known, users, rated)
     if test and test.has("item", "user_item", "item_user"):
-        answers = _answers(test, replace(known, users=users), rated, notes)
-    return Addressed(users, Audience(codes.astype(np.int32), answers), template, n_cold, timing)
+        audience = _with_answers(audience, test, replace(known, users=users), rated, notes)
+    return Addressed(users, audience, template, n_cold, timing)
 
 
 def _users_of(test: Schema) -> pd.Categorical:
@@ -179,13 +186,17 @@ def _timing(test: Schema | None, known: Known, users: IdMap, rated: Pairs) -> Ti
     return timing_of(Pairs(asked, asked, rows.times), rated)
 
 
-def _answers(test: Schema, known: Known, rated: Pairs, notes: list[str]) -> Pairs | None:
+def _with_answers(
+    audience: Audience, test: Schema, known: Known, rated: Pairs, notes: list[str]
+) -> Audience:
     roles = {at: Role(UNUSED, "") if r.what == "time" else r for at, r in test.roles.items()}
     test, liked_from = replace(test, roles=roles), test.options.liked_from
     test = replace(test, table=test.table.take(np.flatnonzero(rows_with_items(test))))
     rows = read_rows(test, known)
     found = Pairs(known.users.encode(key_of(rows.ids)), known.items.extend(rows.items)[1])
-    found = distinct_pairs(found.take(positives_in(rows, liked_from)))
+    kept = positives_in(rows, liked_from)
+    kept = kept[np.unique(pair_keys(found.users, found.items)[kept], return_index=True)[1]]
+    found = found.take(kept)
     is_rated = rows.ratings is not None and not np.isnan(rows.ratings).any()
     trained = np.sort(pair_keys(rated.users, rated.items))
     if liked_from is not None and not is_rated and not test.has_lists:
@@ -197,6 +208,6 @@ def _answers(test: Schema, known: Known, rated: Pairs, notes: list[str]) -> Pair
     elif len(found) >= _MANY_ANSWERS and among(pair_keys(found.users, found.items), trained).all():
         why = f"all {len(found):,} are in the training file, and so are not held out"
     else:
-        return found
+        return replace(audience, answers=found, grades=grades_in(rows, kept))
     notes.append(f"The items in {test.table.name} are not scored, since {why}")
-    return None
+    return audience

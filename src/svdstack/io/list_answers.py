@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from svdstack.features.ids import IdMap
 from svdstack.features.ratings import Pairs
 from svdstack.io.cells import Positions
+from svdstack.io.names import is_count_name
 from svdstack.io.rows import Rows, one_item_a_row
 from svdstack.io.schema.roles import Schema
 
@@ -48,6 +49,16 @@ def positives_in(answers: Rows, liked_from: float | None) -> Positions:
         return np.arange(len(answers))
     is_rated = liked_from is not None and not np.isin(values, (0, 1)).all()
     return np.flatnonzero(values >= values.dtype.type(liked_from) if is_rated else values > 0)
+
+
+def grades_in(answers: Rows, rows: Positions) -> NDArray[np.float64] | None:
+    """How relevant these rows are, if they differ. A count of plays is no grade."""
+    schema, at = answers.schema, answers.schema.at("rating")
+    if answers.ratings is None or at is None or schema.options.liked_from is not None:
+        return None
+    grades = answers.ratings[rows].astype(np.float64)
+    is_graded = np.ptp(grades) > 0 and not is_count_name(schema.name_of(at))
+    return grades if is_graded else None
 
 
 def are_filler(pairs: Pairs) -> bool:

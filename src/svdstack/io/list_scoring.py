@@ -14,6 +14,7 @@ from svdstack.io.formats.stream import shown
 from svdstack.io.ids import reconciled
 from svdstack.io.list_answers import (
     are_filler,
+    grades_in,
     items_of,
     key_of,
     places_in_keys,
@@ -21,13 +22,12 @@ from svdstack.io.list_answers import (
     rows_with_items,
 )
 from svdstack.io.matching import match_rows, rows_by_usage
-from svdstack.io.names import is_count_name
 from svdstack.io.options import ReadOptions
-from svdstack.io.rows import Rows, describe, read_keys, read_rows, with_ratings
+from svdstack.io.rows import describe, read_keys, read_rows, with_ratings
 from svdstack.io.schema.resolver import resolve
 from svdstack.io.schema.roles import Known, Schema
 from svdstack.io.table import Table
-from svdstack.metrics.lists import Scores, graded_ndcg, ndcg, score_lists
+from svdstack.metrics.lists import Scores, graded_ndcg, ndcg, score_graded, score_lists
 from svdstack.metrics.metric import Metric
 from svdstack.plurals import counted
 
@@ -59,10 +59,10 @@ def score_list_tables(
     lists = _lists_in(given, answers, users, items, metric.length)
     if short := np.count_nonzero(lists[:, -1] < 0):
         notes.append(f"{counted(short, 'list')} with fewer than {metric.length} different items")
-    scores, parts = score_lists(metric, np.arange(len(users), dtype=np.int32), lists, positives), {}
-    if metric.function is ndcg and (grades := _grades(truth, rows, options)) is not None:
-        top = pd.Series(grades).groupby(positives.users).transform("max").to_numpy()
-        scores = graded_ndcg(lists, positives, 2 ** (grades - top) - 2**-top)
+    everyone = np.arange(len(users), dtype=np.int32)
+    scores, parts = score_lists(metric, everyone, lists, positives), {}
+    if metric.function is ndcg and (grades := grades_in(truth, rows)) is not None:
+        scores = score_graded(metric, everyone, lists, positives, grades)
         parts["with the grade as the gain"] = graded_ndcg(lists, positives, grades)
         notes.append(
             "An item's gain is 2^grade - 1, as on Kaggle. For hits that all count alike, give "
@@ -102,15 +102,6 @@ def _known_from(schema: Schema, length: int) -> Known:
     keys = read_keys(schema, with_items=False)
     users = IdMap(key_of(keys).categories) if keys else IdMap()
     return Known(users, IdMap(items_of(schema)), list_length=length)
-
-
-def _grades(truth: Rows, rows: np.ndarray, options: ReadOptions) -> np.ndarray | None:
-    """A count of plays is no grade."""
-    at = truth.schema.at("rating")
-    if truth.ratings is None or at is None or options.liked_from is not None:
-        return None
-    is_graded = np.ptp(truth.ratings[rows]) and not is_count_name(truth.schema.name_of(at))
-    return truth.ratings[rows] if is_graded else None
 
 
 def _lists_in(given: Schema, answers: Schema, users: IdMap, items: IdMap, length: int) -> Codes:
