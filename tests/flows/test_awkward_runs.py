@@ -181,3 +181,16 @@ def test_in_order_gives_test_rows_the_time_features_of_held_out_ones(small_demo)
 def test_a_ranker_refuses_history(rows):
     with pytest.raises(InputError, match="Add its rows to X"):
         svdstack.SLIM().fit(rows[::2], history=rows[1::2])
+
+
+def test_the_test_score_goes_by_grades_as_that_of_score_does(run, rows):
+    test = rows[::5][["user", "item"]].drop_duplicates()
+    train = rows.drop(rows.index[::5])
+    graded = test.assign(relevance=np.arange(len(test)) % 4)
+    done = run(train, test=graded, metric="ndcg@5", models="slim")
+    scores = [
+        svdstack.score(done.submission, answers, "ndcg@5").score
+        for answers in (graded, test[graded["relevance"] > 0])
+    ]
+    assert done.test_score == pytest.approx(scores[0])
+    assert done.test_score != pytest.approx(scores[1])

@@ -287,6 +287,16 @@ def test_scores_that_are_filler_are_replaced_by_falling_ones(save, tmp_path):
         (["user,items", *(f"{u},100:3 101:2 102:1" for u in USERS)], "'100:3' stands where"),
         ([f"{u}: 100, 101, 102" for u in USERS], "which columns hold the items"),
         ([f"{u} {[*range(n + 2, 0, -1)]}" for n, u in enumerate(USERS)], "holds ranks"),
+        (
+            [
+                "user,items",
+                *(
+                    f"{u},{n % 3 + 1} {(n + 1) % 3 + 1} {(n + 2) % 3 + 1}"
+                    for n, u in enumerate(USERS)
+                ),
+            ],
+            "holds ranks",
+        ),
         (["user,item,n", *(f"{u},100,{n}" for u in USERS for n in (2, 3, 1))], "rank or a score"),
     ],
 )
@@ -371,3 +381,22 @@ def test_a_parquet_sample_keeps_its_types(tmp_path):
     pyarrow.parquet.write_table(sample, path := tmp_path / "sample.parquet")
     written = pyarrow.parquet.read_table(submitted(path, tmp_path / "out.parquet", 3))
     assert written.equals(sample.set_column(1, "items", pa.array(LISTS, types[1].type)))
+
+
+def test_unknown_names_above_ids_that_are_words_are_not_given_a_list(save):
+    letters = str.maketrans("0123456789", "abcdefghij")
+    train = TRAIN[["user_id", "item_id"]].map(lambda n: str(n).translate(letters))
+    sample = save(["who,what", *(f"{user},baa bab" for user in train["user_id"].unique())])
+    with pytest.raises(InputError, match="'what' is no item"):
+        load_competition(train, None, sample, lists=2)
+
+
+def test_blocks_keep_their_line_ends_and_a_matrix_is_no_sample(save, tmp_path):
+    data = load_competition(TRAIN, None, save("104:\r\n17,3\r\n12,3\r\n101:\r\n29,3\r\n"))
+    written = data.template.write([1, 2, 4], tmp_path / "out.txt").read_bytes()
+    assert written == b"104:\r\n1\r\n2\r\n101:\r\n4\r\n"
+    matrix = save(
+        ["%%MatrixMarket matrix coordinate real general", "30 130 1", "17 104 3"], "s.mtx"
+    )
+    with pytest.raises(InputError, match="sparse matrix"):
+        load_competition(TRAIN, None, matrix)

@@ -131,3 +131,19 @@ def test_a_test_files_grades_are_kept_for_the_runs_own_score(train, save):
     data = load_competition(train, test, lists=2)
     users = data.users.decode(data.audience.answers.users)
     assert dict(zip(users, data.audience.grades, strict=True)) == {"7": 1, "8": 3}
+
+
+def test_weights_are_not_ignored():
+    solution = by_id([1.0, 2, 4], Weight=[1, 1, 5])
+    with pytest.raises(InputError, match="skip=Weight"):
+        svdstack.score(by_id([1.0, 2, 3]), solution, "mae")
+    scored = svdstack.score(by_id([1.0, 2, 3]), solution, "mae", columns="skip=Weight")
+    assert scored.score == pytest.approx(1 / 3)
+
+
+def test_answers_with_no_ids_go_by_their_order_only_beside_lists_with_none(save):
+    solution = save(["item", 7, 8, 9], "solution.csv")
+    lists = save(["item_1,item_2", "7,1", "1,8", "1,2"], "lists.csv")
+    assert svdstack.score(lists, solution, "mrr@2").score == 0.5
+    with pytest.raises(InputError, match="whose each answer is"):
+        svdstack.score(save(["user,items", "1,7 1", "2,1 8", "3,1 2"]), solution, "mrr@2")

@@ -199,3 +199,13 @@ def test_inspect_takes_a_list_of_users_and_a_side_table():
     )
     assert (users.users, users.items, items.users, items.items) == (3, 0, 0, 2)
     assert "2 further columns, for --item-features" in items.description
+
+
+def test_items_with_values_are_not_taken_for_ids(save):
+    def lines(cell):
+        rated = ROWS.groupby("user")
+        return save(f"u{u} {' '.join(map(cell.format, r['item'], r['rating']))}" for u, r in rated)
+
+    with pytest.raises(InputError, match="is an item and a value"):
+        load(lines("{}:{}"), lists=3)
+    assert len(load(lines("film:{}"), lists=3).items) == 60

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from svdstack.errors import InputError
 from svdstack.features.ids import UNKNOWN, Codes, IdMap
 from svdstack.features.ratings import Pairs
 from svdstack.features.repeats import pair_keys
 from svdstack.features.row_order import places_within
+from svdstack.io.cells import Cells
 from svdstack.io.formats.stream import shown
 from svdstack.io.ids import reconciled
 from svdstack.io.list_answers import (
@@ -23,7 +25,7 @@ from svdstack.io.list_answers import (
 )
 from svdstack.io.matching import match_rows, rows_by_usage
 from svdstack.io.options import ReadOptions
-from svdstack.io.rows import describe, read_keys, read_rows, with_ratings
+from svdstack.io.rows import describe, read_keys, read_rows, with_column
 from svdstack.io.schema.resolver import resolve
 from svdstack.io.schema.roles import Known, Schema
 from svdstack.io.table import Table
@@ -32,6 +34,7 @@ from svdstack.metrics.metric import Metric
 from svdstack.plurals import counted
 
 _ITEMS = ("item", "user_item", "item_user")
+_KEYS = ("user", "id", "user_item", "item_user")
 
 
 def score_list_tables(
@@ -86,7 +89,7 @@ def _with_pairs_of(solution: Schema, submission: Schema) -> Schema:
     rows = match_rows(read_rows(solution), read_rows(submission))
     roles = {at: role for at, role in solution.roles.items() if role.what not in ("rating", "rank")}
     scores = submission.table.columns[submission.all_of("rating")[0]].take(rows)
-    return with_ratings(replace(solution, roles=roles), scores, "the submission")
+    return with_column(replace(solution, roles=roles), scores, "rating", "the submission")
 
 
 def _resolved(
@@ -95,7 +98,12 @@ def _resolved(
     """Each file's ids show how the other's lists are to be split."""
     answers = resolve(solution, "solution", options, Known(list_length=length))
     given = resolve(submission, "submission", options, _known_from(answers, length))
-    return given, resolve(solution, "solution", options, _known_from(given, length))
+    answers = resolve(solution, "solution", options, _known_from(given, length))
+    if answers.has(*_KEYS):
+        return given, answers
+    if given.has(*_KEYS):
+        raise InputError(f"{solution.name} does not say whose each answer is. Add the users' ids.")
+    return given, with_column(answers, Cells(pa.array(np.arange(len(solution)))), "user", "its row")
 
 
 def _known_from(schema: Schema, length: int) -> Known:

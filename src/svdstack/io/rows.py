@@ -31,6 +31,8 @@ from svdstack.io.times import read_times
 from svdstack.plurals import counted
 
 _MOST_NAMED = 8
+_MOST_PREFIXES = 10
+"""Of ids such as `movie:31`."""
 _ROWS_THAT_TELL = 20
 _ONLY_SCORED: tuple[Purpose, ...] = ("submission", "solution")
 
@@ -224,6 +226,11 @@ def one_item_a_row(schema: Schema, known: Known = NOTHING_KNOWN) -> Schema:
     labels, codes = lists.members.encoded()
     filled = np.asarray(pc.not_equal(labels, ""))[codes]
     rows, items = lists.rows[filled], lists.members.take(filled)
+    if schema.purpose in ("train", "history", "any") and _are_with_values(items):
+        raise table.error(
+            rows[0],
+            f"{shown(items[0])} is an item and a value. Give a row for each: user,item,value.",
+        )
 
     def flat(at: int, cells: Cells) -> Cells:
         if at in places:
@@ -243,6 +250,13 @@ def one_item_a_row(schema: Schema, known: Known = NOTHING_KNOWN) -> Schema:
         columns, header = [*columns, Cells(pa.array(first + rows))], header and (*header, "")
     source_rows = rows if table.source_rows is None else table.source_rows[rows]
     return replace(schema, table=Table(table.stream, header, columns, source_rows), roles=roles)
+
+
+def _are_with_values(items: Cells) -> bool:
+    """Such as `31:4.5`, in which one item comes with several values."""
+    found = [re.fullmatch(r"(\w+):-?[\d.]+", text) for text in {*items.examples}]
+    firsts = {match[1] for match in found if match}
+    return all(found) and _MOST_PREFIXES < len(firsts) < len(found)
 
 
 def _run_beside(cells: Cells, lists: Cells) -> bool:
@@ -265,16 +279,16 @@ def _with_second_file(schema: Schema) -> Schema:
         )
     alone = Schema(replace(second, columns=named), "train", schema.options, {0: Role("rating", "")})
     _read_ratings(alone)  # So that a message names that file's line.
-    return with_ratings(schema, named[0], "--train-ratings")
+    return with_column(schema, named[0], "rating", "--train-ratings")
 
 
-def with_ratings(schema: Schema, ratings: Cells, why: str) -> Schema:
-    """The same table with a further column, for ratings that came apart from it."""
+def with_column(schema: Schema, cells: Cells, what: str, why: str) -> Schema:
+    """The same table with a further column, such as ratings that came apart from it."""
     table = schema.table
     wider = replace(
-        table, columns=[*table.columns, ratings], header=table.header and (*table.header, "")
+        table, columns=[*table.columns, cells], header=table.header and (*table.header, "")
     )
-    return replace(schema, table=wider, roles=schema.roles | {table.width: Role("rating", why)})
+    return replace(schema, table=wider, roles=schema.roles | {table.width: Role(what, why)})
 
 
 def _read_ratings(schema: Schema) -> tuple[Schema, NDArray[Any] | None]:

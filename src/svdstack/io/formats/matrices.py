@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,9 @@ def open_npz(path: Path) -> Stream:
         if hasattr(matrix, "check_format"):  # Converting trusts the indices.
             matrix.check_format(full_check=True)
         entries = entries_of(matrix)
-    return open_frame(entries, str(path), "a sparse matrix, with ids from 0")
+    return replace(
+        open_frame(entries, str(path), "a sparse matrix, with ids from 0"), syntax="matrix"
+    )
 
 
 def open_matrix_market(file: TextFile) -> Stream:
@@ -46,7 +49,9 @@ def open_matrix_market(file: TextFile) -> Stream:
             raise ValueError(f"its size line promises {n_entries:,} entries")
         check_room(str(file.path), _BYTES_PER_ENTRY * n_entries)
         entries = entries_of(scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(content))), 1)
-    return open_frame(entries, str(file.path), "Matrix Market, with ids from 1")
+    return replace(
+        open_frame(entries, str(file.path), "Matrix Market, with ids from 1"), syntax="matrix"
+    )
 
 
 def unpacked_size(path: Path) -> int:

@@ -15,7 +15,7 @@ Array = Any
 """A PyArrow array."""
 Text = Any
 """One of strings, with no nulls and no spaces around them."""
-Syntax = Literal["delimited", "ragged", "blocks", "json", "parquet", "typed"]
+Syntax = Literal["delimited", "ragged", "blocks", "json", "parquet", "matrix", "typed"]
 """`ragged` lines have a first field and then a list. `blocks` are the Netflix Prize's."""
 
 

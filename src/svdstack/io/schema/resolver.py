@@ -87,6 +87,8 @@ def resolve(
     if asks_lists and purpose in PREDICTIONS:
         of_lists.find_user_in_key(schema, known)
     _drop_what_is_not_wanted(schema)
+    if purpose == "solution":
+        _check_is_unweighted(schema)
     if not asks_lists:
         _check_pairs(schema)
     if purpose in ("train", "any"):
@@ -191,6 +193,16 @@ def _drop_what_is_not_wanted(schema: Schema) -> None:
     for what, why, applies in reasons:
         for at in schema.all_of(what) if applies else ():
             schema.give(at, UNUSED, why)
+
+
+def _check_is_unweighted(solution: Schema) -> None:
+    for at in solution.free():
+        name = solution.name_of(at)
+        if plain(name).endswith("weight") and not solution.table.columns[at].is_constant:
+            raise InputError(
+                f"{solution.table.name} weighs its rows by {shown(name)}, and no metric here does. "
+                f"To score them all alike, give --columns skip={name}."
+            )
 
 
 def _check_pairs(schema: Schema) -> None:

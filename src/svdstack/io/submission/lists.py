@@ -24,6 +24,7 @@ from svdstack.io.list_answers import items_of, places_in_keys
 from svdstack.io.list_cells import BRACKETED, QUOTED, items_in
 from svdstack.io.names import is_number
 from svdstack.io.numbers import read_numbers
+from svdstack.io.rows import one_item_a_row
 from svdstack.io.schema.roles import Schema
 from svdstack.io.submission.sample import template_of, type_of
 from svdstack.io.submission.template import Template
@@ -159,6 +160,7 @@ def lists_like(
         )
     filler = items_of(sample)
     _check_is_split(sample, filler[: 2 * length], items)
+    _check_first_row_is_no_header(sample, items)
     digits = _lost_zeros(sample, filler, items)
     empty = ListTemplate(Template("", items, items), items, length, fewest, owners, digits=digits)
     is_text = table.stream.syntax in ("delimited", "ragged") and table.stream.verbatim
@@ -178,6 +180,18 @@ def lists_like(
             raise sample.unclear("which columns hold the items")
         return _in_one_cell(sample, empty, notes)
     return _a_row_each(sample, empty)
+
+
+def _check_first_row_is_no_header(sample: Schema, items: Text) -> None:
+    """Where ids are words, only the known items show that unknown words are names."""
+    listed, table = one_item_a_row(sample).cells("item"), sample.table
+    if table.header or table.stream.syntax == "json" or listed is None or len(table) < 3:
+        return
+    is_known = np.asarray(pc.is_in(listed.text(), items))
+    if len(listed) > 2 and not is_known[0] and is_known[1:].all() and listed[0].isidentifier():
+        raise table.error(
+            0, f"{shown(listed[0])} is no item. If this line is a header, write it as user,items."
+        )
 
 
 def _check_is_split(sample: Schema, filler: pd.Index, items: Text) -> None:
@@ -288,7 +302,7 @@ def _style_of(
     """How the sample's longest list is written."""
     cell, lists = max(filler, key=len, default=""), items_in(filler, mark)
     are_ranks = all({*one} == {*map(str, range(1, len(one) + 1))} for one in lists)
-    if are_ranks and len({*map(len, lists)} - {0}) > 2:
+    if are_ranks and (len({*map(len, lists)} - {0}) > 1 or len({*map(tuple, lists)}) > 2):
         raise InputError(
             f"{sample.table.name} holds ranks, such as {shown(filler[0])}, and not items. "
             + CANDIDATES_ADVICE

@@ -136,7 +136,14 @@ def template_like(rows: Rows, scale: Scale) -> RatingTemplate:
     """The table's own layout, with predictions in its rating column or else after the last."""
     schema, table = rows.schema, rows.schema.table
     if table.stream.syntax == "blocks":
-        return RatingTemplate(_in_blocks(id_text(rows.items)), scale)
+        has_returns = table.stream.verbatim and "\r\n" in table.stream.verbatim()
+        return RatingTemplate(
+            _in_blocks(id_text(rows.items), "\r\n" if has_returns else "\n"), scale
+        )
+    if table.stream.syntax == "matrix" and schema.purpose == "sample":
+        raise InputError(
+            f"{table.name} is a sparse matrix, and none is written. Give it as --test."
+        )
     if table.source_rows is not None and table.stream.verbatim and table.stream.syntax != "json":
         raise InputError(f"{table.name} has lists of items, and so no place for each prediction.")
     gap = next(iter(schema.all_of("rating")), table.width)
@@ -149,8 +156,8 @@ def template_like(rows: Rows, scale: Scale) -> RatingTemplate:
     return RatingTemplate(text, scale, "," if has_commas or is_told else ".", truths=truths)
 
 
-def _in_blocks(items: Text) -> Template:
+def _in_blocks(items: Text, line_end: str) -> Template:
     """The Netflix Prize's: a heading for each run of an item, and then bare predictions."""
     starts = np.append(True, np.asarray(pc.not_equal(items[1:], items[:-1])))
-    before = pc.if_else(pa.array(starts), joined([items, ":\n"]), "")
-    return Template("", before, pa.repeat("\n", len(items)), "lines", suffix=".txt")
+    before = pc.if_else(pa.array(starts), joined([items, f":{line_end}"]), "")
+    return Template("", before, pa.repeat(line_end, len(items)), "lines", suffix=".txt")
