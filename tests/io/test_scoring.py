@@ -147,3 +147,10 @@ def test_answers_with_no_ids_go_by_their_order_only_beside_lists_with_none(save)
     assert svdstack.score(lists, solution, "mrr@2").score == 0.5
     with pytest.raises(InputError, match="whose each answer is"):
         svdstack.score(save(["user,items", "1,7 1", "2,1 8", "3,1 2"]), solution, "mrr@2")
+
+
+def test_nested_answers_are_scored_row_by_row(save):
+    nested = '{{"user": {}, "rated": [{{"item": 2, "rating": 4}}, {{"item": 3, "rating": 2}}]}}'
+    solution = save(map(nested.format, range(3)), "solution.jsonl")
+    flat = pd.DataFrame({"user": [0, 1, 2] * 2, "item": [3] * 3 + [2] * 3, "rating": 2.0})
+    assert svdstack.score(flat, solution, "mae").score == 1

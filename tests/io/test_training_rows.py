@@ -209,3 +209,12 @@ def test_items_with_values_are_not_taken_for_ids(save):
     with pytest.raises(InputError, match="is an item and a value"):
         load(lines("{}:{}"), lists=3)
     assert len(load(lines("film:{}"), lists=3).items) == 60
+
+
+@pytest.mark.parametrize("name", ["id", "user_item"])
+def test_a_lists_own_id_is_its_user(name, save):
+    lists = [
+        f"{name},items",
+        *(f"{u},{' '.join(map(str, r))}" for u, r in ROWS.groupby("user")["item"]),
+    ]
+    assert svdstack.inspect(save(lists)).users == len(load(save(lists), lists=3).users) == 50

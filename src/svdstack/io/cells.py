@@ -277,7 +277,7 @@ def _are_alike(part: Array, first: Array | None = None) -> bool:
 
 
 def _joined(parts: list[Array]) -> Array:
-    """It empties `parts` as it goes, so that a long column is never held twice."""
+    """It empties `parts` of numbers as it goes, so that a long column is not held twice."""
     if len(parts) == 1:
         return parts[0]
     if _is_text(parts[0]):

@@ -17,7 +17,7 @@ from svdstack.io.formats.stream import shown
 from svdstack.io.list_scoring import score_list_tables
 from svdstack.io.matching import find_keys, match_rows, rows_by_usage
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
-from svdstack.io.rows import Rows, read_rows
+from svdstack.io.rows import Rows, one_item_a_row, read_rows
 from svdstack.io.schema.resolver import resolve
 from svdstack.io.schema.roles import Known, Schema
 from svdstack.io.table import read_table
@@ -51,7 +51,7 @@ def score_submission(
         return _score_lists(submission, solution, options, metric)
     if options.liked_from is not None:
         raise InputError("--liked-from is for a list metric, such as --metric ndcg@10.")
-    schema = resolve(read_table(solution, "solution", options), "solution", options)
+    schema = one_item_a_row(resolve(read_table(solution, "solution", options), "solution", options))
     scored, parts = rows_by_usage(schema)
     answers = read_rows(schema if scored.all() else _with_stand_ins(schema, scored))
     table = read_table(submission, "submission", options)

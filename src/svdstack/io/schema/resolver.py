@@ -222,6 +222,9 @@ def _check_pairs(schema: Schema) -> None:
         and not options.implicit
     ):
         raise InputError(f"{table.name} has lists of items and no ratings. {LINES_ADVICE}")
+    if schema.has_lists and not schema.has("user") and purpose not in PREDICTIONS:
+        for at in schema.all_of("id"):
+            schema.give(at, "user", "the lists are for these")
     lacking = [] if schema.has_lists and not schema.has("user") else schema.lacking_sides()
     if purpose == "folds" and (lacking or not schema.has("fold")):
         raise InputError(f"{table.name} needs the columns user, item and fold.")
