@@ -183,3 +183,13 @@ def test_a_counter_keeps_one_unit():
 def test_times_that_cannot_be_reconciled_are_refused(ours, theirs, message):
     with pytest.raises(InputError, match=message):
         times(ours, theirs)
+
+
+def test_a_trained_model_refuses_numbers_in_another_unit():
+    rng = np.random.default_rng(0)
+    users, items = np.divmod(np.arange(400), 20)
+    X = pd.DataFrame({"user": users, "item": items, "price": rng.uniform(5, 20, 400).round(2)})
+    model = svdstack.BoostedTrees(n_epochs=1).fit(X, rng.integers(1, 6, 400))
+    assert np.isfinite(model.predict(X.assign(price=X["price"] * 2))).all()
+    with pytest.raises(InputError, match=r"'price' has changed.*times as large"):
+        model.predict(X.assign(price=X["price"] * 100))

@@ -61,8 +61,8 @@ Duplicates = Annotated[
     options.Duplicates | None,
     _flag(
         "--duplicates",
-        "For a pair rated twice. By default the later rating wins, unless test pairs also occur "
-        "in training: then all are kept.",
+        "For a pair rated twice. By default the later rating wins, unless the two differ in "
+        "context or test pairs also occur in training: then all but copies are kept.",
     ),
 ]
 RoundToScale = Annotated[

@@ -140,12 +140,7 @@ def why_not_in_test(name: str, ours: Column, theirs: Column, raw: Further, file:
         raise _changed(name, fault, unread.iloc[0], ours, file)
     if n_read < _FEW_ROWS:
         return None
-    if ours.kind == "number" and min(trained.abs().median(), asked.abs().median()) > 0:
-        ratio = asked.abs().median() / trained.abs().median()
-        is_apart = not 1 / _OTHER_UNIT < ratio < _OTHER_UNIT
-        if is_apart and asked.between(*trained.quantile([0.05, 0.95])).mean() < 0.1:
-            fault = f"its numbers are about {ratio:.2g} times as large"
-            raise _changed(name, fault, f"{asked.median():g}", ours, file)
+    check_same_unit(name, ours, theirs, file, tail=0.05)
     if ours.kind not in ("category", "list"):
         return None
     levels, known = (_members(column, ours.kind) for column in (asked, trained))
@@ -160,6 +155,21 @@ def why_not_in_test(name: str, ours: Column, theirs: Column, raw: Further, file:
     raise _changed(name, fault, new.iloc[0], ours, file)
 
 
+def check_same_unit(name: str, ours: Column, theirs: Column, file: str, tail: float) -> None:
+    """Refuse numbers of another size, which lie beyond all but a `tail` of the training rows'."""
+    if ours.kind != "number" or np.isfinite(theirs.values).sum() < _FEW_ROWS:
+        return
+    trained = pd.Series(ours.values[:: 1 + len(ours.values) // 100_000])
+    asked = pd.Series(theirs.values)
+    if not min(trained.abs().median(), asked.abs().median()) > 0 or asked.nunique() < 2:
+        return
+    ratio = asked.abs().median() / trained.abs().median()
+    is_apart = not 1 / _OTHER_UNIT < ratio < _OTHER_UNIT
+    if is_apart and asked.between(*trained.quantile([tail, 1 - tail])).mean() < 0.1:
+        fault = f"its numbers are about {ratio:.2g} times as large"
+        raise _changed(name, fault, f"{asked.median():g}", ours, file)
+
+
 def _members(values: pd.Series, kind: str) -> pd.Series:
     some = values[:: 1 + len(values) // 200_000].dropna().astype("str")
     return members_of(some, "|") if kind == "list" else some
@@ -170,6 +180,6 @@ def _changed(name: str, fault: str, theirs: str, ours: Column, file: str) -> Inp
     example = pd.Timestamp(example, unit="s") if ours.kind == "date" else example
     return InputError(
         f"The column {shown(name)} has changed in {file}: {fault}. There it has {shown(theirs)}, "
-        f"and in the training file {shown(example)}. Write it alike in both, or leave it out with "
-        "--context or --no-context."
+        f"and in the training file {shown(example)}. Write it alike in both, or train without it, "
+        "by --context or --no-context."
     )

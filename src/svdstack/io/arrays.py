@@ -10,7 +10,7 @@ from svdstack.errors import InputError
 from svdstack.features.arrays import Layout
 from svdstack.features.ids import UNKNOWN, Codes, IdMap
 from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
-from svdstack.io.agreement import context_like
+from svdstack.io.agreement import check_same_unit, context_like
 from svdstack.io.context import understand
 from svdstack.io.formats.stream import shown
 from svdstack.io.formats.typed import open_frame
@@ -62,7 +62,11 @@ def encode_new_ratings(X: Any, y: Any, model: Known) -> tuple[IdMap, Ratings]:
 
 
 def pairs_of(rows: Rows, users: Codes, items: Codes, model: Known) -> Pairs:
-    return Pairs(users, items, rows.times, context_like(rows.context, model, len(users)))
+    context = context_like(rows.context, model, len(users))
+    for name in context.keys() & model.context.keys():
+        # Rows to predict may well be chosen for their large values, so only the range counts.
+        check_same_unit(name, model.context[name], context[name], rows.name, tail=0)
+    return Pairs(users, items, rows.times, context)
 
 
 def encode_users(names: Any, model: Known, fallback: bool = False) -> tuple[pd.Index, Codes]:

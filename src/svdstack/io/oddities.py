@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from svdstack.errors import InputError
 from svdstack.features.ratings import Floats
 from svdstack.io.options import ReadOptions
 from svdstack.io.table import Table
+from svdstack.plurals import counted
 
 _JUDGED_ROWS = 200_000
 _FAR = 4
@@ -34,10 +34,11 @@ def check_all_are_ratings(
     found = _marker(some) if marker is None else None
     if found is not None and (options.liked_from is None or found >= options.liked_from):
         remedy = "leave those rows out" if in_fit else f"give --history-marker {found:g}"
-        raise InputError(
-            f"{np.mean(some == found):.0%} of the ratings in {table.name} are {found:g}, which "
+        raise table.error(
+            int((ratings == found).argmax()),
+            f"the rating {found:g}, in {counted(int((ratings == found).sum()), 'row')}, "
             f'stands apart from the others. If it means "not rated", {remedy}. '
-            f"If it is a rating, give {scale}."
+            f"If it is a rating, give {scale}.",
         )
     for sign in (1, -1):
         if (edge := _edge_before_strays(rated, some, sign)) is not None:

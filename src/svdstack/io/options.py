@@ -56,7 +56,7 @@ class ReadOptions:
     """The lowest and the highest rating, as `0,10`. Every value between them is a rating."""
     drop_bad_ratings: bool = False
     duplicates: Duplicates | None = None
-    """If not given, `keep` where test pairs also occur in training, and otherwise `last`."""
+    """If not given, repeats are kept where their context differs or the test has such too."""
     round_to_scale: bool = False
     test_layout: bool = False
     """With no sample, write the submission in the test file's own layout."""
