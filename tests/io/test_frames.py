@@ -95,7 +95,7 @@ def test_ids_that_floats_have_rounded_are_refused(start, dtype):
 def test_a_stray_rating_or_a_marker_is_refused_unless_the_scale_is_given():
     for y, message in (
         (np.where(N == 5, 999, Y), "row 6: the rating 999"),
-        (Y * (N % 3 > 0), "are 0"),
+        (Y * (N % 3 > 0), "row 1: the rating 0, in"),
     ):
         with pytest.raises(InputError, match=message):
             BiasedSVD(n_factors=2).fit(X, y)
