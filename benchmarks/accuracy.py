@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 import svdstack
-from svdstack.features.meta import meta_features
+from svdstack.ensemble.stacker import fit_stacker
+from svdstack.features.meta_features import meta_features
 from svdstack.io.scoring import score_submission
 from svdstack.jobs.problem import Problem
-from svdstack.models.stacker import fit_stacker
 from tasks import RATING_TASKS, files_of, print_header, print_row, solution_of
 
 SEVEN = ["svd", "rsvd", "biased-svd", "asvd", "asvd-dual", "svdpp", "svdpp-dual"]

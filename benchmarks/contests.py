@@ -12,8 +12,8 @@ from measuring import cost_of
 from svdstack.io.options import ReadOptions
 from svdstack.io.scoring import score_submission
 from svdstack.metrics.registry import find_metric
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.records import all_runs
+from svdstack.storage.records import all_runs
+from svdstack.storage.workspace import Workspace
 from tasks import SVDSTACK, files_of, print_header, print_row, solution_of
 
 # The task, the run's flags, and the metrics that score its submission if not the run's own.

@@ -45,7 +45,7 @@ def submit(path: Path, role: str) -> None:
 def submit_lists(path: Path) -> None:
     competition = load_competition(RATED, sample_submission=path, lists=2)
     for name in ("out", "out.json"):
-        competition.template.write([[0, 1]] * len(competition.audience.users), FOLDER / name)
+        competition.template.write([[0, 1]] * len(competition.target_users.users), FOLDER / name)
 
 
 USES = (

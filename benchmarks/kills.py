@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from svdstack.features.synthetic import make_demo
+from svdstack.data.synthetic import make_demo
 
 SECONDS_FOR_CHILDREN = 5
 

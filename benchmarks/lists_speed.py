@@ -17,7 +17,7 @@ from scipy.sparse import csr_array, csr_matrix
 from threadpoolctl import threadpool_limits
 
 from svdstack import ALS
-from svdstack.features.ratings import Pairs
+from svdstack.data.interactions import Pairs
 from svdstack.io.loading import load_competition
 from svdstack.metrics.lists import score_lists
 from svdstack.metrics.registry import find_metric
@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     data = load_competition(files_of(options.folder, "gowalla")["train"], lists=LENGTH)
-    pairs, users = data.ratings.pairs, data.audience.users
+    pairs, users = data.ratings.pairs, data.target_users.users
     matrix = csr_matrix((data.ratings.values, (pairs.users, pairs.items)))
     answers = pd.read_csv(solution_of(options.folder, "gowalla"))
     positives = Pairs(data.users.encode(answers["user"]), data.items.encode(answers["item"]))

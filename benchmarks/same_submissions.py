@@ -17,8 +17,7 @@ import numpy as np
 import pandas as pd
 
 import svdstack
-from svdstack.features.shop import make_shop
-from svdstack.features.synthetic import make_demo
+from svdstack.data.synthetic import make_demo, make_shop
 from svdstack.models.registry import create
 
 SMALL = {"n_factors": 8, "n_epochs": 6}

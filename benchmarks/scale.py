@@ -14,8 +14,7 @@ import numpy as np
 import pandas as pd
 
 from measuring import Cost, cost_of, timed
-from svdstack.features.shop import purchases
-from svdstack.features.synthetic import long_tailed_ratings, write_long_tailed
+from svdstack.data.synthetic import long_tailed_ratings, purchases, write_long_tailed
 from svdstack.models.registry import create
 from tasks import SVDSTACK, print_header, print_row
 

@@ -22,7 +22,7 @@ from sklearn.model_selection import GridSearchCV, ShuffleSplit
 
 from measuring import cost_of, stolen_share, timed
 from peers import Cornac, Libmf, Surprise
-from svdstack.models.kernels import vectors
+from svdstack.kernels import vectors
 from svdstack.models.registry import create
 from tasks import movielens_1m, print_header, print_row
 

@@ -13,7 +13,7 @@ import pandas as pd
 
 import svdstack
 from svdstack.io.loading import load_competition
-from svdstack.io.local_split import choose_test_rows
+from svdstack.splitting.local_split import choose_test_rows
 
 TEST_SETS = {
     "random": "random",

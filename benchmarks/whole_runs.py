@@ -19,8 +19,8 @@ from measuring import cost_of, timed
 from peers import Surprise, myfm_predictions
 from svdstack import BayesianSVDPlusPlus
 from svdstack.io.scoring import score_submission
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.records import all_runs
+from svdstack.storage.records import all_runs
+from svdstack.storage.workspace import Workspace
 from tasks import SVDSTACK, files_of, movielens_1m, print_header, print_row, solution_of
 
 

@@ -15,7 +15,7 @@ from svdstack.services.environment import go_offline
 from svdstack.services.prefect_internals import flush_events
 from svdstack.services.server import LocalServer
 from svdstack.settings.presets import PRESETS, Preset
-from svdstack.workspace.folders import Workspace
+from svdstack.storage.workspace import Workspace
 
 go_offline()
 # A background job ignores Ctrl-C, and so would the commands that tests send it to.
@@ -35,7 +35,7 @@ def own_cache_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     """A small synthetic competition on disk."""
-    from svdstack.features.synthetic import make_demo
+    from svdstack.data.synthetic import make_demo
 
     return make_demo(150, 80, ratings_per_user=16).write(tmp_path_factory.mktemp("competition"))
 
@@ -171,7 +171,7 @@ def run_deployment(scaled_down, files, prefect_api):
 
 @pytest.fixture(scope="session")
 def small_demo():
-    from svdstack.features.synthetic import make_demo
+    from svdstack.data.synthetic import make_demo
 
     return make_demo(300, 120, ratings_per_user=20)
 

@@ -8,19 +8,19 @@ import numpy as np
 import pandas as pd
 
 from svdstack import BoostedTrees, TextRidge
-from svdstack.features.columns import Column, estimate_column
-from svdstack.features.histograms import Histograms
-from svdstack.features.meta import Profiles
+from svdstack.data.columns import Column, estimate_column
+from svdstack.ensemble.class_probabilities import fit_class_probabilities
+from svdstack.ensemble.ensemble import Ensemble
+from svdstack.ensemble.members import Averaged
+from svdstack.ensemble.stacker import fit_stacker
+from svdstack.features.meta_features import Profiles
+from svdstack.features.rating_history import Histograms
 from svdstack.io.arrays import encode_training
 from svdstack.io.options import ReadOptions
-from svdstack.metrics.decisions import Bend, Calibration, Cuts, Median, Mode
+from svdstack.metrics.decision_rules import Calibration, Cuts, Median, Mode, PiecewiseLinear
 from svdstack.metrics.metric import RMSE, rmse
 from svdstack.metrics.registry import METRICS
-from svdstack.models.blend import Blend
-from svdstack.models.chances import fit_chances
 from svdstack.models.registry import create
-from svdstack.models.stacker import fit_stacker
-from svdstack.models.trained.wrappers import Averaged
 
 RANKERS = {name: {} for name in ("popularity", "slim", "slim-dual", "content")}
 RANKERS |= {"als": {"n_factors": 16}, "graph-svd": {"n_factors": 16}}
@@ -63,13 +63,15 @@ def specimens():
     referee = SimpleNamespace(metric=RMSE, score=partial(rmse, truth))
     stacker = fit_stacker(both, meta, truth, parts, text.scale, referee).stacker
     members = {"text": text, "trees": trees}
-    stacked = Blend(users, items, ratings, members, stacker, layout, {"trees": ("text",)})
+    stacked = Ensemble(users, items, ratings, members, stacker, layout, {"trees": ("text",)})
 
-    alone = Blend(users, items, ratings, {"text": Averaged(text.scale, (text, text))}, None, layout)
-    chances, _ = fit_chances(
+    alone = Ensemble(
+        users, items, ratings, {"text": Averaged(text.scale, (text, text))}, None, layout
+    )
+    probabilities, _ = fit_class_probabilities(
         LEVELS, estimates, Histograms(ratings, LEVELS).lookup(pairs), truth, parts
     )
-    by_levels = replace(alone, submits="level", chances=chances)
+    by_levels = replace(alone, submits="level", probabilities=probabilities)
     some = rows.loc[rows.index % 5 < 2, ["user", "item"]]
     rankers = {
         name: create(name)
@@ -82,7 +84,9 @@ def specimens():
         "trees": stacked,
         "folded": stacked.fold_in(rows[:4].assign(user="newcomer"), truth[:4]),
         "cuts": replace(alone, submits="level", decision=Cuts.nearest(LEVELS)),
-        "bend": replace(alone, decision=Bend(np.array([1.0, 3, 5]), np.array([1.0, 2, 5]))),
+        "bend": replace(
+            alone, decision=PiecewiseLinear(np.array([1.0, 3, 5]), np.array([1.0, 2, 5]))
+        ),
         "calibration": replace(alone, submits="probability", decision=Calibration(1.0, 5.0)),
         "median": replace(by_levels, decision=Median(LEVELS)),
         "mode": replace(by_levels, decision=Mode(LEVELS, np.ones(len(LEVELS)))),

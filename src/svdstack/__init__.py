@@ -9,18 +9,17 @@ if TYPE_CHECKING:
     from svdstack.metrics.metric import Metric
     from svdstack.models.autoencoder import Autoencoder
     from svdstack.models.bayesian import BayesianSVDPlusPlus
-    from svdstack.models.boosted import BoostedTrees
+    from svdstack.models.gbdt import BoostedTrees
     from svdstack.models.knn import Neighbours
-    from svdstack.models.model_file import load
-    from svdstack.models.ranking.als import ALS
-    from svdstack.models.ranking.content import Content
-    from svdstack.models.ranking.ease import EASE
-    from svdstack.models.ranking.graph import GraphSVD
-    from svdstack.models.ranking.neighbours import SLIM, NearestItems, RP3Beta
-    from svdstack.models.ranking.popularity import Popularity
-    from svdstack.models.ranking.repeat import Repeat
-    from svdstack.models.ranking.softmax import SoftmaxSVD
-    from svdstack.models.sgd import (
+    from svdstack.models.retrievers.als import ALS
+    from svdstack.models.retrievers.content import Content
+    from svdstack.models.retrievers.ease import EASE
+    from svdstack.models.retrievers.graph_svd import GraphSVD
+    from svdstack.models.retrievers.neighbours import SLIM, NearestItems, RP3Beta
+    from svdstack.models.retrievers.popularity import Popularity
+    from svdstack.models.retrievers.repeat import Repeat
+    from svdstack.models.retrievers.softmax_svd import SoftmaxSVD
+    from svdstack.models.svd.estimators import (
         RSVD,
         SVD,
         AsymmetricSVD,
@@ -28,9 +27,10 @@ if TYPE_CHECKING:
         SVDPlusPlus,
         TimeSVDPlusPlus,
     )
-    from svdstack.models.text import TextRidge
+    from svdstack.models.text_ridge import TextRidge
     from svdstack.results.api import compare, inspect, leaderboard, score, split
     from svdstack.settings.settings import Member
+    from svdstack.storage.model_file import load
 
 __all__ = [
     "ALS",
@@ -73,24 +73,31 @@ __all__ = [
 _MODULES = {
     "errors": ("DivergenceError", "InputError"),
     "flows.api": ("blend", "run", "tune"),
-    "results.api": ("compare", "inspect", "leaderboard", "score", "split"),
-    "settings.settings": ("Member",),
     "metrics.metric": ("Metric",),
     "models.autoencoder": ("Autoencoder",),
     "models.bayesian": ("BayesianSVDPlusPlus",),
-    "models.model_file": ("load",),
-    "models.boosted": ("BoostedTrees",),
-    "models.text": ("TextRidge",),
+    "models.gbdt": ("BoostedTrees",),
     "models.knn": ("Neighbours",),
-    "models.ranking.als": ("ALS",),
-    "models.ranking.content": ("Content",),
-    "models.ranking.ease": ("EASE",),
-    "models.ranking.graph": ("GraphSVD",),
-    "models.ranking.neighbours": ("SLIM", "NearestItems", "RP3Beta"),
-    "models.ranking.popularity": ("Popularity",),
-    "models.ranking.repeat": ("Repeat",),
-    "models.ranking.softmax": ("SoftmaxSVD",),
-    "models.sgd": ("RSVD", "SVD", "AsymmetricSVD", "BiasedSVD", "SVDPlusPlus", "TimeSVDPlusPlus"),
+    "storage.model_file": ("load",),
+    "models.retrievers.als": ("ALS",),
+    "models.retrievers.content": ("Content",),
+    "models.retrievers.ease": ("EASE",),
+    "models.retrievers.graph_svd": ("GraphSVD",),
+    "models.retrievers.neighbours": ("SLIM", "NearestItems", "RP3Beta"),
+    "models.retrievers.popularity": ("Popularity",),
+    "models.retrievers.repeat": ("Repeat",),
+    "models.retrievers.softmax_svd": ("SoftmaxSVD",),
+    "models.svd.estimators": (
+        "RSVD",
+        "SVD",
+        "AsymmetricSVD",
+        "BiasedSVD",
+        "SVDPlusPlus",
+        "TimeSVDPlusPlus",
+    ),
+    "models.text_ridge": ("TextRidge",),
+    "results.api": ("compare", "inspect", "leaderboard", "score", "split"),
+    "settings.settings": ("Member",),
 }
 
 

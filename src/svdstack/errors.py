@@ -1,4 +1,8 @@
-"""The errors that a user can put right. Their messages are shown as they are."""
+"""The errors that a user can put right, and phrases for their messages."""
+
+import difflib
+from collections.abc import Iterable
+from typing import SupportsInt
 
 
 class InputError(ValueError):
@@ -18,3 +22,14 @@ class Interrupted(KeyboardInterrupt):
 
     def _render_traceback_(self) -> list[str]:
         return [f"KeyboardInterrupt: {self}"]
+
+
+def counted(number: SupportsInt, noun: str) -> str:
+    """`1 row`, or `1,024 rows`."""
+    return f"{int(number):,} {noun}{'' if int(number) == 1 else 's'}"
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 
 from svdstack.flows import api
 from svdstack.services.mlflow_store import tracking_uri
-from svdstack.workspace.folders import Workspace
+from svdstack.storage.workspace import Workspace
 
 
 @pytest.fixture(scope="module")

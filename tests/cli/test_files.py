@@ -11,8 +11,8 @@ import typer
 from typer.testing import CliRunner
 
 from svdstack.cli import files, read_flags, runs
+from svdstack.data.synthetic import make_demo
 from svdstack.errors import InputError
-from svdstack.features.synthetic import make_demo
 from svdstack.io.options import ReadOptions
 
 

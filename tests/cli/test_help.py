@@ -4,8 +4,7 @@ import json
 import re
 
 from svdstack.jobs.progress import Pace
-from svdstack.models.ranking.registry import RANKERS
-from svdstack.models.registry import MODELS
+from svdstack.models.registry import MODELS, RANKERS
 
 
 def test_models_lists_every_model_and_metric(command):

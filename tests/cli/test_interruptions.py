@@ -17,7 +17,7 @@ import svdstack
 from svdstack.flows import preparing
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
-from svdstack.workspace.folders import Workspace
+from svdstack.storage.workspace import Workspace
 
 # Python imports this at start-up, in the command and in its server.
 WATCH_SOCKETS = """

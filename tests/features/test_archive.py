@@ -1,6 +1,6 @@
 import numpy as np
 
-from svdstack.features import archive
+from svdstack.data import archive
 
 
 def test_equal_arrays_are_stored_once_whether_shared_or_copied(tmp_path):

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from svdstack.features.habits import Habits
-from svdstack.features.ratings import Pairs, Ratings
-from svdstack.features.repeats import pair_keys
-from svdstack.features.shop import make_shop
+from svdstack.data.interactions import Pairs, Ratings
+from svdstack.data.repeats import pair_keys
+from svdstack.data.synthetic import make_shop
+from svdstack.features.interaction_features import InteractionFeatures
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 
@@ -81,7 +81,7 @@ def test_false_pairs_are_drawn_as_the_tests_were(rows, by_popularity, share):
 
 def test_habits_count_and_date_what_a_user_has_had():
     pairs = Pairs(np.int32([0, 0, 0, 1]), np.int32([0, 0, 1, 0]), np.float64([0, 30, 40, 10]))
-    habits = Habits(Ratings(pairs, np.ones(4, np.float32)), repeats=True)
+    habits = InteractionFeatures(Ratings(pairs, np.ones(4, np.float32)), repeats=True)
     columns = habits.columns(Pairs(np.int32([0, 1, -1]), np.int32([0, 1, 0])))
     expected = {
         "times had": [2, 0, 0],

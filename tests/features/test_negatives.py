@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from svdstack.features.ratings import Pairs
+from svdstack.data.interactions import Pairs
+from svdstack.ensemble.members import Top
+from svdstack.ensemble.retrieval import Candidates, top_share
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
-from svdstack.models.candidates import Slate, top_share
-from svdstack.models.trained.scorer import Top
 
 N_USERS, N_ITEMS = 600, 5_000
 POPULARITY = 1 / (np.arange(N_ITEMS) + 10)
@@ -81,11 +81,11 @@ def test_ties_go_neither_by_row_nor_by_code():
 def test_candidates_are_the_union_of_the_lists_and_are_sorted_stably(n):
     rng, users = np.random.default_rng(0), np.arange(3, dtype=np.int32)
     tops = [Top(rng.integers(-1, 400, (3, 200), np.int32), np.ones((3, 200))) for _ in range(2)]
-    slate = Slate.proposed(users, tops, 200, 400)
+    slate = Candidates.proposed(users, tops, 200, 400)
     scores = (slate.items % 7).astype(np.float32)
     for user, best in enumerate(slate.best(scores, n).items):
         union = {*tops[0].items[user], *tops[1].items[user]} - {-1}
         expected = sorted(union, key=lambda item: (-(item % 7), item))
         assert best.tolist() == [*expected, *[-1] * n][:n]
     with pytest.raises(IndexError, match="there are 300 items"):
-        Slate.proposed(users, tops, 200, 300)
+        Candidates.proposed(users, tops, 200, 300)

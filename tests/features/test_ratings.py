@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from svdstack.features import archive
-from svdstack.features.columns import Column
-from svdstack.features.ratings import Pairs
+from svdstack.data import archive
+from svdstack.data.columns import Column
+from svdstack.data.interactions import Pairs
 
 
 def pairs_of(frame):

@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 
 from svdstack.errors import InputError
-from svdstack.features import splits
-from svdstack.features.splits import NEVER
-from svdstack.io.fold_file import read_folds, write_folds
 from svdstack.io.loading import load_competition
-from svdstack.io.local_split import choose_test_rows
 from svdstack.io.options import ReadOptions
+from svdstack.splitting import folds as splits
+from svdstack.splitting.fold_file import read_folds, write_folds
+from svdstack.splitting.folds import NEVER
+from svdstack.splitting.local_split import choose_test_rows
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from svdstack.features.synthetic import make_demo, write_long_tailed
+from svdstack.data.synthetic import make_demo, write_long_tailed
 from svdstack.io.loading import load_competition
 from svdstack.io.scoring import score_submission
 

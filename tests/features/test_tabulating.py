@@ -4,12 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from svdstack.features.columns import PART, Column
-from svdstack.features.crosses import ITEM, MAX_CROSSES, USER, choose_crosses
-from svdstack.features.describing import Describer, histogram_bars
-from svdstack.features.histograms import Histograms
-from svdstack.features.ratings import Dataset, Pairs, Ratings
-from svdstack.features.tabulating import Tabulator
+from svdstack.data.columns import PART, Column
+from svdstack.data.interactions import Dataset, Pairs, Ratings
+from svdstack.features.rating_history import Histograms
+from svdstack.features.tabular import Describer, Tabulator, histogram_bars
+from svdstack.features.target_encoding import ITEM, MAX_CROSSES, USER, choose_crosses
 
 SIZE = 900
 

@@ -6,17 +6,17 @@ import pytest
 
 import svdstack
 from svdstack import InputError
-from svdstack.features.crosses import ITEM, USER
-from svdstack.features.describing import Describer
-from svdstack.features.shop import make_shop
+from svdstack.data.synthetic import make_shop
+from svdstack.features.tabular import Describer
+from svdstack.features.target_encoding import ITEM, USER
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 from svdstack.jobs import capacity
 from svdstack.jobs.lists import Lists
 from svdstack.jobs.rows import of_counts
+from svdstack.kernels.threads import Threads
 from svdstack.metrics.registry import find_metric
-from svdstack.models.ranking.repeat import Repeat
-from svdstack.models.threads import Threads
+from svdstack.models.retrievers.repeat import Repeat
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import pytest
 import svdstack
 from svdstack import InputError
 from svdstack.flows.api import train
-from svdstack.workspace.folders import Workspace
+from svdstack.storage.workspace import Workspace
 
 
 def train_member(quick, workspace, **settings):

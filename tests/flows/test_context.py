@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 import svdstack
 from svdstack import Member
 from svdstack.io.loading import load_competition
-from svdstack.metrics.judge import Judge
+from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.registry import METRICS
 
 QUICK = {
@@ -140,6 +140,6 @@ def test_shuffled_answers_score_no_better_than_a_constant(reviews, workspace, n_
     assert any("no better than a constant" in note for note in stored.record.notes)
     truth = load_competition(train).ratings.values
     for metric in (metric for metric in METRICS.values() if metric.is_binary == (n_levels == 2)):
-        _, constant = Judge(metric, truth).best_constant(truth)
+        _, constant = Evaluator(metric, truth).best_constant(truth)
         score = svdstack.blend(stored, metric=metric.name, save_model=False).cv_score
-        assert metric.ranking.gain(constant, score) < 0.025, metric.name
+        assert metric.info.gain(constant, score) < 0.025, metric.name

@@ -10,14 +10,14 @@ import pytest
 
 import svdstack
 from svdstack import InputError
-from svdstack.features.shop import make_shop
+from svdstack.data.synthetic import make_shop
 from svdstack.flows.api import train as train_one
 from svdstack.io.loading import load_competition
 from svdstack.jobs.job import execute
 from svdstack.jobs.lists import Lists
 from svdstack.jobs.recipes import recipes_for
 from svdstack.metrics.registry import find_metric
-from svdstack.models.ranking.registry import RANKERS
+from svdstack.models.registry import RANKERS
 from svdstack.settings.settings import Settings
 
 QUICK = {
@@ -179,9 +179,9 @@ def test_given_pairs(workspace, command, tmp_path):
     assert command("predict", run.model_file, pairs, "--out", tmp_path / "out.csv").status == 0
     blind = svdstack.run(**settings, test=pairs).submission
     assert (tmp_path / "out.csv").read_text() == run.submission.read_text() == blind.read_text()
-    chances = svdstack.blend(run, metric="logloss")
-    assert pd.read_csv(chances.submission)["rating"].between(0, 1, inclusive="neither").all()
-    assert chances.test_score < 0.6
+    probabilities = svdstack.blend(run, metric="logloss")
+    assert pd.read_csv(probabilities.submission)["rating"].between(0, 1, inclusive="neither").all()
+    assert probabilities.test_score < 0.6
     one_member = {"models": "als", "set": {"als.n_factors": 16}, "trials": 0}
     one_member |= {"metric": "auc", "positive_share": None}
     seeded = svdstack.run(**settings | one_member, test=pairs, seeds=2)

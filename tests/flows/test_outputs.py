@@ -10,8 +10,8 @@ import pytest
 import svdstack
 from svdstack import InputError
 from svdstack.jobs.progress import Progress
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.records import Run
+from svdstack.storage.records import Run
+from svdstack.storage.workspace import Workspace
 
 TINY = {"models": "biased-svd", "trials": 0, "folds": 2, "threads": 1}
 TINY["set"] = {"biased-svd": {"n_factors": 4, "n_epochs": 8}}

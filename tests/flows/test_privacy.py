@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import svdstack
-from svdstack.workspace import permissions
+from svdstack.storage import permissions
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("features", "models", "submissions", "mlruns")

@@ -13,9 +13,9 @@ from svdstack import BiasedSVD, DivergenceError, InputError, Member
 from svdstack.flows.preparing import prepare
 from svdstack.jobs.progress import Progress
 from svdstack.services.mlflow_store import tracking_uri
-from svdstack.settings.presets import PRESETS, Preset, Thrift
+from svdstack.settings.presets import PRESETS, Preset, TuningPolicy
 from svdstack.settings.settings import Settings
-from svdstack.workspace.records import find_run
+from svdstack.storage.records import find_run
 
 
 class ItemMean(RegressorMixin, BaseEstimator):
@@ -224,7 +224,9 @@ def test_parallel_folds_hold_blas_to_one_thread(files, workspace):
 def test_on_much_data_a_preset_tunes_only_what_pays(given, rows, trials, files, used, monkeypatch):
     members = {name: {"n_factors": 4, "n_epochs": 4} for name in ("biased-svd", "svdpp")}
     monkeypatch.setitem(
-        PRESETS, "default", Preset(members, 1, 2, thrift=Thrift(rows, {"svdpp": {"n_factors": 16}}))
+        PRESETS,
+        "default",
+        Preset(members, 1, 2, tuning_policy=TuningPolicy(rows, {"svdpp": {"n_factors": 16}})),
     )
     run = svdstack.run(train=files.train, workspace=used, **given)
     assert [member.trials for member in run.models] == trials
@@ -233,8 +235,10 @@ def test_on_much_data_a_preset_tunes_only_what_pays(given, rows, trials, files, 
 
 
 def test_what_thrift_pins_is_set_and_not_searched(files, monkeypatch):
-    thrift = Thrift(100, {"knn": {"n_factors": 24}})
-    monkeypatch.setitem(PRESETS, "default", Preset({"svdpp": {}, "knn": {}}, 1, 2, thrift=thrift))
+    tuning_policy = TuningPolicy(100, {"knn": {"n_factors": 24}})
+    monkeypatch.setitem(
+        PRESETS, "default", Preset({"svdpp": {}, "knn": {}}, 1, 2, tuning_policy=tuning_policy)
+    )
     svdpp, knn = prepare("run", Settings.of({"train": files.train}), Progress()).recipes
     assert not svdpp.space
     assert knn.estimator.n_factors == 24

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from svdstack.features.shop import make_shop
+from svdstack.data.synthetic import make_shop
 
 SCRIPTS = Path(__file__).parents[2] / "flows"
 

@@ -22,12 +22,12 @@ from svdstack.flows.values import CrossValidated, Final, Stacked
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Journal, Progress
 from svdstack.jobs.recipes import recipes_for
-from svdstack.metrics.decisions import Mean
+from svdstack.metrics.decision_rules import Mean
 from svdstack.metrics.registry import METRICS
 from svdstack.settings.settings import Settings
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.records import MemberRecord, Run, RunRecord
-from svdstack.workspace.stored import Predictions
+from svdstack.storage.predictions import Predictions
+from svdstack.storage.records import MemberRecord, Run, RunRecord
+from svdstack.storage.workspace import Workspace
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from scipy.sparse import coo_array
 
 from svdstack import EASE, BayesianSVDPlusPlus, BiasedSVD, InputError, SVDPlusPlus
-from svdstack.features.ids import IdMap
+from svdstack.data.ids import IdMap
 from svdstack.io.arrays import encode_pairs, encode_training
 from svdstack.io.options import ReadOptions
 from svdstack.io.schema.roles import Known

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from svdstack import InputError
-from svdstack.features.shop import make_shop
+from svdstack.data.synthetic import make_shop
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 
@@ -133,7 +133,7 @@ def test_a_file_with_no_positive_is_refused(once):
 
 def test_answers_of_zero_or_less_are_no_positives(once):
     test = once[["user", "item"]][:40].assign(label=[1, -1] * 20)
-    assert len(load(once[40:], test).audience.answers) == 20
+    assert len(load(once[40:], test).target_users.answers) == 20
     assert load(once[40:], test, lists=None).test_ratings.tolist() == [1, 0] * 20
 
 

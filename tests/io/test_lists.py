@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from svdstack import InputError
-from svdstack.features.shop import make_shop
+from svdstack.data.synthetic import make_shop
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 
@@ -85,7 +85,7 @@ def test_lists_are_written_like_the_sample_and_scored(sample, expected, save, co
     data = load_competition(save(["user,item", *LINES]), test, sample, lists=2)
     lists = data.items.encode(["09", "31", "52", "14"]).reshape(2, 2)
     assert data.template.write(lists, tmp_path / "out.csv").read_text() == expected
-    first, second = data.users.decode(data.audience.users)
+    first, second = data.users.decode(data.target_users.users)
     solution = save(["user,item", f"{first},09", f"{second},14", f"{second},77"], "solution.csv")
     said = command("score", tmp_path / "out.csv", solution, "--metric", "map@2", "--json")
     assert json.loads(said.stdout)["score"] == (1 + 1 / 4) / 2

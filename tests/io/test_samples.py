@@ -121,7 +121,9 @@ def submitted(sample, out, lists=None, train=TRAIN):
         train, TEST.drop(columns="item_id") if lists else TEST, sample, lists=lists
     )
     if lists:
-        made = [data.items.encode(list_of(int(u))) for u in data.users.decode(data.audience.users)]
+        made = [
+            data.items.encode(list_of(int(u))) for u in data.users.decode(data.target_users.users)
+        ]
     else:
         made = data.users.decode(data.test.users).astype(int) / 8 + 0.0625
     return data.template.write(made, out)
@@ -241,7 +243,7 @@ def test_a_row_id_may_have_several_test_rows(save):
     test = pd.concat([TEST.rename(columns={"Id": "display_id"}).drop(columns="item_id")] * 2)
     sample = save(["display_id,items", *(f"{n},100 101" for n in TEST["Id"][::-1])])
     data = load_competition(TRAIN, test, sample, lists=2)
-    assert data.users.decode(data.audience.users).astype(int).tolist() == USERS[::-1]
+    assert data.users.decode(data.target_users.users).astype(int).tolist() == USERS[::-1]
     with pytest.raises(InputError, match="give --test"):
         load_competition(TRAIN, None, sample, lists=2)
 

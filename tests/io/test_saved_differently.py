@@ -65,7 +65,7 @@ def outcome(kind, sources, out):
     seen = [table(data.ratings.pairs), data.ratings.values.tolist(), data.cold_rows]
     seen.append(data.item_features.matrix.toarray().round(4).tolist())
     if kind == "lists":
-        made = (data.audience.users[:, None] + np.arange(3)) % 30
+        made = (data.target_users.users[:, None] + np.arange(3)) % 30
     else:
         seen.append(table(data.test))
         made = 1 - data.test.users % 2 * (kind != "ratings") / 4

@@ -129,8 +129,8 @@ def test_usage_beside_any_name_and_ignored_rows_with_no_rating(save):
 def test_a_test_files_grades_are_kept_for_the_runs_own_score(train, save):
     test = save(["user,item,relevance", "8,31,0", "8,32,3", "7,31,1", "8,32,2"], "test.csv")
     data = load_competition(train, test, lists=2)
-    users = data.users.decode(data.audience.answers.users)
-    assert dict(zip(users, data.audience.grades, strict=True)) == {"7": 1, "8": 3}
+    users = data.users.decode(data.target_users.answers.users)
+    assert dict(zip(users, data.target_users.grades, strict=True)) == {"7": 1, "8": 3}
 
 
 def test_weights_are_not_ignored():

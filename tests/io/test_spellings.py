@@ -215,7 +215,7 @@ def test_what_pandas_adds_to_a_test_without_names_is_no_user(save):
     users = pd.Series(range(1001, 1031))
     for text in (users.to_csv(index=False), users[:20].set_axis(range(5, 25)).to_csv(header=False)):
         data = load_competition(TRAIN, save(text), lists=3)
-        assert min(map(int, data.users.decode(data.audience.users))) == 1001
+        assert min(map(int, data.users.decode(data.target_users.users))) == 1001
 
 
 def test_lists_that_are_all_empty_are_refused(save):

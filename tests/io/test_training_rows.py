@@ -8,7 +8,7 @@ import pytest
 
 import svdstack
 from svdstack import InputError
-from svdstack.features.repeats import pair_keys
+from svdstack.data.repeats import pair_keys
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 
@@ -108,7 +108,9 @@ def test_training_rows_are_not_scored_as_a_test():
     assert (data.test_ratings, "300 of the 300 rows" in data.notes[-1]) == (None, True)
     assert load(ROWS[:615], TEST).test_ratings is None
     assert len(load(ROWS[:602], TEST).test_ratings) == 300
-    assert load(ROWS[["user", "item"]], TEST[["user", "item"]], lists=3).audience.answers is None
+    assert (
+        load(ROWS[["user", "item"]], TEST[["user", "item"]], lists=3).target_users.answers is None
+    )
 
 
 @pytest.mark.parametrize("name", ["clicked", "is_like", "purchase", "converted", "label", "opened"])

@@ -1,11 +1,11 @@
-from svdstack.features import archive
+from svdstack.data import archive
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 from svdstack.jobs.cache import Cache
 from svdstack.jobs.job import Job
 from svdstack.jobs.problem import Problem
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.keys import digest
+from svdstack.storage.keys import digest
+from svdstack.storage.workspace import Workspace
 
 
 def test_a_fit_that_was_kept_as_diverged_is_made_again(tmp_path):

@@ -19,10 +19,10 @@ import pytest
 
 import svdstack
 from svdstack import InputError
-from svdstack.features.shop import make_shop
+from svdstack.data.synthetic import make_shop
 from svdstack.jobs.progress import Progress
 from svdstack.services import server
-from svdstack.workspace.folders import Workspace
+from svdstack.storage.workspace import Workspace
 
 HOST = "127.0.0.1"
 PRIVATE = f"--host {HOST} --dashboard-address {HOST}:0 --no-dashboard"

@@ -7,10 +7,10 @@ import pytest
 
 import svdstack
 from svdstack import InputError
+from svdstack.storage.predictions import store_competition
+from svdstack.storage.records import all_runs, find_run
+from svdstack.storage.workspace import Workspace
 from svdstack.tuning.studies import copies
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.records import all_runs, find_run
-from svdstack.workspace.stored import store_competition
 
 
 def fits(run):

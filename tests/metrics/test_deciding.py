@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit
 
-from svdstack.metrics.deciding import Evidence, decide
-from svdstack.metrics.judge import Judge
+from svdstack.metrics.decision_fitting import Evidence, decide
+from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.registry import METRICS
 
 SIZE = 6_000
@@ -18,18 +18,18 @@ def rng():
     return np.random.default_rng(0)
 
 
-def decided(name, truth, estimates, chances=None):
-    judge, truth = Judge(METRICS[name], np.float32(truth)), np.float32(truth)
-    result = decide(judge, Evidence(truth, np.float32(estimates), chances), PARTS)
-    return result, judge.score(truth, result.cv_submitted)
+def decided(name, truth, estimates, probabilities=None):
+    evaluator, truth = Evaluator(METRICS[name], np.float32(truth)), np.float32(truth)
+    result = decide(evaluator, Evidence(truth, np.float32(estimates), probabilities), PARTS)
+    return result, evaluator.score(truth, result.cv_submitted)
 
 
 @pytest.mark.parametrize(("name", "best"), [("mae", [2, 3]), ("accuracy", [1, 4])])
 def test_mae_gets_the_median_and_accuracy_the_mode(rng, name, best):
     kinds = np.float32([[0.4, 0.2, 0.1, 0.3], [0.3, 0.1, 0.2, 0.4]])
-    chances = kinds[np.arange(SIZE) % 2]
-    truth = LEVELS[(rng.random((SIZE, 1)) > chances.cumsum(axis=1)[:, :3]).sum(axis=1)]
-    result, _ = decided(name, truth, chances @ LEVELS, chances)
+    probabilities = kinds[np.arange(SIZE) % 2]
+    truth = LEVELS[(rng.random((SIZE, 1)) > probabilities.cumsum(axis=1)[:, :3]).sum(axis=1)]
+    result, _ = decided(name, truth, probabilities @ LEVELS, probabilities)
     assert result.decision(kinds @ LEVELS, kinds).tolist() == best
 
 
@@ -41,15 +41,17 @@ def test_cuts_undo_the_shrinking_of_an_expected_rating(rng, name):
 
 
 def test_f1s_cut_is_half_the_best_f1(rng):
-    chances = rng.beta(1, 6, SIZE)
-    result, score = decided("f1", rng.random(SIZE) < chances, chances)
+    probabilities = rng.beta(1, 6, SIZE)
+    result, score = decided("f1", rng.random(SIZE) < probabilities, probabilities)
     assert result.decision.cuts[0] == pytest.approx(score / 2, abs=0.05)
 
 
 def test_probabilities_are_calibrated_and_never_certain(rng):
-    chances = rng.uniform(0.1, 0.9, SIZE)
-    result, _ = decided("logloss", rng.random(SIZE) < chances, expit(2 * logit(chances) + 0.5))
-    assert np.abs(result.cv_submitted - chances).mean() < 0.02
+    probabilities = rng.uniform(0.1, 0.9, SIZE)
+    result, _ = decided(
+        "logloss", rng.random(SIZE) < probabilities, expit(2 * logit(probabilities) + 0.5)
+    )
+    assert np.abs(result.cv_submitted - probabilities).mean() < 0.02
     never, always = result.decision(np.float32([0, 1]), None)
     assert 0 < never < always < 1
 

@@ -8,7 +8,7 @@ import pytest
 from mlflow import MlflowClient
 
 import svdstack
-from svdstack.features.synthetic import make_demo
+from svdstack.data.synthetic import make_demo
 from svdstack.io.arrays import encode_training
 from svdstack.metrics.metric import RMSE, Metric, rmse
 from svdstack.results.comparison import compare

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from svdstack import InputError, Metric
-from svdstack.metrics.judge import Judge
+from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.registry import METRICS, find_metric
 
 HALVES = np.float32([0.5, 0.5, 0.5, 1, 1, 1.5]), np.float32([0.5, 0.5, 1, 1, 1.5, 1.5])
@@ -24,7 +24,7 @@ CASES = {
 @pytest.mark.parametrize("name", METRICS)
 def test_each_metric_on_a_small_case(name):
     truth, submitted, expected = CASES[name]
-    assert Judge(METRICS[name], truth).score(truth, submitted) == pytest.approx(expected, 1e-6)
+    assert Evaluator(METRICS[name], truth).score(truth, submitted) == pytest.approx(expected, 1e-6)
 
 
 def agreement(truth, submitted):
@@ -33,7 +33,7 @@ def agreement(truth, submitted):
 
 @pytest.mark.parametrize("metric", [METRICS["accuracy"], Metric("own", agreement, True, "level")])
 def test_a_confusion_matrix_scores_as_its_rows_do(metric):
-    assert Judge(metric, TWO).score_counts(np.array([[30, 10], [0, 60]])) == pytest.approx(0.9)
+    assert Evaluator(metric, TWO).score_counts(np.array([[30, 10], [0, 60]])) == pytest.approx(0.9)
 
 
 @pytest.mark.parametrize(
@@ -47,12 +47,12 @@ def test_a_confusion_matrix_scores_as_its_rows_do(metric):
 )
 def test_a_metric_that_cannot_apply_is_refused(name, ratings, message):
     with pytest.raises(InputError, match=message):
-        Judge(METRICS[name], np.float32(ratings)).check()
+        Evaluator(METRICS[name], np.float32(ratings)).check()
 
 
 def test_the_ratings_suggest_a_metric():
     def hint(ratings):
-        return Judge(METRICS["rmse"], np.float32(ratings)).hint()
+        return Evaluator(METRICS["rmse"], np.float32(ratings)).hint()
 
     assert "logloss" in hint([0, 1, 1])
     assert "rmsle" in hint(np.random.default_rng(0).lognormal(0, 2, 1000))
@@ -62,8 +62,8 @@ def test_the_ratings_suggest_a_metric():
 def test_a_members_estimates_reach_a_rare_level_under_f1_and_not_under_accuracy():
     truth = np.float32(np.arange(100) >= 95)
     estimates = np.linspace(0, 0.3, 100, dtype=np.float32)
-    assert Judge(METRICS["f1"], truth).score_estimates(truth, estimates) == 1
-    assert Judge(METRICS["accuracy"], truth).score_estimates(truth, estimates) == 0.95
+    assert Evaluator(METRICS["f1"], truth).score_estimates(truth, estimates) == 1
+    assert Evaluator(METRICS["accuracy"], truth).score_estimates(truth, estimates) == 0.95
 
 
 def test_names_are_found_however_they_are_spelt():

@@ -5,7 +5,7 @@ import pytest
 from sklearn import metrics
 
 from svdstack import InputError
-from svdstack.features.ratings import Pairs
+from svdstack.data.interactions import Pairs
 from svdstack.metrics.lists import score_graded, score_lists
 from svdstack.metrics.registry import find_metric
 

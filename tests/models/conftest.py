@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from svdstack.features.synthetic import make_demo
+from svdstack.data.synthetic import make_demo
 from svdstack.io.arrays import encode_training
 from svdstack.models.registry import MODELS, create
 

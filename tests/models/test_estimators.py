@@ -13,10 +13,10 @@ from sklearn.metrics import root_mean_squared_error as rmse
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 
 from svdstack import BiasedSVD, DivergenceError, InputError, load
-from svdstack.features.ratings import Dataset, Pairs, Ratings
+from svdstack.data.interactions import Dataset, Pairs, Ratings
+from svdstack.kernels.threads import usable_threads
+from svdstack.models.parameters import Choice
 from svdstack.models.registry import create
-from svdstack.models.search_space import Choice
-from svdstack.models.threads import usable_threads
 
 SGD = ["svd", "rsvd", "biased-svd", "asvd", "svdpp", "time-svdpp"]
 

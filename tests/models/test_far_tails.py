@@ -5,9 +5,9 @@ import pytest
 from scipy.stats import spearmanr
 
 from svdstack import DivergenceError
-from svdstack.features.ratings import Dataset, Pairs, Ratings
-from svdstack.features.tails import tamed
-from svdstack.models.descent import trainers
+from svdstack.data.interactions import Dataset, Pairs, Ratings
+from svdstack.features.outliers import winsorised
+from svdstack.models.svd import trainers
 
 
 def data_of(values):
@@ -28,14 +28,14 @@ def data_of(values):
 )
 def test_ordinary_ratings_are_left_alone(values):
     data = data_of(values)
-    assert tamed(data) is data
+    assert winsorised(data) is data
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize(("wild", "tame"), [(999, 5), (-999, 1), (1e30, 5)])
 def test_a_wild_rating_becomes_the_nearest_ordinary_one(wild, tame):
     ordinary = [1, 2, 3, 4, 5] * 20
-    assert tamed(data_of([wild, *ordinary])).ratings.values.tolist() == [tame, *ordinary]
+    assert winsorised(data_of([wild, *ordinary])).ratings.values.tolist() == [tame, *ordinary]
 
 
 @pytest.mark.parametrize("suffix", ["", "-dual"])

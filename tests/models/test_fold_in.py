@@ -9,8 +9,8 @@ import pytest
 from sklearn.metrics import root_mean_squared_error as rmse
 
 from svdstack import InputError, load
-from svdstack.features.columns import Column
-from svdstack.features.ratings import Pairs
+from svdstack.data.columns import Column
+from svdstack.data.interactions import Pairs
 
 FORMATS = Path(__file__).parents[1] / "formats"
 

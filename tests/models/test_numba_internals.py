@@ -11,9 +11,9 @@ import pytest
 from llvmlite import ir
 
 import svdstack
-from svdstack.models.kernels import numba_internals as internals
-from svdstack.models.kernels.compiling import remove_unused_caches
-from svdstack.models.kernels.vectors import primitive
+from svdstack.kernels import numba_internals as internals
+from svdstack.kernels.compiling import remove_unused_caches
+from svdstack.kernels.vectors import primitive
 
 
 def double(number):

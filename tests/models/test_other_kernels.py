@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from scipy.stats import truncnorm
 
-from svdstack.features.times import Windows, locate, time_terms
+from svdstack.data.sparse_rows import user_rows
+from svdstack.features.time_effects import Windows, locate, time_terms
 from svdstack.io.arrays import encode_training
+from svdstack.kernels import gibbs
+from svdstack.kernels.threads import Threads
+from svdstack.kernels.vectors import padded, width_of
 from svdstack.models import autoencoder
-from svdstack.models.gibbs import randoms
-from svdstack.models.kernels import gibbs
-from svdstack.models.kernels.vectors import padded, width_of
+from svdstack.models import bayesian_distributions as randoms
 from svdstack.models.registry import create
-from svdstack.models.sgd import baseline
-from svdstack.models.sparse import user_rows
-from svdstack.models.threads import Threads
+from svdstack.models.svd.estimators import baseline
 
 
 @pytest.mark.parametrize("size", [6, 21])

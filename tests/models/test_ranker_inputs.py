@@ -9,7 +9,7 @@ from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 
 import svdstack
 from svdstack import ALS, EASE, SLIM, BiasedSVD, InputError, Popularity
-from svdstack.models.ranking.repeat import Repeat
+from svdstack.models.retrievers.repeat import Repeat
 
 RNG = np.random.default_rng(0)
 # Each user takes six of the ten items of their own taste.

@@ -10,11 +10,10 @@ from scipy.sparse import csr_array
 
 import ranker_twins as twins
 from svdstack import ALS, SLIM, Content, InputError, Popularity, Repeat, SoftmaxSVD, load
-from svdstack.features.ratings import Dataset, Pairs, Ratings
-from svdstack.features.shop import make_shop
-from svdstack.models.ranking.registry import RANKERS
-from svdstack.models.registry import create
-from svdstack.models.search_space import Choice
+from svdstack.data.interactions import Dataset, Pairs, Ratings
+from svdstack.data.synthetic import make_shop
+from svdstack.models.parameters import Choice
+from svdstack.models.registry import RANKERS, create
 
 DUALS = [f"{name}-dual" for name, kind in RANKERS.items() if kind.has_dual]
 PERSONAL = [name for name in (*RANKERS, *DUALS) if name not in ("popularity", "repeat")]

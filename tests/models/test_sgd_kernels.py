@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import twins
-from svdstack.models.descent import schedule, trainers
+from svdstack.kernels.threads import Threads
 from svdstack.models.registry import create
-from svdstack.models.threads import Threads
+from svdstack.models.svd import schedule, trainers
 
 
 def parameters(trainer):

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from svdstack.features.meta import meta_features
-from svdstack.features.ratings import Pairs, Ratings
+from svdstack.data.interactions import Pairs, Ratings
+from svdstack.ensemble.stacker import fit_stacker
+from svdstack.features.meta_features import meta_features
 from svdstack.metrics.metric import RMSE, rmse
-from svdstack.models.stacker import fit_stacker
 
 SIZE, SCALE = 6000, (-50.0, 50.0)
 

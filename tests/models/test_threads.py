@@ -2,7 +2,7 @@ import time
 
 import numba
 
-from svdstack.models.threads import Threads, _Pacer
+from svdstack.kernels.threads import Threads, _Pacer
 
 
 def test_threads_are_dropped_while_one_is_kept_off_its_core_and_tried_again_later():

@@ -18,10 +18,10 @@ import pytest
 
 import svdstack
 from releases import RELEASES, source_of
-from svdstack.features.shop import make_shop
+from svdstack.data.synthetic import make_shop
 from svdstack.results.finished import FinishedRun
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.records import find_run
+from svdstack.storage.records import find_run
+from svdstack.storage.workspace import Workspace
 
 WITH_TASKS = RELEASES[1:]
 HERE = Path(__file__).parent

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from svdstack.metrics.judge import Judge
+from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import RMSE, Metric, rmse
 from svdstack.results.comparison import paired_gap as gap_under
 
@@ -9,7 +9,7 @@ N_USERS = 200
 
 
 def paired_gap(first, second, truth, users, metric=RMSE):
-    return gap_under(first, second, truth, users, Judge(metric, truth))
+    return gap_under(first, second, truth, users, Evaluator(metric, truth))
 
 
 def predictions(rng, users, spread=1.0):

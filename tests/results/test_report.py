@@ -13,7 +13,7 @@ from svdstack.results.report.charts import Axis
 from svdstack.results.report.page import _untuned, render
 from svdstack.results.report.residuals import MIN_GROUP, by_support, correlations, support
 from svdstack.services.mlflow_store import tracking_uri
-from svdstack.workspace.records import MemberRecord
+from svdstack.storage.records import MemberRecord
 
 MARKUP = '<img src="x.png"> & <b id="typed">{{ 1 }}</b>'
 

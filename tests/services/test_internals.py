@@ -12,8 +12,8 @@ import pytest
 from mlflow import MlflowClient
 
 from svdstack.services import mlflow_internals, prefect_internals
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.paths import sqlite_uri
+from svdstack.storage.paths import sqlite_uri
+from svdstack.storage.workspace import Workspace
 
 
 def find(module, name):

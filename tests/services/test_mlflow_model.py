@@ -15,9 +15,9 @@ import requests
 import svdstack
 from svdstack.flows import api
 from svdstack.services.mlflow_store import tracking_uri
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.paths import sqlite_uri
-from svdstack.workspace.records import find_run
+from svdstack.storage.paths import sqlite_uri
+from svdstack.storage.records import find_run
+from svdstack.storage.workspace import Workspace
 
 PAIRS = pd.DataFrame({"user": ["007", "7", "new", "7"], "item": ["01", "01", "1", "new"]})
 

@@ -22,8 +22,8 @@ from svdstack.services.environment import unproxied
 from svdstack.services.prefect_database import usable_database
 from svdstack.services.prefect_internals import create_tables
 from svdstack.services.server import LocalServer, booting
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.records import find_run
+from svdstack.storage.records import find_run
+from svdstack.storage.workspace import Workspace
 
 CALLER = """
 import json, logging, os, pathlib, sys

@@ -20,9 +20,9 @@ from svdstack.services import sqlite_files, tracking, ui
 from svdstack.services.mirror import Mirror
 from svdstack.services.mirror_process import MirrorProcess
 from svdstack.services.mlflow_store import tracking_uri
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.paths import sqlite_uri
-from svdstack.workspace.records import find_run
+from svdstack.storage.paths import sqlite_uri
+from svdstack.storage.records import find_run
+from svdstack.storage.workspace import Workspace
 
 # MLflow's own server, less what versions before 3 did not have.
 OLDER_SERVER = """

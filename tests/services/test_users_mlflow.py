@@ -20,7 +20,7 @@ from svdstack import InputError, Member
 from svdstack.jobs.progress import Progress
 from svdstack.services import mirror, probing, tracking
 from svdstack.services.mlflow_store import tracking_uri
-from svdstack.workspace.folders import Workspace
+from svdstack.storage.workspace import Workspace
 
 # A file in its folder makes it misbehave.
 SERVER = """

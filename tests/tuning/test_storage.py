@@ -7,8 +7,8 @@ import optuna
 import pytest
 
 from svdstack import InputError
+from svdstack.storage.workspace import Workspace
 from svdstack.tuning import studies
-from svdstack.workspace.folders import Workspace
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ from optuna.trial import TrialState
 import svdstack
 from svdstack import BiasedSVD, Member
 from svdstack.jobs.curves import curve_epochs, pruned_at, pruning_bar
-from svdstack.metrics.metric import RMSE, Ranking
-from svdstack.models.search_space import Choice, Integers, Uniform
+from svdstack.metrics.metric import RMSE, MetricInfo
+from svdstack.models.parameters import Choice, Integers, Uniform
+from svdstack.storage.paths import sqlite_uri
+from svdstack.storage.records import Trial
+from svdstack.storage.workspace import Workspace
 from svdstack.tuning.studies import Study, open_storage
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.paths import sqlite_uri
-from svdstack.workspace.records import Trial
 
 SPACE = {"x": Uniform(0.01, 10, log=True), "n": Integers(1, 9), "kind": Choice(("a", "b"))}
 
@@ -30,7 +30,7 @@ def tune(files, workspace, space, trials):
 def search(folder, stops):
     for total in stops:
         with open_storage(Workspace.at(folder)) as storage:
-            study = Study(storage, "toy", SPACE, 3, RMSE.ranking)
+            study = Study(storage, "toy", SPACE, 3, RMSE.info)
             while len(study.trials) < total:
                 for params in study.propose({"x": 1.0, "n": 20, "kind": "b"}, total):
                     failed = params["x"] > 3
@@ -116,12 +116,12 @@ def test_the_pruning_rule(scores, points, higher_is_better):
     def curve(errors):
         return [(n, 2 - error if higher_is_better else error) for n, error in enumerate(errors, 1)]
 
-    median, ranking = (
+    median, info = (
         curve([1.2, 1.1, 1.0, 0.95, 0.92, 0.91, 0.9, 0.9]),
-        Ranking("", higher_is_better),
+        MetricInfo("", higher_is_better),
     )
-    bar = pruning_bar([Trial(n, {}, "complete", 0.9, median, 0.0) for n in range(4)], ranking)
-    assert pruned_at(curve(scores), bar, ranking) == points
+    bar = pruning_bar([Trial(n, {}, "complete", 0.9, median, 0.0) for n in range(4)], info)
+    assert pruned_at(curve(scores), bar, info) == points
 
 
 def test_a_curve_has_up_to_eight_points_and_ends_on_the_last_epoch():

@@ -9,7 +9,7 @@ from rich import filesize
 
 from svdstack.cli import run_flags as flags
 from svdstack.cli.terminal import TerminalProgress
-from svdstack.workspace.folders import Workspace
+from svdstack.storage.workspace import Workspace
 
 
 def cache(

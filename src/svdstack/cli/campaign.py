@@ -16,10 +16,10 @@ from svdstack.cli import run_flags as flags
 from svdstack.cli.results import number, show_run, show_table
 from svdstack.cli.terminal import TerminalProgress
 from svdstack.errors import InputError
-from svdstack.workspace.folders import Workspace
+from svdstack.storage.workspace import Workspace
 
 if TYPE_CHECKING:
-    from svdstack.workspace.records import Run
+    from svdstack.storage.records import Run
 
 RunKey = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or MLflow id.")]
 
@@ -36,7 +36,7 @@ def leaderboard(
 ) -> None:
     """List the runs, best first, or one run's members."""
     from svdstack.results.leaderboard import attach_public_score, entry, standings
-    from svdstack.workspace.records import find_run
+    from svdstack.storage.records import find_run
 
     folder = Workspace.at(workspace or Path.cwd())
     if run is not None:

@@ -15,8 +15,7 @@ _SUBMITS = {"mean": "a number", "list": "K items for each user"}
 
 def models(as_json: Json = False) -> None:
     """List the models, with what each is for and its settings, and the metrics."""
-    from svdstack.models.ranking.registry import RANKERS
-    from svdstack.models.registry import MODELS
+    from svdstack.models.registry import MODELS, RANKERS
 
     listed = {
         "For ratings and labels": [_model(name) for name in MODELS],

@@ -19,7 +19,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 
 
 def inspect(config: Path | None, as_json: bool, settings: dict[str, Any]) -> None:
-    from svdstack.features.archive import is_archive
+    from svdstack.data.archive import is_archive
     from svdstack.results import api
 
     if config and is_archive(config):
@@ -166,9 +166,7 @@ def score(
         typer.echo(json.dumps({"metric": chosen.name} | fields))
         return
     scores = (
-        {chosen.ranking.title: result.score}
-        | ({} if metric else {"MAE": result.mae})
-        | result.parts
+        {chosen.info.title: result.score} | ({} if metric else {"MAE": result.mae}) | result.parts
     )
     size = {"users" if chosen.submits == "list" else "rows": f"{result.rows:,}"}
     _show_facts({name: f"{value:.5f}" for name, value in scores.items()} | size)

@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from svdstack.results.table import has_blend, written
-from svdstack.workspace.paths import shortest
+from svdstack.storage.paths import shortest
 
 if TYPE_CHECKING:
-    from svdstack.workspace.records import Run
+    from svdstack.storage.records import Run
 
 
 def show_run(run: Run, as_json: bool, **more_json: Any) -> None:

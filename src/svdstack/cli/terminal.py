@@ -7,8 +7,8 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 
+from svdstack.errors import counted
 from svdstack.jobs.progress import Pace, Progress
-from svdstack.plurals import counted
 
 SECONDS_BETWEEN_LINES = 15
 

@@ -1,1 +1,1 @@
-"""Ratings in memory, folds, and features made from them."""
+"""Features for the trees, the stacker and the factor models."""

@@ -7,7 +7,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.sparse import csr_array, hstack
 
-from svdstack.features.cells import (
+from svdstack.data.interactions import SideFeatures
+from svdstack.data.text import (
     as_numbers,
     cleaned,
     find_reading,
@@ -15,7 +16,6 @@ from svdstack.features.cells import (
     members_of,
     one_spelling,
 )
-from svdstack.features.ratings import SideFeatures
 
 QUANTILE_BINS = 8
 MAX_CATEGORIES = 2_000
@@ -56,8 +56,10 @@ def _encode_numbers(numbers: pd.Series, n_ids: int) -> csr_array:
     if len(distinct) == 2:
         return _matrix(codes, np.zeros_like(codes), (values == distinct[1]) * 1.0, (n_ids, 1))
     low, high = np.quantile(values, [0.02, 0.98], method="nearest")
-    tamed = values.clip(low, high) if low < high else np.searchsorted(distinct, values) * 1.0
-    standard = ((tamed - tamed.mean()) / tamed.std()).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+    winsorised = values.clip(low, high) if low < high else np.searchsorted(distinct, values) * 1.0
+    standard = ((winsorised - winsorised.mean()) / winsorised.std()).clip(
+        -MAX_DEVIATIONS, MAX_DEVIATIONS
+    )
     edges = np.quantile(values, np.arange(1, QUANTILE_BINS) / QUANTILE_BINS, method="nearest")
     used, bins = np.unique(np.searchsorted(edges, values), return_inverse=True)
     return _matrix(

@@ -19,10 +19,10 @@ from svdstack.results.finished import FinishedRun
 from svdstack.settings.keywords import Keywords, spelt_out
 from svdstack.settings.settings import INPUTS, Settings
 from svdstack.settings.toml_file import read_config
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.paths import holder_of, shortest
-from svdstack.workspace.records import Kind, Run, all_runs
-from svdstack.workspace.written import WrittenFiles
+from svdstack.storage.paths import holder_of, shortest
+from svdstack.storage.records import Kind, Run, all_runs
+from svdstack.storage.workspace import Workspace
+from svdstack.storage.written import WrittenFiles
 
 if TYPE_CHECKING:
     from svdstack.flows.values import Inputs
@@ -126,8 +126,7 @@ def demo(*, progress: Progress | bool = True, **settings: Any) -> tuple[Finished
     floors = []
 
     def prepare(journal: Progress) -> Inputs:
-        from svdstack.features.shop import make_shop
-        from svdstack.features.synthetic import make_demo, write_tables
+        from svdstack.data.synthetic import make_demo, make_shop, write_tables
         from svdstack.flows import preparing
 
         with tempfile.TemporaryDirectory() as scratch:

@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from svdstack.features.digests import digest_of
-from svdstack.features.histograms import Histograms
-from svdstack.features.meta import Profiles, meta_features
-from svdstack.features.ratings import Floats
+from svdstack.arrays import UNBOUNDED, Floats
+from svdstack.data.digests import digest_of
+from svdstack.ensemble import class_probabilities as probabilities
+from svdstack.ensemble import stacker
+from svdstack.ensemble.stacker import Stacker, Stacking
+from svdstack.features.meta_features import Profiles, meta_features
+from svdstack.features.rating_history import Histograms
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import CrossValidated, Final, Stacked
 from svdstack.jobs.lists import Lists
 from svdstack.jobs.problem import Problem
-from svdstack.metrics import deciding
-from svdstack.metrics.deciding import Decided, Evidence
-from svdstack.models import chances, stacker
-from svdstack.models.stacking import Stacker, Stacking
-from svdstack.models.trained.fitted import UNBOUNDED
-from svdstack.workspace.keys import digest
-from svdstack.workspace.stored import Predictions
+from svdstack.metrics import decision_fitting as deciding
+from svdstack.metrics.decision_fitting import Decided, Evidence
+from svdstack.storage.keys import digest
+from svdstack.storage.predictions import Predictions
 
 
 @step
@@ -102,7 +102,7 @@ def _shares(members: list[CrossValidated], columns: Sequence[Floats], rows: Prob
     if upper.any():
         return upper / upper.sum()
     if rows.competition.implicit:
-        losses = [rows.metric.ranking.loss(rows.score(column)) for column in columns]
+        losses = [rows.metric.info.loss(rows.score(column)) for column in columns]
         return np.eye(len(members))[np.argmin(losses)]
     return None
 
@@ -118,7 +118,7 @@ def decide(blend: Stacked, problem: Problem, runtime: Runtime) -> Final:
         decided, model = runtime.dispatcher.cache.remembered(
             key, [Decided], lambda: _learn(problem, estimates.out_of_fold)
         )
-    runtime.journal.note(f"For {problem.judge.ranking.title}, each row gets {decided.how}.")
+    runtime.journal.note(f"For {problem.evaluator.info.title}, each row gets {decided.how}.")
     if model:
         histograms = Histograms(problem.competition.ratings, model.levels)
         odds = model(estimates.test, histograms.lookup(problem.queries(None)))
@@ -126,14 +126,16 @@ def decide(blend: Stacked, problem: Problem, runtime: Runtime) -> Final:
     return Final(blend, decided.decision, model, Predictions(*map(problem.scale.snap, submitted)))
 
 
-def _learn(problem: Problem, estimates: Floats) -> tuple[Decided, chances.Chances | None]:
-    truth, parts, levels = problem.validation.values, problem.upper_parts, problem.judge.levels
+def _learn(
+    problem: Problem, estimates: Floats
+) -> tuple[Decided, probabilities.ClassProbabilities | None]:
+    truth, parts, levels = problem.validation.values, problem.upper_parts, problem.evaluator.levels
     model, odds = None, None
-    if levels is not None and chances.are_learnable(len(levels), len(truth)):
+    if levels is not None and probabilities.are_learnable(len(levels), len(truth)):
         counts = problem.out_of_fold(lambda known, pairs: Histograms(known, levels).lookup(pairs))
-        model, odds = chances.fit_chances(levels, estimates, counts, truth, parts)
-    decided = deciding.decide(problem.judge, Evidence(truth, estimates, odds), parts)
-    return decided, model if decided.decision.needs_chances else None
+        model, odds = probabilities.fit_class_probabilities(levels, estimates, counts, truth, parts)
+    decided = deciding.decide(problem.evaluator, Evidence(truth, estimates, odds), parts)
+    return decided, model if decided.decision.needs_probabilities else None
 
 
 def _key(problem: Problem, *parts: object) -> str:

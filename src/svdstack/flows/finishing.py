@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from svdstack.ensemble.ensemble import Ensemble
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import Final
 from svdstack.jobs.problem import Problem
-from svdstack.models.blend import Blend
 from svdstack.settings.settings import Settings
-from svdstack.workspace.naming import model_path
+from svdstack.storage.naming import model_path
 
 
-def blend_of(final: Final, problem: Problem) -> Blend | None:
+def blend_of(final: Final, problem: Problem) -> Ensemble | None:
     """What goes in the model file, if every member has a model to put in it."""
     blend = final.stacked
     fitted = {member.record.name: member.fitted for member in blend.members if member.fitted}
@@ -31,7 +31,7 @@ def blend_of(final: Final, problem: Problem) -> Blend | None:
         inputs,
         problem.metric.submits,
         final.decision,
-        final.chances,
+        final.probabilities,
     )
     return problem.as_blend(data.users, data.items, data.ratings, fitted, *parts)
 

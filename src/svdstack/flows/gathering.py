@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from svdstack.errors import InputError
+from svdstack.ensemble.members import Scorer
+from svdstack.errors import InputError, counted, did_you_mean
 from svdstack.flows.outside_members import check_out_of_fold
-from svdstack.flows.preparing import checked_judge
+from svdstack.flows.preparing import checked_evaluator
 from svdstack.flows.values import CrossValidated, Inputs
 from svdstack.io.competition import Competition
 from svdstack.io.scoring import read_predictions
@@ -19,15 +20,12 @@ from svdstack.jobs.posing import pose
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Progress
 from svdstack.metrics.metric import Metric
-from svdstack.models.model_file import load
-from svdstack.models.trained.fitted import Fitted
-from svdstack.plurals import counted
 from svdstack.settings.settings import READ_OPTIONS, SOURCES, Settings, check_name
-from svdstack.suggestions import did_you_mean
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.keys import file_digest
-from svdstack.workspace.records import MemberRecord, Run, all_runs, find_run
-from svdstack.workspace.stored import Predictions
+from svdstack.storage.keys import file_digest
+from svdstack.storage.model_file import load
+from svdstack.storage.predictions import Predictions
+from svdstack.storage.records import MemberRecord, Run, all_runs, find_run
+from svdstack.storage.workspace import Workspace
 
 Outside = tuple[str, Any, Any]
 """Another tool's member: its name, its out-of-fold predictions and its test predictions."""
@@ -64,7 +62,7 @@ def gather(
     metric, rounded = _metric(settings, runs, notes), settings.read.round_to_scale
     if not rounded and not settings.metric:
         rounded = bool(lead.record.settings.get("round_to_scale"))
-    checked_judge(metric, data, rounded)
+    checked_evaluator(metric, data, rounded)
     problem = pose(data, lead.folds(), metric)
 
     members = _stored_members(runs, lead, data, settings.save_model and not outside)
@@ -114,7 +112,7 @@ def _metric(settings: Settings, runs: list[Run], notes: list[str]) -> Metric:
 
 def _with_every_item(data: Competition, runs: list[Run]) -> Competition:
     """Side tables add items that lists may hold, so runs on the same rows can differ in them."""
-    if not data.audience:
+    if not data.target_users:
         return data
     items = data.items
     for run in runs:
@@ -125,7 +123,7 @@ def _with_every_item(data: Competition, runs: list[Run]) -> Competition:
 
 def _in_codes_of(data: Competition, run: Run) -> Callable[[Predictions], Predictions]:
     """What turns the items in this run's lists into the codes that `data` has for them."""
-    if not data.audience or run.record.digests["data"] == data.fit_digest:
+    if not data.target_users or run.record.digests["data"] == data.fit_digest:
         return lambda made: made
     codes = np.append(data.items.encode(run.competition().items.labels), np.int32(-1))
 
@@ -247,7 +245,7 @@ def _difference(one: Run, other: Run) -> str | None:
     return next((how for key, how in _MUST_SHARE.items() if ours.get(key) != theirs.get(key)), None)
 
 
-def _models(run: Run, lead: Run, data: Competition) -> list[tuple[str | None, Fitted]]:
+def _models(run: Run, lead: Run, data: Competition) -> list[tuple[str | None, Scorer]]:
     """The run's fitted members by their predictions, if they use the lead's codes for ids."""
     path, is_alike = run.model_file, run.record.digests["data"] == lead.record.digests["data"]
     if not (path and path.is_file()) or (data.implicit and not is_alike):

@@ -25,12 +25,12 @@ from svdstack.services.tracking import Tracker, mirroring
 from svdstack.settings import outputs
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
-from svdstack.workspace import permissions
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.naming import free_name, resumable
-from svdstack.workspace.paths import shortest
-from svdstack.workspace.records import Kind, Run, RunRecord
-from svdstack.workspace.written import WrittenFiles
+from svdstack.storage import permissions
+from svdstack.storage.naming import free_name, resumable
+from svdstack.storage.paths import shortest
+from svdstack.storage.records import Kind, Run, RunRecord
+from svdstack.storage.workspace import Workspace
+from svdstack.storage.written import WrittenFiles
 
 if TYPE_CHECKING:
     from svdstack.flows.runtime import Runtime
@@ -78,7 +78,7 @@ def _launch(
         opening = RunRecord(
             name=free_name(workspace, settings.name, kind, settings.preset, inputs.used, files),
             kind=kind,
-            metric=inputs.metric.ranking,
+            metric=inputs.metric.info,
             started=started,
             settings=inputs.used,
             versions={"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
@@ -173,7 +173,7 @@ def _mirrored(run: Run, runtime: Runtime) -> Run:
 
 def _workers(settings: Settings, room: int) -> AbstractContextManager[Workers]:
     from svdstack.jobs.dispatch import Workers
-    from svdstack.models.threads import usable_threads
+    from svdstack.kernels.threads import usable_threads
 
     if settings.scheduler:
         from svdstack.jobs.cluster import on_cluster

@@ -7,8 +7,8 @@ from sklearn.linear_model import LinearRegression
 
 from svdstack.errors import InputError
 from svdstack.jobs.problem import Problem
-from svdstack.metrics.scales import to_scale
-from svdstack.workspace.stored import Predictions
+from svdstack.metrics.metric import to_scale
+from svdstack.storage.predictions import Predictions
 
 _IMPLAUSIBLE_GAIN, _NOTABLE_GAIN = 0.15, 0.02  # shares of the blend's RMSE
 _OTHER_SPREAD = 1.4

@@ -8,7 +8,7 @@ from svdstack.flows.training import cross_validate, rows_for, split, tune
 from svdstack.flows.values import CrossValidated, Inputs, Stacked
 from svdstack.jobs.problem import Problem
 from svdstack.settings.settings import Settings
-from svdstack.workspace.records import Run
+from svdstack.storage.records import Run
 
 
 @pipeline

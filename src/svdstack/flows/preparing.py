@@ -8,36 +8,36 @@ from importlib.util import find_spec
 import numpy as np
 
 from svdstack.errors import InputError
-from svdstack.features.splits import PROBE_FROM, PROBE_ROWS, check_split
 from svdstack.flows.values import Inputs
 from svdstack.io.competition import Competition
-from svdstack.io.fold_file import read_folds
 from svdstack.io.loading import load_competition
 from svdstack.jobs.applicability import applicable
 from svdstack.jobs.capacity import check_lists_fit, fits_in_memory
 from svdstack.jobs.foreign import is_ours, reads_history
 from svdstack.jobs.progress import Progress
 from svdstack.jobs.recipes import Recipe, recipes_for
-from svdstack.metrics.judge import Judge
+from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.settings.settings import Settings
-from svdstack.workspace.records import Kind
+from svdstack.splitting.fold_file import read_folds
+from svdstack.splitting.folds import PROBE_FROM, PROBE_ROWS, check_split
+from svdstack.storage.records import Kind
 
 
 def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
     recipes = recipes_for(settings, use_preset=kind != "train")
     metric, rounded = settings.chosen_metric() or RMSE, settings.read.round_to_scale
     competition = _read(settings)
-    judge = checked_judge(metric, competition, rounded)
+    evaluator = checked_evaluator(metric, competition, rounded)
     notes = list(competition.notes)
-    if not settings.metric and (hint := judge.hint()):
+    if not settings.metric and (hint := evaluator.hint()):
         notes.append(hint)
     if kind == "run" and (tuned := _worth_tuning(competition, settings)):
         recipes = [r.pinning(tuned[r.name]) if r.name in tuned else r.untuned() for r in recipes]
         notes.append(
             f"With so many ratings the trials go to {', '.join(tuned)}. --trials N tunes all."
         )
-    recipes = applicable(recipes, competition, judge, notes.append)
+    recipes = applicable(recipes, competition, evaluator, notes.append)
     notes += _check_inputs_are_used(competition, recipes, settings)
 
     n_ratings, used = len(competition.ratings), settings.described()
@@ -51,7 +51,7 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
         n_folds, held_out = (
             (1, min(PROBE_ROWS, n_ratings)) if probe else (settings.n_folds, n_ratings)
         )
-    if competition.audience and kind != "tune":
+    if competition.target_users and kind != "tune":
         check_lists_fit(competition, recipes, metric.length, n_folds)
     fits = 1
     if not settings.scheduler:
@@ -71,22 +71,26 @@ def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
 
 def _worth_tuning(data: Competition, settings: Settings) -> Mapping[str, Mapping[str, object]]:
     """If only some are, in a run that leaves its members and their tuning to the preset."""
-    thrift = settings.chosen_preset.thrift
+    tuning_policy = settings.chosen_preset.tuning_policy
     asked = settings.trials is not None or settings.models or settings.search
-    return thrift.tuned if thrift and not asked and len(data.ratings) >= thrift.from_rows else {}
+    return (
+        tuning_policy.tuned
+        if tuning_policy and not asked and len(data.ratings) >= tuning_policy.from_rows
+        else {}
+    )
 
 
-def checked_judge(metric: Metric, competition: Competition, rounded: bool) -> Judge:
-    if (metric.submits == "list") != bool(competition.audience):
+def checked_evaluator(metric: Metric, competition: Competition, rounded: bool) -> Evaluator:
+    if (metric.submits == "list") != bool(competition.target_users):
         raise InputError(f"--metric {metric.name} and the run are not both about lists. Run again.")
     if competition.implicit:
         _check_implicit(metric, competition, rounded)
-        return Judge(metric, np.array([0, 1], np.float32))
-    judge = Judge(metric, competition.ratings.values)
-    judge.check()
+        return Evaluator(metric, np.array([0, 1], np.float32))
+    evaluator = Evaluator(metric, competition.ratings.values)
+    evaluator.check()
     if rounded and metric.submits == "probability":
         raise InputError(f"--metric {metric.name} wants probabilities. Drop --round-to-scale.")
-    return judge
+    return evaluator
 
 
 def _check_implicit(metric: Metric, competition: Competition, rounded: bool) -> None:
@@ -95,11 +99,11 @@ def _check_implicit(metric: Metric, competition: Competition, rounded: bool) -> 
             "Interactions have no ratings to predict. Give a --metric for lists, such as ndcg@10, "
             "or for given pairs, such as accuracy or auc."
         )
-    if not (competition.audience or competition.test):
+    if not (competition.target_users or competition.test):
         raise InputError(
             f"--implicit with --metric {metric.name} needs pairs to judge: give --test."
         )
-    if competition.audience and competition.n_items < 2:
+    if competition.target_users and competition.n_items < 2:
         raise InputError(
             "The training file has only one item, so there is nothing to rank. If another column "
             "holds the items, say so with --columns."

@@ -19,10 +19,10 @@ from svdstack.services.mirror import Mirror, ModelColumn
 from svdstack.services.probing import without_secrets
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
-from svdstack.workspace.keys import file_digest
-from svdstack.workspace.naming import tuned_settings_path
-from svdstack.workspace.records import Run
-from svdstack.workspace.stored import store_competition, store_folds
+from svdstack.storage.keys import file_digest
+from svdstack.storage.naming import tuned_settings_path
+from svdstack.storage.predictions import store_competition, store_folds
+from svdstack.storage.records import Run
 
 
 @step
@@ -67,7 +67,7 @@ def record_trials(
     recipes: list[Recipe], problem: Problem, settings: Settings, runtime: Runtime
 ) -> Run:
     """The record of a run that only tuned."""
-    members = [recipe.record(problem.metric.ranking) for recipe in recipes]
+    members = [recipe.record(problem.metric.info) for recipe in recipes]
     for recipe, member in zip(recipes, members, strict=True):
         if not recipe.space:
             runtime.journal.note(f"{recipe.name} has nothing to tune.")
@@ -150,12 +150,15 @@ def _warn_if_no_better_than_a_constant(
 ) -> None:
     if not (truth := problem.truths[0 if problem.folds else 1]):
         return
-    rows, ranking = "cv" if problem.folds else "test", problem.judge.ranking
-    (constant, theirs), ours = problem.judge.best_constant(truth.values), scores[f"{rows}_score"]
+    rows, info = "cv" if problem.folds else "test", problem.evaluator.info
+    (constant, theirs), ours = (
+        problem.evaluator.best_constant(truth.values),
+        scores[f"{rows}_score"],
+    )
     # Less than this is what a constant that is fitted fold by fold gains or loses by luck.
-    if ranking.gain(theirs, ours) <= 1e-3 * abs(theirs):
+    if info.gain(theirs, ours) <= 1e-3 * abs(theirs):
         runtime.journal.warn(
-            f"The result is no better than a constant: its {ranking.title} is {ours:.4f}, and "
+            f"The result is no better than a constant: its {info.title} is {ours:.4f}, and "
             f"{constant:.4g} for every row scores {theirs:.4f}. The ratings may be too few, or "
             "the columns may be misread."
         )

@@ -21,8 +21,8 @@ from svdstack.services.environment import mlflow_is_elsewhere
 from svdstack.services.server import LocalServer, leave_if_lost
 from svdstack.services.tracking import Tracker
 from svdstack.settings.settings import Settings
+from svdstack.storage.records import Run
 from svdstack.tuning.budget import Budget
-from svdstack.workspace.records import Run
 
 step = task(cache_policy=NO_CACHE, persist_result=False)
 """Fits are cached by their content. Prefect's own cache would hash all the data at every call."""

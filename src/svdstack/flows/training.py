@@ -16,8 +16,8 @@ from svdstack.jobs.recipes import Recipe
 from svdstack.jobs.rows import MIN_HITS
 from svdstack.services.mirror import Mirror
 from svdstack.settings.settings import Settings
-from svdstack.workspace.records import Trial
-from svdstack.workspace.stored import Predictions
+from svdstack.storage.predictions import Predictions
+from svdstack.storage.records import Trial
 
 FEATURES_TO_RECORD = 20
 
@@ -149,7 +149,7 @@ def _run(
 def _assemble(recipe: Recipe, problem: Problem, fits: list[Result]) -> CrossValidated:
     """`fits` are in the order of `recipe.jobs`."""
     *folds, refits = (fits[n :: len(problem.fits)] for n in range(len(problem.fits)))
-    record = recipe.record(problem.metric.ranking)
+    record = recipe.record(problem.metric.info)
     record.seconds = sum(fit.seconds for fit in fits)
     record.nbytes = sum(fit.nbytes or 0 for fit in refits) or None
     record.curve, record.inputs = fits[0].curve or record.curve, problem.informants

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from svdstack.features.splits import Folds
+from svdstack.ensemble.class_probabilities import ClassProbabilities
+from svdstack.ensemble.members import Scorer
+from svdstack.ensemble.stacker import Stacker
 from svdstack.io.competition import Competition
 from svdstack.jobs.posing import pose
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
-from svdstack.metrics.decisions import Decision
+from svdstack.metrics.decision_rules import Decision
 from svdstack.metrics.metric import Metric
-from svdstack.models.chances import Chances
-from svdstack.models.stacking import Stacker
-from svdstack.models.trained.fitted import Fitted
 from svdstack.settings.settings import Settings
-from svdstack.workspace.records import MemberRecord, Trial
-from svdstack.workspace.stored import Predictions
+from svdstack.splitting.folds import Folds
+from svdstack.storage.predictions import Predictions
+from svdstack.storage.records import MemberRecord, Trial
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class CrossValidated:
 
     record: MemberRecord
     predictions: Predictions
-    fitted: Fitted | None = None
+    fitted: Scorer | None = None
     trials: Sequence[Trial] = ()
     tuned: dict[str, Any] = field(default_factory=dict)
     """The parameters that those trials chose."""
@@ -50,7 +50,7 @@ class Final:
 
     stacked: Stacked
     decision: Decision
-    chances: Chances | None
+    probabilities: ClassProbabilities | None
     """If the decision needs them."""
     submitted: Predictions
 

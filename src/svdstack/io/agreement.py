@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from svdstack.data.columns import Column, hashes_of
+from svdstack.data.text import Reading, list_mark, members_of, spelling_key
+from svdstack.data.times import DATE_START, DAY, find_unit, to_seconds
 from svdstack.errors import InputError
-from svdstack.features.cells import Reading, list_mark, members_of, spelling_key
-from svdstack.features.columns import Column, hashes_of
-from svdstack.features.dates import DATE_START
-from svdstack.features.time_units import DAY, find_unit, to_seconds
 from svdstack.io.context import Further, as_column, count_filled, labels_of
 from svdstack.io.formats.stream import shown
 from svdstack.io.names import plain

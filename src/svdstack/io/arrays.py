@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from svdstack.arrays import Codes, Floats
+from svdstack.data.ids import UNKNOWN, IdMap
+from svdstack.data.interactions import Dataset, Layout, Pairs, Ratings
 from svdstack.errors import InputError
-from svdstack.features.arrays import Layout
-from svdstack.features.ids import UNKNOWN, Codes, IdMap
-from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
 from svdstack.io.agreement import check_same_unit, context_like
 from svdstack.io.context import understand
 from svdstack.io.formats.stream import shown

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from svdstack.errors import InputError
-from svdstack.features.ratings import Floats, Pairs, Ratings
+from svdstack.arrays import Floats
+from svdstack.data.interactions import Pairs, Ratings
+from svdstack.errors import InputError, counted
 from svdstack.io.agreement import why_not_in_test
 from svdstack.io.context import Further
 from svdstack.io.explanation import Explanation
@@ -21,7 +22,6 @@ from svdstack.io.schema.resolver import resolve
 from svdstack.io.schema.roles import SIDES, Known
 from svdstack.io.submission.ratings import RatingTemplate, Scale, plain_template, template_like
 from svdstack.io.table import Table
-from svdstack.plurals import counted
 
 
 def read_test(

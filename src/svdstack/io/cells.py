@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from svdstack.features.cells import MISSING
+from svdstack.data.text import MISSING
 from svdstack.io.formats.stream import SAMPLE_ROWS, Array, Text
 from svdstack.io.formats.typed import BATCH_ROWS, as_text, is_list
 from svdstack.memory import return_freed_memory

@@ -11,27 +11,37 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from svdstack.features import archive
-from svdstack.features.arrays import Layout, Spellings
-from svdstack.features.columns import Column
-from svdstack.features.digests import digest_of
-from svdstack.features.holdouts import Target, hold_out_interactions, users_to_score
-from svdstack.features.ids import Codes, IdMap
-from svdstack.features.interactions import Audience, Implicit, Judged, Mixture
-from svdstack.features.negatives import (
-    find_mixture,
-    held_out_positives,
-    judge_among_negatives,
-    refine_mixture,
+from svdstack.arrays import Codes, Floats
+from svdstack.data import archive
+from svdstack.data.columns import Column
+from svdstack.data.digests import digest_of
+from svdstack.data.ids import IdMap
+from svdstack.data.interactions import (
+    Dataset,
+    Implicit,
+    Layout,
+    Mixture,
+    Pairs,
+    Ratings,
+    SampledPairs,
+    SideFeatures,
+    Spellings,
+    TargetUsers,
 )
-from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings, SideFeatures
-from svdstack.features.resemblance import Timing
-from svdstack.features.splits import BY_TIME, NEVER, Folds, Scheme, make_folds
-from svdstack.features.tags import stored
+from svdstack.data.stored import stored
+from svdstack.io.resemblance import Timing
 from svdstack.io.submission.earlier_releases import OldListStyle, OldListTemplate, OldTemplate
 from svdstack.io.submission.lists import ListStyle, ListTemplate
 from svdstack.io.submission.ratings import RatingTemplate, Scale
 from svdstack.io.submission.template import Template
+from svdstack.splitting.folds import BY_TIME, NEVER, Folds, Scheme, make_folds
+from svdstack.splitting.holdouts import Target, hold_out_interactions, users_to_score
+from svdstack.splitting.negative_sampling import (
+    find_mixture,
+    held_out_positives,
+    refine_mixture,
+    sample_negatives,
+)
 
 _NEARLY_ALL = 0.95
 
@@ -68,7 +78,7 @@ class Competition:
     spellings: Spellings = ()
     implicit: Implicit | None = None
     """None if the ratings themselves are to be predicted."""
-    audience: Audience | None = None
+    target_users: TargetUsers | None = None
     """Under a list metric. `test` is then None."""
     timing: Timing = "unknown"
     """When the test's interactions happened."""
@@ -184,12 +194,12 @@ class Competition:
         plain = self._plain_mixture
         return refine_mixture(plain, self.test, self.ratings, self.implicit, later=later)
 
-    def judged(self, folds: Folds) -> Judged:
+    def judged(self, folds: Folds) -> SampledPairs:
         """The rows on which predictions for given pairs are validated."""
         assert self.implicit is not None
         splits = [(folds.held_out(n), ~self.hidden(folds, n)) for n in range(folds.n_folds)]
         mixture = folds.mixture or self._plain_mixture
-        return judge_among_negatives(self.ratings, splits, mixture, self.implicit)
+        return sample_negatives(self.ratings, splits, mixture, self.implicit)
 
     @cached_property
     def _sorted_test(self) -> Pairs:
@@ -205,7 +215,7 @@ class Competition:
 
     @cached_property
     def _target(self) -> Target:
-        users = (self.audience or self.test or self.ratings.pairs).users
+        users = (self.target_users or self.test or self.ratings.pairs).users
         drawn = self.mixture if self.test and self.mixture.source != "rated" else None
         new = np.isin(users, self.ratings.pairs.users, invert=True)
         return Target(users, self.timing, drawn, bool(new.mean() >= _NEARLY_ALL))
@@ -243,8 +253,8 @@ class Competition:
     @cached_property
     def test_digest(self) -> str:
         """Of the test rows' ids, order and times. Runs that share it can be blended."""
-        if self.audience is not None:
-            return digest_of(IdMap(self.users.decode(self.audience.users)))
+        if self.target_users is not None:
+            return digest_of(IdMap(self.users.decode(self.target_users.users)))
         if self.test is None:
             return digest_of(None)
         users, items = self.users.decode(self.test.users), self.items.decode(self.test.items)
@@ -262,7 +272,7 @@ class Competition:
 
     @staticmethod
     def load(path: Path) -> Competition:
-        rows = Pairs, Column, Ratings, SideFeatures, Implicit, Audience
+        rows = Pairs, Column, Ratings, SideFeatures, Implicit, TargetUsers
         layouts = Scale, Template, RatingTemplate, ListStyle, ListTemplate
         old = OldTemplate, OldListStyle, OldListTemplate
         data = archive.read(path, (Competition, *rows, *layouts, *old))

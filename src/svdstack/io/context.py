@@ -7,19 +7,19 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import union_categoricals
 
-from svdstack.features.cells import (
+from svdstack.arrays import Floats, Seconds
+from svdstack.data.columns import Column
+from svdstack.data.ids import comparable
+from svdstack.data.text import (
     Reading,
     as_numbers,
     cleaned,
     find_reading,
     members_of,
     one_spelling,
+    unspaced_length,
 )
-from svdstack.features.columns import Column
-from svdstack.features.ids import comparable
-from svdstack.features.ratings import Floats, Seconds
-from svdstack.features.scripts import unspaced_length
-from svdstack.features.time_units import DAY
+from svdstack.data.times import DAY
 from svdstack.io.cells import Cells
 from svdstack.io.formats.stream import shown
 from svdstack.io.names import is_id_name, meant_by, plain

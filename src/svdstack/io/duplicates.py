@@ -6,15 +6,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from svdstack.errors import InputError
-from svdstack.features.ids import Codes
-from svdstack.features.ratings import Floats, Pairs, Ratings
-from svdstack.features.repeats import among, find_repeats, pair_keys
+from svdstack.arrays import Codes, Floats
+from svdstack.data.interactions import Pairs, Ratings
+from svdstack.data.repeats import among, find_repeats, pair_keys
+from svdstack.errors import InputError, counted
 from svdstack.io.cells import Positions
 from svdstack.io.formats.stream import shown
 from svdstack.io.options import Duplicates
 from svdstack.io.training_file import TrainingFile, check_ratings
-from svdstack.plurals import counted
 
 _NOTABLE_SHARE = 0.05
 _STRAY_ROWS = 4

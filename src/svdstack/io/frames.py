@@ -14,8 +14,8 @@ import pandas as pd
 import pyarrow as pa
 from scipy.sparse import issparse
 
+from svdstack.arrays import Floats
 from svdstack.errors import InputError
-from svdstack.features.ratings import Floats
 from svdstack.io.cells import Cells
 from svdstack.io.formats.matrices import entries_of
 from svdstack.io.formats.typed import open_frame

@@ -8,8 +8,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from svdstack.data.ids import UNKNOWN, IdMap, comparable
 from svdstack.errors import InputError
-from svdstack.features.ids import UNKNOWN, IdMap, comparable
 from svdstack.io.cells import Cells, as_categorical
 from svdstack.io.formats.stream import Text, shown
 from svdstack.io.formats.typed import are_whole

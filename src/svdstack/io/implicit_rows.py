@@ -4,19 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from svdstack.errors import InputError
-from svdstack.features.ids import Codes, IdMap
-from svdstack.features.interactions import Implicit
-from svdstack.features.ratings import Floats, Pairs, Ratings
-from svdstack.features.repeats import among, find_repeats, has_repeats, pair_keys
-from svdstack.features.row_order import END, times_from_order
-from svdstack.features.seen_items import count_repeats
+from svdstack.arrays import Codes, Floats
+from svdstack.data.ids import IdMap
+from svdstack.data.interactions import Implicit, Pairs, Ratings
+from svdstack.data.repeats import among, count_repeats, find_repeats, has_repeats, pair_keys
+from svdstack.data.times import END, times_from_order
+from svdstack.errors import InputError, counted
 from svdstack.io.competition import Competition
 from svdstack.io.duplicates import settle_repeats
 from svdstack.io.names import is_count_name
 from svdstack.io.options import ReadOptions
 from svdstack.io.training_file import TrainingFile, check_ratings, without_copies
-from svdstack.plurals import counted
 
 _FEWEST_STARS = 4
 _MANY_PAIRS = 20

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from svdstack.errors import InputError
-from svdstack.features.ids import IdMap
-from svdstack.features.ratings import Floats, Pairs
-from svdstack.features.repeats import find_repeats
+from svdstack.arrays import Floats
+from svdstack.data.ids import IdMap
+from svdstack.data.interactions import Pairs
+from svdstack.data.repeats import find_repeats
+from svdstack.errors import InputError, counted
 from svdstack.io.competition import Competition
 from svdstack.io.explanation import Explanation, TableRoles
 from svdstack.io.formats.sources import Source
@@ -21,7 +22,6 @@ from svdstack.io.schema.roles import SIDES, Schema, looks_like_grid
 from svdstack.io.table import Table, read_table
 from svdstack.io.times import moment_text
 from svdstack.io.training_file import MIN_RATINGS, rated_rows
-from svdstack.plurals import counted
 
 MAX_BARS = 21
 

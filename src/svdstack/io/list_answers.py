@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from svdstack.features.ids import IdMap
-from svdstack.features.ratings import Pairs
+from svdstack.data.ids import IdMap
+from svdstack.data.interactions import Pairs
 from svdstack.io.cells import Positions
 from svdstack.io.names import is_count_name
 from svdstack.io.rows import Rows, one_item_a_row

@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from svdstack.errors import InputError
-from svdstack.features.ids import UNKNOWN, Codes, IdMap
-from svdstack.features.ratings import Pairs
-from svdstack.features.repeats import pair_keys
-from svdstack.features.row_order import places_within
+from svdstack.arrays import Codes
+from svdstack.data.ids import UNKNOWN, IdMap
+from svdstack.data.interactions import Pairs
+from svdstack.data.repeats import pair_keys
+from svdstack.data.times import places_within
+from svdstack.errors import InputError, counted
 from svdstack.io.cells import Cells
 from svdstack.io.formats.stream import shown
 from svdstack.io.ids import reconciled
@@ -31,7 +32,6 @@ from svdstack.io.schema.roles import Known, Schema
 from svdstack.io.table import Table
 from svdstack.metrics.lists import Scores, graded_ndcg, ndcg, score_graded, score_lists
 from svdstack.metrics.metric import Metric
-from svdstack.plurals import counted
 
 _ITEMS = ("item", "user_item", "item_user")
 _KEYS = ("user", "id", "user_item", "item_user")

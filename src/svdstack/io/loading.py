@@ -5,13 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from svdstack.features.ids import IdMap
-from svdstack.features.ratings import Pairs, Ratings, SideFeatures
-from svdstack.features.resemblance import timing_of
-from svdstack.features.row_order import TEST_TIME
+from svdstack.data.ids import IdMap
+from svdstack.data.interactions import Pairs, Ratings, SideFeatures
+from svdstack.data.times import TEST_TIME
 from svdstack.io.agreement import context_like
 from svdstack.io.asked_pairs import count_cold, find_answers, read_test, share_context, share_times
-from svdstack.io.audience import find_audience
 from svdstack.io.competition import Competition
 from svdstack.io.context import Understood
 from svdstack.io.duplicates import count_trained_on, settle_repeats
@@ -19,11 +17,13 @@ from svdstack.io.explanation import Explanation
 from svdstack.io.formats.sources import Source
 from svdstack.io.implicit_rows import history_rows, keep_positives, options_for, settle_interactions
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions, listed
+from svdstack.io.resemblance import timing_of
 from svdstack.io.rows import check_some_are_known, read_rows
 from svdstack.io.schema.resolver import resolve
 from svdstack.io.schema.roles import Known
 from svdstack.io.side_tables import read_side_tables
 from svdstack.io.table import Table, read_table
+from svdstack.io.target_users import find_audience
 from svdstack.io.training_file import TrainingFile, read_training_files
 from svdstack.memory import refusing_what_does_not_fit
 
@@ -145,7 +145,7 @@ def _with_lists(
     return replace(
         data,
         users=found.users,
-        audience=found.audience,
+        target_users=found.target_users,
         template=found.template,
         cold_rows=found.n_cold,
         timing=data.timing if options.in_order else found.timing,

@@ -8,9 +8,9 @@ import pandas as pd
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from svdstack.data.ids import UNKNOWN, IdMap
+from svdstack.data.repeats import Keys
 from svdstack.errors import InputError
-from svdstack.features.ids import UNKNOWN, IdMap
-from svdstack.features.repeats import Keys
 from svdstack.io.cells import Positions
 from svdstack.io.formats.stream import shown
 from svdstack.io.ids import reconciled

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from svdstack.features.arrays import Spellings
-from svdstack.features.cells import GROUPED, MISSING, with_decimal_mark
-from svdstack.features.ratings import Floats
+from svdstack.arrays import Floats
+from svdstack.data.interactions import Spellings
+from svdstack.data.text import GROUPED, MISSING, with_decimal_mark
 from svdstack.io.cells import Cells
 from svdstack.io.formats.stream import Text, shown
 from svdstack.io.ids import GROUPED_INTEGER

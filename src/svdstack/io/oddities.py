@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from svdstack.features.ratings import Floats
+from svdstack.arrays import Floats
+from svdstack.errors import counted
 from svdstack.io.options import ReadOptions
 from svdstack.io.table import Table
-from svdstack.plurals import counted
 
 _JUDGED_ROWS = 200_000
 _FAR = 4

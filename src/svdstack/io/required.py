@@ -9,8 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import bdtrc
 
+from svdstack.data.columns import Column
 from svdstack.errors import InputError
-from svdstack.features.columns import Column
 from svdstack.io.context import Further, count_filled
 from svdstack.io.formats.stream import shown
 from svdstack.io.names import plain

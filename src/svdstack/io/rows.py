@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from svdstack.errors import InputError
-from svdstack.features.arrays import Spellings
-from svdstack.features.ids import UNKNOWN
-from svdstack.features.ratings import Seconds
+from svdstack.arrays import Seconds
+from svdstack.data.ids import UNKNOWN
+from svdstack.data.interactions import Spellings
+from svdstack.errors import InputError, counted
 from svdstack.io.cells import Cells, CellsBuilder
 from svdstack.io.context import Further
 from svdstack.io.formats.stream import NoRowsError, shown
@@ -28,7 +28,6 @@ from svdstack.io.schema.resolver import NOTHING_KNOWN
 from svdstack.io.schema.roles import MEANINGS, PREDICTIONS, SIDES, UNUSED, Known, Role, Schema
 from svdstack.io.table import Table, read_table, release_memory
 from svdstack.io.times import read_times
-from svdstack.plurals import counted
 
 _MOST_NAMED = 8
 _MOST_PREFIXES = 10

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from svdstack.arrays import Floats
+from svdstack.data.ids import UNKNOWN
+from svdstack.data.interactions import Layout, Pairs
+from svdstack.data.repeats import pair_keys
 from svdstack.errors import InputError
-from svdstack.features.arrays import Layout
-from svdstack.features.ids import UNKNOWN
-from svdstack.features.ratings import Floats, Pairs
-from svdstack.features.repeats import pair_keys
 from svdstack.io.cells import Positions
 from svdstack.io.competition import Competition
 from svdstack.io.formats.sources import Source
@@ -21,7 +21,7 @@ from svdstack.io.rows import Rows, one_item_a_row, read_rows
 from svdstack.io.schema.resolver import resolve
 from svdstack.io.schema.roles import Known, Schema
 from svdstack.io.table import read_table
-from svdstack.metrics.judge import Judge
+from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import RMSE, Metric, rmse
 from svdstack.metrics.registry import auc
 
@@ -65,17 +65,17 @@ def score_submission(
             "answers. The submission comes first, then the solution."
         )
     predictions = given.ratings[match_rows(answers, given, ~scored)]
-    judge = Judge(metric, truth)
-    judge.check()
-    _check_kind(given.name, predictions[scored], judge)
+    evaluator = Evaluator(metric, truth)
+    evaluator.check()
+    _check_kind(given.name, predictions[scored], evaluator)
     return Score(
-        judge.score(truth, predictions[scored]),
+        evaluator.score(truth, predictions[scored]),
         rmse(truth, predictions[scored]),
         float(np.mean(np.abs(predictions[scored] - truth))),
         len(truth),
         (given.description, answers.description),
         {
-            name: judge.score(answers.ratings[rows], predictions[rows])
+            name: evaluator.score(answers.ratings[rows], predictions[rows])
             for name, rows in parts.items()
         },
     )
@@ -102,15 +102,15 @@ def _score_lists(
     return Score(float(scores.mean()), None, None, len(scores), tuple(notes), means)
 
 
-def _check_kind(name: str, submitted: Floats, judge: Judge) -> None:
+def _check_kind(name: str, submitted: Floats, evaluator: Evaluator) -> None:
     """A fraction is no level, though a level may be one that no answer has."""
-    metric, wrong, wanted = judge.metric, np.zeros(len(submitted), bool), ""
+    metric, wrong, wanted = evaluator.metric, np.zeros(len(submitted), bool), ""
     if metric.submits == "probability" and metric.function is not auc:
         wrong, wanted = (submitted < 0) | (submitted > 1), "a probability"
-    elif metric.submits == "level" and judge.levels is not None:
-        wrong, wanted = ~np.isin(submitted, judge.levels), "one of the levels"
+    elif metric.submits == "level" and evaluator.levels is not None:
+        wrong, wanted = ~np.isin(submitted, evaluator.levels), "one of the levels"
         if not metric.is_binary:
-            wrong &= ~np.isin(submitted % 1, judge.levels % 1)
+            wrong &= ~np.isin(submitted % 1, evaluator.levels % 1)
     elif metric.scale == "log1p":
         wrong, wanted = submitted < 0, "0 or more"
     if wrong.any():

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
+from svdstack.data.ids import UNKNOWN, IdMap
+from svdstack.data.interactions import SideFeatures
+from svdstack.data.text import as_numbers, cleaned, find_reading, list_mark, members_of
 from svdstack.errors import InputError
-from svdstack.features.cells import as_numbers, cleaned, find_reading, list_mark, members_of
-from svdstack.features.ids import UNKNOWN, IdMap
-from svdstack.features.ratings import SideFeatures
 from svdstack.features.side_features import encode_column, side_by_side
 from svdstack.io.formats.stream import shown
 from svdstack.io.ids import read_ids, reconciled

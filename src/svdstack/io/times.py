@@ -9,11 +9,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from svdstack.features.arrays import Layout
-from svdstack.features.cells import as_floats
-from svdstack.features.dates import DATE_START, YEAR_LAST, find_date_order, parse_dates, since_1970
-from svdstack.features.ratings import Seconds
-from svdstack.features.time_units import COMPACT_DATE, DAY, LATEST, UNITS, find_unit, to_seconds
+from svdstack.arrays import Seconds
+from svdstack.data.interactions import Layout
+from svdstack.data.text import as_floats
+from svdstack.data.times import (
+    COMPACT_DATE,
+    DATE_START,
+    DAY,
+    LATEST,
+    UNITS,
+    YEAR_LAST,
+    find_date_order,
+    find_unit,
+    parse_dates,
+    since_1970,
+    to_seconds,
+)
 from svdstack.io.cells import Cells
 from svdstack.io.formats.stream import shown
 from svdstack.io.ids import GROUPED_INTEGER

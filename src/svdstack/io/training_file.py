@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from svdstack.errors import InputError
-from svdstack.features.arrays import Layout
-from svdstack.features.ids import IdMap
-from svdstack.features.ratings import Pairs, Ratings
-from svdstack.features.repeats import among, pair_keys
-from svdstack.features.row_order import times_from_order
+from svdstack.data.ids import IdMap
+from svdstack.data.interactions import Layout, Pairs, Ratings
+from svdstack.data.repeats import among, pair_keys
+from svdstack.data.times import times_from_order
+from svdstack.errors import InputError, counted
 from svdstack.io.context import Further, understand
 from svdstack.io.explanation import Explanation
 from svdstack.io.formats.sources import Source
@@ -25,7 +24,6 @@ from svdstack.io.schema.resolver import IMPLICIT_ADVICE, TRAINING_ONLY, resolve,
 from svdstack.io.schema.roles import UNUSED, Known
 from svdstack.io.submission.ratings import YES_OR_NO, Scale
 from svdstack.io.table import Table, read_table, release_memory
-from svdstack.plurals import counted
 
 MIN_RATINGS = 10
 _ROWS_THAT_SHOW_A_SCALE = 20

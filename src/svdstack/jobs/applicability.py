@@ -10,18 +10,21 @@ from svdstack.io.competition import Competition
 from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.recipes import Recipe
 from svdstack.jobs.rows import of_counts
-from svdstack.metrics.judge import Judge
+from svdstack.metrics.evaluator import Evaluator
 from svdstack.models.bayesian import MAX_LEVELS
-from svdstack.models.ranking.registry import RANKERS
-from svdstack.models.ranking.repeat import Repeat
+from svdstack.models.registry import RANKERS
+from svdstack.models.retrievers.repeat import Repeat
 from svdstack.settings.presets import Trait
 
 
 def applicable(
-    recipes: list[Recipe], competition: Competition, judge: Judge, skip: Callable[[str], None]
+    recipes: list[Recipe],
+    competition: Competition,
+    evaluator: Evaluator,
+    skip: Callable[[str], None],
 ) -> list[Recipe]:
     """Those that can use this data, each with its whole search space. A named one must."""
-    kept, reasons, traits = [], [], _traits(competition, judge)
+    kept, reasons, traits = [], [], _traits(competition, evaluator)
     data, implicit = competition.dataset(), competition.implicit
     counts = implicit and of_counts(data, implicit)
     for recipe in recipes:
@@ -57,14 +60,14 @@ def _misplaced(recipe: Recipe, data: Competition) -> str | None:
         return None if recipe.tier else "it ranks items, which needs a list metric or --implicit"
     if isinstance(recipe.estimator, Repeat) and not data.implicit.allow_seen:
         return "it proposes only seen items, which are barred without --allow-seen"
-    if recipe.tier == 1 and not (data.audience and data.implicit.liked_from is not None):
+    if recipe.tier == 1 and not (data.target_users and data.implicit.liked_from is not None):
         return "it predicts ratings, which only lists with --liked-from have a use for"
     return None
 
 
-def _traits(data: Competition, judge: Judge) -> set[Trait]:
-    pairs, n_levels = data.ratings.pairs, 0 if judge.levels is None else len(judge.levels)
-    lists = data.implicit if data.audience else None
+def _traits(data: Competition, evaluator: Evaluator) -> set[Trait]:
+    pairs, n_levels = data.ratings.pairs, 0 if evaluator.levels is None else len(evaluator.levels)
+    lists = data.implicit if data.target_users else None
     n_texts = sum(column.kind == "text" for column in pairs.context.values())
     has: dict[Trait, bool] = {
         "text": n_texts > 0,
@@ -72,7 +75,7 @@ def _traits(data: Competition, judge: Judge) -> set[Trait]:
         "context": bool(pairs.context),
         "times": pairs.times is not None,
         "two levels": n_levels == 2,
-        "levels to choose": 2 <= n_levels <= MAX_LEVELS and judge.metric.submits != "mean",
+        "levels to choose": 2 <= n_levels <= MAX_LEVELS and evaluator.metric.submits != "mean",
         "side tables": bool(data.user_features or data.item_features),
         "ratings": bool(lists and lists.liked_from is not None),
         "repeats": bool(data.implicit and data.implicit.allow_seen),

@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from svdstack.data import archive
 from svdstack.errors import InputError
-from svdstack.features import archive
 from svdstack.jobs.job import Job, Result
-from svdstack.models.model_file import MODEL_PARTS
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.keys import digest
+from svdstack.storage.keys import digest
+from svdstack.storage.model_file import MODEL_PARTS
+from svdstack.storage.workspace import Workspace
 
 T = TypeVar("T")
 _FIELDS = (

@@ -1,13 +1,13 @@
 """What this machine's memory has room for: how many fits at once, and how long lists."""
 
+from svdstack.ensemble.retrieval import Depth
 from svdstack.errors import InputError
-from svdstack.features.holdouts import most_lists
 from svdstack.io.competition import Competition
 from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.problem import RATINGS_KEPT
 from svdstack.jobs.recipes import Recipe, largest
 from svdstack.memory import available_memory
-from svdstack.models.candidates import Depth
+from svdstack.splitting.holdouts import most_lists
 
 _BYTES_PER_LAID_OUT_RATING = 40
 _BYTES_PER_STACKED_ROW = 160
@@ -17,8 +17,8 @@ _BYTES_PER_CANDIDATE, _BYTES_FOR_TREES, _BYTES_PER_SCORE = 24, 48, 5
 
 def check_lists_fit(data: Competition, recipes: list[Recipe], length: int, n_folds: int) -> None:
     """Refuses if the members' lists, and the candidates that they make, would not fit."""
-    assert data.audience
-    n_users, n_rankers = len(data.audience.users), sum(recipe.tier == 0 for recipe in recipes)
+    assert data.target_users
+    n_users, n_rankers = len(data.target_users.users), sum(recipe.tier == 0 for recipe in recipes)
     depth, n_held = Depth.of(length, n_users), min(n_folds * data.n_users, most_lists(length))
     needed = _BYTES_PER_LISTED_ITEM * n_rankers * depth.kept * (n_users + n_held)
     if n_folds:

@@ -19,7 +19,7 @@ from svdstack.jobs.cache import Cache
 from svdstack.jobs.job import Job, Result, execute
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Progress
-from svdstack.workspace.records import Timings
+from svdstack.storage.records import Timings
 
 SECONDS_BETWEEN_REPORTS = 0.25
 

@@ -12,10 +12,11 @@ from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 from threadpoolctl import threadpool_limits
 
+from svdstack.arrays import Floats
+from svdstack.data.interactions import Dataset, Pairs
 from svdstack.errors import InputError
-from svdstack.features.ratings import Dataset, Floats, Pairs
 from svdstack.jobs.problem import Problem
-from svdstack.metrics.scales import from_scale, to_scale
+from svdstack.metrics.metric import from_scale, to_scale
 from svdstack.models.estimator import Estimator
 
 _SECRET_NAME = re.compile(r"(?i)secret|passw|credential|(key|token|auth|pass|pwd?|pin|login)(_|$)")

@@ -9,25 +9,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.features.ids import known_or_last
-from svdstack.features.interactions import Judged
-from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
-from svdstack.features.splits import Folds
+from svdstack.arrays import Floats
+from svdstack.data.ids import known_or_last
+from svdstack.data.interactions import Dataset, Pairs, Ratings, SampledPairs
+from svdstack.ensemble.list_blend import ListBlend
+from svdstack.ensemble.members import Retriever
+from svdstack.ensemble.retrieval import Depth, Merged, SeenItems, judge_pairs, top_share
 from svdstack.io.competition import Competition
 from svdstack.jobs.rows import GivenRows, of_counts
-from svdstack.metrics.deciding import Evidence, calibration
-from svdstack.metrics.decisions import Decision, Mean
+from svdstack.metrics.decision_fitting import Evidence, calibration
+from svdstack.metrics.decision_rules import Decision, Mean
 from svdstack.metrics.metric import Metric
-from svdstack.models.candidates import Depth, Shelf, judge_pairs, top_share
-from svdstack.models.list_blend import ListBlend
-from svdstack.models.merged import Merged
-from svdstack.models.trained.scorer import Scorer
-from svdstack.workspace.keys import digest
-from svdstack.workspace.stored import Predictions
+from svdstack.splitting.folds import Folds
+from svdstack.storage.keys import digest
+from svdstack.storage.predictions import Predictions
 
 
-def shelf_of(data: Dataset, allow_seen: bool) -> Shelf:
-    return Shelf(data.ratings.pairs, data.n_items, allow_seen)
+def shelf_of(data: Dataset, allow_seen: bool) -> SeenItems:
+    return SeenItems(data.ratings.pairs, data.n_items, allow_seen)
 
 
 class GivenPairs(GivenRows):
@@ -36,7 +35,9 @@ class GivenPairs(GivenRows):
     def __init__(self, competition: Competition, folds: Folds | None, metric: Metric) -> None:
         assert competition.implicit
         assert competition.test
-        none = Judged(Ratings(Pairs.empty(), np.empty(0, np.float32)), np.empty(0, np.int32), "")
+        none = SampledPairs(
+            Ratings(Pairs.empty(), np.empty(0, np.float32)), np.empty(0, np.int32), ""
+        )
         rows, parts, self._reason = competition.judged(folds) if folds else none
         super().__init__(competition, folds, metric, rows, parts.astype(np.int8), competition.test)
         self._implicit = competition.implicit
@@ -54,7 +55,7 @@ class GivenPairs(GivenRows):
     def _lay_out(self, held_out: NDArray[np.bool_] | None) -> Dataset:
         return of_counts(super()._lay_out(held_out), self._implicit)
 
-    def ask(self, fitted: Scorer, fold: int | None, threads: int = 1) -> Any:
+    def ask(self, fitted: Retriever, fold: int | None, threads: int = 1) -> Any:
         shelf = self.dataset(fold).derived(shelf_of, self._implicit.allow_seen)
         pairs, data = self.queries(fold), self.competition
         if fold is not None and data.item_features is None:
@@ -72,7 +73,7 @@ class GivenPairs(GivenRows):
 
     def score(self, estimates: Floats) -> float:
         submitted = self.plainly(Predictions(estimates, estimates[:0])).out_of_fold
-        return self.judge.score(self.validation.values, submitted)
+        return self.evaluator.score(self.validation.values, submitted)
 
     def gain(self, member: Any, others: Any, fold: int | None = None) -> float | None:
         return None if fold is None else super().gain(member, others, fold)
@@ -84,10 +85,10 @@ class GivenPairs(GivenRows):
         if self.folds is None:
             return super().plain_decision(expected)
         if self.metric.submits == "level":
-            return self.judge.matching_cuts(expected.out_of_fold)
+            return self.evaluator.matching_cuts(expected.out_of_fold)
         sample = slice(None, None, 1 + len(self.validation) // 100_000)
         return calibration(
-            self.judge, Evidence(self.validation.values, expected.out_of_fold).take(sample)
+            self.evaluator, Evidence(self.validation.values, expected.out_of_fold).take(sample)
         )
 
     def plainly(self, expected: Predictions) -> Predictions:

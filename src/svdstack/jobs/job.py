@@ -12,13 +12,13 @@ from typing import Any, Literal
 import numpy as np
 from sklearn.base import clone
 
+from svdstack.arrays import Floats
+from svdstack.ensemble.members import Scorer
 from svdstack.errors import DivergenceError
-from svdstack.features.ratings import Floats
 from svdstack.jobs.curves import Bar, curve_epochs, pruned_at
 from svdstack.jobs.foreign import ForeignFit, is_ours
 from svdstack.jobs.problem import Problem
-from svdstack.models.trained.fitted import Fitted
-from svdstack.workspace.records import Curve
+from svdstack.storage.records import Curve
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Job:
 class Result:
     state: Literal["done", "pruned", "diverged", "late"] = "done"
     predictions: Floats = field(default_factory=lambda: np.empty(0, np.float32))
-    fitted: Fitted | None = None
+    fitted: Scorer | None = None
     curve: Curve = field(default_factory=list)
     watched: tuple[str, ...] = ()
     """The key of the metric that the curve is of."""
@@ -102,7 +102,7 @@ class _Fit:
         self._predict(fitted)
         self.result.cost = self._projected_cost(self._epochs)
 
-    def _on_epoch(self, epoch: int, n_epochs: int, snapshot: Callable[[], Fitted]) -> None:
+    def _on_epoch(self, epoch: int, n_epochs: int, snapshot: Callable[[], Scorer]) -> None:
         job, result = self.job, self.result
         if self.problem.cancelled.is_set():
             raise CancelledError
@@ -121,7 +121,7 @@ class _Fit:
             raise _Stop
         if epoch in curve_epochs(n_epochs):
             self._measure(epoch, snapshot)
-            if pruned_at(result.curve, job.bar or (), self.metric.ranking):
+            if pruned_at(result.curve, job.bar or (), self.metric.info):
                 result.state = "pruned"
                 raise _Stop
 
@@ -131,7 +131,7 @@ class _Fit:
         since = self._warm if self._epochs > 1 else self.result.started
         return (time.time() - since) * scale * self.threads
 
-    def _measure(self, epoch: int, snapshot: Callable[[], Fitted]) -> None:
+    def _measure(self, epoch: int, snapshot: Callable[[], Scorer]) -> None:
         curve = self.result.curve
         is_due = self.job.fold == 0 and not (curve and curve[-1][0] == epoch)
         if is_due and (score := self.problem.watch(snapshot())) is not None:

@@ -13,29 +13,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from svdstack.arrays import UNBOUNDED, Bounds, Codes, Floats
+from svdstack.data.columns import Column
+from svdstack.data.digests import digest_of
+from svdstack.data.interactions import Dataset, Pairs, Ratings
+from svdstack.data.repeats import pair_keys
+from svdstack.ensemble.list_blend import ListBlend
+from svdstack.ensemble.members import Retriever, Top
+from svdstack.ensemble.retrieval import Candidates, Depth, Merged, SeenItems, merged
 from svdstack.errors import InputError
-from svdstack.features.columns import Column
-from svdstack.features.digests import digest_of
-from svdstack.features.holdouts import MOST_LISTS
-from svdstack.features.ids import Codes
-from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
-from svdstack.features.repeats import pair_keys
-from svdstack.features.splits import Folds
 from svdstack.io.competition import Competition
 from svdstack.io.submission.lists import ListTemplate
 from svdstack.jobs.problem import SIDES, Problem
 from svdstack.jobs.rows import GivenRows, of_counts
-from svdstack.metrics.decisions import Mean
+from svdstack.metrics.decision_rules import Mean
 from svdstack.metrics.lists import score_graded, score_lists
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.metrics.registry import find_metric
-from svdstack.models.candidates import Depth, Shelf, Slate, merged
-from svdstack.models.list_blend import ListBlend
-from svdstack.models.merged import Merged
-from svdstack.models.trained.fitted import UNBOUNDED, Bounds
-from svdstack.models.trained.scorer import Scorer, Top
-from svdstack.workspace.keys import digest
-from svdstack.workspace.stored import Predictions
+from svdstack.splitting.folds import Folds
+from svdstack.splitting.holdouts import MOST_LISTS
+from svdstack.storage.keys import digest
+from svdstack.storage.predictions import Predictions
 
 TRIAL_LISTS, FEW_LISTS = 5_000, 2_000
 """A trial scores no more, and takes further folds rather than score fewer."""
@@ -59,18 +57,22 @@ class Lists(Problem):
     """Here a "row" is one user's list in one fold. What is submitted is an array of item codes."""
 
     learns_decisions = False
-    _candidates: Candidates
+    _candidates: CandidateRows
 
     def __init__(
         self, competition: Competition, folds: Folds | None, metric: Metric, most: int = MOST_LISTS
     ) -> None:
         super().__init__(competition, folds, metric)
-        assert competition.audience
+        assert competition.target_users
         assert competition.implicit
-        self.audience, self.implicit, self._most = competition.audience, competition.implicit, most
+        self.target_users, self.implicit, self._most = (
+            competition.target_users,
+            competition.implicit,
+            most,
+        )
         assert isinstance(competition.template, ListTemplate)
         self._template = competition.template.of_length(metric.length)
-        self.depth = Depth.of(metric.length, len(self.audience.users))
+        self.depth = Depth.of(metric.length, len(self.target_users.users))
         if not all(map(len, self.positives)):
             raise InputError(f"A fold holds nothing that a list could find. {self._why_empty()}")
 
@@ -89,28 +91,28 @@ class Lists(Problem):
     def _lay_out(self, held_out: NDArray[np.bool_] | None) -> Dataset:
         return of_counts(super()._lay_out(held_out), self.implicit)
 
-    def shelf(self, fold: int | None) -> Shelf:
+    def shelf(self, fold: int | None) -> SeenItems:
         with self._lock:
             if fold not in self._shelves:
                 data = self.competition
                 rows = data.ratings if fold is None else self.kept(fold)
-                self._shelves[fold] = Shelf(rows.pairs, data.n_items, self.implicit.allow_seen)
+                self._shelves[fold] = SeenItems(rows.pairs, data.n_items, self.implicit.allow_seen)
             return self._shelves[fold]
 
     def users(self, fold: int | None) -> Codes:
         """Those who get a list: in a fold, the ones who have a positive there."""
-        return self.audience.users if fold is None else np.unique(self.positives[fold].users)
+        return self.target_users.users if fold is None else np.unique(self.positives[fold].users)
 
     def owners(self, side: int) -> Codes:
         """Of all the held-out lists (0), or of the test's (1)."""
         folds = [None] if side else range(self.n_folds)
-        return np.concatenate([self.audience.users[:0], *map(self.users, folds)])
+        return np.concatenate([self.target_users.users[:0], *map(self.users, folds)])
 
     @cached_property
     def positives(self) -> list[Pairs]:
         """Of each fold, for a fixed sample of the users whose lists are scored."""
         chosen = self.folds.scored_users if self.folds else None
-        scored = self.audience.users if chosen is None else chosen
+        scored = self.target_users.users if chosen is None else chosen
         found = []
         for fold in range(self.n_folds):
             held = self.held_out(fold)
@@ -132,7 +134,7 @@ class Lists(Problem):
         sizes = [len(self.users(fold)) for fold in range(self.n_folds)]
         return np.repeat(np.arange(self.n_folds, dtype=np.int8), sizes)
 
-    def ask(self, fitted: Scorer, fold: int | None, threads: int = 1) -> Any:
+    def ask(self, fitted: Retriever, fold: int | None, threads: int = 1) -> Any:
         users, shelf = self.users(fold), self.shelf(fold)
 
         def top(some: Codes) -> NDArray[np.void]:
@@ -156,7 +158,7 @@ class Lists(Problem):
     def fit_metric(self) -> Metric:
         return RMSE
 
-    def watch(self, fitted: Scorer) -> float:
+    def watch(self, fitted: Retriever) -> float:
         users = self.users(0)[:: math.ceil(len(self.users(0)) / CURVE_LISTS)]
         lists = fitted.top(users, self.metric.length, self.shelf(0).barred(users)).items
         return float(score_lists(self.metric, users, lists, self.positives[0]).mean())
@@ -187,7 +189,7 @@ class Lists(Problem):
         """Of each held-out list (0) or test list (1). NaN for a user with no answer."""
         metric = metric or self.metric
         if side == 1:
-            test = self.audience
+            test = self.target_users
             assert test.answers
             return score_graded(metric, test.users, lists, test.answers, test.grades)
         parts = self.parts[: len(lists)]
@@ -203,7 +205,7 @@ class Lists(Problem):
         return None, None
 
     def scores(self, expected: Predictions, submitted: Predictions) -> dict[str, float]:
-        known = self.folds, self.audience.answers
+        known = self.folds, self.target_users.answers
         fields = {
             f"{SIDES[side]}_score": float(np.nanmean(self.user_scores(lists, side)))
             for side, lists in enumerate(submitted)
@@ -221,7 +223,7 @@ class Lists(Problem):
     def as_rows(self, members: Mapping[str, Predictions]) -> tuple[Problem, dict[str, Predictions]]:
         tops = {name: made for name, made in members.items() if made.test.dtype == PACKED}
         if "_candidates" not in vars(self) or self._candidates.tops.keys() != tops.keys():
-            self._candidates = Candidates(self, tops)
+            self._candidates = CandidateRows(self, tops)
         return self._candidates, dict(members) | self._candidates.columns
 
     def plain_decision(self, expected: Predictions) -> Any:
@@ -243,7 +245,7 @@ class Lists(Problem):
             else self._candidates.slates[side].best(made, length)
         )
         if side == 1:
-            return self.shelf(None).filled(best.items, self.audience.users)
+            return self.shelf(None).filled(best.items, self.target_users.users)
         folds = range(self.n_folds)
         filled = [self.shelf(n).filled(best.items[self.parts == n], self.users(n)) for n in folds]
         return np.concatenate([best.items[:0], *filled])
@@ -260,11 +262,11 @@ class Lists(Problem):
         )
 
     @cached_property
-    def _shelves(self) -> dict[int | None, Shelf]:
+    def _shelves(self) -> dict[int | None, SeenItems]:
         return {}
 
 
-class Candidates(GivenRows):
+class CandidateRows(GivenRows):
     """The items that some members propose for each list, with whether each came true."""
 
     follows_others = True
@@ -274,7 +276,9 @@ class Candidates(GivenRows):
         held = lists.owners(0)
         self._lists, self.tops = lists, dict(tops)
         self.slates = [
-            Slate.proposed(users, [*self._tops(side).values()], lists.depth.proposed, data.n_items)
+            Candidates.proposed(
+                users, [*self._tops(side).values()], lists.depth.proposed, data.n_items
+            )
             for side, users in enumerate((held, lists.owners(1)))
         ]
         pairs, owners = self.slates[0].pairs(), self.slates[0].owners

@@ -15,22 +15,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.features.columns import PART, Column, estimate_column, members_among
-from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
-from svdstack.features.splits import PROBE_FROM, Folds
-from svdstack.features.tails import has_far_tail
+from svdstack.arrays import Bounds, Floats
+from svdstack.data.columns import PART, Column, estimate_column, members_among
+from svdstack.data.interactions import Dataset, Pairs, Ratings
+from svdstack.ensemble.ensemble import Ensemble
+from svdstack.ensemble.members import Averaged, Scorer, average
+from svdstack.features.outliers import has_far_tail
 from svdstack.io.competition import Competition
 from svdstack.io.submission.ratings import RatingTemplate, Scale
 from svdstack.memory import return_freed_memory
-from svdstack.metrics.decisions import Decision
-from svdstack.metrics.gains import gain
-from svdstack.metrics.judge import Judge
+from svdstack.metrics.decision_rules import Decision
+from svdstack.metrics.evaluator import Evaluator, gain
 from svdstack.metrics.metric import RMSE, Metric, rmse
-from svdstack.models.blend import Blend
-from svdstack.models.trained.fitted import Bounds, Fitted
-from svdstack.models.trained.wrappers import Averaged, average
-from svdstack.workspace.keys import digest
-from svdstack.workspace.stored import Predictions
+from svdstack.splitting.folds import PROBE_FROM, Folds
+from svdstack.storage.keys import digest
+from svdstack.storage.predictions import Predictions
 
 RATINGS_KEPT = 30_000_000
 """Folds are kept laid out for the next fit until they hold this many ratings between them."""
@@ -64,7 +63,7 @@ class Problem:
         rounded: bool = False,
     ) -> None:
         self.competition, self.folds, self.metric = competition, folds, metric
-        self.judge = Judge(metric, competition.ratings.values)
+        self.evaluator = Evaluator(metric, competition.ratings.values)
         self.rounded = rounded
         """Whether the submission is rounded to the steps of the rating scale."""
         self.n_folds = folds.n_folds if folds else 0
@@ -245,14 +244,14 @@ class Problem:
         """What `ask` gave for several seeds, as one."""
         return average(answers)
 
-    def joined(self, models: Sequence[Fitted]) -> Fitted:
+    def joined(self, models: Sequence[Scorer]) -> Scorer:
         """The models of those seeds, as one."""
         return Averaged(models[0].scale, tuple(models))
 
     def watch(self, fitted: Any) -> float | None:
         """A point of a learning curve: the score on a sample of the first fold."""
         sample = self._curve_sample
-        return self.judge.score_estimates(sample.values, fitted.predict(sample.pairs))
+        return self.evaluator.score_estimates(sample.values, fitted.predict(sample.pairs))
 
     @property
     def trial_folds(self) -> range:
@@ -262,23 +261,23 @@ class Problem:
     def score_folds(self, answers: Sequence[Any]) -> float:
         """The score of what `ask` gave for the first folds."""
         truth = np.concatenate([self.held_out(fold).values for fold in range(len(answers))])
-        return self.judge.score_estimates(truth, np.concatenate(answers))
+        return self.evaluator.score_estimates(truth, np.concatenate(answers))
 
     def score(self, estimates: Floats) -> float:
         """The score of expected ratings of `validation`."""
-        return self.judge.score_estimates(self.validation.values, estimates)
+        return self.evaluator.score_estimates(self.validation.values, estimates)
 
     def gain(self, member: Any, others: Sequence[Any], fold: int | None = None) -> float | None:
         """What a member adds to others, on one fold or on all."""
         truth = self.validation if fold is None else self.held_out(fold)
-        return gain(member, others, truth.values, self.judge)
+        return gain(member, others, truth.values, self.evaluator)
 
     def scores(self, expected: Predictions, submitted: Predictions) -> dict[str, float]:
         """The fields of a record. RMSE is that of the expected ratings, rounded if they are."""
         fields = {}
         for side, truth in enumerate(self.truths):
             if truth is not None:
-                fields[f"{SIDES[side]}_score"] = self.judge.score(truth.values, submitted[side])
+                fields[f"{SIDES[side]}_score"] = self.evaluator.score(truth.values, submitted[side])
                 if self.competition.implicit is None:
                     fields[f"{SIDES[side]}_rmse"] = rmse(
                         truth.values, self.scale.snap(expected[side])
@@ -292,9 +291,9 @@ class Problem:
         scored = Ratings(test, answers) if test and answers is not None else None
         return self.validation if self.folds else None, scored
 
-    def as_blend(self, *parts: Any) -> Blend:
+    def as_blend(self, *parts: Any) -> Ensemble:
         """What goes into the model file, from the fields that every Blend has."""
-        return Blend(*parts)
+        return Ensemble(*parts)
 
     def write(self, submitted: Any, path: Path) -> None:
         template = self.competition.template
@@ -302,7 +301,7 @@ class Problem:
         template.holding(self.metric.submits, self.scale).write(submitted, path)
 
     def plain_decision(self, expected: Predictions) -> Decision:
-        return self.judge.plain_decision(expected.out_of_fold if self.folds else expected.test)
+        return self.evaluator.plain_decision(expected.out_of_fold if self.folds else expected.test)
 
     def plainly(self, expected: Predictions) -> Predictions:
         """What a member would submit alone, with no decision learnt for it."""
@@ -361,8 +360,8 @@ class Problem:
         """Fits and trials that took a far tail as it came must not pass for tamed ones."""
         if "positives" in self.digests:
             return [self.digests["positives"]]
-        tamed = ["tamed"] if has_far_tail(self.competition.dataset()) else []
-        return tamed if self.metric.scale == "linear" else [*tamed, self.metric.scale]
+        winsorised = ["tamed"] if has_far_tail(self.competition.dataset()) else []
+        return winsorised if self.metric.scale == "linear" else [*winsorised, self.metric.scale]
 
     @cached_property
     def _rows_by_fold(self) -> list[NDArray[np.intp]]:

@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from svdstack.errors import InputError
+from svdstack.ensemble.members import Role
+from svdstack.errors import InputError, did_you_mean
 from svdstack.fingerprints import fingerprint
 from svdstack.jobs.foreign import is_ours, params_of
 from svdstack.jobs.job import Job
 from svdstack.jobs.problem import Problem
-from svdstack.metrics.metric import RMSE, Ranking
+from svdstack.metrics.metric import RMSE, MetricInfo
 from svdstack.models import registry
 from svdstack.models.estimator import DefaultSeed
-from svdstack.models.ranking.ranker import Ranker
-from svdstack.models.search_space import Choice, Integers, Range, Uniform
+from svdstack.models.parameters import Choice, Integers, Range, Uniform
+from svdstack.models.retrievers.base import RetrievalEstimator
 from svdstack.settings.presets import Extra, Trait
 from svdstack.settings.ranges import Span, parse_ranges
 from svdstack.settings.settings import Member, Settings
-from svdstack.suggestions import did_you_mean
-from svdstack.workspace.keys import digest
-from svdstack.workspace.records import MemberRecord, Trial, ranked
+from svdstack.storage.keys import digest
+from svdstack.storage.records import MemberRecord, Trial, ranked
 
 _NOT_SETTINGS = {"n_jobs"}  # These change no prediction.
 
@@ -60,12 +60,14 @@ class Recipe:
 
     @property
     def reads_members(self) -> bool:
-        return is_ours(self.estimator) and self.estimator.reads_members
+        return is_ours(self.estimator) and self.estimator.role is Role.RERANKER
 
     @property
     def tier(self) -> int:
         """Rankers propose rows, models of ratings predict rows, and trees read the predictions."""
-        return 0 if isinstance(self.estimator, Ranker) else 2 if self.reads_members else 1
+        return (
+            0 if isinstance(self.estimator, RetrievalEstimator) else 2 if self.reads_members else 1
+        )
 
     def refusal(self, reason: str) -> InputError:
         return InputError(
@@ -95,19 +97,19 @@ class Recipe:
         numbers = {name: float(value) for name, value in settings.items() if type(value) is int}
         return digest(self.code, settings | numbers)
 
-    def record(self, ranking: Ranking) -> MemberRecord:
+    def record(self, info: MetricInfo) -> MemberRecord:
         """What is known of the member from its tuning alone."""
-        best = next(iter(ranked(self.trials, ranking)), None)
+        best = next(iter(ranked(self.trials, info)), None)
         first = self.trials[0] if best and self.trials[0].state == "complete" else None
         return MemberRecord(
             name=self.name,
             params=self.params(self.choices[0]),
             cv_score=best.score if best else None,
-            cv_rmse=best.score if best and ranking == RMSE.ranking else None,
+            cv_rmse=best.score if best and info == RMSE.info else None,
             curve=best.curve if best else [],
             study=self.study,
             trials=len(self.trials),
-            tuning_gain=ranking.gain(first.score, best.score) if first and best else None,
+            tuning_gain=info.gain(first.score, best.score) if first and best else None,
             tuning_seconds=sum(trial.seconds for trial in self.trials),
         )
 
@@ -168,7 +170,7 @@ def _recipe(place: int, member: str | Member, settings: Settings, use_preset: bo
     else:
         name, estimator = member.name, clone(member.estimator, safe=False)
         preset, chosen, ranges, when = {}, _changed_from_defaults(estimator), member.ranges(), ()
-    if isinstance(estimator, Ranker) and not is_ours(estimator):
+    if isinstance(estimator, RetrievalEstimator) and not is_ours(estimator):
         raise InputError(f"{name}: only svdstack's own rankers can be members, and no subclass.")
     pins = settings.set.get(name, {})
     search = {**(ranges or {}), **parse_ranges(name, settings.search.get(name, {}))}

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.features.columns import Column, estimate_column, members_among
-from svdstack.features.digests import digest_of
-from svdstack.features.habits import Habits
-from svdstack.features.interactions import Implicit
-from svdstack.features.ratings import Dataset, Floats, Pairs, Ratings
-from svdstack.features.splits import Folds
+from svdstack.arrays import Floats
+from svdstack.data.columns import Column, estimate_column, members_among
+from svdstack.data.digests import digest_of
+from svdstack.data.interactions import Dataset, Implicit, Pairs, Ratings
+from svdstack.ensemble.retrieval import as_counts
+from svdstack.features.interaction_features import InteractionFeatures
 from svdstack.io.competition import Competition
 from svdstack.io.submission.ratings import YES_OR_NO, Scale
 from svdstack.jobs.problem import Problem
-from svdstack.metrics.judge import Judge
+from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import RMSE, Metric
-from svdstack.models.candidates import as_counts
-from svdstack.workspace.keys import digest
-from svdstack.workspace.stored import Predictions
+from svdstack.splitting.folds import Folds
+from svdstack.storage.keys import digest
+from svdstack.storage.predictions import Predictions
 
 UPPER_FOLDS = 3
 MIN_HITS = 50
@@ -46,7 +46,7 @@ class GivenRows(Problem):
     ) -> None:
         super().__init__(competition, folds, metric)
         self._rows, self._parts, self._test = rows, parts, test
-        self.judge = Judge(metric, np.append(rows.values, np.array([0, 1], np.float32)))
+        self.evaluator = Evaluator(metric, np.append(rows.values, np.array([0, 1], np.float32)))
         hits = int(np.count_nonzero(rows.values))
         self.teaches_trees = min(hits, len(rows) - hits) >= MIN_HITS
 
@@ -101,14 +101,14 @@ class GivenRows(Problem):
         assert self.competition.implicit
         repeats, sides = self.competition.implicit.allow_seen, []
         by_fold = [
-            Habits(self.kept(fold), repeats).columns(self.queries(fold))
+            InteractionFeatures(self.kept(fold), repeats).columns(self.queries(fold))
             for fold in range(self.n_folds)
         ]
         held = {
             name: Column("number", self.gather([columns.pop(name).values for columns in by_fold]))
             for name in list(by_fold[0])
         }
-        asked = Habits(self.competition.ratings, repeats).columns(self._test)
+        asked = InteractionFeatures(self.competition.ratings, repeats).columns(self._test)
         for side, (pairs, habits) in enumerate(((self._rows.pairs, held), (self._test, asked))):
             told = {
                 estimate_column(n): Column("estimate", made[side]) for n, made in members.items()
@@ -143,7 +143,7 @@ class Examples(GivenRows):
         drawn = hits | (np.random.default_rng(0).random(len(hits), np.float32) < share)
         rows = self._rows.take(drawn & (self._parts != fold))
         sides = data.user_features, data.item_features
-        return Dataset(rows, data.n_users, data.n_items, Pairs.empty(), *sides, misses_kept=share)
+        return Dataset(rows, data.n_users, data.n_items, Pairs.empty(), *sides, negative_rate=share)
 
     def ask(self, fitted: Any, fold: int | None, threads: int = 1) -> Any:
         pairs = self._test if fold is None else self._rows.pairs

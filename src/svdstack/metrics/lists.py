@@ -13,8 +13,8 @@ from svdstack.errors import InputError
 from svdstack.metrics.metric import Metric
 
 if TYPE_CHECKING:  # The command line lists the metrics, and starts without pandas.
-    from svdstack.features.ids import Codes
-    from svdstack.features.ratings import Pairs
+    from svdstack.arrays import Codes
+    from svdstack.data.interactions import Pairs
 
 Hits = NDArray[np.bool_]
 Counts = NDArray[np.intp]

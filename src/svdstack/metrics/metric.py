@@ -5,22 +5,54 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
 from svdstack.errors import InputError
 from svdstack.fingerprints import fingerprint
-from svdstack.metrics.scales import TrainingScale
+
+if TYPE_CHECKING:  # `--help` imports this module, and pandas is slow to load.
+    from svdstack.data.interactions import Dataset, Pairs, Ratings
+
+TrainingScale = Literal["linear", "log1p"]
+_LARGEST_LOG = 80.0  # float32 overflows soon after
+
+
+def to_scale(ratings: Any, scale: TrainingScale) -> Any:
+    return np.log1p(np.maximum(ratings, 0)) if scale == "log1p" else ratings
+
+
+def from_scale(values: Any, scale: TrainingScale) -> Any:
+    return np.expm1(np.minimum(values, _LARGEST_LOG)) if scale == "log1p" else values
+
+
+def pairs_on(pairs: Pairs, scale: TrainingScale) -> Pairs:
+    """With any members' predictions on that scale."""
+    estimates = {name: c for name, c in pairs.context.items() if c.kind == "estimate"}
+    return pairs.with_columns(
+        {name: replace(c, values=to_scale(c.values, scale)) for name, c in estimates.items()}
+    )
+
+
+def ratings_on(ratings: Ratings, scale: TrainingScale) -> Ratings:
+    return replace(
+        ratings, pairs=pairs_on(ratings.pairs, scale), values=to_scale(ratings.values, scale)
+    )
+
+
+def dataset_on(data: Dataset, scale: TrainingScale) -> Dataset:
+    return replace(data, ratings=ratings_on(data.ratings, scale))
+
 
 Submits = Literal["number", "mean", "level", "probability", "list"]
 MAX_LENGTH = 1_000
 
 
 @dataclass(frozen=True)
-class Ranking:
+class MetricInfo:
     """All that a record keeps of a metric: enough to label its scores and put them in order."""
 
     name: str
@@ -91,8 +123,8 @@ class Metric:
             )
 
     @property
-    def ranking(self) -> Ranking:
-        return Ranking(self.name, self.higher_is_better, self.label)
+    def info(self) -> MetricInfo:
+        return MetricInfo(self.name, self.higher_is_better, self.label)
 
     @cached_property
     def key(self) -> tuple[str, ...]:

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from svdstack.errors import InputError
+from svdstack.errors import InputError, did_you_mean
 from svdstack.metrics.lists import LIST_METRICS, list_metric
 from svdstack.metrics.metric import RMSE, Metric
-from svdstack.suggestions import did_you_mean
 
 
 def _sklearn(name: str, *arrays: Any, **options: Any) -> float:
@@ -58,13 +57,13 @@ def qwk(truth: Any, levels: Any, sample_weight: Any = None) -> float:
     return float(1 - error / (spread + (means[0] - means[1]) ** 2))
 
 
-def auc(truth: Any, chances: Any) -> float:
+def auc(truth: Any, probabilities: Any) -> float:
     """A half where the truth has one class, and so no pair to put in order."""
-    return _sklearn("roc_auc_score", truth, chances) if np.ptp(truth) else 0.5
+    return _sklearn("roc_auc_score", truth, probabilities) if np.ptp(truth) else 0.5
 
 
-def logloss(truth: Any, chances: Any) -> float:
-    return _sklearn("log_loss", truth, chances, labels=[0, 1])
+def logloss(truth: Any, probabilities: Any) -> float:
+    return _sklearn("log_loss", truth, probabilities, labels=[0, 1])
 
 
 METRICS: dict[str, Metric] = {

@@ -1,1 +1,1 @@
-"""Estimators, their kernels and search spaces, the stacker and the saved-model file."""
+"""The models: each with its settings, its trainer, its fitted arrays and their checks."""

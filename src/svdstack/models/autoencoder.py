@@ -1,36 +1,37 @@
 """A denoising autoencoder over each user's ratings. The dual encodes each item's."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from svdstack.features.ratings import Dataset, Floats, summarise
-from svdstack.models.descent.trainers import check_loss
-from svdstack.models.estimator import (
+from svdstack.arrays import Floats, Indices, Offsets
+from svdstack.data.interactions import Dataset, summarise
+from svdstack.data.sparse_rows import implicit_matrix, user_rows
+from svdstack.kernels import autoencoder as network
+from svdstack.kernels.threads import Threads
+from svdstack.kernels.vectors import aligned_zeros, padded, width_of
+from svdstack.models.estimator import Estimator, Trainer
+from svdstack.models.parameters import (
     Count,
-    Estimator,
     FactorCount,
     NonNegative,
     Positive,
+    Range,
     Share,
-    Trainer,
+    Uniform,
+    with_settings,
 )
-from svdstack.models.kernels import network
-from svdstack.models.kernels.sorting import Indices, Offsets
-from svdstack.models.kernels.vectors import aligned_zeros, padded, width_of
-from svdstack.models.search_space import Range, Uniform
-from svdstack.models.sgd import baseline
-from svdstack.models.sparse import implicit_matrix, user_rows
-from svdstack.models.threads import Threads
-from svdstack.models.trained.factors import Factors
+from svdstack.models.svd.estimators import baseline
+from svdstack.models.svd.factors import Factors
+from svdstack.models.svd.trainers import check_loss
 
 _STEPS_PER_EPOCH = 8
 _ADAM_COST = 8  # a row's step takes about as long as this many of its ratings
 _DECODER_RATE = 0.2  # of the learning rate: its inputs are dense, where the encoder's are sparse
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_settings
 class Autoencoder(Estimator):
     """b_ui + v_i·tanh(b + |R(u)|^-½ Σ (r_uj − b_uj) x_j + |N(u)|^-½ Σ y_j), trained with Adam.
 

@@ -1,22 +1,264 @@
 """SVD++ with implicit sets on both sides, sampled and not optimised."""
 
-from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from __future__ import annotations
+
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
-from svdstack.features.ratings import Dataset
-from svdstack.models.estimator import Count, Estimator, Trainer
-from svdstack.models.gibbs.sampler import Chain, Sampler
-from svdstack.models.kernels.sorting import count_codes
-from svdstack.models.kernels.vectors import padded
+from svdstack.arrays import Codes, Floats
+from svdstack.data.interactions import Dataset, summarise
+from svdstack.data.sparse_rows import user_rows
+from svdstack.features.time_effects import Term, TimeEffects, time_terms
+from svdstack.kernels.gibbs import Regressions, add_effects, solve_rows, weighted_sums
+from svdstack.kernels.products import row_products
+from svdstack.kernels.sorting import count_codes
+from svdstack.kernels.threads import Threads
+from svdstack.kernels.vectors import aligned_zeros, padded, width_of
+from svdstack.models.bayesian_distributions import (
+    RELAXATION,
+    Gaussian,
+    NoiseWeights,
+    OrderedProbit,
+    Prior,
+    build_design,
+    normals,
+)
+from svdstack.models.estimator import Estimator, Trainer
+from svdstack.models.parameters import Count, with_settings
+from svdstack.models.svd.factors import Embedding, Factors
+
+_SWEEPS_PER_WEIGHING = 3  # the noise weights settle much sooner than the vectors do
+
+
+class Chain(NamedTuple):
+    """What is sampled, for how long, and how much of it is kept."""
+
+    n_factors: int
+    n_sweeps: int
+    burn_in: int
+    max_draws: int
+    ordered_probit: bool
+    implicit: bool
+    noise_weights: bool
+    times: bool
+    dual: bool
+    """Whether the data's users are the real items."""
+
+
+class _Side:
+    """The users, or given the transposed data the items. A vector is the factors, then the bias."""
+
+    def __init__(self, data: Dataset, settings: Chain, rng: np.random.Generator) -> None:
+        self.k, self.rng, self.codes = settings.n_factors, rng, data.ratings.pairs.users
+        self.rows = data.derived(user_rows)
+        # Start near where the factors' spread will settle: from a small one it grows very slowly.
+        spread = 0.45 * self.k**-0.25 * (1.15 if settings.ordered_probit else 1)
+        self.prior = Prior(
+            data.derived(build_design, bool(settings.implicit)), self.k + 1, spread, rng
+        )
+        self.noise = NoiseWeights(self.codes, data.n_users + 1)
+        self.vectors, self.means, self.design = (
+            aligned_zeros(data.n_users + 1, padded(self.k + 1)) for _ in range(3)
+        )
+        self.vectors[:, : self.k] = rng.normal(0, spread, (len(self.vectors), self.k))
+        self._publish()
+
+    def draw(self, other: _Side, targets: Floats, precision: float, threads: Threads) -> None:
+        prior = self.prior.padded(self.prior.precision)
+        np.matmul(self.prior.means, prior, out=self.means)
+        self.deviations = normals(self.rng, self.means.shape)
+        own_weights = np.float32(precision) * self.noise.values
+        data = Regressions(
+            *self.rows, targets, other.design, other.biases, other.noise.values, own_weights
+        )
+        threads.share(
+            solve_rows, width_of(prior), self.k + 1, data, prior, self.means, self.deviations
+        )
+        self.vectors -= self.means
+        self.vectors *= -RELAXATION
+        self.vectors += self.means + np.float32(np.sqrt(1 - RELAXATION**2)) * self.deviations
+        self._publish()
+
+    def doubt(self, other: _Side) -> Floats:
+        """An estimate of the variance that each row's own uncertainty adds to a typical score."""
+        shares = other.noise.half_counts.astype(np.float32) * np.float32(2 / len(self.codes))
+        moments = other.design.T @ (shares[:, None] * other.design)
+        return np.asarray(np.einsum("nk,nk->n", self.deviations @ moments, self.deviations))
+
+    def _publish(self) -> None:
+        self.biases = self.vectors[:, self.k].copy()
+        self.design[:] = self.vectors
+        self.design[:, self.k] = 1
+
+
+class _TimeTerm:
+    """A term's effects, normal around zero with a learnt precision."""
+
+    def __init__(self, term: Term, at: Codes, weights: Floats) -> None:
+        self.term, self.at, self.weights, self.precision = term, at, weights, 50.0
+        self.values, self.means, self.total = np.zeros((3, len(term)), np.float32)
+
+    def weigh(self, precisions: Floats) -> None:
+        """Take each rating's noise precision, up to a factor."""
+        self.weighted = precisions * self.weights
+        self.evidence = weighted_sums(self.at, self.weighted, self.weights, len(self.term))
+
+    def draw(self, residuals: Floats, factor: np.float32, rng: np.random.Generator) -> None:
+        """Redraw the effects, and keep the residuals in step."""
+        evidence = factor * self.evidence
+        pulls = factor * weighted_sums(self.at, self.weighted, residuals, len(self.term))
+        pulls += evidence * self.values
+        variances = np.reciprocal(evidence + np.float32(self.precision))
+        old, self.means = self.values, pulls * variances
+        self.values = self.means + np.sqrt(variances, dtype=np.float32) * normals(rng, old.shape)
+        self.doubt = float(variances @ evidence / evidence.sum())
+        # MacKay's fixed point. Most effects rest on a rating or two, so a Gibbs draw would crawl.
+        wanted = (1 + evidence @ variances) / (0.01 + self.means @ self.means)
+        self.precision = float(np.sqrt(self.precision * wanted))
+        add_effects(residuals, old - self.values, self.at, self.weights)
+
+
+class _Draws:
+    """One side's kept draws. Each is the average of a run of consecutive sweeps.
+
+    Factors can be averaged only over a short run, because the chain slowly rotates them.
+    """
+
+    def __init__(self, side: _Side, other: _Side, n_draws: int, keep_y: bool) -> None:
+        self.side, self.other = side, other
+        self.vectors = np.zeros((n_draws, len(side.vectors), side.k), np.float32)
+        self.looked = np.zeros(self.vectors.shape, np.float32) if keep_y else None
+        self.biases = np.zeros(len(side.vectors))
+        self.variances = np.zeros((len(side.vectors), 2))
+
+    def add(self, draw: int, with_variances: bool) -> None:
+        side, k = self.side, self.side.k
+        self.vectors[draw] += side.means[:, :k]
+        self.biases += side.means[:, k]
+        if self.looked is not None:
+            self.looked[draw] += self.other.prior.implicit_weights[:, :k]
+        if with_variances:
+            self.variances += np.column_stack([side.noise.variances, side.doubt(self.other)])
+
+    def table(self, sweeps: Floats, extra_doubt: float) -> Embedding:
+        """The draws side by side, scaled so that one inner product averages their predictions."""
+        sweeps = sweeps[sweeps > 0]
+        scales = 1 / np.sqrt(sweeps * sweeps.sum())
+
+        def joined(draws: Floats) -> Floats:
+            _, n_rows, k = draws.shape
+            table = np.zeros((n_rows, -(-len(sweeps) * k // 16) * 16), np.float32)
+            for n, scale in enumerate(scales):
+                np.multiply(draws[n], scale, out=table[:, n * k : (n + 1) * k])
+            return table
+
+        variances = (self.variances / sweeps.sum() + [0, extra_doubt]).astype(np.float32)
+        return Embedding(
+            joined(self.vectors),
+            (self.biases / sweeps.sum()).astype(np.float32),
+            looked=None if self.looked is None else joined(self.looked),
+            variances=variances if self.variances.any() else None,
+        )
+
+
+class Sampler:
+    def __init__(self, settings: Chain, data: Dataset, rng: np.random.Generator) -> None:
+        self.settings, self.rng, self.sweep = settings, rng, 0
+        self.scale = data.derived(summarise).scale
+        self.users = _Side(data, settings, rng)
+        self.items = _Side(data.transposed(), settings, rng)
+        self.likelihood = OrderedProbit(data) if settings.ordered_probit else Gaussian(data)
+        self.terms = [_TimeTerm(*located) for located in data.derived(time_terms) if settings.times]
+        self.time_scores = np.zeros(len(data.ratings), np.float32)
+        self._weigh()
+        self.burn_in, self.n_kept = settings.burn_in, settings.n_sweeps - settings.burn_in
+        self.sweeps = np.zeros(min(settings.max_draws, self.n_kept), np.float32)
+        """How many sweeps each draw has so far."""
+        self.draws = self._new_draws(len(self.sweeps))
+
+    def advance(self, threads: Threads) -> None:
+        users, items, likelihood = self.users, self.items, self.likelihood
+        targets = likelihood.targets - self.time_scores if self.terms else likelihood.targets
+        drawn = []
+        for side, other in ((users, items), (items, users)):
+            side.draw(other, targets, likelihood.precision, threads)
+            drawn.append((side, side.prior.luck()))
+
+        def finish(thread: int, n_threads: int) -> Floats:
+            for side, luck in drawn[thread::n_threads]:
+                side.prior.update(side.vectors, luck)
+            u, i = (np.array_split(side.codes, n_threads)[thread] for side in (users, items))
+            scores = row_products(users.vectors, u, items.design, i)
+            add_effects(scores, items.biases, i, None)
+            return scores
+
+        scores = np.concatenate(threads.share(finish))
+        likelihood.update(
+            scores + self.time_scores if self.terms else scores, self.weights, self.rng
+        )
+        if self.terms:
+            targets = likelihood.targets - scores
+            residuals = targets - self.time_scores
+            for term in self.terms:
+                term.draw(residuals, np.float32(likelihood.precision), self.rng)
+            self.time_scores = targets - residuals
+        if self.settings.noise_weights and self.sweep % _SWEEPS_PER_WEIGHING == 1:
+            squares = likelihood.precision * np.square(
+                likelihood.targets - scores - self.time_scores
+            )
+            users.noise.update(squares, items.noise.of_ratings, self.rng)
+            items.noise.update(squares, users.noise.of_ratings, self.rng)
+            self._weigh()
+
+        if self.sweep >= self.burn_in:
+            self._keep((self.sweep - self.burn_in) * len(self.sweeps) // self.n_kept)
+        self.sweep += 1
+
+    def snapshot(self) -> Factors:
+        if not self.sweeps.any():  # still burning in, so there is only the present sweep to show
+            draws = self._new_draws(1)
+            for side in draws:
+                side.add(0, self.settings.ordered_probit)
+            return self._fitted(draws, np.ones(1, np.float32), [term.means for term in self.terms])
+        return self._fitted(
+            self.draws, self.sweeps, [term.total / self.sweeps.sum() for term in self.terms]
+        )
+
+    def _new_draws(self, count: int) -> tuple[_Draws, _Draws]:
+        """Only the real items' y are kept, to fold users in. In a dual those are `self.users`."""
+        implicit, dual = self.settings.implicit, self.settings.dual
+        users = _Draws(self.users, self.items, count, implicit and dual)
+        return users, _Draws(self.items, self.users, count, implicit and not dual)
+
+    def _weigh(self) -> None:
+        self.weights = self.users.noise.of_ratings * self.items.noise.of_ratings
+        for term in self.terms:
+            term.weigh(self.weights)
+
+    def _keep(self, draw: int) -> None:
+        self.sweeps[draw] += 1
+        self.likelihood.keep()
+        for side in self.draws:
+            side.add(draw, self.settings.ordered_probit)
+        for term in self.terms:
+            term.total += term.means
+
+    def _fitted(
+        self, draws: tuple[_Draws, _Draws], sweeps: Floats, effects: list[Floats]
+    ) -> Factors:
+        doubt = sum(term.doubt for term in self.terms) / 2
+        users, items = (side.table(sweeps, doubt) for side in draws)
+        times = TimeEffects(tuple(term.term for term in self.terms), tuple(effects))
+        return Factors(self.scale, users, items, self.likelihood.link(), times)
+
 
 MAX_LEVELS = 32
 _SPARSE_BELOW = 20  # ratings for each user and item
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_settings
 class BayesianSVDPlusPlus(Estimator):
     """The posterior mean of b_u + b_i + p_u·q_i, by Gibbs sampling. It learns its own penalties.
 

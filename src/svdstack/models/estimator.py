@@ -6,7 +6,6 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Protocol, Self, get_type_hints
@@ -18,28 +17,20 @@ from pydantic import Field, TypeAdapter, ValidationError
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from svdstack.arrays import Floats
+from svdstack.data.interactions import Dataset, summarise
+from svdstack.ensemble.ensemble import Ensemble
+from svdstack.ensemble.members import Rescaled, Role, Scorer
 from svdstack.errors import DivergenceError, InputError
-from svdstack.features.ratings import Dataset, Floats, summarise
-from svdstack.features.tails import tamed
+from svdstack.features.outliers import winsorised
 from svdstack.io.arrays import encode_training
 from svdstack.io.options import ReadOptions
-from svdstack.metrics.judge import Judge
-from svdstack.metrics.metric import RMSE, Metric
-from svdstack.metrics.scales import dataset_on
-from svdstack.models.blend import Blend
-from svdstack.models.search_space import Range
-from svdstack.models.threads import Threads, one_blas_thread, usable_threads
-from svdstack.models.trained.fitted import Fitted
-from svdstack.models.trained.wrappers import Rescaled
+from svdstack.kernels.threads import Threads, one_blas_thread, usable_threads
+from svdstack.metrics.evaluator import Evaluator
+from svdstack.metrics.metric import RMSE, Metric, dataset_on
+from svdstack.models.parameters import Count, Range, Share, with_settings
 
-MAX_FACTORS = 1024
-FactorCount = Annotated[int, Field(ge=1, le=MAX_FACTORS)]
-Count = Annotated[int, Field(ge=1, le=1_000_000)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Share = Annotated[float, Field(gt=0, lt=1)]
-
-OnEpoch = Callable[[int, int, Callable[[], Fitted]], None]
+OnEpoch = Callable[[int, int, Callable[[], Scorer]], None]
 """Called after each epoch with (epoch from 1, epochs in all, snapshot). It may raise to stop."""
 
 
@@ -55,55 +46,59 @@ class Trainer(Protocol):
 
     def advance(self, threads: Threads) -> None: ...
 
-    def snapshot(self) -> Fitted: ...
+    def snapshot(self) -> Scorer: ...
 
 
 class OneStep:
     """The trainer of a model with no epochs."""
 
-    def __init__(self, build: Callable[[Threads], Fitted]) -> None:
+    def __init__(self, build: Callable[[Threads], Scorer]) -> None:
         self.build = build
-        self.built: Fitted | None = None
+        self.built: Scorer | None = None
 
     def advance(self, threads: Threads) -> None:
         self.built = self.built or self.build(threads)
 
-    def snapshot(self) -> Fitted:
+    def snapshot(self) -> Scorer:
         assert self.built is not None
         return self.built
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_settings
 class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
     """A scikit-learn regressor over raw (user, item[, time]) rows.
 
     A model is a dataclass of settings with a `trainer`. The annotations say which values are valid.
+
+    Settings:
+        n_epochs: Passes over the training rows.
+        dual: Train on the transposed matrix, so that users and items swap parts.
+        early_stopping: Hold out some ratings, and keep the epoch that predicts them best.
+        validation_fraction: The share of the ratings that early stopping holds out.
+        n_iter_no_change: Early stopping ends after so many epochs without a gain.
+        n_jobs: Threads for one fit, or -1 for all. The result does not depend on it.
+        random_state: The seed.
     """
 
     n_epochs: Count = 30
     dual: bool = False
-    """Train on the transposed matrix."""
     early_stopping: bool = False
-    """Hold out some ratings, and keep the epoch that predicts them best."""
     validation_fraction: Share = 0.1
     n_iter_no_change: Count = 5
     n_jobs: int | None = 1
-    """Threads for one fit, or -1 for all. The result does not depend on it."""
     random_state: Annotated[int, Field(ge=0)] | None = DEFAULT_SEED
 
     version: ClassVar[int] = 1
     """Raised whenever the same settings give other predictions, so that caches are not reused."""
     purpose: ClassVar[str] = ""
     """What it is for, in a line."""
+    role: ClassVar[Role] = Role.SCORER
     has_dual: ClassVar[bool] = True
     """Whether `dual` makes another model. Where it does not, it is ignored."""
     uses_seed: ClassVar[bool] = True
-    learns_from_interactions: ClassVar[bool] = False
     reads_context: ClassVar[bool] = False
     reads_history: ClassVar[bool] = False
     reads_side_features: ClassVar[bool] = False
-    reads_members: ClassVar[bool] = False
-    """In a run it trains after the others, and its rows come with their predictions."""
     transposes_for_dual: ClassVar[bool] = True
     """If not, the trainer is given the data as it is, and makes the dual itself."""
 
@@ -134,7 +129,7 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
 
     def train(
         self, data: Dataset, on_epoch: OnEpoch | None = None, metric: Metric = RMSE
-    ) -> Fitted:
+    ) -> Scorer:
         """Fit on encoded data, and leave this estimator as it is.
 
         `metric` gives the scale to train on, and judges early stopping.
@@ -145,13 +140,15 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         rng, bounds = np.random.default_rng(self.random_state), data.derived(summarise).scale
         stopper = _EarlyStopping(data, self, metric, rng) if self.early_stopping else None
         data = stopper.training if stopper else data
-        data = tamed(data if metric.scale == "linear" else data.derived(dataset_on, metric.scale))
+        data = winsorised(
+            data if metric.scale == "linear" else data.derived(dataset_on, metric.scale)
+        )
 
         with self._advising(), one_blas_thread, Threads(usable_threads(self.n_jobs)) as threads:
             turned = self.dual and self.transposes_for_dual
             trainer = self.trainer(data.transposed() if turned else data, rng)
 
-            def snapshot() -> Fitted:
+            def snapshot() -> Scorer:
                 fitted = trainer.snapshot().transposed() if turned else trainer.snapshot()
                 return (
                     fitted if metric.scale == "linear" else Rescaled(bounds, fitted, metric.scale)
@@ -187,7 +184,7 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
             context=self.reads_context
             and (context if isinstance(context, bool | str) else tuple(context)),
             rating_scale=rating_scale,
-            implicit=self.learns_from_interactions,
+            implicit=self.role is Role.RETRIEVER,
         )
         users, items, data, layout = encode_training(
             X, y, history, user_features, item_features, options
@@ -240,7 +237,7 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         """The same for items. Their biases include the mean rating."""
         return self._model().item_factors()
 
-    def fold_in(self, X: Any, y: Any = None) -> Blend:
+    def fold_in(self, X: Any, y: Any = None) -> Ensemble:
         """A model that also knows these users' ratings, with no training."""
         return self._model().fold_in(X, y)
 
@@ -254,7 +251,7 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
     def _refuse_unused(
         self, history: Any, user_features: Any, item_features: Any, context: object
     ) -> None:
-        sides = "Content" if self.learns_from_interactions else "BayesianSVDPlusPlus"
+        sides = "Content" if self.role is Role.RETRIEVER else "BayesianSVDPlusPlus"
         for name, is_given, is_read, reader in (
             ("history", history is not None, self.reads_history, "SVDPlusPlus"),
             ("user_features", user_features is not None, self.reads_side_features, sides),
@@ -274,8 +271,8 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
                 "not how it was liked. Use a ranker, such as EASE or ALS."
             )
 
-    def _as_blend(self, *parts: Any) -> Blend:
-        return Blend(*parts)
+    def _as_blend(self, *parts: Any) -> Ensemble:
+        return Ensemble(*parts)
 
     def _warm_up(self) -> int:
         """How many epochs pass before a snapshot is fit to be the result."""
@@ -295,7 +292,7 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
             )
             raise DivergenceError(f"{type(self).__name__} diverged{advice}") from None
 
-    def _model(self) -> Blend:
+    def _model(self) -> Ensemble:
         check_is_fitted(self, "model_")
         return self.model_
 
@@ -306,7 +303,7 @@ class _EarlyStopping:
     def __init__(
         self, data: Dataset, settings: Estimator, metric: Metric, rng: np.random.Generator
     ) -> None:
-        self.judge, size = Judge(metric, data.ratings.values), len(data.ratings)
+        self.evaluator, size = Evaluator(metric, data.ratings.values), len(data.ratings)
         if size < 2:
             raise InputError("Early stopping needs at least two ratings.")
         held_out = rng.permutation(size) < np.clip(
@@ -319,11 +316,11 @@ class _EarlyStopping:
         )
         self.patience, self.stale, self.lowest = settings.n_iter_no_change, 0, np.inf
 
-    def is_done(self, fitted: Fitted) -> bool:
-        score = self.judge.score_estimates(
+    def is_done(self, fitted: Scorer) -> bool:
+        score = self.evaluator.score_estimates(
             self.validation.values, fitted.predict(self.validation.pairs)
         )
-        loss = self.judge.ranking.loss(score)
+        loss = self.evaluator.info.loss(score)
         self.stale += 1
         if loss < self.lowest or self.lowest == np.inf:
             self.best, self.lowest, self.stale = fitted, loss, 0

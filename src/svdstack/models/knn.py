@@ -1,26 +1,116 @@
 """Item neighbours on the residuals of a baseline or a factor model. The dual has users'."""
 
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field
 
-from svdstack.features.ids import Codes
-from svdstack.features.ratings import Dataset, Floats, Ratings
-from svdstack.models.descent.trainers import PlainTrainer
-from svdstack.models.estimator import MAX_FACTORS, Count, Estimator, Positive, Trainer
-from svdstack.models.kernels.neighbours import find_neighbours
-from svdstack.models.search_space import Choice, Range, Uniform
-from svdstack.models.sgd import BiasedSVD, baseline
-from svdstack.models.sparse import compress
-from svdstack.models.threads import Threads
-from svdstack.models.trained.neighbourhood import Neighbourhood, residuals_of
+from svdstack.arrays import Codes, Floats, Sparse
+from svdstack.data.ids import known_or_last
+from svdstack.data.interactions import Dataset, Pairs, Ratings
+from svdstack.data.sparse_rows import compress
+from svdstack.data.stored import (
+    LARGEST_WEIGHT,
+    Sizes,
+    require,
+    shaped,
+    stored,
+    within,
+)
+from svdstack.ensemble.members import Scorer
+from svdstack.kernels.neighbours import average_residuals, find_neighbours
+from svdstack.kernels.threads import Threads
+from svdstack.models.estimator import Estimator, Trainer
+from svdstack.models.parameters import (
+    MAX_FACTORS,
+    Choice,
+    Count,
+    Positive,
+    Range,
+    Uniform,
+    with_settings,
+)
+from svdstack.models.svd.estimators import BiasedSVD, baseline
+from svdstack.models.svd.factors import Factors
+from svdstack.models.svd.trainers import PlainTrainer
+
+
+@stored("Neighbourhood")
+@dataclass(frozen=True, eq=False)
+class Neighbourhood(Scorer):
+    base: Factors
+    residuals: Ratings
+    """What the base model leaves of each training rating."""
+    neighbours: Codes
+    similarities: Floats
+    """A row for each item, and a last row of zeros for unknown ones."""
+    damping: float
+    between_users: bool = False
+    """Whether the neighbours are users, and not items."""
+
+    def estimate(self, pairs: Pairs) -> Floats:
+        turned = pairs.transposed() if self.between_users else pairs
+        rows = known_or_last(turned.users, len(self._rows[0]) - 1)
+        columns = known_or_last(turned.items, len(self.neighbours))
+        order = np.argsort(rows, kind="stable")
+        out = self.base.estimate(pairs)
+        out[order] += average_residuals(
+            rows[order],
+            columns[order],
+            self._rows,
+            self.neighbours,
+            self.similarities,
+            self.damping,
+        )
+        return out
+
+    @property
+    def columns_read(self) -> frozenset[str]:
+        return self.base.columns_read
+
+    def similar(self, item: int) -> Floats:
+        return self.base.similar(item)
+
+    def transposed(self) -> Self:
+        base, residuals = self.base.transposed(), self.residuals.transposed()
+        return replace(self, base=base, residuals=residuals, between_users=not self.between_users)
+
+    def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
+        """A new user's residuals count at once among items, but they get no neighbouring users."""
+        base = self.base.fold_in(new, trained_on)
+        if self.between_users:
+            return replace(self, base=base)
+        new = new.take(new.pairs.items < len(self.neighbours))
+        others = self.residuals.take(~np.isin(self.residuals.pairs.users, new.pairs.users))
+        return replace(self, base=base, residuals=Ratings.joined(others, residuals_of(base, new)))
+
+    @cached_property
+    def _rows(self) -> Sparse:
+        residuals = self.residuals.transposed() if self.between_users else self.residuals
+        return compress(residuals, int(residuals.pairs.users.max()) + 2)
+
+    def check(self, sizes: Sizes) -> None:
+        n_rows, pairs = len(self.neighbours), self.residuals.pairs
+        codes = pairs.users if self.between_users else pairs.items
+        shape = n_rows, self.neighbours.shape[-1]
+        shaped("the neighbours", shape, self.neighbours, self.similarities)
+        within("the neighbours", 0, n_rows - 1, self.neighbours, codes)
+        within("the similarities", 0, LARGEST_WEIGHT, self.similarities)
+        require(self.damping > 0, "the neighbours have no damping")
+
+
+def residuals_of(base: Factors, ratings: Ratings) -> Ratings:
+    pairs = ratings.pairs
+    residuals = ratings.values.clip(*base.scale) - base.predict(pairs)
+    return Ratings(Pairs(pairs.users, pairs.items), residuals)
+
 
 _MAX_PER_USER = 1000  # ratings of one user that count towards similarities, which keeps time linear
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_settings
 class Neighbours(Estimator):
     """b_ui + Σ s_ij (r_uj − b_uj) / (damping + Σ s_ij), over the neighbours j of i that u rated."""
 

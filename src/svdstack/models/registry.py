@@ -3,16 +3,44 @@
 from collections.abc import Callable
 from functools import partial
 
-from svdstack.errors import InputError
+from svdstack.errors import InputError, did_you_mean
 from svdstack.models.autoencoder import Autoencoder
 from svdstack.models.bayesian import BayesianSVDPlusPlus
-from svdstack.models.boosted import BoostedTrees
 from svdstack.models.estimator import Estimator
+from svdstack.models.gbdt import BoostedTrees
 from svdstack.models.knn import Neighbours
-from svdstack.models.ranking.registry import RANKERS
-from svdstack.models.sgd import RSVD, SVD, AsymmetricSVD, BiasedSVD, SVDPlusPlus, TimeSVDPlusPlus
-from svdstack.models.text import TextRidge
-from svdstack.suggestions import did_you_mean
+from svdstack.models.retrievers.als import ALS
+from svdstack.models.retrievers.base import RetrievalEstimator
+from svdstack.models.retrievers.content import Content
+from svdstack.models.retrievers.ease import EASE
+from svdstack.models.retrievers.graph_svd import GraphSVD
+from svdstack.models.retrievers.neighbours import SLIM, NearestItems, RP3Beta
+from svdstack.models.retrievers.popularity import Popularity
+from svdstack.models.retrievers.repeat import Repeat
+from svdstack.models.retrievers.softmax_svd import SoftmaxSVD
+from svdstack.models.svd.estimators import (
+    RSVD,
+    SVD,
+    AsymmetricSVD,
+    BiasedSVD,
+    SVDPlusPlus,
+    TimeSVDPlusPlus,
+)
+from svdstack.models.text_ridge import TextRidge
+
+RANKERS: dict[str, Callable[..., RetrievalEstimator]] = {
+    "popularity": Popularity,
+    "rp3beta": RP3Beta,
+    "item-knn": NearestItems,
+    "slim": SLIM,
+    "ease": EASE,
+    "als": ALS,
+    "graph-svd": GraphSVD,
+    "svdpp-rank": SoftmaxSVD,
+    "content": Content,
+    "repeat": Repeat,
+}
+
 
 MODELS: dict[str, Callable[..., Estimator]] = {
     "svd": SVD,

@@ -8,28 +8,27 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from svdstack.errors import InputError
+from svdstack.errors import InputError, did_you_mean
 from svdstack.io.explanation import Explanation
 from svdstack.io.implicit_rows import options_for
 from svdstack.io.inspection import Inspection, inspect_competition, inspect_file
 from svdstack.io.loading import load_competition
-from svdstack.io.local_split import (
-    LocalFiles,
-    SplitBy,
-    choose_test_rows,
-    write_local_competition,
-)
 from svdstack.io.scoring import Score, score_submission
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.results.leaderboard import standings
 from svdstack.settings.outputs import check_is_no_input
 from svdstack.settings.settings import READ_OPTIONS, Settings
 from svdstack.settings.toml_file import read_config
-from svdstack.suggestions import did_you_mean
-from svdstack.workspace import gitignore, permissions
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.paths import check_writable
-from svdstack.workspace.records import Run, find_run
+from svdstack.splitting.local_split import (
+    LocalFiles,
+    SplitBy,
+    choose_test_rows,
+    write_local_competition,
+)
+from svdstack.storage import gitignore, permissions
+from svdstack.storage.paths import check_writable
+from svdstack.storage.records import Run, find_run
+from svdstack.storage.workspace import Workspace
 
 if TYPE_CHECKING:
     from svdstack.results.comparison import Comparison

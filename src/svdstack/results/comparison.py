@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from svdstack.features.ids import Codes
-from svdstack.features.ratings import Floats
+from svdstack.arrays import Codes, Floats
 from svdstack.io.competition import Competition
 from svdstack.jobs.lists import Lists
 from svdstack.jobs.posing import pose
 from svdstack.jobs.problem import Problem
-from svdstack.metrics.judge import Judge
+from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import RMSE
-from svdstack.workspace.records import Run
+from svdstack.storage.records import Run
 
 CONFIDENCE = 0.95
 _ROWS_TO_SCORE = 10_000_000
@@ -74,7 +73,7 @@ def _verdict(gap: Gap, first: Run, second: Run) -> str:
 
 
 def paired_gap(
-    first: Floats, second: Floats, truth: Floats, users: Codes, judge: Judge
+    first: Floats, second: Floats, truth: Floats, users: Codes, evaluator: Evaluator
 ) -> Gap | None:
     """Users are the independent units, since one user's errors move together. One gives no gap."""
     known, owners = np.unique(users, return_inverse=True)
@@ -82,9 +81,11 @@ def paired_gap(
         return None
 
     def gap_on(rows: Any) -> float:
-        return judge.score(truth[rows], second[rows]) - judge.score(truth[rows], first[rows])
+        return evaluator.score(truth[rows], second[rows]) - evaluator.score(
+            truth[rows], first[rows]
+        )
 
-    if judge.metric == RMSE:
+    if evaluator.metric == RMSE:
         error, units = _error_of_squares(first, second, truth, owners), len(known)
     else:
         units = min(len(known), int(np.clip(_ROWS_TO_SCORE // len(truth), 30, 200)))
@@ -165,13 +166,13 @@ def _gap(problem: Problem, first: Any, second: Any, side: int) -> Gap | None:
         return mean_gap(gaps, problem.owners(side))
     truth = problem.truths[side]
     assert truth
-    return paired_gap(first, second, truth.values, truth.pairs.users, problem.judge)
+    return paired_gap(first, second, truth.values, truth.pairs.users, problem.evaluator)
 
 
 def _answers(data: Competition) -> Any:
-    if not (data.audience and (listed := data.audience.answers)):
+    if not (data.target_users and (listed := data.target_users.answers)):
         return data.test_ratings
-    grades = data.audience.grades
+    grades = data.target_users.grades
     return listed.users, listed.items, np.ones(len(listed)) if grades is None else grades
 
 

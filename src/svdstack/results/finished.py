@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from svdstack.errors import InputError
 from svdstack.results.table import rows_of, written
-from svdstack.workspace.paths import shortest
-from svdstack.workspace.records import Run
+from svdstack.storage.paths import shortest
+from svdstack.storage.records import Run
 
 if TYPE_CHECKING:  # A run starts its server before it imports these.
     import optuna

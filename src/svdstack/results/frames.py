@@ -8,13 +8,13 @@ import pandas as pd
 from svdstack.errors import InputError
 from svdstack.jobs.posing import pose
 from svdstack.metrics.metric import RMSE
-from svdstack.workspace.records import Run
+from svdstack.storage.records import Run
 
 
 def predictions_of(run: Run, side: int) -> pd.DataFrame:
     """Of the held-out rows (0), or of the test rows (1)."""
     data = run.competition()
-    if side and not (data.test or data.audience):
+    if side and not (data.test or data.target_users):
         raise InputError(f"Run {run.name} had no test file.")
     problem = pose(data, run.folds(), run.known_metric() or RMSE)
     rows, members = problem.as_rows({one.name: run.predictions(one) for one in run.models})

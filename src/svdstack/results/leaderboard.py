@@ -7,8 +7,8 @@ from typing import Any
 
 from svdstack.errors import InputError
 from svdstack.services.environment import go_offline
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.records import Run, all_runs
+from svdstack.storage.records import Run, all_runs
+from svdstack.storage.workspace import Workspace
 
 
 def standings(workspace: Workspace) -> list[dict[str, Any]]:

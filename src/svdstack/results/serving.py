@@ -12,9 +12,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from svdstack.errors import InputError
-from svdstack.features.ids import UNKNOWN
-from svdstack.features.ratings import Floats
+from svdstack.arrays import Floats
+from svdstack.data.ids import UNKNOWN
+from svdstack.ensemble.ensemble import Ensemble
+from svdstack.ensemble.list_blend import ListBlend
+from svdstack.errors import InputError, counted
 from svdstack.io.arrays import pairs_of
 from svdstack.io.asked_pairs import as_submitted, read_test
 from svdstack.io.explanation import Explanation
@@ -28,10 +30,7 @@ from svdstack.io.submission.ratings import YES_OR_NO, Scale, plain_template
 from svdstack.io.submission.template import Template, write_in_parts
 from svdstack.io.table import read_in_chunks, read_table
 from svdstack.io.writing import format_of
-from svdstack.models.blend import Blend
-from svdstack.models.list_blend import ListBlend
-from svdstack.models.model_file import load
-from svdstack.plurals import counted
+from svdstack.storage.model_file import load
 
 
 @dataclass
@@ -43,7 +42,7 @@ class Counts:
 
 def open_model(
     model_file: Path, ratings: Path | None, options: ReadOptions, say: Callable[[str], None]
-) -> tuple[Blend, list[str] | None]:
+) -> tuple[Ensemble, list[str] | None]:
     """The saved blend, with the users of any ratings file folded in, and those users."""
     try:
         blend = load(model_file)
@@ -89,13 +88,13 @@ def describe_model(model_file: Path) -> dict[str, Any]:
     }
 
 
-def _as_trained(options: ReadOptions, blend: Blend) -> ReadOptions:
+def _as_trained(options: ReadOptions, blend: Ensemble) -> ReadOptions:
     """After a run on interactions, new users' rows need no ratings either."""
     return replace(options, implicit=isinstance(blend, ListBlend))
 
 
 def predict_file(
-    blend: Blend,
+    blend: Ensemble,
     pairs: Path,
     out: Path,
     sample: Path | None,
@@ -120,7 +119,7 @@ def predict_file(
 
 
 class _Predictor:
-    def __init__(self, blend: Blend, options: ReadOptions) -> None:
+    def __init__(self, blend: Ensemble, options: ReadOptions) -> None:
         if options.round_to_scale and blend.submits == "probability":
             raise InputError("This model gives probabilities. Drop --round-to-scale.")
         self._blend, self._options = blend, options

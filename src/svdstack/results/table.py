@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rich.filesize import decimal
 
 if TYPE_CHECKING:
-    from svdstack.workspace.records import Run, Scored
+    from svdstack.storage.records import Run, Scored
 
 _STYLES = {"candidates' recall": ".3f", "weight": ".2f", "trials": "d", "seconds": ".1f"}
 

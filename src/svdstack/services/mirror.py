@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from svdstack.services.environment import users_mlflow
 from svdstack.services.mlflow_internals import disconnect
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.records import MemberRecord, RunRecord, Scored, Trial, ranked
+from svdstack.storage.records import MemberRecord, RunRecord, Scored, Trial, ranked
+from svdstack.storage.workspace import Workspace
 
 KIND = "svdstack.kind"
 RUNS_PER_PAGE = 1000

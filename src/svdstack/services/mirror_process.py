@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 from svdstack.services import children, environment
 from svdstack.services.mirror import Mirror
 from svdstack.services.mlflow_internals import load_database_code
-from svdstack.workspace.folders import Workspace
+from svdstack.storage.workspace import Workspace
 
 
 class MirrorProcess:

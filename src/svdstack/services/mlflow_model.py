@@ -19,7 +19,7 @@ from mlflow.types.schema import AnyType
 
 from svdstack.services.environment import mlflow_is_elsewhere
 from svdstack.services.requirements import own_requirement
-from svdstack.workspace.folders import Workspace
+from svdstack.storage.workspace import Workspace
 
 NAME = "model"
 _ENTRY = Path(__file__).with_name("mlflow_entry.py")

@@ -21,10 +21,10 @@ from svdstack.services.sqlite_files import (
     unused_name,
     with_journals,
 )
-from svdstack.workspace import permissions
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.paths import sqlite_uri
-from svdstack.workspace.records import RunRecord
+from svdstack.storage import permissions
+from svdstack.storage.paths import sqlite_uri
+from svdstack.storage.records import RunRecord
+from svdstack.storage.workspace import Workspace
 
 _log = logging.getLogger("svdstack")
 

@@ -24,7 +24,7 @@ from svdstack.services.environment import HOST
 from svdstack.services.prefect_database import usable_database
 from svdstack.services.prefect_internals import flush_events, stop_reporting
 from svdstack.services.probing import why_unreachable, without_secrets
-from svdstack.workspace.paths import sqlite_uri
+from svdstack.storage.paths import sqlite_uri
 
 SECONDS_TO_START = 180
 SECONDS_TO_STOP = 12

@@ -19,8 +19,8 @@ from svdstack.services.environment import users_mlflow
 from svdstack.services.mirror import Mirror
 from svdstack.services.mirror_process import MirrorProcess
 from svdstack.services.probing import mlflow_unreachable
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.records import RunRecord
+from svdstack.storage.records import RunRecord
+from svdstack.storage.workspace import Workspace
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")

@@ -18,8 +18,8 @@ from svdstack.services.environment import HOST, users_mlflow
 from svdstack.services.mirror import KIND
 from svdstack.services.mlflow_internals import flask_app, landing_page
 from svdstack.services.probing import without_secrets
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.records import all_runs
+from svdstack.storage.records import all_runs
+from svdstack.storage.workspace import Workspace
 
 USUAL_PORT = 5000
 _VIEW = "svdstack"

@@ -9,10 +9,10 @@ from pathlib import Path
 from svdstack.atomic import watched
 from svdstack.errors import InputError
 from svdstack.settings.settings import Settings
-from svdstack.workspace import gitignore, permissions
-from svdstack.workspace.folders import FOLDERS, Workspace
-from svdstack.workspace.paths import check_writable, holder_of, is_same, is_within, shortest
-from svdstack.workspace.written import WrittenFiles
+from svdstack.storage import gitignore, permissions
+from svdstack.storage.paths import check_writable, holder_of, is_same, is_within, shortest
+from svdstack.storage.workspace import FOLDERS, Workspace
+from svdstack.storage.written import WrittenFiles
 
 
 def outputs_of(settings: Settings) -> dict[str, Path]:

@@ -28,7 +28,7 @@ class Extra(NamedTuple):
     pins: Mapping[str, object] = {}
 
 
-class Thrift(NamedTuple):
+class TuningPolicy(NamedTuple):
     """On much data trials are dear, and go only to the members whose tuning moves the blend."""
 
     from_rows: int
@@ -45,7 +45,7 @@ class Preset:
     extras: Mapping[str, Extra] = field(default_factory=dict)
     probe_from: int | None = None
     """From so many rows up, one holdout takes the place of the folds."""
-    thrift: Thrift | None = None
+    tuning_policy: TuningPolicy | None = None
 
 
 # Strong, cheap members come first: under a time limit they are tried in this order.
@@ -95,7 +95,7 @@ PRESETS = {
             **_WITH_TEXT,
             "boosted": Extra(("context", "times"), {"learning_rate": 0.08, "n_epochs": 4}),
         },
-        thrift=Thrift(500_000, {"knn": {"n_factors": 64}}),
+        tuning_policy=TuningPolicy(500_000, {"knn": {"n_factors": 64}}),
     ),
     "best": Preset(
         {

@@ -23,14 +23,13 @@ from pydantic import (
     model_validator,
 )
 
-from svdstack.errors import InputError
+from svdstack.errors import InputError, did_you_mean
 from svdstack.io.options import ReadOptions, is_frame, listed
 from svdstack.metrics.metric import Metric
 from svdstack.metrics.registry import find_metric
 from svdstack.settings.presets import IMPLICIT_PRESETS, PRESETS, Preset
 from svdstack.settings.ranges import Ranges, parse_ranges
-from svdstack.suggestions import did_you_mean
-from svdstack.workspace.paths import shortest
+from svdstack.storage.paths import shortest
 
 SOURCES = ("train", "test", "sample_submission", "history", "user_features", "item_features")
 INPUTS = (*SOURCES, "fold_file", "train_ratings")

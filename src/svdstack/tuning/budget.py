@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from svdstack.features.ratings import Floats
+from svdstack.arrays import Floats
 from svdstack.jobs.dispatch import Dispatcher
 from svdstack.jobs.job import Result
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
-from svdstack.workspace.records import ranked
+from svdstack.storage.records import ranked
 
 MARGIN = 1.3
 """Fits take longer than their epochs: data is laid out first, and threads idle at the end."""
@@ -118,7 +118,7 @@ class Budget:
 
     def _options(self, recipe: Recipe) -> list[_Option]:
         """What finishing the member would cost with each of its settings, the best first."""
-        trials = ranked(recipe.trials, self._problem.metric.ranking)
+        trials = ranked(recipe.trials, self._problem.metric.info)
         options = [(trial.cost, trial.params) for trial in trials] or [(recipe.cost, {})]
         return [_Option(self._cost(recipe, params, one), params) for one, params in options]
 

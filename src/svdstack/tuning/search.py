@@ -15,10 +15,10 @@ from svdstack.jobs.foreign import params_of
 from svdstack.jobs.job import Result
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
+from svdstack.storage.keys import digest
+from svdstack.storage.records import Trial, ranked
+from svdstack.storage.workspace import Workspace
 from svdstack.tuning.studies import Study, open_storage
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.keys import digest
-from svdstack.workspace.records import Trial, ranked
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Search:
     def _study(self, storage: Any, recipe: Recipe) -> Study:
         metric, space = self.problem.metric, sorted(recipe.space.items())
         key = digest(self.problem.digest(0), recipe.identity({}), space, self.seed, *metric.key)
-        study = Study(storage, f"{recipe.name}-{key[:12]}", recipe.space, self.seed, metric.ranking)
+        study = Study(storage, f"{recipe.name}-{key[:12]}", recipe.space, self.seed, metric.info)
         study.describe(
             {"model": recipe.name, "metric": metric.name, "seed": self.seed, **self.about}
         )
@@ -69,13 +69,13 @@ class Search:
 
     def _tuned(self, recipe: Recipe, study: Study) -> Recipe:
         trials = study.trials[: self.total]
-        choices = [trial.params for trial in ranked(trials, self.problem.metric.ranking)]
+        choices = [trial.params for trial in ranked(trials, self.problem.metric.info)]
         return replace(recipe, study=study.name, trials=trials, choices=choices or [{}])
 
     def _round(self, studies: dict[Recipe, Study], deadline: float) -> bool:
         """Run and record each study's next batch. False if the deadline came first."""
-        problem, ranking, run = self.problem, self.problem.metric.ranking, self.dispatcher.run
-        bars = {r: pruning_bar(study.earlier_batches, ranking) for r, study in studies.items()}
+        problem, info, run = self.problem, self.problem.metric.info, self.dispatcher.run
+        bars = {r: pruning_bar(study.earlier_batches, info) for r, study in studies.items()}
         proposals = [
             (recipe, params)
             for recipe, study in studies.items()
@@ -87,7 +87,7 @@ class Search:
         )
         for (recipe, _), first in zip(proposals, firsts, strict=True):
             # Judged here as well, so that a whole fit from the cache fares as a fresh one would.
-            if points := pruned_at(first.curve, bars[recipe], ranking):
+            if points := pruned_at(first.curve, bars[recipe], info):
                 first.state, first.curve = "pruned", first.curve[:points]
 
         more_folds = self.problem.trial_folds[1:]

@@ -23,12 +23,12 @@ from optuna.trial import FrozenTrial, TrialState
 
 from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
-from svdstack.metrics.metric import Ranking
-from svdstack.models.search_space import Choice, Integers, Range
+from svdstack.metrics.metric import MetricInfo
+from svdstack.models.parameters import Choice, Integers, Range
 from svdstack.services.sqlite_files import migrate_copy
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.paths import sqlite_uri
-from svdstack.workspace.records import MemberRecord, Trial
+from svdstack.storage.paths import sqlite_uri
+from svdstack.storage.records import MemberRecord, Trial
+from svdstack.storage.workspace import Workspace
 
 BATCH = 4
 """Trials are drawn and pruned knowing only earlier batches, so any number of threads agrees."""
@@ -137,12 +137,12 @@ class Study:
         name: str,
         space: Mapping[str, Range],
         seed: int,
-        ranking: Ranking,
+        info: MetricInfo,
     ) -> None:
         self.name = name
         self._seed = seed
         self._space = {param: _distribution(values) for param, values in sorted(space.items())}
-        self._direction = direction_of(ranking)
+        self._direction = direction_of(info)
         self._stored = optuna.create_study(
             storage=storage, study_name=name, direction=self._direction, load_if_exists=True
         )
@@ -204,8 +204,8 @@ class Study:
         )
 
 
-def direction_of(ranking: Ranking) -> Literal["maximize", "minimize"]:
-    return "maximize" if ranking.higher_is_better else "minimize"
+def direction_of(info: MetricInfo) -> Literal["maximize", "minimize"]:
+    return "maximize" if info.higher_is_better else "minimize"
 
 
 def _thaw(trial: FrozenTrial) -> Trial:

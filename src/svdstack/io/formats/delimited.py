@@ -15,10 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from svdstack.errors import InputError
+from svdstack.errors import InputError, counted
 from svdstack.io.formats.stream import Batch, Text, line_place, shown
 from svdstack.io.formats.text import Block
-from svdstack.plurals import counted
 
 _STAND_IN = "\x1f"
 """The parsers take a separator of one character, so a longer one is replaced by this."""

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from svdstack.data.text import MISSING, as_floats
 from svdstack.errors import InputError
-from svdstack.features.cells import MISSING, as_floats
 from svdstack.io.formats.stream import SAMPLE_ROWS, Batch, NoRowsError, Stream
 from svdstack.io.formats.typed import as_text
 from svdstack.io.names import is_index_name, is_number, meant_by

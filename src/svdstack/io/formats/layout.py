@@ -8,12 +8,12 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
+from svdstack.errors import counted
 from svdstack.io.formats.comments import Comments, without_marked_lines
 from svdstack.io.formats.delimited import Row, commonest, parse_block, read_rows, wrong_width
 from svdstack.io.formats.stream import SAMPLE_ROWS, Batch, NoRowsError, Stream, check_width
 from svdstack.io.formats.text import Block, TextFile
 from svdstack.io.names import count_meanings, is_id_name, is_list_name, is_number, meant_by
-from svdstack.plurals import counted
 
 MAX_TITLE_ROWS = 30
 _ROWS_THAT_TELL = 20

@@ -9,10 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from svdstack.errors import InputError
+from svdstack.errors import InputError, counted
 from svdstack.io.formats.stream import Batch, Stream, line_place, shown
 from svdstack.io.formats.text import TextFile
-from svdstack.plurals import counted
 
 
 def starts_with_heading(text: str) -> bool:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from svdstack.data.times import DATE_START
 from svdstack.errors import InputError
-from svdstack.features.dates import DATE_START
 from svdstack.io.cells import Cells
 from svdstack.io.formats.stream import shown
 from svdstack.io.names import (

@@ -2,8 +2,8 @@
 
 from itertools import chain
 
-from svdstack.errors import InputError
-from svdstack.features.ids import IdMap
+from svdstack.data.ids import IdMap
+from svdstack.errors import InputError, did_you_mean
 from svdstack.io.formats.lines import LINES_ADVICE
 from svdstack.io.formats.stream import shown
 from svdstack.io.names import is_index_name, is_number, plain
@@ -22,7 +22,6 @@ from svdstack.io.schema.roles import (
     looks_like_grid,
 )
 from svdstack.io.table import Table
-from svdstack.suggestions import did_you_mean
 
 IMPLICIT_ADVICE = (
     "To learn from who touched what, give a list metric such as --metric map@10, or --implicit to "

@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from svdstack.data.columns import Column
+from svdstack.data.ids import IdMap
+from svdstack.data.interactions import Layout, Pairs
+from svdstack.data.text import MISSING
 from svdstack.errors import InputError
-from svdstack.features.arrays import Layout
-from svdstack.features.cells import MISSING
-from svdstack.features.columns import Column
-from svdstack.features.ids import IdMap
-from svdstack.features.ratings import Pairs
 from svdstack.io.cells import Cells
 from svdstack.io.formats.lines import LINES_ADVICE
 from svdstack.io.formats.stream import shown

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from svdstack.features.ids import Codes
-from svdstack.features.tags import stored
+from svdstack.arrays import Codes
+from svdstack.data.stored import stored
 from svdstack.io.formats.stream import Text
 from svdstack.io.submission.lists import ListStyle, ListTemplate
 from svdstack.io.submission.ratings import RatingTemplate, Scale

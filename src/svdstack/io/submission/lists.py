@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
-from svdstack.errors import InputError
-from svdstack.features.ids import Codes
-from svdstack.features.tags import stored
+from svdstack.arrays import Codes
+from svdstack.data.stored import stored
+from svdstack.errors import InputError, counted
 from svdstack.io.formats.stream import Text, shown
 from svdstack.io.list_answers import items_of, places_in_keys
 from svdstack.io.list_cells import BRACKETED, QUOTED, items_in
@@ -29,7 +29,6 @@ from svdstack.io.schema.roles import Schema
 from svdstack.io.submission.sample import template_of, type_of
 from svdstack.io.submission.template import Template
 from svdstack.io.writing import joined, number_text, quoted, type_of_ids
-from svdstack.plurals import counted
 
 CANDIDATES_ADVICE = (
     "Lists are chosen from all items. To score given candidates, leave out the sample and give "

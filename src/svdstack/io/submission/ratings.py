@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
+from svdstack.arrays import Floats
+from svdstack.data.interactions import Spellings
+from svdstack.data.stored import stored
 from svdstack.errors import InputError
-from svdstack.features.arrays import Spellings
-from svdstack.features.ratings import Floats
-from svdstack.features.tags import stored
 from svdstack.io.formats.stream import Text
 from svdstack.io.rows import Rows
 from svdstack.io.submission.sample import template_of

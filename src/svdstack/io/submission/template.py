@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from svdstack.data.stored import stored
 from svdstack.errors import InputError
-from svdstack.features.tags import stored
 from svdstack.io.formats.delimited import parse_block
 from svdstack.io.formats.records import open_json
 from svdstack.io.formats.stream import Array, Text

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from svdstack.features.ratings import Floats
+from svdstack.arrays import Floats
 from svdstack.results.report.charts import Axis, Chart, Series
 
 MAX_LEVELS = 12
@@ -26,11 +26,14 @@ def confusion(levels: Floats, truth: Floats, submitted: Floats) -> Confusion | N
     return Confusion([f"{level:g}" for level in levels], counts.tolist())
 
 
-def calibration(levels: Floats, truth: Floats, chances: Floats) -> Chart:
+def calibration(levels: Floats, truth: Floats, probabilities: Floats) -> Chart:
     """In groups of equal size, the share of the higher level against its mean chance."""
-    groups = np.array_split(np.argsort(chances, kind="stable"), min(_GROUPS, len(chances)))
+    groups = np.array_split(
+        np.argsort(probabilities, kind="stable"), min(_GROUPS, len(probabilities))
+    )
     points = [
-        (float(chances[rows].mean()), float(np.mean(truth[rows] == levels[1]))) for rows in groups
+        (float(probabilities[rows].mean()), float(np.mean(truth[rows] == levels[1])))
+        for rows in groups
     ]
     ideal, axis = Series("faint", [(0, 0), (1, 1)], dots=False), Axis.over([0, 1], 5)
     return Chart.of(ideal, Series("blend", points), x=axis, y=axis)

@@ -8,16 +8,16 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from svdstack.errors import counted
 from svdstack.jobs.lists import Lists
 from svdstack.jobs.problem import Problem
 from svdstack.models.registry import DUAL
-from svdstack.plurals import counted
 from svdstack.results.report.charts import Axis, Chart, Series
 from svdstack.results.report.outcomes import calibration, confusion
 from svdstack.results.report.reach import reach
 from svdstack.results.report.residuals import Breakdown, by_support, correlations, support
-from svdstack.workspace.records import MemberRecord, Run
-from svdstack.workspace.stored import Predictions
+from svdstack.storage.predictions import Predictions
+from svdstack.storage.records import MemberRecord, Run
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("svdstack.results.report", "."),
@@ -100,7 +100,7 @@ def _searches(run: Run) -> Sequence[Any]:
 
 
 def _outcomes(problem: Problem, blend: Predictions | None) -> dict[str, Any]:
-    submits, levels = problem.metric.submits, problem.judge.levels
+    submits, levels = problem.metric.submits, problem.evaluator.levels
     if blend is None or problem.folds is None or submits == "list" or levels is None:
         return {"confusion": None, "calibration": None}
     rows = levels, problem.validation.values, blend.out_of_fold
@@ -140,7 +140,7 @@ def _residuals(
     for side, codes, asked in sides:
         groups = by_support(
             support(codes, assignment, asked, problem.parts),
-            lambda rows: [problem.judge.score(truth[rows], one[rows]) for one in submitted],
+            lambda rows: [problem.evaluator.score(truth[rows], one[rows]) for one in submitted],
         )
         breakdowns[side] = _drawn(groups)
     matrix = correlations([one.out_of_fold for one in ranked], truth).tolist() if is_blend else None

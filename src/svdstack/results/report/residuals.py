@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.features.ids import Codes
-from svdstack.features.ratings import Floats
+from svdstack.arrays import Codes, Floats
 
 MAX_ROWS = 200_000
 """Correlations are taken on about so many rows, which fixes them to the digits shown."""

@@ -10,11 +10,11 @@ import optuna
 from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
 from optuna.trial import FrozenTrial, TrialState
 
-from svdstack.metrics.metric import Ranking
+from svdstack.metrics.metric import MetricInfo
 from svdstack.results.report.charts import Axis, Chart, Series
+from svdstack.storage.records import MemberRecord
+from svdstack.storage.workspace import Workspace
 from svdstack.tuning.studies import copies, hushed
-from svdstack.workspace.folders import Workspace
-from svdstack.workspace.records import MemberRecord
 
 MIN_TRIALS = 8
 """With fewer, the best quarter is a single trial, and importances say nothing."""
@@ -31,16 +31,16 @@ class Search:
 
 
 def searches(
-    workspace: Workspace, members: Sequence[MemberRecord], ranking: Ranking
+    workspace: Workspace, members: Sequence[MemberRecord], info: MetricInfo
 ) -> list[Search]:
     """For each member with a complete trial, from the trials that its run used."""
     studies = copies(workspace, members)
     with hushed():
-        found = [_search(member, studies[member.name].trials, ranking) for member in members]
+        found = [_search(member, studies[member.name].trials, info) for member in members]
     return list(filter(None, found))
 
 
-def _search(member: MemberRecord, trials: list[FrozenTrial], ranking: Ranking) -> Search | None:
+def _search(member: MemberRecord, trials: list[FrozenTrial], info: MetricInfo) -> Search | None:
     def scores(state: TrialState) -> list[tuple[int, float]]:
         return [(trial.number, trial.value or 0.0) for trial in trials if trial.state == state]
 
@@ -48,11 +48,11 @@ def _search(member: MemberRecord, trials: list[FrozenTrial], ranking: Ranking) -
     if not complete:
         return None
     numbers, values = zip(*complete, strict=True)
-    records = list(itertools.accumulate(values, partial(min, key=ranking.loss)))
+    records = list(itertools.accumulate(values, partial(min, key=info.loss)))
     ends = [*numbers[1:], trials[-1].number]
     stairs = [(n, best) for *span, best in zip(numbers, ends, records, strict=True) for n in span]
     # A few wild trials would flatten the rest, so the axis stops short of the worst quarter.
-    shown = sorted((value for _, value in complete + pruned), key=ranking.loss)
+    shown = sorted((value for _, value in complete + pruned), key=info.loss)
     history = Chart.of(
         Series("faint", pruned, line=False),
         Series("blend", stairs, dots=False),
@@ -61,14 +61,14 @@ def _search(member: MemberRecord, trials: list[FrozenTrial], ranking: Ranking) -
     )
     failed = len(trials) - len(complete) - len(pruned)
     best = trials[numbers[values.index(records[-1])]]
-    return Search(member, history, best, len(pruned), failed, _importances(trials, ranking))
+    return Search(member, history, best, len(pruned), failed, _importances(trials, info))
 
 
-def _importances(trials: list[FrozenTrial], ranking: Ranking) -> dict[str, float]:
+def _importances(trials: list[FrozenTrial], info: MetricInfo) -> dict[str, float]:
     """PED-ANOVA sets the best trials against all. Pruned and failed ones count as not the best."""
     if len(trials) < MIN_TRIALS or len(trials[-1].params) < 2:
         return {}
-    losses = {t.number: ranking.loss(t.value) for t in trials if t.state == TrialState.COMPLETE}
+    losses = {t.number: info.loss(t.value) for t in trials if t.state == TrialState.COMPLETE}
     study = optuna.create_study()
     study.add_trials(
         optuna.trial.create_trial(

@@ -1,0 +1,106 @@
+"""What a row says besides its user, its item and its time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api.types import union_categoricals
+from sklearn.utils import murmurhash3_32
+
+from svdstack.data.stored import (
+    MAY_BE_NAN,
+    Sizes,
+    require,
+    stored,
+)
+
+Kind = Literal["category", "number", "date", "list", "text", "estimate", "part"]
+"""The last two come from no file: a member's out-of-fold predictions, and each row's fold."""
+Rows = NDArray[np.bool_] | NDArray[np.integer[Any]] | slice
+
+PART = "<part>"
+"""The name of the column of that kind."""
+TIME = "<time>"
+"""Stands for the rows' times among the names of columns."""
+_MEMBER = "member: "
+_HASHED = "\U0010fffd#"  # starts a label that is only the hash of one
+
+
+def estimate_column(member: str) -> str:
+    """The name of the column that holds this member's predictions."""
+    return _MEMBER + member
+
+
+def members_among(columns: Mapping[str, Column]) -> list[str]:
+    return [name.removeprefix(_MEMBER) for name, c in columns.items() if c.kind == "estimate"]
+
+
+@stored("Column")
+@dataclass(frozen=True, eq=False)
+class Column:
+    kind: Kind
+    values: Annotated[Any, MAY_BE_NAN]
+    """Floats for numbers, and seconds since 1970 for dates. For the other kinds a Categorical of
+    text, in which a list is written `a|b`. NaN is a missing value."""
+    mark: str = ""
+    """How it was written: a decimal mark, a date's order, or what separated a list's members."""
+
+    @staticmethod
+    def joined(parts: Sequence[Column]) -> Column:
+        values = [part.values for part in parts]
+        join: Any = union_categoricals if isinstance(values[0], pd.Categorical) else np.concatenate
+        return Column(parts[0].kind, join(values), parts[0].mark)
+
+    def blank(self, n_rows: int) -> Column:
+        """A column of this kind in which every value is missing."""
+        if isinstance(self.values, pd.Categorical):
+            missing = pd.Categorical.from_codes(np.full(n_rows, -1), dtype=self.values.dtype)
+            return Column(self.kind, missing)
+        return Column(
+            self.kind, np.full(n_rows, -1 if self.kind == "part" else np.nan, self.values.dtype)
+        )
+
+    @property
+    def is_read(self) -> bool:
+        """Whether it comes from the user's rows."""
+        return self.kind not in ("estimate", "part")
+
+    def take(self, rows: Rows) -> Column:
+        return Column(self.kind, self.values[rows], self.mark)
+
+    def hashes(self) -> NDArray[np.int64]:
+        """For each row of a Categorical, a hash of its label, or -1. Redaction keeps them."""
+        return np.append(hashes_of(self.values.categories), -1).take(np.asarray(self.values.codes))
+
+    def redacted(self) -> Column:
+        """With only a hash of each label, and of a text only the fact that there was one."""
+        if not isinstance(self.values, pd.Categorical):
+            return self
+        used = self.values.remove_unused_categories()
+        n_labels = len(used.categories)
+        hashes = np.zeros(n_labels, np.int64) if self.kind == "text" else hashes_of(used.categories)
+        distinct, places = np.unique(hashes, return_inverse=True)
+        labels = pd.Index([f"{_HASHED}{number}" for number in distinct], dtype="str")
+        codes = np.append(places, -1)[used.codes]
+        return Column(self.kind, pd.Categorical.from_codes(codes, labels), self.mark)
+
+    def check(self, sizes: Sizes) -> None:
+        is_text = isinstance(self.values, pd.Categorical)
+        fits = self.values.dtype.kind == "f" if self.kind in ("number", "date") else is_text
+        if self.kind == "part":
+            fits = self.values.dtype == np.int16
+        require(fits, f"a column does not hold values of the kind {self.kind!r}")
+
+
+def hashes_of(labels: pd.Index[str]) -> NDArray[np.int64]:
+    def hashed(label: str) -> int:
+        number = label.removeprefix(_HASHED)
+        is_hash = number != label and number.isdecimal() and len(number) <= 10
+        return int(number if is_hash else murmurhash3_32(label, positive=True))
+
+    return np.fromiter(map(hashed, labels), np.int64, len(labels))

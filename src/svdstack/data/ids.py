@@ -1,0 +1,129 @@
+"""Raw ids and the dense integer codes that stand for them."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from svdstack.arrays import Codes
+from svdstack.errors import InputError
+
+UNKNOWN = -1
+# The joiners are part of some scripts' words, and so count as invisible only at an id's ends.
+_INVISIBLE = "[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]|^[\u200c\u200d]|[\u200c\u200d]$"
+
+
+class IdMap:
+    """Ids in order of first appearance. An id's position is its code.
+
+    Ids are compared as text, so `007` and `7` differ. The number 196, the text `196` and
+    `196.0`, which is what a float column makes of it, are one id. Spaces around an id and
+    invisible characters do not count. A number stands for the id that has zeros before it, if
+    there is just one and the number itself is not an id.
+    """
+
+    def __init__(self, labels: Any = ()) -> None:
+        self.labels: pd.Index[Any] = pd.Index(labels, dtype="str")
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @cached_property
+    def _keys(self) -> pd.Index[str]:
+        keys = comparable(self.labels)
+        # A model of the first release may know two ids that are now one. The first stands for both.
+        if keys.has_duplicates:
+            keys = keys.where(~keys.duplicated(), "\0" + pd.RangeIndex(len(keys)).astype("str"))
+        return keys
+
+    @cached_property
+    def _padded(self) -> pd.Series:
+        """The ids with leading zeros, by the number that pandas makes of each."""
+        padded = self._keys[self._keys.str.fullmatch(r"0\d+")]
+        numbers = padded.str.replace(r"^0+(\d)", r"\1", regex=True)
+        sure = ~numbers.duplicated(keep=False) & ~numbers.isin(self._keys)
+        return pd.Series(padded[sure], numbers[sure])
+
+    def with_zeros(self, numbers: pd.Index[str]) -> pd.Index[str]:
+        """Ids that were held as numbers, with the leading zeros that they have here."""
+        if not len(self._padded):
+            return numbers
+        found = pd.Index(self._padded.reindex(comparable(numbers)), dtype="str")
+        return numbers.where(found.isna(), found)
+
+    def _distinct(self, ids: Any) -> tuple[NDArray[np.integer[Any]], pd.Index[str]]:
+        """The distinct ids as text, and where each id stands among them."""
+        positions, distinct = _factorize(ids)
+        if distinct.dtype == np.float32:  # Its text would have an exponent from a million on.
+            distinct = distinct.astype(np.float64)
+        labels = distinct.astype("str")
+        if distinct.dtype.kind in "iuf":
+            labels = self.with_zeros(labels)
+        elif distinct.dtype == object:  # pandas reads a long, mixed column partly as numbers.
+            is_text = np.array([isinstance(one, str) for one in distinct], bool)
+            labels = labels.where(is_text, self.with_zeros(labels))
+        return positions, labels
+
+    def encode(self, ids: Any) -> Codes:
+        """The code of each id, or UNKNOWN."""
+        positions, labels = self._distinct(ids)
+        return np.asarray(self._keys.get_indexer(comparable(labels)).astype(np.int32)[positions])
+
+    def extend(self, ids: Any) -> tuple[IdMap, Codes]:
+        """A map that also holds the new ids, after the present ones, and each id's code in it."""
+        positions, labels = self._distinct(ids)
+        keys = comparable(labels)
+        new = (self._keys.get_indexer(keys) == UNKNOWN) & ~keys.duplicated()
+        codes = self._keys.append(keys[new]).get_indexer(keys).astype(np.int32)
+        return IdMap(self.labels.append(labels[new])), codes[positions]
+
+    def extend_sorted(self, ids: pd.Index[str]) -> IdMap:
+        """The new ids come shortest first, so that no code depends on the order of the rows."""
+        ids = ids.sort_values()
+        return self.extend(ids[np.argsort(ids.str.len(), kind="stable")])[0]
+
+    def decode(self, codes: Codes) -> pd.Index[str]:
+        """The ids as they were first typed."""
+        return self.labels.take(codes)
+
+    def head(self, count: int) -> IdMap:
+        """The map of the first `count` ids."""
+        return IdMap(self.labels[:count])
+
+
+def known_or_last(codes: Codes, n_rows: int) -> Codes:
+    """Rows in a table whose last row stands for every code that it does not have."""
+    return np.minimum(codes.view(np.uint32), n_rows - 1).view(np.int32)
+
+
+def rows_to_grow(n_rows: int, at_least: int) -> Codes:
+    """The rows to take from such a table to lengthen it, the added codes still being unknown."""
+    return known_or_last(np.arange(max(n_rows, at_least), dtype=np.int32), n_rows)
+
+
+def _factorize(ids: Any) -> tuple[NDArray[np.integer[Any]], pd.Index[Any]]:
+    column = pd.Series(ids, copy=False)
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        # Renumber the categories, not the rows: a file may have a hundred million of those.
+        positions = np.asarray(column.array.codes)  # type: ignore[attr-defined]
+        used = pd.unique(positions)
+        rank = np.full(len(column.cat.categories) + 1, UNKNOWN, np.int32)
+        rank[used] = np.where(used < 0, UNKNOWN, np.arange(len(used)))
+        positions, distinct = rank[positions], column.cat.categories.take(used[used >= 0])
+    else:
+        # Ids repeat. A hash table sized for the rows, the default, would not stay in the cache.
+        values: Any = column.values
+        positions, distinct = pd.factorize(values, size_hint=2**14)
+    if len(positions) and positions.min() < 0:
+        raise InputError(f"Row {positions.argmin() + 1} has no user or item id.")
+    return positions, pd.Index(distinct)
+
+
+def comparable(labels: pd.Index[str]) -> pd.Index[str]:
+    """The text by which ids are told apart."""
+    labels = labels.str.replace(_INVISIBLE, "", regex=True).str.strip()
+    return labels.str.replace(r"^(-?(?:0|[1-9]\d*))\.0+$", r"\1", regex=True)

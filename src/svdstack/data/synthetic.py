@@ -1,0 +1,230 @@
+"""Synthetic competitions with known structure, for the demo and the tests."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+from numpy.typing import NDArray
+
+from svdstack.atomic import atomic_path
+from svdstack.data.times import DAY, places_within
+from svdstack.errors import InputError
+
+FIRST_DAY = 19_000
+N_DAYS = 120
+MEAN_RATING = 3.4
+
+
+@dataclass(frozen=True)
+class DemoFiles:
+    train: Path
+    test: Path
+    sample_submission: Path
+    history: Path
+    solution: Path
+
+
+@dataclass(frozen=True, eq=False)
+class Demo:
+    """A synthetic competition. `solution` has the test file's rows, in order."""
+
+    train: pd.DataFrame
+    test: pd.DataFrame
+    sample_submission: pd.DataFrame
+    history: pd.DataFrame
+    solution: pd.DataFrame
+    noise_floor: float
+    """The test RMSE of an oracle that knows every planted parameter."""
+
+    def write(self, folder: Path) -> DemoFiles:
+        """Save each table in `folder` as a CSV file of the same name."""
+        paths = {name: folder / f"{name}.csv" for name in DemoFiles.__dataclass_fields__}
+        write_tables({path: getattr(self, name) for name, path in paths.items()})
+        return DemoFiles(**paths)
+
+
+def write_tables(tables: dict[Path, pd.DataFrame]) -> None:
+    for path, table in tables.items():
+        with atomic_path(path) as partial:
+            table.to_csv(partial, index=False, lineterminator="\n")
+
+
+def make_demo(
+    n_users: int = 1_200,
+    n_items: int = 400,
+    *,
+    ratings_per_user: int = 36,
+    n_factors: int = 4,
+    noise: float = 0.5,
+    seed: int = 0,
+) -> Demo:
+    """Ratings from 1 to 5 in half steps, from planted biases, factors and day effects.
+
+    Users look at what suits their taste and rate half of it. The other half is the history,
+    which so tells about their factors. Three users in a hundred have no training rating.
+    """
+    rng = np.random.default_rng(seed)
+    tastes = rng.normal(size=(n_users, n_factors))
+    affinity = tastes @ rng.normal(size=(n_factors, n_items)) / np.sqrt(n_factors)
+    appeal = 1.2 * affinity + rng.normal(0, 0.8, n_items) + rng.gumbel(size=affinity.shape)
+    n_seen = (2 * ratings_per_user * rng.lognormal(-0.18, 0.6, n_users)).clip(6, 0.6 * n_items)
+    seen = (-appeal).argsort(axis=1).argsort(axis=1) < n_seen[:, None]
+    users, items = np.nonzero(seen)
+    rated = rng.random(len(users)) < 0.5
+    history = pd.DataFrame({"user": users[~rated] + 1, "item": items[~rated] + 1})
+    users, items = users[rated], items[rated]
+
+    visit_days = rng.integers(N_DAYS, size=(n_users, 4))
+    days = visit_days[users, rng.integers(4, size=len(users))]
+    signal = (
+        0.55 * affinity[users, items]
+        + rng.normal(0, 0.35, n_users)[users]
+        + rng.normal(0, 0.35, n_items)[items]
+        + rng.normal(0, 0.12, N_DAYS)[days]
+        + rng.normal(0, 0.18, (n_users, N_DAYS))[users, days]
+    )
+    signal += MEAN_RATING - signal.mean()
+    ratings = pd.DataFrame(
+        {
+            "user": users + 1,
+            "item": items + 1,
+            "rating": _half_stars(signal + rng.normal(0, noise, len(users))),
+            "timestamp": (FIRST_DAY + days) * DAY + rng.integers(DAY, size=len(users)),
+        }
+    )
+
+    is_new = rng.permutation(n_users) < max(1, 0.03 * n_users)
+    in_test = rng.random(len(users)) < 0.12
+    in_train = ~in_test & ~is_new[users]
+    test = ratings[in_test].reset_index(drop=True)
+    # Rounding and clipping move the best guess away from the signal, so average over the noise.
+    oracle = _half_stars(signal[in_test, None] + rng.normal(0, noise, 512)).mean(axis=1)
+    pair_ids = test["user"].astype(str) + "_" + test["item"].astype(str)
+    return Demo(
+        train=ratings[in_train].reset_index(drop=True),
+        test=test.drop(columns="rating"),
+        sample_submission=pd.DataFrame({"Id": pair_ids, "rating": 3.0}),
+        history=history,
+        solution=test.drop(columns="timestamp"),
+        noise_floor=float(np.sqrt(np.mean((oracle - test["rating"].to_numpy()) ** 2))),
+    )
+
+
+def _half_stars(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    return (np.round(2 * values) / 2).clip(1, 5)
+
+
+def long_tailed_ratings(
+    n_ratings: int, n_users: int | None = None, n_items: int | None = None, *, seed: int = 0
+) -> Iterator[pd.DataFrame]:
+    """Exactly `n_ratings` whole-star ratings of distinct pairs, about a million at a time.
+
+    The default shape is the Netflix Prize's, scaled: 100M ratings give 480,000 x 17,770.
+    """
+    n_users = n_users or max(50, round(480_000 * n_ratings / 1e8))
+    n_items = n_items or max(1_000, round(17_770 * (n_ratings / 1e8) ** 0.35))
+    if not n_users <= n_ratings <= n_users * n_items // 2:
+        raise InputError(f"{n_ratings:,} ratings do not suit {n_users:,} x {n_items:,} ids.")
+    rng = np.random.default_rng(seed)
+    counts = _long_tailed_counts(rng, n_ratings, n_users, n_items)
+    user_factors = rng.normal(0, 0.45, (n_users, 8)).astype(np.float32)
+    item_factors = rng.normal(0, 0.45, (n_items, 8)).astype(np.float32)
+    user_biases, item_biases = rng.normal(0, 0.4, n_users), rng.normal(0, 0.4, n_items)
+    item_ids = rng.permutation(n_items) + 1
+    for block in np.array_split(np.arange(n_users), min(n_users, -(-n_ratings // 1_000_000))):
+        users = np.repeat(block, counts[block])
+        items = _distinct_items(rng, counts[block], n_items)
+        signal = np.einsum("ij,ij->i", user_factors[users], item_factors[items])
+        signal += MEAN_RATING + user_biases[users] + item_biases[items]
+        stars = np.round(signal + rng.normal(0, 0.75, len(users))).clip(1, 5).astype(np.int8)
+        yield pd.DataFrame({"user": users + 1, "item": item_ids[items], "rating": stars})
+
+
+def write_long_tailed(
+    path: Path,
+    n_ratings: int,
+    n_users: int | None = None,
+    n_items: int | None = None,
+    *,
+    seed: int = 0,
+) -> Path:
+    """Stream `long_tailed_ratings` to a CSV file, in constant memory."""
+    without_header = pyarrow.csv.WriteOptions(include_header=False)
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        file.write(b"user,item,rating\n")
+        for frame in long_tailed_ratings(n_ratings, n_users, n_items, seed=seed):
+            pyarrow.csv.write_csv(pa.Table.from_pandas(frame), file, without_header)
+    return path
+
+
+def _long_tailed_counts(
+    rng: np.random.Generator, n_ratings: int, n_users: int, n_items: int
+) -> NDArray[np.int64]:
+    """Each user's number of ratings: at least one, at most every item, `n_ratings` in all."""
+    activity = rng.lognormal(0, 1.1, n_users)
+    counts = np.ones(n_users, np.int64)
+    while missing := n_ratings - counts.sum():
+        weights = activity * (counts < n_items)
+        counts = np.minimum(counts + rng.multinomial(missing, weights / weights.sum()), n_items)
+    return counts
+
+
+def _distinct_items(
+    rng: np.random.Generator, counts: NDArray[np.int64], n_items: int
+) -> NDArray[np.int64]:
+    """`counts[u]` different items for each user in turn, low numbers far more often.
+
+    Draws that never decrease, plus 0, 1, 2, ..., are distinct without any rejection.
+    """
+    owner = np.repeat(np.arange(len(counts)), counts)
+    draws = np.sort(owner + rng.random(len(owner))) - owner
+    rank = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+    room = n_items - counts[owner]
+    items: NDArray[np.int64] = np.minimum(draws**3 * (room + 1), room).astype(np.int64) + rank
+    return items
+
+
+AISLE = 40
+"""Items that the same people like."""
+_WHIMS = 0.2  # of the purchases, which come from any aisle
+_ROWS_AT_ONCE = 1_000_000
+
+
+def purchases(
+    n_rows: int, n_users: int, n_items: int, *, again: float = 0.0, seed: int = 0
+) -> Iterator[pd.DataFrame]:
+    """User, item and timestamp, for whole users at a time.
+
+    Each user has three aisles, and drifts from the first to the last. About `again` of the rows
+    repeat one of the user's earlier ones. Other repeats come by chance.
+    """
+    rng, n_aisles = np.random.default_rng(seed), n_items // AISLE
+    activity = rng.lognormal(0, 0.8, n_users)
+    counts = 1 + rng.multinomial(n_rows - n_users, activity / activity.sum())
+    favourites = (n_aisles * rng.random((n_users, 3)) ** 1.2).astype(int)
+    ids = rng.permutation(n_aisles * AISLE) + 1
+    for block in np.array_split(np.arange(n_users), 1 + n_rows // _ROWS_AT_ONCE):
+        users = np.repeat(block, counts[block])
+        size, places = len(users), places_within(users)
+        moments = np.sort(users + rng.random(size)) - users
+        aisles = favourites[users, (3 * moments + rng.normal(0, 0.8, size)).clip(0, 2).astype(int)]
+        aisles = np.where(rng.random(size) < _WHIMS, n_aisles * rng.random(size) ** 2, aisles)
+        items = aisles.astype(int) * AISLE + (AISLE * rng.random(size) ** 2).astype(int)
+        back = np.ceil(places * rng.random(size)).astype(int) * (rng.random(size) < again)
+        times = ((FIRST_DAY + N_DAYS * moments) * DAY).astype(np.int64)
+        bought = ids[items[np.arange(size) - back]]
+        yield pd.DataFrame({"user": users + 1, "item": bought, "timestamp": times})
+
+
+def make_shop(
+    n_users: int = 1_500, n_items: int = 800, *, again: float = 0.0, seed: int = 0
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The purchases before the last sixth of the time, and those in it."""
+    rows = pd.concat(purchases(30 * n_users, n_users, n_items, again=again, seed=seed))
+    rows = rows if again else rows.drop_duplicates(["user", "item"])
+    late = rows["timestamp"] > rows["timestamp"].quantile(5 / 6)
+    return rows[~late].reset_index(drop=True), rows[late].reset_index(drop=True)

@@ -1,0 +1,1 @@
+"""The ensemble and its parts: retrieval, the ridge stacker and the output."""

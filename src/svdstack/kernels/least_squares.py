@@ -1,0 +1,102 @@
+"""The regressions inside ALS and SLIM. Each row is solved alone."""
+
+import numpy as np
+
+from svdstack.arrays import Floats, Sparse
+from svdstack.kernels.compiling import kernel
+from svdstack.kernels.top_k import entries
+from svdstack.kernels.vectors import Width, dot, load, prefetch, store
+
+_AHEAD = 6  # entries between asking for a vector and using it
+_SOLVED = np.float32(1e-12)  # of the squared residual, where further steps would be denormal
+_SETTLED = np.float32(0.01)  # a sweep's largest change, over the largest weight
+
+
+@kernel
+def solve_vectors(
+    thread: int,
+    n_threads: int,
+    width: Width,
+    rows: Sparse,
+    fixed: Floats,
+    diagonal: Floats,
+    confidence: np.float32,
+    n_steps: int,
+    solved: Floats,
+) -> None:
+    """Steps of conjugate gradients on (diagonal + Σ c y yᵀ) x = Σ (1 + c) y, from x = solved[row].
+
+    The sums are over a row's entries, with c = confidence × value and y = fixed[column].
+    """
+    columns, values = rows[1], rows[2]
+    scales, inverse = load(diagonal, 0, width), load(np.float32(1) / diagonal, 0, width)
+    last = np.uint64(max(len(columns) - 1, 0))
+    for row in range(len(solved) * thread // n_threads, len(solved) * (thread + 1) // n_threads):
+        x = load(solved, row, width)
+        if rows[0][row] == rows[0][row + 1]:
+            store(solved, row, x - x)
+            continue
+        residual = scales * x * -1
+        for n in entries(rows, row):
+            prefetch(fixed, columns[min(n + np.uint64(_AHEAD), last)], width)
+            y, c = load(fixed, columns[n], width), confidence * values[n]
+            residual = residual + (np.float32(1) + c - c * dot(x, y)) * y
+        direction = inverse * residual
+        size = dot(residual, direction)
+        for _ in range(n_steps):
+            if size < _SOLVED:
+                break
+            pushed = scales * direction
+            for n in entries(rows, row):
+                y = load(fixed, columns[n], width)
+                pushed = pushed + confidence * values[n] * dot(direction, y) * y
+            step = size / dot(direction, pushed)
+            x, residual = x + step * direction, residual - step * pushed
+            before, size = size, dot(residual, inverse * residual)
+            direction = inverse * residual + size / before * direction
+        store(solved, row, x)
+
+
+@kernel
+def regress_rows(
+    thread: int,
+    n_threads: int,
+    targets: Sparse,
+    among: Sparse,
+    n_columns: int,
+    squares: Floats,
+    penalties: tuple[np.float32, Floats],
+    n_sweeps: int,
+    weights: Sparse,
+) -> None:
+    """Coordinate descent on ½|target − Σ w_j among_j|² + Σ (l1 w_j + ½ l2_j w_j²), with w ≥ 0.
+
+    `weights` names each target's j, and starts at zero. `squares` holds each |among_j|².
+    """
+    (l1, l2), w = penalties, weights[2]
+    residual = np.zeros(n_columns, np.float32)
+    for row in range(thread, len(targets[0]) - 1, n_threads):
+        for n in entries(targets, row):
+            residual[targets[1][n]] = targets[2][n]
+        for _ in range(n_sweeps):
+            moved = largest = np.float32(0)
+            for n in entries(weights, row):
+                j, pull = weights[1][n], np.float32(0)
+                for m in entries(among, j):
+                    pull += among[2][m] * residual[np.uint32(among[1][m])]
+                new = max((pull + squares[j] * w[n] - l1) / (squares[j] + l2[j]), np.float32(0))
+                change, w[n] = new - w[n], new
+                if change != 0:
+                    for m in entries(among, j):
+                        residual[np.uint32(among[1][m])] -= change * among[2][m]
+                moved, largest = max(moved, abs(change)), max(largest, new)
+            if moved <= _SETTLED * largest:
+                break
+        if n_columns < 1000 * len(entries(weights, row)):
+            residual.fill(0)
+        else:
+            for n in entries(targets, row):
+                residual[targets[1][n]] = 0
+            for n in entries(weights, row):
+                for m in entries(among, weights[1][n]):
+                    residual[np.uint32(among[1][m])] = 0

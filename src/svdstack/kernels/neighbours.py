@@ -1,0 +1,105 @@
+"""Finding each item's nearest neighbours, and predicting from them."""
+
+import numpy as np
+
+from svdstack.arrays import Codes, Floats, Sparse
+from svdstack.kernels.compiling import inlined, kernel
+from svdstack.kernels.sgd_schedule import ONE, ZERO
+from svdstack.kernels.vectors import LANES, LINE, four, load_four, prefetch, store
+
+
+@kernel
+def find_neighbours(
+    thread: int,
+    n_threads: int,
+    by_item: Sparse,
+    by_user: Sparse,
+    shrinkage: float,
+    neighbours: Codes,
+    similarities: Floats,
+) -> None:
+    """The most similar items by shrunk correlation of residuals, one item at a time.
+
+    Work is in proportion to the pairs of co-rated items, and memory to the number of items.
+    """
+    n_items, (starts, rated, residuals) = len(neighbours), by_user
+    sums = np.zeros((n_items, 4), np.float32)  # Σab, Σa², Σb², and the common raters
+    for item in range(thread, n_items, n_threads):
+        raters, n_pairs = by_item[1][by_item[0][item] : by_item[0][item + 1]], 0
+        for n, user in enumerate(raters):
+            a, ahead = by_item[2][by_item[0][item] + n], starts[raters[min(n + 2, len(raters) - 1)]]
+            prefetch(rated, ahead // LANES, LINE)
+            prefetch(residuals, ahead // LANES, LINE)
+            for m in range(np.uint64(starts[user]), np.uint64(starts[user + 1])):
+                other, b = np.uint32(rated[m]), residuals[m]
+                store(sums, other, load_four(sums, other) + four(a, a, b, ONE) * four(b, a, b, ONE))
+            n_pairs += starts[user + 1] - starts[user]
+        sums[item, 0] = 0
+        best, scores = neighbours[item], similarities[item]
+        if n_pairs >= n_items:
+            for n in range(n_items):
+                _consider(np.uint32(n), sums, shrinkage, best, scores)
+        else:
+            for user in raters:
+                for m in range(starts[user], starts[user + 1]):
+                    _consider(np.uint32(rated[m]), sums, shrinkage, best, scores)
+
+
+@inlined
+def _consider(item: np.uint32, sums: Floats, shrinkage: float, best: Codes, scores: Floats) -> None:
+    """Keep an item if it is among the most similar so far, and clear its sums."""
+    ab, aa, bb, count = sums[item, 0], sums[item, 1], sums[item, 2], sums[item, 3]
+    store(sums, item, four(ZERO, ZERO, ZERO, ZERO))
+    # Few are good enough, and their squares show that with no root and no division.
+    have, need = float(ab) * (count - 1), scores[0] * (count - 1 + shrinkage)
+    if have * abs(have) > 0.999 * need * need * aa * bb:
+        correlation = ab / (np.sqrt(aa * bb) + 1e-12)
+        _keep(item, np.float32(correlation * (count - 1) / (count - 1 + shrinkage)), best, scores)
+
+
+@inlined
+def _keep(item: np.uint32, score: np.float32, best: Codes, scores: Floats) -> None:
+    """If it beats the lowest of `best`, which is a heap with that one on top."""
+    if score <= scores[0]:
+        return
+    at = 0
+    while 2 * at + 1 < len(best):
+        child = 2 * at + 1
+        if child + 1 < len(best) and scores[child + 1] < scores[child]:
+            child += 1
+        if scores[child] >= score:
+            break
+        best[at], scores[at], at = best[child], scores[child], child
+    best[at], scores[at] = item, score
+
+
+@kernel
+def average_residuals(
+    users: Codes,
+    items: Codes,
+    by_user: Sparse,
+    neighbours: Codes,
+    similarities: Floats,
+    damping: float,
+) -> Floats:
+    """Σ s_ij e_uj / (damping + Σ s_ij) over the neighbours j of i that u rated.
+
+    It is quickest when the pairs come user by user.
+    """
+    starts, rated, residuals = by_user
+    known = np.zeros((len(neighbours), 2), np.float32)  # the present user's (residual, 1)
+    out, present = np.empty(len(users), np.float32), len(starts) - 2
+    for n in range(len(users)):
+        if users[n] != present:
+            for m in range(starts[present], starts[present + 1]):
+                known[rated[m], 0] = known[rated[m], 1] = 0
+            present = users[n]
+            for m in range(starts[present], starts[present + 1]):
+                known[rated[m], 0], known[rated[m], 1] = residuals[m], 1
+        total, weight, item = np.float32(0), np.float32(damping), np.uint32(items[n])
+        for m in range(neighbours.shape[1]):
+            other = np.uint32(neighbours[item, m])
+            total += similarities[item, m] * known[other, 0]
+            weight += similarities[item, m] * known[other, 1]
+        out[n] = total / weight
+    return out

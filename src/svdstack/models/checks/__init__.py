@@ -1,1 +1,0 @@
-"""The shapes and ranges that each stored class must have, beyond what its annotations say."""

@@ -1,1 +1,0 @@
-"""The parts of the Gibbs sampler behind the Bayesian models."""

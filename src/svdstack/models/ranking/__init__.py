@@ -1,1 +1,0 @@
-"""The models that rank items from interactions alone."""

@@ -1,0 +1,1 @@
+"""The models that retrieve items for a query, trained on interactions."""

@@ -1,0 +1,1 @@
+"""The SVD family, trained by stochastic gradient descent."""

@@ -1,0 +1,1 @@
+"""Folds and holdouts that resemble the test, and negative sampling."""

@@ -1,0 +1,148 @@
+"""Turning any ratings file into a competition whose answers are known."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from svdstack.data.columns import Column
+from svdstack.data.interactions import Pairs, Ratings
+from svdstack.data.repeats import distinct_pairs, keep_together
+from svdstack.errors import InputError
+from svdstack.io.competition import Competition
+from svdstack.io.names import plain
+from svdstack.io.submission.lists import ListTemplate
+from svdstack.io.writing import write_csv
+from svdstack.splitting.folds import ids_covering, latest_of_each_user, latest_overall
+
+SplitBy = Literal["random", "latest", "user-latest", "new-users"]
+
+
+@dataclass(frozen=True)
+class LocalFiles:
+    paths: dict[str, Path]
+    train_rows: int
+    test_rows: int
+    """For lists, the users."""
+    notes: tuple[str, ...]
+    """How the file was understood."""
+
+
+def choose_test_rows(
+    competition: Competition,
+    by: SplitBy = "random",
+    test_share: float = 0.1,
+    new_user_share: float = 0.9,
+    seed: int = 1234,
+) -> NDArray[np.bool_]:
+    """Mark about `test_share` of the ratings as the test set."""
+    competition = competition.without_history()
+    pairs = competition.ratings.pairs
+    size = int(test_share * len(pairs) + 1e-9) if 0 < test_share < 1 else 0
+    if not size:
+        raise InputError(
+            f"--test-share {test_share:g} of {len(pairs):,} ratings leaves one side empty."
+        )
+    if by not in get_args(SplitBy) or not 0 < new_user_share <= 1:
+        ways = ", ".join(get_args(SplitBy))
+        raise InputError(f"--by must be one of {ways}, and --new-user-share from 0 to 1.")
+    if by in ("latest", "user-latest") and pairs.times is None:
+        raise InputError(
+            f"--by {by} needs a file with times. Name their column: --columns time=NAME."
+        )
+    rng = np.random.default_rng(seed)
+    in_test = np.zeros(len(pairs), bool)
+    if by == "random":
+        # The legacy generator, because published splits were made with it.
+        in_test[np.random.RandomState(seed).permutation(len(pairs))[:size]] = True
+    elif by == "latest":
+        in_test = latest_overall(pairs, size, rng)
+    elif by == "user-latest":
+        counts = np.bincount(pairs.users)
+        in_test = latest_of_each_user(pairs, np.maximum(1, np.round(test_share * counts)), rng)
+    else:
+        in_test = np.isin(pairs.users, ids_covering(pairs.users, new_user_share * test_share, rng))
+        others = np.flatnonzero(~in_test)
+        n_more = min(len(others), round(in_test.sum() * (1 / new_user_share - 1)))
+        in_test[rng.choice(others, n_more, replace=False)] = True
+    if competition.has_repeats and not (competition.implicit and competition.implicit.allow_seen):
+        keep_together(pairs, in_test)
+    if in_test.all() or not in_test.any():
+        raise InputError(f"These ratings are too few to split --by {by}.")
+    return in_test
+
+
+def write_local_competition(
+    competition: Competition, in_test: NDArray[np.bool_], folder: Path, *, overwrite: bool = False
+) -> LocalFiles:
+    """Write train, test, sample submission, solution and any history, rows in the file's order."""
+    competition = competition.without_history()
+    train, test = competition.ratings.take(~in_test), competition.ratings.take(in_test)
+
+    def ids(pairs: Pairs) -> dict[str, Any]:
+        return {
+            "user": pd.Categorical.from_codes(pairs.users, competition.users.labels),
+            "item": pd.Categorical.from_codes(pairs.items, competition.items.labels),
+        }
+
+    def further(pairs: Pairs) -> dict[str, Any]:
+        untimed = pairs.times is None or competition.timing == "order"
+        columns: dict[str, Any] = {} if untimed else {"timestamp": pairs.times}
+        for name, column in pairs.context.items():
+            taken = plain(name) in ("user", "item", "rating", "timestamp")
+            columns[f"{name} (context)" if taken else name] = _written(column)
+        return columns
+
+    filler = np.full(len(test), np.quantile(train.values, 0.5, method="lower"), np.float32)
+    tables = {
+        "train": ids(train.pairs) | {"rating": train.values} | further(train.pairs),
+        "test": ids(test.pairs) | further(test.pairs),
+        "sample_submission": ids(test.pairs) | {"rating": filler},
+        "solution": ids(test.pairs) | {"rating": test.values},
+    }
+    if competition.implicit:
+        tables |= _for_lists(competition, train, test, ids)
+        if np.all(competition.ratings.values == 1):
+            del tables["train"]["rating"]
+    if len(competition.history):
+        tables["history"] = ids(competition.history) | further(competition.history)
+    paths = {name: folder / f"{name}.csv" for name in tables}
+    if not overwrite and (taken := [path for path in paths.values() if path.exists()]):
+        raise InputError(f"{taken[0]} exists. Choose another --out, or replace it with --force.")
+    for name, columns in tables.items():
+        write_csv(columns, paths[name])
+    return LocalFiles(paths, len(train), len(tables["test"]["user"]), competition.notes)
+
+
+def _for_lists(
+    competition: Competition, train: Ratings, test: Ratings, ids: Callable[[Pairs], dict[str, Any]]
+) -> dict[str, dict[str, Any]]:
+    """The test file names the users who have a positive in the solution."""
+    assert competition.implicit
+    template = competition.template
+    assert isinstance(template, ListTemplate)
+    liked_from = competition.implicit.liked_from
+    positives = distinct_pairs(
+        test.pairs if liked_from is None else test.pairs.take(test.values >= liked_from)
+    )
+    if not len(positives):
+        raise InputError("No row of the test set is a positive. Give a larger --test-share.")
+    users = pd.Categorical.from_codes(np.unique(positives.users), competition.users.labels)
+    popular = np.argsort(-np.bincount(train.pairs.items), kind="stable")[: template.length]
+    filler = template.style.mark.join(competition.items.labels[popular])
+    return {
+        "test": {"user": users},
+        "sample_submission": {"user": users, "items": pd.Categorical([filler] * len(users))},
+        "solution": ids(positives),
+    }
+
+
+def _written(column: Column) -> Any:
+    if column.kind != "date":
+        return column.values
+    dates = pd.Categorical(pd.to_datetime(column.values, unit="s"))
+    return pd.Categorical.from_codes(dates.codes, dates.categories.astype("str"))

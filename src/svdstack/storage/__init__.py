@@ -1,0 +1,1 @@
+"""The model file, the workspace and the runs' records."""

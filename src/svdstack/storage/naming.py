@@ -1,0 +1,108 @@
+"""A run's name, and the files that are named after it."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from svdstack.atomic import watched
+from svdstack.errors import InputError
+from svdstack.storage.keys import digest, file_digest
+from svdstack.storage.paths import is_same, is_within
+from svdstack.storage.records import Kind, Run
+from svdstack.storage.workspace import Workspace
+
+_CLAIMS = "unfinished"
+"""In a run's folder, until it ends: an empty file for each file that it has put under its name."""
+_CHANGE_NO_RESULT = {"force", "name", "scheduler", "threads", "upload_model", "workspace"}
+
+
+def model_path(workspace: Workspace, name: str) -> Path:
+    return workspace.models / f"{name}.svdstack"
+
+
+def tuned_settings_path(workspace: Workspace, name: str) -> Path:
+    return workspace.models / f"{name}.toml"
+
+
+def free_name(
+    workspace: Workspace,
+    wanted: str | None,
+    kind: Kind,
+    preset: str,
+    settings: Mapping[str, Any],
+    inputs: Sequence[Path] = (),
+) -> str:
+    """The wanted name, or else a numbered one, under which no file would be overwritten.
+
+    The files of an interrupted run do not count for the command that resumes it.
+    """
+    if wanted:
+        names = itertools.chain([wanted], (f"{wanted}-{n}" for n in itertools.count(2)))
+    else:
+        stem = preset if kind == "run" else kind
+        finished = len(list(workspace.runs.glob("*/run.json")))
+        names = itertools.chain(f"{stem}-{n}" for n in itertools.count(finished + 1))
+
+    def is_free(name: str) -> bool:
+        claims = workspace.runs / name / _CLAIMS
+        if any(is_within(path, claims.parent) for path in inputs) or _clashes(
+            workspace, name, settings
+        ):
+            return False
+        return all(
+            claims.is_dir() and path.is_file() and (claims / _claim(path, kind, settings)).exists()
+            for path in _files(workspace, name)
+            if os.path.lexists(path)
+        )
+
+    return next(filter(is_free, names))
+
+
+@contextmanager
+def resumable(run: Run) -> Iterator[None]:
+    """Let the same command take the run up again, under its name, if it ends early."""
+    workspace, claims = run.workspace, run.folder / _CLAIMS
+
+    def claim(written: Path, path: Path) -> None:
+        named = path.name.startswith(f"{run.name}.")
+        if named and path.parent in (workspace.models, workspace.submissions):
+            claims.mkdir(parents=True, exist_ok=True)
+            (claims / _claim(written, run.record.kind, run.record.settings)).touch()
+
+    try:
+        with watched(claim):
+            yield
+    except Exception as error:
+        if not isinstance(error, InputError) and workspace.cached_files():
+            error.add_note("Finished fits are kept: put that right, and the same command resumes.")
+        raise
+    shutil.rmtree(claims, ignore_errors=True)
+
+
+def _clashes(workspace: Workspace, name: str, settings: Mapping[str, Any]) -> bool:
+    """Whether --out or --save is where a run of this name puts another of its files."""
+    out, save = (Path(settings[key]) if settings.get(key) else None for key in ("out", "save"))
+    taken = [
+        (out, model_path(workspace, name)),
+        (out, tuned_settings_path(workspace, name)),
+        (save, tuned_settings_path(workspace, name)),
+        (save, workspace.submissions / f"{name}{save.suffix if save else ''}"),
+    ]
+    return any(given and is_same(given, own) for given, own in taken)
+
+
+def _claim(file: Path, kind: Kind, settings: Mapping[str, Any]) -> str:
+    """By content, so that a file which the user has edited or replaced since is theirs."""
+    command = {key: value for key, value in settings.items() if key not in _CHANGE_NO_RESULT}
+    return digest(kind, command, file_digest(file))
+
+
+def _files(workspace: Workspace, name: str) -> list[Path]:
+    record = workspace.runs / name / "run.json"
+    models = model_path(workspace, name), tuned_settings_path(workspace, name)
+    submissions = (path for path in workspace.submissions.glob(f"{name}.*") if path.stem == name)
+    return [record, *models, *submissions]

@@ -1,0 +1,304 @@
+"""What a finished run leaves behind: `mlruns/runs/<name>/run.json` and the arrays it names."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import BaseModel, Field, model_validator
+
+from svdstack.atomic import write_text
+from svdstack.errors import InputError, did_you_mean
+from svdstack.metrics.metric import RMSE, Metric, MetricInfo
+from svdstack.metrics.registry import find_metric
+from svdstack.storage.keys import digest
+from svdstack.storage.workspace import Workspace
+
+if TYPE_CHECKING:
+    from svdstack.io.competition import Competition
+    from svdstack.splitting.folds import Folds
+    from svdstack.storage.predictions import Predictions
+
+FORMAT = 2
+Kind = Literal["run", "tune", "train", "blend"]
+Curve = list[tuple[int, float]]
+"""(epoch, score on held-out ratings of the first fold)"""
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    params: dict[str, Any]
+    state: Literal["complete", "pruned", "failed"]
+    score: float | None
+    curve: Curve
+    seconds: float
+    cost: float = 0.0
+    """The thread-seconds of one fit with these parameters, on all the users."""
+
+
+def ranked(trials: Iterable[Trial], info: MetricInfo) -> list[Trial]:
+    """The complete trials, best first."""
+    complete = (trial for trial in trials if trial.state == "complete")
+    return sorted(complete, key=lambda trial: info.loss(trial.score))
+
+
+class Scored(BaseModel):
+    """A member, or a run's blend."""
+
+    name: str
+    cv_score: float | None = None
+    """The run's metric over all held-out ratings. After `tune` alone, the best trial's score."""
+    test_score: float | None = None
+    cv_rmse: float | None = None
+    """Of the expected ratings, whatever the metric."""
+    test_rmse: float | None = None
+    candidate_recall: float | None = None
+    """Under a list metric: the share of held-out positives that were among its candidates."""
+    predictions: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """It had no metric but RMSE."""
+        return {"cv_score": fields.get("cv_rmse"), "test_score": fields.get("test_rmse")} | fields
+
+
+class MemberRecord(Scored):
+    weight: float | None = None
+    seconds: float = 0.0
+    """What its folds and its refit took when they were trained, in this run or an earlier one."""
+    tuning_seconds: float = 0.0
+    nbytes: int | None = None
+    params: dict[str, Any] = Field(default_factory=dict)
+    curve: Curve = Field(default_factory=list)
+    study: str | None = None
+    """Its study in mlruns/optuna.db, of which the run used the first `trials`."""
+    trials: int = 0
+    tuning_gain: float | None = None
+    """By how much its best trial beat its first, which had the defaults."""
+    inputs: list[str] = Field(default_factory=list)
+    """The members whose predictions it reads."""
+    candidates: str | None = None
+    """If it predicts other members' candidates, their digest."""
+    importances: dict[str, float] = Field(default_factory=dict)
+    """The shares of its main features."""
+    dual_gain: float | None = None
+    """For a dual whose primal is a member: how much their blend improves on the primal."""
+
+
+class Timings(BaseModel):
+    """Wall-clock seconds. What `total` has beyond the others is orchestration."""
+
+    total: float = 0.0
+    reading: float = 0.0
+    """Importing the numerical libraries, reading the files and splitting them."""
+    training: float = 0.0
+    """While at least one fit was running."""
+    finishing: float = 0.0
+    """Stacking, and writing the submission, the model and the predictions."""
+    fits: int = 0
+    reused_fits: int = 0
+
+    @property
+    def orchestration(self) -> float:
+        return max(0.0, self.total - self.reading - self.training - self.finishing)
+
+
+class RunRecord(Scored):
+    """Paths are relative to the workspace, unless the file is outside it."""
+
+    format: int = FORMAT
+    kind: Kind
+    metric: MetricInfo = RMSE.info
+    run_id: str = ""
+    started: datetime
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    digests: dict[str, str] = Field(default_factory=dict)
+    notes: list[str] = Field(default_factory=list)
+    members: list[MemberRecord] = Field(default_factory=list)
+    public_score: float | None = None
+    cold_rows: int = 0
+    timings: Timings = Field(default_factory=Timings)
+    submission: str | None = None
+    model_file: str | None = None
+    mlflow_model: str | None = None
+    """The folder of the logged model, if MLflow keeps it in the workspace."""
+    report: str | None = None
+    competition: str | None = None
+    folds: str | None = None
+
+    @property
+    def validation(self) -> str:
+        """A short name that runs share if their CV scores can be compared."""
+        parts = (self.digests.get(name) for name in ("ratings", "folds", "positives"))
+        return digest(self.metric, *parts)[:6]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run in its workspace."""
+
+    workspace: Workspace
+    record: RunRecord
+    own_metric: Metric | None = field(default=None, compare=False)
+    """A record cannot hold a user's function, so the run that Python returns does."""
+
+    def __repr__(self) -> str:
+        score = f"cv_{self.record.metric.slug}={self.cv_score}"
+        return f"Run(name={self.name!r}, {score}, submission={self.submission!r})"
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def run_id(self) -> str:
+        return self.record.run_id
+
+    @property
+    def metric(self) -> str:
+        return self.record.metric.name
+
+    @property
+    def cv_score(self) -> float | None:
+        return self.record.cv_score
+
+    @property
+    def test_score(self) -> float | None:
+        return self.record.test_score
+
+    @property
+    def cv_rmse(self) -> float | None:
+        return self.record.cv_rmse
+
+    @property
+    def test_rmse(self) -> float | None:
+        return self.record.test_rmse
+
+    @property
+    def cold_rows(self) -> int:
+        return self.record.cold_rows
+
+    @property
+    def models(self) -> list[MemberRecord]:
+        return self.record.members
+
+    @property
+    def best_first(self) -> list[MemberRecord]:
+        return sorted(self.models, key=lambda member: self.record.metric.loss(member.cv_score))
+
+    @property
+    def folder(self) -> Path:
+        return self.workspace.runs / self.name
+
+    @property
+    def submission(self) -> Path | None:
+        return self._locate(self.record.submission)
+
+    @property
+    def model_file(self) -> Path | None:
+        return self._locate(self.record.model_file)
+
+    @property
+    def mlflow_model(self) -> Path | None:
+        return self._locate(self.record.mlflow_model)
+
+    @property
+    def report(self) -> Path | None:
+        return self._locate(self.record.report)
+
+    @property
+    def folds_file(self) -> Path | None:
+        stored = self._locate(self.record.folds)
+        return stored and stored.with_name("folds.csv")
+
+    def known_metric(self) -> Metric | None:
+        """None if it was a user's own, in another process."""
+        with suppress(InputError):
+            found = self.own_metric or find_metric(self.metric)
+            return found if found.info == self.record.metric else None
+        return None
+
+    def save(self) -> None:
+        write_text(self.folder / "run.json", self.record.model_dump_json(indent=2))
+
+    def summary(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        paths = ("submission", "model_file", "mlflow_model", "report", "folds_file")
+        fields = {"name", "cv_score", "cv_rmse", "candidate_recall", "weight", "seconds", "params"}
+        return {
+            **self.record.model_dump(include={"run_id", *Scored.model_fields} - {"predictions"}),
+            "metric": self.metric,
+            **{name: (path := getattr(self, name)) and str(path) for name in paths},
+            "cold_rows": self.cold_rows,
+            "models": [member.model_dump(mode="json", include=fields) for member in self.models],
+        }
+
+    def competition(self) -> Competition:
+        """The data as the run read it."""
+        from svdstack.io.competition import Competition
+
+        return Competition.load(self._stored(self.record.competition))
+
+    def folds(self) -> Folds:
+        from svdstack.storage.predictions import read_folds
+
+        return read_folds(self._stored(self.record.folds))
+
+    def predictions(self, member: MemberRecord | None = None) -> Predictions:
+        """A member's predictions, or else what the blend submits, which is cross-validated too."""
+        from svdstack.storage.predictions import Predictions
+
+        return Predictions.read(self._stored((member or self.record).predictions))
+
+    def _locate(self, stored: str | None) -> Path | None:
+        return None if stored is None else self.workspace.root / stored
+
+    def _stored(self, stored: str | None) -> Path:
+        path = self._locate(stored)
+        if path is None:
+            raise InputError(
+                f"Run {self.name} has no out-of-fold predictions. "
+                "`run` and `train --folds K` store them."
+            )
+        if not path.is_file():
+            raise InputError(f"{path}, which run {self.name} stored, is gone. Run it again.")
+        return path
+
+
+def all_runs(workspace: Workspace) -> list[Run]:
+    """The finished runs, oldest first."""
+    runs = [Run(workspace, _read(path)) for path in workspace.runs.glob("*/run.json")]
+    return sorted(runs, key=lambda run: run.record.started)
+
+
+def find_run(workspace: Workspace, key: str) -> Run:
+    """The run with this name, or whose MLflow id starts with these four or more characters."""
+    runs = all_runs(workspace)
+    found = [run for run in runs if run.name == key] or [
+        run for run in runs if len(key) >= 4 and run.run_id.startswith(key)
+    ]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise InputError(f"{key} starts the ids of {len(found)} runs. Give more of it.")
+    hint = did_you_mean(key, [run.name for run in runs])
+    raise InputError(f"There is no run {key} in {workspace.root}.{hint}")
+
+
+def _read(path: Path) -> RunRecord:
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format"] <= FORMAT:
+            # The folder names the run, so that renaming or copying it does no harm.
+            return RunRecord.model_validate(fields | {"name": path.parent.name})
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged. Delete it to forget that run.") from None
+    raise InputError(f"A newer svdstack wrote {path}. Upgrade svdstack.")
