@@ -16,7 +16,6 @@ from svdstack.kernels.sgd_schedule import (
     Side,
     Step,
     Stream,
-    Team,
     TimeTerms,
     cell,
     cell_start,
@@ -43,7 +42,7 @@ from svdstack.kernels.sgd_steps import (
     write_x,
     write_y,
 )
-from svdstack.kernels.threads import flush_denormals, meet, restore_float_mode
+from svdstack.kernels.threads import Team, flush_denormals, meet, restore_float_mode
 from svdstack.kernels.vectors import prefetch
 
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from svdstack.arrays import Floats, Indices, Offsets
 from svdstack.kernels.compiling import inlined
-from svdstack.kernels.threads import meet
+from svdstack.kernels.threads import Team, meet
 from svdstack.kernels.vectors import Width
 
 ONE, ZERO = np.float32(1), np.float32(0)
@@ -16,14 +16,6 @@ LOOKAHEAD = 8
 AHEAD = np.uint64(LOOKAHEAD)
 TERMS = np.dtype([(name, np.float32) for name in ("bias", "bias_keep", "keep", "norm")], align=True)
 """A row's scalars. A step multiplies by a keep, 1 − ηλ. The norm is count^-½."""
-
-
-class Team(NamedTuple):
-    """One thread's place among those that run a kernel together."""
-
-    thread: int
-    size: int
-    arrivals: NDArray[np.int64]
 
 
 class Stream(NamedTuple):

@@ -7,16 +7,16 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import joblib
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from svdstack.kernels.numba_internals import array_data, counting_loop, declare_function, stack_slot
-from svdstack.kernels.sgd_schedule import Team
 from svdstack.kernels.vectors import primitive
 
 _INT, _LONG = ir.IntType(32), ir.IntType(64)
@@ -120,6 +120,14 @@ class _Pacer:
         elif self._rest <= 0:
             self.size = self._most
         self._elapsed = self._worked = 0.0
+
+
+class Team(NamedTuple):
+    """One thread's place among those that run a kernel together."""
+
+    thread: int
+    size: int
+    arrivals: NDArray[np.int64]
 
 
 class Threads(ThreadPoolExecutor):

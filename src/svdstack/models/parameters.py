@@ -1,4 +1,4 @@
-"""A model's settings: their valid values, the ranges that are tuned, and their place in `help()`."""
+"""A model's settings: their valid values, the ranges that are tuned, and what `help()` says."""
 
 import dataclasses
 import inspect
@@ -57,7 +57,7 @@ def with_settings(model: T) -> T:
     meanings = dict(re.findall(r"(?ms)^    (\w+): (.*?)(?=^    \w+: |\Z)", own))
     for name, meaning in getattr(model, "_meanings", {}).items():
         meanings.setdefault(name, meaning)
-    defaults = {field.name: field.default for field in dataclasses.fields(model)}  # type: ignore[arg-type]
+    defaults = {field.name: field.default for field in dataclasses.fields(model)}
     lines = [
         textwrap.fill(
             f"{name} = {defaults[name]!r}: {' '.join(meaning.split())}",
