@@ -13,8 +13,8 @@ import pytest
 import svdstack
 from svdstack.services.environment import go_offline
 from svdstack.services.prefect_internals import flush_events
-from svdstack.services.server import LocalServer
-from svdstack.settings.presets import PRESETS, Preset
+from svdstack.services.prefect_server import LocalServer
+from svdstack.settings.members import PRESETS, Preset
 from svdstack.storage.workspace import Workspace
 
 go_offline()

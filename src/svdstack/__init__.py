@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     )
     from svdstack.models.text_ridge import TextRidge
     from svdstack.results.api import compare, inspect, leaderboard, score, split
-    from svdstack.settings.settings import Member
+    from svdstack.settings.members import Member
     from svdstack.storage.model_file import load
 
 __all__ = [
@@ -97,7 +97,7 @@ _MODULES = {
     ),
     "models.text_ridge": ("TextRidge",),
     "results.api": ("compare", "inspect", "leaderboard", "score", "split"),
-    "settings.settings": ("Member",),
+    "settings.members": ("Member",),
 }
 
 

@@ -1,10 +1,11 @@
-"""A name for what a user's regressor or function would compute, so that results can be reused."""
+"""Digests of values, files and code, by which stored results are found and reused."""
 
 from __future__ import annotations
 
 import dis
 import hashlib
 import io
+import json
 import pickle
 import sys
 import sysconfig
@@ -19,6 +20,18 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+
+
+def digest(*parts: object) -> str:
+    """A name for whatever is made from these parts."""
+    text = json.dumps(parts, sort_keys=True, default=repr)
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
 
 _PLAIN = {bool, bytes, dict, float, int, list, str, tuple, type(None)}
 _HOLD_NO_SETTINGS = (io.IOBase, type(threading.Lock()), type(threading.RLock()))

@@ -103,7 +103,7 @@ def test_blend_takes_several_outside_members(command, files, used):
 
 
 def test_the_demo_says_that_it_is_synthetic(command, workspace, monkeypatch):
-    from svdstack.settings.presets import PRESETS, Preset
+    from svdstack.settings.members import PRESETS, Preset
 
     monkeypatch.setitem(PRESETS, "default", Preset({"svdpp": {"n_factors": 8}}, 0, 2))
     done = command("demo", "--workspace", workspace, "--threads", 1, "--json")

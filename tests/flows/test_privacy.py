@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import svdstack
-from svdstack.storage import permissions
+from svdstack.storage.paths import added_umask, umask_for
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("features", "models", "submissions", "mlruns")
@@ -81,7 +81,7 @@ def test_how_open_an_input_is(tmp_path, modes, source, output, mask):
     (tmp_path / "link").symlink_to("data/all.zip")
     for name, mode in modes.items():
         (tmp_path / name).chmod(mode)
-    assert permissions.umask_for([tmp_path / source], [tmp_path / output]) == mask
+    assert umask_for([tmp_path / source], [tmp_path / output]) == mask
 
 
 def test_an_input_for_one_group_is_not_opened_to_another(private, tmp_path):
@@ -90,11 +90,11 @@ def test_an_input_for_one_group_is_not_opened_to_another(private, tmp_path):
         pytest.skip("This account has only one group.")
     private.chmod(0o640)
     os.chown(private, -1, others.pop())
-    assert permissions.umask_for([private], [tmp_path / "out"]) == 0o077
+    assert umask_for([private], [tmp_path / "out"]) == 0o077
 
 
 def test_commands_that_overlap_keep_each_others_umask(tmp_path):
-    first, second = permissions.umask(0o077), permissions.umask(0)
+    first, second = added_umask(0o077), added_umask(0)
     second.__enter__()
     with first:
         second.__exit__(None, None, None)

@@ -13,7 +13,7 @@ from svdstack import BiasedSVD, DivergenceError, InputError, Member
 from svdstack.flows.preparing import prepare
 from svdstack.jobs.progress import Progress
 from svdstack.services.mlflow_store import tracking_uri
-from svdstack.settings.presets import PRESETS, Preset, TuningPolicy
+from svdstack.settings.members import PRESETS, Preset, TuningPolicy
 from svdstack.settings.settings import Settings
 from svdstack.storage.records import find_run
 

@@ -1,10 +1,10 @@
 from svdstack.data import archive
+from svdstack.fingerprints import digest
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 from svdstack.jobs.cache import Cache
 from svdstack.jobs.job import Job
 from svdstack.jobs.problem import Problem
-from svdstack.storage.keys import digest
 from svdstack.storage.workspace import Workspace
 
 

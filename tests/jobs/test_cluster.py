@@ -21,7 +21,7 @@ import svdstack
 from svdstack import InputError
 from svdstack.data.synthetic import make_shop
 from svdstack.jobs.progress import Progress
-from svdstack.services import server
+from svdstack.services import prefect_server
 from svdstack.storage.workspace import Workspace
 
 HOST = "127.0.0.1"
@@ -240,6 +240,6 @@ def test_workers_use_the_private_server_and_must_have_the_same_source(
     with pytest.raises(InputError, match=r"needs svdstack .*other source"):
         svdstack.run(**settings)
     (database,) = workspace.glob("mlruns/prefect/*/prefect.db")
-    server._servers.stop_idle()  # as when a command ends
+    prefect_server._servers.stop_idle()  # as when a command ends
     with closing(sqlite3.connect(database)) as connection:
         assert ("svdpp, all ratings",) in connection.execute("SELECT name FROM task_run")

@@ -19,7 +19,7 @@ import pytest
 import svdstack
 from releases import RELEASES, source_of
 from svdstack.data.synthetic import make_shop
-from svdstack.results.finished import FinishedRun
+from svdstack.results.runs import FinishedRun
 from svdstack.storage.records import find_run
 from svdstack.storage.workspace import Workspace
 

@@ -9,9 +9,8 @@ from mlflow import MlflowClient
 import svdstack
 from svdstack.flows import api
 from svdstack.jobs.problem import Problem
-from svdstack.results.report.charts import Axis
+from svdstack.results.report.figures import MIN_GROUP, Axis, by_support, correlations, support
 from svdstack.results.report.page import _untuned, render
-from svdstack.results.report.residuals import MIN_GROUP, by_support, correlations, support
 from svdstack.services.mlflow_store import tracking_uri
 from svdstack.storage.records import MemberRecord
 

@@ -11,8 +11,8 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
-from svdstack.services import mlflow_internals, prefect_internals
-from svdstack.storage.paths import sqlite_uri
+from svdstack.services import mlflow_store, mlflow_ui, prefect_internals
+from svdstack.services.sqlite_files import sqlite_uri
 from svdstack.storage.workspace import Workspace
 
 
@@ -68,14 +68,14 @@ def test_python_lists_its_log_handlers_where_it_did():
 
 def test_mlflows_server_is_configured_by_the_same_variables():
     constants = "mlflow.server.constants"
-    assert find(constants, "BACKEND_STORE_URI_ENV_VAR") == mlflow_internals.STORE_VARIABLE
-    assert find(constants, "ARTIFACT_ROOT_ENV_VAR") == mlflow_internals.ARTIFACTS_VARIABLE
+    assert find(constants, "BACKEND_STORE_URI_ENV_VAR") == mlflow_ui.STORE_VARIABLE
+    assert find(constants, "ARTIFACT_ROOT_ENV_VAR") == mlflow_ui.ARTIFACTS_VARIABLE
 
 
 def test_mlflow_keeps_paths_in_the_columns_that_a_move_rewrites_and_no_others(finished):
     here = f"%{finished.workspace.mlruns.as_uri()}/artifacts%"
     with closing(sqlite3.connect(finished.workspace.mlflow_database)) as connection:
-        assert mlflow_internals.schema_of(connection) == mlflow_internals.known_schemas()[0]
+        assert mlflow_store.schema_of(connection) == mlflow_store.known_schemas()[0]
         columns = connection.execute(
             "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c "
             "WHERE t.type = 'table'"
@@ -87,7 +87,7 @@ def test_mlflow_keeps_paths_in_the_columns_that_a_move_rewrites_and_no_others(fi
                 f'SELECT 1 FROM {table} WHERE "{column}" LIKE ?', [here]
             ).fetchall()
         }
-    assert holding == set(mlflow_internals.ARTIFACT_COLUMNS.items())
+    assert holding == set(mlflow_store.ARTIFACT_COLUMNS.items())
 
 
 def test_an_mlflow_client_can_be_made_to_let_go_of_its_file(workspace):
@@ -98,5 +98,5 @@ def test_an_mlflow_client_can_be_made_to_let_go_of_its_file(workspace):
 
     client = MlflowClient(sqlite_uri(database))
     assert is_open()
-    mlflow_internals.disconnect(client)
+    mlflow_store.disconnect(client)
     assert not is_open()

@@ -15,7 +15,7 @@ import requests
 import svdstack
 from svdstack.flows import api
 from svdstack.services.mlflow_store import tracking_uri
-from svdstack.storage.paths import sqlite_uri
+from svdstack.services.sqlite_files import sqlite_uri
 from svdstack.storage.records import find_run
 from svdstack.storage.workspace import Workspace
 

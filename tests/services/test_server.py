@@ -19,9 +19,8 @@ import requests.utils
 
 from svdstack.services import sqlite_files
 from svdstack.services.environment import unproxied
-from svdstack.services.prefect_database import usable_database
 from svdstack.services.prefect_internals import create_tables
-from svdstack.services.server import LocalServer, booting
+from svdstack.services.prefect_server import LocalServer, booting, usable_database
 from svdstack.storage.records import find_run
 from svdstack.storage.workspace import Workspace
 
@@ -182,15 +181,15 @@ def test_the_private_server_answers_only_its_own_process(tmp_path, monkeypatch):
 LOSES_THE_API = """
 import json, signal, sys, psutil, svdstack
 from svdstack.jobs.progress import Progress
-from svdstack.services import probing
+from svdstack.services import environment
 
 class Saboteur(Progress):
     def stage(self, title, total=None):
         for child in psutil.Process().children() if title == "Stacking" else ():
-            if "svdstack.services.server_process" in child.cmdline():
+            if "svdstack.services.prefect_server" in child.cmdline():
                 child.send_signal(how)
 
-probing.SECONDS_FOR_AN_ANSWER = 2
+environment.SECONDS_FOR_AN_ANSWER = 2
 for how in (signal.SIGKILL, signal.SIGSTOP):
     svdstack.run(**json.loads(sys.argv[1]), name=how.name, progress=Saboteur())
 """

@@ -2,7 +2,7 @@ import pytest
 import sqlalchemy
 
 from svdstack.errors import InputError
-from svdstack.storage.paths import sqlite_uri
+from svdstack.services.sqlite_files import sqlite_uri
 
 
 @pytest.mark.parametrize("name", ["plain", "100% é", "top%20ten", "a#b c", "why?"])

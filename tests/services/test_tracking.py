@@ -16,18 +16,17 @@ from mlflow.store import db_migrations
 
 import svdstack
 from svdstack.jobs.progress import Progress
-from svdstack.services import sqlite_files, tracking, ui
-from svdstack.services.mirror import Mirror
-from svdstack.services.mirror_process import MirrorProcess
+from svdstack.services import mlflow_tracking, mlflow_ui, sqlite_files
 from svdstack.services.mlflow_store import tracking_uri
-from svdstack.storage.paths import sqlite_uri
+from svdstack.services.mlflow_tracking import Mirror, MirrorProcess
+from svdstack.services.sqlite_files import sqlite_uri
 from svdstack.storage.records import find_run
 from svdstack.storage.workspace import Workspace
 
 # MLflow's own server, less what versions before 3 did not have.
 OLDER_SERVER = """
 import sys, flask, werkzeug.serving
-from svdstack.services.mlflow_internals import flask_app
+from svdstack.services.mlflow_ui import flask_app
 
 app = flask_app(*sys.argv[1:])
 app.before_request(lambda: flask.abort(404) if "logged-models" in flask.request.path else None)
@@ -134,14 +133,14 @@ def test_a_read_only_database(survives, database):
 def test_after_a_slow_failure_the_queued_writes_do_not_each_wait(
     finished, used, mirror, monkeypatch
 ):
-    monkeypatch.setattr(tracking, "SLOW_SECONDS", 0.1)
+    monkeypatch.setattr(mlflow_tracking, "SLOW_SECONDS", 0.1)
     warnings, tries = [], []
 
     def slow(mirror):
         tries.append(time.sleep(0.3))
         mirror.log_file(used / "missing")
 
-    with tracking.Tracker(mirror, finished.record, warnings.append) as tracker:
+    with mlflow_tracking.Tracker(mirror, finished.record, warnings.append) as tracker:
         assert [tracker.submit(slow).result() for _ in range(20)] == [None] * 20
     assert len(tries) == len(warnings) == 1
 
@@ -150,7 +149,7 @@ def test_a_finished_run_that_mlflow_was_not_told_of_is_not_marked_killed(
     finished, mirror, database
 ):
     change(database, "UPDATE runs SET status = 'RUNNING' WHERE name = 'first'")
-    with tracking.Tracker(mirror, finished.record, pytest.fail):
+    with mlflow_tracking.Tracker(mirror, finished.record, pytest.fail):
         pass
     assert status(database, finished) == "FINISHED"
 
@@ -200,7 +199,7 @@ def test_the_experiments_name_is_the_users(quick, used, command, monkeypatch):
     assert (scored.status, scored.stderr) == (0, "")
 
     moved = Workspace.at(used.rename(used.with_name("moved")))
-    uri, experiment = ui._share_view(moved)
+    uri, experiment = mlflow_ui._share_view(moved)
     client = MlflowClient(uri)
     logged = client.get_run(run.run_id)
     assert client.get_experiment(logged.info.experiment_id).name == "/Users/me/cup"
@@ -214,7 +213,7 @@ def test_a_process_of_its_own_passes_on_warnings_errors_and_its_end(finished, us
     said, before = [], set(psutil.Process().children())
     with closing(MirrorProcess(Workspace.at(used), said.append)) as mirror:
         (process,) = set(psutil.Process().children()) - before
-        with tracking.Tracker(mirror, finished.record, said.append) as tracker:
+        with mlflow_tracking.Tracker(mirror, finished.record, said.append) as tracker:
             tracker.wait()
             assert status(database, tracker) == "RUNNING"
             with pytest.raises(RuntimeError, match="No such file"):

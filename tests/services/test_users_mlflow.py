@@ -18,14 +18,14 @@ from sklearn.pipeline import make_pipeline
 import svdstack
 from svdstack import InputError, Member
 from svdstack.jobs.progress import Progress
-from svdstack.services import mirror, probing, tracking
+from svdstack.services import environment, mlflow_tracking
 from svdstack.services.mlflow_store import tracking_uri
 from svdstack.storage.workspace import Workspace
 
 # A file in its folder makes it misbehave.
 SERVER = """
 import pathlib, sys, time, flask, werkzeug.serving
-from svdstack.services.mlflow_internals import flask_app
+from svdstack.services.mlflow_ui import flask_app
 
 def misbehave():
     while pathlib.Path("silent").exists():
@@ -167,15 +167,15 @@ def test_a_rate_limit_is_waited_out(server, run, monkeypatch):
 def test_a_silent_server_holds_up_neither_the_record_nor_the_end(
     server, run, monkeypatch, workspace
 ):
-    monkeypatch.setattr(tracking, "SECONDS_BETWEEN_PROBES", 0.1)
-    recorded, probe = [], tracking.mlflow_unreachable
+    monkeypatch.setattr(mlflow_tracking, "SECONDS_BETWEEN_PROBES", 0.1)
+    recorded, probe = [], mlflow_tracking.mlflow_unreachable
 
     def watched_probe(uri):
         recorded.append((workspace / "mlruns/runs/cut/run.json").exists())
-        monkeypatch.setattr(probing, "SECONDS_FOR_AN_ANSWER", 0.5)
+        monkeypatch.setattr(environment, "SECONDS_FOR_AN_ANSWER", 0.5)
         return probe(uri)
 
-    monkeypatch.setattr(tracking, "mlflow_unreachable", watched_probe)
+    monkeypatch.setattr(mlflow_tracking, "mlflow_unreachable", watched_probe)
     started = time.monotonic()
     done = run(name="cut", upload_model=True, progress=AtStacking((server.folder / "silent").touch))
     assert time.monotonic() - started < 100  # MLflow would wait 120 s for each try.
@@ -186,7 +186,7 @@ def test_a_silent_server_holds_up_neither_the_record_nor_the_end(
 
 
 def test_abandoned_runs_are_ended_beyond_the_first_page(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(mirror, "RUNS_PER_PAGE", 2)
+    monkeypatch.setattr(mlflow_tracking, "RUNS_PER_PAGE", 2)
     workspace = Workspace.at(shutil.copytree(finished.workspace.root, tmp_path / "copy"))
     client = MlflowClient(tracking_uri(workspace))
     left = [client.create_run("1", tags={"svdstack.origin": "before"}) for _ in range(5)]

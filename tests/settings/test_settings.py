@@ -10,8 +10,8 @@ from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import RMSE
 from svdstack.metrics.registry import find_metric
 from svdstack.models.parameters import Choice, Integers, Uniform
+from svdstack.settings.members import PRESETS
 from svdstack.settings.outputs import check_outputs
-from svdstack.settings.presets import PRESETS
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config, to_toml
 

@@ -7,7 +7,7 @@ from svdstack import BiasedSVD, Member
 from svdstack.jobs.curves import curve_epochs, pruned_at, pruning_bar
 from svdstack.metrics.metric import RMSE, MetricInfo
 from svdstack.models.parameters import Choice, Integers, Uniform
-from svdstack.storage.paths import sqlite_uri
+from svdstack.services.sqlite_files import sqlite_uri
 from svdstack.storage.records import Trial
 from svdstack.storage.workspace import Workspace
 from svdstack.tuning.studies import Study, open_storage

@@ -35,7 +35,7 @@ def leaderboard(
     as_json: flags.Json = False,
 ) -> None:
     """List the runs, best first, or one run's members."""
-    from svdstack.results.leaderboard import attach_public_score, entry, standings
+    from svdstack.results.runs import attach_public_score, entry, standings
     from svdstack.storage.records import find_run
 
     folder = Workspace.at(workspace or Path.cwd())
@@ -90,7 +90,7 @@ def ui(
     """Open MLflow on this workspace's runs, until Ctrl-C."""
     import webbrowser
 
-    from svdstack.services.ui import serve
+    from svdstack.services.mlflow_ui import serve
 
     def announce(url: str, for_browser: str) -> None:
         typer.echo(json.dumps({"url": url}) if as_json else f"MLflow is at {url}")

@@ -11,7 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from svdstack.results.table import has_blend, written
+from svdstack.results.runs import has_blend, member_rows_as_text
 from svdstack.storage.paths import shortest
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def show_run(run: Run, as_json: bool, **more_json: Any) -> None:
     if as_json:
         typer.echo(json.dumps(run.summary() | more_json))
         return
-    show_table(written(run), bold_last=has_blend(run))
+    show_table(member_rows_as_text(run), bold_last=has_blend(run))
     files = {
         "submission": run.submission,
         "model": run.model_file,

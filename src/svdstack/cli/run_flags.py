@@ -11,7 +11,7 @@ import typer
 from svdstack.errors import InputError
 from svdstack.io.options import ReadOptions
 from svdstack.metrics.registry import METRIC_NAMES
-from svdstack.settings.presets import PRESETS
+from svdstack.settings.members import PRESETS
 
 _FIRST = "Most runs need only these"
 

@@ -15,14 +15,14 @@ from svdstack.errors import InputError
 from svdstack.flows.launch import launch
 from svdstack.jobs.progress import Progress
 from svdstack.metrics.metric import Metric
-from svdstack.results.finished import FinishedRun
+from svdstack.results.runs import FinishedRun
 from svdstack.settings.keywords import Keywords, spelt_out
 from svdstack.settings.settings import INPUTS, Settings
 from svdstack.settings.toml_file import read_config
+from svdstack.storage.outputs import WrittenFiles
 from svdstack.storage.paths import holder_of, shortest
-from svdstack.storage.records import Kind, Run, all_runs
+from svdstack.storage.records import Run, RunKind, all_runs
 from svdstack.storage.workspace import Workspace
-from svdstack.storage.written import WrittenFiles
 
 if TYPE_CHECKING:
     from svdstack.flows.values import Inputs
@@ -204,7 +204,7 @@ def _sources(workspace: Path) -> list[Path]:
 
 
 def _launch(
-    kind: Kind, settings: Settings, progress: Progress | bool, config: Config = None
+    kind: RunKind, settings: Settings, progress: Progress | bool, config: Config = None
 ) -> FinishedRun:
     def prepare(journal: Progress) -> Inputs:
         from svdstack.flows import preparing

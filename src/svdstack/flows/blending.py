@@ -15,13 +15,13 @@ from svdstack.ensemble import stacker
 from svdstack.ensemble.stacker import Stacker, Stacking
 from svdstack.features.meta_features import Profiles, meta_features
 from svdstack.features.rating_history import Histograms
+from svdstack.fingerprints import digest
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import CrossValidated, Final, Stacked
 from svdstack.jobs.lists import Lists
 from svdstack.jobs.problem import Problem
 from svdstack.metrics import decision_fitting as deciding
 from svdstack.metrics.decision_fitting import Decided, Evidence
-from svdstack.storage.keys import digest
 from svdstack.storage.predictions import Predictions
 
 

@@ -10,7 +10,7 @@ from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import Final
 from svdstack.jobs.problem import Problem
 from svdstack.settings.settings import Settings
-from svdstack.storage.naming import model_path
+from svdstack.storage.outputs import model_path
 
 
 def blend_of(final: Final, problem: Problem) -> Ensemble | None:

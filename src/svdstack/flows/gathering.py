@@ -10,6 +10,7 @@ import numpy as np
 
 from svdstack.ensemble.members import Scorer
 from svdstack.errors import InputError, counted, did_you_mean
+from svdstack.fingerprints import file_digest
 from svdstack.flows.outside_members import check_out_of_fold
 from svdstack.flows.preparing import checked_evaluator
 from svdstack.flows.values import CrossValidated, Inputs
@@ -20,8 +21,8 @@ from svdstack.jobs.posing import pose
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Progress
 from svdstack.metrics.metric import Metric
-from svdstack.settings.settings import READ_OPTIONS, SOURCES, Settings, check_name
-from svdstack.storage.keys import file_digest
+from svdstack.settings.members import check_name
+from svdstack.settings.settings import READ_OPTIONS, SOURCES, Settings
 from svdstack.storage.model_file import load
 from svdstack.storage.predictions import Predictions
 from svdstack.storage.records import MemberRecord, Run, all_runs, find_run

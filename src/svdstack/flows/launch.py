@@ -6,43 +6,89 @@ The heavy imports are inside the functions, where they overlap with the server's
 from __future__ import annotations
 
 import platform
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import UTC, datetime
+from html import escape
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from svdstack.atomic import write_text
 from svdstack.errors import Interrupted
-from svdstack.flows.notebook import NotebookProgress, in_a_notebook
-from svdstack.jobs.progress import Journal, Progress
-from svdstack.results.finished import FinishedRun
-from svdstack.services import server
-from svdstack.services.mirror import Mirror
-from svdstack.services.tracking import Tracker, mirroring
+from svdstack.jobs.progress import Journal, Pace, Progress
+from svdstack.results.runs import FinishedRun
+from svdstack.services import prefect_server
+from svdstack.services.mlflow_tracking import Mirror, Tracker, mirroring
 from svdstack.settings import outputs
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
-from svdstack.storage import permissions
-from svdstack.storage.naming import free_name, resumable
-from svdstack.storage.paths import shortest
-from svdstack.storage.records import Kind, Run, RunRecord
+from svdstack.storage.outputs import WrittenFiles, free_name, resumable
+from svdstack.storage.paths import added_umask, shortest, umask_for
+from svdstack.storage.records import Run, RunKind, RunRecord
 from svdstack.storage.workspace import Workspace
-from svdstack.storage.written import WrittenFiles
 
 if TYPE_CHECKING:
     from svdstack.flows.runtime import Runtime
     from svdstack.flows.values import Inputs
     from svdstack.jobs.dispatch import Workers
 
+_SECONDS_BETWEEN_DRAWS = 0.5
+
+
+def in_a_notebook() -> bool:
+    """In any Jupyter kernel, Colab's and Kaggle's too, but not in IPython's terminal."""
+    ipython = sys.modules.get("IPython")
+    return bool(ipython and getattr(ipython.get_ipython(), "kernel", None))
+
+
+class NotebookProgress(Progress):
+    """The notes so far, and a bar for the present stage. Only the notes stay."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._title, self._pace, self._drawn = "", Pace(None), 0.0
+        display: Any = sys.modules["IPython.display"]
+        self._output = display.display(self._content(), raw=True, display_id=True)
+
+    def note(self, text: str) -> None:
+        self._lines.append(text)
+        self._draw()
+
+    def warn(self, text: str) -> None:
+        self.note(f"Warning: {text}")
+
+    def stage(self, title: str, total: float | None = None) -> None:
+        self._title, self._pace = title, Pace(total)
+        self._draw()
+
+    def advance(self, amount: float) -> None:
+        self._pace.advance(amount)
+        if time.monotonic() > self._drawn + _SECONDS_BETWEEN_DRAWS:
+            self._draw()
+
+    def _draw(self) -> None:
+        self._drawn = time.monotonic()
+        self._output.update(self._content(), raw=True)
+
+    def _content(self) -> dict[str, str]:
+        html = "".join(f"<div>{escape(line)}</div>" for line in self._lines)
+        if self._title:
+            value = f' value="{self._pace.share:.3f}"' if self._pace.total else ""
+            html += f"<b>{self._title}</b> <progress{value}></progress> {self._pace.time_left()}"
+        # MathJax would take two dollar signs in a file's name for a formula.
+        html = f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
+        return {"text/html": html, "text/plain": "\n".join([*self._lines, self._title])}
+
+
 Prepare = Callable[[Progress], "Inputs"]
 _LIBRARIES = ("svdstack", "numba", "numpy", "scikit-learn", "optuna", "prefect", "mlflow")
 
 
 def launch(
-    kind: Kind,
+    kind: RunKind,
     settings: Settings,
     progress: Progress | bool,
     prepare: Prepare,
@@ -64,13 +110,17 @@ def launch(
 
 
 def _launch(
-    kind: Kind, settings: Settings, progress: Progress, prepare: Prepare, also_read: Sequence[Path]
+    kind: RunKind,
+    settings: Settings,
+    progress: Progress,
+    prepare: Prepare,
+    also_read: Sequence[Path],
 ) -> Run:
     workspace, journal = Workspace.at(settings.workspace), Journal(progress)
     files = [*also_read, *settings.input_paths()]
     with (
         _writing(workspace, kind, settings, files, progress),
-        server.booting(workspace.mlruns / "prefect", journal.warn) as api,
+        prefect_server.booting(workspace.mlruns / "prefect", journal.warn) as api,
     ):
         started = datetime.now(UTC)
         journal.stage("Reading")
@@ -112,7 +162,11 @@ def _launch(
 
 @contextmanager
 def _writing(
-    workspace: Workspace, kind: Kind, settings: Settings, files: Sequence[Path], progress: Progress
+    workspace: Workspace,
+    kind: RunKind,
+    settings: Settings,
+    files: Sequence[Path],
+    progress: Progress,
 ) -> Iterator[None]:
     """Hold the workspace, and keep what is written off these inputs and as private as they are."""
     if kind == "tune":  # It takes these two settings, and writes neither file.
@@ -121,11 +175,11 @@ def _writing(
     workspace.check_writable()
     outputs.check_workspace(workspace, settings, files)
     results = [workspace.mlflow_database, *outputs.outputs_of(settings).values()]
-    mask, written = permissions.umask_for(files, results), WrittenFiles.by_runs(workspace)
+    mask, written = umask_for(files, results), WrittenFiles.by_runs(workspace)
     with (
-        permissions.umask(mask),
+        added_umask(mask),
         workspace.locked(progress.warn),
-        permissions.umask(workspace.umask()),
+        added_umask(workspace.umask()),
         outputs.guarding(settings, files, written),
     ):
         workspace.restrict(mask)
@@ -136,14 +190,18 @@ def _writing(
 
 @contextmanager
 def running(
-    run: Run, settings: Settings, inputs: Inputs, journal: Journal, api: server.LocalServer | None
+    run: Run,
+    settings: Settings,
+    inputs: Inputs,
+    journal: Journal,
+    api: prefect_server.LocalServer | None,
 ) -> Iterator[Runtime]:
     """MLflow, Prefect's API and the workers, for as long as a flow needs them."""
     from threadpoolctl import threadpool_limits
 
     with (
         mirroring(run.workspace, journal.warn) as mirror,
-        server.libraries(api, with_mlflow=isinstance(mirror, Mirror)),
+        prefect_server.libraries(api, with_mlflow=isinstance(mirror, Mirror)),
         Tracker(mirror, run.record, journal.warn) as tracker,
     ):
         from svdstack.flows.runtime import Runtime
@@ -154,7 +212,7 @@ def running(
             write_text(config := run.folder / "competition.toml", to_toml(settings))
             tracker.submit(Mirror.log_file, config)
         with (
-            server.connected(api),
+            prefect_server.connected(api),
             _workers(settings, inputs.fits_at_once) as workers,
             Dispatcher(Cache(run.workspace), workers, journal, run.record.timings) as dispatcher,
             threadpool_limits(1),

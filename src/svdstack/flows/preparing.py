@@ -21,10 +21,10 @@ from svdstack.metrics.metric import RMSE, Metric
 from svdstack.settings.settings import Settings
 from svdstack.splitting.fold_file import read_folds
 from svdstack.splitting.folds import PROBE_FROM, PROBE_ROWS, check_split
-from svdstack.storage.records import Kind
+from svdstack.storage.records import RunKind
 
 
-def prepare(kind: Kind, settings: Settings, progress: Progress) -> Inputs:
+def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
     recipes = recipes_for(settings, use_preset=kind != "train")
     metric, rounded = settings.chosen_metric() or RMSE, settings.read.round_to_scale
     competition = _read(settings)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from svdstack.atomic import write_text
+from svdstack.fingerprints import file_digest
 from svdstack.flows.finishing import blend_of
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import Final, Stacked
@@ -14,13 +15,11 @@ from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
 from svdstack.models.registry import DUAL
 from svdstack.results.report.page import render
-from svdstack.services.environment import users_mlflow
-from svdstack.services.mirror import Mirror, ModelColumn
-from svdstack.services.probing import without_secrets
+from svdstack.services.environment import users_mlflow, without_secrets
+from svdstack.services.mlflow_tracking import Mirror, ModelColumn
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
-from svdstack.storage.keys import file_digest
-from svdstack.storage.naming import tuned_settings_path
+from svdstack.storage.outputs import tuned_settings_path
 from svdstack.storage.predictions import store_competition, store_folds
 from svdstack.storage.records import Run
 

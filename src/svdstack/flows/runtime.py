@@ -18,8 +18,8 @@ from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Journal
 from svdstack.jobs.recipes import Recipe
 from svdstack.services.environment import mlflow_is_elsewhere
-from svdstack.services.server import LocalServer, leave_if_lost
-from svdstack.services.tracking import Tracker
+from svdstack.services.mlflow_tracking import Tracker
+from svdstack.services.prefect_server import LocalServer, leave_if_lost
 from svdstack.settings.settings import Settings
 from svdstack.storage.records import Run
 from svdstack.tuning.budget import Budget

@@ -14,7 +14,7 @@ from svdstack.jobs.job import Job, Result
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
 from svdstack.jobs.rows import MIN_HITS
-from svdstack.services.mirror import Mirror
+from svdstack.services.mlflow_tracking import Mirror
 from svdstack.settings.settings import Settings
 from svdstack.storage.predictions import Predictions
 from svdstack.storage.records import Trial

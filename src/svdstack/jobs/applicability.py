@@ -14,7 +14,7 @@ from svdstack.metrics.evaluator import Evaluator
 from svdstack.models.bayesian import MAX_LEVELS
 from svdstack.models.registry import RANKERS
 from svdstack.models.retrievers.repeat import Repeat
-from svdstack.settings.presets import Trait
+from svdstack.settings.members import Trait
 
 
 def applicable(

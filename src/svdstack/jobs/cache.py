@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from svdstack.data import archive
 from svdstack.errors import InputError
+from svdstack.fingerprints import digest
 from svdstack.jobs.job import Job, Result
-from svdstack.storage.keys import digest
 from svdstack.storage.model_file import MODEL_PARTS
 from svdstack.storage.workspace import Workspace
 

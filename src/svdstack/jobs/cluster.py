@@ -19,8 +19,7 @@ from svdstack.errors import InputError
 from svdstack.jobs.dispatch import Workers
 from svdstack.jobs.installation import INSTALLED, difference
 from svdstack.jobs.problem import Problem
-from svdstack.services.environment import Shared, unproxied
-from svdstack.services.probing import why_unreachable
+from svdstack.services.environment import Shared, unproxied, why_unreachable
 
 SECONDS_TO_CONNECT = 10
 SECONDS_FOR_A_WORKER = 60

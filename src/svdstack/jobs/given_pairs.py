@@ -15,13 +15,13 @@ from svdstack.data.interactions import Dataset, Pairs, Ratings, SampledPairs
 from svdstack.ensemble.list_blend import ListBlend
 from svdstack.ensemble.members import Retriever
 from svdstack.ensemble.retrieval import Depth, Merged, SeenItems, judge_pairs, top_share
+from svdstack.fingerprints import digest
 from svdstack.io.competition import Competition
 from svdstack.jobs.rows import GivenRows, of_counts
 from svdstack.metrics.decision_fitting import Evidence, calibration
 from svdstack.metrics.decision_rules import Decision, Mean
 from svdstack.metrics.metric import Metric
 from svdstack.splitting.folds import Folds
-from svdstack.storage.keys import digest
 from svdstack.storage.predictions import Predictions
 
 

@@ -22,6 +22,7 @@ from svdstack.ensemble.list_blend import ListBlend
 from svdstack.ensemble.members import Retriever, Top
 from svdstack.ensemble.retrieval import Candidates, Depth, Merged, SeenItems, merged
 from svdstack.errors import InputError
+from svdstack.fingerprints import digest
 from svdstack.io.competition import Competition
 from svdstack.io.submission.lists import ListTemplate
 from svdstack.jobs.problem import SIDES, Problem
@@ -32,7 +33,6 @@ from svdstack.metrics.metric import RMSE, Metric
 from svdstack.metrics.registry import find_metric
 from svdstack.splitting.folds import Folds
 from svdstack.splitting.holdouts import MOST_LISTS
-from svdstack.storage.keys import digest
 from svdstack.storage.predictions import Predictions
 
 TRIAL_LISTS, FEW_LISTS = 5_000, 2_000

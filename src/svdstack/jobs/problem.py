@@ -21,6 +21,7 @@ from svdstack.data.interactions import Dataset, Pairs, Ratings
 from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.members import Averaged, Scorer, average
 from svdstack.features.outliers import has_far_tail
+from svdstack.fingerprints import digest
 from svdstack.io.competition import Competition
 from svdstack.io.submission.ratings import RatingTemplate, Scale
 from svdstack.memory import return_freed_memory
@@ -28,7 +29,6 @@ from svdstack.metrics.decision_rules import Decision
 from svdstack.metrics.evaluator import Evaluator, gain
 from svdstack.metrics.metric import RMSE, Metric, rmse
 from svdstack.splitting.folds import PROBE_FROM, Folds
-from svdstack.storage.keys import digest
 from svdstack.storage.predictions import Predictions
 
 RATINGS_KEPT = 30_000_000

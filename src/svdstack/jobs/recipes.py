@@ -12,7 +12,7 @@ from sklearn.base import clone
 
 from svdstack.ensemble.members import Role
 from svdstack.errors import InputError, did_you_mean
-from svdstack.fingerprints import fingerprint
+from svdstack.fingerprints import digest, fingerprint
 from svdstack.jobs.foreign import is_ours, params_of
 from svdstack.jobs.job import Job
 from svdstack.jobs.problem import Problem
@@ -21,10 +21,8 @@ from svdstack.models import registry
 from svdstack.models.estimator import DefaultSeed
 from svdstack.models.parameters import Choice, Integers, Range, Uniform
 from svdstack.models.retrievers.base import RetrievalEstimator
-from svdstack.settings.presets import Extra, Trait
-from svdstack.settings.ranges import Span, parse_ranges
-from svdstack.settings.settings import Member, Settings
-from svdstack.storage.keys import digest
+from svdstack.settings.members import Extra, Member, Span, Trait, parse_ranges
+from svdstack.settings.settings import Settings
 from svdstack.storage.records import MemberRecord, Trial, ranked
 
 _NOT_SETTINGS = {"n_jobs"}  # These change no prediction.

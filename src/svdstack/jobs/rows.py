@@ -16,13 +16,13 @@ from svdstack.data.digests import digest_of
 from svdstack.data.interactions import Dataset, Implicit, Pairs, Ratings
 from svdstack.ensemble.retrieval import as_counts
 from svdstack.features.interaction_features import InteractionFeatures
+from svdstack.fingerprints import digest
 from svdstack.io.competition import Competition
 from svdstack.io.submission.ratings import YES_OR_NO, Scale
 from svdstack.jobs.problem import Problem
 from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.splitting.folds import Folds
-from svdstack.storage.keys import digest
 from svdstack.storage.predictions import Predictions
 
 UPPER_FOLDS = 3

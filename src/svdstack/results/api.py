@@ -15,7 +15,7 @@ from svdstack.io.inspection import Inspection, inspect_competition, inspect_file
 from svdstack.io.loading import load_competition
 from svdstack.io.scoring import Score, score_submission
 from svdstack.metrics.metric import RMSE, Metric
-from svdstack.results.leaderboard import standings
+from svdstack.results.runs import standings
 from svdstack.settings.outputs import check_is_no_input
 from svdstack.settings.settings import READ_OPTIONS, Settings
 from svdstack.settings.toml_file import read_config
@@ -25,8 +25,7 @@ from svdstack.splitting.local_split import (
     choose_test_rows,
     write_local_competition,
 )
-from svdstack.storage import gitignore, permissions
-from svdstack.storage.paths import check_writable
+from svdstack.storage.paths import added_umask, check_writable, create_ignored, umask_for
 from svdstack.storage.records import Run, find_run
 from svdstack.storage.workspace import Workspace
 
@@ -123,8 +122,8 @@ def split(
     train = settings.sources()[0]
     competition = load_competition(train, options=settings.read, lists=settings.list_length)
     in_test = choose_test_rows(competition, by, test_share, new_user_share, seed)
-    with permissions.umask(permissions.umask_for(inputs, paths)):
-        gitignore.create_ignored(folder)
+    with added_umask(umask_for(inputs, paths)):
+        create_ignored(folder)
         return write_local_competition(competition, in_test, folder, overwrite=force)
 
 

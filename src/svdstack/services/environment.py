@@ -1,14 +1,16 @@
-"""The variables and loggers that a run needs changed, and putting them back for its caller."""
+"""What the services need of the process: variables, loggers, proxies and child processes."""
 
 import logging
 import os
+import subprocess
 import sys
 import threading
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from urllib.parse import unquote
+from typing import Any, BinaryIO
+from urllib.parse import unquote, urlsplit
 
 from svdstack.services import prefect_internals
 
@@ -155,3 +157,61 @@ def logging_kept() -> Iterator[None]:
 
 def _unset(values: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in values.items() if name not in os.environ}
+
+
+SECONDS_FOR_AN_ANSWER = 15.0
+
+
+def why_unreachable(url: str) -> str | None:
+    """None if anything answers: a refusal, a rate limit and a doubtful certificate all count."""
+    import requests
+
+    try:
+        with unproxied(url):
+            requests.get(url, timeout=SECONDS_FOR_AN_ANSWER, allow_redirects=False)
+    except requests.exceptions.SSLError:
+        return None
+    except requests.Timeout:
+        return f"no answer in {SECONDS_FOR_AN_ANSWER:g} seconds"
+    except requests.ConnectionError:
+        return "no connection"
+    except requests.RequestException:  # A proxy that only the library's own client can use.
+        return None
+    return None
+
+
+def mlflow_unreachable(uri: str) -> str | None:
+    """Also None for a store that is not behind HTTP."""
+    if not uri.startswith(("http://", "https://")):
+        return None
+    return why_unreachable(f"{uri.rstrip('/')}/api/2.0/mlflow/experiments/get?experiment_id=0")
+
+
+def without_secrets(url: str) -> str:
+    """An address as it may be shown and recorded."""
+    scheme, mark, rest = url.partition("?")[0].partition("://")
+    return scheme + mark + (rest.rpartition("@")[2] if urlsplit(url).netloc else rest)
+
+
+def start_child(module: str, *arguments: Any, **options: Any) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        # With -P, a module in the user's folder cannot stand in for a library's.
+        [sys.executable, "-P", "-m", module, *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        # Ctrl-C is for the flow, and not for it. Each system heeds one of these.
+        process_group=0,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        **options,
+    )
+
+
+def pipes_to_parent() -> tuple[BinaryIO, BinaryIO]:
+    """In the child: its input and output, moved to where no library reads or prints.
+
+    On Windows, loading a library hangs while another thread waits on standard input itself.
+    """
+    pipes = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return pipes

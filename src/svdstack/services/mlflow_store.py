@@ -2,8 +2,11 @@
 
 import logging
 import os
+import sqlite3
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 from mlflow import MlflowClient
@@ -11,20 +14,78 @@ from mlflow.entities import Experiment
 
 from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
-from svdstack.services import mlflow_internals as internals
-from svdstack.services.environment import mlflow_is_elsewhere, users_mlflow
-from svdstack.services.probing import mlflow_unreachable, without_secrets
+from svdstack.services.environment import (
+    mlflow_is_elsewhere,
+    mlflow_unreachable,
+    users_mlflow,
+    without_secrets,
+)
 from svdstack.services.sqlite_files import (
     connect,
     is_damaged,
     migrate_copy,
+    sqlite_uri,
     unused_name,
     with_journals,
 )
-from svdstack.storage import permissions
-from svdstack.storage.paths import sqlite_uri
+from svdstack.storage.paths import added_umask
 from svdstack.storage.records import RunRecord
 from svdstack.storage.workspace import Workspace
+
+VERSION_TABLE = "alembic_version"
+ARTIFACT_COLUMNS = {
+    "experiments": "artifact_location",
+    "runs": "artifact_uri",
+    "logged_models": "artifact_location",
+}
+
+
+@cache
+def known_schemas() -> list[str]:
+    """The versions that this MLflow can migrate from. The first is the one that it works with."""
+    from alembic.script import ScriptDirectory
+    from mlflow.store import db_migrations
+
+    scripts = ScriptDirectory(Path(db_migrations.__file__).parent)
+    return [script.revision for script in scripts.walk_revisions()]
+
+
+def load_database_code() -> None:
+    """What MLflow would import on first opening a database."""
+    import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
+
+    known_schemas()
+
+
+def schema_of(connection: sqlite3.Connection) -> str:
+    return str(connection.execute(f"SELECT max(version_num) FROM {VERSION_TABLE}").fetchone()[0])
+
+
+def upgrade_schema(uri: str) -> None:
+    """`mlflow db upgrade`, without a process that could outlive this one."""
+    from mlflow.db import commands
+
+    commands.main(["upgrade", uri], standalone_mode=False)
+
+
+def disconnect(client: Any) -> None:
+    """MLflow keeps its connections for good, even to a file that is then moved or deleted."""
+    client._tracking_client.store.engine.dispose()
+
+
+def artifact_roots(connection: sqlite3.Connection) -> set[str]:
+    rows = connection.execute(f"SELECT {ARTIFACT_COLUMNS['experiments']} FROM experiments")
+    return {root for (root,) in rows if root}
+
+
+def move_artifacts(connection: sqlite3.Connection, old: str, new: str) -> None:
+    for table, column in ARTIFACT_COLUMNS.items():
+        connection.execute(
+            f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+            f"WHERE substr({column}, 1, length(:old)) = :old",
+            {"old": old, "new": new},
+        )
+
 
 _log = logging.getLogger("svdstack")
 
@@ -42,7 +103,7 @@ def tracking_uri(workspace: Workspace, warn: Callable[[str], None] = _log.warnin
     database = workspace.mlflow_database
     if not _is_current(database):
         # `ui` holds neither the workspace's lock nor its umask.
-        with permissions.umask(workspace.umask()), FileLock(database.with_suffix(".lock")):
+        with added_umask(workspace.umask()), FileLock(database.with_suffix(".lock")):
             _make_current(workspace, warn)
     _follow_move(workspace)
     return sqlite_uri(database)
@@ -76,7 +137,7 @@ def log_record_file(client: MlflowClient, workspace: Workspace, record: RunRecor
     """run.json. Its notes may quote the data, and so stay in the workspace."""
     if mlflow_is_elsewhere(workspace.mlflow_database):
         record = record.model_copy(update={"notes": []})
-    with permissions.umask(workspace.umask()):
+    with added_umask(workspace.umask()):
         client.log_text(record.run_id, record.model_dump_json(indent=2), "run.json")
 
 
@@ -85,15 +146,15 @@ def artifact_uri(workspace: Workspace) -> str:
 
 
 def _is_current(database: Path) -> bool:
-    if not database.exists() or is_damaged(database, internals.VERSION_TABLE):
+    if not database.exists() or is_damaged(database, VERSION_TABLE):
         return False
     with connect(database) as connection:
-        return internals.schema_of(connection) == internals.known_schemas()[0]
+        return schema_of(connection) == known_schemas()[0]
 
 
 def _make_current(workspace: Workspace, warn: Callable[[str], None]) -> None:
     database = workspace.mlflow_database
-    if is_damaged(database, internals.VERSION_TABLE):
+    if is_damaged(database, VERSION_TABLE):
         kept = unused_name(database, "damaged")
         for path in with_journals(database):
             path.rename(path.with_name(path.name.replace(database.name, kept.name)))
@@ -114,14 +175,14 @@ def _create(workspace: Workspace) -> None:
     with atomic_path(workspace.mlflow_database) as partial:
         client = MlflowClient(sqlite_uri(partial))
         experiment_id(client, workspace)
-        internals.disconnect(client)
+        disconnect(client)
 
 
 def _migrate(database: Path, warn: Callable[[str], None]) -> None:
     with connect(database) as connection:
-        if internals.schema_of(connection) not in internals.known_schemas():
+        if schema_of(connection) not in known_schemas():
             raise InputError(f"A newer MLflow wrote {database}. Upgrade MLflow to use it.")
-    kept = migrate_copy(database, lambda copy: internals.migrate(sqlite_uri(copy)))
+    kept = migrate_copy(database, lambda copy: upgrade_schema(sqlite_uri(copy)))
     warn(f"{database} was migrated for this version of MLflow. The old one is {kept.name}.")
 
 
@@ -129,6 +190,6 @@ def _follow_move(workspace: Workspace) -> None:
     """MLflow stores absolute paths, which a moved or copied workspace has to rewrite."""
     here = artifact_uri(workspace)
     with connect(workspace.mlflow_database) as connection, connection:
-        for root in internals.artifact_roots(connection) - {here}:
+        for root in artifact_roots(connection) - {here}:
             if root.endswith("/mlruns/artifacts"):
-                internals.move_artifacts(connection, root, here)
+                move_artifacts(connection, root, here)

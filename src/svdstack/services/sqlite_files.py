@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from svdstack.atomic import atomic_path
+from svdstack.errors import InputError
 
 SECONDS_FOR_A_LOCK = 5
 _SIGNS_OF_DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR}
@@ -56,3 +57,19 @@ def with_journals(database: Path) -> list[Path]:
     """Those that exist. SQLite would replay an old journal into a new file of the same name."""
     paths = (Path(f"{database}{ending}") for ending in ("-journal", "-wal", "-shm", ""))
     return [path for path in paths if path.exists()]
+
+
+def sqlite_uri(path: Path, driver: str = "sqlite") -> str:
+    """SQLAlchemy reads escapes in a path only from 2.1 on, so it is asked which form it takes."""
+    plain = f"{driver}:///{path}"
+    escaped = plain.replace("%", "%25").replace("?", "%3F")
+    if escaped == plain:
+        return plain
+    from sqlalchemy import make_url
+
+    for uri in (plain, escaped):
+        if make_url(uri).database == str(path):
+            return uri
+    raise InputError(
+        f'{path}: SQLAlchemy before 2.1 cannot open a path with a "?". Use another --workspace.'
+    )

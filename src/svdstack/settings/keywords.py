@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     from svdstack.io.options import DateOrder, Duplicates
     from svdstack.metrics.metric import Metric
-    from svdstack.settings.settings import Member
+    from svdstack.settings.members import Member
 
     Path = str | PathLike[str]
 

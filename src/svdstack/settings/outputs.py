@@ -9,10 +9,18 @@ from pathlib import Path
 from svdstack.atomic import watched
 from svdstack.errors import InputError
 from svdstack.settings.settings import Settings
-from svdstack.storage import gitignore, permissions
-from svdstack.storage.paths import check_writable, holder_of, is_same, is_within, shortest
+from svdstack.storage.outputs import WrittenFiles
+from svdstack.storage.paths import (
+    add_to_gitignore,
+    added_umask,
+    check_writable,
+    holder_of,
+    is_same,
+    is_within,
+    shortest,
+    umask_for,
+)
 from svdstack.storage.workspace import FOLDERS, Workspace
-from svdstack.storage.written import WrittenFiles
 
 
 def outputs_of(settings: Settings) -> dict[str, Path]:
@@ -94,7 +102,7 @@ def create_folders(settings: Settings) -> None:
     """Those that the results need, with a .gitignore for just the results."""
     paths = outputs_of(settings).values()
     for path in [path for path in paths if not path.parent.exists()]:
-        gitignore.ignore(path.parent, [glob.escape(path.name)])
+        add_to_gitignore(path.parent, [glob.escape(path.name)])
 
 
 @contextmanager
@@ -103,7 +111,7 @@ def writing_from_a_model(out: Path | None, force: bool, inputs: Sequence[Path]) 
     settings = Settings.of({"out": out, "force": force})
     check_outputs(settings, inputs)
     with (
-        permissions.umask(permissions.umask_for(inputs, [*outputs_of(settings).values()])),
+        added_umask(umask_for(inputs, [*outputs_of(settings).values()])),
         guarding(settings, inputs, WrittenFiles.by_saved_models()),
     ):
         create_folders(settings)

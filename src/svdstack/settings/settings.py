@@ -6,7 +6,6 @@ import dataclasses
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -27,8 +26,14 @@ from svdstack.errors import InputError, did_you_mean
 from svdstack.io.options import ReadOptions, is_frame, listed
 from svdstack.metrics.metric import Metric
 from svdstack.metrics.registry import find_metric
-from svdstack.settings.presets import IMPLICIT_PRESETS, PRESETS, Preset
-from svdstack.settings.ranges import Ranges, parse_ranges
+from svdstack.settings.members import (
+    IMPLICIT_PRESETS,
+    PRESETS,
+    Member,
+    Preset,
+    check_name,
+    parse_ranges,
+)
 from svdstack.storage.paths import shortest
 
 SOURCES = ("train", "test", "sample_submission", "history", "user_features", "item_features")
@@ -39,42 +44,6 @@ READ_OPTIONS = tuple(
     if field.name != "allow_missing_columns"  # It is for a saved model, and no setting of a run.
 )
 _DURATION = re.compile(r"(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.]+)s?)?")
-
-
-@dataclass(frozen=True)
-class Member:
-    """A regressor over raw (user, item[, time]) rows, under a name of its own in the blend.
-
-    `search_space` maps a parameter to a `(low, high)` range, to `{"low":, "high":, "log":}` or to
-    a list of choices. With None, one of svdstack's estimators is tuned in the parameters left at
-    their defaults, and any other regressor is used as it is. With `{}` nothing is tuned.
-
-    With `context=True` a regressor of your own also gets the rows' context columns.
-    """
-
-    name: str
-    estimator: Any
-    search_space: Mapping[str, Any] | None = None
-    context: bool = False
-
-    def __post_init__(self) -> None:
-        check_name(self.name)
-        fits = hasattr(self.estimator, "fit") and hasattr(self.estimator, "predict")
-        if isinstance(self.estimator, type) or not fits:
-            raise InputError(f"Member {self.name} needs an object with fit(X, y) and predict(X).")
-        self.ranges()
-
-    def ranges(self) -> Ranges | None:
-        return None if self.search_space is None else parse_ranges(self.name, self.search_space)
-
-
-def check_name(name: str) -> str:
-    """Names become file names and MLflow keys."""
-    if not isinstance(name, str) or not re.fullmatch(r"\w([\w.-]{0,78}\w)?", name):
-        raise InputError(
-            f"{name!r} cannot be a name. Use up to 80 letters and digits, with . - _ between them."
-        )
-    return name
 
 
 def _absolute(path: Path) -> Path:

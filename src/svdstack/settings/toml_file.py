@@ -10,8 +10,8 @@ import tomli_w
 from svdstack.errors import InputError
 from svdstack.io.options import listed
 from svdstack.metrics.metric import Metric
-from svdstack.settings.ranges import Span, parse_ranges
-from svdstack.settings.settings import INPUTS, Member, Settings
+from svdstack.settings.members import Member, Span, parse_ranges
+from svdstack.settings.settings import INPUTS, Settings
 
 _PATHS = (*INPUTS, "out", "save", "workspace")
 # These say where a run happens, and change none of its results.

@@ -1,8 +1,15 @@
-"""A path as people and SQLAlchemy write it, and whether a file can go there."""
+"""Paths: whether a file may be written there, and whether other accounts and git can see it."""
 
 import os
+import stat
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import reduce
+from operator import or_
 from pathlib import Path
 
+from svdstack.atomic import write_text
 from svdstack.errors import InputError
 
 
@@ -30,22 +37,6 @@ def is_within(path: Path, folder: Path) -> bool:
     return any(is_same(part, folder) for place in places for part in (place, *place.parents))
 
 
-def sqlite_uri(path: Path, driver: str = "sqlite") -> str:
-    """SQLAlchemy reads escapes in a path only from 2.1 on, so it is asked which form it takes."""
-    plain = f"{driver}:///{path}"
-    escaped = plain.replace("%", "%25").replace("?", "%3F")
-    if escaped == plain:
-        return plain
-    from sqlalchemy import make_url
-
-    for uri in (plain, escaped):
-        if make_url(uri).database == str(path):
-            return uri
-    raise InputError(
-        f'{path}: SQLAlchemy before 2.1 cannot open a path with a "?". Use another --workspace.'
-    )
-
-
 def check_writable(path: Path, flag: str) -> None:
     """Refuse now a file that could not be written after the training."""
     if path.exists() and not path.is_file():
@@ -55,3 +46,88 @@ def check_writable(path: Path, flag: str) -> None:
         raise InputError(f"{flag}: {folder} is not a folder.")
     if not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(f"{flag}: cannot write in {folder}.")
+
+
+_GROUP, _OTHERS = stat.S_IRWXG, stat.S_IRWXO
+_lock = threading.Lock()
+_umasks: list[int] = []
+"""The caller's own umask, and then one for each command that is under way in this process."""
+
+
+def umask_for(inputs: Iterable[Path], outputs: Sequence[Path]) -> int:
+    """The permissions that files at `outputs` must lack, to be no more open than the inputs.
+
+    A closed folder around an input counts, unless it is around all the outputs too.
+    """
+    places = [path.resolve() for path in outputs]
+    groups = set(map(_group_of_new_file, places))
+    mask = 0
+    for source in (holder_of(path).resolve() for path in inputs):
+        around = [f for f in source.parents if not all(p.is_relative_to(f) for p in places)]
+        parts = source.rglob("*") if source.is_dir() else ()
+        for path in (source, *around, *parts):
+            with suppress(OSError):  # The reader says what is wrong with an input.
+                status = path.stat()
+                closed = umask_of(status.st_mode)
+                mask |= closed | (_GROUP if closed and groups != {status.st_gid} else 0)
+    return mask
+
+
+def umask_of(mode: int) -> int:
+    """All the permissions of those who can neither read this file nor enter this folder."""
+    needed = 0o111 if stat.S_ISDIR(mode) else 0o444
+    return sum(accounts for accounts in (_GROUP, _OTHERS) if not mode & needed & accounts)
+
+
+@contextmanager
+def added_umask(mask: int) -> Iterator[None]:
+    """Add to the process's umask meanwhile. That also binds SQLite, MLflow and child processes."""
+    with _lock:
+        if not _umasks:
+            _umasks.append(os.umask(0o077))
+        _umasks.append(mask)
+        os.umask(reduce(or_, _umasks))
+    try:
+        yield
+    finally:
+        with _lock:
+            del _umasks[_umasks.index(mask, 1)]
+            os.umask(reduce(or_, _umasks))
+            if len(_umasks) == 1:
+                _umasks.clear()
+
+
+def remove_permissions(paths: Iterable[Path], mask: int) -> None:
+    """Take these permissions from files that exist already."""
+    for path in paths:
+        with suppress(FileNotFoundError):
+            mode = path.lstat().st_mode
+            if mode & mask and not stat.S_ISLNK(mode):
+                path.chmod(stat.S_IMODE(mode) & ~mask)
+
+
+def _group_of_new_file(path: Path) -> int:
+    folder = next(parent for parent in path.parents if parent.exists()).stat()
+    inherits = folder.st_mode & stat.S_ISGID or not hasattr(os, "getegid")
+    return folder.st_gid if inherits else os.getegid()
+
+
+_HEADING = "# Written by svdstack, whose files here are made from your data."
+
+
+def create_ignored(folder: Path) -> None:
+    """Create a folder that git ignores as a whole. One that exists is left as it is."""
+    if not folder.exists():
+        write_text(folder / ".gitignore", f"{_HEADING}\n*\n")
+
+
+def add_to_gitignore(folder: Path, patterns: Iterable[str]) -> bool:
+    """Have git ignore just these in a folder. False if its .gitignore is the user's to write."""
+    file = folder / ".gitignore"
+    lines = file.read_text("utf-8", "replace").splitlines() if file.exists() else [_HEADING]
+    if lines[:1] != [_HEADING]:
+        return False
+    wanted = dict.fromkeys(f"/{pattern}" for pattern in (".gitignore", *patterns))
+    if "*" not in lines and (missing := [line for line in wanted if line not in lines]):
+        write_text(file, "\n".join([*lines, *missing, ""]))
+    return True

@@ -17,10 +17,10 @@ from svdstack.data import archive
 from svdstack.data.digests import digest_of
 from svdstack.data.interactions import Mixture, Pairs
 from svdstack.errors import InputError
+from svdstack.fingerprints import file_digest
 from svdstack.io.competition import Competition
 from svdstack.splitting.fold_file import write_folds
 from svdstack.splitting.folds import Folds
-from svdstack.storage.keys import file_digest
 from svdstack.storage.workspace import Workspace
 
 

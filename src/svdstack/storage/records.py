@@ -14,9 +14,9 @@ from pydantic import BaseModel, Field, model_validator
 
 from svdstack.atomic import write_text
 from svdstack.errors import InputError, did_you_mean
+from svdstack.fingerprints import digest
 from svdstack.metrics.metric import RMSE, Metric, MetricInfo
 from svdstack.metrics.registry import find_metric
-from svdstack.storage.keys import digest
 from svdstack.storage.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from svdstack.storage.predictions import Predictions
 
 FORMAT = 2
-Kind = Literal["run", "tune", "train", "blend"]
+RunKind = Literal["run", "tune", "train", "blend"]
 Curve = list[tuple[int, float]]
 """(epoch, score on held-out ratings of the first fold)"""
 
@@ -114,7 +114,7 @@ class RunRecord(Scored):
     """Paths are relative to the workspace, unless the file is outside it."""
 
     format: int = FORMAT
-    kind: Kind
+    kind: RunKind
     metric: MetricInfo = RMSE.info
     run_id: str = ""
     started: datetime

@@ -12,8 +12,14 @@ from filelock import FileLock, Timeout
 
 from svdstack.atomic import PARTIAL_SUFFIX, write_text
 from svdstack.errors import InputError
-from svdstack.storage import gitignore, permissions
-from svdstack.storage.paths import check_writable, is_within
+from svdstack.storage.paths import (
+    add_to_gitignore,
+    check_writable,
+    create_ignored,
+    is_within,
+    remove_permissions,
+    umask_of,
+)
 
 FORMAT = 1
 FOLDERS = ("features", "models", "submissions", "mlruns")
@@ -96,7 +102,7 @@ class Workspace:
     def umask(self) -> int:
         """What earlier runs have kept from other accounts. Later ones read what those stored."""
         exists = self._format_file.exists()
-        return permissions.umask_of(self._format_file.stat().st_mode) if exists else 0
+        return umask_of(self._format_file.stat().st_mode) if exists else 0
 
     def restrict(self, mask: int) -> None:
         """Close what earlier runs left more open, since this one will reuse it and add to it."""
@@ -108,8 +114,8 @@ class Workspace:
                     p for pattern in patterns for p in (self.root / folder).glob(pattern)
                 ):
                     if found != self._format_file:
-                        permissions.restrict([found, *found.rglob("*")], mask)
-            permissions.restrict([self._format_file], mask)  # last, since it says that all is done
+                        remove_permissions([found, *found.rglob("*")], mask)
+            remove_permissions([self._format_file], mask)  # last, since it says that all is done
         except PermissionError as error:
             raise InputError(
                 f"{error.filename} is open to accounts that cannot read the inputs, and is not "
@@ -120,10 +126,10 @@ class Workspace:
         """For folders that were there before, in which git must still see the user's own files."""
         for folder, patterns in self._own_patterns(run_name).items():
             demos = _DEMOS if folder == "features" else ()
-            if not gitignore.ignore(self.root / folder, [*patterns, *demos]):
+            if not add_to_gitignore(self.root / folder, [*patterns, *demos]):
                 for inner in {pattern.split("/")[0] for pattern in patterns}:
                     if inner.isalpha():
-                        gitignore.create_ignored(self.root / folder / inner)
+                        create_ignored(self.root / folder / inner)
 
     def _own_patterns(self, *new_runs: str) -> dict[str, tuple[str, ...]]:
         names = [*sorted(run.name for run in self.runs.glob("*/")), *new_runs]
@@ -140,7 +146,7 @@ class Workspace:
         """Create the workspace if need be, and keep other commands out of it."""
         self.check_writable()
         for folder in FOLDERS:
-            gitignore.create_ignored(self.root / folder)
+            create_ignored(self.root / folder)
         lock = FileLock(self.mlruns / "svdstack.lock")
         try:
             lock.acquire(blocking=False)

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from svdstack.fingerprints import digest
 from svdstack.jobs.curves import pruned_at, pruning_bar
 from svdstack.jobs.dispatch import Dispatcher
 from svdstack.jobs.foreign import params_of
 from svdstack.jobs.job import Result
 from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
-from svdstack.storage.keys import digest
 from svdstack.storage.records import Trial, ranked
 from svdstack.storage.workspace import Workspace
 from svdstack.tuning.studies import Study, open_storage

@@ -25,8 +25,7 @@ from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
 from svdstack.metrics.metric import MetricInfo
 from svdstack.models.parameters import Choice, Integers, Range
-from svdstack.services.sqlite_files import migrate_copy
-from svdstack.storage.paths import sqlite_uri
+from svdstack.services.sqlite_files import migrate_copy, sqlite_uri
 from svdstack.storage.records import MemberRecord, Trial
 from svdstack.storage.workspace import Workspace
 

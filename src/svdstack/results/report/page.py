@@ -12,10 +12,19 @@ from svdstack.errors import counted
 from svdstack.jobs.lists import Lists
 from svdstack.jobs.problem import Problem
 from svdstack.models.registry import DUAL
-from svdstack.results.report.charts import Axis, Chart, Series
-from svdstack.results.report.outcomes import calibration, confusion
-from svdstack.results.report.reach import reach
-from svdstack.results.report.residuals import Breakdown, by_support, correlations, support
+from svdstack.results.report.figures import (
+    Axis,
+    Breakdown,
+    Chart,
+    Series,
+    by_support,
+    calibration,
+    confusion,
+    correlations,
+    coverage_of,
+    support,
+    tuning_panels,
+)
 from svdstack.storage.predictions import Predictions
 from svdstack.storage.records import MemberRecord, Run
 
@@ -94,9 +103,7 @@ def _searches(run: Run) -> Sequence[Any]:
     tuned = [member for member in run.models if member.trials]
     if not tuned or run.record.kind == "blend":  # A blend's trials are in their own runs' reports.
         return []
-    from svdstack.results.report.searches import searches  # Untuned runs never import Optuna.
-
-    return searches(run.workspace, tuned, run.record.metric)
+    return tuning_panels(run.workspace, tuned, run.record.metric)
 
 
 def _outcomes(problem: Problem, blend: Predictions | None) -> dict[str, Any]:
@@ -118,7 +125,7 @@ def _residuals(
     is_blend: bool,
 ) -> dict[str, Any]:
     if blend is None or problem.folds is None:
-        return {"correlations": None, "breakdowns": {}, "reaches": {}}
+        return {"correlations": None, "breakdowns": {}, "coverages": {}}
     by_name = dict(zip((member.name for member in run.models), members, strict=True))
     names = [member.name for member in run.best_first]
     ranked = [by_name[name] for name in names] if is_blend else []
@@ -131,8 +138,14 @@ def _residuals(
         wanted = np.concatenate([positives.items for positives in problem.positives])
         labels = ["blend", *names] if is_blend else names
         named = [*zip(labels, submitted, strict=True), ("what users chose", wanted)]
-        reaches = {name: reach(lists, problem.shelf(None).popularity) for name, lists in named}
-        return {"correlations": None, "breakdowns": {"user": _drawn(groups)}, "reaches": reaches}
+        coverages = {
+            name: coverage_of(lists, problem.shelf(None).popularity) for name, lists in named
+        }
+        return {
+            "correlations": None,
+            "breakdowns": {"user": _drawn(groups)},
+            "coverages": coverages,
+        }
 
     truth, held = problem.validation.values, problem.validation.pairs
     sides = ("user", pairs.users, held.users), ("item", pairs.items, held.items)
@@ -144,7 +157,7 @@ def _residuals(
         )
         breakdowns[side] = _drawn(groups)
     matrix = correlations([one.out_of_fold for one in ranked], truth).tolist() if is_blend else None
-    return {"correlations": matrix, "breakdowns": breakdowns, "reaches": {}}
+    return {"correlations": matrix, "breakdowns": breakdowns, "coverages": {}}
 
 
 def _drawn(groups: Breakdown) -> tuple[Breakdown, Chart | None]:

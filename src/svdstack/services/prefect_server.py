@@ -5,26 +5,106 @@ Prefect's own temporary server is slow to start, outlives a kill -9 and can hang
 
 import atexit
 import base64
+import gc
 import http.client
 import os
 import secrets
+import shutil
+import signal
+import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import psutil
+
+from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
-from svdstack.services import children, environment
-from svdstack.services.environment import HOST
-from svdstack.services.prefect_database import usable_database
-from svdstack.services.prefect_internals import flush_events, stop_reporting
-from svdstack.services.probing import why_unreachable, without_secrets
-from svdstack.storage.paths import sqlite_uri
+from svdstack.services import environment
+from svdstack.services.environment import HOST, pipes_to_parent, why_unreachable, without_secrets
+from svdstack.services.prefect_internals import (
+    RUNS_TABLE,
+    create_app,
+    create_tables,
+    flush_events,
+    stop_reporting,
+)
+from svdstack.services.sqlite_files import connect, is_damaged, sqlite_uri, with_journals
+
+# Prefect insists on SQLite's write-ahead log, whose shared memory these cannot be trusted with.
+_REMOTE = ("9p", "afs", "beegfs", "ceph", "cifs", "fuse.", "gpfs", "lustre", "nfs", "smb", "vboxsf")
+
+
+def usable_database(home: Path, say: Callable[[str], None]) -> Path | None:
+    """A sound database, or the place for a new one. None if this folder cannot have either."""
+    if _file_system(home).startswith(_REMOTE):
+        return None
+    database = home / version("prefect") / "prefect.db"  # so that none ever needs migrating
+    try:
+        if is_damaged(database, RUNS_TABLE):
+            say(f"{database} was damaged, and is replaced. It held only the history of the flows.")
+            database.unlink()
+        if database.exists():
+            with connect(database) as connection:  # A write, which a lock would make fail.
+                connection.execute("PRAGMA user_version = 0")
+        else:
+            for journal in with_journals(database):
+                journal.unlink()
+    except (sqlite3.Error, OSError) as error:
+        say(f"{database} cannot be used ({error}), so Prefect keeps no history of this run.")
+        return None
+    return database
+
+
+def _file_system(folder: Path) -> str:
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    folder = folder.resolve()
+    return next((kinds[path] for path in (folder, *folder.parents) if path in kinds), "")
+
+
+_SECONDS_BEFORE_EXIT = 10.0
+
+
+def main() -> None:
+    listener = socket.create_server((HOST, 0))
+    print(listener.getsockname()[1], flush=True)
+    pipe, _ = pipes_to_parent()
+    if token := pipe.readline().decode().strip():
+        os.environ["PREFECT_SERVER_API_AUTH_STRING"] = token
+    threading.Thread(target=_stop_with_parent, args=[pipe], daemon=True).start()
+    gc.disable()  # The imports make no garbage, and looking for some slows them.
+    import sqlalchemy.orm
+    import uvicorn
+
+    database = Path(sys.argv[1])
+    if not database.exists():
+        with atomic_path(database) as partial:
+            create_tables(partial)
+    app = create_app()
+    sqlalchemy.orm.configure_mappers()  # now, while the parent is still importing
+    gc.freeze()
+    gc.enable()
+    config = uvicorn.Config(app, log_level="error", timeout_keep_alive=3600)
+    uvicorn.Server(config).run([listener])
+
+
+def _stop_with_parent(pipe: BinaryIO) -> None:
+    pipe.readline()
+    for folder in sys.argv[2:]:
+        shutil.rmtree(folder, ignore_errors=True)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_SECONDS_BEFORE_EXIT)
+    os._exit(1)
+
 
 SECONDS_TO_START = 180
 SECONDS_TO_STOP = 12
@@ -63,8 +143,8 @@ class LocalServer:
             "PREFECT_SERVER_DATABASE_CONNECTION_URL": sqlite_uri(self._file, "sqlite+aiosqlite"),
         }
         with self._log.open("wb") as log:
-            self._process = children.start(
-                "svdstack.services.server_process",
+            self._process = environment.start_child(
+                __name__,
                 self._file,
                 *scratch,
                 stderr=log,
@@ -241,3 +321,7 @@ def _trouble_with_api() -> Exception | None:
 def _inside_a_flow() -> bool:
     context = sys.modules.get("prefect.context")
     return bool(context and (context.FlowRunContext.get() or context.TaskRunContext.get()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,8 +1,93 @@
-"""Presets: which members to train, with what pinned, and how much to tune them."""
+"""What a run trains: a preset's members, or the user's own, and the ranges to tune them in."""
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from svdstack.errors import InputError
+
+
+@dataclass(frozen=True)
+class Span:
+    """Whole numbers if both ends are, and the parameter is not a real number."""
+
+    low: float
+    high: float
+    log: bool = False
+    step: float | None = None
+
+
+Ranges = dict[str, Span | list[Any]]
+
+
+def parse_ranges(member: str, written: Mapping[str, Any]) -> Ranges:
+    return {param: _parse(f"{member}.{param}", values) for param, values in written.items()}
+
+
+def _parse(name: str, values: Any) -> Span | list[Any]:
+    # Optuna's distributions are taken too, by their attributes.
+    if hasattr(values, "choices"):
+        values = list(values.choices)
+    elif hasattr(values, "low"):
+        # Optuna gives whole numbers a step of 1 even on a log scale.
+        values = values.low, values.high, values.log, None if values.log else values.step
+    if isinstance(values, list):
+        if values and all(isinstance(value, str | int | float | None) for value in values):
+            return values
+        raise InputError(f"The choices for {name} must be one or more numbers or words.")
+    try:
+        span = Span(**values) if isinstance(values, Mapping) else Span(*values)
+        ordered = -math.inf < span.low <= span.high < math.inf
+        steps = span.step is None or (0 < span.step < math.inf and not span.log)
+    except TypeError:
+        raise InputError(
+            f"The range for {name} must be a list of choices, or have low, high and "
+            f"optionally log or step. It is {values!r}."
+        ) from None
+    if not ordered or (span.log and span.low <= 0):
+        raise InputError(f"The range for {name} needs low <= high, and with log also low > 0.")
+    if not steps:
+        raise InputError(f"The step for {name} must be above 0, and cannot go with log.")
+    return span
+
+
+@dataclass(frozen=True)
+class Member:
+    """A regressor over raw (user, item[, time]) rows, under a name of its own in the blend.
+
+    `search_space` maps a parameter to a `(low, high)` range, to `{"low":, "high":, "log":}` or to
+    a list of choices. With None, one of svdstack's estimators is tuned in the parameters left at
+    their defaults, and any other regressor is used as it is. With `{}` nothing is tuned.
+
+    With `context=True` a regressor of your own also gets the rows' context columns.
+    """
+
+    name: str
+    estimator: Any
+    search_space: Mapping[str, Any] | None = None
+    context: bool = False
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        fits = hasattr(self.estimator, "fit") and hasattr(self.estimator, "predict")
+        if isinstance(self.estimator, type) or not fits:
+            raise InputError(f"Member {self.name} needs an object with fit(X, y) and predict(X).")
+        self.ranges()
+
+    def ranges(self) -> Ranges | None:
+        return None if self.search_space is None else parse_ranges(self.name, self.search_space)
+
+
+def check_name(name: str) -> str:
+    """Names become file names and MLflow keys."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w([\w.-]{0,78}\w)?", name):
+        raise InputError(
+            f"{name!r} cannot be a name. Use up to 80 letters and digits, with . - _ between them."
+        )
+    return name
+
 
 Trait = Literal[
     "text",

@@ -14,15 +14,26 @@ from typing import Any
 
 from svdstack.atomic import PARTIAL_SUFFIX
 from svdstack.errors import InputError
-from svdstack.services.environment import HOST, users_mlflow
-from svdstack.services.mirror import KIND
-from svdstack.services.mlflow_internals import flask_app, landing_page
-from svdstack.services.probing import without_secrets
+from svdstack.services.environment import HOST, users_mlflow, without_secrets
+from svdstack.services.mlflow_tracking import KIND
 from svdstack.storage.records import all_runs
 from svdstack.storage.workspace import Workspace
 
 USUAL_PORT = 5000
 _VIEW = "svdstack"
+STORE_VARIABLE = "_MLFLOW_SERVER_FILE_STORE"
+ARTIFACTS_VARIABLE = "_MLFLOW_SERVER_ARTIFACT_ROOT"
+# The first two lines close the panel of MLflow's assistant, which is not served, and its menus
+# for GenAI. A shared view is forgotten on reload, so ours is made the browser's own.
+_LANDING = """<!doctype html><script>
+localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
+localStorage.setItem("mlflow.workflowType_v1", '"machine_learning"');
+const [key, ours, page] = %s;
+const theirs = JSON.parse(localStorage.getItem(key) || "{}");
+const selectedColumns = [...new Set([...ours.selectedColumns, ...theirs.selectedColumns || []])];
+localStorage.setItem(key, JSON.stringify({...theirs, ...ours, selectedColumns}));
+location.replace(page);
+</script>"""
 
 
 def serve(workspace: Workspace, port: int | None, announce: Callable[[str, str], None]) -> None:
@@ -135,3 +146,23 @@ def _share_view(workspace: Workspace) -> tuple[str, str]:
     except MlflowException as error:
         raise InputError(f"MLflow cannot read the runs: {error}") from None
     return uri, number
+
+
+def flask_app(uri: str, artifacts: str) -> Any:
+    """MLflow's pages and their API, for the rest of this process's life."""
+    # How `mlflow server` configures its workers. It also switches on the checks of Host
+    # and Origin, which keep other sites' pages out.
+    os.environ[STORE_VARIABLE] = uri
+    os.environ[ARTIFACTS_VARIABLE] = artifacts
+    os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+    # Only the Flask app: the ASGI one around it adds a gateway to language models and an
+    # assistant that runs commands, and contacts Docker when it starts.
+    from mlflow.server import app
+
+    return app
+
+
+def landing_page(experiment: str, view: dict[str, object], address: str) -> str:
+    """A page that gives the browser this view of the table of runs, and goes on to `address`."""
+    key = f'MLflowLocalStorage-1.1-ExperimentPage-["{experiment}"]-ReactComponentState'
+    return _LANDING % json.dumps([key, view, address]).replace("<", r"\u003c")

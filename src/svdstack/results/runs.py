@@ -1,0 +1,197 @@
+"""Finished runs as users see them: each run's table of members, and the leaderboard."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from svdstack.errors import InputError
+from svdstack.services.environment import go_offline
+from svdstack.storage.paths import shortest
+from svdstack.storage.records import Run, all_runs
+from svdstack.storage.workspace import Workspace
+
+if TYPE_CHECKING:  # A run starts its server before it imports these.
+    import optuna
+    import pandas as pd
+
+
+from typing import TYPE_CHECKING
+
+from rich.filesize import decimal
+
+if TYPE_CHECKING:
+    from svdstack.storage.records import Run, Scored
+
+
+class FinishedRun(Run):
+    """In a notebook it displays as its table."""
+
+    @staticmethod
+    def of(run: Run) -> FinishedRun:
+        return FinishedRun(run.workspace, run.record, run.own_metric)
+
+    def table(self) -> pd.DataFrame:
+        """The members, best first, and the blend, as the terminal shows them."""
+        import pandas as pd
+
+        return pd.DataFrame(member_rows(self))
+
+    def out_of_fold(self) -> pd.DataFrame:
+        """user, item, fold, rating, a column for each member, and blend. Ids are text.
+
+        Members give expected ratings, and `blend` is what would be submitted. For lists a row is
+        a candidate, `rating` says whether it came true, and `blend` is its place in the list.
+        """
+        from svdstack.results.frames import predictions_of
+
+        return predictions_of(self, 0)
+
+    def test_predictions(self) -> pd.DataFrame:
+        """user, item, a column for each member, and blend, in the submission's order."""
+        from svdstack.results.frames import predictions_of
+
+        return predictions_of(self, 1)
+
+    def studies(self) -> dict[str, optuna.Study]:
+        """For each tuned member, a copy of its Optuna study with the trials that this run used."""
+        from svdstack.tuning.studies import copies
+
+        return copies(self.workspace, [member for member in self.models if member.study])
+
+    def show_report(self, height: int = 700) -> Inline:
+        """The report, for a notebook to display."""
+        if not (self.report and self.report.is_file()):
+            raise InputError(f"The report of run {self.name} is gone. Run it again.")
+        return Inline(self.report.read_text("utf-8"), height)
+
+    def _repr_html_(self) -> str:
+        import pandas as pd
+
+        path = self.submission
+        where = f": <code>{escape(str(shortest(path)))}</code>" if path else ""
+        table = pd.DataFrame(member_rows_as_text(self)).to_html(index=False, border=0)
+        return f"{table}<p>Run <b>{escape(self.name)}</b>{where}</p>"
+
+
+@dataclass(frozen=True, repr=False)
+class Inline:
+    """A whole page, in a frame that keeps its styles from the notebook's."""
+
+    page: str
+    height: int
+
+    def _repr_html_(self) -> str:
+        style = f"width:100%; height:{self.height:d}px; border:0"
+        return f'<iframe sandbox style="{style}" srcdoc="{escape(self.page)}"></iframe>'
+
+
+_STYLES = {"candidates' recall": ".3f", "weight": ".2f", "trials": "d", "seconds": ".1f"}
+
+
+def member_rows(run: Run) -> list[dict[str, Any]]:
+    """None is an empty cell, and a column of nothing else is left out. Sizes are in bytes."""
+    record, title = run.record, run.record.metric.title
+
+    def scores(name: str, scored: Scored) -> dict[str, Any]:
+        return {
+            "model": name,
+            f"{'best' if record.kind == 'tune' else 'CV'} {title}": scored.cv_score,
+            f"test {title}": scored.test_score,
+            "candidates' recall": scored.candidate_recall,
+        }
+
+    rows = [
+        scores(member.name, member)
+        | {
+            "weight": member.weight,
+            "dual adds": member.dual_gain,
+            "trials": member.trials or None,
+            "tuning adds": member.tuning_gain,
+            "seconds": member.seconds + member.tuning_seconds or None,
+            "size": member.nbytes or None,
+        }
+        for member in run.best_first
+    ]
+    if has_blend(run):
+        size = path.stat().st_size if (path := run.model_file) and path.exists() else None
+        rows.append(scores("blend", record) | {"seconds": record.timings.finishing, "size": size})
+    names = [name for name in rows[0] if any(row.get(name) is not None for row in rows)]
+    return [{name: row.get(name) for name in names} for row in rows]
+
+
+def has_blend(run: Run) -> bool:
+    return run.record.kind in ("run", "blend")
+
+
+def member_rows_as_text(run: Run) -> list[dict[str, str]]:
+    """The same as text."""
+
+    def cell(name: str, value: Any) -> str:
+        if value is None or isinstance(value, str):
+            return value or ""
+        return decimal(value) if name == "size" else format(value, _STYLES.get(name, ".4f"))
+
+    return [{name: cell(name, value) for name, value in row.items()} for row in member_rows(run)]
+
+
+def standings(workspace: Workspace) -> list[dict[str, Any]]:
+    """Best first among runs that share folds and a metric, and the latest run's group first."""
+    runs = all_runs(workspace)
+    groups = list(dict.fromkeys(run.record.validation for run in reversed(runs)))
+
+    def standing(run: Run) -> tuple[bool, int, float]:
+        group = groups.index(run.record.validation)
+        return run.cv_score is None, group, run.record.metric.loss(run.cv_score)
+
+    runs.sort(key=standing)
+    return [entry(run) | {"folds": groups.index(run.record.validation) + 1} for run in runs]
+
+
+def entry(run: Run) -> dict[str, Any]:
+    """A run's summary, with its cost. `fit_seconds` counts reused fits too."""
+    record = run.record
+    return run.summary() | {
+        **record.model_dump(mode="json", include={"kind", "started", "public_score"}),
+        "metric_label": record.metric.title,
+        "seconds": record.timings.total,
+        "fit_seconds": sum(member.seconds + member.tuning_seconds for member in run.models),
+        "models": [
+            member.model_dump(mode="json", exclude={"predictions", "curve", "importances"})
+            for member in run.models
+        ],
+    }
+
+
+def attach_public_score(run: Run, score: float, warn: Callable[[str], None]) -> None:
+    """This takes no lock: nothing else rewrites a finished run, and another may be training."""
+    if not math.isfinite(score):
+        raise InputError(f"--public-score must be a finite number, not {score}.")
+    if run.submission is None:
+        raise InputError(f"Run {run.name} wrote no submission, so it cannot have a public score.")
+    run.record.public_score = score
+    run.save()
+    if trouble := _mirror(run, score):
+        warn(f"The score is saved with the run, but not in MLflow: {trouble}")
+
+
+def _mirror(run: Run, score: float) -> str | None:
+    database = run.workspace.mlruns / "mlflow.db"
+    if not (database.exists() or os.environ.get("MLFLOW_TRACKING_URI")):
+        return f"there is no {database}, and MLFLOW_TRACKING_URI is not set."
+    go_offline()
+    from mlflow import MlflowClient
+
+    from svdstack.services.mlflow_store import log_record_file, tracking_uri
+
+    try:
+        client = MlflowClient(tracking_uri(run.workspace))
+        client.log_metric(run.run_id, "public_score", score)
+        log_record_file(client, run.workspace, run.record)
+    except Exception as error:  # Each kind of store has errors of its own.
+        return str(error)
+    return None
