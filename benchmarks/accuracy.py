@@ -11,7 +11,7 @@ import numpy as np
 
 import svdstack
 from svdstack.ensemble.stacker import fit_stacker
-from svdstack.features.meta_features import meta_features
+from svdstack.features.rating_statistics import meta_features
 from svdstack.io.scoring import score_submission
 from svdstack.jobs.problem import Problem
 from tasks import RATING_TASKS, files_of, print_header, print_row, solution_of

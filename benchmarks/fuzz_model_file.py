@@ -20,7 +20,7 @@ scratch = tempfile.TemporaryDirectory()
 os.environ |= {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": scratch.name}
 
 # Numba cannot compile instrumented code.
-KERNELS = [f"svdstack.models.kernels.{path.stem}" for path in ROOT.glob("src/**/kernels/*.py")]
+KERNELS = [f"svdstack.kernels.{path.stem}" for path in ROOT.glob("src/**/kernels/*.py")]
 with atheris.instrument_imports(["svdstack"], KERNELS, enable_loader_override=False):
     import model_edits
 

@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_limits
 from svdstack import ALS
 from svdstack.data.interactions import Pairs
 from svdstack.io.loading import load_competition
-from svdstack.metrics.lists import score_lists
+from svdstack.metrics.evaluator import score_lists
 from svdstack.metrics.registry import find_metric
 from tasks import files_of, print_header, print_row, solution_of
 

@@ -13,8 +13,7 @@ from svdstack.ensemble.class_probabilities import fit_class_probabilities
 from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.members import Averaged
 from svdstack.ensemble.stacker import fit_stacker
-from svdstack.features.meta_features import Profiles
-from svdstack.features.rating_history import Histograms
+from svdstack.features.rating_statistics import Histograms, Profiles
 from svdstack.io.arrays import encode_training
 from svdstack.io.options import ReadOptions
 from svdstack.metrics.decision_rules import Calibration, Cuts, Median, Mode, PiecewiseLinear

@@ -7,9 +7,9 @@ import pytest
 from svdstack.errors import InputError
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
-from svdstack.splitting import folds as splits
+from svdstack.splitting import splitters as splits
 from svdstack.splitting.fold_file import read_folds, write_folds
-from svdstack.splitting.folds import NEVER
+from svdstack.splitting.folds import TRAIN_ONLY
 from svdstack.splitting.local_split import choose_test_rows
 
 
@@ -43,7 +43,7 @@ def test_a_later_test_file_gets_the_latest_ratings(ratings):
     held, times = folds.held_out(0), competition.ratings.pairs.times
     assert (folds.scheme, folds.n_folds, held.sum()) == ("time", 1, len(competition.test))
     assert times[held].min() >= times[~held].max()
-    assert set(folds.assignment) == {0, NEVER}
+    assert set(folds.assignment) == {0, TRAIN_ONLY}
 
 
 def test_each_users_latest_are_mirrored(ratings):
@@ -100,7 +100,7 @@ def test_a_probe_is_one_holdout_of_bounded_size(by, ratings, monkeypatch):
     competition = held_back(ratings, by)
     folds = competition.make_folds(probe=True)
     assert (folds.scheme, folds.n_folds) == (competition.make_folds().scheme, 1)
-    assert set(folds.assignment) == {0, NEVER}
+    assert set(folds.assignment) == {0, TRAIN_ONLY}
     assert folds.held_out(0).sum() == pytest.approx(300, rel=0.3)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from svdstack.data.columns import PART, Column
 from svdstack.data.interactions import Dataset, Pairs, Ratings
-from svdstack.features.rating_history import Histograms
+from svdstack.features.rating_statistics import Histograms
 from svdstack.features.tabular import Describer, Tabulator, histogram_bars
 from svdstack.features.target_encoding import ITEM, MAX_CROSSES, USER, choose_crosses
 

@@ -139,7 +139,8 @@ def test_shuffled_answers_score_no_better_than_a_constant(reviews, workspace, n_
     stored = svdstack.run(train=train, test=test, **QUICK, workspace=workspace)
     assert any("no better than a constant" in note for note in stored.record.notes)
     truth = load_competition(train).ratings.values
-    for metric in (metric for metric in METRICS.values() if metric.is_binary == (n_levels == 2)):
+    of_ratings = [metric for metric in METRICS.values() if metric.submits != "list"]
+    for metric in (metric for metric in of_ratings if metric.is_binary == (n_levels == 2)):
         _, constant = Evaluator(metric, truth).best_constant(truth)
         score = svdstack.blend(stored, metric=metric.name, save_model=False).cv_score
         assert metric.info.gain(constant, score) < 0.025, metric.name

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from svdstack.features.meta_features import meta_features
+from svdstack.features.rating_statistics import meta_features
 from svdstack.io.loading import load_competition
 from svdstack.jobs.job import execute
 from svdstack.jobs.problem import Problem

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit
 
-from svdstack.metrics.decision_fitting import Evidence, decide
+from svdstack.metrics.decision_fitting import HeldOutEstimates, fit_decision
 from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.registry import METRICS
 
@@ -20,7 +20,9 @@ def rng():
 
 def decided(name, truth, estimates, probabilities=None):
     evaluator, truth = Evaluator(METRICS[name], np.float32(truth)), np.float32(truth)
-    result = decide(evaluator, Evidence(truth, np.float32(estimates), probabilities), PARTS)
+    result = fit_decision(
+        evaluator, HeldOutEstimates(truth, np.float32(estimates), probabilities), PARTS
+    )
     return result, evaluator.score(truth, result.cv_submitted)
 
 

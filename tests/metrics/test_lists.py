@@ -6,7 +6,7 @@ from sklearn import metrics
 
 from svdstack import InputError
 from svdstack.data.interactions import Pairs
-from svdstack.metrics.lists import score_graded, score_lists
+from svdstack.metrics.evaluator import score_graded, score_lists
 from svdstack.metrics.registry import find_metric
 
 SECOND, THIRD = 1 / np.log2(3), 1 / 2

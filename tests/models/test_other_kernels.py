@@ -7,7 +7,6 @@ import pytest
 from scipy.stats import truncnorm
 
 from svdstack.data.sparse_rows import user_rows
-from svdstack.features.time_effects import Windows, locate, time_terms
 from svdstack.io.arrays import encode_training
 from svdstack.kernels import gibbs
 from svdstack.kernels.threads import Threads
@@ -16,6 +15,7 @@ from svdstack.models import autoencoder
 from svdstack.models import bayesian_distributions as randoms
 from svdstack.models.registry import create
 from svdstack.models.svd.estimators import baseline
+from svdstack.models.svd.time_effects import Windows, locate, time_terms
 
 
 @pytest.mark.parametrize("size", [6, 21])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 FITS = """
-from svdstack.features.synthetic import make_demo
+from svdstack.data.synthetic import make_demo
 from svdstack.models.registry import create
 
 rows = make_demo(60, 40, ratings_per_user=12).train

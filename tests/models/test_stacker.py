@@ -6,7 +6,7 @@ import pytest
 
 from svdstack.data.interactions import Pairs, Ratings
 from svdstack.ensemble.stacker import fit_stacker
-from svdstack.features.meta_features import meta_features
+from svdstack.features.rating_statistics import meta_features
 from svdstack.metrics.metric import RMSE, rmse
 
 SIZE, SCALE = 6000, (-50.0, 50.0)

@@ -8,7 +8,7 @@ import typer
 
 from svdstack.cli.files import Json
 from svdstack.metrics.metric import Metric
-from svdstack.metrics.registry import METRIC_NAMES, find_metric
+from svdstack.metrics.registry import METRICS, find_metric
 
 _SUBMITS = {"mean": "a number", "list": "K items for each user"}
 
@@ -21,7 +21,7 @@ def models(as_json: Json = False) -> None:
         "For ratings and labels": [_model(name) for name in MODELS],
         "For lists and --implicit, with boosted on top": [_model(name) for name in RANKERS],
     }
-    metrics = [_metric(name, find_metric(name.replace("@K", "@10"))) for name in METRIC_NAMES]
+    metrics = [_metric(name, find_metric(name.replace("@K", "@10"))) for name in METRICS]
     if as_json:
         every = [model for group in listed.values() for model in group]
         typer.echo(json.dumps({"models": every, "metrics": metrics}))

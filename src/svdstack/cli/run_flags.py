@@ -10,7 +10,7 @@ import typer
 
 from svdstack.errors import InputError
 from svdstack.io.options import ReadOptions
-from svdstack.metrics.registry import METRIC_NAMES
+from svdstack.metrics.registry import METRICS
 from svdstack.settings.members import PRESETS
 
 _FIRST = "Most runs need only these"
@@ -52,7 +52,7 @@ TestPairs = Annotated[
 
 Metric = Annotated[
     str | None,
-    flag(_FIRST, "--metric", f"What it is scored by: {', '.join(METRIC_NAMES)}.", "NAME"),
+    flag(_FIRST, "--metric", f"What it is scored by: {', '.join(METRICS)}.", "NAME"),
 ]
 
 Preset = Annotated[

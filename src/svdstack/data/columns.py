@@ -19,9 +19,9 @@ from svdstack.data.stored import (
     stored,
 )
 
-Kind = Literal["category", "number", "date", "list", "text", "estimate", "part"]
+ColumnKind = Literal["category", "number", "date", "list", "text", "estimate", "part"]
 """The last two come from no file: a member's out-of-fold predictions, and each row's fold."""
-Rows = NDArray[np.bool_] | NDArray[np.integer[Any]] | slice
+RowSelection = NDArray[np.bool_] | NDArray[np.integer[Any]] | slice
 
 PART = "<part>"
 """The name of the column of that kind."""
@@ -43,7 +43,7 @@ def members_among(columns: Mapping[str, Column]) -> list[str]:
 @stored("Column")
 @dataclass(frozen=True, eq=False)
 class Column:
-    kind: Kind
+    kind: ColumnKind
     values: Annotated[Any, MAY_BE_NAN]
     """Floats for numbers, and seconds since 1970 for dates. For the other kinds a Categorical of
     text, in which a list is written `a|b`. NaN is a missing value."""
@@ -70,7 +70,7 @@ class Column:
         """Whether it comes from the user's rows."""
         return self.kind not in ("estimate", "part")
 
-    def take(self, rows: Rows) -> Column:
+    def take(self, rows: RowSelection) -> Column:
         return Column(self.kind, self.values[rows], self.mark)
 
     def hashes(self) -> NDArray[np.int64]:

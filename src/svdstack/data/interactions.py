@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from svdstack.arrays import Codes, Floats, Seconds
-from svdstack.data.columns import Column, Kind, Rows
+from svdstack.data.columns import Column, ColumnKind, RowSelection
 from svdstack.data.stored import (
     MAY_BE_NAN,
     Sizes,
@@ -58,7 +58,7 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.users)
 
-    def take(self, rows: Rows) -> Pairs:
+    def take(self, rows: RowSelection) -> Pairs:
         times = None if self.times is None else self.times[rows]
         context = {name: column.take(rows) for name, column in self.context.items()}
         return Pairs(self.users[rows], self.items[rows], times, context)
@@ -107,7 +107,7 @@ class Ratings:
     def __len__(self) -> int:
         return len(self.values)
 
-    def take(self, rows: Rows) -> Ratings:
+    def take(self, rows: RowSelection) -> Ratings:
         return Ratings(self.pairs.take(rows), self.values[rows])
 
     def transposed(self) -> Ratings:
@@ -206,7 +206,7 @@ class Layout:
     """The names of the user's, the item's and any time's column, if they had any."""
     moment: float | None = None
     """One of the times, in seconds, if there were any."""
-    context: tuple[tuple[str, Kind], ...] = ()
+    context: tuple[tuple[str, ColumnKind], ...] = ()
     marks: tuple[str, ...] = ()
     """The `mark` of each column of `context`."""
     spellings: Spellings = ()

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from svdstack.data.columns import Kind
+from svdstack.data.columns import ColumnKind
 from svdstack.data.times import DATE_START, find_date_order, parse_dates
 
 # Chinese characters, Bopomofo and Yi, and Korean, which joins its particles to its words.
@@ -61,7 +61,7 @@ _JUDGED = 20_000
 
 
 class Reading(NamedTuple):
-    kind: Kind
+    kind: ColumnKind
     mark: str = ""
     """A number's decimal mark, a date's order, or what separates a list's members."""
 

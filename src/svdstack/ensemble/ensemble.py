@@ -25,8 +25,7 @@ from svdstack.ensemble.members import Scorer, Top, average
 from svdstack.ensemble.retrieval import SeenItems
 from svdstack.ensemble.stacker import Stacker
 from svdstack.errors import InputError
-from svdstack.features.meta_features import Profiles
-from svdstack.features.rating_history import Histograms
+from svdstack.features.rating_statistics import Histograms, Profiles
 from svdstack.features.tfidf import Vocabulary
 from svdstack.io.arrays import encode_new_ratings, encode_pairs, encode_users, mark_items
 from svdstack.io.required import ALLOW, NOTHING, Required, Usual

@@ -8,8 +8,9 @@ import pandas as pd
 
 from svdstack.arrays import Floats, Mask
 from svdstack.data.interactions import Ratings
+from svdstack.data.repeats import Keys
 from svdstack.errors import InputError
-from svdstack.features.target_encoding import ITEM, USER, Keyring, Keys
+from svdstack.features.target_encoding import ITEM, USER, CrossKeys
 
 _MOST_LEVELS = 32
 _MARGIN_OF_LEVELS, _MARGIN = 0.01, 0.1
@@ -37,7 +38,7 @@ def check_scale(given: Floats, trained_on: Floats) -> None:
 def keys_of(rows: Ratings, timed: bool = False) -> Keys:
     """One number for each pair in each context, and if `timed` at each time."""
     context = [name for name, column in rows.pairs.context.items() if column.kind != "text"]
-    keys = Keyring(rows.pairs).of((USER, ITEM, *context))
+    keys = CrossKeys(rows.pairs).of((USER, ITEM, *context))
     if timed and rows.pairs.times is not None:
         return keys ^ pd.util.hash_array(rows.pairs.times).view(np.int64)
     return keys

@@ -25,7 +25,7 @@ from svdstack.data.stored import (
 )
 from svdstack.data.times import places_within
 from svdstack.ensemble.members import Retriever, Top, average, side_by_side
-from svdstack.kernels import candidates as kernels
+from svdstack.kernels import top_k as kernels
 
 
 @stored("Merged")

@@ -15,7 +15,7 @@ from sklearn.linear_model import Ridge
 
 from svdstack.arrays import Bounds, Doubles, Floats
 from svdstack.data.stored import Sizes, require, shaped, stored
-from svdstack.features.meta_features import COLD_COLUMNS, N_PROFILE_COLUMNS
+from svdstack.features.rating_statistics import COLD_COLUMNS, N_PROFILE_COLUMNS
 from svdstack.metrics.metric import Metric, TrainingScale, from_scale, to_scale
 
 

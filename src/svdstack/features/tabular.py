@@ -12,20 +12,20 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from svdstack.arrays import Floats, Seconds
-from svdstack.data.columns import PART, Column, Kind
+from svdstack.data.columns import PART, Column, ColumnKind
 from svdstack.data.ids import known_or_last
 from svdstack.data.interactions import Dataset, Pairs, Ratings, SideFeatures
 from svdstack.data.stored import Sizes, require, stored
 from svdstack.data.times import DAY
-from svdstack.features.rating_history import Timeline
+from svdstack.features.rating_statistics import Timeline
 from svdstack.features.target_encoding import (
     ITEM,
     MAX_CROSSES,
     USER,
     Cross,
+    CrossKeys,
     Effects,
     Groups,
-    Keyring,
     choose_crosses,
     columns_in,
     title,
@@ -43,7 +43,7 @@ class Describer:
     def __init__(self, known: Ratings, crosses: tuple[Cross, ...], bars: Floats) -> None:
         """`bars` are the upper ends of a histogram's bars, as `histogram_bars` gives them."""
         self._crosses, self._bars = crosses, bars
-        keys, values = Keyring(known.pairs), known.values
+        keys, values = CrossKeys(known.pairs), known.values
         self._groups = {cross: Groups(keys.of(cross)) for cross in crosses}
         sides = self._groups[USER,], self._groups[ITEM,]
         self._biases, residuals = _biases(sides, values - values.mean())
@@ -63,7 +63,7 @@ class Describer:
 
     def describe(self, pairs: Pairs, expected: Floats) -> Named:
         """Means are given less what is `expected` of the row, since trees cannot subtract."""
-        keys = Keyring(pairs)
+        keys = CrossKeys(pairs)
         found = {cross: groups.find(keys.of(cross)) for cross, groups in self._groups.items()}
         for cross, at in found.items():
             counts = self._groups[cross].counts[at]
@@ -111,7 +111,7 @@ def _biases(sides: tuple[Groups, Groups], centred: Floats) -> tuple[list[Floats]
     return biases, residuals
 
 
-def own_features(pairs: Pairs, kinds: dict[str, Kind], has_times: bool) -> Named:
+def own_features(pairs: Pairs, kinds: dict[str, ColumnKind], has_times: bool) -> Named:
     """What rows say by themselves. A column that they lack gives missing values."""
     missing = np.full(len(pairs), np.nan)
     if has_times:
@@ -173,7 +173,7 @@ class Tabulator:
     """The training ratings, with their parts and the columns that the crosses need."""
     crosses: tuple[Cross, ...]
     bars: Floats
-    kinds: dict[str, Kind]
+    kinds: dict[str, ColumnKind]
     about_users: Floats
     about_items: Floats
     """From the side tables: a row for each code, and a last one for all that are unknown."""

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from svdstack.arrays import Floats
 from svdstack.data.columns import Column
 from svdstack.data.interactions import Pairs, Ratings
+from svdstack.data.repeats import Keys
 from svdstack.data.times import DAY
 
 Cross = tuple[str, ...]
 """Names of context columns, or USER and ITEM."""
-Keys = NDArray[np.int64]
 
 USER, ITEM = "<user>", "<item>"
 MAX_CROSSES = 48
@@ -39,7 +39,7 @@ def title(cross: Cross) -> str:
 def choose_crosses(pairs: Pairs) -> tuple[Cross, ...]:
     """Those in which rows do meet, chosen without a look at any rating."""
     names = [name for name, column in pairs.context.items() if _makes_groups(column)]
-    keys = Keyring(pairs)
+    keys = CrossKeys(pairs)
 
     def is_shared(cross: Cross) -> bool:
         return 1 - len(pd.unique(keys.of(cross))) / len(pairs) >= _MIN_SHARED
@@ -63,7 +63,7 @@ def _makes_groups(column: Column) -> bool:
     return column.kind in ("category", "list", "date")
 
 
-class Keyring:
+class CrossKeys:
     """One number for each row and cross. It hangs on the values alone, and needs no vocabulary."""
 
     def __init__(self, pairs: Pairs) -> None:
@@ -112,7 +112,7 @@ _SWEEPS = 12
 
 
 class Effects:
-    def __init__(self, known: Ratings, crosses: dict[Cross, Groups], keys: Keyring) -> None:
+    def __init__(self, known: Ratings, crosses: dict[Cross, Groups], keys: CrossKeys) -> None:
         room = max(0, min(MAX_TERMS, _MOST_CELLS // len(known)) - len(crosses))
         deeper = islice(_deeper(list(crosses)), room)
         self._groups = crosses | {cross: Groups(keys.of(cross)) for cross in deeper}
@@ -127,7 +127,7 @@ class Effects:
                 residuals -= step[groups.codes]
                 effects += step
 
-    def describe(self, keys: Keyring, expected: Floats) -> Iterator[tuple[str, Floats]]:
+    def describe(self, keys: CrossKeys, expected: Floats) -> Iterator[tuple[str, Floats]]:
         sums = {owner: np.zeros_like(expected) for owner in ("user", "item", "pair", "context")}
         for cross, groups in self._groups.items():
             sums[_owner(cross)] += self._effects[cross][groups.find(keys.of(cross))]

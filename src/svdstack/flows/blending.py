@@ -13,15 +13,14 @@ from svdstack.data.digests import digest_of
 from svdstack.ensemble import class_probabilities as probabilities
 from svdstack.ensemble import stacker
 from svdstack.ensemble.stacker import Stacker, Stacking
-from svdstack.features.meta_features import Profiles, meta_features
-from svdstack.features.rating_history import Histograms
+from svdstack.features.rating_statistics import Histograms, Profiles, meta_features
 from svdstack.fingerprints import digest
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import CrossValidated, Final, Stacked
 from svdstack.jobs.lists import Lists
 from svdstack.jobs.problem import Problem
 from svdstack.metrics import decision_fitting as deciding
-from svdstack.metrics.decision_fitting import Decided, Evidence
+from svdstack.metrics.decision_fitting import FittedDecision, HeldOutEstimates
 from svdstack.storage.predictions import Predictions
 
 
@@ -116,7 +115,7 @@ def decide(blend: Stacked, problem: Problem, runtime: Runtime) -> Final:
     with runtime.finishing("Deciding what to submit"):
         key = _key(problem, "decision", deciding.VERSION, estimates.out_of_fold)
         decided, model = runtime.dispatcher.cache.remembered(
-            key, [Decided], lambda: _learn(problem, estimates.out_of_fold)
+            key, [FittedDecision], lambda: _learn(problem, estimates.out_of_fold)
         )
     runtime.journal.note(f"For {problem.evaluator.info.title}, each row gets {decided.how}.")
     if model:
@@ -128,13 +127,15 @@ def decide(blend: Stacked, problem: Problem, runtime: Runtime) -> Final:
 
 def _learn(
     problem: Problem, estimates: Floats
-) -> tuple[Decided, probabilities.ClassProbabilities | None]:
+) -> tuple[FittedDecision, probabilities.ClassProbabilities | None]:
     truth, parts, levels = problem.validation.values, problem.upper_parts, problem.evaluator.levels
     model, odds = None, None
     if levels is not None and probabilities.are_learnable(len(levels), len(truth)):
         counts = problem.out_of_fold(lambda known, pairs: Histograms(known, levels).lookup(pairs))
         model, odds = probabilities.fit_class_probabilities(levels, estimates, counts, truth, parts)
-    decided = deciding.decide(problem.evaluator, Evidence(truth, estimates, odds), parts)
+    decided = deciding.fit_decision(
+        problem.evaluator, HeldOutEstimates(truth, estimates, odds), parts
+    )
     return decided, model if decided.decision.needs_probabilities else None
 
 

@@ -34,13 +34,18 @@ from svdstack.io.submission.earlier_releases import OldListStyle, OldListTemplat
 from svdstack.io.submission.lists import ListStyle, ListTemplate
 from svdstack.io.submission.ratings import RatingTemplate, Scale
 from svdstack.io.submission.template import Template
-from svdstack.splitting.folds import BY_TIME, NEVER, Folds, Scheme, make_folds
-from svdstack.splitting.holdouts import Target, hold_out_interactions, users_to_score
+from svdstack.splitting.folds import BY_TIME, TRAIN_ONLY, Folds, Scheme
 from svdstack.splitting.negative_sampling import (
     find_mixture,
     held_out_positives,
     refine_mixture,
     sample_negatives,
+)
+from svdstack.splitting.splitters import (
+    TestDescription,
+    split_interactions,
+    split_ratings,
+    users_to_score,
 )
 
 _NEARLY_ALL = 0.95
@@ -124,7 +129,7 @@ class Competition:
         """Folds that resemble the test pairs."""
         pairs, whole = self.ratings.pairs, self.whole_pairs
         if self.implicit is None:
-            folds = make_folds(
+            folds = split_ratings(
                 pairs, self.test, scheme, n_folds, seed, probe=probe, whole_pairs=whole
             )
             if self.held_out_with is None or folds.scheme in BY_TIME:
@@ -133,7 +138,7 @@ class Competition:
         whole = self.has_repeats and not self.implicit.allow_seen
         pairs = self.without_history().ratings.pairs
         return self.completed(
-            hold_out_interactions(
+            split_interactions(
                 pairs, self._target, scheme, n_folds, seed, probe=probe, whole_pairs=whole
             )
         )
@@ -150,7 +155,7 @@ class Competition:
         """Folds of `without_history()`, extended to all rows and with what is scored in them."""
         if self.implicit is None:
             return folds
-        never = np.full(self.n_history, NEVER, np.int8)
+        never = np.full(self.n_history, TRAIN_ONLY, np.int8)
         folds = replace(folds, assignment=np.append(folds.assignment, never))
         if self.test is not None:
             return replace(folds, mixture=self.mixture if self.mixture.how else None)
@@ -214,11 +219,11 @@ class Competition:
         return find_mixture(self.test, self.ratings.pairs, self.implicit.positive_share)
 
     @cached_property
-    def _target(self) -> Target:
+    def _target(self) -> TestDescription:
         users = (self.target_users or self.test or self.ratings.pairs).users
         drawn = self.mixture if self.test and self.mixture.source != "rated" else None
         new = np.isin(users, self.ratings.pairs.users, invert=True)
-        return Target(users, self.timing, drawn, bool(new.mean() >= _NEARLY_ALL))
+        return TestDescription(users, self.timing, drawn, bool(new.mean() >= _NEARLY_ALL))
 
     @cached_property
     def ratings_digest(self) -> str:

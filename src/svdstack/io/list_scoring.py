@@ -30,8 +30,9 @@ from svdstack.io.rows import describe, read_keys, read_rows, with_column
 from svdstack.io.schema.resolver import resolve
 from svdstack.io.schema.roles import Known, Schema
 from svdstack.io.table import Table
-from svdstack.metrics.lists import Scores, graded_ndcg, ndcg, score_graded, score_lists
+from svdstack.metrics.evaluator import graded_ndcg, score_graded, score_lists
 from svdstack.metrics.metric import Metric
+from svdstack.metrics.registry import Scores, ndcg
 
 _ITEMS = ("item", "user_item", "item_user")
 _KEYS = ("user", "id", "user_item", "item_user")

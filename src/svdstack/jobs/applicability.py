@@ -11,7 +11,7 @@ from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.recipes import Recipe
 from svdstack.jobs.rows import of_counts
 from svdstack.metrics.evaluator import Evaluator
-from svdstack.models.bayesian import MAX_LEVELS
+from svdstack.models.bayesian import MAX_PROBIT_LEVELS
 from svdstack.models.registry import RANKERS
 from svdstack.models.retrievers.repeat import Repeat
 from svdstack.settings.members import Trait
@@ -75,7 +75,8 @@ def _traits(data: Competition, evaluator: Evaluator) -> set[Trait]:
         "context": bool(pairs.context),
         "times": pairs.times is not None,
         "two levels": n_levels == 2,
-        "levels to choose": 2 <= n_levels <= MAX_LEVELS and evaluator.metric.submits != "mean",
+        "levels to choose": 2 <= n_levels <= MAX_PROBIT_LEVELS
+        and evaluator.metric.submits != "mean",
         "side tables": bool(data.user_features or data.item_features),
         "ratings": bool(lists and lists.liked_from is not None),
         "repeats": bool(data.implicit and data.implicit.allow_seen),

@@ -7,7 +7,7 @@ from svdstack.jobs.foreign import is_ours
 from svdstack.jobs.problem import RATINGS_KEPT
 from svdstack.jobs.recipes import Recipe, largest
 from svdstack.memory import available_memory
-from svdstack.splitting.holdouts import most_lists
+from svdstack.splitting.splitters import most_lists
 
 _BYTES_PER_LAID_OUT_RATING = 40
 _BYTES_PER_STACKED_ROW = 160

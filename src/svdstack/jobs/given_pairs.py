@@ -18,7 +18,7 @@ from svdstack.ensemble.retrieval import Depth, Merged, SeenItems, judge_pairs, t
 from svdstack.fingerprints import digest
 from svdstack.io.competition import Competition
 from svdstack.jobs.rows import GivenRows, of_counts
-from svdstack.metrics.decision_fitting import Evidence, calibration
+from svdstack.metrics.decision_fitting import HeldOutEstimates, fit_calibration
 from svdstack.metrics.decision_rules import Decision, Mean
 from svdstack.metrics.metric import Metric
 from svdstack.splitting.folds import Folds
@@ -87,8 +87,9 @@ class GivenPairs(GivenRows):
         if self.metric.submits == "level":
             return self.evaluator.matching_cuts(expected.out_of_fold)
         sample = slice(None, None, 1 + len(self.validation) // 100_000)
-        return calibration(
-            self.evaluator, Evidence(self.validation.values, expected.out_of_fold).take(sample)
+        return fit_calibration(
+            self.evaluator,
+            HeldOutEstimates(self.validation.values, expected.out_of_fold).take(sample),
         )
 
     def plainly(self, expected: Predictions) -> Predictions:

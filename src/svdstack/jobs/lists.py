@@ -28,11 +28,11 @@ from svdstack.io.submission.lists import ListTemplate
 from svdstack.jobs.problem import SIDES, Problem
 from svdstack.jobs.rows import GivenRows, of_counts
 from svdstack.metrics.decision_rules import Mean
-from svdstack.metrics.lists import score_graded, score_lists
+from svdstack.metrics.evaluator import score_graded, score_lists
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.metrics.registry import find_metric
 from svdstack.splitting.folds import Folds
-from svdstack.splitting.holdouts import MOST_LISTS
+from svdstack.splitting.splitters import MOST_LISTS
 from svdstack.storage.predictions import Predictions
 
 TRIAL_LISTS, FEW_LISTS = 5_000, 2_000

@@ -1,12 +1,29 @@
-"""Rows of a product of two sparse matrices, one at a time and never all in memory."""
+"""Each user's best items: by a sparse product, by inner products, or among candidates."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
 from numpy.typing import NDArray
 
 from svdstack.arrays import Codes, Floats, Offsets, Sparse
 from svdstack.kernels.compiling import inlined, kernel
+from svdstack.kernels.linear_algebra import entries, inner
+from svdstack.kernels.vectors import (
+    LANES,
+    LINE,
+    STRIP,
+    TILE,
+    load,
+    outer,
+    primitive,
+    splat,
+    store,
+    zeros,
+)
 
-Keys = NDArray[np.int64]
+ScoreKeys = NDArray[np.int64]
 
 NO_KEY = 0xFFFFFFFF
 """The item -1 with the score 0. It is below the key of every score above 0."""
@@ -23,7 +40,7 @@ def score_of(key: np.int64) -> np.float32:
 
 
 @inlined
-def keep_best(keys: Keys, size: int | np.int64, n: int) -> int:
+def keep_best(keys: ScoreKeys, size: int | np.int64, n: int) -> int:
     """Move the `n` highest of `keys[:size]` to the front, their lowest last. Returns how many.
 
     It is quickselect, with no branch on a comparison, since no processor could predict those.
@@ -46,17 +63,11 @@ def keep_best(keys: Keys, size: int | np.int64, n: int) -> int:
     return min(int(size), n)
 
 
-def in_order(keys: Keys) -> tuple[Codes, Floats]:
+def in_order(keys: ScoreKeys) -> tuple[Codes, Floats]:
     """Each row's items and scores, best first."""
     keys = np.sort(keys, axis=1)[:, ::-1]
     items = (NO_KEY - 1 - (keys & NO_KEY)).astype(np.int32)
     return items, (keys >> 32).astype(np.int32).view(np.float32)
-
-
-@inlined
-def entries(rows: Sparse, row: int) -> range:
-    """Unsigned, which spares each lookup Numba's test for a negative index."""
-    return range(np.uint64(rows[0][row]), np.uint64(rows[0][row + 1]))
 
 
 @inlined
@@ -79,7 +90,7 @@ def best_products(
     right: Sparse,
     barred: Sparse,
     divisors: tuple[Floats, Floats, np.float32],
-    best: Keys,
+    best: ScoreKeys,
 ) -> None:
     """Each row's highest (left @ right)[row, column] / (own[row] × other[column] + shrinkage)."""
     own, other, shrinkage = divisors
@@ -125,7 +136,7 @@ def chosen_products(
 
 
 @kernel
-def first_unbarred(order: Offsets, scores: Floats, barred: Sparse, best: Keys) -> None:
+def first_not_excluded(order: Offsets, scores: Floats, barred: Sparse, best: ScoreKeys) -> None:
     """For each row, the first items of `order` that it does not bar."""
     barred_for = np.full(len(scores), -1, np.int64)
     for row in range(len(best)):
@@ -137,3 +148,194 @@ def first_unbarred(order: Offsets, scores: Floats, barred: Sparse, best: Keys) -
                 break
             best[row, size] = key_of(scores[item], item) if barred_for[item] != row else NO_KEY
             size += barred_for[item] != row
+
+
+SPAN = 8 * LANES
+"""Items that a batch of users is scored on before the next look at who may drop out."""
+_BATCH = 96  # users that share one pass over the items' vectors
+_SLACK = np.float32(1.001)  # on a bound, for rounding
+
+
+class InnerProductIndex(NamedTuple):
+    """Items by falling length of their vectors, filled up to whole spans with the item -1."""
+
+    items: Codes
+    places: Codes
+    """Each code's place on the shelf."""
+    lengths: Floats
+    panels: Floats
+    """[place // LANES, factor, place % LANES]."""
+    vectors: Floats
+    """By code."""
+
+
+@primitive
+def _reaches(typing: Any, line: Any, floor: Any) -> Any:
+    """Whether any float of a one-line vector is at least `floor`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = builder.fcmp_ordered(">=", values[0], splat(builder, values[1], LANES))
+        bits = builder.bitcast(lanes, ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(line, types.float32), emit
+
+
+@inlined
+def _cut(keys: ScoreKeys, sizes: ScoreKeys, floors: Floats, user: int, n: int) -> None:
+    """Keep a user's `n` best so far. Nothing below the last of them matters any more."""
+    if sizes[user] >= n:
+        sizes[user] = keep_best(keys[user], sizes[user], n)
+        floors[user] = score_of(keys[user, n - 1])
+
+
+@kernel
+def best_inner_products(
+    users: Floats,
+    index: InnerProductIndex,
+    left: Sparse,
+    right: Sparse,
+    barred: Sparse,
+    allowed: NDArray[np.bool_],
+    best: ScoreKeys,
+) -> None:
+    """Each row's highest users[row]·vectors[item] + (left @ right)[row, item]."""
+    n, n_factors, n_places = best.shape[1], users.shape[1], len(index.items)
+    batch, has_sparse_part = min(_BATCH, len(users)), len(right[1]) > 0
+    extras = np.zeros((batch, n_places), np.float32)  # the sparse part, or -inf for a barred item
+    keys, sizes = np.empty((batch, 2 * n + SPAN), np.int64), np.empty(batch, np.int64)
+    floors, lengths = np.empty(batch, np.float32), np.empty(batch, np.float32)
+    ends, active = np.empty(batch, np.int64), np.empty(batch, np.int64)
+    strips = np.zeros((batch // STRIP + 1, n_factors, STRIP), np.float32)
+    tile = np.empty((STRIP, LANES), np.float32)
+
+    for first in range(0, len(users), _BATCH):
+        count = min(batch, len(users) - first)
+        for user in range(count):
+            row = first + user
+            for a in entries(left, row):
+                for b in entries(right, left[1][a]):
+                    place = np.uint32(index.places[np.uint32(right[1][b])])
+                    extras[user, place] += left[2][a] * right[2][b]
+            for a in entries(barred, row):
+                extras[user, index.places[barred[1][a]]] = -np.inf
+            lengths[user] = _SLACK * np.sqrt(inner(users, row, users, row))
+            sizes[user], floors[user], ends[user] = 0, 0, n_places
+
+        n_active = batch + STRIP
+        for start in range(0, n_places, SPAN):
+            n_left = 0
+            for user in range(count):
+                if ends[user] > start and lengths[user] * index.lengths[start] <= floors[user]:
+                    ends[user] = start
+                n_left += ends[user] > start
+            if -(-n_left // STRIP) < -(-n_active // STRIP):
+                n_active = 0
+                for user in range(count):
+                    if ends[user] > start:
+                        for f in range(n_factors):
+                            strips[n_active // STRIP, f, n_active % STRIP] = users[first + user, f]
+                        active[n_active] = user
+                        n_active += 1
+            if not n_active:
+                break
+
+            for strip in range(-(-n_active // STRIP)):
+                for panel in range(start // LANES, (start + SPAN) // LANES):
+                    total = zeros(TILE)
+                    for f in range(n_factors):
+                        line = load(index.panels, panel * n_factors + f, LINE)
+                        total = total + outer(strips, strip * n_factors + f, line)
+                    store(tile, 0, total)
+                    for slot in range(min(STRIP, n_active - strip * STRIP)):
+                        user, line = active[strip * STRIP + slot], load(tile, slot, LINE)
+                        if has_sparse_part:
+                            line = line + load(extras, user * (n_places // LANES) + panel, LINE)
+                        if ends[user] > start and _reaches(line, floors[user]):
+                            size, floor = sizes[user], floors[user]
+                            for lane in range(LANES):
+                                item = index.items[panel * LANES + lane]
+                                score = tile[slot, lane] + extras[user, panel * LANES + lane]
+                                keys[user, size] = key_of(score, item)
+                                size += (score > 0) & (score >= floor) & allowed[item]
+                            sizes[user] = size
+            for user in range(count):
+                if sizes[user] > n + n // 4:
+                    _cut(keys, sizes, floors, user, n)
+
+        # Beyond a user's end, only an item with a sparse part can still reach the list.
+        for user in range(count):
+            row = first + user
+            for a in entries(left, row):
+                for b in entries(right, left[1][a]):
+                    item = right[1][b]
+                    place = np.uint32(index.places[np.uint32(item)])
+                    extra, extras[user, place] = extras[user, place], 0
+                    bound = _SLACK * extra + lengths[user] * index.lengths[place]
+                    if (place >= ends[user]) & (extra > 0) & (bound >= floors[user]):
+                        score = inner(users, row, index.vectors, item) + extra
+                        keys[user, sizes[user]] = key_of(score, item)
+                        sizes[user] += (score > 0) & (score >= floors[user]) & allowed[item]
+                        if sizes[user] > n + n // 4:
+                            _cut(keys, sizes, floors, user, n)
+            for a in entries(barred, row):
+                extras[user, index.places[barred[1][a]]] = 0
+            _cut(keys, sizes, floors, user, n)
+            for a in range(sizes[user]):
+                best[row, a] = keys[user, a]
+
+
+@kernel
+def places_in(lists: Codes, starts: Offsets, items: Codes, n_items: int) -> Codes:
+    """Where each candidate stands in its row's list, or -1."""
+    places, place_of = np.full(len(items), -1, np.int32), np.full(n_items, -1, np.int32)
+    for row in range(len(lists)):
+        for place in range(lists.shape[1]):
+            if 0 <= lists[row, place] < n_items:
+                place_of[lists[row, place]] = place
+        for at in range(starts[row], starts[row + 1]):
+            if 0 <= items[at] < n_items:
+                places[at] = place_of[items[at]]
+        for item in lists[row]:
+            if 0 <= item < n_items:
+                place_of[item] = -1
+    return places
+
+
+@kernel
+def best_of(starts: Offsets, items: Codes, scores: Floats, n: int) -> tuple[Codes, Floats]:
+    """Each row's `n` best candidates, and their scores. Of two equal ones, the earlier."""
+    lists = np.full((len(starts) - 1, n), -1, np.int32)
+    best = np.zeros((len(starts) - 1, n), np.float32)
+    for row in range(len(lists)):
+        for at in range(starts[row], starts[row + 1]):
+            place = min(at - starts[row], n)
+            while place > 0 and best[row, place - 1] < scores[at]:
+                if place < n:
+                    lists[row, place], best[row, place] = (
+                        lists[row, place - 1],
+                        best[row, place - 1],
+                    )
+                place -= 1
+            if place < n:
+                lists[row, place], best[row, place] = items[at], scores[at]
+    return lists, best
+
+
+@kernel
+def fill_up(lists: Codes, barred: tuple[Offsets, Codes], spare: Codes, n_items: int) -> None:
+    """Fill the end of each row from `spare`, in order, with items that it may have."""
+    starts, theirs = barred
+    last_row = np.full(n_items, -1, np.int64)
+    for row in range(len(lists)):
+        size = 0
+        for at in range(starts[row], starts[row + 1]):
+            if 0 <= theirs[at] < n_items:
+                last_row[theirs[at]] = row
+        while size < lists.shape[1] and 0 <= lists[row, size] < n_items:
+            last_row[lists[row, size]], size = row, size + 1
+        for item in spare:
+            if size == lists.shape[1]:
+                break
+            if 0 <= item < n_items and last_row[item] != row:
+                lists[row, size], size = item, size + 1

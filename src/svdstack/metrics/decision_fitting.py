@@ -31,21 +31,21 @@ _EDGES = 256
 _SIGNAL = 2.5  # standard errors of a correlation
 
 
-class Evidence(NamedTuple):
+class HeldOutEstimates(NamedTuple):
     """Held-out rows: their answers, their expected ratings, and perhaps each level's chance."""
 
     truth: Floats
     estimates: Floats
     probabilities: Any = None
 
-    def take(self, rows: Any) -> Evidence:
+    def take(self, rows: Any) -> HeldOutEstimates:
         probabilities = None if self.probabilities is None else self.probabilities[rows]
-        return Evidence(self.truth[rows], self.estimates[rows], probabilities)
+        return HeldOutEstimates(self.truth[rows], self.estimates[rows], probabilities)
 
 
 @stored("Decided")
 @dataclass(frozen=True, eq=False)
-class Decided:
+class FittedDecision:
     decision: Decision
     how: str
     """In words."""
@@ -53,10 +53,12 @@ class Decided:
     """Each row's, from a decision that was learnt without its part of the rows."""
 
 
-Learner = Callable[[Evaluator, Evidence], Decision]
+Learner = Callable[[Evaluator, HeldOutEstimates], Decision]
 
 
-def decide(evaluator: Evaluator, rows: Evidence, parts: NDArray[np.integer]) -> Decided:
+def fit_decision(
+    evaluator: Evaluator, rows: HeldOutEstimates, parts: NDArray[np.integer]
+) -> FittedDecision:
     """The kind of decision that cross-validates best, learnt from all the rows."""
 
     def learn(learner: Learner, known: NDArray[np.intp]) -> Decision:
@@ -75,10 +77,10 @@ def decide(evaluator: Evaluator, rows: Evidence, parts: NDArray[np.integer]) -> 
     learners = dict(_learners(evaluator, rows))
     tried = {how: cross_validated(learner) for how, learner in learners.items()}
     how = min(tried, key=lambda how: evaluator.info.loss(evaluator.score(rows.truth, tried[how])))
-    return Decided(learn(learners[how], np.arange(len(parts))), how, tried[how])
+    return FittedDecision(learn(learners[how], np.arange(len(parts))), how, tried[how])
 
 
-def _learners(evaluator: Evaluator, rows: Evidence) -> Iterator[tuple[str, Learner]]:
+def _learners(evaluator: Evaluator, rows: HeldOutEstimates) -> Iterator[tuple[str, Learner]]:
     """The simplest first, which wins a tie."""
     submits, levels = evaluator.metric.submits, evaluator.levels
     if submits == "level" and len(rows.truth) >= MIN_ROWS and not _has_signal(rows):
@@ -92,7 +94,7 @@ def _learners(evaluator: Evaluator, rows: Evidence) -> Iterator[tuple[str, Learn
     if len(rows.truth) < MIN_ROWS:
         return
     if submits == "probability":
-        yield "a calibrated probability", calibration
+        yield "a calibrated probability", fit_calibration
     elif levels is None:
         yield "a tuned function of the estimate", _bend
     else:
@@ -103,18 +105,18 @@ def _learners(evaluator: Evaluator, rows: Evidence) -> Iterator[tuple[str, Learn
             yield "the likeliest level under tuned weights", _weighted_mode
 
 
-def _has_signal(rows: Evidence) -> bool:
+def _has_signal(rows: HeldOutEstimates) -> bool:
     if not np.ptp(rows.estimates) or not np.ptp(rows.truth):
         return False
     return bool(np.corrcoef(rows.estimates, rows.truth)[0, 1] > _SIGNAL / np.sqrt(len(rows.truth)))
 
 
-def _constant(evaluator: Evaluator, rows: Evidence) -> Decision:
+def _constant(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
     level, _ = evaluator.best_constant(rows.truth)
     return Cuts(np.array([level], np.float32), np.empty(0, np.float32))
 
 
-def calibration(evaluator: Evaluator, rows: Evidence) -> Decision:
+def fit_calibration(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
     from sklearn.linear_model import LogisticRegression
 
     plain = evaluator.plain_decision(rows.estimates)
@@ -129,7 +131,7 @@ def calibration(evaluator: Evaluator, rows: Evidence) -> Decision:
     return replace(plain, slope=slope, intercept=float(fit.intercept_[0]))
 
 
-def _cuts(evaluator: Evaluator, rows: Evidence) -> Decision:
+def _cuts(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
     """Cuts among the estimates' quantiles, so that a trial costs a confusion matrix."""
     levels = evaluator.levels
     assert levels is not None
@@ -153,7 +155,7 @@ def _cuts(evaluator: Evaluator, rows: Evidence) -> Decision:
     return Cuts(levels, edges[bounds(_descend(loss, start, (16, 8, 4, 2, 1)))])
 
 
-def _weighted_mode(evaluator: Evaluator, rows: Evidence) -> Decision:
+def _weighted_mode(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
     levels = evaluator.levels
     assert levels is not None
     size = len(levels)
@@ -167,7 +169,7 @@ def _weighted_mode(evaluator: Evaluator, rows: Evidence) -> Decision:
     return Mode(levels, np.exp(_descend(loss, np.zeros(size), (0.4, 0.2, 0.1))))
 
 
-def _bend(evaluator: Evaluator, rows: Evidence) -> Decision:
+def _bend(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
     """Through the best constant of each group of rows with like estimates."""
     n_groups = int(np.clip(len(rows.truth) ** 0.5 / 8, 2, 24))
     groups = np.array_split(np.argsort(rows.estimates, kind="stable"), n_groups)

@@ -1,13 +1,52 @@
-"""Every metric, by its name on the command line. scikit-learn is imported when one is used."""
+"""Every metric: its function, and its name on the command line."""
+
+from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from svdstack.errors import InputError, did_you_mean
-from svdstack.metrics.lists import LIST_METRICS, list_metric
 from svdstack.metrics.metric import RMSE, Metric
+
+Hits = NDArray[np.bool_]
+Counts = NDArray[np.intp]
+Scores = NDArray[np.float64]
+
+
+def average_precision(hits: Hits, positives: Counts) -> Scores:
+    """Divided by the most hits that a list can have, as on Kaggle."""
+    precisions = hits.cumsum(axis=1) / _ranks(hits)
+    return np.asarray((precisions * hits).sum(axis=1) / np.minimum(positives, hits.shape[1]))
+
+
+def ndcg(hits: Hits, positives: Counts) -> Scores:
+    gains = 1 / np.log2(1 + _ranks(hits))
+    best = gains.cumsum()[np.minimum(positives, len(gains)) - 1]
+    return np.asarray((hits * gains).sum(axis=1) / best)
+
+
+def recall(hits: Hits, positives: Counts) -> Scores:
+    return np.asarray(hits.sum(axis=1) / positives)
+
+
+def precision(hits: Hits, positives: Counts) -> Scores:
+    return np.asarray(hits.mean(axis=1))
+
+
+def hit(hits: Hits, positives: Counts) -> Scores:
+    return np.asarray(hits.any(axis=1), np.float64)
+
+
+def reciprocal_rank(hits: Hits, positives: Counts) -> Scores:
+    return np.asarray((hits / _ranks(hits)).max(axis=1))
+
+
+def _ranks(hits: Hits) -> Counts:
+    return np.arange(1, hits.shape[1] + 1)
 
 
 def _sklearn(name: str, *arrays: Any, **options: Any) -> float:
@@ -79,30 +118,44 @@ METRICS: dict[str, Metric] = {
         Metric("qwk", qwk, True, "level", label="QWK"),
         Metric("auc", auc, True, "probability", label="AUC"),
         Metric("logloss", logloss, False, "probability", label="log loss"),
+        Metric("map@K", average_precision, True, "list", label="MAP@K"),
+        Metric("ndcg@K", ndcg, True, "list", label="NDCG@K"),
+        Metric("recall@K", recall, True, "list", label="recall@K"),
+        Metric("precision@K", precision, True, "list", label="precision@K"),
+        Metric("hit@K", hit, True, "list", label="hit rate@K"),
+        Metric("mrr@K", reciprocal_rank, True, "list", label="MRR@K"),
     )
 }
+"""A name that ends in `@K` stands for that metric at every length of list."""
 
-METRIC_NAMES = (*METRICS, *(f"{family}@K" for family in LIST_METRICS))
-_ALSO_CALLED = {"hr": "hit", "hitrate": "hit", "hits": "hit", "p": "precision", "ap": "map"}
+_ALIASES = {"hr": "hit", "hitrate": "hit", "hits": "hit", "p": "precision", "ap": "map"}
+
+
+def list_metric(family: str, length: int) -> Metric:
+    """The metric `family@length`, such as `ndcg@10`."""
+    metric, suffix = METRICS[f"{family}@K"], f"@{length}"
+    return replace(
+        metric, name=family + suffix, label=metric.label.replace("@K", suffix), length=length
+    )
 
 
 def find_metric(name: str) -> Metric:
-    """Case and punctuation make no difference: `log_loss` is `logloss`."""
+    """The metric of this name. Case and punctuation are ignored: `log_loss` is `logloss`."""
 
     def plain(text: str) -> str:
         return "".join(filter(str.isalnum, text.lower()))
 
-    for metric in METRICS.values():
-        if plain(metric.name) == plain(name):
+    for known, metric in METRICS.items():
+        if plain(known) == plain(name) and not known.endswith("@K"):
             return metric
     family, length = re.split(r"(?i)@|[_ -]at[_ -]|(?=[0-9])|$", name, maxsplit=1)
-    family = _ALSO_CALLED.get(plain(family), plain(family))
-    if family in LIST_METRICS:
+    family = _ALIASES.get(plain(family), plain(family))
+    if f"{family}@K" in METRICS:
         if not re.fullmatch(r"[0-9]{1,9}", length.strip()):
             raise InputError(f"The metric {name!r} needs the length of a list, as in {family}@10.")
         return list_metric(family, int(length))
-    close = [*METRICS, *(f"{family}@{length or 10}" for family in LIST_METRICS)]
+    close = [known.replace("@K", f"@{length or 10}") for known in METRICS]
     raise InputError(
         f"There is no metric {name!r}.{did_you_mean(name.lower(), close)} "
-        f"The metrics are {', '.join(METRIC_NAMES)}."
+        f"The metrics are {', '.join(METRICS)}."
     )

@@ -8,7 +8,7 @@ import numpy as np
 from svdstack.arrays import Floats, Indices, Offsets
 from svdstack.data.interactions import Dataset, summarise
 from svdstack.data.sparse_rows import implicit_matrix, user_rows
-from svdstack.kernels import autoencoder as network
+from svdstack.kernels import sparse_layers as network
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import aligned_zeros, padded, width_of
 from svdstack.models.estimator import Estimator, Trainer

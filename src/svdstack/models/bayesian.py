@@ -10,9 +10,8 @@ from pydantic import Field
 from svdstack.arrays import Codes, Floats
 from svdstack.data.interactions import Dataset, summarise
 from svdstack.data.sparse_rows import user_rows
-from svdstack.features.time_effects import Term, TimeEffects, time_terms
 from svdstack.kernels.gibbs import Regressions, add_effects, solve_rows, weighted_sums
-from svdstack.kernels.products import row_products
+from svdstack.kernels.linear_algebra import row_products
 from svdstack.kernels.sorting import count_codes
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import aligned_zeros, padded, width_of
@@ -28,6 +27,7 @@ from svdstack.models.bayesian_distributions import (
 from svdstack.models.estimator import Estimator, Trainer
 from svdstack.models.parameters import Count, with_settings
 from svdstack.models.svd.factors import Embedding, Factors
+from svdstack.models.svd.time_effects import Term, TimeEffects, time_terms
 
 _SWEEPS_PER_WEIGHING = 3  # the noise weights settle much sooner than the vectors do
 
@@ -254,7 +254,7 @@ class Sampler:
         return Factors(self.scale, users, items, self.likelihood.link(), times)
 
 
-MAX_LEVELS = 32
+MAX_PROBIT_LEVELS = 32
 _SPARSE_BELOW = 20  # ratings for each user and item
 
 
@@ -310,9 +310,14 @@ class BayesianSVDPlusPlus(Estimator):
         return int(self.n_epochs * self.burn_in)
 
     def why_not(self, data: Dataset) -> str | None:
-        if self.ordered_probit and not 2 <= (levels := data.derived(_count_levels)) <= MAX_LEVELS:
-            return f"ordered probit needs 2 to {MAX_LEVELS} rating levels, and there are {levels}"
-        return None
+        if not self.ordered_probit:
+            return None
+        n_levels = data.derived(_count_levels)
+        if 2 <= n_levels <= MAX_PROBIT_LEVELS:
+            return None
+        return (
+            f"ordered probit needs 2 to {MAX_PROBIT_LEVELS} rating levels, and there are {n_levels}"
+        )
 
     def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
         floats = (4 * min(self.max_draws, self.n_epochs) + 12) * padded((self.n_factors or 31) + 1)

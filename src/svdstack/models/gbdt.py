@@ -31,7 +31,7 @@ from svdstack.kernels.threads import Threads
 from svdstack.kernels.trees import sum_leaves
 from svdstack.models.estimator import Estimator, Trainer
 from svdstack.models.parameters import Count, NonNegative, with_settings
-from svdstack.splitting.folds import NEVER
+from svdstack.splitting.folds import TRAIN_ONLY
 
 
 @stored("Trees")
@@ -234,7 +234,7 @@ def _examples(data: Dataset) -> _Examples:
     rows = np.arange(len(truth))
     if not data.negative_rate:
         pairs = pairs.with_columns({PART: tabulator.known.pairs.context[PART]})
-        rows = np.flatnonzero(tabulator.parts != NEVER)
+        rows = np.flatnonzero(tabulator.parts != TRAIN_ONLY)
     if len(rows) > MAX_ROWS:
         rows = np.sort(np.random.default_rng(0).choice(rows, MAX_ROWS, replace=False))
     if len(rows) < len(truth):

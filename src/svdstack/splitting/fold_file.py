@@ -11,7 +11,7 @@ from svdstack.io.competition import Competition
 from svdstack.io.formats.sources import Source
 from svdstack.io.scoring import read_about, rows_of_pairs
 from svdstack.io.writing import write_csv
-from svdstack.splitting.folds import MAX_FOLDS, NEVER, Folds, are_usable
+from svdstack.splitting.folds import MAX_FOLDS, TRAIN_ONLY, Folds, are_usable
 
 
 def write_folds(folds: Folds, competition: Competition, path: Path) -> Path:
@@ -33,7 +33,7 @@ def read_folds(source: Source, competition: Competition) -> Folds:
     pairs = competition.ratings.pairs
     given = folds[rows_of_pairs(table, competition, pairs)]
     numbers = np.unique(given[given >= 0])
-    assignment = np.where(given < 0, NEVER, np.searchsorted(numbers, given)).astype(np.int8)
+    assignment = np.where(given < 0, TRAIN_ONLY, np.searchsorted(numbers, given)).astype(np.int8)
     if len(numbers) > MAX_FOLDS or not are_usable(assignment, len(numbers)):
         raise InputError(
             f"{table.name} has {counted(len(numbers), 'fold')}. It needs 2 to {MAX_FOLDS}, or one "

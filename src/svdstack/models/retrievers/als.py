@@ -5,7 +5,7 @@ import numpy as np
 from svdstack.arrays import Floats
 from svdstack.data.interactions import Dataset
 from svdstack.data.sparse_rows import SparseRows
-from svdstack.kernels.least_squares import solve_vectors
+from svdstack.kernels.linear_algebra import solve_vectors
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import aligned_zeros, padded, width_of
 from svdstack.models.estimator import Trainer

@@ -23,7 +23,8 @@ from svdstack.io.arrays import as_positives, check_no_times_are_taken_for_counts
 from svdstack.io.implicit_rows import allows_seen
 from svdstack.io.options import ReadOptions
 from svdstack.kernels.threads import Threads
-from svdstack.metrics.lists import list_metric, score_lists
+from svdstack.metrics.evaluator import score_lists
+from svdstack.metrics.registry import list_metric
 from svdstack.models.estimator import Estimator, OneStep, Trainer
 from svdstack.models.parameters import Count, Range, Uniform, with_settings
 

@@ -10,7 +10,7 @@ from svdstack.arrays import Floats
 from svdstack.data.interactions import Dataset
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.errors import DivergenceError
-from svdstack.kernels.products import PANEL, times_panel
+from svdstack.kernels.linear_algebra import PANEL, times_panel
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import aligned_zeros
 from svdstack.models.parameters import Range, Uniform, with_settings

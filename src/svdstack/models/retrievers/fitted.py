@@ -23,11 +23,18 @@ from svdstack.data.stored import (
     stored,
 )
 from svdstack.ensemble.members import Retriever, Top
-from svdstack.kernels.dense_top_k import SPAN, InnerProductIndex, best_inner_products
-from svdstack.kernels.least_squares import solve_vectors
-from svdstack.kernels.products import row_products
+from svdstack.kernels.linear_algebra import row_products, solve_vectors
 from svdstack.kernels.threads import Threads
-from svdstack.kernels.top_k import NO_KEY, Keys, best_products, chosen_products, in_order
+from svdstack.kernels.top_k import (
+    NO_KEY,
+    SPAN,
+    InnerProductIndex,
+    ScoreKeys,
+    best_inner_products,
+    best_products,
+    chosen_products,
+    in_order,
+)
 from svdstack.kernels.vectors import LANES, aligned_zeros, width_of
 from svdstack.models.retrievers.similarity import AsymmetricCosine, SlimWeights
 
@@ -45,7 +52,7 @@ class Blockwise(Retriever):
     def n_items(self) -> int: ...
 
     @abstractmethod
-    def _choose(self, users: Codes, barred: SparseRows, allowed: Mask, best: Keys) -> None:
+    def _choose(self, users: Codes, barred: SparseRows, allowed: Mask, best: ScoreKeys) -> None:
         """Write each user's best keys over the start of their row of `best`, in any order."""
 
     @abstractmethod
@@ -101,7 +108,7 @@ class _Product(Personal):
     @abstractmethod
     def _left(self, users: Codes) -> SparseRows: ...
 
-    def _choose(self, users: Codes, barred: SparseRows, allowed: Mask, best: Keys) -> None:
+    def _choose(self, users: Codes, barred: SparseRows, allowed: Mask, best: ScoreKeys) -> None:
         by_item = np.where(allowed, np.float32(1), np.float32(np.inf))
         divisors = np.ones(len(users), np.float32), by_item, np.float32(0)
         left = self._left(users)
@@ -240,7 +247,7 @@ class _Latent(Personal):
         theirs = np.pad(self._vectors(self.history.rows.take(users)), ((0, 0), (1, 0)))
         return theirs, padded[known_or_last(items, len(padded))]
 
-    def _choose(self, users: Codes, barred: SparseRows, allowed: Mask, best: Keys) -> None:
+    def _choose(self, users: Codes, barred: SparseRows, allowed: Mask, best: ScoreKeys) -> None:
         history = self.history.rows.take(users)
         vectors, index, links = self._vectors(history), self.items.index, self.links.arrays
         best_inner_products(vectors, index, history.arrays, links, barred.arrays, allowed, best)

@@ -7,7 +7,7 @@ import numpy as np
 from svdstack.arrays import Floats
 from svdstack.data.interactions import Dataset
 from svdstack.data.sparse_rows import SparseRows
-from svdstack.kernels.products import PANEL, times_panel
+from svdstack.kernels.linear_algebra import PANEL, times_panel
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import aligned_zeros, padded
 from svdstack.models.parameters import Choice, FactorCount, Range, Uniform, with_settings

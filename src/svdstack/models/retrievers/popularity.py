@@ -17,7 +17,7 @@ from svdstack.data.stored import (
     stored,
 )
 from svdstack.kernels.threads import Threads
-from svdstack.kernels.top_k import Keys, first_unbarred
+from svdstack.kernels.top_k import ScoreKeys, first_not_excluded
 from svdstack.models.parameters import Range, Uniform, with_settings
 from svdstack.models.retrievers.base import OneStepEstimator, Weight
 from svdstack.models.retrievers.fitted import NO_SCALE, Blockwise
@@ -39,10 +39,10 @@ class Popular(Blockwise):
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
         return self
 
-    def _choose(self, users: Codes, barred: SparseRows, allowed: Mask, best: Keys) -> None:
+    def _choose(self, users: Codes, barred: SparseRows, allowed: Mask, best: ScoreKeys) -> None:
         items = np.flatnonzero(allowed & (self.scores > 0))
         order = items[np.argsort(-self.scores[items], kind="stable")]
-        first_unbarred(order, self.scores, barred.arrays, best)
+        first_not_excluded(order, self.scores, barred.arrays, best)
 
     def _score(self, users: Codes, starts: Offsets, items: Codes) -> Floats:
         return self.scores[items]

@@ -13,7 +13,7 @@ from svdstack.data.stored import (
     stored,
     within,
 )
-from svdstack.kernels.least_squares import regress_rows
+from svdstack.kernels.linear_algebra import regress_rows
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.top_k import NO_KEY, best_products, in_order
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from svdstack.arrays import Floats
 from svdstack.data.interactions import Dataset
 from svdstack.data.sparse_rows import SparseRows
-from svdstack.kernels import softmax as kernels
+from svdstack.kernels import sparse_layers as kernels
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import aligned_zeros, padded, width_of
 from svdstack.models.estimator import Trainer
@@ -78,7 +78,7 @@ class _Table:
 
     def turn(self, rows: SparseRows, ways: Floats) -> None:
         state = self.rate, self.vectors, self.squares
-        kernels.turn_vectors(width_of(ways), rows.arrays, ways, *state)
+        kernels.adagrad_on_sphere(width_of(ways), rows.arrays, ways, *state)
 
 
 class _Trainer:
@@ -118,10 +118,10 @@ class _Trainer:
         odds += np.float32(np.log(len(self.known) / len(negatives))) - sharpness
         np.exp(odds, out=odds)
         self.slots[negatives] = np.arange(len(negatives))
-        kernels.strike_own(batch.arrays, self.slots, odds)
+        kernels.mask_own_items(batch.arrays, self.slots, odds)
         self.slots[negatives] = -1
         problem = targets.arrays, outputs, users, odds.sum(axis=1), sharpness
-        kernels.pull_targets(width, *problem, pulls.values, on_users, pushes)
+        kernels.target_gradients(width, *problem, pulls.values, on_users, pushes)
         odds *= -pushes[:, None]
         on_users += odds @ against
         on_users -= users * np.einsum("ij,ij->i", users, on_users)[:, None]

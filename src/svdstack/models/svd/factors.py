@@ -25,9 +25,9 @@ from svdstack.data.stored import (
     within,
 )
 from svdstack.ensemble.members import Scorer
-from svdstack.features.time_effects import TimeEffects
-from svdstack.kernels.products import row_products
+from svdstack.kernels.linear_algebra import row_products
 from svdstack.kernels.vectors import LANES
+from svdstack.models.svd.time_effects import TimeEffects
 
 
 @stored("Table")

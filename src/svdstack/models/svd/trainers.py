@@ -16,15 +16,15 @@ from svdstack.data.interactions import Dataset, Summary, summarise
 from svdstack.data.sparse_rows import group_by
 from svdstack.errors import DivergenceError
 from svdstack.features.outliers import ORDINARY, reach
-from svdstack.features.time_effects import TimeEffects, time_terms
 from svdstack.kernels import sgd
-from svdstack.kernels.products import row_products
+from svdstack.kernels.linear_algebra import row_products
+from svdstack.kernels.sgd import implicit_sums
 from svdstack.kernels.sgd_schedule import LOOKAHEAD, TERMS, ImplicitSets, Side, Step, TimeTerms
-from svdstack.kernels.sgd_steps import implicit_sums
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import LANES, aligned_zeros, padded, width_of
 from svdstack.models.svd.factors import Embedding, Factors, Link
 from svdstack.models.svd.schedule import Batching, build_schedule, rating_counts
+from svdstack.models.svd.time_effects import TimeEffects, time_terms
 
 Rates = tuple[float, float, float, float]
 """η of the factors, of the biases, and of x and y; and 1 − ηλ of x and y."""

@@ -1,4 +1,4 @@
-"""Folds of interactions that mirror the test: random, each user's latest, or the last period."""
+"""The splitters, for ratings and for interactions. Their folds resemble the test file."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from svdstack.data.interactions import Mixture, Pairs
 from svdstack.data.repeats import has_repeats, keep_together
 from svdstack.data.times import places_within
 from svdstack.errors import InputError, counted
-from svdstack.io.resemblance import Timing
+from svdstack.io.resemblance import Resemblance, Timing, compare_to_training
 from svdstack.splitting.folds import (
-    NEVER,
+    BY_TIME,
     PROBE_ROWS,
+    TRAIN_ONLY,
     Assignment,
     Folds,
     Scheme,
@@ -25,7 +26,6 @@ from svdstack.splitting.folds import (
     ids_covering,
     latest_of_each_user,
     latest_overall,
-    make_folds,
 )
 from svdstack.splitting.negative_sampling import FEWEST_POSITIVES
 
@@ -49,8 +49,99 @@ _SCHEMES: dict[Timing, tuple[Scheme, str]] = {
 }
 
 
+def split_ratings(
+    pairs: Pairs,
+    test: Pairs | None,
+    scheme: Scheme = "auto",
+    n_folds: int = 5,
+    seed: int = 0,
+    *,
+    probe: bool = False,
+    whole_pairs: bool = False,
+) -> Folds:
+    """Assign the ratings to folds, from their pairs and times alone.
+
+    `time` and `user-latest` give one holdout, and so does `probe`, of at most about PROBE_ROWS
+    ratings. With `whole_pairs`, the ratings of a repeated pair stay in one fold.
+    """
+    check_split(pairs, scheme, n_folds)
+    likeness = compare_to_training(test, pairs)
+    scheme, why = likeness.best_scheme() if scheme == "auto" else (scheme, "it was asked for")
+    rng = np.random.default_rng(seed)
+    most = PROBE_ROWS if probe else len(pairs)
+    share = min(1 / n_folds, most / len(pairs)) if probe else None
+
+    if scheme == "time":
+        assignment, how = _latest(pairs, test, likeness, n_folds, most, rng)
+    elif scheme == "user-latest":
+        counts = np.bincount(pairs.users)
+        wanted = np.floor(counts * (share or 1 / n_folds) + rng.random(len(counts)))
+        held = latest_of_each_user(pairs, wanted, rng)
+        assignment = np.where(held, np.int8(0), np.int8(TRAIN_ONLY))
+        how = f"One holdout of each user's latest ratings ({held.sum():,})"
+    else:
+        assignment = deal(len(pairs), n_folds, share, rng)
+        how = "One random holdout" if probe else f"{n_folds} random folds"
+    if scheme in ("user", "item"):
+        codes = pairs.users if scheme == "user" else pairs.items
+        cold = likeness.extra_cold[scheme] if likeness.is_cold(scheme) else 1.0
+        _hold_out_whole(assignment, codes, cold, n_folds, share, rng)
+        how = "One holdout" if probe else f"{n_folds} folds"
+        how += f" with {cold:.0%} of the ratings held out as whole {scheme}s"
+    if whole_pairs:
+        keep_together(pairs, assignment)
+    n_folds = 1 if probe or scheme in BY_TIME else n_folds
+    if not are_usable(assignment, n_folds):
+        raise InputError(
+            f"There are too few ratings or ids for --split {scheme} with "
+            f"{counted(n_folds, 'fold')}. Try fewer --folds, or --split random."
+        )
+    return Folds(assignment, n_folds, scheme, f"{how}, since {why}.")
+
+
+def _hold_out_whole(
+    assignment: Assignment,
+    codes: Codes,
+    cold: float,
+    n_folds: int,
+    share: float | None,
+    rng: np.random.Generator,
+) -> None:
+    """Move all the ratings of some ids, which make up `cold` of the rows, into one fold each."""
+    chosen = ids_covering(codes, cold, rng)
+    fold_of_id = np.full(codes.max() + 1, TRAIN_ONLY - 1, np.int8)
+    fold_of_id[chosen] = deal(len(chosen), n_folds, share, rng)
+    whole = fold_of_id[codes]
+    np.copyto(assignment, whole, where=whole >= TRAIN_ONLY)
+
+
+def _latest(
+    pairs: Pairs,
+    test: Pairs | None,
+    likeness: Resemblance,
+    n_folds: int,
+    most: int,
+    rng: np.random.Generator,
+) -> tuple[Assignment, str]:
+    size = len(pairs) / n_folds
+    if test is not None:
+        # As many as the test file has, within what is enough to stack on and leaves enough to fit.
+        size = np.clip(len(test), min(len(pairs) / 10, 20_000), len(pairs) / 4)
+    size = max(1, min(round(size), most))
+    if test is not None and likeness.later_for_each_user and not likeness.later_overall:
+        n_users = pairs.users.max() + 1
+        asked = np.bincount(test.users, minlength=n_users)[:n_users]
+        wanted = np.floor(asked * size / asked.sum() + rng.random(n_users))
+        held, whose = latest_of_each_user(pairs, wanted, rng), "each user's latest ratings"
+    else:
+        held, whose = latest_overall(pairs, size, rng), "the latest ratings"
+    return np.where(
+        held, np.int8(0), np.int8(TRAIN_ONLY)
+    ), f"One holdout of {whose} ({held.sum():,})"
+
+
 @dataclass(frozen=True, eq=False)
-class Target:
+class TestDescription:
     """What is known of the test without its answers."""
 
     users: Codes
@@ -61,9 +152,9 @@ class Target:
     """Whether nearly all the users have no interaction."""
 
 
-def hold_out_interactions(
+def split_interactions(
     pairs: Pairs,
-    target: Target,
+    target: TestDescription,
     scheme: Scheme = "auto",
     n_folds: int = 5,
     seed: int = 0,
@@ -78,7 +169,9 @@ def hold_out_interactions(
     elif scheme == "auto" and target.are_new and pairs.times is None:
         scheme, why = "user", "the test's users are new"
     if scheme in ("user", "item"):
-        folds = make_folds(pairs, None, scheme, n_folds, seed, probe=probe, whole_pairs=whole_pairs)
+        folds = split_ratings(
+            pairs, None, scheme, n_folds, seed, probe=probe, whole_pairs=whole_pairs
+        )
         return replace(folds, reason=folds.reason.replace(asked, why))
     check_split(pairs, scheme, n_folds)
     if scheme == "auto" and pairs.times is None:
@@ -101,7 +194,7 @@ def hold_out_interactions(
     else:
         each = target.mixture.positives_each if target.mixture else None
         rows, whose = _rows_to_draw_from(pairs, target.users, 0 if several or each else share, rng)
-        assignment = np.full(len(pairs), NEVER, np.int8)
+        assignment = np.full(len(pairs), TRAIN_ONLY, np.int8)
         some = pairs if len(rows) == len(pairs) else pairs.take(rows)
         if several:
             assignment[rows], how = deal(len(rows), n_folds, None, rng), f"{n_folds} random folds"
@@ -130,7 +223,7 @@ def most_lists(length: int) -> int:
 
 
 def users_to_score(
-    by_fold: list[Codes], known: list[Codes], target: Target, length: int
+    by_fold: list[Codes], known: list[Codes], target: TestDescription, length: int
 ) -> tuple[Codes | None, str]:
     """Whose held-out lists to score, or None for the test's users, and a sentence that says so.
 
@@ -151,7 +244,7 @@ def users_to_score(
     return users if said else None, said
 
 
-def _share(target: Target, n_rows: int) -> float:
+def _share(target: TestDescription, n_rows: int) -> float:
     """As many rows as the test seems to have true pairs, if that is enough to stack on."""
     if target.mixture is None:
         return USUAL_SHARE
@@ -201,4 +294,4 @@ def _last_period(pairs: Pairs, share: float, rng: np.random.Generator) -> NDArra
 
 
 def _one_holdout(held: NDArray[np.bool_]) -> Assignment:
-    return np.where(held, np.int8(0), np.int8(NEVER))
+    return np.where(held, np.int8(0), np.int8(TRAIN_ONLY))
