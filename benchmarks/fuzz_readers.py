@@ -21,11 +21,11 @@ import scipy.sparse
 
 with atheris.instrument_imports(include=["svdstack"]):
     from svdstack.errors import InputError
-    from svdstack.io.inspection import inspect_file
     from svdstack.io.loading import load_competition
     from svdstack.io.options import ReadOptions
     from svdstack.io.scoring import score_submission
     from svdstack.metrics.registry import find_metric
+    from svdstack.results.inspection import inspect_file
 
 SUFFIXES = (".csv", ".csv.gz", ".zip", ".parquet", ".npz", ".xlsx")
 N = np.arange(24)

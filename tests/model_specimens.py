@@ -14,7 +14,7 @@ from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.members import Averaged
 from svdstack.ensemble.stacker import fit_stacker
 from svdstack.features.rating_statistics import Histograms, Profiles
-from svdstack.io.arrays import encode_training
+from svdstack.io.estimator_input import encode_training
 from svdstack.io.options import ReadOptions
 from svdstack.metrics.decision_rules import Calibration, Cuts, Median, Mode, PiecewiseLinear
 from svdstack.metrics.metric import RMSE, rmse

@@ -2,8 +2,8 @@
 
 from svdstack.io.options import DEFAULT_OPTIONS
 from svdstack.io.rows import read_rows
-from svdstack.io.schema.from_flags import check_names_exist
-from svdstack.io.schema.resolver import resolve
+from svdstack.io.schema import resolve
+from svdstack.io.schema.roles import check_names_exist
 from svdstack.io.table import read_table
 
 

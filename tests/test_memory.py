@@ -9,8 +9,8 @@ import pytest
 
 from svdstack import memory
 from svdstack.errors import InputError
+from svdstack.io import formats as streams
 from svdstack.io import table
-from svdstack.io.formats import text as streams
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 import svdstack
 from svdstack.flows import api
-from svdstack.io.formats import text as streams
+from svdstack.io import formats as streams
 
 
 @pytest.fixture

@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 
 from svdstack.errors import InputError
-from svdstack.io.arrays import encode_pairs, encode_training
 from svdstack.io.competition import Competition
+from svdstack.io.estimator_input import encode_pairs, encode_training
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
-from svdstack.io.schema.roles import Known
+from svdstack.io.schema.roles import TrainingInfo
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config, to_toml
 
@@ -154,7 +154,7 @@ def test_a_local_split_carries_context(rows, command, tmp_path):
 
 def test_one_later_row_is_read_as_training_read_it(rows):
     competition = load(rows)
-    known = Known.of_model(competition.users, competition.items, competition.layout)
+    known = TrainingInfo.of_model(competition.users, competition.items, competition.layout)
     in_frame = encode_pairs(rows[250:251].iloc[:, ::-1], known)
     pd.testing.assert_frame_equal(values(in_frame), values(competition.test.take(slice(1))))
 
@@ -163,5 +163,7 @@ def test_an_estimators_frame_follows_the_same_rules(rows):
     X, y = rows[:250].drop(columns="rating"), rows["rating"][:250]
     users, items, data, layout = encode_training(X, y, None, None, None, ReadOptions(context=True))
     pd.testing.assert_frame_equal(values(data.ratings.pairs), values(load(rows).ratings.pairs))
-    pairs = encode_pairs(X.drop(columns=["price", "tags"]), Known.of_model(users, items, layout))
+    pairs = encode_pairs(
+        X.drop(columns=["price", "tags"]), TrainingInfo.of_model(users, items, layout)
+    )
     assert values(pairs)[["price", "tags"]].isna().all(axis=None)

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 from svdstack.errors import InputError
-from svdstack.io.inspection import inspect_file
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 from svdstack.io.scoring import score_submission
+from svdstack.results.inspection import inspect_file
 
 N = np.arange(48)
 ROWS = pd.DataFrame({"user_id": N // 6, "quiz_id": 100 + N % 6, "marks": 1 + N * 7 % 5})

@@ -9,9 +9,9 @@ from scipy.sparse import coo_array
 
 from svdstack import EASE, BayesianSVDPlusPlus, BiasedSVD, InputError, SVDPlusPlus
 from svdstack.data.ids import IdMap
-from svdstack.io.arrays import encode_pairs, encode_training
+from svdstack.io.estimator_input import encode_pairs, encode_training
 from svdstack.io.options import ReadOptions
-from svdstack.io.schema.roles import Known
+from svdstack.io.schema.roles import TrainingInfo
 
 pytestmark = pytest.mark.filterwarnings("error")
 N = np.arange(48)
@@ -26,7 +26,7 @@ def trained(X, y=Y, **tables):
 
 def asked(model, rows):
     users, items, _, layout = model
-    pairs = encode_pairs(rows, Known.of_model(users, items, layout))
+    pairs = encode_pairs(rows, TrainingInfo.of_model(users, items, layout))
     return pairs.users.tolist(), pairs.items.tolist()
 
 

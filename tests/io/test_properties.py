@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from reading import read
 from svdstack.errors import InputError
 from svdstack.io.competition import Competition
-from svdstack.io.inspection import inspect_file
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 from svdstack.io.scoring import score_submission
+from svdstack.results.inspection import inspect_file
 
 # Prefect's threads, left by other tests, use `random` while Hypothesis watches it.
 pytestmark = pytest.mark.filterwarnings("error", "ignore:Do not use the `random` module")

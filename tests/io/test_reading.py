@@ -13,7 +13,7 @@ import svdstack.io
 from reading import read
 from svdstack.cli.main import app
 from svdstack.errors import InputError
-from svdstack.io.formats import text as streams
+from svdstack.io import formats as streams
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 from svdstack.io.table import read_in_chunks

@@ -12,9 +12,9 @@ import scipy.sparse
 
 from reading import read
 from svdstack.errors import InputError
-from svdstack.io.inspection import inspect_file
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
+from svdstack.results.inspection import inspect_file
 
 ROWS = [(u, i, 1 + (3 * u + i * i) % 5) for u in range(1, 9) for i in range(1, 7) if (u + i) % 3]
 FRAME = pd.DataFrame(ROWS, columns=["user", "item", "rating"])
@@ -269,7 +269,7 @@ def test_an_index_that_parquet_keeps_in_its_metadata(tmp_path):
 
 
 def test_a_json_key_may_first_appear_late(save, monkeypatch):
-    monkeypatch.setattr("svdstack.io.formats.text.BLOCK_CHARS", 99)
+    monkeypatch.setattr("svdstack.io.formats.BLOCK_CHARS", 99)
     records = FRAME.to_dict("records")
     records[-1]["mood"] = "calm"
     rows = read(save(map(json.dumps, records)), "train", ReadOptions(context="mood"))
@@ -309,7 +309,7 @@ def test_a_line_of_items_with_no_user_is_a_sequence(save):
 
 
 def test_columns_of_many_rows_read_as_those_of_few(tmp_path, monkeypatch):
-    monkeypatch.setattr("svdstack.io.formats.text.BLOCK_CHARS", 1_500_000)
+    monkeypatch.setattr("svdstack.io.formats.BLOCK_CHARS", 1_500_000)
     n, rng = np.arange(60_000), np.random.default_rng(0)
     times, ratings = 10**9 + rng.integers(10**8, size=len(n)), rng.random(len(n), np.float32)
     keys = [f"{k // 300}_{k % 300}" for k in n[:-1]] + ["007_1"]

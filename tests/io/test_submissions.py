@@ -8,7 +8,7 @@ from svdstack.errors import InputError
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 from svdstack.io.scoring import read_predictions, score_submission
-from svdstack.io.submission.ratings import Scale
+from svdstack.io.submission import RatingScale
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_an_unwritable_path_gets_a_message(template, train):
     ],
 )
 def test_rounding_to_the_scales_steps(ratings, predictions, rounded):
-    scale = Scale.of(np.array(ratings, np.float32), rounded=True)
+    scale = RatingScale.of(np.array(ratings, np.float32), rounded=True)
     assert scale.snap(np.float32(predictions)).tolist() == np.float32(rounded).tolist()
 
 
@@ -51,7 +51,7 @@ def test_rounding_is_an_option_for_scales_with_steps(train, save, tmp_path):
     template = load_competition(train, test, options=options).template
     assert template.write([3.6], tmp_path / "out.csv").read_text().endswith("7,31,4\n")
     with pytest.raises(InputError, match="--round-to-scale"):
-        Scale.of(np.random.default_rng(0).random(500, np.float32), rounded=True)
+        RatingScale.of(np.random.default_rng(0).random(500, np.float32), rounded=True)
 
 
 def test_scores_match_rows_by_id(save):

@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 
 import svdstack
 from svdstack.data.synthetic import make_demo
-from svdstack.io.arrays import encode_training
+from svdstack.io.estimator_input import encode_training
 from svdstack.metrics.metric import RMSE, Metric, rmse
 from svdstack.results.comparison import compare
 from svdstack.services.mlflow_store import tracking_uri

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from svdstack.data.synthetic import make_demo
-from svdstack.io.arrays import encode_training
+from svdstack.io.estimator_input import encode_training
 from svdstack.models.registry import MODELS, create
 
 

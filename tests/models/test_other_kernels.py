@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import truncnorm
 
 from svdstack.data.sparse_rows import user_rows
-from svdstack.io.arrays import encode_training
+from svdstack.io.estimator_input import encode_training
 from svdstack.kernels import gibbs
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import padded, width_of

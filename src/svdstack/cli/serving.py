@@ -101,7 +101,7 @@ def recommend(
 ) -> None:
     """Give the best items that each user has not rated."""
     options = flags.read_options(locals())
-    from svdstack.io.recommendations import csv_text, written_to
+    from svdstack.io.writing import csv_text, written_to
     from svdstack.results.serving import open_model
 
     out = out and out.expanduser()
@@ -132,7 +132,7 @@ def similar(
 ) -> None:
     """Give the items that are most like one."""
     from svdstack.io.options import DEFAULT_OPTIONS
-    from svdstack.io.recommendations import csv_text
+    from svdstack.io.writing import csv_text
     from svdstack.results.serving import open_model
 
     blend, _ = open_model(model_file, None, DEFAULT_OPTIONS, TerminalProgress().note)

@@ -60,7 +60,7 @@ _LARGEST = 1e38
 _JUDGED = 20_000
 
 
-class Reading(NamedTuple):
+class CellFormat(NamedTuple):
     kind: ColumnKind
     mark: str = ""
     """A number's decimal mark, a date's order, or what separates a list's members."""
@@ -91,27 +91,27 @@ def one_spelling(text: pd.Series, counts: Any = 1) -> pd.Series:
     return text if len(best) == len(totals) else rows["key"].map(best).set_axis(text.index)
 
 
-def find_reading(
+def find_format(
     text: pd.Series, decimal: str | None = None, date_order: str | None = None
-) -> Reading:
+) -> CellFormat:
     """`text` is cleaned. What is not numbers, dates or lists is a category."""
     if text.str.match(DATE_START).mean() > _MOSTLY:
         order = date_order or find_date_order(_arrow(text)) or ""
-        if np.isfinite(as_numbers(text, Reading("date", order))).mean() > _MOSTLY:
-            return Reading("date", order)
+        if np.isfinite(as_numbers(text, CellFormat("date", order))).mean() > _MOSTLY:
+            return CellFormat("date", order)
     # A leading zero marks a code, such as a postcode, and not a quantity.
     if len(text) and not text.str.fullmatch(r"0\d+").any():
-        reading = Reading("number", decimal or _decimal_mark(_bare(text)))
+        reading = CellFormat("number", decimal or _decimal_mark(_bare(text)))
         are_numbers = np.isfinite(as_numbers(text, reading))
         # However often it occurs, a word such as `unknown` among many numbers is a gap.
         has_gaps = text[~are_numbers].nunique() <= 2 and text[are_numbers].nunique() > 10
         if are_numbers.mean() > _MOSTLY or has_gaps:
             return reading
     mark = list_mark(text)
-    return Reading("list", mark) if mark else Reading("category")
+    return CellFormat("list", mark) if mark else CellFormat("category")
 
 
-def as_numbers(text: pd.Series, reading: Reading) -> NDArray[np.float64]:
+def as_numbers(text: pd.Series, reading: CellFormat) -> NDArray[np.float64]:
     """Numbers, or dates as seconds. NaN for any other cell."""
     if reading.kind == "date":
         return parse_dates(_arrow(text), reading.mark or None)

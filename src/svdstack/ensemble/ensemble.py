@@ -27,9 +27,9 @@ from svdstack.ensemble.stacker import Stacker
 from svdstack.errors import InputError
 from svdstack.features.rating_statistics import Histograms, Profiles
 from svdstack.features.tfidf import Vocabulary
-from svdstack.io.arrays import encode_new_ratings, encode_pairs, encode_users, mark_items
-from svdstack.io.required import ALLOW, NOTHING, Required, Usual
-from svdstack.io.schema.roles import Known
+from svdstack.io.context_checks import ALLOW_MISSING, NONE_REQUIRED, ColumnProfile, RequiredColumns
+from svdstack.io.estimator_input import encode_new_ratings, encode_pairs, encode_users, mark_items
+from svdstack.io.schema.roles import TrainingInfo
 from svdstack.metrics.decision_rules import Decision, Mean
 from svdstack.metrics.metric import Submits
 
@@ -96,18 +96,18 @@ class Ensemble:
         return self.required.names
 
     @cached_property
-    def known(self) -> Known:
+    def known(self) -> TrainingInfo:
         """What later rows are read by."""
-        return Known.of_model(self.users, self.items, self.layout, self.ratings.pairs)
+        return TrainingInfo.of_model(self.users, self.items, self.layout, self.ratings.pairs)
 
     @cached_property
-    def required(self) -> Required:
+    def required(self) -> RequiredColumns:
         """The times and the context that some member reads."""
         read, context = self._columns_read, self.ratings.pairs.context
         time = (*self.layout.names[2:], "time")[0]
-        return Required(
+        return RequiredColumns(
             time if TIME in read and not self._has_only_order else None,
-            {name: Usual.of(column) for name, column in context.items() if name in read},
+            {name: ColumnProfile.of(column) for name, column in context.items() if name in read},
         )
 
     def predict(self, X: Any, allow_missing_columns: bool = False) -> NDArray[np.float64]:
@@ -117,7 +117,7 @@ class Ensemble:
         cold-start rule. Rows without the `required_columns` are refused, unless
         `allow_missing_columns` accepts worse predictions.
         """
-        required = NOTHING if allow_missing_columns else self.required
+        required = NONE_REQUIRED if allow_missing_columns else self.required
         return self.predict_codes(encode_pairs(X, self.known, required))
 
     def predict_codes(self, pairs: Pairs) -> NDArray[np.float64]:
@@ -164,7 +164,7 @@ class Ensemble:
             raise InputError(
                 f"Every member of this model reads context ({', '.join(self.required.context)}), "
                 "which an item has only once it is rated. Train a model with a member that reads "
-                f"none, such as svdpp, or accept worse lists with {ALLOW}."
+                f"none, such as svdpp, or accept worse lists with {ALLOW_MISSING}."
             )
         if n < 1:
             raise InputError(f"The number of recommendations must be at least 1, not {n}.")

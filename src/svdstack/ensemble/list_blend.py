@@ -25,7 +25,7 @@ from svdstack.ensemble.retrieval import (
     top_share,
 )
 from svdstack.features.interaction_features import InteractionFeatures
-from svdstack.io.arrays import as_positives
+from svdstack.io.estimator_input import as_positives
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

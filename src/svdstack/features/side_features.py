@@ -11,7 +11,7 @@ from svdstack.data.interactions import SideFeatures
 from svdstack.data.text import (
     as_numbers,
     cleaned,
-    find_reading,
+    find_format,
     list_mark,
     members_of,
     one_spelling,
@@ -42,7 +42,7 @@ def encode_column(
     text = cleaned(column)
     if isinstance(column.dtype, pd.CategoricalDtype):
         return _encode_categories(members_of(text, list_mark(text) or "|"), n_ids)
-    reading = find_reading(text, "." if column.dtype.kind == "f" else decimal, date_order)
+    reading = find_format(text, "." if column.dtype.kind == "f" else decimal, date_order)
     if reading.kind in ("number", "date"):
         return _encode_numbers(pd.Series(as_numbers(text, reading), text.index).dropna(), n_ids)
     return _encode_categories(members_of(text, reading.mark or "|"), n_ids)

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from svdstack.data.text import MISSING
-from svdstack.io.formats.stream import SAMPLE_ROWS, Array, Text
+from svdstack.io.formats import SAMPLE_ROWS, Array, Text
 from svdstack.io.formats.typed import BATCH_ROWS, as_text, is_list
 from svdstack.memory import return_freed_memory
 

@@ -28,12 +28,12 @@ from svdstack.data.interactions import (
     Spellings,
     TargetUsers,
 )
+from svdstack.data.resemblance import Timing
 from svdstack.data.stored import stored
-from svdstack.io.resemblance import Timing
+from svdstack.io.submission import RatingScale, RatingTemplate
 from svdstack.io.submission.earlier_releases import OldListStyle, OldListTemplate, OldTemplate
 from svdstack.io.submission.lists import ListStyle, ListTemplate
-from svdstack.io.submission.ratings import RatingTemplate, Scale
-from svdstack.io.submission.template import Template
+from svdstack.io.writing import Template
 from svdstack.splitting.folds import BY_TIME, TRAIN_ONLY, Folds, Scheme
 from svdstack.splitting.negative_sampling import (
     find_mixture,
@@ -278,7 +278,7 @@ class Competition:
     @staticmethod
     def load(path: Path) -> Competition:
         rows = Pairs, Column, Ratings, SideFeatures, Implicit, TargetUsers
-        layouts = Scale, Template, RatingTemplate, ListStyle, ListTemplate
+        layouts = RatingScale, Template, RatingTemplate, ListStyle, ListTemplate
         old = OldTemplate, OldListStyle, OldListTemplate
         data = archive.read(path, (Competition, *rows, *layouts, *old))
         if isinstance(data.template, OldTemplate | OldListTemplate):

@@ -11,17 +11,17 @@ from svdstack.arrays import Floats, Seconds
 from svdstack.data.columns import Column
 from svdstack.data.ids import comparable
 from svdstack.data.text import (
-    Reading,
+    CellFormat,
     as_numbers,
     cleaned,
-    find_reading,
+    find_format,
     members_of,
     one_spelling,
     unspaced_length,
 )
 from svdstack.data.times import DAY
 from svdstack.io.cells import Cells
-from svdstack.io.formats.stream import shown
+from svdstack.io.formats import shown
 from svdstack.io.names import is_id_name, meant_by, plain
 from svdstack.io.options import ReadOptions
 
@@ -41,7 +41,7 @@ _BINS = 100
 
 
 @dataclass(frozen=True, eq=False)
-class Further:
+class RawColumn:
     """A column besides the ids, the rating and the time, as text. It may become context."""
 
     text: pd.Categorical
@@ -49,21 +49,21 @@ class Further:
     """`number` or `category`, if the source had types."""
 
     @staticmethod
-    def of(cells: Cells) -> "Further":
+    def of(cells: Cells) -> "RawColumn":
         is_number = cells.holds_numbers and cells.declared is not None
         typed_as = "number" if is_number else "category" if cells.is_category else None
-        return Further(cells.categorical(), typed_as)
+        return RawColumn(cells.categorical(), typed_as)
 
     @staticmethod
-    def absent(n_rows: int) -> "Further":
-        return Further(pd.Categorical.from_codes(np.full(n_rows, -1), pd.Index([], dtype="str")))
+    def absent(n_rows: int) -> "RawColumn":
+        return RawColumn(pd.Categorical.from_codes(np.full(n_rows, -1), pd.Index([], dtype="str")))
 
-    def take(self, rows: slice | np.ndarray) -> "Further":
-        return Further(self.text[rows], self.typed_as)
+    def take(self, rows: slice | np.ndarray) -> "RawColumn":
+        return RawColumn(self.text[rows], self.typed_as)
 
 
 @dataclass
-class Understood:
+class ChosenContext:
     columns: dict[str, Column] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     """Why each of the other columns is not used."""
@@ -76,16 +76,16 @@ class Understood:
 
 
 def understand(
-    further: Mapping[str, Sequence[Further]],
+    further: Mapping[str, Sequence[RawColumn]],
     ratings: Floats,
     times: Seconds | None,
     options: ReadOptions,
-) -> Understood:
+) -> ChosenContext:
     """The training rows' context, from each file's part of each column.
 
     Its kinds are settled here, for all rows that come later.
     """
-    found, named = Understood(), {*map(plain, options.context_names or ())}
+    found, named = ChosenContext(), {*map(plain, options.context_names or ())}
     for name, parts in further.items():
         column = _joined(name, parts, options)
         why = _why_not(name, column, times)
@@ -98,25 +98,25 @@ def understand(
     return found
 
 
-def _joined(name: str, parts: Sequence[Further], options: ReadOptions) -> Column:
+def _joined(name: str, parts: Sequence[RawColumn], options: ReadOptions) -> Column:
     """Each file may write its numbers and its dates in its own way."""
-    readings = [_find_reading(name, raw, options) for raw in parts]
+    readings = [_find_format(name, raw, options) for raw in parts]
     if len(parts) == 1 or {reading.kind for reading in readings} in ({"number"}, {"date"}):
         return Column.joined(list(map(as_column, parts, readings)))
-    whole = Further(union_categoricals([raw.text for raw in parts]), parts[0].typed_as)
-    return as_column(whole, _find_reading(name, whole, options))
+    whole = RawColumn(union_categoricals([raw.text for raw in parts]), parts[0].typed_as)
+    return as_column(whole, _find_format(name, whole, options))
 
 
-def count_filled(raw: Further) -> int:
+def count_filled(raw: RawColumn) -> int:
     """How many cells hold something, whether or not it can be read."""
     return int(np.isin(raw.text.codes, labels_of(raw).index).sum())
 
 
-def as_column(raw: Further, reading: Reading) -> Column:
+def as_column(raw: RawColumn, reading: CellFormat) -> Column:
     """Each distinct text is converted once."""
     labels = labels_of(raw)
     if reading.kind in ("number", "date"):
-        own = Reading("number", ".") if raw.typed_as == reading.kind == "number" else reading
+        own = CellFormat("number", ".") if raw.typed_as == reading.kind == "number" else reading
         numbers = np.full(len(raw.text.categories) + 1, np.nan)
         numbers[labels.index] = as_numbers(labels, own)
         return Column(reading.kind, numbers[raw.text.codes], reading.mark)
@@ -135,24 +135,24 @@ def as_column(raw: Further, reading: Reading) -> Column:
     return Column(reading.kind, values, reading.mark)
 
 
-def _counts(raw: Further) -> np.ndarray:
+def _counts(raw: RawColumn) -> np.ndarray:
     return np.bincount(raw.text.codes.astype(np.intp) + 1, minlength=len(raw.text.categories) + 1)[
         1:
     ]
 
 
-def labels_of(raw: Further) -> pd.Series:
+def labels_of(raw: RawColumn) -> pd.Series:
     """The texts that occur and are values, indexed by their codes."""
     labels = cleaned(pd.Series(raw.text.categories)[_counts(raw) > 0])
     return labels[labels != "None"]  # pandas reads it as missing, so files must too.
 
 
-def _find_reading(name: str, raw: Further, options: ReadOptions) -> Reading:
+def _find_format(name: str, raw: RawColumn, options: ReadOptions) -> CellFormat:
     labels = labels_of(raw)
     decimal = "." if raw.typed_as == "number" else options.decimal
-    reading = find_reading(labels, decimal, options.date_order)
+    reading = find_format(labels, decimal, options.date_order)
     if reading.kind == "number" and (raw.typed_as == "category" or is_id_name(name)):
-        return Reading("category")
+        return CellFormat("category")
     if reading.kind in ("number", "date"):
         return reading
     words = labels.str.count(r"\S+").mean()
@@ -163,11 +163,11 @@ def _find_reading(name: str, raw: Further, options: ReadOptions) -> Reading:
         words = 1
     varies = len(labels) > min(100, len(raw.text) / 10)
     if varies and (words >= _WORDS_OF_TEXT or _is_unspaced_text(raw, labels, reading)):
-        return Reading("text")
+        return CellFormat("text")
     return reading
 
 
-def _is_unspaced_text(raw: Further, labels: pd.Series, reading: Reading) -> bool:
+def _is_unspaced_text(raw: RawColumn, labels: pd.Series, reading: CellFormat) -> bool:
     """For scripts such as Chinese, in which a short review is no longer than a name or a tag."""
     cells = labels[:_JUDGED_ROWS]
     if (length := unspaced_length(cells)) < 1:

@@ -1,4 +1,4 @@
-"""Settling the pairs that a file rates more than once, and test rows that it already has."""
+"""Pairs that occur more than once in the training rows, or in both training and test rows."""
 
 from dataclasses import dataclass, replace
 
@@ -7,13 +7,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from svdstack.arrays import Codes, Floats
-from svdstack.data.interactions import Pairs, Ratings
-from svdstack.data.repeats import among, find_repeats, pair_keys
+from svdstack.data.interactions import Implicit, Pairs, Ratings
+from svdstack.data.repeats import among, count_repeats, find_repeats, has_repeats, pair_keys
 from svdstack.errors import InputError, counted
 from svdstack.io.cells import Positions
-from svdstack.io.formats.stream import shown
-from svdstack.io.options import Duplicates
-from svdstack.io.training_file import TrainingFile, check_ratings
+from svdstack.io.competition import Competition
+from svdstack.io.formats import shown
+from svdstack.io.options import Duplicates, ReadOptions
+from svdstack.io.training_set import TrainingSet, check_ratings, without_copies
 
 _NOTABLE_SHARE = 0.05
 _STRAY_ROWS = 4
@@ -39,7 +40,7 @@ class Settled:
     """If so, and not every row may be held out alone: the row whose fold each row shares."""
 
 
-def settle_repeats(rated: TrainingFile, test: Pairs | None, rule: Duplicates | None) -> Settled:
+def settle_repeats(rated: TrainingSet, test: Pairs | None, rule: Duplicates | None) -> Settled:
     """With no `rule`, repeats are kept if they differ in context, or the test asks for more."""
     ratings = rated.ratings
     rows, starts = find_repeats(ratings.pairs)
@@ -191,3 +192,115 @@ def merge_repeats(
     kept[rows] = False
     kept[winners] = True
     return ratings.take(kept)
+
+
+_MANY_PAIRS = 20
+_LEAKED_SHARE = 0.1
+_STRAY_SHARE = 0.001
+"""Of the test pairs. If no more are training pairs, the organiser has left seen items out."""
+
+
+def settle_interactions(
+    data: Competition, rated: TrainingSet, options: ReadOptions, notes: list[str]
+) -> Competition:
+    """Decide about seen items, and about repeats: those stay rows unless nothing orders them."""
+    own, history = rated.ratings, data.ratings.take(slice(len(rated.ratings), None))
+    own = own if options.duplicates else _once_if_copied(own, notes)
+    history = without_copies(history, own.pairs)
+    if len(history):
+        notes.append(f"{len(history):,} rows of history are trained on, and never held out")
+    rows = Ratings.joined(own, history) if len(history) else own
+    allow_seen = allows_seen(rows, len(own), data.test, options, notes)
+    answers = data.test_ratings if allow_seen else _held_out_answers(data, rows.pairs, notes)
+    if options.duplicates:
+        settled = settle_repeats(rated, None, options.duplicates)
+        own = settled.ratings
+        notes += filter(None, [settled.note])
+    elif own.pairs.times is None and not allow_seen and options.liked_from is None:
+        own = _added_up(own, notes)
+    return replace(
+        data,
+        ratings=Ratings.joined(own, history) if len(history) else own,
+        test_ratings=answers,
+        n_history=len(history),
+        implicit=Implicit(options.liked_from, allow_seen, options.positive_share),
+        has_repeats=has_repeats(own.pairs),
+        test_repeats=True,
+        notes=(*notes, *data.notes),
+    )
+
+
+def allows_seen(
+    rows: Ratings, n_own: int, test: Pairs | None, options: ReadOptions, notes: list[str]
+) -> bool:
+    """Whether lists may hold seen items. The rows after the first `n_own` are history."""
+    if not has_repeats(rows.pairs):
+        return bool(options.allow_seen)
+    targets = np.arange(len(rows)) < n_own
+    if options.liked_from is not None:
+        targets &= rows.values >= np.float32(options.liked_from)
+    repeats = count_repeats(rows.pairs, targets, in_order=options.in_order)
+    found = f"{repeats.share:.0%} of the users' later interactions return to an item that they had"
+    if options.allow_seen is not None:
+        outcome = "--allow-seen allows" if options.allow_seen else "--no-allow-seen bars"
+        notes.append(f"{found}. {outcome} seen items")
+        return options.allow_seen
+    allowed = repeats.are_notable
+    if allowed and test is not None:
+        known = np.sort(pair_keys(rows.pairs.users, rows.pairs.items))
+        if among(pair_keys(test.users, test.items), known).mean() <= _STRAY_SHARE:
+            allowed, found = False, f"{found}, but the test's pairs are new"
+    elif repeats.unclear:
+        raise InputError(
+            f"{repeats.share:.0%} of the rows repeat the row before, and there are no times to "
+            "tell whether users come back to items or the rows are copies. Give --allow-seen if "
+            "a list may hold what its user already has, and --no-allow-seen if not (allow_seen= "
+            "in Python)."
+        )
+    outcome = "allowed (--no-allow-seen bars them)" if allowed else "barred (--allow-seen)"
+    notes.append(f"{found}, so seen items are {outcome}")
+    return allowed
+
+
+def _held_out_answers(data: Competition, trained: Pairs, notes: list[str]) -> Floats | None:
+    """Where users do not return to items, a true test pair that is a training pair has leaked."""
+    if data.test is None or data.test_ratings is None:
+        return None
+    true = data.test.take(data.test_ratings > 0)
+    known = np.sort(pair_keys(trained.users, trained.items))
+    n_known = np.count_nonzero(among(pair_keys(true.users, true.items), known))
+    if n_known <= _LEAKED_SHARE * len(true):
+        return data.test_ratings
+    notes.append(
+        f"{n_known:,} of the {len(true):,} true test pairs are in the training file, and so are "
+        "not held out. The test is not scored, unless --allow-seen says that they are returns"
+    )
+    return None
+
+
+def _once_if_copied(rows: Ratings, notes: list[str]) -> Ratings:
+    """A file that holds all its rows twice or more. The copies would pass for users' returns."""
+    if rows.pairs.times is not None:
+        return rows  # A copy then has its row's time, and so its visit and its fold.
+    repeated, starts = find_repeats(rows.pairs)
+    if len(repeated) < len(rows) or len(starts) < _MANY_PAIRS:
+        return rows
+    keys = pair_keys(rows.pairs.users, rows.pairs.items)
+    order = np.lexsort((rows.values, keys))
+    changes = (np.diff(keys[order]) != 0) | (np.diff(rows.values[order]) != 0)
+    if (times := int(np.gcd.reduce(np.append(np.flatnonzero(changes) + 1, len(rows))))) == 1:
+        return rows
+    notes.append(f"Every row is there {times} times, so the copies are dropped (--duplicates)")
+    return rows.take(np.sort(order[::times]))
+
+
+def _added_up(ratings: Ratings, notes: list[str]) -> Ratings:
+    rows, starts = find_repeats(ratings.pairs)
+    if not len(rows):
+        return ratings
+    values, kept = ratings.values.copy(), np.ones(len(ratings), bool)
+    values[rows[starts]] = np.add.reduceat(values[rows], starts)
+    kept[rows] = False
+    kept[rows[starts]] = True
+    notes.append(f"{counted(len(starts), 'pair')} in more than one row: their counts are added up")
+    return Ratings(ratings.pairs, values).take(kept)

@@ -7,38 +7,41 @@ import numpy as np
 
 from svdstack.data.ids import IdMap
 from svdstack.data.interactions import Pairs, Ratings, SideFeatures
+from svdstack.data.resemblance import timing_of
 from svdstack.data.times import TEST_TIME
-from svdstack.io.agreement import context_like
-from svdstack.io.asked_pairs import count_cold, find_answers, read_test, share_context, share_times
 from svdstack.io.competition import Competition
-from svdstack.io.context import Understood
-from svdstack.io.duplicates import count_trained_on, settle_repeats
-from svdstack.io.explanation import Explanation
-from svdstack.io.formats.sources import Source
-from svdstack.io.implicit_rows import history_rows, keep_positives, options_for, settle_interactions
-from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions, listed
-from svdstack.io.resemblance import timing_of
-from svdstack.io.rows import check_some_are_known, read_rows
-from svdstack.io.schema.resolver import resolve
-from svdstack.io.schema.roles import Known
+from svdstack.io.context import ChosenContext
+from svdstack.io.context_checks import context_like
+from svdstack.io.duplicates import count_trained_on, settle_interactions, settle_repeats
+from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions, listed, options_for
+from svdstack.io.rows import Explanation, check_some_are_known, read_rows
+from svdstack.io.schema import resolve
+from svdstack.io.schema.roles import TrainingInfo
 from svdstack.io.side_tables import read_side_tables
-from svdstack.io.table import Table, read_table
-from svdstack.io.target_users import find_audience
-from svdstack.io.training_file import TrainingFile, read_training_files
+from svdstack.io.table import RawTable, TableSource, read_table
+from svdstack.io.test_set import (
+    count_cold,
+    find_answers,
+    find_target_users,
+    read_test,
+    share_context,
+    share_times,
+)
+from svdstack.io.training_set import TrainingSet, history_rows, keep_positives, read_training_files
 from svdstack.memory import refusing_what_does_not_fit
 
-Sources = Source | Sequence[Source] | None
+TableSources = TableSource | Sequence[TableSource] | None
 """One, or several that are joined."""
 
 
 @refusing_what_does_not_fit("the competition's files")
 def load_competition(
-    train: Sources,
-    test: Source | None = None,
-    sample_submission: Source | None = None,
-    history: Sources = None,
-    user_features: Sources = None,
-    item_features: Sources = None,
+    train: TableSources,
+    test: TableSource | None = None,
+    sample_submission: TableSource | None = None,
+    history: TableSources = None,
+    user_features: TableSources = None,
+    item_features: TableSources = None,
     *,
     options: ReadOptions = DEFAULT_OPTIONS,
     test_pairs: bool = True,
@@ -52,7 +55,7 @@ def load_competition(
     """
     options, explanation = options_for(options, lists), explanation or Explanation()
 
-    def read(sources: Sources, purpose: Purpose) -> list[Table]:
+    def read(sources: TableSources, purpose: Purpose) -> list[RawTable]:
         return [read_table(source, purpose, options) for source in listed(sources)]
 
     asked = (
@@ -74,9 +77,9 @@ def load_competition(
 
 
 def _without_the_test(
-    rated: TrainingFile,
-    histories: Sequence[Table],
-    sides: tuple[Sequence[Table], Sequence[Table]],
+    rated: TrainingSet,
+    histories: Sequence[RawTable],
+    sides: tuple[Sequence[RawTable], Sequence[RawTable]],
     options: ReadOptions,
     explanation: Explanation,
 ) -> Competition:
@@ -95,7 +98,7 @@ def _without_the_test(
     more = [history_rows(*part, rated, options) for part in seen] if options.implicit else []
 
     def features(
-        side: str, tables: Sequence[Table], ids: IdMap
+        side: str, tables: Sequence[RawTable], ids: IdMap
     ) -> tuple[IdMap, SideFeatures | None]:
         purpose: Purpose = "user features" if side == "user" else "item features"
         known = replace(rated.known, users=users, items=items)
@@ -132,16 +135,16 @@ def _without_the_test(
 
 def _with_lists(
     data: Competition,
-    rated: TrainingFile,
-    asked: tuple[Table | None, Table | None],
-    known: Known,
+    rated: TrainingSet,
+    asked: tuple[RawTable | None, RawTable | None],
+    known: TrainingInfo,
     options: ReadOptions,
     explanation: Explanation,
 ) -> Competition:
     data = settle_interactions(data, rated, options, list(rated.notes))
     assert data.implicit
     options, notes = replace(options, allow_seen=data.implicit.allow_seen), list(data.notes)
-    found = find_audience(*asked, known, data.ratings.pairs, options, explanation, notes)
+    found = find_target_users(*asked, known, data.ratings.pairs, options, explanation, notes)
     return replace(
         data,
         users=found.users,
@@ -155,9 +158,9 @@ def _with_lists(
 
 def _with_pairs(
     data: Competition,
-    rated: TrainingFile,
-    tables: tuple[Table | None, Table | None],
-    known: Known,
+    rated: TrainingSet,
+    tables: tuple[RawTable | None, RawTable | None],
+    known: TrainingInfo,
     options: ReadOptions,
     explanation: Explanation,
 ) -> Competition:
@@ -165,7 +168,7 @@ def _with_pairs(
         data, rated = _with_test_rows(data, rated, tables, known, options, explanation)
     if options.implicit:
         return settle_interactions(data, rated, options, list(rated.notes))
-    context = Understood(rated.ratings.pairs.context, rated.left_out)
+    context = ChosenContext(rated.ratings.pairs.context, rated.left_out)
     line = context.line() if context.columns or context.left_out else None
     settled = settle_repeats(rated, data.test, options.duplicates)
     ratings, test, notes = settled.ratings, data.test, list(data.notes)
@@ -185,12 +188,12 @@ def _with_pairs(
 
 def _with_test_rows(
     data: Competition,
-    rated: TrainingFile,
-    tables: tuple[Table | None, Table | None],
-    known: Known,
+    rated: TrainingSet,
+    tables: tuple[RawTable | None, RawTable | None],
+    known: TrainingInfo,
     options: ReadOptions,
     explanation: Explanation,
-) -> tuple[Competition, TrainingFile]:
+) -> tuple[Competition, TrainingSet]:
     """And the training rows, less any context that is of no use for these."""
     n_tables = len(explanation.tables)
     rows, order, template = read_test(*tables, known, rated.scale, options, explanation)

@@ -1,6 +1,7 @@
-"""Finding one file's rows in another by their ids."""
+"""Finding one file's rows in another, and the lists and answers that they hold."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from svdstack.data.ids import UNKNOWN, IdMap
+from svdstack.data.interactions import Pairs
 from svdstack.data.repeats import Keys
 from svdstack.errors import InputError
 from svdstack.io.cells import Positions
-from svdstack.io.formats.stream import shown
-from svdstack.io.ids import reconciled
-from svdstack.io.names import plain
-from svdstack.io.rows import Rows
+from svdstack.io.formats import shown
+from svdstack.io.id_columns import reconciled
+from svdstack.io.names import is_count_name, plain
+from svdstack.io.rows import ParsedRows, one_item_a_row
 from svdstack.io.schema.roles import UNUSED, Schema
 
 
@@ -43,7 +45,7 @@ def rows_by_usage(solution: Schema) -> tuple[NDArray[np.bool_], dict[str, NDArra
     raise InputError(f"Every row of {solution.table.name} is marked as Ignored.")
 
 
-def match_rows(wanted: Rows, given: Rows, optional: Any = None) -> Positions:
+def match_rows(wanted: ParsedRows, given: ParsedRows, optional: Any = None) -> Positions:
     """The row of `given` for each row of `wanted`. Both must hold the same rows.
 
     Those that are marked as `optional` may be lacking, and are then UNKNOWN.
@@ -79,7 +81,7 @@ def match_rows(wanted: Rows, given: Rows, optional: Any = None) -> Positions:
     return rows
 
 
-def _in_order(wanted: Rows, given: Rows) -> Positions:
+def _in_order(wanted: ParsedRows, given: ParsedRows) -> Positions:
     """A file with no ids has the other's order, or that of the other's row numbers."""
     if len(given) != len(wanted):
         raise InputError(
@@ -94,7 +96,7 @@ def _in_order(wanted: Rows, given: Rows) -> Positions:
     return rows
 
 
-def _shared_ids(wanted: Rows, given: Rows) -> list[tuple[list[Any], list[Any]]]:
+def _shared_ids(wanted: ParsedRows, given: ParsedRows) -> list[tuple[list[Any], list[Any]]]:
     """Each way in which both tables name their rows, the surest first."""
     shared = wanted.ids.keys() & given.ids.keys()
     ways = [names for names in (("user", "item"), ("id",)) if shared.issuperset(names)]
@@ -111,7 +113,7 @@ def _shared_ids(wanted: Rows, given: Rows) -> list[tuple[list[Any], list[Any]]]:
     return found
 
 
-def _other_ids(rows: Rows, named: Rows) -> list[pd.Categorical]:
+def _other_ids(rows: ParsedRows, named: ParsedRows) -> list[pd.Categorical]:
     """What else may be the row ids of `named`: any column, row numbers, or `user_item`."""
     labels, found = named.ids["id"].categories, row_ids_of(rows.schema, named.schema)
     if "id" in rows.ids and not rows.schema.has("user_item", "item_user"):
@@ -133,3 +135,56 @@ def row_ids_of(schema: Schema, sample: Schema) -> list[pd.Categorical]:
     named = [at for at in spare if plain(schema.name_of(at)) in keys - {""}]
     unique = [at for at in spare if at not in named and schema.table.columns[at].is_unique]
     return [schema.table.columns[at].categorical() for at in named + unique]
+
+
+def key_of(ids: Mapping[str, pd.Categorical]) -> pd.Categorical:
+    """Whose each list is: the user's, or else the row's."""
+    return ids["user"] if "user" in ids else ids["id"]
+
+
+def items_of(schema: Schema) -> pd.Index:
+    """Every item that a table names."""
+    cells = one_item_a_row(schema).cells("item")
+    return IdMap(() if cells is None else cells.distinct.to_pandas()).labels
+
+
+def rows_with_items(schema: Schema) -> NDArray[np.bool_]:
+    """A user with no answer may have a row whose item is empty."""
+    if schema.has_lists or (items := schema.cells("item")) is None:
+        return np.ones(len(schema.table), bool)
+    return np.asarray(items.categorical() != "")
+
+
+def places_in_keys(schema: Schema) -> NDArray[np.float64]:
+    """Of keys such as `45_11`, the number that is not the user. It is 0 where there is none."""
+    at = schema.at("user")
+    if at is None or not (pattern := schema.roles[at].pattern):
+        return np.zeros(len(schema.table))
+    other_half = pattern.replace("(?:", "(").replace("(?P<a>", "(?:")
+    texts = schema.table.columns[at].text().to_pandas().str.extract(other_half)[0]
+    return np.asarray(pd.to_numeric(texts, errors="coerce").fillna(0), np.float64)
+
+
+def positives_in(answers: ParsedRows, liked_from: float | None) -> Positions:
+    """The rows that are not rated too low, or marked with 0 or less."""
+    values = answers.ratings
+    if values is None or np.isnan(values).all():
+        return np.arange(len(answers))
+    is_rated = liked_from is not None and not np.isin(values, (0, 1)).all()
+    return np.flatnonzero(values >= values.dtype.type(liked_from) if is_rated else values > 0)
+
+
+def grades_in(answers: ParsedRows, rows: Positions) -> NDArray[np.float64] | None:
+    """How relevant these rows are, if they differ. A count of plays is no grade."""
+    schema, at = answers.schema, answers.schema.at("rating")
+    if answers.ratings is None or at is None or schema.options.liked_from is not None:
+        return None
+    grades = answers.ratings[rows].astype(np.float64)
+    is_graded = np.ptp(grades) > 0 and not is_count_name(schema.name_of(at))
+    return grades if is_graded else None
+
+
+def are_filler(pairs: Pairs) -> bool:
+    """Whether several users' distinct pairs are all the same list."""
+    n_users = len(np.unique(pairs.users))
+    return n_users > 2 and n_users * len(np.unique(pairs.items)) == len(pairs)

@@ -2,7 +2,7 @@
 
 import io
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -179,3 +179,27 @@ def is_frame(source: Any) -> bool:
 def listed(sources: Any) -> list[Any]:
     """What a flag that may be repeated was given."""
     return [] if sources is None else [*sources] if isinstance(sources, list | tuple) else [sources]
+
+
+def options_for(options: ReadOptions, lists: int | None) -> ReadOptions:
+    """A list metric implies --implicit. Flags that contradict the kind of task are refused."""
+    implicit = options.implicit or lists is not None
+    given = {
+        "--liked-from": options.liked_from is not None,
+        "--allow-seen": options.allow_seen,
+        "--positive-share": options.positive_share is not None,
+    }
+    if not implicit:
+        if flag := next((flag for flag, is_given in given.items() if is_given), None):
+            raise InputError(f"{flag} needs --implicit, or a list metric such as --metric map@10.")
+        return options
+    refused = {
+        "--round-to-scale is for ratings, and these are interactions": options.round_to_scale,
+        "--context is for ratings: an item that is only a candidate has none": options.context,
+        "--positive-share is for given pairs, not for lists": lists and given["--positive-share"],
+        "--test-layout is for pairs: lists follow --sample-submission": lists
+        and options.test_layout,
+    }
+    if why := next((why for why, is_given in refused.items() if is_given), None):
+        raise InputError(f"{why}. Drop it.")
+    return replace(options, implicit=True, context=False)

@@ -17,17 +17,23 @@ from svdstack.data.ids import UNKNOWN
 from svdstack.data.interactions import Spellings
 from svdstack.errors import InputError, counted
 from svdstack.io.cells import Cells, CellsBuilder
-from svdstack.io.context import Further
-from svdstack.io.formats.stream import NoRowsError, shown
+from svdstack.io.context import RawColumn
+from svdstack.io.formats import NoRowsError, shown
 from svdstack.io.formats.typed import BATCH_ROWS
-from svdstack.io.ids import read_ids, reconciled
-from svdstack.io.list_cells import split_cells
-from svdstack.io.numbers import read_numbers, spellings_of
+from svdstack.io.id_columns import read_ids, reconciled, split_cells
+from svdstack.io.numeric_columns import read_numbers, read_times, spellings_of
 from svdstack.io.options import Purpose, columns_flag
-from svdstack.io.schema.resolver import NOTHING_KNOWN
-from svdstack.io.schema.roles import MEANINGS, PREDICTIONS, SIDES, UNUSED, Known, Role, Schema
-from svdstack.io.table import Table, read_table, release_memory
-from svdstack.io.times import read_times
+from svdstack.io.schema import UNTRAINED
+from svdstack.io.schema.roles import (
+    MEANINGS,
+    PREDICTIONS,
+    SIDES,
+    UNUSED,
+    AssignedRole,
+    Schema,
+    TrainingInfo,
+)
+from svdstack.io.table import RawTable, read_table, release_memory
 
 _MOST_NAMED = 8
 _MOST_PREFIXES = 10
@@ -37,7 +43,7 @@ _ONLY_SCORED: tuple[Purpose, ...] = ("submission", "solution")
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class ParsedRows:
     schema: Schema = field(repr=False)
     """Of the table with a row for each of these."""
     ids: Mapping[str, pd.Categorical] = field(repr=False)
@@ -65,9 +71,9 @@ class Rows:
         return self.ids["item"]
 
     @cached_property
-    def context(self) -> dict[str, Further]:
+    def context(self) -> dict[str, RawColumn]:
         schema, columns = self.schema, self.schema.table.columns
-        return {schema.name_of(at): Further.of(columns[at]) for at in schema.all_of("context")}
+        return {schema.name_of(at): RawColumn.of(columns[at]) for at in schema.all_of("context")}
 
     @property
     def id_names(self) -> tuple[str, ...]:
@@ -95,7 +101,9 @@ class Rows:
         return numbers
 
 
-def read_rows(schema: Schema, known: Known = NOTHING_KNOWN, beside: Sequence[Table] = ()) -> Rows:
+def read_rows(
+    schema: Schema, known: TrainingInfo = UNTRAINED, beside: Sequence[RawTable] = ()
+) -> ParsedRows:
     """Ids are spelt as the `known` ones. Tables `beside` it may show the order of its dates."""
     n_source_rows, original = len(schema.table), schema
     schema = one_item_a_row(schema, known)
@@ -120,14 +128,14 @@ def read_rows(schema: Schema, known: Known = NOTHING_KNOWN, beside: Sequence[Tab
         said += f", ratings from {schema.options.train_ratings}"
     if n_dropped := n_rows - len(schema.table):
         said += f"; {counted(n_dropped, 'row')} with a bad rating dropped"
-    return Rows(schema, ids, ratings, times, time_format, said)
+    return ParsedRows(schema, ids, ratings, times, time_format, said)
 
 
-def are_some_known(rows: Rows, known: Known) -> bool:
+def are_some_known(rows: ParsedRows, known: TrainingInfo) -> bool:
     return any((known.ids(s).encode(rows.ids[s].categories) != UNKNOWN).any() for s in SIDES)
 
 
-def check_some_are_known(rows: Rows, known: Known) -> None:
+def check_some_are_known(rows: ParsedRows, known: TrainingInfo) -> None:
     """New users are ordinary, and so are new items, but not both in every row."""
     if not are_some_known(rows, known):
         raise InputError(
@@ -140,7 +148,7 @@ def check_some_are_known(rows: Rows, known: Known) -> None:
 
 
 def read_keys(
-    schema: Schema, known: Known = NOTHING_KNOWN, *, with_items: bool = True
+    schema: Schema, known: TrainingInfo = UNTRAINED, *, with_items: bool = True
 ) -> dict[str, pd.Categorical]:
     """The ids of each of the table's rows."""
     table, found = schema.table, dict[str, Cells]()
@@ -170,7 +178,7 @@ def read_keys(
     return ids
 
 
-def _halves(role: Role, cells: Cells, table: Table) -> dict[str, Cells]:
+def _halves(role: AssignedRole, cells: Cells, table: RawTable) -> dict[str, Cells]:
     builders = {side: CellsBuilder() for side in role.what.split("_")}
     for start in range(0, len(cells), BATCH_ROWS):
         halves = pc.extract_regex(cells.take(slice(start, start + BATCH_ROWS)).text(), role.pattern)
@@ -211,7 +219,7 @@ def _check_outer_rows(schema: Schema) -> None:
                 raise table.error(row, f"{words} look like {what}, not ids. Remove this line.")
 
 
-def one_item_a_row(schema: Schema, known: Known = NOTHING_KNOWN) -> Schema:
+def one_item_a_row(schema: Schema, known: TrainingInfo = UNTRAINED) -> Schema:
     """From lists of items, or of an item's users. Lists beside them are taken apart too."""
     users = schema.cells("user")
     side = "user" if users is not None and users.is_list and not schema.has_lists else "item"
@@ -240,15 +248,15 @@ def one_item_a_row(schema: Schema, known: Known = NOTHING_KNOWN) -> Schema:
 
     columns = [flat(at, cells) for at, cells in enumerate(table.columns)]
     roles = {at: role for at, role in schema.roles.items() if at not in places}
-    roles[places[0]] = Role(side, schema.roles[places[0]].why)
-    roles |= dict.fromkeys(places[1:], Role(UNUSED, "in the list"))
+    roles[places[0]] = AssignedRole(side, schema.roles[places[0]].why)
+    roles |= dict.fromkeys(places[1:], AssignedRole(UNUSED, "in the list"))
     header = table.header
     if not schema.has("user", "id"):  # Each line is a sequence of its own.
         first = 1 + len(known.users) * (schema.purpose in ("train", "test", "history"))
-        roles[len(columns)] = Role("user", "the line's number")
+        roles[len(columns)] = AssignedRole("user", "the line's number")
         columns, header = [*columns, Cells(pa.array(first + rows))], header and (*header, "")
     source_rows = rows if table.source_rows is None else table.source_rows[rows]
-    return replace(schema, table=Table(table.stream, header, columns, source_rows), roles=roles)
+    return replace(schema, table=RawTable(table.stream, header, columns, source_rows), roles=roles)
 
 
 def _are_with_values(items: Cells) -> bool:
@@ -276,7 +284,9 @@ def _with_second_file(schema: Schema) -> Schema:
         raise InputError(
             f"{table.name} has {len(table):,} rows, but {second.name} has {len(second):,} ratings."
         )
-    alone = Schema(replace(second, columns=named), "train", schema.options, {0: Role("rating", "")})
+    alone = Schema(
+        replace(second, columns=named), "train", schema.options, {0: AssignedRole("rating", "")}
+    )
     _read_ratings(alone)  # So that a message names that file's line.
     return with_column(schema, named[0], "rating", "--train-ratings")
 
@@ -287,7 +297,7 @@ def with_column(schema: Schema, cells: Cells, what: str, why: str) -> Schema:
     wider = replace(
         table, columns=[*table.columns, cells], header=table.header and (*table.header, "")
     )
-    return replace(schema, table=wider, roles=schema.roles | {table.width: Role(what, why)})
+    return replace(schema, table=wider, roles=schema.roles | {table.width: AssignedRole(what, why)})
 
 
 def _read_ratings(schema: Schema) -> tuple[Schema, NDArray[Any] | None]:
@@ -337,3 +347,46 @@ def describe(schema: Schema, time_format: str = "") -> str:
     if not schema.has("user", "id", "user_item", "item_user") and table.stream.syntax != "blocks":
         said += ", no ids, so rows go by their order"
     return f"{table.name}: {counted(len(table), 'row')}; {table.stream.form}; {said}"
+
+
+_NOT_USED = "not used"
+
+
+@dataclass(frozen=True)
+class ColumnRole:
+    name: str
+    role: str
+    why: str
+
+
+@dataclass(frozen=True)
+class TableRoles:
+    name: str
+    purpose: str
+    description: str
+    columns: tuple[ColumnRole, ...]
+
+
+class Explanation:
+    """It keeps none of the tables' rows."""
+
+    def __init__(self) -> None:
+        self.tables: list[TableRoles] = []
+
+    def add(self, schema: Schema, description: str) -> None:
+        columns = []
+        for at, cells in enumerate(schema.table.columns):
+            unknown = _NOT_USED, "empty" if cells.is_blank else "nothing says what it is"
+            what, why = schema.roles.get(at, unknown)[:2]
+            what = {UNUSED: _NOT_USED, "item": "item" + "s" * schema.has_lists}.get(what, what)
+            columns.append(ColumnRole(schema.name_of(at) or f"column {at + 1}", what, why))
+        self.tables.append(TableRoles(schema.table.name, schema.purpose, description, (*columns,)))
+
+    def leave_out(self, reasons: Mapping[str, str]) -> None:
+        """These columns were taken for context, and have turned out to be of no use."""
+
+        def corrected(column: ColumnRole) -> ColumnRole:
+            why = column.role == "context" and reasons.get(column.name)
+            return ColumnRole(column.name, _NOT_USED, why) if why else column
+
+        self.tables = [replace(t, columns=tuple(map(corrected, t.columns))) for t in self.tables]

@@ -8,13 +8,13 @@ from scipy.sparse import csr_array
 
 from svdstack.data.ids import UNKNOWN, IdMap
 from svdstack.data.interactions import SideFeatures
-from svdstack.data.text import as_numbers, cleaned, find_reading, list_mark, members_of
+from svdstack.data.text import as_numbers, cleaned, find_format, list_mark, members_of
 from svdstack.errors import InputError
 from svdstack.features.side_features import encode_column, side_by_side
-from svdstack.io.formats.stream import shown
-from svdstack.io.ids import read_ids, reconciled
+from svdstack.io.formats import shown
+from svdstack.io.id_columns import read_ids, reconciled
 from svdstack.io.names import plain
-from svdstack.io.numbers import are_numbers
+from svdstack.io.numeric_columns import are_numbers
 from svdstack.io.options import ReadOptions
 from svdstack.io.schema.roles import Schema
 
@@ -34,7 +34,7 @@ def read_side_tables(
     """
     ids, groups = known, dict[tuple[str, ...], list[tuple[Schema, pd.DataFrame]]]()
     for number, schema in enumerate(schemas):
-        ids, frame = _joined(schema, side, known, ids)
+        ids, frame = _feature_texts(schema, side, known, ids)
         names = sorted(plain(schema.name_of(at)) for at in schema.all_of("feature"))
         groups.setdefault((*names, "" if all(names) else str(number)), []).append((schema, frame))
     blocks = [
@@ -43,7 +43,9 @@ def read_side_tables(
     return ids, side_by_side(blocks) if any(block.shape[1] for block in blocks) else None
 
 
-def _joined(schema: Schema, side: str, known: IdMap, ids: IdMap) -> tuple[IdMap, pd.DataFrame]:
+def _feature_texts(
+    schema: Schema, side: str, known: IdMap, ids: IdMap
+) -> tuple[IdMap, pd.DataFrame]:
     """The text of its features, indexed by code."""
     table, key, others = schema.table, schema.all_of(side)[0], schema.all_of("feature")
     if not others:
@@ -128,7 +130,7 @@ def _one_for_each_id(cells: pd.Series, options: ReadOptions, *, is_category: boo
         cells = cleaned(cells)
         cells = cells[~pd.MultiIndex.from_arrays([cells.index, cells]).duplicated()]
     if not cells.index.is_unique:
-        reading = find_reading(cells, options.decimal, options.date_order)
+        reading = find_format(cells, options.decimal, options.date_order)
         if reading.kind in ("number", "date") and not is_category:
             numbers = pd.Series(as_numbers(cells, reading), cells.index)
             if reading.kind == "date" or not is_long or (numbers % 1 > 0).any():

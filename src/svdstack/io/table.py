@@ -1,21 +1,61 @@
-"""A source's rows as whole columns, which have no meaning yet."""
+"""Opening a source of any format, and gathering its rows into whole columns."""
 
 from __future__ import annotations
 
+import os
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import unquote
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.sparse import issparse
 
+from svdstack.data.text import MISSING, as_floats
 from svdstack.errors import InputError
 from svdstack.io.cells import Cells, CellsBuilder, Positions
-from svdstack.io.formats.sources import Source, open_source
-from svdstack.io.formats.stream import Batch, NoRowsError, Stream, check_width, shown
-from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
+from svdstack.io.formats import (
+    SAMPLE_ROWS,
+    Batch,
+    BatchStream,
+    NoRowsError,
+    TextFile,
+    check_width,
+    is_data_file,
+    refuse_non_table,
+    shown,
+)
+from svdstack.io.formats.delimited import open_blocks, starts_with_heading
+from svdstack.io.formats.sniffing import are_lines, open_delimited, open_lines, open_workbook
+from svdstack.io.formats.typed import (
+    as_text,
+    entries_of,
+    is_json,
+    open_frame,
+    open_json,
+    open_matrix_market,
+    open_npz,
+    open_parquet,
+)
+from svdstack.io.names import is_index_name, is_number, meant_by
+from svdstack.io.options import (
+    DEFAULT_OPTIONS,
+    Purpose,
+    ReadOptions,
+    given_columns,
+    is_frame,
+    says_lists,
+)
 from svdstack.memory import (
     available_memory,
     check_room,
@@ -23,14 +63,123 @@ from svdstack.memory import (
     return_freed_memory,
 )
 
+TableSource = Any
+"""A path, a data frame of any library, an Arrow table or a sparse matrix."""
+PARQUET = (".parquet", ".pq")
+_WORKBOOK = (".xlsx", ".xlsm")
+
+Shape = Literal[
+    "table", "side table", "one column", "grid", "lines", "lines if ragged", "likely lines"
+]
+"""What a source is expected to be. `lines` have a first field and then any number of items."""
+
+
+def open_source(source: TableSource, purpose: Purpose, options: ReadOptions) -> BatchStream:
+    shape = _shape(purpose, options)
+    its = "the" if purpose == "any" else f"the {purpose}"
+    if issparse(source):
+        stream = open_frame(entries_of(source), f"{its} matrix", "sparse, with ids from 0")
+    elif is_frame(source):
+        stream = open_frame(
+            _with_index(source, shape), f"{its} DataFrame", keyed=shape == "side table"
+        )
+    elif isinstance(source, str | os.PathLike):
+        file = TextFile(Path(source).expanduser(), options.encoding)
+        if purpose.endswith("features"):
+            encoding = options.features_encoding or options.encoding
+            file = replace(file, encoding=encoding, flag="--features-encoding")
+        stream = _open_path(file, options.separator, shape)
+    else:
+        raise InputError(
+            f"{its.capitalize()} data must be a path or a DataFrame, not {type(source)}."
+        )
+    return open_grid(stream, options.history_marker) if shape == "grid" else stream
+
+
+def _shape(purpose: Purpose, options: ReadOptions) -> Shape:
+    own, trains = given_columns(options, purpose), purpose in ("train", "any")
+    if purpose == "ratings":
+        return "one column"
+    if trains and options.grid:
+        return "grid"
+    if purpose.endswith("features"):
+        return "side table"
+    if trains and options.train_ratings:
+        return "table"
+    if own:
+        return "lines" if says_lists(own) else "table"
+    if options.implicit and not (trains and options.needs_ratings):
+        return "likely lines"
+    return "lines if ragged" if trains or options.implicit else "table"
+
+
+def _with_index(frame: Any, shape: Shape) -> Any:
+    """An index with no name may hold a grid's users, as `pivot` leaves them, or a table's ids."""
+    if not isinstance(frame, pd.DataFrame):
+        return frame
+    has_names = any(isinstance(name, str) for name in frame)
+    if shape == "grid" and not (isinstance(frame.index, pd.RangeIndex) and has_names):
+        return frame.rename_axis(index="user")
+    counts_rows = frame.index.names != [None] or frame.index.equals(pd.RangeIndex(len(frame)))
+    if shape == "side table" and has_names and not counts_rows:
+        return frame.reset_index(names="", allow_duplicates=True)
+    return frame
+
+
+def _open_path(file: TextFile, sep: str | None, shape: Shape) -> BatchStream:
+    path, suffix, grid = file.path, file.path.suffix.lower(), shape == "grid"
+    if path.is_dir():
+        return _open_folder(file, sep, shape)
+    if suffix in PARQUET or (not suffix and path.parent.suffix.lower() in PARQUET):
+        return open_parquet(path, keyed=shape == "side table")
+    if suffix == ".npz":
+        return open_npz(path)
+    if suffix in _WORKBOOK:
+        return open_workbook(path, grid=grid)
+    if path.parent.suffix.lower() in _WORKBOOK and path.parent.is_file():
+        return open_workbook(path.parent, path.name, grid=grid)
+    if suffix in (".xls", ".ods"):
+        raise InputError(f"{path} is a kind of spreadsheet that is not read. Save it as CSV first.")
+    refuse_non_table(path, file.opening())
+    return open_text(file, sep, shape)
+
+
+def open_text(file: TextFile, sep: str | None, shape: Shape) -> BatchStream:
+    if not (start := file.start()):
+        raise NoRowsError(f"{file.path} is empty.")
+    if start.lstrip().startswith("%%MatrixMarket"):
+        return open_matrix_market(file)
+    if is_json(start):
+        return open_json(file, keyed=shape == "side table")
+    if starts_with_heading(start):
+        return open_blocks(file.path, [file])
+    if shape == "lines" or (
+        "lines" in shape and are_lines(next(file.blocks()), sep, likely=shape == "likely lines")
+    ):
+        return open_lines(file, sep)
+    return open_delimited(file, sep, one_column=shape == "one column", grid=shape == "grid")
+
+
+def _open_folder(folder: TextFile, sep: str | None, shape: Shape) -> BatchStream:
+    def open_part(part: Path) -> BatchStream:
+        return _open_path(replace(folder, path=part), sep, shape)
+
+    path, paths = folder.path, files_in(folder.path)
+    files = [replace(folder, path=part) for part in paths]
+    if paths and paths[0].suffix == ".txt" and starts_with_heading(files[0].start()):
+        return open_blocks(path, files)
+    check_are_parts(path, paths)
+    return open_parts(path, paths, open_part)
+
+
 _MANY_ROWS = 1_000_000
 _COPIES = 3
 """Encoding the ids and looking for repeated pairs take twice as much memory again as the table."""
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
-    stream: Stream
+class RawTable:
+    stream: BatchStream
     header: tuple[str, ...] | None
     columns: Sequence[Cells] = field(repr=False)
     source_rows: Positions | None = field(default=None, repr=False)
@@ -51,7 +200,7 @@ class Table:
         """How a message names a column."""
         return shown(self.header[at]) if self.header and self.header[at] else f"column {at + 1}"
 
-    def take(self, rows: Positions) -> Table:
+    def take(self, rows: Positions) -> RawTable:
         source_rows = rows if self.source_rows is None else self.source_rows[rows]
         return replace(self, columns=[c.take(rows) for c in self.columns], source_rows=source_rows)
 
@@ -68,13 +217,17 @@ class Table:
         return InputError(f"{self.place(row)}: {problem}")
 
 
-def read_table(source: Source, purpose: Purpose, options: ReadOptions = DEFAULT_OPTIONS) -> Table:
+def read_table(
+    source: TableSource, purpose: Purpose, options: ReadOptions = DEFAULT_OPTIONS
+) -> RawTable:
     is_path = isinstance(source, str | PathLike)
     with refusing_what_does_not_fit(str(source) if is_path else f"the {purpose} data"):
         return table_of(open_source(source, purpose, options))
 
 
-def read_in_chunks(source: Source, purpose: Purpose, options: ReadOptions) -> Iterator[Table]:
+def read_in_chunks(
+    source: TableSource, purpose: Purpose, options: ReadOptions
+) -> Iterator[RawTable]:
     """A few hundred thousand rows at a time, in constant memory."""
     stream, done = open_source(source, purpose, options), 0
     for batch in _read_ahead(stream):
@@ -84,7 +237,7 @@ def read_in_chunks(source: Source, purpose: Purpose, options: ReadOptions) -> It
         raise NoRowsError(f"{stream.name} has no rows of data.")
 
 
-def table_of(stream: Stream, batches: Iterable[Batch] | None = None) -> Table:
+def table_of(stream: BatchStream, batches: Iterable[Batch] | None = None) -> RawTable:
     """Batches are lined up by their columns' names. One that lacks a column has empty cells."""
     builders: dict[tuple[str, int], CellsBuilder] = {}
     n_rows, room, has_header = 0, available_memory(), False
@@ -114,7 +267,7 @@ def table_of(stream: Stream, batches: Iterable[Batch] | None = None) -> Table:
         release_memory(n_rows)
         columns.append(builders.pop(key).finish())
     release_memory(n_rows)
-    return Table(stream, header, columns)
+    return RawTable(stream, header, columns)
 
 
 def release_memory(n_rows: int) -> None:
@@ -134,7 +287,7 @@ def _numbered(names: Sequence[str]) -> list[tuple[str, int]]:
     return keys
 
 
-def _read_ahead(stream: Stream) -> Iterator[Batch]:
+def _read_ahead(stream: BatchStream) -> Iterator[Batch]:
     """Parse the next batch while this one is gathered. PyArrow releases the GIL for both."""
     batches = filter(len, stream.batches())
     with ThreadPoolExecutor(1) as pool:
@@ -142,3 +295,111 @@ def _read_ahead(stream: Stream) -> Iterator[Batch]:
         while (batch := coming.result()) is not None:
             coming = pool.submit(next, batches, None)
             yield batch
+
+
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+
+
+def files_in(folder: Path) -> list[Path]:
+    """The data files, with those of partitions such as `year=2024`. `part-2` precedes `part-10`."""
+    files = []
+    for path in folder.iterdir():
+        if is_data_file(path.name) and not path.name.startswith("_"):
+            files += files_in(path) if "=" in path.name and path.is_dir() else [path]
+    return sorted(
+        sorted(files), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path))
+    )
+
+
+def check_are_parts(folder: Path, files: Sequence[Path]) -> None:
+    """Parts differ only in their numbers. Joining `train.csv` and `test.csv` would be a leak."""
+    shapes = {re.sub(r"[0-9a-f-]{16,}|\d+", "0", file.name) for file in files}
+    if len(shapes) != 1 or "0" not in shapes.pop() or any(file.is_dir() for file in files):
+        names = ", ".join(file.name for file in files[:6]) or "no data file"
+        raise InputError(
+            f"{folder} is a folder, and holds {names}. Name a file, or a folder of numbered parts."
+        )
+
+
+def open_parts(
+    folder: Path, files: Sequence[Path], open_part: Callable[[Path], BatchStream]
+) -> BatchStream:
+    """Parts are lined up by their columns' names. A subfolder such as `year=2024` is a column."""
+
+    def streams() -> Iterator[tuple[int, BatchStream]]:
+        for number, file in enumerate(files):
+            with suppress(NoRowsError):
+                yield number, open_part(file)
+
+    def batches() -> Iterator[Batch]:
+        for number, stream in streams():
+            keys = [name.partition("=") for name in files[number].relative_to(folder).parts[:-1]]
+            for batch in stream.batches():
+                if keys and not batch.header:
+                    raise InputError(f"{stream.name} needs a header, since its folder is a column.")
+                added = {
+                    name: "" if value == _NO_VALUE else unquote(value)
+                    for name, _, value in keys
+                    if name not in (batch.header or ())
+                }
+                yield replace(
+                    batch,
+                    header=batch.header and (*batch.header, *added),
+                    columns=[*batch.columns, *(pa.repeat(v, len(batch)) for v in added.values())],
+                    progress=(number + batch.progress) / len(files),
+                )
+
+    if (first := next((stream for _, stream in streams()), None)) is None:
+        raise NoRowsError(f"{folder} has no rows of data.")
+    form = f"{first.form}, in {len(files):,} parts" if len(files) > 1 else first.form
+    return replace(first, name=str(folder), form=form, batches=batches, verbatim=None)
+
+
+def open_grid(grid: BatchStream, unrated: float | None) -> BatchStream:
+    """Users or items that the grid does not name are numbered from 1."""
+    if (first := next(filter(len, grid.batches()), None)) is None:
+        raise NoRowsError(f"{grid.name} has no ratings.")
+    top = [as_text(column[:1])[0].as_py() for column in first.columns]
+    top_is_header = first.header is None and _names_items(top)
+    header = top if top_is_header else first.header
+    firsts = as_text(first.columns[0][top_is_header:SAMPLE_ROWS]).to_pylist()
+    named_users = bool(header and _is_corner(header[0])) or (
+        len(set(firsts)) == len(firsts) and not any(map(is_number, firsts))
+    )
+    columns = range(named_users, len(top))
+    if not columns:
+        raise InputError(f"{grid.name} has one column, so it is not a --grid.")
+    items = pa.array([header[at] if header else str(n) for n, at in enumerate(columns, 1)])
+
+    def batches() -> Iterator[Batch]:
+        done = -top_is_header
+        for batch in filter(len, grid.batches()):
+            if len(batch.columns) != len(top):
+                raise InputError(f"{batch.place(0)}: this row of the grid is not like the first.")
+            numbers = np.arange(len(batch)) + done + 1
+            users = batch.columns[0] if named_users else pa.array(numbers)
+            cells = pa.concat_arrays([as_text(batch.columns[at]) for at in columns])
+            empty = np.asarray(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING)))
+            if unrated is not None:
+                empty = empty | (as_floats(pc.replace_substring(cells, ",", ".")) == unrated)
+            rows, places = np.nonzero(~empty.reshape(len(columns), -1).T & (numbers > 0)[:, None])
+            done += len(batch)
+            long = users.take(rows), items.take(places), cells.take(places * len(users) + rows)
+            yield Batch(("user", "item", "rating"), long, partial(_place, batch.place, rows))
+
+    numbered = [side for side, named in (("users", named_users), ("items", header)) if not named]
+    form = "a grid" + (f", with {' and '.join(numbered)} numbered from 1" if numbered else "")
+    return BatchStream(grid.name, form, batches)
+
+
+def _place(place: Callable[[int], str], rows: Any, row: int) -> str:
+    return place(int(rows[row]))
+
+
+def _is_corner(name: str) -> bool:
+    return is_index_name(name) or meant_by(name) in ("user", "id")
+
+
+def _names_items(row: Sequence[str]) -> bool:
+    """A header of numeric ids, which the search for a header takes for data."""
+    return _is_corner(row[0]) and all(row[1:]) and len(set(row[1:])) == len(row) - 1

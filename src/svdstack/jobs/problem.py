@@ -23,7 +23,7 @@ from svdstack.ensemble.members import Averaged, Scorer, average
 from svdstack.features.outliers import has_far_tail
 from svdstack.fingerprints import digest
 from svdstack.io.competition import Competition
-from svdstack.io.submission.ratings import RatingTemplate, Scale
+from svdstack.io.submission import RatingScale, RatingTemplate
 from svdstack.memory import return_freed_memory
 from svdstack.metrics.decision_rules import Decision
 from svdstack.metrics.evaluator import Evaluator, gain
@@ -314,8 +314,8 @@ class Problem:
         return members_among(self.competition.ratings.pairs.context)
 
     @cached_property
-    def scale(self) -> Scale:
-        return Scale.of(
+    def scale(self) -> RatingScale:
+        return RatingScale.of(
             self.competition.ratings.values,
             rounded=self.rounded,
             spellings=self.competition.spellings,

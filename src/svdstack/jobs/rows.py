@@ -18,7 +18,7 @@ from svdstack.ensemble.retrieval import as_counts
 from svdstack.features.interaction_features import InteractionFeatures
 from svdstack.fingerprints import digest
 from svdstack.io.competition import Competition
-from svdstack.io.submission.ratings import YES_OR_NO, Scale
+from svdstack.io.submission import YES_OR_NO, RatingScale
 from svdstack.jobs.problem import Problem
 from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import RMSE, Metric
@@ -77,7 +77,7 @@ class GivenRows(Problem):
         return parts if enough else (np.arange(len(parts)) % UPPER_FOLDS).astype(np.int8)
 
     @property
-    def scale(self) -> Scale:
+    def scale(self) -> RatingScale:
         return YES_OR_NO
 
     @property

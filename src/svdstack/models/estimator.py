@@ -23,7 +23,7 @@ from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.members import Rescaled, Role, Scorer
 from svdstack.errors import DivergenceError, InputError
 from svdstack.features.outliers import winsorised
-from svdstack.io.arrays import encode_training
+from svdstack.io.estimator_input import encode_training
 from svdstack.io.options import ReadOptions
 from svdstack.kernels.threads import Threads, one_blas_thread, usable_threads
 from svdstack.metrics.evaluator import Evaluator

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from svdstack.errors import InputError, did_you_mean
-from svdstack.io.explanation import Explanation
-from svdstack.io.implicit_rows import options_for
-from svdstack.io.inspection import Inspection, inspect_competition, inspect_file
 from svdstack.io.loading import load_competition
+from svdstack.io.options import options_for
+from svdstack.io.rows import Explanation
 from svdstack.io.scoring import Score, score_submission
 from svdstack.metrics.metric import RMSE, Metric
+from svdstack.results.inspection import Inspection, inspect_competition, inspect_file
 from svdstack.results.runs import standings
 from svdstack.settings.outputs import check_is_no_input
 from svdstack.settings.settings import READ_OPTIONS, Settings

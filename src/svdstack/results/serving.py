@@ -17,19 +17,23 @@ from svdstack.data.ids import UNKNOWN
 from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.list_blend import ListBlend
 from svdstack.errors import InputError, counted
-from svdstack.io.arrays import pairs_of
-from svdstack.io.asked_pairs import as_submitted, read_test
-from svdstack.io.explanation import Explanation
-from svdstack.io.formats.stream import Text
+from svdstack.io.context_checks import NONE_REQUIRED, ColumnCheck
+from svdstack.io.estimator_input import pairs_of
+from svdstack.io.formats import Text
 from svdstack.io.options import ReadOptions
-from svdstack.io.required import NOTHING, ColumnCheck
-from svdstack.io.rows import Rows, are_some_known, check_some_are_known, read_rows
-from svdstack.io.schema.resolver import resolve
+from svdstack.io.rows import (
+    Explanation,
+    ParsedRows,
+    are_some_known,
+    check_some_are_known,
+    read_rows,
+)
+from svdstack.io.schema import resolve
 from svdstack.io.schema.roles import Schema
-from svdstack.io.submission.ratings import YES_OR_NO, Scale, plain_template
-from svdstack.io.submission.template import Template, write_in_parts
+from svdstack.io.submission import YES_OR_NO, RatingScale, plain_template
 from svdstack.io.table import read_in_chunks, read_table
-from svdstack.io.writing import format_of
+from svdstack.io.test_set import as_submitted, read_test
+from svdstack.io.writing import Template, format_of, write_in_parts
 from svdstack.storage.model_file import load
 
 
@@ -63,7 +67,7 @@ def open_model(
     return folded, list(table.users.unique())
 
 
-def _as_frame(rows: Rows, names: Sequence[str]) -> pd.DataFrame:
+def _as_frame(rows: ParsedRows, names: Sequence[str]) -> pd.DataFrame:
     """As an estimator takes them, under a model's `names` for the first columns."""
     first: list[Any] = [rows.users, rows.items]
     first += [] if rows.times is None else [pd.to_datetime(rows.times, unit="s")]
@@ -123,16 +127,18 @@ class _Predictor:
         if options.round_to_scale and blend.submits == "probability":
             raise InputError("This model gives probabilities. Drop --round-to-scale.")
         self._blend, self._options = blend, options
-        self.scale = Scale.of(
+        self.scale = RatingScale.of(
             blend.ratings.values, rounded=options.round_to_scale, spellings=blend.layout.spellings
         )
         if isinstance(blend, ListBlend):
-            self.scale = Scale(*blend.scale, (), YES_OR_NO.spellings)
+            self.scale = RatingScale(*blend.scale, (), YES_OR_NO.spellings)
         self.counts = Counts()
         rated = blend.ratings.pairs
         self._rated_users = _marks(rated.users, len(blend.users))
         self._rated_items = _marks(rated.items, len(blend.items))
-        self.columns = ColumnCheck(NOTHING if options.allow_missing_columns else blend.required)
+        self.columns = ColumnCheck(
+            NONE_REQUIRED if options.allow_missing_columns else blend.required
+        )
 
     def in_chunks(self, pairs: Path) -> Iterator[tuple[Template, Text]]:
         """The first chunk's roles serve for all. A file may start with new users and items."""
@@ -152,7 +158,7 @@ class _Predictor:
             check_some_are_known(rows, known)
         self.columns.finish()
 
-    def predict(self, rows: Rows) -> Floats:
+    def predict(self, rows: ParsedRows) -> Floats:
         users, items = self._blend.users.encode(rows.users), self._blend.items.encode(rows.items)
         self.counts.rows += len(rows)
         warm = self._rated_users[users] & self._rated_items[items]

@@ -8,8 +8,8 @@ import pandas as pd
 from svdstack.data.repeats import keep_together
 from svdstack.errors import InputError, counted
 from svdstack.io.competition import Competition
-from svdstack.io.formats.sources import Source
 from svdstack.io.scoring import read_about, rows_of_pairs
+from svdstack.io.table import TableSource
 from svdstack.io.writing import write_csv
 from svdstack.splitting.folds import MAX_FOLDS, TRAIN_ONLY, Folds, are_usable
 
@@ -25,7 +25,7 @@ def write_folds(folds: Folds, competition: Competition, path: Path) -> Path:
     return write_csv(columns, path)
 
 
-def read_folds(source: Source, competition: Competition) -> Folds:
+def read_folds(source: TableSource, competition: Competition) -> Folds:
     """Folds from `user,item,fold`, matched by id and renumbered from 0 in their order."""
     table = read_about(source, "folds", competition)
     folds = table.whole_numbers("fold")

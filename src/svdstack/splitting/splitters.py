@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from svdstack.arrays import Codes
 from svdstack.data.interactions import Mixture, Pairs
 from svdstack.data.repeats import has_repeats, keep_together
+from svdstack.data.resemblance import Resemblance, Timing, compare_to_training
 from svdstack.data.times import places_within
 from svdstack.errors import InputError, counted
-from svdstack.io.resemblance import Resemblance, Timing, compare_to_training
 from svdstack.splitting.folds import (
     BY_TIME,
     PROBE_ROWS,

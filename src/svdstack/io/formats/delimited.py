@@ -1,12 +1,13 @@
-"""Text with a separator between its fields: from blocks of lines to columns."""
+"""Parsing text into columns: delimited fields, comment lines and the Netflix Prize's blocks."""
 
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache, reduce
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial, reduce
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,17 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from svdstack.errors import InputError, counted
-from svdstack.io.formats.stream import Batch, Text, line_place, shown
-from svdstack.io.formats.text import Block
+from svdstack.io.formats import (
+    SAMPLE_ROWS,
+    Batch,
+    BatchStream,
+    Block,
+    Text,
+    TextFile,
+    line_place,
+    shown,
+)
+from svdstack.io.names import count_meanings, is_number
 
 _STAND_IN = "\x1f"
 """The parsers take a separator of one character, so a longer one is replaced by this."""
@@ -172,3 +182,112 @@ def _check_quotes(block: Block, text: str, delimiter: str) -> None:
             f"{block.path}, line {block.first_line + done}: {shown(lines[done].as_py())} "
             "opens a quote that is not closed at the end of a field."
         ) from None
+
+
+_MARKS = ("#", "%", "//", "```")
+# A quoted field is matched too, so that its lines are passed over.
+_MARKED_LINE = re.compile(r'^(?:[#%]|//|```).*|(?:^|(?<=[,;\t|: ]))"(?:[^"]++|"")*+"', re.MULTILINE)
+_PROSE = re.compile(r"([#%]+|//)( |$)")
+
+
+def has_marks(text: str) -> bool:
+    return text.startswith(_MARKS) or any(m[0] in text and f"\n{m}" in text for m in _MARKS)
+
+
+def without_marked_lines(block: Block) -> Block:
+    """What to judge the separator and the width by. If ids start so, that is all of it."""
+    if not has_marks(block.text):
+        return block
+    lines = block.text.split("\n", 4 * SAMPLE_ROWS)[:-1]
+    plain = [line for line in lines if not line.startswith(_MARKS)]
+    return replace(block, text="\n".join(plain) + "\n") if any(plain[1:]) else block
+
+
+@dataclass(frozen=True)
+class Comments:
+    sep: str
+    width: int
+    ids_are_digits: bool
+    ids_are_marked: bool
+    has_header: bool
+
+    @staticmethod
+    def of(first: Block, sep: str) -> "Comments":
+        rows = list(islice(read_rows(without_marked_lines(first), sep), SAMPLE_ROWS))
+        firsts = [row.fields[0] for row in rows[-20:] if count_meanings(row.fields) < 2]
+        return Comments(
+            sep,
+            width=commonest(len(row.fields) for row in rows) if rows else 1,
+            ids_are_digits=bool(firsts) and all(map(str.isdigit, firsts)),
+            ids_are_marked=bool(firsts) and all(first.startswith(_MARKS) for first in firsts),
+            has_header=bool(
+                rows and count_meanings(rows[0].fields) and rows[0].fields[0][:1] != "#"
+            )
+            or any(
+                count_meanings(row.fields) > 1 and not row.fields[0].startswith(_MARKS)
+                for row in rows[:30]
+            ),
+        )
+
+    def blanked(self, block: Block) -> Block:
+        """The block with its comments made blank, so that the lines keep their numbers."""
+        if self.ids_are_marked or not has_marks(block.text):
+            return block
+        return replace(block, text=_MARKED_LINE.sub(lambda m: self._kept(block, m), block.text))
+
+    def _kept(self, block: Block, match: re.Match[str]) -> str:
+        line = match[0]
+        if line.startswith('"'):
+            return line
+        bare = line.lstrip("#%/ ") if _PROSE.match(line) else line
+        fields = next(read_rows(replace(block, text=bare), self.sep), Row(0, [])).fields
+        names = re.split(r"[\s,;]+", line.lstrip("#%/ ").rpartition(": ")[2].strip())
+        if len(names) == self.width and count_meanings(names) > 1 and not self.has_header:
+            return self.sep.join(names)  # NumPy writes a header as given, whatever the separator.
+        if len(fields) != self.width or line.startswith("```"):
+            return ""
+        is_first = block.first_line == 1 and not match.start() and not any(map(is_number, fields))
+        if count_meanings(fields) > (not is_first) and not self.has_header:
+            return bare  # The header, as NumPy writes it.
+        is_row_put_aside = self.ids_are_digits and fields[0].lstrip("#%/").isdigit()
+        return "" if _PROSE.match(line) or is_row_put_aside else line
+
+
+def starts_with_heading(text: str) -> bool:
+    return re.match(r"\d+:[ \t,]*[\r\n]", text.lstrip()) is not None
+
+
+def open_blocks(name: Path, files: Sequence[TextFile]) -> BatchStream:
+    """One file of blocks, or a folder's files in turn. The heading is the first column."""
+    form = "blocks by item" + (f" in {len(files):,} files" if len(files) > 1 else "")
+    verbatim = partial(files[0].whole, verbatim=True) if len(files) == 1 else None
+    return BatchStream(str(name), form, partial(_netflix_batches, files), "blocks", ",", verbatim)
+
+
+def _netflix_batches(files: Sequence[TextFile]) -> Iterator[Batch]:
+    width = 0
+    for number, file in enumerate(files):
+        path, item = file.path, ""
+        for block in file.blocks():
+            if not item and not starts_with_heading(block.text):
+                raise InputError(f"{path} does not start with an item's heading, such as '31:'.")
+            lines = pc.utf8_trim(pc.split_pattern(pa.array([block.text]), "\n").flatten(), " \t,")
+            is_heading = pc.ends_with(lines, ":").to_numpy(zero_copy_only=False)
+            headings = pc.utf8_rtrim(lines.filter(is_heading), ":")
+            headings = pa.concat_arrays([pa.array([item]), headings])
+            item = headings[-1].as_py()
+            rows = np.flatnonzero(~is_heading & (pc.binary_length(lines).to_numpy() > 0))
+            if not len(rows):
+                continue
+            fields = pc.split_pattern(lines.take(rows), ",")
+            widths = pc.list_value_length(fields).to_numpy()
+            width = width or int(widths[0])
+            numbers = block.first_line + rows
+            place = partial(line_place, path, numbers)
+            if (widths != width).any():
+                row = int((widths != width).argmax())
+                line, has = shown(lines[rows[row]].as_py()), counted(widths[row], "field")
+                raise InputError(f"{place(row)}: {line} has {has}, not {width}.")
+            columns = [headings.take(np.cumsum(is_heading)[rows])]
+            columns += [pc.utf8_trim_whitespace(pc.list_element(fields, n)) for n in range(width)]
+            yield Batch(None, columns, place, (number + block.progress) / len(files), numbers.copy)

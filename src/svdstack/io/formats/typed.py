@@ -1,10 +1,14 @@
-"""Sources whose columns have types: data frames of any library, Arrow tables and Parquet."""
+"""Sources whose values have types: data frames, Parquet, JSON and sparse matrices."""
 
+import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,39 +17,48 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
+import scipy.io
+import scipy.sparse
 
-from svdstack.io.formats.stream import (
+from svdstack.errors import InputError
+from svdstack.io.formats import (
     Array,
     Batch,
-    Stream,
+    BatchStream,
     Text,
+    TextFile,
     check_width,
     library_errors,
+    line_place,
     row_place,
 )
+from svdstack.io.names import count_meanings
+from svdstack.memory import check_room
 
 BATCH_ROWS = 250_000
 _MOST_FIELDS = 64
 """A record with more has data for its keys, as in `{"item 7": 4, "item 31": 5}`."""
 
-Named = list[tuple[str, Array]]
+NamedArrays = list[tuple[str, Array]]
 
 
-def open_frame(frame: Any, name: str, form: str = "in memory", *, keyed: bool = False) -> Stream:
+def open_frame(
+    frame: Any, name: str, form: str = "in memory", *, keyed: bool = False
+) -> BatchStream:
     """Of pandas, where a named index counts as columns, or of a library that speaks Arrow."""
     if not isinstance(frame, pd.DataFrame):
         with library_errors(name, "an Arrow table"):
             table = pa.table(frame.collect() if hasattr(frame, "collect") else frame)
             columns = _columns_of(table, _range_index(table.schema, len(table), keyed))
-        return Stream(name, form, lambda: iter([batch_of(columns, name)]))
+        return BatchStream(name, form, lambda: iter([batch_of(columns, name)]))
     if any(level is not None and level not in frame.columns for level in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
     check_width(name, frame.shape[1])
     columns = [(str(label), from_pandas(column)) for label, column in frame.items()]
-    return Stream(name, form, lambda: iter([batch_of(columns, name)]))
+    return BatchStream(name, form, lambda: iter([batch_of(columns, name)]))
 
 
-def open_parquet(path: Path, *, keyed: bool = False) -> Stream:
+def open_parquet(path: Path, *, keyed: bool = False) -> BatchStream:
     def batches() -> Iterator[Batch]:
         with library_errors(path, "Parquet"), pyarrow.parquet.ParquetFile(path) as file:
             done, n_rows = 0, file.metadata.num_rows
@@ -56,7 +69,7 @@ def open_parquet(path: Path, *, keyed: bool = False) -> Stream:
                 yield batch_of(_columns_of(rows, index, done), str(path), done, progress)
                 done += rows.num_rows
 
-    return Stream(str(path), "Parquet", batches, "parquet")
+    return BatchStream(str(path), "Parquet", batches, "parquet")
 
 
 def _range_index(schema: Any, n_rows: int, keyed: bool) -> dict[str, range]:
@@ -73,7 +86,7 @@ def _range_index(schema: Any, n_rows: int, keyed: bool) -> dict[str, range]:
     return {}
 
 
-def _columns_of(table: Any, index: dict[str, range], rows_before: int = 0) -> Named:
+def _columns_of(table: Any, index: dict[str, range], rows_before: int = 0) -> NamedArrays:
     """An index that pandas saved without a name gets none, as in its CSV files."""
     rows = np.arange(rows_before, rows_before + len(table)) if index else 0
     columns = [(name, pa.array(r.start + r.step * rows)) for name, r in index.items()]
@@ -81,7 +94,7 @@ def _columns_of(table: Any, index: dict[str, range], rows_before: int = 0) -> Na
     return [*columns, *zip(names, table.columns, strict=True)]
 
 
-def batch_of(columns: Named, name: str, rows_before: int = 0, progress: float = 1.0) -> Batch:
+def batch_of(columns: NamedArrays, name: str, rows_before: int = 0, progress: float = 1.0) -> Batch:
     flat = [part for label, column in columns for part in _flattened(str(label).strip(), column)]
     check_width(name, len(flat))
     labels = tuple(label for label, _ in flat)
@@ -90,7 +103,7 @@ def batch_of(columns: Named, name: str, rows_before: int = 0, progress: float = 
     return Batch(None if numbered else labels, [column for _, column in flat], place, progress)
 
 
-def _flattened(name: str, column: Array) -> Named:
+def _flattened(name: str, column: Array) -> NamedArrays:
     """A column for each field of a record, named as `events.item`. Lists stay lists."""
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     kind = column.type
@@ -190,3 +203,161 @@ def are_whole(values: Array) -> bool:
     exact = 2.0 ** (53 if values.type == pa.float64() else 24)
     whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), exact))
     return bool(pc.all(whole).as_py())
+
+
+_BYTES_PER_CHARACTER = 12
+# Numbers stay text, so that a long id keeps its digits and a rating its spelling.
+_decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False).decode
+
+
+def is_json(start: str) -> bool:
+    """An id in braces or brackets, such as a GUID, does not make a file JSON."""
+    starts = r'(\[\s*)?\{\s*"|\[\s*\[|\[\s*\]\s*$|\[(?=.*,).*\][ \t\r]*\n\s*\['
+    return re.match(starts, start.lstrip()) is not None
+
+
+def open_json(file: TextFile, *, keyed: bool = False) -> BatchStream:
+    """In a `keyed` table, which is about users or items, the keys or the index are its ids."""
+    in_lines = re.match(r"[{\[].*[}\]][ \t\r]*\n\s*[{\[]", file.start().lstrip()) is not None
+    form = "JSON lines" if in_lines else "JSON"
+    batches = partial(_json_lines, file) if in_lines else partial(_json_document, file, keyed)
+    verbatim = partial(file.whole, verbatim=True)
+    return BatchStream(str(file.path), form, batches, "json", ",", verbatim)
+
+
+def _json_lines(file: TextFile) -> Iterator[Batch]:
+    for block in file.blocks():
+        numbered = enumerate(block.text.split("\n"), block.first_line)
+        if lines := {number: line for number, line in numbered if line.strip()}:
+            records = [_parse_json(line, file, number) for number, line in lines.items()]
+            yield _json_batch(
+                file, records, partial(line_place, file.path, list(lines)), block.progress
+            )
+
+
+def _json_document(file: TextFile, keyed: bool) -> Iterator[Batch]:
+    content = _parse_json(file.whole(_BYTES_PER_CHARACTER), file, 1)
+    try:
+        records = _records_in(content, keyed) if isinstance(content, dict) else content
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{file.path} is JSON, but not a table with a record for each row."
+        ) from None
+    for start in range(0, len(records), BATCH_ROWS):
+        place = partial(row_place, str(file.path), start)
+        yield _json_batch(file, records[start : start + BATCH_ROWS], place, 1.0)
+
+
+def _json_batch(
+    file: TextFile, records: Sequence[Any], place: Callable[[int], str], progress: float
+) -> Batch:
+    named = isinstance(records[0], dict)
+    for row, record in enumerate(records):
+        if not isinstance(record, dict if named else list):
+            raise InputError(f"{place(row)}: this JSON is not a record like the first.")
+    if not named and len(set(map(len, records))) > 1:
+        records = [{0: next(iter(record), None), 1: record[1:]} for record in records]
+    elif not named:
+        records = [dict(enumerate(record)) for record in records]
+    keys = dict.fromkeys(chain(*records))
+    check_width(file.path, len(keys))
+    columns = [(key, from_python([record.get(key) for record in records])) for key in keys]
+    return replace(batch_of(columns, str(file.path)), place=place, progress=progress)
+
+
+def _records_in(content: dict[str, Any], keyed: bool) -> Sequence[Any]:
+    """The forms that pandas and APIs write, and objects whose keys are users or row ids."""
+    values = list(content.values())
+    arrays = [value for value in values if isinstance(value, list)]
+    of_records = [array for array in arrays if array and isinstance(array[0], dict)]
+    are_ids = _are_ids(content)
+    if len(of_records) == 1 and not are_ids:
+        return of_records[0]
+    if {"columns", "data"} <= content.keys():
+        records = [dict(zip(content["columns"], row, strict=True)) for row in content["data"]]
+        return _with_keys(content["index"], records) if keyed and "index" in content else records
+    if isinstance(content.get("data"), dict) and not count_meanings(content):
+        return _records_in(content["data"], keyed)
+    if len(arrays) == len(values):
+        are_columns = len(set(map(len, arrays))) == 1 and len(arrays) <= len(arrays[0])
+        if are_ids or not (are_columns or count_meanings(content)):
+            key, name = ("id", "values") if keyed else ("user", "items")
+            return [{key: one, name: members} for one, members in content.items()]
+        return [dict(zip(content, row, strict=True)) for row in zip(*arrays, strict=True)]
+    if not all(isinstance(value, dict) for value in values):
+        return [{"id": key, "value": v} for key, v in content.items()] if are_ids else [content]
+    inner = dict.fromkeys(chain(*values))
+    is_full = all(len(value) == len(inner) for value in values)
+    if not (is_full or keyed or count_meanings(content)) and _are_ids(inner):
+        entries = ((u, i, r) for u, own in content.items() for i, r in own.items())
+        return [{"user": user, "item": item, "rating": value} for user, item, value in entries]
+    is_in_doubt = keyed and are_ids == _are_ids(inner) and not count_meanings(content)
+    has_a_record_for_each_key = len(content) > len(inner) if is_in_doubt else are_ids
+    if has_a_record_for_each_key and (keyed or count_meanings(inner)):
+        has_lists = not keyed and all(isinstance(one, list) for one in values[0].values())
+        return _with_keys(content, values, "user" if has_lists else "")
+    if len(inner) * len(values) > 10 * sum(map(len, values)):
+        raise ValueError
+    records = [{name: column.get(row) for name, column in content.items()} for row in inner]
+    return _with_keys(inner, records) if keyed else records
+
+
+def _with_keys(keys: Iterable[Any], records: Sequence[Any], name: str = "") -> list[Any]:
+    return [{name: key} | record for key, record in zip(keys, records, strict=True)]
+
+
+def _are_ids(keys: dict[str, Any]) -> bool:
+    return all(re.search(r"\d", key) for key in keys) and not count_meanings(keys)
+
+
+def _parse_json(text: str, file: TextFile, first_line: int) -> Any:
+    try:
+        return _decode(text)
+    except json.JSONDecodeError as error:
+        line, problem = first_line + error.lineno - 1, f"{error.msg} (character {error.colno})"
+    except RecursionError:
+        line, problem = first_line, "it is nested too deeply"
+    raise InputError(f"{file.path}, line {line}: this is not valid JSON: {problem}.")
+
+
+_BYTES_PER_ENTRY = 40
+
+
+def entries_of(matrix: Any, first_id: int = 0) -> pd.DataFrame:
+    """A row for each stored entry, in the order of the matrix's `data`."""
+    if matrix.ndim != 2:
+        raise InputError(f"A sparse matrix must be users by items, not of shape {matrix.shape}.")
+    entries = matrix.tocoo()
+    users, items = (ids.astype("int64") + first_id for ids in (entries.row, entries.col))
+    return pd.DataFrame({"user": users, "item": items, "rating": entries.data})
+
+
+def open_npz(path: Path) -> BatchStream:
+    with library_errors(path, "a sparse matrix that scipy.sparse.save_npz wrote to .npz"):
+        check_room(str(path), 4 * unpacked_size(path))
+        matrix = scipy.sparse.load_npz(path)
+        if hasattr(matrix, "check_format"):  # Converting trusts the indices.
+            matrix.check_format(full_check=True)
+        entries = entries_of(matrix)
+    return replace(
+        open_frame(entries, str(path), "a sparse matrix, with ids from 0"), syntax="matrix"
+    )
+
+
+def open_matrix_market(file: TextFile) -> BatchStream:
+    content = file.whole().lstrip().encode() + b"\n"
+    with library_errors(file.path, "Matrix Market"):
+        # The reader reserves whatever the size line promises.
+        n_entries = scipy.io.mminfo(io.BytesIO(content))[2]
+        if n_entries > len(content):
+            raise ValueError(f"its size line promises {n_entries:,} entries")
+        check_room(str(file.path), _BYTES_PER_ENTRY * n_entries)
+        entries = entries_of(scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(content))), 1)
+    return replace(
+        open_frame(entries, str(file.path), "Matrix Market, with ids from 1"), syntax="matrix"
+    )
+
+
+def unpacked_size(path: Path) -> int:
+    with zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())

@@ -9,7 +9,7 @@ import numpy as np
 from svdstack.data.times import DATE_START
 from svdstack.errors import InputError
 from svdstack.io.cells import Cells
-from svdstack.io.formats.stream import shown
+from svdstack.io.formats import shown
 from svdstack.io.names import (
     is_count_name,
     is_id_name,
@@ -17,10 +17,17 @@ from svdstack.io.names import (
     is_time_name,
     plain,
 )
-from svdstack.io.numbers import are_labels, are_ratings
+from svdstack.io.numeric_columns import are_labels, are_ratings, follow_pattern, looks_like_times
 from svdstack.io.options import columns_flag
-from svdstack.io.schema.roles import MEANINGS, PREDICTIONS, SIDES, UNUSED, Known, Role, Schema
-from svdstack.io.times import follow_pattern, looks_like_times
+from svdstack.io.schema.roles import (
+    MEANINGS,
+    PREDICTIONS,
+    SIDES,
+    UNUSED,
+    AssignedRole,
+    Schema,
+    TrainingInfo,
+)
 
 MOST_STEPS = 21
 """Of a rating scale."""
@@ -48,7 +55,7 @@ def halves_of(texts: Sequence[str], pattern: str) -> tuple[list[str], list[str]]
     return [match["a"] for match in found], [match["b"] for match in found]
 
 
-def split_row_id(schema: Schema, known: Known) -> None:
+def split_row_id(schema: Schema, known: TrainingInfo) -> None:
     """One column may hold both ids. A separate user or item column shows which half is which."""
     at = next(iter(schema.all_of("user_item", "item_user") or schema.all_of("id")), None)
     if at is None:
@@ -56,7 +63,7 @@ def split_row_id(schema: Schema, known: Known) -> None:
     cells, role = schema.table.columns[at], schema.roles[at]
     pattern = "" if all(map(schema.has, SIDES)) else halves_pattern(cells.examples)
     if not pattern:
-        schema.roles[at] = Role("id", role.why)
+        schema.roles[at] = AssignedRole("id", role.why)
         return
     what, why = role.what, role.why
     for side in filter(schema.has, SIDES):
@@ -69,7 +76,7 @@ def split_row_id(schema: Schema, known: Known) -> None:
         schema.certain = what != "id"
         swapped = _are_swapped(schema, halves[0], halves[1], known, (at, at))
         what = "item_user" if swapped != (what == "item_user") else "user_item"
-    schema.roles[at] = Role(what, why, pattern=pattern)
+    schema.roles[at] = AssignedRole(what, why, pattern=pattern)
 
 
 def in_blocks(schema: Schema) -> None:
@@ -99,7 +106,7 @@ def find_row_numbers(schema: Schema) -> None:
         schema.give(free[0], "index", "it counts the rows")
 
 
-def find_index_by_ids(schema: Schema, known: Known) -> None:
+def find_index_by_ids(schema: Schema, known: TrainingInfo) -> None:
     """With no header, pandas' index is a column of unknown numbers before the known users."""
     first, *others = schema.table.columns
     if not (others and len(known.users) and first.holds_numbers and first.is_unique):
@@ -113,7 +120,7 @@ def find_index_by_ids(schema: Schema, known: Known) -> None:
             schema.give(0, "index", "it stands before the known users")
 
 
-def like_training(schema: Schema, known: Known) -> bool:
+def like_training(schema: Schema, known: TrainingInfo) -> bool:
     """With no names of its own, a table may have the training file's columns, or all but some."""
     columns, free = schema.table.columns, schema.free()
     is_told = bool(schema.options.columns and "=" not in schema.options.columns)
@@ -148,7 +155,7 @@ def like_training(schema: Schema, known: Known) -> bool:
     return False
 
 
-def find_ids(schema: Schema, known: Known, *, by_place: bool) -> None:
+def find_ids(schema: Schema, known: TrainingInfo, *, by_place: bool) -> None:
     """A column is the user if it holds known users. Else by elimination, or `by_place`."""
     columns = schema.table.columns
     free = [at for at in schema.free() if not _is_a_time(schema, at, or_large=False)]
@@ -177,7 +184,7 @@ def find_ids(schema: Schema, known: Known, *, by_place: bool) -> None:
             schema.give(ways[why][0], side, why)
 
 
-def _likeliest_ids(schema: Schema, free: list[int], known: Known) -> list[int]:
+def _likeliest_ids(schema: Schema, free: list[int], known: TrainingInfo) -> list[int]:
     """The first two, unless two others hold far more known ids. Stars are ids only by chance."""
 
     def n_known(at: int) -> float:
@@ -189,7 +196,7 @@ def _likeliest_ids(schema: Schema, free: list[int], known: Known) -> list[int]:
     return sorted(best) if is_clear else free
 
 
-def check_sides(schema: Schema, known: Known) -> None:
+def check_sides(schema: Schema, known: TrainingInfo) -> None:
     """Where only their order said which id is the user, known ids may say otherwise."""
     if schema.certain or not all(map(schema.has, SIDES)):
         return
@@ -201,7 +208,11 @@ def check_sides(schema: Schema, known: Known) -> None:
 
 
 def _are_swapped(
-    schema: Schema, users: Sequence[str], items: Sequence[str], known: Known, at: tuple[int, int]
+    schema: Schema,
+    users: Sequence[str],
+    items: Sequence[str],
+    known: TrainingInfo,
+    at: tuple[int, int],
 ) -> bool:
     """Ids may be numbered alike, so a few rows prove nothing, and nor do users who are all new."""
     shares = known.share("user", users), known.share("item", items)

@@ -8,10 +8,10 @@ import pandas as pd
 
 from svdstack.errors import InputError
 from svdstack.io.cells import Cells
-from svdstack.io.formats.stream import shown
-from svdstack.io.list_cells import find_mark
+from svdstack.io.formats import shown
+from svdstack.io.id_columns import find_mark
 from svdstack.io.names import is_label_name, is_list_name, is_rank_name, meant_by, plain
-from svdstack.io.numbers import are_labels, are_numbers
+from svdstack.io.numeric_columns import are_labels, are_numbers, looks_like_times
 from svdstack.io.options import given_columns, says_lists
 from svdstack.io.schema.from_values import (
     find_rating,
@@ -21,13 +21,12 @@ from svdstack.io.schema.from_values import (
     rating_and_time,
     split_row_id,
 )
-from svdstack.io.schema.roles import Known, Role, Schema
-from svdstack.io.times import looks_like_times
+from svdstack.io.schema.roles import AssignedRole, Schema, TrainingInfo
 
 _WITH_A_SUFFIX = r"^(?P<a>.+)_(?P<b>[^_]+)$"
 
 
-def find_list_mark(schema: Schema, known: Known, at: int, *, expected: bool = False) -> str:
+def find_list_mark(schema: Schema, known: TrainingInfo, at: int, *, expected: bool = False) -> str:
     cells = schema.table.columns[at]
     expected |= is_list_name(schema.name_of(at)) or meant_by(schema.name_of(at)) == "prediction"
     expected |= says_lists(given_columns(schema.options, schema.purpose))
@@ -37,13 +36,13 @@ def find_list_mark(schema: Schema, known: Known, at: int, *, expected: bool = Fa
     return find_mark(cells.examples, partial(known.share, "item"), length, expected=expected)
 
 
-def mark_lists(schema: Schema, known: Known, *, expected: bool = False) -> None:
+def mark_lists(schema: Schema, known: TrainingInfo, *, expected: bool = False) -> None:
     if len(items := schema.all_of("item")) == 1:
         mark = find_list_mark(schema, known, items[0], expected=expected)
         schema.roles[items[0]] = schema.roles[items[0]]._replace(mark=mark)
 
 
-def user_or_sequence(schema: Schema, known: Known) -> None:
+def user_or_sequence(schema: Schema, known: TrainingInfo) -> None:
     """Lines of ids start with their user, unless their first ids recur as items do."""
     first, rest = schema.table.columns
     firsts = pd.Series(first.categorical().codes)
@@ -59,7 +58,7 @@ def user_or_sequence(schema: Schema, known: Known) -> None:
     schema.give(1, "item", "the rest of the line")
 
 
-def by_list_values(schema: Schema, known: Known) -> None:
+def by_list_values(schema: Schema, known: TrainingInfo) -> None:
     """Finish the roles of a test file, a sample, a submission or a solution, for a list metric."""
     table = schema.table
     for at in schema.free():
@@ -69,7 +68,7 @@ def by_list_values(schema: Schema, known: Known) -> None:
         find_time(schema)
     _find_places(schema)
     if not schema.has("user", "id", "user_item", "item_user"):
-        _find_key(schema, known)
+        _find_owner(schema, known)
     if not (schema.has("item", "user_item", "item_user") or _find_scored_rows(schema, known)):
         _find_items(schema, known)
     key = schema.cells("user") or schema.cells("id")
@@ -85,7 +84,7 @@ def by_list_values(schema: Schema, known: Known) -> None:
         _find_relevance(schema)
 
 
-def _find_scored_rows(schema: Schema, known: Known) -> bool:
+def _find_scored_rows(schema: Schema, known: TrainingInfo) -> bool:
     """Beside a row's id, fractions and labels are no items. The id may hold the pair."""
     rest = [*schema.all_of("rating"), *schema.free()]
     if schema.purpose not in ("submission", "solution") or not schema.has("id") or len(rest) != 1:
@@ -127,7 +126,7 @@ def _find_places(schema: Schema) -> None:
             schema.give(at, "item", "one of several numbered columns")
 
 
-def _find_key(schema: Schema, known: Known) -> None:
+def _find_owner(schema: Schema, known: TrainingInfo) -> None:
     """The column that holds known users, or else the first. Lists in the test's order have none."""
     columns = schema.table.columns
     free = [at for at in schema.free() if not columns[at].is_list]
@@ -149,12 +148,12 @@ def _find_key(schema: Schema, known: Known) -> None:
         schema.give(free[0], "user", "its place")
 
 
-def _share_of_users(texts: list[str], known: Known) -> float:
+def _share_of_users(texts: list[str], known: TrainingInfo) -> float:
     """A key such as `45_11` counts as the user 45."""
     return max(known.share("user", one) for one in (texts, halves_of(texts, _WITH_A_SUFFIX)[0]))
 
 
-def _find_items(schema: Schema, known: Known) -> None:
+def _find_items(schema: Schema, known: TrainingInfo) -> None:
     table, is_test = schema.table, schema.purpose == "test"
     # A sample may leave the columns of its items empty.
     rest = [
@@ -220,7 +219,7 @@ def _ranks_in(cells: Cells, key: Cells) -> pd.Series | None:
     return ranks.astype("int64") if {*(numbers - ranks).unique()} in ({0}, {1}) else None
 
 
-def find_user_in_key(schema: Schema, known: Known) -> None:
+def find_user_in_key(schema: Schema, known: TrainingInfo) -> None:
     """A key such as `45_11` or `45_clicks` may hold the user, with a place or a kind of list."""
     at = next(iter(schema.all_of("user") or schema.all_of("id")), None)
     if at is None or not schema.has("item"):
@@ -236,7 +235,7 @@ def find_user_in_key(schema: Schema, known: Known) -> None:
     else:
         return
     pattern = re.sub(r"\?P<(.)>", lambda group: "?P<a>" if group[1] == half else "?:", pattern)
-    schema.roles[at] = Role("user", why, pattern=pattern)
+    schema.roles[at] = AssignedRole("user", why, pattern=pattern)
 
 
 def _has_places(schema: Schema, at: int, pattern: str, length: int | None) -> bool:

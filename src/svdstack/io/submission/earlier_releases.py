@@ -8,11 +8,10 @@ import pyarrow.compute as pc
 
 from svdstack.arrays import Codes
 from svdstack.data.stored import stored
-from svdstack.io.formats.stream import Text
+from svdstack.io.formats import Text
+from svdstack.io.submission import RatingScale, RatingTemplate
 from svdstack.io.submission.lists import ListStyle, ListTemplate
-from svdstack.io.submission.ratings import RatingTemplate, Scale
-from svdstack.io.submission.template import Template
-from svdstack.io.writing import joined
+from svdstack.io.writing import Template, joined
 
 
 @stored("Template")
@@ -21,7 +20,7 @@ class OldTemplate:
     before: Text
     after: Text
     """Null on a line that has no prediction, which is never the last."""
-    scale: Scale
+    scale: RatingScale
     suffix: str = ".csv"
     decimal: str = "."
     encoding: str = "utf-8"

@@ -19,16 +19,15 @@ from numpy.typing import ArrayLike
 from svdstack.arrays import Codes
 from svdstack.data.stored import stored
 from svdstack.errors import InputError, counted
-from svdstack.io.formats.stream import Text, shown
-from svdstack.io.list_answers import items_of, places_in_keys
-from svdstack.io.list_cells import BRACKETED, QUOTED, items_in
+from svdstack.io.formats import Text, shown
+from svdstack.io.id_columns import BRACKETED, QUOTED, items_in
+from svdstack.io.matching import items_of, places_in_keys
 from svdstack.io.names import is_number
-from svdstack.io.numbers import read_numbers
+from svdstack.io.numeric_columns import read_numbers
 from svdstack.io.rows import one_item_a_row
 from svdstack.io.schema.roles import Schema
-from svdstack.io.submission.sample import template_of, type_of
-from svdstack.io.submission.template import Template
-from svdstack.io.writing import joined, number_text, quoted, type_of_ids
+from svdstack.io.submission import template_of, type_of
+from svdstack.io.writing import Template, joined, number_text, quoted, type_of_ids
 
 CANDIDATES_ADVICE = (
     "Lists are chosen from all items. To score given candidates, leave out the sample and give "

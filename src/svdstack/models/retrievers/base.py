@@ -19,8 +19,12 @@ from svdstack.ensemble.list_blend import ListBlend
 from svdstack.ensemble.members import Retriever, Role
 from svdstack.ensemble.retrieval import Depth
 from svdstack.errors import InputError
-from svdstack.io.arrays import as_positives, check_no_times_are_taken_for_counts, read_later_rows
-from svdstack.io.implicit_rows import allows_seen
+from svdstack.io.duplicates import allows_seen
+from svdstack.io.estimator_input import (
+    as_positives,
+    check_no_times_are_taken_for_counts,
+    read_later_rows,
+)
 from svdstack.io.options import ReadOptions
 from svdstack.kernels.threads import Threads
 from svdstack.metrics.evaluator import score_lists

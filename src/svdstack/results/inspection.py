@@ -10,18 +10,14 @@ from svdstack.data.interactions import Pairs
 from svdstack.data.repeats import find_repeats
 from svdstack.errors import InputError, counted
 from svdstack.io.competition import Competition
-from svdstack.io.explanation import Explanation, TableRoles
-from svdstack.io.formats.sources import Source
 from svdstack.io.names import is_id_name, is_list_name, meant_by
-from svdstack.io.oddities import check_all_are_ratings
+from svdstack.io.numeric_columns import moment_text
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
-from svdstack.io.rows import read_keys, read_rows
-from svdstack.io.schema.from_flags import check_names_exist
-from svdstack.io.schema.resolver import resolve
-from svdstack.io.schema.roles import SIDES, Schema, looks_like_grid
-from svdstack.io.table import Table, read_table
-from svdstack.io.times import moment_text
-from svdstack.io.training_file import MIN_RATINGS, rated_rows
+from svdstack.io.rows import Explanation, TableRoles, read_keys, read_rows
+from svdstack.io.schema import resolve
+from svdstack.io.schema.roles import SIDES, Schema, check_names_exist, looks_like_grid
+from svdstack.io.table import RawTable, TableSource, read_table
+from svdstack.io.training_set import MIN_RATINGS, check_all_are_ratings, rated_rows
 
 MAX_BARS = 21
 
@@ -51,7 +47,7 @@ class Inspection:
     """The role of every column in every table, and the reason for it."""
 
 
-def inspect_file(source: Source, options: ReadOptions = DEFAULT_OPTIONS) -> Inspection:
+def inspect_file(source: TableSource, options: ReadOptions = DEFAULT_OPTIONS) -> Inspection:
     purpose: Purpose = "train" if options.train_ratings else "any"
     table, explanation = read_table(source, purpose, options), Explanation()
     check_names_exist([table], options.columns, "--columns")
@@ -118,7 +114,7 @@ def _counted(
     )
 
 
-def _about_one_side(table: Table, options: ReadOptions) -> Schema | None:
+def _about_one_side(table: RawTable, options: ReadOptions) -> Schema | None:
     """A list of users, or a table with a row for each user or for each item."""
     names = () if looks_like_grid(table) else table.header or ()
     keys = [

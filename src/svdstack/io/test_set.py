@@ -1,37 +1,155 @@
-"""Who is to get a list: the test file and the sample, set against the training file."""
+"""What is to be predicted: the pairs or the users that the test file and the sample name."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from svdstack.arrays import Floats
 from svdstack.data.ids import UNKNOWN, IdMap
-from svdstack.data.interactions import Pairs, TargetUsers
+from svdstack.data.interactions import Pairs, Ratings, TargetUsers
 from svdstack.data.repeats import among, pair_keys
+from svdstack.data.resemblance import Timing, timing_of
 from svdstack.errors import InputError, counted
-from svdstack.io.explanation import Explanation
-from svdstack.io.formats.stream import shown
-from svdstack.io.ids import less_changed, reconciled
-from svdstack.io.list_answers import (
+from svdstack.io.context import RawColumn
+from svdstack.io.context_checks import why_not_in_test
+from svdstack.io.formats import shown
+from svdstack.io.id_columns import less_changed, reconciled
+from svdstack.io.matching import (
     are_filler,
     grades_in,
     items_of,
     key_of,
+    match_rows,
     positives_in,
+    row_ids_of,
     rows_with_items,
 )
-from svdstack.io.matching import row_ids_of
-from svdstack.io.names import meant_by
+from svdstack.io.names import meant_by, plain
 from svdstack.io.options import Purpose, ReadOptions
-from svdstack.io.resemblance import Timing, timing_of
-from svdstack.io.rows import describe, one_item_a_row, read_keys, read_rows
-from svdstack.io.schema.resolver import resolve
-from svdstack.io.schema.roles import UNUSED, Known, Role, Schema
+from svdstack.io.rows import (
+    Explanation,
+    ParsedRows,
+    check_some_are_known,
+    describe,
+    one_item_a_row,
+    read_keys,
+    read_rows,
+)
+from svdstack.io.schema import resolve
+from svdstack.io.schema.roles import SIDES, UNUSED, AssignedRole, Schema, TrainingInfo
+from svdstack.io.submission import RatingScale, RatingTemplate, plain_template, template_like
 from svdstack.io.submission.lists import CANDIDATES_ADVICE, ListTemplate, lists_like, plain_lists
-from svdstack.io.table import Table
+from svdstack.io.table import RawTable
 from svdstack.io.writing import id_text
+
+
+def read_test(
+    test: RawTable | None,
+    sample: RawTable | None,
+    known: TrainingInfo,
+    scale: RatingScale,
+    options: ReadOptions,
+    explanation: Explanation,
+) -> tuple[ParsedRows, Any, RatingTemplate]:
+    """The pairs to predict, their rows in the submission's order, and the template."""
+
+    def read(table: RawTable, purpose: Purpose, own: ReadOptions) -> ParsedRows:
+        rows = read_rows(schema := resolve(table, purpose, own, known), known)
+        explanation.add(schema, rows.description)
+        return rows
+
+    rows = read(test, "test", options) if test else None
+    own = replace(options, ignore_times=True) if test else options
+    shape = read(sample, "sample", own) if sample else None
+    asked = rows or shape
+    assert asked is not None
+    if not asked.ids.keys() >= {*SIDES}:
+        raise InputError(f"{asked.name} does not name users and items. Give --test as well.")
+    check_some_are_known(asked, known)
+    order = match_rows(shape, rows) if rows and shape else slice(None)
+    if shape or options.test_layout or (options.implicit and _has_a_gap(asked)):
+        return asked, order, template_like(shape or asked, scale)
+    return asked, order, plain_template(*as_submitted(asked), scale)
+
+
+def as_submitted(rows: ParsedRows) -> tuple[pd.Categorical, pd.Categorical]:
+    """Their users and their items."""
+    typed = read_keys(rows.schema)
+    return less_changed(typed["user"], rows.users), less_changed(typed["item"], rows.items)
+
+
+def _has_a_gap(table: ParsedRows) -> bool:
+    """A column that is left empty for the predictions."""
+    return table.ratings is not None and bool(np.isnan(table.ratings).all())
+
+
+def find_answers(
+    table: ParsedRows, rows: Any, scale: RatingScale, options: ReadOptions, notes: list[str]
+) -> Floats | None:
+    if table.ratings is None:
+        return None
+    values: Floats = table.ratings[rows]
+    n_missing = np.count_nonzero(np.isnan(values) | (values == options.history_marker))
+    if n_missing == len(values) or values.min() == values.max():
+        notes.append(f"The ratings in {table.name} are filler, and are not scored")
+    elif n_missing:
+        notes.append(
+            f"{table.name} has {counted(n_missing, 'row')} with no rating, so it is not scored"
+        )
+    elif options.implicit and options.liked_from is None and values.min() <= 0 < values.max():
+        return (values > 0).astype(np.float32)
+    elif options.implicit and not np.isin(values, (0, 1)).all():
+        if options.liked_from is not None:
+            return (values >= np.float32(options.liked_from)).astype(np.float32)
+        notes.append(f"The values in {table.name} are not just 0 and 1, and are not scored")
+    elif np.mean((values < scale.low) | (values > scale.high)) > 0.5:
+        notes.append(f"The ratings in {table.name} are off the training scale, and are not scored")
+    else:
+        return values
+    return None
+
+
+def share_times(ratings: Ratings, asked: Pairs, notes: list[str]) -> tuple[Ratings, Pairs]:
+    """Times that only one side has could help in validation and then not on the leaderboard."""
+    if (ratings.pairs.times is None) == (asked.times is None):
+        return ratings, asked
+    lacking = "test" if asked.times is None else "training"
+    notes.append(f"Times are not used, since the {lacking} file has none")
+    return replace(ratings, pairs=replace(ratings.pairs, times=None)), replace(asked, times=None)
+
+
+def share_context(
+    ratings: Ratings, asked: Pairs, rows: ParsedRows, order: Any, options: ReadOptions
+) -> tuple[Ratings, Pairs, dict[str, str]]:
+    """Without the columns that tell the test rows nothing, and the reason for each."""
+    given = {plain(name): raw.take(order) for name, raw in rows.context.items()}
+    named, left_out = {*map(plain, options.context_names or ())}, {}
+    for name, column in ratings.pairs.context.items():
+        raw = given.get(plain(name)) or RawColumn.absent(len(asked))
+        if why := why_not_in_test(name, column, asked.context[name], raw, rows.name):
+            if plain(name) in named:
+                raise InputError(f"--context: {shown(name)} is {why}, so it cannot help there.")
+            left_out[name] = why
+
+    def kept(pairs: Pairs) -> Pairs:
+        return replace(pairs, context={n: c for n, c in pairs.context.items() if n not in left_out})
+
+    return replace(ratings, pairs=kept(ratings.pairs)), kept(asked), left_out
+
+
+def count_cold(rated: Pairs, asked: Pairs, notes: list[str]) -> int:
+    new_user, new_item = asked.users > rated.users.max(), asked.items > rated.items.max()
+    cold_rows = int(np.count_nonzero(new_user | new_item))
+    if cold_rows:
+        notes.append(
+            f"{cold_rows:,} of {len(asked):,} test rows are cold: {new_user.sum():,} have a new "
+            f"user, {new_item.sum():,} a new item, {(new_user & new_item).sum():,} both"
+        )
+    return cold_rows
+
 
 _MANY_ANSWERS = 20
 
@@ -45,10 +163,10 @@ class Addressed(NamedTuple):
     timing: Timing
 
 
-def find_audience(
-    test_table: Table | None,
-    sample_table: Table | None,
-    known: Known,
+def find_target_users(
+    test_table: RawTable | None,
+    sample_table: RawTable | None,
+    known: TrainingInfo,
     rated: Pairs,
     options: ReadOptions,
     explanation: Explanation,
@@ -56,7 +174,7 @@ def find_audience(
 ) -> Addressed:
     """Only the answers and their grades depend on the test file's items, or on their times."""
 
-    def resolved(table: Table | None, purpose: Purpose, known: Known) -> Schema | None:
+    def resolved(table: RawTable | None, purpose: Purpose, known: TrainingInfo) -> Schema | None:
         if table is None:
             return None
         explanation.add(schema := resolve(table, purpose, options, known), describe(schema))
@@ -175,7 +293,7 @@ def _refuse_candidates(
         )
 
 
-def _timing(test: Schema | None, known: Known, users: IdMap, rated: Pairs) -> Timing:
+def _timing(test: Schema | None, known: TrainingInfo, users: IdMap, rated: Pairs) -> Timing:
     """Only times that come without answers say when the lists are asked for."""
     if test is None or not test.has("time") or test.has("item", "user_item", "item_user"):
         return "unknown"
@@ -185,9 +303,11 @@ def _timing(test: Schema | None, known: Known, users: IdMap, rated: Pairs) -> Ti
 
 
 def _with_answers(
-    target_users: TargetUsers, test: Schema, known: Known, rated: Pairs, notes: list[str]
+    target_users: TargetUsers, test: Schema, known: TrainingInfo, rated: Pairs, notes: list[str]
 ) -> TargetUsers:
-    roles = {at: Role(UNUSED, "") if r.what == "time" else r for at, r in test.roles.items()}
+    roles = {
+        at: AssignedRole(UNUSED, "") if r.what == "time" else r for at, r in test.roles.items()
+    }
     test, liked_from = replace(test, roles=roles), test.options.liked_from
     test = replace(test, table=test.table.take(np.flatnonzero(rows_with_items(test))))
     rows = read_rows(test, known)

@@ -1,20 +1,23 @@
-"""Whether later rows' context is the training rows', however each file was saved."""
+"""Reading later rows' context as the training rows' was read, and checking that it agrees."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
+from scipy.special import bdtrc
 
 from svdstack.data.columns import Column, hashes_of
-from svdstack.data.text import Reading, list_mark, members_of, spelling_key
+from svdstack.data.text import CellFormat, list_mark, members_of, spelling_key
 from svdstack.data.times import DATE_START, DAY, find_unit, to_seconds
 from svdstack.errors import InputError
-from svdstack.io.context import Further, as_column, count_filled, labels_of
-from svdstack.io.formats.stream import shown
+from svdstack.io.context import RawColumn, as_column, count_filled, labels_of
+from svdstack.io.formats import shown
 from svdstack.io.names import plain
-from svdstack.io.numbers import TRUTHS
-from svdstack.io.schema.roles import Known
+from svdstack.io.numeric_columns import TRUTHS
+from svdstack.io.schema.roles import TrainingInfo
 
 _BY_CHANCE = 1e-3
 _FEW_ROWS = 5
@@ -24,13 +27,15 @@ _OTHER_UNIT = 30
 """Numbers that are typically so many times larger in one file are counted in something else."""
 
 
-def context_like(further: Mapping[str, Further], trained: Known, n_rows: int) -> dict[str, Column]:
+def context_like(
+    further: Mapping[str, RawColumn], trained: TrainingInfo, n_rows: int
+) -> dict[str, Column]:
     """Later rows' context, spelt as the training rows' is. A column they lack is all missing."""
     layout = trained.layout
     given = {plain(name): raw for name, raw in further.items()}
     marks, context = layout.marks or [""] * len(layout.context), {}
     for (name, kind), mark in zip(layout.context, marks, strict=True):
-        raw, reading = given.get(plain(name)) or Further.absent(n_rows), Reading(kind, mark)
+        raw, reading = given.get(plain(name)) or RawColumn.absent(n_rows), CellFormat(kind, mark)
         known = trained.context.get(name)
         if known is None or kind == "text":
             context[name] = as_column(raw, reading)
@@ -41,7 +46,7 @@ def context_like(further: Mapping[str, Further], trained: Known, n_rows: int) ->
     return context
 
 
-def _numbers_like(raw: Further, reading: Reading, known: Column) -> Column:
+def _numbers_like(raw: RawColumn, reading: CellFormat, known: Column) -> Column:
     """Of the ways to read them, the one that reads most, and puts most in the training range."""
     usual = as_column(raw, reading)
     if (
@@ -64,13 +69,13 @@ def _numbers_like(raw: Further, reading: Reading, known: Column) -> Column:
 
 
 def _other_readings(
-    raw: Further, reading: Reading, middle: float, *, is_flag: bool
+    raw: RawColumn, reading: CellFormat, middle: float, *, is_flag: bool
 ) -> Iterator[np.ndarray]:
     labels = labels_of(raw)
     are_dates = labels.str.match(DATE_START).mean() > 0.5
     marks = ("", "dmy", "mdy") if are_dates else (".", ",")
     for mark in marks:
-        numbers = as_column(raw, Reading("date" if are_dates else "number", mark)).values
+        numbers = as_column(raw, CellFormat("date" if are_dates else "number", mark)).values
         if are_dates == (reading.kind == "date"):
             yield numbers
         elif reading.kind == "date":  # A spreadsheet's day numbers, or JSON's milliseconds.
@@ -87,9 +92,9 @@ def _other_readings(
         yield np.append(truths, np.nan)[raw.text.codes]
 
 
-def _levels_like(raw: Further, reading: Reading, known: Column) -> Column:
+def _levels_like(raw: RawColumn, reading: CellFormat, known: Column) -> Column:
     if reading.kind == "list" and not labels_of(raw).str.contains(reading.mark, regex=False).any():
-        reading = Reading("list", list_mark(labels_of(raw)) or reading.mark)
+        reading = CellFormat("list", list_mark(labels_of(raw)) or reading.mark)
     column = replace(as_column(raw, reading), mark=known.mark)
     ours, levels = pd.Series(known.values.categories), pd.Series(column.values.categories).copy()
     hashes = hashes_of(known.values.categories)
@@ -122,7 +127,9 @@ def _loose_key(levels: pd.Series) -> pd.Series:
     return key.str.replace(r"^0+(\d+)$", r"\1", regex=True)
 
 
-def why_not_in_test(name: str, ours: Column, theirs: Column, raw: Further, file: str) -> str | None:
+def why_not_in_test(
+    name: str, ours: Column, theirs: Column, raw: RawColumn, file: str
+) -> str | None:
     """Why a column would help in validation and not on the test. A changed one is refused."""
     trained, asked = pd.Series(ours.values), pd.Series(theirs.values)
     n_rows, n_filled, n_read = len(asked), count_filled(raw), int(asked.notna().sum())
@@ -182,3 +189,94 @@ def _changed(name: str, fault: str, theirs: str, ours: Column, file: str) -> Inp
         f"and in the training file {shown(example)}. Write it alike in both, or train without it, "
         "by --context or --no-context."
     )
+
+
+ALLOW_MISSING = "--allow-missing-columns (allow_missing_columns=True in Python)"
+_IMPLAUSIBLE = 1e-6
+_LEAST_GAPS = 0.05
+"""Any cell may be empty with this chance, so that up to four rows are never refused for it."""
+_MANY_ROWS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnProfile:
+    """What a column was like in training."""
+
+    gaps: float
+    """The share of the rows with no value."""
+    levels: NDArray[np.int64] | None = None
+    """Their hashes, in a column of categories or lists."""
+    new_levels: float = 1.0
+    """The share of the values that no other row has, and so the chance that the next is new."""
+
+    @staticmethod
+    def of(column: Column) -> "ColumnProfile":
+        missing = pd.isna(column.values)
+        if column.kind not in ("category", "list") or missing.all():
+            return ColumnProfile(float(missing.mean()))
+        levels, counts = np.unique(column.hashes()[~missing], return_counts=True)
+        return ColumnProfile(
+            float(missing.mean()), levels, float((counts == 1).sum() / counts.sum())
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class RequiredColumns:
+    time: str | None
+    """The name of the time column, if the model reads it."""
+    context: Mapping[str, ColumnProfile]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*filter(None, [self.time]), *self.context)
+
+
+NONE_REQUIRED = RequiredColumns(None, {})
+
+
+class ColumnCheck:
+    """Takes the rows a chunk at a time, since only all of them show that a column is of no use."""
+
+    def __init__(self, required: RequiredColumns) -> None:
+        self._required = required
+        self._counts: dict[str, Counter[str]] = defaultdict(Counter)
+
+    def add(
+        self, has_times: bool, further: Mapping[str, RawColumn], context: Mapping[str, Column]
+    ) -> None:
+        """`context` is what was read from the `further` columns."""
+        given = {plain(name): raw for name, raw in further.items()}
+        absent = [shown(name) for name in self._required.context if plain(name) not in given]
+        if self._required.time and not has_times:
+            absent.insert(0, f"times ({shown(self._required.time)})")
+        if absent:
+            raise _refusal(f"The model was trained with {', '.join(absent)}, which these rows lack")
+        for name, usual in self._required.context.items():
+            column, counts = context[name], self._counts[name]
+            counts["rows"] += len(column.values)
+            counts["filled"] += count_filled(given[plain(name)])
+            counts["read"] += int(pd.notna(column.values).sum())
+            if usual.levels is not None:
+                counts["known"] += int(np.isin(column.hashes(), usual.levels).sum())
+
+    def finish(self) -> None:
+        for name, counts in self._counts.items():
+            if fault := _fault(counts, self._required.context[name]):
+                raise _refusal(f"The model was trained with {shown(name)}, but {fault}")
+
+
+def _fault(counts: Counter[str], usual: ColumnProfile) -> str | None:
+    """Why a column is of no use, unless the training rows show that chance could explain it."""
+    rows, filled, read = counts["rows"], counts["filled"], counts["read"]
+    too_many_gaps = bdtrc(rows - read - 1, rows, max(usual.gaps, _LEAST_GAPS)) < _IMPLAUSIBLE
+    if not filled and too_many_gaps:
+        return f"it is empty in all {rows:,} of these rows"
+    if read < filled / 2 and (too_many_gaps or not usual.gaps):
+        return f"{filled - read:,} of its {filled:,} values here are not written as in training"
+    if read >= _MANY_ROWS and not counts["known"] and usual.new_levels**read < _IMPLAUSIBLE:
+        return f"it knows none of that column's {read:,} values here"
+    return None
+
+
+def _refusal(fault: str) -> InputError:
+    return InputError(f"{fault}. Mend the rows, or accept worse predictions with {ALLOW_MISSING}.")

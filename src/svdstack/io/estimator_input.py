@@ -1,37 +1,52 @@
-"""From the arrays and DataFrames that an estimator is given to encoded ratings."""
+"""The arrays and DataFrames that an estimator is given, read as files are."""
 
+import inspect
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from traceback import walk_stack
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
+from scipy.sparse import issparse
 
 from svdstack.arrays import Codes, Floats
 from svdstack.data.ids import UNKNOWN, IdMap
 from svdstack.data.interactions import Dataset, Layout, Pairs, Ratings
 from svdstack.errors import InputError
-from svdstack.io.agreement import check_same_unit, context_like
+from svdstack.io.cells import Cells
 from svdstack.io.context import understand
-from svdstack.io.formats.stream import shown
-from svdstack.io.formats.typed import open_frame
-from svdstack.io.frames import as_frame, id_column, schema_of, warn
-from svdstack.io.names import is_id_name, meaning_of, meant_by
-from svdstack.io.numbers import are_labels, are_numbers, read_numbers
-from svdstack.io.oddities import check_all_are_ratings
+from svdstack.io.context_checks import (
+    NONE_REQUIRED,
+    ColumnCheck,
+    RequiredColumns,
+    check_same_unit,
+    context_like,
+)
+from svdstack.io.formats import shown
+from svdstack.io.formats.typed import entries_of, open_frame
+from svdstack.io.id_columns import read_ids, reconciled
+from svdstack.io.names import is_id_name, meaning_of, meant_by, plain
+from svdstack.io.numeric_columns import are_labels, are_numbers, read_numbers
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions, listed
-from svdstack.io.required import NOTHING, ColumnCheck, Required
-from svdstack.io.rows import Rows, check_some_are_known, read_rows
+from svdstack.io.rows import ParsedRows, check_some_are_known, read_rows
+from svdstack.io.schema import UNTRAINED, resolve
 from svdstack.io.schema.from_values import TWO_VALUES
-from svdstack.io.schema.resolver import NOTHING_KNOWN, resolve
-from svdstack.io.schema.roles import Known, Schema
+from svdstack.io.schema.roles import SIDES, Schema, TrainingInfo
 from svdstack.io.side_tables import read_side_tables
 from svdstack.io.table import read_table, table_of
+from svdstack.io.training_set import check_all_are_ratings
 
 _MANY_ROWS = 20  # that a few rows are all new is no sign of a mistake
 _UNRATED = ReadOptions(implicit=True, context=False)
 
 
-def encode_pairs(X: Any, model: Known, required: Required = NOTHING) -> Pairs:
+def encode_pairs(X: Any, model: TrainingInfo, required: RequiredColumns = NONE_REQUIRED) -> Pairs:
     """Rows to predict, in a trained model's codes."""
     frame = as_frame(X, model.layout.names)
     if not len(frame):
@@ -47,13 +62,13 @@ def encode_pairs(X: Any, model: Known, required: Required = NOTHING) -> Pairs:
 
 
 def read_later_rows(
-    frame: pd.DataFrame, model: Known, ratings: Floats | None = None, name: str = "X"
-) -> Rows:
+    frame: pd.DataFrame, model: TrainingInfo, ratings: Floats | None = None, name: str = "X"
+) -> ParsedRows:
     options = ReadOptions(ignore_times=model.layout.moment is None)
     return read_rows(schema_of(frame, "test", options, model, ratings, name), model)
 
 
-def encode_new_ratings(X: Any, y: Any, model: Known) -> tuple[IdMap, Ratings]:
+def encode_new_ratings(X: Any, y: Any, model: TrainingInfo) -> tuple[IdMap, Ratings]:
     """Rated rows, and the users with the new ones among them. Their items may be UNKNOWN."""
     frame, values = _with_ratings(X, y, model)
     rows = read_later_rows(frame, model, values)
@@ -61,7 +76,7 @@ def encode_new_ratings(X: Any, y: Any, model: Known) -> tuple[IdMap, Ratings]:
     return users, Ratings(pairs_of(rows, codes, model.items.encode(rows.items), model), values)
 
 
-def pairs_of(rows: Rows, users: Codes, items: Codes, model: Known) -> Pairs:
+def pairs_of(rows: ParsedRows, users: Codes, items: Codes, model: TrainingInfo) -> Pairs:
     context = context_like(rows.context, model, len(users))
     for name in context.keys() & model.context.keys():
         # Rows to predict may well be chosen for their large values, so only the range counts.
@@ -69,7 +84,7 @@ def pairs_of(rows: Rows, users: Codes, items: Codes, model: Known) -> Pairs:
     return Pairs(users, items, rows.times, context)
 
 
-def encode_users(names: Any, model: Known, fallback: bool = False) -> tuple[pd.Index, Codes]:
+def encode_users(names: Any, model: TrainingInfo, fallback: bool = False) -> tuple[pd.Index, Codes]:
     """The ids and codes of one user or several. Without `fallback` the model must know them all."""
     names = id_column(names, "user", model)
     codes = model.users.encode(names)
@@ -81,7 +96,7 @@ def encode_users(names: Any, model: Known, fallback: bool = False) -> tuple[pd.I
     return model.users.decode(codes).where(codes != UNKNOWN, names), codes
 
 
-def mark_items(names: Any, model: Known) -> NDArray[np.bool_]:
+def mark_items(names: Any, model: TrainingInfo) -> NDArray[np.bool_]:
     """For each code, whether it is among these. Unknown ones are passed over, unless all are."""
     names = id_column(names, "item", model)
     marks = np.isin(np.arange(len(model.items)), model.items.encode(names))
@@ -92,7 +107,7 @@ def mark_items(names: Any, model: Known) -> NDArray[np.bool_]:
 
 
 def as_positives(
-    X: Any, y: Any, model: Known = NOTHING_KNOWN, liked_from: float | None = None
+    X: Any, y: Any, model: TrainingInfo = UNTRAINED, liked_from: float | None = None
 ) -> tuple[pd.DataFrame, Floats]:
     """Interactions and their counts: `y`, a column of `X`, or else ones. A count of 0 is none.
 
@@ -125,7 +140,7 @@ def as_positives(
     return frame[values > 0], values[values > 0]
 
 
-def count_column(frame: pd.DataFrame, model: Known, y: Floats | None = None) -> int | None:
+def count_column(frame: pd.DataFrame, model: TrainingInfo, y: Floats | None = None) -> int | None:
     """Which column of interactions has their counts or labels, as it would in a file."""
     if frame.shape[1] == 2 or not len(frame):
         return None
@@ -150,7 +165,7 @@ def count_column(frame: pd.DataFrame, model: Known, y: Floats | None = None) -> 
 def check_no_times_are_taken_for_counts(X: Any) -> None:
     """For a ranker that weighs by time: small numbers with no name may be either."""
     frame = as_frame(X)
-    if not any(isinstance(name, str) for name in frame) and count_column(frame, NOTHING_KNOWN):
+    if not any(isinstance(name, str) for name in frame) and count_column(frame, UNTRAINED):
         raise InputError(
             "The third column of X may be counts or times. Give X as a DataFrame in which it is "
             "named 'count' or 'time'."
@@ -199,8 +214,8 @@ def encode_training(
     options: ReadOptions = DEFAULT_OPTIONS,
 ) -> tuple[IdMap, IdMap, Dataset, Layout]:
     """`options` say which further columns of `X` are used, and whether its values are ratings."""
-    frame, values = _with_ratings(X, y, NOTHING_KNOWN)
-    rows = read_rows(schema := schema_of(frame, "train", options, NOTHING_KNOWN, values))
+    frame, values = _with_ratings(X, y, UNTRAINED)
+    rows = read_rows(schema := schema_of(frame, "train", options, UNTRAINED, values))
     _check_columns(schema, values)
     check_all_are_ratings(values, schema.table, options, in_fit=True)
     understood = understand(
@@ -215,14 +230,14 @@ def encode_training(
 
     looked = Pairs.empty()
     if history is not None and len(history := as_frame(history, layout.names)):
-        known = Known.of_model(users, items, Layout(layout.names))
+        known = TrainingInfo.of_model(users, items, Layout(layout.names))
         seen = read_later_rows(history, known, name="history")
         if len(seen) >= _MANY_ROWS:
             check_some_are_known(seen, known)
         users, looked_users = users.extend(seen.users)
         items, looked_items = items.extend(seen.items)
         looked = Pairs(looked_users, looked_items)
-    known = Known.of_model(users, items, layout)
+    known = TrainingInfo.of_model(users, items, layout)
     users, about_users = read_side_tables(
         _side_tables(user_features, "user features", known), "user", users, []
     )
@@ -253,7 +268,7 @@ def _check_columns(schema: Schema, ratings: Floats) -> None:
         )
 
 
-def _with_ratings(X: Any, y: Any, model: Known) -> tuple[pd.DataFrame, Floats]:
+def _with_ratings(X: Any, y: Any, model: TrainingInfo) -> tuple[pd.DataFrame, Floats]:
     """With no `y`, and in a sparse matrix, the ratings are among the rows' own columns."""
     check_same_order(X, y)
     frame = as_frame(X, model.layout.names)
@@ -265,5 +280,125 @@ def _with_ratings(X: Any, y: Any, model: Known) -> tuple[pd.DataFrame, Floats]:
     return frame, rating_values(y, len(frame))
 
 
-def _side_tables(given: Any, purpose: Purpose, known: Known) -> list[Schema]:
+def _side_tables(given: Any, purpose: Purpose, known: TrainingInfo) -> list[Schema]:
     return [resolve(read_table(source, purpose), purpose, known=known) for source in listed(given)]
+
+
+_OURS = str(Path(__file__).parents[1])
+_MOST_UNNAMED = 4
+"""The user, the item, a rating and a time."""
+
+
+def warn(doubt: str | None) -> None:
+    """A warning that points at the user's own line."""
+    if doubt:
+        frames = enumerate(walk_stack(inspect.currentframe()), 1)
+        outside = (n for n, (frame, _) in frames if not frame.f_code.co_filename.startswith(_OURS))
+        warnings.warn(doubt, stacklevel=next(outside, 1))
+
+
+def as_frame(X: Any, names: Sequence[str] = ()) -> pd.DataFrame:
+    """Any form of `X` as a row for each pair. `names` are those of a model's columns."""
+    if issparse(X):
+        frame = entries_of(X)
+        frame.attrs["sparse"] = True
+        return frame
+    if _is_columns(X):
+        if len({len(column) for column in X}) > 1:
+            raise InputError("The arrays of X differ in length. Each needs a value for each pair.")
+        return pd.DataFrame({at: pd.Series(column).array for at, column in enumerate(X)})
+    if isinstance(X, pd.MultiIndex):
+        X = X.to_frame(index=False)
+    try:
+        X = X.collect() if hasattr(type(X), "collect") else X
+        rows = X.to_pandas() if hasattr(X, "to_pandas") else X
+        frame = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows, copy=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"X must have a row for each pair of user and item: {error}") from None
+    levels = [name for name in frame.index.names if name is not None and name not in frame]
+    used = [name for name in levels if name in names or meant_by(name) in ("user", "item", "time")]
+    if frame.shape[1] < 2 and frame.index.nlevels > 1:
+        frame = frame.reset_index(allow_duplicates=True)
+    elif used:
+        frame = frame.reset_index(used)
+    return frame if frame.shape[1] else pd.DataFrame(columns=[0, 1])
+
+
+def _is_columns(X: Any) -> bool:
+    """`(users, items)`. Two or three short arrays are rows, unless a tuple holds them."""
+    if not isinstance(X, tuple | list) or len(X) not in (2, 3):
+        return False
+    if all(isinstance(part, pd.Series | pd.Index | np.ndarray) and part.ndim == 1 for part in X):
+        return isinstance(X, tuple) or len(X[0]) > _MOST_UNNAMED
+    return all(isinstance(part, list | tuple) and len(part) > _MOST_UNNAMED for part in X)
+
+
+def schema_of(
+    frame: pd.DataFrame,
+    purpose: Purpose,
+    options: ReadOptions,
+    known: TrainingInfo,
+    ratings: Floats | None = None,
+    name: str = "X",
+) -> Schema:
+    """Columns with unknown names are the user, the item and any time, in that order."""
+    is_named = any(isinstance(label, str) and not label.isdigit() for label in frame)
+    most = _MOST_UNNAMED - (purpose != "test" or known.layout.moment is not None)
+    if frame.shape[1] < 2 or (not is_named and frame.shape[1] > most) or _is_a_matrix(frame):
+        raise _wrong_shape(frame)
+    frame = frame.reset_index(drop=True)
+    table = table_of(
+        open_frame(frame if is_named else frame.set_axis(range(frame.shape[1]), axis=1), name)
+    )
+    if ratings is not None:
+        columns = [*table.columns, Cells(pa.array(ratings), pa.float32())]
+        table = replace(table, columns=columns, header=table.header and (*table.header, ""))
+    if known.layout.moment is not None:
+        known = replace(known, order=[(what, "") for what in (*SIDES, "time")])
+    return resolve(table, purpose, options, known, by_place=True, has_ratings=ratings is not None)
+
+
+def _is_a_matrix(frame: pd.DataFrame) -> bool:
+    """Of a crosstab or a pivot table, columns of cells would be taken for ids."""
+    named = [
+        at for at, name in enumerate(frame) if meant_by(name) in SIDES or is_id_name(str(name))
+    ]
+    if len(named) > 1 or sum(kind.kind not in "biuf" for kind in frame.dtypes) > 1:
+        return False
+    if frame.columns.name is not None or frame.shape[1] <= 3:
+        return frame.columns.name is not None
+    is_sparse = not named and frame.iloc[:, :2].duplicated().mean() > 0.5
+    return bool(frame.iloc[:, named[0] if named else 0].is_unique or is_sparse)
+
+
+def id_column(ids: Any, side: str, known: TrainingInfo) -> pd.Index:
+    """One id, any collection of ids, or a table with a column of them, spelt as the known ones."""
+    ids = ids.to_pandas() if hasattr(ids, "to_pandas") else ids
+    if isinstance(ids, pd.DataFrame):
+        named = [name for name in ids if known.names.get(plain(str(name)), meant_by(name)) == side]
+        if not named and (ids.shape[1] != 1 or meant_by(ids.columns[0]) in SIDES):
+            raise InputError(f"No column of this table is named for the {side}s. Give their ids.")
+        ids = ids[(named or ids.columns)[0]].drop_duplicates()
+    elif isinstance(ids, set | frozenset):
+        ids = sorted(ids, key=lambda one: (len(str(one)), str(one)))
+    elif isinstance(ids, str | bytes) or not np.iterable(ids):
+        ids = [ids.item() if isinstance(ids, np.ndarray) else ids]
+    elif not isinstance(ids, pd.Series | pd.Index | np.ndarray):
+        ids = list(ids)
+    if isinstance(ids, np.ndarray) and ids.shape[1:] == (1,):
+        ids = ids[:, 0]
+    if any(np.ndim(one) for one in islice(ids, 1)):
+        raise InputError(f"Give the {side}s as one id or a list of ids, and not as rows.")
+    if not len(ids):
+        return pd.Index([], dtype="str")
+    table = table_of(open_frame(pd.DataFrame({side: pd.Series(ids).array}), f"The {side}s"))
+    labels = reconciled(read_ids(table.columns[0], side, table), known.ids(side), side, table.name)
+    return pd.Index(labels, dtype="str")
+
+
+def _wrong_shape(frame: pd.DataFrame) -> InputError:
+    return InputError(
+        f"X has {len(frame):,} rows of {frame.shape[1]:,} columns. It must have one row for each "
+        "pair: the user, the item and optionally a time. Further columns need names. "
+        "A matrix of users by items must be a SciPy sparse one."
+    )

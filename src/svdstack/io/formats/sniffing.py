@@ -1,19 +1,46 @@
 """Finding the table in a text file: its separator, title lines, header and width."""
 
 import re
+import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
-from svdstack.errors import counted
-from svdstack.io.formats.comments import Comments, without_marked_lines
-from svdstack.io.formats.delimited import Row, commonest, parse_block, read_rows, wrong_width
-from svdstack.io.formats.stream import SAMPLE_ROWS, Batch, NoRowsError, Stream, check_width
-from svdstack.io.formats.text import Block, TextFile
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from svdstack.errors import InputError, counted
+from svdstack.io.formats import (
+    SAMPLE_ROWS,
+    Batch,
+    BatchStream,
+    Block,
+    NoRowsError,
+    TextFile,
+    TextInMemory,
+    check_width,
+    library_errors,
+    line_place,
+    shown,
+)
+from svdstack.io.formats.delimited import (
+    Comments,
+    Row,
+    commonest,
+    parse_block,
+    read_rows,
+    without_marked_lines,
+    wrong_width,
+)
+from svdstack.io.formats.typed import unpacked_size
 from svdstack.io.names import count_meanings, is_id_name, is_list_name, is_number, meant_by
+from svdstack.memory import check_room
 
 MAX_TITLE_ROWS = 30
 _ROWS_THAT_TELL = 20
@@ -31,7 +58,7 @@ _ID_AND_LIST = r"\d+ (\[[^][]*\]|\w+(,\w+){3,})"
 
 def open_delimited(
     file: TextFile, sep: str | None, *, one_column: bool = False, grid: bool = False
-) -> Stream:
+) -> BatchStream:
     """Work out the layout from a file's first block."""
     path, raw = file.path, next(file.blocks())
     sep = separator_of(raw, sep)
@@ -69,7 +96,9 @@ def open_delimited(
                 block = replace(block, first_line=start, text=text)
             yield parse_block(block, sep, width, header, keep_empty=grid)
 
-    return Stream(str(path), form, batches, "delimited", sep, partial(file.whole, verbatim=True))
+    return BatchStream(
+        str(path), form, batches, "delimited", sep, partial(file.whole, verbatim=True)
+    )
 
 
 def separator_of(first: Block, given: str | None) -> str:
@@ -215,3 +244,110 @@ def _fit_header(path: Path, top: Row, rows: list[Row], width: int, sep: str) -> 
         if row.filled > len(names):
             raise wrong_width(path, row, len(names), sep)
     return tuple((names + [""] * width)[:width])
+
+
+LINES_ADVICE = (
+    "If each line is a user and then their items, give --columns user,items, and --implicit or a "
+    "list metric such as --metric map@10."
+)
+_MANY_WIDTHS = 6
+_OPENS_A_LIST = r"\[[^\]]*"
+_COMMENT = r"^(([#%]+|//)( |$)|```)"
+
+
+def are_lines(first: Block, sep: str | None, *, likely: bool) -> bool:
+    """Whether the rows differ in width as no table's do. If lists are `likely`, less will do."""
+    rows = _sample_rows(first, separator_of(first, sep))
+    if len(rows) > 1 and _is_ragged_header(rows):
+        if rows[0].filled > 2:
+            return False
+        del rows[0]
+        if likely and len({row.fields[0] for row in rows if row.filled > 3}) == len(rows):
+            return True  # One name stands above all of a user's items.
+    if likely and rows and all(re.fullmatch(_OPENS_A_LIST, "".join(r.fields[1:2])) for r in rows):
+        return True
+    # Separators at a row's end, with nothing between them, do not make it wider.
+    widths, filled = Counter(len(row.fields) for row in rows), Counter(row.filled for row in rows)
+    n_widths, usual = min(len(widths), len(filled)), max(filled.values(), default=0)
+    if n_widths >= _MANY_WIDTHS and 2 * usual < len(rows):
+        return True
+    has_each_once = len({row.fields[0] for row in rows}) == len(rows)
+    return likely and n_widths > 1 and (has_each_once or (n_widths > 2 and 1.5 * usual < len(rows)))
+
+
+def open_lines(file: TextFile, sep: str | None) -> BatchStream:
+    """Two columns: each line's first field, and the rest of it."""
+    first = next(file.blocks())
+    sep = separator_of(first, sep)
+    rows = _sample_rows(first, sep)
+    top = rows[0] if rows and _is_ragged_header(rows) else None
+    is_wide = sep == " " or any(row.filled > 2 for row in rows)
+    form = f"{SEPARATORS.get(sep, repr(sep))}, {'a' if top else 'no'} header"
+    batches, verbatim = (
+        partial(_ragged_batches, file, sep, top, is_wide),
+        partial(file.whole, verbatim=True),
+    )
+    return BatchStream(str(file.path), form, batches, "ragged", sep, verbatim)
+
+
+def _sample_rows(first: Block, sep: str) -> list[Row]:
+    return list(islice(read_rows(without_marked_lines(first), sep), SAMPLE_ROWS))
+
+
+def _is_ragged_header(rows: Sequence[Row]) -> bool:
+    top = rows[0].fields
+    if any(map(is_number, top)):
+        return False
+    has_digit = [bool(re.search(r"\d", row.fields[0])) for row in rows[:20]]
+    stands_out = len(rows) > 1 and not has_digit[0] and all(has_digit[1:])
+    return stands_out or count_meanings(name for name in top[:2] if len(name) > 1) > 0
+
+
+def _ragged_batches(file: TextFile, sep: str, top: Row | None, is_wide: bool) -> Iterator[Batch]:
+    between = "[ \t]" if sep == " " else re.escape(sep).replace("\\\t", "\t")
+    pattern = f'^(?:"(?P<quoted>[^"]*)"|(?P<bare>.*?))(?:{between}(?P<rest>.*))?$'
+    for block in file.blocks():
+        lines = pc.utf8_trim(pc.split_pattern(pa.array([block.text]), "\n").flatten(), " ")
+        numbers = block.first_line + np.arange(len(lines))
+        is_blank = pc.equal(pc.utf8_trim(lines, f"{sep} \t"), "")
+        skipped = np.asarray(pc.or_(is_blank, pc.match_substring_regex(lines, _COMMENT)))
+        rows = np.flatnonzero(~skipped & (numbers > (top.line if top else 0)))
+        if len(rows):
+            quoted, bare, rest = pc.extract_regex(lines.take(rows), pattern).flatten()
+            firsts = pc.utf8_trim_whitespace(pc.binary_join_element_wise(quoted, bare, ""))
+            rest = pc.utf8_trim(rest, ' \t"')
+            if is_wide and not pc.all(pc.match_substring_regex(rest, r"^\[.*\]$")).as_py():
+                fields = pc.split_pattern(pc.replace_substring(rest, "\t", sep), sep)
+                rest = pa.ListArray.from_arrays(fields.offsets, pc.utf8_trim(fields.values, ' "'))
+            header = (top.fields[0], "items") if top else None
+            place = partial(line_place, block.path, numbers[rows])
+            yield Batch(header, [firsts, rest], place, block.progress, numbers[rows].copy)
+
+
+_DIGITS_KEPT = 15
+
+
+def open_workbook(path: Path, name: str | None = None, *, grid: bool = False) -> BatchStream:
+    """The sheet of that name, or the only one that has anything in it."""
+    with library_errors(path, "an .xlsx workbook"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They are about styles and extensions.
+        check_room(str(path), 5 * unpacked_size(path))
+        cells = pd.read_excel(
+            path, [name] if name else None, header=None, dtype=object, na_filter=False
+        )
+    filled = {title: frame for title, frame in cells.items() if frame.size}
+    if not filled:
+        raise NoRowsError(f"{path} has no rows of data.")
+    if len(filled) > 1:
+        titles = ", ".join(map(shown, filled))
+        raise InputError(f"{path} has the sheets {titles}. Name one, as {path}/NAME.")
+    ((title, frame),) = filled.items()
+    text = frame.map(_cell_text).to_csv(header=False, index=False, lineterminator="\n")
+    stream = open_delimited(TextInMemory(path / (name or ""), text=text), ",", grid=grid)
+    return replace(stream, form=stream.form.replace("commas", f"the sheet {shown(title)}", 1))
+
+
+def _cell_text(cell: Any) -> str:
+    if isinstance(cell, int) and abs(cell) >= 10**_DIGITS_KEPT:
+        return f"{cell:.{_DIGITS_KEPT - 1}E}"  # Rounded, and so of no use as an id.
+    return "#N/A" if pd.isna(cell) else str(cell).replace("\r", "")
