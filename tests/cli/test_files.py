@@ -1,25 +1,18 @@
 """The commands inspect, split and score."""
 
 import json
-from dataclasses import fields
-from typing import get_args
 
 import numpy as np
 import pandas as pd
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from svdstack.cli import files, read_flags, runs
+from svdstack.cli.main import app
 from svdstack.data.synthetic import make_demo
 from svdstack.errors import InputError
-from svdstack.io.options import ReadOptions
 
 
 def invoke(*arguments):
-    app = typer.Typer()
-    for command in (runs.inspect, files.split, files.score):
-        app.command()(command)
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
@@ -82,15 +75,15 @@ def test_a_split_can_be_scored(by, ratings, tmp_path):
     invoke("split", ratings, "--out", tmp_path, "--by", by, "--test-share", 0.2)
     sample, solution = tmp_path / "sample_submission.csv", tmp_path / "solution.csv"
     errors = pd.read_csv(sample)["rating"] - pd.read_csv(solution)["rating"]
-    expected = {
-        "rmse": np.sqrt((errors**2).mean()),
-        "mae": errors.abs().mean(),
-        "rows": len(errors),
-    }
-    expected |= {"metric": "rmse", "score": expected["rmse"]}
+    rmse, mae = np.sqrt((errors**2).mean()), errors.abs().mean()
     scored = json.loads(invoke("score", sample, solution, "--json"))
-    assert (scored.pop("parts"), scored) == ({}, pytest.approx(expected))
-    assert f"RMSE  {expected['rmse']:.5f}" in invoke("score", sample, solution)
+    assert scored == {
+        "metric": "rmse",
+        "score": pytest.approx(rmse),
+        "rows": len(errors),
+        "parts": {},
+    }
+    assert f"RMSE  {rmse:.5f}\nMAE   {mae:.5f}" in invoke("score", sample, solution)
     assert len(errors) == pytest.approx(0.2 * len(pd.read_csv(ratings)), rel=0.15)
     with pytest.raises(InputError, match="submission comes first"):
         invoke("score", solution, sample)
@@ -106,12 +99,6 @@ def test_split_replaces_nothing_unless_forced_and_never_its_input(ratings, tmp_p
         invoke("split", tmp_path / "train.csv", "--out", tmp_path, "--force")
 
 
-@pytest.mark.parametrize("field", [field.name for field in fields(ReadOptions)])
-def test_every_option_has_its_flag(field):
-    _, option = get_args(getattr(read_flags, field.title().replace("_", "")))
-    assert option.default.split("/")[0] == "--" + field.replace("_", "-")
-
-
 def test_context_goes_from_the_flags_to_the_model_file(command, files, workspace, tmp_path):
     def with_weather(path):
         rows = pd.read_csv(path)
@@ -119,7 +106,7 @@ def test_context_goes_from_the_flags_to_the_model_file(command, files, workspace
         return tmp_path / path.name
 
     train, test, model = with_weather(files.train), with_weather(files.test), tmp_path / "model"
-    arguments = "train", "boosted", "--epochs", 1, "--train", train, "--test", test
+    arguments = "train", "boosted", "--set", "n_epochs=1", "--train", train, "--test", test
     arguments += "--workspace", workspace, "--save", model, "--context", "weather"
     assert "contradict" in command(*arguments, "--no-context").stderr
     assert "Context: 'weather' (number)\n" in command(*arguments).stderr

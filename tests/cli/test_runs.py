@@ -79,7 +79,8 @@ def test_flags_win_over_the_file(command, config, used):
 
 def test_train_equals_the_estimator(command, files, workspace, tmp_path):
     data = ["--train", files.train, "--test", files.test, "--no-test-pairs", "--ignore-times"]
-    model = ["--factors", 4, "--lr", 0.01, "--epochs", 5, "--set", "init_scale=0.05", "--seed", 3]
+    pins = "learning_rate=0.01", "svdpp-dual.n_epochs=5", "init_scale=0.05"
+    model = ["--factors", 4, "--seed", 3, *(word for pin in pins for word in ("--set", pin))]
     results = ["--out", tmp_path / "out.csv", "--save", tmp_path / "one.svdstack"]
     assert (
         command("train", "svdpp-dual", *data, *model, *results, "--workspace", workspace).status
@@ -140,8 +141,9 @@ def test_clearing_the_cache_spares_everything_else(command, used):
         ("run --train train.csv --workspace train.csv", "not a folder"),
         ("run --train train.csv --models svdpp knn", "Lists take commas"),
         ("run --train train.csv --encoding utf-16", "--encoding is for all such files"),
+        ("run --train train.csv --context a --no-context", "contradict each other"),
         ("tune --train train.csv --trials 0", "no trials"),
-        ("train svd --train train.csv --reg 0.1", "svd has no parameter 'reg'"),
+        ("train svd --train train.csv --set reg=0.1", "svd has no parameter 'reg'"),
     ],
 )
 def test_bad_input_is_one_message(command, files, workspace, monkeypatch, words, message):

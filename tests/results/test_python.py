@@ -1,6 +1,5 @@
 """What a run, a model and the other commands give in Python."""
 
-import inspect
 import json
 
 import numpy as np
@@ -11,8 +10,6 @@ from sklearn.metrics import root_mean_squared_error as rmse
 import svdstack
 from svdstack import InputError
 from svdstack.models.registry import create
-from svdstack.settings.keywords import Keywords
-from svdstack.settings.settings import READ_OPTIONS, Settings
 
 
 def test_the_table_is_the_terminals(finished, command):
@@ -93,14 +90,6 @@ def test_inspect_split_and_score_take_frames(small_demo, tmp_path):
     assert (off.score, off.rows) == (0.25, len(solution))
     with pytest.raises(InputError, match="Did you mean 'encoding'"):
         svdstack.inspect(rows, encodng="utf-8")
-
-
-def test_every_setting_is_a_visible_keyword():
-    settings = {*Settings.model_fields, *READ_OPTIONS} - {"read"}
-    assert Keywords.__annotations__.keys() == settings
-    assert all(
-        settings < inspect.signature(f).parameters.keys() for f in (svdstack.run, svdstack.tune)
-    )
 
 
 def test_inspect_describes_a_model_file(finished, command):

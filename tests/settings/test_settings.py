@@ -11,7 +11,6 @@ from svdstack.metrics.metric import RMSE
 from svdstack.metrics.registry import find_metric
 from svdstack.models.parameters import Choice, Integers, Uniform
 from svdstack.settings.members import PRESETS
-from svdstack.settings.outputs import check_outputs
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config, to_toml
 
@@ -160,8 +159,3 @@ def test_a_file_of_ratings_is_found_from_a_config_in_another_folder(tmp_path, mo
     (config := tmp_path / "runs" / "competition.toml").parent.mkdir()
     config.write_text(to_toml(Settings.of({"train": "pairs.csv", "train_ratings": "stars.csv"})))
     assert Settings.of(read_config(config)).read.train_ratings == tmp_path / "stars.csv"
-
-
-def test_the_root_folder_is_no_place_for_a_submission():
-    with pytest.raises(InputError, match="is not a file"):
-        check_outputs(Settings.of({"out": "/"}), [])

@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from svdstack.cli import cache, campaign, catalogue, files, runs, serving
-from svdstack.cli.commands import BlendCommand, Command, Group, InspectCommand, TuneCommand
+from svdstack.cli import files, runs
+from svdstack.cli.options import Command, Group
 from svdstack.errors import InputError
 from svdstack.services.environment import go_offline
 
@@ -19,17 +19,14 @@ app = typer.Typer(
 )
 
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Train": (runs.demo, runs.run, runs.tune, runs.train, runs.blend, catalogue.models),
-    "Files": (runs.inspect, files.split, files.score),
-    "Use a model": (serving.predict, serving.recommend, serving.similar),
-    "Workspace": (campaign.leaderboard, campaign.compare, campaign.ui, cache.cache),
+    "Train": (runs.demo, runs.run, runs.tune, runs.train, runs.blend, runs.models),
+    "Files": (files.inspect, files.split, files.score),
+    "Use a model": (files.predict, files.recommend, files.similar),
+    "Workspace": (runs.leaderboard, runs.compare, runs.ui, runs.cache),
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
-        _kind = {"tune": TuneCommand, "blend": BlendCommand, "inspect": InspectCommand}.get(
-            _command.__name__, Command
-        )
-        app.command(rich_help_panel=_panel, cls=_kind)(_command)
+        app.command(rich_help_panel=_panel, cls=Command)(_command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -48,7 +45,7 @@ def _options(
 
 
 def main() -> None:
-    # Importing the libraries makes millions of objects and no garbage.
+    # Importing the libraries makes millions of objects but no garbage, so collect less often.
     gc.set_threshold(100_000)
     go_offline()
     try:
@@ -60,11 +57,11 @@ def main() -> None:
             raise
         _fail("\n".join([trouble, *getattr(error, "__notes__", ())]), 1)
     finally:
-        gc.freeze()  # Nor is there any point in searching them on the way out.
+        gc.freeze()  # Skip the collection at exit too.
 
 
 def _machine_trouble(error: BaseException | None) -> str | None:
-    """A full disk or the like, perhaps wrapped by a library. A traceback would not help."""
+    """The message of a full disk or a like failure, even if a library has wrapped the error."""
     while error and not isinstance(error, OSError | MemoryError | sqlite3.OperationalError):
         error = error.__cause__ or error.__context__
     if error is None:

@@ -1,112 +1,44 @@
-"""The commands that start a flow: demo, run, tune, train and blend."""
+"""The commands that work in a workspace: those that make runs, and those that look at them."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from __future__ import annotations
+
+import json
+import sys
+import textwrap
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich import filesize
 
-from svdstack.cli import files
-from svdstack.cli import read_flags as reading
-from svdstack.cli import run_flags as flags
-from svdstack.cli.results import show_run
-from svdstack.cli.terminal import TerminalProgress
+from svdstack.cli.options import Json, with_options
+from svdstack.cli.terminal import TerminalProgress, format_number, show_run, show_table
 from svdstack.errors import InputError
+from svdstack.flags import Flag, Panel
+from svdstack.metrics.metric import Metric
+from svdstack.metrics.registry import METRICS, find_metric
+from svdstack.settings.settings import BLEND_SETTINGS, RUN_SETTINGS
+from svdstack.storage.workspace import Workspace
+
+if TYPE_CHECKING:
+    from svdstack.storage.records import Run
+
+RUN_OPTIONS = [name for name in RUN_SETTINGS if name != "search"]  # Only TOML and Python have it.
+_NOT_FOR_TRAIN = ("preset", "models", "trials", "time_limit", "save_model", "scheduler")
+_SUBMITS = {"mean": "a number", "list": "K items for each user"}
+Config = Annotated[
+    Path | None,
+    typer.Argument(metavar="competition.toml", help="Settings from a file. Flags win."),
+]
 
 
-def _competition_command(flow: str, description: str) -> Callable[..., None]:
-    """`run`, `tune` and `inspect` take the same flags."""
-
-    def command(
-        config: flags.Config = None,
-        train: flags.Train = None,
-        test: flags.Test = None,
-        sample_submission: flags.Sample = None,
-        metric: flags.Metric = None,
-        preset: flags.Preset = None,
-        history: flags.History = None,
-        user_features: flags.UserFeatures = None,
-        item_features: flags.ItemFeatures = None,
-        test_pairs: flags.TestPairs = None,
-        models: flags.Models = None,
-        trials: flags.Trials = None,
-        set: flags.Set = None,
-        time_limit: flags.TimeLimit = None,
-        seed: flags.Seed = None,
-        seeds: flags.Seeds = None,
-        folds: flags.Folds = None,
-        split: flags.Split = None,
-        fold_seed: flags.FoldSeed = None,
-        fold_file: flags.FoldFile = None,
-        out: flags.Out = None,
-        save: flags.Save = None,
-        save_model: flags.SaveModel = None,
-        force: flags.Force = None,
-        upload_model: flags.UploadModel = None,
-        name: flags.Name = None,
-        workspace: flags.Workspace = None,
-        as_json: flags.Json = False,
-        threads: flags.Threads = None,
-        scheduler: flags.Scheduler = None,
-        sep: reading.Sep = None,
-        columns: reading.Columns = None,
-        test_columns: reading.TestColumns = None,
-        history_columns: reading.HistoryColumns = None,
-        submission_columns: reading.SubmissionColumns = None,
-        encoding: reading.Encoding = None,
-        features_encoding: reading.FeaturesEncoding = None,
-        decimal: reading.Decimal = None,
-        date_order: reading.DateOrder = None,
-        time_format: reading.TimeFormat = None,
-        ignore_times: reading.IgnoreTimes = False,
-        train_ratings: reading.TrainRatings = None,
-        history_marker: reading.HistoryMarker = None,
-        rating_scale: reading.RatingScale = None,
-        drop_bad_ratings: reading.DropBadRatings = False,
-        duplicates: reading.Duplicates = None,
-        round_to_scale: reading.RoundToScale = False,
-        test_layout: reading.TestLayout = False,
-        grid: reading.Grid = False,
-        context: reading.Context = None,
-        no_context: reading.NoContext = False,
-        implicit: reading.Implicit = False,
-        liked_from: reading.LikedFrom = None,
-        allow_seen: reading.AllowSeen = None,
-        in_order: reading.InOrder = False,
-        positive_share: reading.PositiveShare = None,
-    ) -> None:
-        settings = flags.settings_among(locals(), "flow")
-        if flow == "inspect":
-            files.inspect(settings.pop("config"), as_json, settings)
-            return
-        from svdstack.flows import api
-
-        with TerminalProgress() as progress:
-            done = getattr(api, flow)(progress=progress, **settings)
-        show_run(done, as_json)
-
-    command.__name__, command.__doc__ = flow, description
-    return command
-
-
-run = _competition_command("run", "Tune the models, blend them and write a submission.")
-tune = _competition_command("tune", "Only tune. A later run reuses the trials.")
-inspect = _competition_command("inspect", "Show how a file, or all of a run's, are understood.")
-
-
-def demo(
-    metric: flags.Metric = None,
-    preset: flags.Preset = None,
-    models: flags.Models = None,
-    trials: flags.Trials = None,
-    seed: flags.Seed = None,
-    out: flags.Out = None,
-    force: flags.Force = None,
-    workspace: flags.Workspace = None,
-    as_json: flags.Json = False,
-    threads: flags.Threads = None,
-) -> None:
+@with_options(
+    "metric", "preset", "models", "trials", "seed", "out", "force", "workspace", "threads"
+)
+def demo(as_json: Json = False, **settings: Any) -> None:
     """Run a synthetic competition from end to end, offline."""
-    settings = flags.settings_among(locals())
     from svdstack.flows import api
 
     with TerminalProgress() as progress:
@@ -117,77 +49,54 @@ def demo(
         typer.echo(f"\nThe data is synthetic.{floor}")
 
 
-def train(
-    model: Annotated[str, typer.Argument(help="Such as biased-svd, svdpp or svdpp-dual.")],
-    train: flags.Train = None,
-    test: flags.Test = None,
-    sample_submission: flags.Sample = None,
-    metric: flags.Metric = None,
-    history: flags.History = None,
-    user_features: flags.UserFeatures = None,
-    item_features: flags.ItemFeatures = None,
-    test_pairs: flags.TestPairs = None,
-    factors: Annotated[int | None, flags.flag("Model", "--factors", "n_factors", "N")] = None,
-    lr: Annotated[float | None, flags.flag("Model", "--lr", "learning_rate", "X")] = None,
-    reg: Annotated[float | None, flags.flag("Model", "--reg", "reg, the penalty", "X")] = None,
-    epochs: Annotated[int | None, flags.flag("Model", "--epochs", "n_epochs", "N")] = None,
-    set: Annotated[
-        list[str] | None, flags.flag("Model", "--set", "Any other, as in init_scale=0.05.", "P=V")
-    ] = None,
-    seed: Annotated[int | None, flags.flag("Model", "--seed", "random_state", "N")] = None,
-    seeds: flags.Seeds = None,
-    folds: flags.Folds = None,
-    split: flags.Split = None,
-    fold_seed: flags.FoldSeed = None,
-    fold_file: flags.FoldFile = None,
-    out: flags.Out = None,
-    save: flags.Save = None,
-    force: flags.Force = None,
-    upload_model: flags.UploadModel = None,
-    name: flags.Name = None,
-    workspace: flags.Workspace = None,
-    as_json: flags.Json = False,
-    threads: flags.Threads = None,
-    sep: reading.Sep = None,
-    columns: reading.Columns = None,
-    test_columns: reading.TestColumns = None,
-    history_columns: reading.HistoryColumns = None,
-    submission_columns: reading.SubmissionColumns = None,
-    encoding: reading.Encoding = None,
-    features_encoding: reading.FeaturesEncoding = None,
-    decimal: reading.Decimal = None,
-    date_order: reading.DateOrder = None,
-    time_format: reading.TimeFormat = None,
-    ignore_times: reading.IgnoreTimes = False,
-    train_ratings: reading.TrainRatings = None,
-    history_marker: reading.HistoryMarker = None,
-    rating_scale: reading.RatingScale = None,
-    drop_bad_ratings: reading.DropBadRatings = False,
-    duplicates: reading.Duplicates = None,
-    round_to_scale: reading.RoundToScale = False,
-    test_layout: reading.TestLayout = False,
-    grid: reading.Grid = False,
-    context: reading.Context = None,
-    no_context: reading.NoContext = False,
-    implicit: reading.Implicit = False,
-    liked_from: reading.LikedFrom = None,
-    allow_seen: reading.AllowSeen = None,
-    in_order: reading.InOrder = False,
-    positive_share: reading.PositiveShare = None,
-) -> None:
-    """Fit one model, untuned. With --folds K, also store it as a member for blend."""
-    settings = flags.settings_among(locals(), "model", "factors", "lr", "reg", "epochs")
+@with_options(*RUN_OPTIONS)
+def run(config: Config = None, as_json: Json = False, **settings: Any) -> None:
+    """Tune the models, blend them and write a submission."""
     from svdstack.flows import api
 
-    pins = settings.pop("set", {})
+    with TerminalProgress() as progress:
+        done = api.run(config, progress=progress, **settings)
+    show_run(done, as_json)
+
+
+# It takes all the flags of `run`, but writes neither a submission nor a model.
+@with_options(*RUN_OPTIONS, hidden=("out", "save", "save_model", "round_to_scale", "test_layout"))
+def tune(config: Config = None, as_json: Json = False, **settings: Any) -> None:
+    """Only tune. A later run reuses the trials."""
+    from svdstack.flows import api
+
+    with TerminalProgress() as progress:
+        done = api.tune(config, progress=progress, **settings)
+    show_run(done, as_json)
+
+
+@with_options(
+    *(name for name in RUN_OPTIONS if name not in _NOT_FOR_TRAIN),
+    set=Flag("Set a parameter, as in learning_rate=0.01.", Panel.MODELS, "P=V", list[str]),
+    seed=Flag("The model's random_state.", Panel.MODELS, "N"),
+)
+def train(
+    model: Annotated[str, typer.Argument(help="Such as biased-svd, svdpp or svdpp-dual.")],
+    factors: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The model's n_factors.", rich_help_panel=Panel.MODELS),
+    ] = None,
+    as_json: Json = False,
+    **settings: Any,
+) -> None:
+    """Fit one model, untuned. With --folds K, also store it as a member for blend."""
+    from svdstack.flows import api
+
+    pins = settings.pop("set", {}) | ({} if factors is None else {"n_factors": factors})
     params = {param.removeprefix(f"{model}."): value for param, value in pins.items()}
-    named = {"n_factors": factors, "learning_rate": lr, "reg": reg, "n_epochs": epochs}
-    params |= {param: value for param, value in named.items() if value is not None}
     with TerminalProgress() as progress:
         done = api.train(model, params, progress=progress, **settings)
     show_run(done, as_json)
 
 
+@with_options(
+    *BLEND_SETTINGS, models=Flag("Only these of the stored members.", Panel.MODELS, "A,B", str)
+)
 def blend(
     runs: Annotated[
         list[str] | None,
@@ -206,23 +115,12 @@ def blend(
     ] = None,
     trust_members: Annotated[
         bool,
-        typer.Option("--trust-members", help="Take a --member even if it looks in-sample."),
+        typer.Option("--trust-members", help="Accept a --member even if it looks in-sample."),
     ] = False,
-    models: Annotated[
-        str | None, typer.Option(metavar="A,B", help="Only these of the stored members.")
-    ] = None,
-    metric: flags.Metric = None,
-    round_to_scale: reading.RoundToScale = False,
-    out: flags.Out = None,
-    save_model: flags.SaveModel = True,
-    force: flags.Force = None,
-    upload_model: flags.UploadModel = None,
-    name: flags.Name = None,
-    workspace: flags.Workspace = None,
-    as_json: flags.Json = False,
+    as_json: Json = False,
+    **settings: Any,
 ) -> None:
     """Stack stored predictions, with no training."""
-    settings = flags.settings_among(locals(), "runs", "member")
     from svdstack.flows import api
 
     members = {label: (out_of_fold, test) for label, out_of_fold, test in member or []}
@@ -231,3 +129,211 @@ def blend(
     with TerminalProgress() as progress:
         done = api.blend(runs or [], members=members, progress=progress, **settings)
     show_run(done, as_json)
+
+
+def models(as_json: Json = False) -> None:
+    """List the models, with what each is for and its settings, and the metrics."""
+    from svdstack.models.registry import MODELS, RANKERS
+
+    listed = {
+        "For ratings and labels": [_model_facts(name) for name in MODELS],
+        "For lists and --implicit, with boosted on top": [_model_facts(name) for name in RANKERS],
+    }
+    metrics = [_metric_facts(name, find_metric(name.replace("@K", "@10"))) for name in METRICS]
+    if as_json:
+        every = [model for group in listed.values() for model in group]
+        typer.echo(json.dumps({"models": every, "metrics": metrics}))
+        return
+    for title, group in listed.items():
+        typer.secho(title, bold=True)
+        for model in group:
+            dual = " Also as -dual." * model["has_dual"]
+            typer.echo(_wrapped(f"  {model['name']:<17}", model["purpose"] + dual))
+            settings = " ".join(f"{name}={value}" for name, value in model["settings"].items())
+            typer.secho(_wrapped(" " * 19, settings), dim=True)
+        typer.echo()
+    typer.echo("Change a setting with --set MODEL.NAME=VALUE.\n")
+    typer.secho("Metrics", bold=True)
+    for metric in metrics:
+        better = "higher" if metric["higher_is_better"] else "lower"
+        typer.echo(f"  {metric['name']:<17}{better} is better; submits {metric['submits']}")
+
+
+def _wrapped(start: str, text: str) -> str:
+    return textwrap.fill(text, 100, initial_indent=start, subsequent_indent=" " * len(start))
+
+
+def _model_facts(name: str) -> dict[str, Any]:
+    from svdstack.models.registry import create
+
+    model = create(name)
+    shared = "dual", "early_stopping", "validation_fraction", "n_iter_no_change", "n_jobs"
+    settings = {k: v for k, v in model.get_params().items() if k not in (*shared, "random_state")}
+    facts = {"purpose": model.purpose, "has_dual": model.has_dual, "settings": settings}
+    return {"name": name, "class": type(model).__name__, **facts}
+
+
+def _metric_facts(name: str, metric: Metric) -> dict[str, Any]:
+    submits = _SUBMITS.get(metric.submits, f"a {metric.submits}")
+    return {"name": name, "higher_is_better": metric.higher_is_better, "submits": submits}
+
+
+RunKey = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or MLflow id.")]
+
+
+@with_options("workspace")
+def leaderboard(
+    run: Annotated[
+        str | None, typer.Argument(metavar="[RUN]", help="Show this run's members instead.")
+    ] = None,
+    public_score: Annotated[
+        float | None, typer.Option(metavar="X", help="Attach the organiser's score to RUN.")
+    ] = None,
+    workspace: Path = Path(),
+    as_json: Json = False,
+) -> None:
+    """List the runs, best first, or one run's members."""
+    from svdstack.results.runs import attach_public_score, entry, standings
+    from svdstack.storage.records import find_run
+
+    folder = Workspace.at(workspace)
+    if run is not None:
+        found = find_run(folder, run)
+        if public_score is not None:
+            attach_public_score(found, public_score, TerminalProgress().warn)
+        show_run(found, as_json, **entry(found))
+        if found.record.public_score is not None and not as_json:
+            typer.echo(f"{'public':<10}  {found.record.public_score}")
+    elif public_score is not None:
+        raise InputError("Say which run scored it: svdstack leaderboard RUN --public-score X.")
+    elif as_json:
+        typer.echo(json.dumps({"runs": standings(folder)}))
+    elif entries := standings(folder):
+        _show_standings(entries)
+    else:
+        typer.echo(f"There are no runs in {folder.root} yet.")
+
+
+@with_options("workspace")
+def compare(
+    first: RunKey,
+    second: RunKey,
+    workspace: Path = Path(),
+    as_json: Json = False,
+) -> None:
+    """Show what differs in two runs, and whether the gap in their scores is more than noise."""
+    from svdstack.results import api
+
+    found = api.compare(first, second, workspace)
+    runs, gaps = found.runs, {"cv": found.cv, "test": found.test}
+    if as_json:
+        verdicts = {k: g and asdict(g) | {"significant": g.significant} for k, g in gaps.items()}
+        rest = {"differences": found.differences, "notes": found.notes}
+        typer.echo(json.dumps({"runs": [run.summary() for run in runs], **rest, **verdicts}))
+        return
+    _show_sides("what differs", runs, found.differences)
+    _show_sides(
+        " / ".join(dict.fromkeys(r.record.metric.title for r in runs)), runs, _scores(*runs)
+    )
+    typer.echo(found)
+
+
+@with_options("workspace")
+def ui(
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="By default 5000, or else a free one.")
+    ] = None,
+    browser: Annotated[bool, typer.Option(help="Open the page, if in a terminal.")] = True,
+    workspace: Path = Path(),
+    as_json: Json = False,
+) -> None:
+    """Open MLflow on this workspace's runs, until Ctrl-C."""
+    import webbrowser
+
+    from svdstack.services.mlflow_ui import serve
+
+    def announce(url: str, for_browser: str) -> None:
+        typer.echo(json.dumps({"url": url}) if as_json else f"MLflow is at {url}")
+        if browser and sys.stdout.isatty():
+            webbrowser.open(for_browser)
+
+    serve(Workspace.at(workspace), port, announce)
+
+
+def _show_standings(entries: list[dict[str, Any]]) -> None:
+    mixed = len({entry["folds"] for entry in entries if entry["cv_score"] is not None}) > 1
+    title, *others = dict.fromkeys(entry["metric_label"] for entry in entries)
+    title = "score" if others else title
+    show_table(
+        [
+            {
+                "run": entry["name"],
+                "kind": entry["kind"],
+                "folds": f"#{entry['folds']}" if mixed and entry["cv_score"] is not None else "",
+                "metric": entry["metric_label"] if others else "",
+                f"CV {title}": format_number(entry["cv_score"]),
+                f"test {title}": format_number(entry["test_score"]),
+                "public": format_number(entry["public_score"], ""),
+                "members": str(len(entry["models"])),
+                "seconds": format_number(entry["fit_seconds"], ".1f"),
+                "started": f"{datetime.fromisoformat(entry['started']).astimezone():%b %d %H:%M}",
+            }
+            for entry in entries
+        ]
+    )
+    if mixed:
+        typer.echo("\nCV scores compare only among runs with the same folds and metric.")
+
+
+def _scores(*runs: Run) -> dict[str, tuple[str, ...]]:
+    members = [{member.name: member.cv_score for member in run.models} for run in runs]
+    names = dict.fromkeys(name for theirs in members for name in theirs)
+    rows = {f"{name}, CV": [theirs.get(name) for theirs in members] for name in names} | {
+        "run, CV": [run.cv_score for run in runs],
+        "run, test": [run.test_score for run in runs],
+        "run, public": [run.record.public_score for run in runs],
+    }
+    return {
+        name: tuple(map(format_number, row)) for name, row in rows.items() if set(row) != {None}
+    }
+
+
+def _show_sides(title: str, runs: tuple[Run, Run], rows: dict[str, Any]) -> None:
+    if not rows:
+        typer.echo(f"{title}: none\n")
+        return
+    # The space keeps a run's name from being taken for the title, whatever it is.
+    names = [f" {run.name}" for run in runs]
+    cells = ([key, *map(_cell, sides)] for key, sides in rows.items())
+    show_table([dict(zip([title, *names], row, strict=True)) for row in cells])
+    typer.echo()
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return textwrap.fill(", ".join(map(_cell, value)), 44, break_on_hyphens=False)
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "-" if value in (None, "") else str(value)
+
+
+@with_options("workspace")
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Delete the cached fits.")] = False,
+    workspace: Path = Path(),
+    as_json: Json = False,
+) -> None:
+    """Show or free the space that cached fits take. Runs, trials and submissions stay."""
+    folder = Workspace.at(workspace)
+    files = folder.cached_files()
+    size = sum(file.stat().st_size for file in files)
+    if clear and files:
+        with folder.locked(TerminalProgress().warn):
+            for file in files:
+                file.unlink(missing_ok=True)
+    if as_json:
+        typer.echo(json.dumps({"files": len(files), "bytes": size, "cleared": clear}))
+    elif clear:
+        typer.echo(f"Freed {filesize.decimal(size)} in {len(files):,} files.")
+    else:
+        typer.echo(f"The cache takes {filesize.decimal(size)} in {len(files):,} files.")

@@ -5,19 +5,24 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
 from svdstack.flows.launch import launch
 from svdstack.jobs.progress import Progress
-from svdstack.metrics.metric import Metric
 from svdstack.results.runs import FinishedRun
-from svdstack.settings.keywords import Keywords, spelt_out
-from svdstack.settings.settings import INPUTS, Settings
+from svdstack.settings.settings import (
+    BLEND_SETTINGS,
+    INPUTS,
+    RUN_SETTINGS,
+    Settings,
+    check_known,
+    with_keywords,
+)
 from svdstack.settings.toml_file import read_config
 from svdstack.storage.outputs import WrittenFiles
 from svdstack.storage.paths import holder_of, shortest
@@ -37,10 +42,8 @@ _DEMO_PINS: dict[str, dict[str, float]] = {
 """By a word in the member's name. The last that it has wins."""
 
 
-@spelt_out
-def run(
-    config: Config = None, *, progress: Progress | bool = True, **settings: Unpack[Keywords]
-) -> FinishedRun:
+@with_keywords(RUN_SETTINGS)
+def run(config: Config = None, *, progress: Progress | bool = True, **settings: Any) -> FinishedRun:
     """Tune, predict out of fold, blend and submit.
 
     The keywords are the flags of `svdstack run`, and win over those in the file `config`. Data
@@ -50,9 +53,9 @@ def run(
     return _launch("run", _settings(config, settings), progress, config)
 
 
-@spelt_out
+@with_keywords(RUN_SETTINGS)
 def tune(
-    config: Config = None, *, progress: Progress | bool = True, **settings: Unpack[Keywords]
+    config: Config = None, *, progress: Progress | bool = True, **settings: Any
 ) -> FinishedRun:
     """Only the Optuna campaign of `run`, whose trials a later `run` then reuses."""
     checked = _settings(config, settings)
@@ -61,36 +64,25 @@ def tune(
     return _launch("tune", checked, progress, config)
 
 
+@with_keywords(BLEND_SETTINGS)
 def blend(
     *runs: Run | str | Iterable[Run | str],
     members: Mapping[str, tuple[Any, Any]] | None = None,
     trust_members: bool = False,
-    models: str | Sequence[str] | None = None,
-    metric: str | Metric | None = None,
-    round_to_scale: bool = False,
-    out: Config = None,
-    name: str | None = None,
-    save_model: bool = True,
-    force: bool | None = None,
-    upload_model: bool | None = None,
-    workspace: Config = None,
     progress: Progress | bool = True,
+    **keywords: Any,
 ) -> FinishedRun:
     """Stack the stored members of these runs, or of all that share the latest one's folds.
 
     `members` maps a name to another tool's out-of-fold and test predictions, as paths or
     DataFrames of user, item and rating. `models` picks among the stored members, and `metric` is
-    by default the first run's. Predictions that look in-sample are refused, but for
-    `trust_members`.
+    by default the first run's. Predictions that look in-sample are refused, unless
+    `trust_members` is true.
     """
+    check_known(keywords, BLEND_SETTINGS)
     listed = [r for given in runs for r in ([given] if isinstance(given, Run | str) else given)]
-    homes = [r.workspace.root for r in listed if isinstance(r, Run)]
-    home = workspace or next(iter(homes), None)
-    settings = Settings.of(
-        {"models": models, "metric": metric, "round_to_scale": round_to_scale},
-        {"out": out, "name": name, "save_model": save_model, "workspace": home},
-        {"force": force, "upload_model": upload_model},
-    )
+    home = next((r.workspace.root for r in listed if isinstance(r, Run)), None)
+    settings = Settings.of({"workspace": home}, keywords)
     outside = [(member, *files) for member, files in (members or {}).items()]
     files = [file for _, *pair in outside for file in pair if isinstance(file, str | os.PathLike)]
     also_read = [*(Path(file).expanduser() for file in files), *_sources(settings.workspace)]

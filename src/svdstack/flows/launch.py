@@ -22,10 +22,9 @@ from svdstack.jobs.progress import Journal, Pace, Progress
 from svdstack.results.runs import FinishedRun
 from svdstack.services import prefect_server
 from svdstack.services.mlflow_tracking import Mirror, Tracker, mirroring
-from svdstack.settings import outputs
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
-from svdstack.storage.outputs import WrittenFiles, free_name, resumable
+from svdstack.storage.outputs import NamedOutputs, WrittenFiles, free_name, resumable
 from svdstack.storage.paths import added_umask, shortest, umask_for
 from svdstack.storage.records import Run, RunKind, RunRecord
 from svdstack.storage.workspace import Workspace
@@ -118,8 +117,10 @@ def _launch(
 ) -> Run:
     workspace, journal = Workspace.at(settings.workspace), Journal(progress)
     files = [*also_read, *settings.input_paths()]
+    # `tune` accepts a run's settings, but writes neither a submission nor a model.
+    outputs = NamedOutputs({} if kind == "tune" else settings.output_paths(), files, settings.force)
     with (
-        _writing(workspace, kind, settings, files, progress),
+        _writing(workspace, outputs, progress),
         prefect_server.booting(workspace.mlruns / "prefect", journal.warn) as api,
     ):
         started = datetime.now(UTC)
@@ -136,8 +137,7 @@ def _launch(
         if settings.name and opening.name != settings.name:
             journal.note(f"The name {settings.name} is taken, so this is {opening.name}.")
         workspace.keep_out_of_git(opening.name)
-        if kind != "tune":
-            outputs.create_folders(settings)
+        outputs.create_folders()
         opening.timings.reading = time.time() - started.timestamp()
         journal.stage("Starting Prefect and MLflow")
         run = Run(workspace, opening)
@@ -161,29 +161,21 @@ def _launch(
 
 
 @contextmanager
-def _writing(
-    workspace: Workspace,
-    kind: RunKind,
-    settings: Settings,
-    files: Sequence[Path],
-    progress: Progress,
-) -> Iterator[None]:
-    """Hold the workspace, and keep what is written off these inputs and as private as they are."""
-    if kind == "tune":  # It takes these two settings, and writes neither file.
-        settings = settings.model_copy(update={"out": None, "save": None})
-    outputs.check_outputs(settings, files)
+def _writing(workspace: Workspace, outputs: NamedOutputs, progress: Progress) -> Iterator[None]:
+    """Lock the workspace. Meanwhile no input is replaced, and new files are as private as they."""
+    outputs.check()
     workspace.check_writable()
-    outputs.check_workspace(workspace, settings, files)
-    results = [workspace.mlflow_database, *outputs.outputs_of(settings).values()]
-    mask, written = umask_for(files, results), WrittenFiles.by_runs(workspace)
+    outputs.check_workspace(workspace)
+    mask = umask_for(outputs.inputs, [workspace.mlflow_database, *outputs.paths.values()])
+    written, save = WrittenFiles.by_runs(workspace), outputs.paths.get("save")
     with (
         added_umask(mask),
         workspace.locked(progress.warn),
         added_umask(workspace.umask()),
-        outputs.guarding(settings, files, written),
+        outputs.guarded(written),
     ):
         workspace.restrict(mask)
-        if (save := settings.save) and save.is_file() and (run := written.run_of("save", save)):
+        if save and save.is_file() and (run := written.run_of("save", save)):
             progress.note(f"{shortest(save)} will no longer be the model file of run {run.name}.")
         yield
 

@@ -4,9 +4,10 @@ import io
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from svdstack.errors import InputError
+from svdstack.flags import Flag, Panel
 
 Purpose = Literal[
     "train",
@@ -32,51 +33,102 @@ _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semic
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Each field is also a flag: `date_order` is `--date-order`."""
+    """How to read the files. Each field is a flag, a key of competition.toml and a keyword."""
 
-    sep: str | None = None
-    columns: str | None = None
-    """The training file's columns by position (`item,user,-,rating`), or any file's by name
-    (`user=reviewer,rating=stars`). Narrower files are taken to lack the rating or the time."""
-    test_columns: str | None = None
-    history_columns: str | None = None
-    submission_columns: str | None = None
-    encoding: str | None = None
-    features_encoding: str | None = None
-    decimal: str | None = None
-    date_order: DateOrder | None = None
-    time_format: str | None = None
-    """A pattern for `strptime`, or what numbers count: s, ms, us, ns or days."""
-    ignore_times: bool = False
-    train_ratings: Path | None = None
-    """A one-column file with the rating of each row of the training file."""
-    history_marker: float | None = None
-    """A rating that means "seen but not rated"."""
-    rating_scale: str | tuple[float, float] | None = None
-    """The lowest and the highest rating, as `0,10`. Every value between them is a rating."""
-    drop_bad_ratings: bool = False
-    duplicates: Duplicates | None = None
-    """If not given, repeats are kept where their context differs or the test has such too."""
-    round_to_scale: bool = False
-    test_layout: bool = False
-    """With no sample, write the submission in the test file's own layout."""
-    grid: bool = False
-    """The training file has a row for each user and a column for each item."""
-    context: bool | str | tuple[str, ...] | None = None
-    """The further columns to use: `a,b`, a list, or False. By default those that training and
-    test share. True is the same, but with no test file it is all of them."""
-    implicit: bool = False
-    """The rows are interactions, and any values are counts or labels. A list metric implies it."""
-    liked_from: float | None = None
-    """Only ratings from this one up are positives."""
-    allow_seen: bool | None = None
-    """Whether a list may hold items that its user already has. By default the data decides."""
-    in_order: bool = False
-    """The training rows are in time order, at least for each user."""
-    positive_share: float | None = None
-    """Of each user's test pairs, by the organiser's word."""
-    allow_missing_columns: bool = False
-    """A saved model may predict for rows that lack times or context that it was trained with."""
+    sep: Annotated[str | None, Flag("The separator: , ; :: tab space. Detected if not given.")] = (
+        None
+    )
+    columns: Annotated[
+        str | None,
+        Flag(
+            "What the columns hold: item,user,-,rating or user=NAME,item=NAME. "
+            "For a user and then any number of items, user,items.",
+            metavar="LIST",
+        ),
+    ] = None
+    """Positions describe the training file, and a file with fewer columns is taken to lack the
+    rating or the time. Names apply to every file."""
+    test_columns: Annotated[str | None, Flag("The test file's columns.", metavar="LIST")] = None
+    history_columns: Annotated[str | None, Flag("The history's columns.", metavar="LIST")] = None
+    submission_columns: Annotated[
+        str | None, Flag("A sample's or a submission's columns.", metavar="LIST")
+    ] = None
+    encoding: Annotated[str | None, Flag("The text's encoding, if not UTF-8.")] = None
+    features_encoding: Annotated[str | None, Flag("The side tables' encoding, if it differs.")] = (
+        None
+    )
+    decimal: Annotated[str | None, Flag("The decimal mark, to settle 1,234.", metavar="[.|,]")] = (
+        None
+    )
+    date_order: Annotated[DateOrder | None, Flag("Day or month first, to settle 01/02/2024.")] = (
+        None
+    )
+    time_format: Annotated[
+        str | None, Flag("A pattern such as %d/%m/%Y %H:%M, or a unit: s, ms, us, ns, days.")
+    ] = None
+    ignore_times: Annotated[bool, Flag("Do not read the time column.")] = False
+    train_ratings: Annotated[
+        Path | None, Flag("A one-column file with the training pairs' ratings.")
+    ] = None
+    history_marker: Annotated[
+        float | None, Flag("A rating that means seen but not rated, such as 0.")
+    ] = None
+    rating_scale: Annotated[
+        str | tuple[float, float] | None,
+        Flag(
+            "The lowest and the highest rating. Every value between them is a rating.",
+            metavar="LOW,HIGH",
+        ),
+    ] = None
+    drop_bad_ratings: Annotated[
+        bool, Flag("Leave out and count rows whose rating is not a number.")
+    ] = False
+    duplicates: Annotated[
+        Duplicates | None,
+        Flag(
+            "What to do with a pair rated twice. By default the later rating wins, unless the two "
+            "differ in context or test pairs also occur in training: then all but copies are kept."
+        ),
+    ] = None
+    round_to_scale: Annotated[
+        bool, Flag("Round the submission to the steps of the rating scale.", Panel.RESULTS)
+    ] = False
+    test_layout: Annotated[
+        bool, Flag("With no sample, submit in the test file's own layout.", Panel.RESULTS)
+    ] = False
+    grid: Annotated[bool, Flag("The ratings are a grid of users by items.")] = False
+    context: Annotated[
+        bool | str | tuple[str, ...] | None,
+        Flag(
+            "The further columns to use. By default, all that train and test share.",
+            metavar="LIST",
+            parse_as=str,
+            help_for_off="Use no further columns.",
+        ),
+    ] = None
+    """True is like the default, but with no test file it takes all the columns."""
+    implicit: Annotated[
+        bool, Flag("The rows are interactions. A list metric implies it.", Panel.LISTS)
+    ] = False
+    liked_from: Annotated[
+        float | None, Flag("Only ratings from this one up are positives.", Panel.LISTS, "X")
+    ] = None
+    allow_seen: Annotated[
+        bool | None,
+        Flag(
+            "Whether a list may hold items that its user has seen. By default, if users often repeat.",
+            Panel.LISTS,
+        ),
+    ] = None
+    in_order: Annotated[bool, Flag("Each user's training rows are in time order.", Panel.LISTS)] = (
+        False
+    )
+    positive_share: Annotated[
+        float | None, Flag("This share of each user's test pairs is positive.", Panel.LISTS, "X")
+    ] = None
+    allow_missing_columns: Annotated[
+        bool, Flag("Go on without times or context that the model needs.")
+    ] = False
 
     def __post_init__(self) -> None:
         for flag, value, choices in (

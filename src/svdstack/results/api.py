@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from svdstack.errors import InputError, did_you_mean
+from svdstack.errors import InputError
 from svdstack.io.loading import load_competition
 from svdstack.io.options import options_for
 from svdstack.io.rows import Explanation
@@ -16,8 +16,13 @@ from svdstack.io.scoring import Score, score_submission
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.results.inspection import Inspection, inspect_competition, inspect_file
 from svdstack.results.runs import standings
-from svdstack.settings.outputs import check_is_no_input
-from svdstack.settings.settings import READ_OPTIONS, Settings
+from svdstack.settings.settings import (
+    READ_OPTIONS,
+    RUN_SETTINGS,
+    Settings,
+    check_known,
+    with_keywords,
+)
 from svdstack.settings.toml_file import read_config
 from svdstack.splitting.local_split import (
     LocalFiles,
@@ -25,6 +30,7 @@ from svdstack.splitting.local_split import (
     choose_test_rows,
     write_local_competition,
 )
+from svdstack.storage.outputs import check_is_no_input
 from svdstack.storage.paths import added_umask, check_writable, create_ignored, umask_for
 from svdstack.storage.records import Run, find_run
 from svdstack.storage.workspace import Workspace
@@ -58,6 +64,7 @@ def compare(first: Run | str, second: Run | str, workspace: Folder | None = None
     return comparison.compare(one, other)
 
 
+@with_keywords(RUN_SETTINGS)
 def inspect(file: Data | None = None, **settings: Any) -> Inspection:
     """How one file is understood, or with the keywords of `run`, all of a competition's.
 
@@ -84,15 +91,18 @@ def inspect(file: Data | None = None, **settings: Any) -> Inspection:
     return inspect_competition(data, roles)
 
 
+@with_keywords(READ_OPTIONS)
 def score(
     submission: Data, solution: Data, metric: str | Metric | None = None, **reading: Any
 ) -> Score:
     """Score a submission. Rows are matched by id, and `columns` is the solution's."""
-    settings = _settings(reading, test=submission, train=solution, metric=metric)
+    check_known(reading, READ_OPTIONS)
+    settings = Settings.of(reading, {"test": submission, "train": solution, "metric": metric})
     chosen = settings.chosen_metric() or RMSE
     return score_submission(settings.test, settings.train, settings.read, chosen)
 
 
+@with_keywords(READ_OPTIONS)
 def split(
     file: Data,
     out: Folder = "competition",
@@ -107,10 +117,9 @@ def split(
 ) -> LocalFiles:
     """Turn ratings into a local competition. With a list metric, the test asks for lists."""
     metric = metric or ("map@10" if reading.get("implicit") else None)
-    settings, folder = (
-        _settings(reading, train=file, metric=metric, seed=seed),
-        Path(out).expanduser(),
-    )
+    check_known(reading, READ_OPTIONS)
+    settings = Settings.of(reading, {"train": file, "metric": metric, "seed": seed})
+    folder = Path(out).expanduser()
     if settings.read.implicit and not settings.list_length:
         raise InputError("Interactions are split for lists. Give a --metric such as map@10.")
     inputs = settings.input_paths()
@@ -125,9 +134,3 @@ def split(
     with added_umask(umask_for(inputs, paths)):
         create_ignored(folder)
         return write_local_competition(competition, in_test, folder, overwrite=force)
-
-
-def _settings(reading: dict[str, Any], **others: Any) -> Settings:
-    for name in reading.keys() - READ_OPTIONS:
-        raise InputError(f"There is no setting {name!r}.{did_you_mean(name, READ_OPTIONS)}")
-    return Settings.of(reading, others)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -21,11 +22,13 @@ from pydantic import (
     model_serializer,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 
 from svdstack.errors import InputError, did_you_mean
+from svdstack.flags import Flag, Panel
 from svdstack.io.options import ReadOptions, is_frame, listed
 from svdstack.metrics.metric import Metric
-from svdstack.metrics.registry import find_metric
+from svdstack.metrics.registry import METRICS, find_metric
 from svdstack.settings.members import (
     IMPLICIT_PRESETS,
     PRESETS,
@@ -41,8 +44,9 @@ INPUTS = (*SOURCES, "fold_file", "train_ratings")
 READ_OPTIONS = tuple(
     field.name
     for field in dataclasses.fields(ReadOptions)
-    if field.name != "allow_missing_columns"  # It is for a saved model, and no setting of a run.
+    if field.name != "allow_missing_columns"  # Only predict and recommend take it.
 )
+Function = TypeVar("Function", bound=Callable[..., object])
 _DURATION = re.compile(r"(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.]+)s?)?")
 
 
@@ -50,13 +54,13 @@ def _absolute(path: Path) -> Path:
     return path.expanduser().absolute()
 
 
-def _located(options: ReadOptions) -> ReadOptions:
+def _with_absolute_paths(options: ReadOptions) -> ReadOptions:
     paths = {key: value for key, value in vars(options).items() if isinstance(value, Path)}
     absolute: dict[str, Any] = {key: _absolute(path) for key, path in paths.items()}
     return dataclasses.replace(options, **absolute)
 
 
-def _source(value: Any) -> Any:
+def _source(value: object) -> object:
     if isinstance(value, str | os.PathLike):
         return _absolute(Path(value))
     if value is None or is_frame(value) or hasattr(value, "tocoo"):
@@ -64,7 +68,7 @@ def _source(value: Any) -> Any:
     raise ValueError("it must be a path or a DataFrame, or a sparse matrix")
 
 
-def _sources(value: Any) -> Any:
+def _sources(value: object) -> object:
     sources = [_source(one) for one in listed(value)]
     paths = [source.resolve() for source in sources if isinstance(source, Path)]
     if len(set(paths)) < len(paths):
@@ -72,7 +76,7 @@ def _sources(value: Any) -> Any:
     return sources if len(sources) > 1 else next(iter(sources), None)
 
 
-def _seconds(value: Any) -> Any:
+def _seconds(value: object) -> object:
     if not isinstance(value, str):
         return value
     if not (match := _DURATION.fullmatch(value.replace(" ", ""))):
@@ -81,68 +85,135 @@ def _seconds(value: Any) -> Any:
     return 3600 * hours + 60 * minutes + seconds
 
 
+def _models(value: object) -> object:
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return [value] if isinstance(value, Member) else value
+
+
 Source = Annotated[Any, AfterValidator(_source)]
 Sources = Annotated[Any, AfterValidator(_sources)]
-"""One, or a list of several that are joined."""
+"""One table, or a list of tables that are joined."""
 Location = Annotated[Path, AfterValidator(_absolute)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+Name = Annotated[str, AfterValidator(check_name)]
+Models = Annotated[list[str | InstanceOf[Member]], Field(min_length=1), BeforeValidator(_models)]
+ByModel = dict[str, dict[str, Any]]
+"""For each model's name, a value for each of some parameters."""
+
+
+def _file_flag(text: str, panel: Panel = Panel.DATA, repeats: bool = False) -> Flag:
+    return Flag(text, panel, "FILE", list[Path] if repeats else Path)
 
 
 class Settings(BaseModel):
-    """Each field is a flag, a key of competition.toml and a keyword in Python.
+    """Each field here and in `read` is a flag, a key of competition.toml and a Python keyword.
 
-    So is each field of `read`, with no nesting.
+    The commands' options and the functions' signatures are generated from these declarations.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    # `--help` reads the fields, and does not need the validator to be built.
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    train: Sources = None
-    test: Source = None
-    sample_submission: Source = None
-    history: Sources = None
-    user_features: Sources = None
-    item_features: Sources = None
-    read: Annotated[ReadOptions, AfterValidator(_located)] = ReadOptions()
-    test_pairs: bool = True
+    train: Annotated[
+        Sources, _file_flag("The ratings or interactions.", Panel.MAIN, repeats=True)
+    ] = None
+    test: Annotated[
+        Source,
+        _file_flag(
+            "The pairs or users to predict. Any answers are only used for scoring.", Panel.MAIN
+        ),
+    ] = None
+    sample_submission: Annotated[Source, _file_flag("The layout to submit in.", Panel.MAIN)] = None
+    metric: Annotated[
+        str | InstanceOf[Metric] | None,
+        Flag(f"The competition's metric: {', '.join(METRICS)}.", Panel.MAIN, "NAME"),
+    ] = None
+    preset: Annotated[
+        str, Flag("Which models, trials and folds.", Panel.MAIN, "|".join(PRESETS))
+    ] = "default"
 
-    split: Literal["auto", "random", "time", "user-latest", "user", "item"] = "auto"
-    folds: Annotated[int, Field(ge=2, le=100)] | None = None
-    fold_seed: Seed = 0
-    fold_file: Source = None
+    history: Annotated[Sources, _file_flag("Pairs that were looked at.", repeats=True)] = None
+    user_features: Annotated[Sources, _file_flag("A table about users.", repeats=True)] = None
+    item_features: Annotated[Sources, _file_flag("A table about items.", repeats=True)] = None
+    test_pairs: Annotated[
+        bool, Flag("Count test pairs as looked at. On by default.", Panel.DATA)
+    ] = True
+    read: Annotated[ReadOptions, AfterValidator(_with_absolute_paths)] = ReadOptions()
 
-    metric: str | InstanceOf[Metric] | None = None
-    preset: str = "default"
-    models: Annotated[list[str | InstanceOf[Member]], Field(min_length=1)] | None = None
-    set: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """For each model, the parameters to pin."""
-    search: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """For each model, ranges to search in place of its own."""
-    trials: Annotated[int, Field(ge=0, le=100_000)] | None = None
-    time_limit: Seconds | None = None
-    seed: Seed = 0
-    seeds: Annotated[int, Field(ge=1, le=100)] | None = None
+    models: Annotated[
+        Models | None,
+        Flag("The models to use, in place of the preset's.", Panel.MODELS, "A,B", str),
+    ] = None
+    trials: Annotated[
+        int | None,
+        Field(ge=0, le=100_000),
+        Flag("Tuning trials for each model. 0 for no tuning.", Panel.MODELS, "N"),
+    ] = None
+    set: Annotated[
+        ByModel,
+        Flag("Pin a parameter, as in svdpp.n_factors=200.", Panel.MODELS, "M.P=V", list[str]),
+    ] = Field(default_factory=dict)
+    search: Annotated[
+        ByModel, Flag("For each model, the ranges to search in place of its own.", Panel.MODELS)
+    ] = Field(default_factory=dict)
+    time_limit: Annotated[
+        Seconds | None, Flag("Finish within 90s, 10m or 1h30m.", Panel.MODELS, "TIME", str)
+    ] = None
+    seed: Annotated[Seed, Flag("The seed of the models and the tuner.", Panel.MODELS, "N")] = 0
+    seeds: Annotated[
+        int | None, Field(ge=1, le=100), Flag("Average each model over N seeds.", Panel.MODELS, "N")
+    ] = None
 
-    out: Location | None = None
-    save: Location | None = None
-    save_model: bool = True
-    force: bool = False
-    """`out` and `save` may replace a file that no run of this workspace wrote."""
-    upload_model: bool = False
-    """Send the model file to an MLflow server other than the workspace's own."""
-    name: Annotated[str, AfterValidator(check_name)] | None = None
-    workspace: Location = Field(default_factory=Path.cwd)
-    threads: Annotated[int, Field(ge=1)] | None = None
-    scheduler: str | None = None
+    folds: Annotated[
+        int | None, Field(ge=2, le=100), Flag("The number of folds.", Panel.VALIDATION, "K")
+    ] = None
+    split: Annotated[
+        Literal["auto", "random", "time", "user-latest", "user", "item"],
+        Flag(
+            "auto (like the test file), random, time, user-latest, user or item.",
+            Panel.VALIDATION,
+            "HOW",
+            str,
+        ),
+    ] = "auto"
+    fold_seed: Annotated[Seed, Flag("The seed of the folds.", Panel.VALIDATION, "N")] = 0
+    fold_file: Annotated[
+        Source, _file_flag("Your own folds: user,item,fold.", Panel.VALIDATION)
+    ] = None
+
+    out: Annotated[Location | None, _file_flag("Where to write the submission.", Panel.RESULTS)] = (
+        None
+    )
+    save: Annotated[Location | None, _file_flag("Where to write the model.", Panel.RESULTS)] = None
+    save_model: Annotated[bool, Flag("Write the model file. On by default.", Panel.RESULTS)] = True
+    force: Annotated[
+        bool, Flag("Replace a file that no run wrote. Never an input.", Panel.RESULTS)
+    ] = False
+    upload_model: Annotated[
+        bool, Flag("Send the model file to your MLflow server.", Panel.RESULTS)
+    ] = False
+    name: Annotated[Name | None, Flag("The run's name.", Panel.RESULTS, "NAME")] = None
+    workspace: Annotated[
+        Location, Flag("Where runs are kept, if not here.", Panel.RESULTS, "DIR")
+    ] = Field(default_factory=Path.cwd)
+
+    threads: Annotated[
+        int | None,
+        Field(ge=1),
+        Flag("The most threads to use. All cores by default.", Panel.MACHINES, "N"),
+    ] = None
+    scheduler: Annotated[
+        str | None, Flag("Train on this Dask cluster.", Panel.MACHINES, "ADDRESS")
+    ] = None
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any]) -> Self:
         """Settings from flat mappings, later ones winning. None stands for "not given"."""
         fields: dict[str, Any] = {}
-        known = [*cls.model_fields.keys() - {"read"}, *READ_OPTIONS]
         for key, value in (item for layer in layers for item in layer.items()):
-            if key not in known:
-                raise InputError(f"There is no setting {key!r}.{did_you_mean(key, known)}")
+            check_known([key], RUN_SETTINGS)
             if value is not None and key in ("set", "search"):
                 fields[key] = _merged(fields.get(key, {}), key, value)
             elif value is not None:
@@ -159,13 +230,6 @@ class Settings(BaseModel):
         if preset not in PRESETS:
             raise ValueError(f"the presets are {', '.join(PRESETS)}")
         return preset
-
-    @field_validator("models", mode="before")
-    @classmethod
-    def _listed(cls, models: Any) -> Any:
-        if isinstance(models, str):
-            return [name.strip() for name in models.split(",") if name.strip()]
-        return [models] if isinstance(models, Member) else models
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -190,7 +254,7 @@ class Settings(BaseModel):
 
     @property
     def list_length(self) -> int | None:
-        """Under a list metric."""
+        """The K of a list metric, and None for any other metric."""
         metric = self.chosen_metric()
         return metric.length if metric and metric.submits == "list" else None
 
@@ -203,7 +267,7 @@ class Settings(BaseModel):
 
     @property
     def wants_folds(self) -> bool:
-        """Whether they were asked for, as they must be for `train` to make any."""
+        """Whether the user asked for folds. `train` makes none otherwise."""
         return bool(self.folds) or self.fold_file is not None or self.split != "auto"
 
     def flat(self) -> dict[str, Any]:
@@ -214,11 +278,11 @@ class Settings(BaseModel):
 
     @model_serializer
     def described(self) -> dict[str, Any]:
-        """The same as JSON, for the record and for Prefect's API. It holds no data."""
+        """`flat()` as JSON, for the record and for Prefect's API. Tables become placeholders."""
         return {key: _described(value) for key, value in self.flat().items()}
 
     def sources(self) -> list[Any]:
-        """What `load_competition` takes, with paths as short as a message would give them."""
+        """The tables that `load_competition` takes, with paths relative to the current folder."""
 
         def short(source: Any) -> Any:
             return shortest(source) if isinstance(source, Path) else source
@@ -226,14 +290,64 @@ class Settings(BaseModel):
         given = (getattr(self, name) for name in SOURCES)
         return [[*map(short, one)] if isinstance(one, list) else short(one) for one in given]
 
+    def output_paths(self) -> dict[str, Path]:
+        """The files that the user has named for the results, by their setting."""
+        return {key: path for key, path in (("out", self.out), ("save", self.save)) if path}
+
     def input_paths(self) -> list[Path]:
         """Every file that these settings read."""
         given = self.flat()
         return [one for key in INPUTS for one in listed(given.get(key)) if isinstance(one, Path)]
 
 
-def _merged(earlier: dict[str, Any], key: str, later: Any) -> dict[str, Any]:
-    """Takes `{"svdpp": {"reg": 0.1}}` and `{"svdpp.reg": 0.1}` alike."""
+DECLARATIONS = {name: field for name, field in Settings.model_fields.items() if name != "read"} | {
+    field.name: FieldInfo.from_annotated_attribute(field.type, field.default)  # type: ignore[arg-type]
+    for field in dataclasses.fields(ReadOptions)
+}
+"""The type, default and `Flag` of every setting."""
+RUN_SETTINGS = (*(name for name in Settings.model_fields if name != "read"), *READ_OPTIONS)
+BLEND_SETTINGS = (
+    *("models", "metric", "round_to_scale", "out", "name"),
+    *("save_model", "force", "upload_model", "workspace"),
+)
+
+
+def flag_of(setting: str) -> Flag:
+    return next(part for part in DECLARATIONS[setting].metadata if isinstance(part, Flag))
+
+
+def check_known(given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise InputError(f"There is no setting {name!r}.{did_you_mean(name, known)}")
+
+
+def with_keywords(settings: Sequence[str]) -> Callable[[Function], Function]:
+    """List these settings in the signature and the docstring of a function that ends in `**`."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        *own, rest = signature.parameters.values()
+        names = [name for name in settings if name not in signature.parameters]
+        keywords = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=_default(name))
+            for name in names
+        ]
+        vars(function)["__signature__"] = signature.replace(parameters=[*own, *keywords, rest])
+        lines = (f"  {name}: {flag_of(name).help}" for name in names)
+        function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Keywords:", *lines])
+        return function
+
+    return decorate
+
+
+def _default(setting: str) -> object:
+    field = DECLARATIONS[setting]
+    return None if field.default_factory else field.default
+
+
+def _merged(earlier: ByModel, key: str, later: object) -> ByModel:
+    """Add `later`, written as `{"svdpp": {"reg": 0.1}}` or `{"svdpp.reg": 0.1}`, to `earlier`."""
     if not isinstance(later, Mapping):
         raise InputError(f"{key} must map each model to its parameters, and is {later!r}.")
     merged = {name: dict(params) for name, params in earlier.items()}
@@ -247,7 +361,7 @@ def _merged(earlier: dict[str, Any], key: str, later: Any) -> dict[str, Any]:
     return merged
 
 
-def _described(value: Any) -> Any:
+def _described(value: object) -> object:
     if isinstance(value, Member | Metric):
         return value.name
     if isinstance(value, list | tuple):

@@ -1,10 +1,11 @@
 """Where a run's files go, and the checks that keep them from replacing the user's files."""
 
 import filecmp
+import glob
 import itertools
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +14,18 @@ from typing import Any
 from svdstack.atomic import watched
 from svdstack.errors import InputError
 from svdstack.fingerprints import digest, file_digest
-from svdstack.storage.paths import is_same, is_within
+from svdstack.storage.paths import (
+    add_to_gitignore,
+    added_umask,
+    check_writable,
+    holder_of,
+    is_same,
+    is_within,
+    shortest,
+    umask_for,
+)
 from svdstack.storage.records import Run, RunKind, all_runs
-from svdstack.storage.workspace import Workspace
+from svdstack.storage.workspace import FOLDERS, Workspace
 
 _CLAIMS = "unfinished"
 """In a run's folder, until it ends: an empty file for each file that it has put under its name."""
@@ -165,3 +175,99 @@ def _wrote(run: Run, setting: str, path: Path) -> bool:
     if copy.is_file():
         return filecmp.cmp(copy, path, shallow=False)
     return 0 <= path.stat().st_mtime - run.record.started.timestamp() <= run.record.timings.total
+
+
+@dataclass(frozen=True)
+class NamedOutputs:
+    """The files that the user named for a command's results, and the checks on writing them."""
+
+    paths: Mapping[str, Path]
+    """Absolute paths, by their setting: `out` or `save`."""
+    inputs: Sequence[Path]
+    force: bool
+
+    def check(self) -> None:
+        """Refuse a result that could not be written, or that would change an input."""
+        for setting, path in self.paths.items():
+            check_writable(path, f"--{setting}")
+            check_is_no_input(path, f"--{setting}", self.inputs)
+        if len(self.paths) > 1 and is_same(*self.paths.values()):
+            raise InputError("--out and --save name the same file.")
+
+    def check_workspace(self, workspace: Workspace) -> None:
+        """Refuse a workspace inside an input, and a result among the workspace's own files."""
+        for source in filter(Path.is_dir, self.inputs):
+            if any(is_within(workspace.root / folder, source) for folder in FOLDERS):
+                raise InputError(
+                    f"The workspace {workspace.root} would write into the input folder {source}. "
+                    "Choose another --workspace."
+                )
+        for setting, path in self.paths.items():
+            if workspace.keeps_for_itself(path):
+                raise InputError(
+                    f"--{setting} {shortest(path)} is where the workspace keeps its own files. "
+                    "Choose another path."
+                )
+
+    @contextmanager
+    def guarded(self, written: WrittenFiles) -> Iterator[None]:
+        """Refuse to replace an input or a user's file: now, and again before each file appears."""
+        files = [holder_of(source) for source in self.inputs]
+
+        def check(setting: str, path: Path) -> None:
+            if os.path.lexists(path) and not self.force and not written.has(setting, path):
+                writer = "run of this workspace" if written.workspace else "predict or recommend"
+                raise InputError(
+                    f"--{setting} {shortest(path)} exists, and is not what any {writer} wrote for "
+                    f"--{setting}. Choose another path, or replace it with --force."
+                )
+
+        def before_replacing(content: Path, path: Path) -> None:
+            for setting, output in self.paths.items():
+                if path.absolute() == output:
+                    check(setting, output)
+                    written.add(setting, output, content)
+            if path.exists() and any(is_same(path, file) for file in files):
+                raise InputError(
+                    f"svdstack needs to write {path}, which is an input. Move that file."
+                )
+
+        for setting, path in self.paths.items():
+            check(setting, path)
+        with watched(before_replacing):
+            yield
+
+    def create_folders(self) -> None:
+        """Create any missing folder, with a .gitignore that covers only the results."""
+        for path in [path for path in self.paths.values() if not path.parent.exists()]:
+            add_to_gitignore(path.parent, [glob.escape(path.name)])
+
+
+@contextmanager
+def writing_without_workspace(
+    out: Path | None, inputs: Sequence[Path], force: bool
+) -> Iterator[None]:
+    """Apply a run's checks and permissions to the `--out` of `predict` or `recommend`."""
+    outputs = NamedOutputs({"out": out.absolute()} if out else {}, inputs, force)
+    outputs.check()
+    mask = umask_for(inputs, [*outputs.paths.values()])
+    with added_umask(mask), outputs.guarded(WrittenFiles.by_saved_models()):
+        outputs.create_folders()
+        yield
+
+
+def check_is_no_input(path: Path, flag: str, inputs: Iterable[Path]) -> None:
+    """Refuse to write to an input, under any name or link. --force does not lift this."""
+    for source in inputs:
+        if is_same(path, source):
+            what = "is one of the input files"
+        elif is_same(path, holder_of(source)):
+            what = f"holds the input {shortest(source)}"
+        elif source.is_dir() and (
+            is_within(path, source)
+            or (path.exists() and any(is_same(path, part) for part in source.rglob("*")))
+        ):
+            what = f"is in the input folder {shortest(source)}"
+        else:
+            continue
+        raise InputError(f"{flag} {shortest(path)} {what}. Choose another path.")
