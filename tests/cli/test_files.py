@@ -35,7 +35,7 @@ def test_inspect_counts_and_shows_names_as_typed(tmp_path):
     assert facts["histogram"] == {"1.5": 1, "4": 2}
     shown = invoke("inspect", path, *flags)
     assert "[bold]a.csv: 4 rows; semicolons, a header; item = '[red]Movie'" in shown
-    assert "  4  2  " + "#" * files.BAR_WIDTH in shown
+    assert "  4  2  " + "#" * 40 in shown
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,9 @@ def blend(
     if len(members) < len(member or []):
         raise InputError("Each --member needs a name of its own.")
     with TerminalProgress() as progress:
-        done = api.blend(runs or [], members=members, progress=progress, **settings)
+        done = api.blend(
+            runs or [], members=members, trust_members=trust_members, progress=progress, **settings
+        )
     show_run(done, as_json)
 
 

@@ -39,7 +39,7 @@ _DEMO_PINS: dict[str, dict[str, float]] = {
     "bayesian": {"n_factors": 15, "n_epochs": 60},
     "boosted": {"learning_rate": 0.15, "n_epochs": 1},
 }
-"""By a word in the member's name. The last that it has wins."""
+"""The demo's parameters for each member whose name holds that word. The last match wins."""
 
 
 @with_keywords(RUN_SETTINGS)
@@ -57,7 +57,7 @@ def run(config: Config = None, *, progress: Progress | bool = True, **settings: 
 def tune(
     config: Config = None, *, progress: Progress | bool = True, **settings: Any
 ) -> FinishedRun:
-    """Only the Optuna campaign of `run`, whose trials a later `run` then reuses."""
+    """Only tune the models, as `run` would. A later `run` reuses the trials."""
     checked = _settings(config, settings)
     if not checked.n_trials:
         raise InputError("There are no trials to run. Give --trials N, or a preset that tunes.")
@@ -85,7 +85,10 @@ def blend(
     settings = Settings.of({"workspace": home}, keywords)
     outside = [(member, *files) for member, files in (members or {}).items()]
     files = [file for _, *pair in outside for file in pair if isinstance(file, str | os.PathLike)]
-    also_read = [*(Path(file).expanduser() for file in files), *_sources(settings.workspace)]
+    also_read = [
+        *(Path(file).expanduser() for file in files),
+        *_inputs_of_stored_runs(settings.workspace),
+    ]
 
     def prepare(journal: Progress) -> Inputs:
         from svdstack.flows.gathering import gather
@@ -99,21 +102,21 @@ def blend(
 def train(
     model: str, params: Mapping[str, Any], *, progress: Progress | bool = True, **settings: Any
 ) -> FinishedRun:
-    """Fit one model as it is set. With `folds`, also store it as a member for `blend`."""
+    """Fit one model with these parameters. With `folds`, also store it as a member for `blend`."""
     alone = {"models": [model], "trials": 0, "set": {model: params} if params else None}
     keep = {"save_model": settings.get("save") is not None}
     return _launch("train", Settings.of(settings, alone, keep), progress)
 
 
 def demo(*, progress: Progress | bool = True, **settings: Any) -> tuple[FinishedRun, float | None]:
-    """A run on a made-up competition. For ratings, also the test RMSE that an oracle would get."""
+    """Run a synthetic competition. For ratings, also return the best test RMSE that is possible."""
     given = Settings.of(settings)
     folder = given.workspace / "features" / f"svdstack-{'shop' if given.list_length else 'demo'}"
     roles = ("train", "test", *(() if given.list_length else ("sample_submission", "history")))
     files = {role: folder / f"{role}.csv" for role in roles}
     if given.models and "history" in files and not _reads_history(given):
         del files["history"]
-    own = {"name": "demo", "trials": min(4, given.n_trials), "set": _small(given)}
+    own = {"name": "demo", "trials": min(4, given.n_trials), "set": _demo_pins(given)}
     checked = Settings.of(own, files, settings)
     floors = []
 
@@ -130,7 +133,7 @@ def demo(*, progress: Progress | bool = True, **settings: Any) -> tuple[Finished
                 answered = made.test.assign(rating=made.solution["rating"])
                 replace(made, test=answered).write(Path(scratch))
                 floors.append(made.noise_floor)
-            _install(Path(scratch), folder, given)
+            _copy_demo_files(Path(scratch), folder, given)
         journal.note(f"This competition is synthetic. Its files are in {shortest(folder)}.")
         return preparing.prepare("run", checked, journal)
 
@@ -138,7 +141,7 @@ def demo(*, progress: Progress | bool = True, **settings: Any) -> tuple[Finished
     return run, next(iter(floors), None)
 
 
-def _install(made: Path, folder: Path, settings: Settings) -> None:
+def _copy_demo_files(made: Path, folder: Path, settings: Settings) -> None:
     """Copy the demo's files into its folder, but not over one that the user has changed."""
     written = WrittenFiles.by_runs(Workspace.at(settings.workspace))
     for source in sorted(made.iterdir()):
@@ -146,7 +149,7 @@ def _install(made: Path, folder: Path, settings: Settings) -> None:
         written.add("demo", path, source)
         if path.exists() and not (settings.force or written.has("demo", path)):
             raise InputError(f"{shortest(path)} is not the demo's own. Replace it with --force.")
-        path.unlink(missing_ok=True)  # It is an input of this run, and so cannot be replaced.
+        path.unlink(missing_ok=True)  # atomic_path would refuse to replace an input of this run.
         with atomic_path(path) as partial:
             shutil.copyfile(source, partial)
 
@@ -158,12 +161,12 @@ def _reads_history(settings: Settings) -> bool:
     return any(reads_history(recipe.estimator) for recipe in recipes_for(settings, True))
 
 
-def _small(settings: Settings) -> dict[str, dict[str, float]]:
-    """Its few ratings need few factors and epochs. Each width of a row is also compiled anew."""
+def _demo_pins(settings: Settings) -> dict[str, dict[str, float]]:
+    """Pin few factors and epochs, which suit the demo's little data and compile fewer kernels."""
     preset = settings.chosen_preset
     if settings.models or settings.list_length:
         return {}
-    # Pins for an extra member would bring it into the run.
+    # Pinning an extra member adds it to the run, so pin only those that would join anyway.
     metric = settings.chosen_metric()
     traits = {"times", "levels to choose"} if metric and metric.submits != "mean" else {"times"}
     extras = [name for name, extra in preset.extras.items() if traits.intersection(extra.when)]
@@ -185,8 +188,8 @@ def _settings(config: Config, keywords: Mapping[str, Any]) -> Settings:
     return Settings.of(written, keywords)
 
 
-def _sources(workspace: Path) -> list[Path]:
-    """What stored members came from, which a blend treats as its inputs: data and model files."""
+def _inputs_of_stored_runs(workspace: Path) -> list[Path]:
+    """The data and model files of the workspace's runs, which a blend must not overwrite."""
     paths: list[Path] = []
     for run in all_runs(Workspace.at(workspace)):
         for given in filter(None, map(run.record.settings.get, INPUTS)):

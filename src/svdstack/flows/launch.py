@@ -1,6 +1,6 @@
 """What surrounds a flow: checks, the workspace's lock, Prefect's API, MLflow and the record.
 
-The heavy imports are inside the functions, where they overlap with the server's start.
+The slow imports are inside the functions, so that they happen while Prefect's server starts.
 """
 
 from __future__ import annotations
@@ -38,13 +38,13 @@ _SECONDS_BETWEEN_DRAWS = 0.5
 
 
 def in_a_notebook() -> bool:
-    """In any Jupyter kernel, Colab's and Kaggle's too, but not in IPython's terminal."""
+    """True in any Jupyter kernel, Colab's and Kaggle's too, but not in IPython's terminal."""
     ipython = sys.modules.get("IPython")
     return bool(ipython and getattr(ipython.get_ipython(), "kernel", None))
 
 
 class NotebookProgress(Progress):
-    """The notes so far, and a bar for the present stage. Only the notes stay."""
+    """Redraws one output, with no widgets: the notes so far, and a bar for the present stage."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -93,9 +93,9 @@ def launch(
     prepare: Prepare,
     also_read: Sequence[Path] = (),
 ) -> FinishedRun:
-    """Run the flow of this kind on what `prepare` reads. Bad input is refused by then.
+    """Call `prepare`, which reads the inputs and refuses bad ones, and then run the flow on them.
 
-    `also_read` are the inputs that the settings do not name.
+    `also_read` lists any input files that the settings do not name.
     """
     live = NotebookProgress() if progress is True and in_a_notebook() else None
     shown = progress if isinstance(progress, Progress) else live or Progress()
@@ -152,7 +152,7 @@ def _launch(
             try:
                 flow(settings, inputs, runtime)
             except Exception:
-                if runtime.outcome is None:  # Otherwise the flow ran, whatever Prefect says.
+                if runtime.outcome is None:  # Otherwise the flow ended, and only Prefect failed.
                     raise
             if isinstance(runtime.outcome, Exception):
                 raise runtime.outcome
@@ -162,7 +162,7 @@ def _launch(
 
 @contextmanager
 def _writing(workspace: Workspace, outputs: NamedOutputs, progress: Progress) -> Iterator[None]:
-    """Lock the workspace. Meanwhile no input is replaced, and new files are as private as they."""
+    """Lock the workspace, protect the inputs, and make new files as private as the inputs are."""
     outputs.check()
     workspace.check_writable()
     outputs.check_workspace(workspace)
@@ -188,7 +188,7 @@ def running(
     journal: Journal,
     api: prefect_server.LocalServer | None,
 ) -> Iterator[Runtime]:
-    """MLflow, Prefect's API and the workers, for as long as a flow needs them."""
+    """Connect to MLflow and Prefect's API, and start the workers, for the length of a flow."""
     from threadpoolctl import threadpool_limits
 
     with (
@@ -221,7 +221,7 @@ def _mirrored(run: Run, runtime: Runtime) -> Run:
     return run
 
 
-def _workers(settings: Settings, room: int) -> AbstractContextManager[Workers]:
+def _workers(settings: Settings, fits_at_once: int) -> AbstractContextManager[Workers]:
     from svdstack.jobs.dispatch import Workers
     from svdstack.kernels.threads import usable_threads
 
@@ -230,4 +230,4 @@ def _workers(settings: Settings, room: int) -> AbstractContextManager[Workers]:
 
         return on_cluster(settings.scheduler, settings.threads or 1)
     threads = usable_threads(settings.threads or -1)
-    return nullcontext(Workers.local(min(threads, room), threads))
+    return nullcontext(Workers.local(min(threads, fits_at_once), threads))

@@ -116,7 +116,7 @@ class ReadOptions:
     allow_seen: Annotated[
         bool | None,
         Flag(
-            "Whether a list may hold items that its user has seen. By default, if users often repeat.",
+            "Whether a list may hold seen items. By default, if users often repeat an item.",
             Panel.LISTS,
         ),
     ] = None

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from svdstack.arrays import Floats
 from svdstack.data.ids import UNKNOWN
 from svdstack.ensemble.ensemble import Ensemble
-from svdstack.ensemble.list_blend import ListBlend
 from svdstack.errors import InputError, counted
 from svdstack.io.context_checks import NONE_REQUIRED, ColumnCheck
 from svdstack.io.estimator_input import pairs_of
@@ -38,16 +37,16 @@ from svdstack.storage.model_file import load
 
 
 @dataclass
-class Counts:
+class PredictionCounts:
     rows: int = 0
     cold_rows: int = 0
-    """Those whose user or item has no rating in the model."""
+    """The rows whose user or item had no rating in training."""
 
 
 def open_model(
     model_file: Path, ratings: Path | None, options: ReadOptions, say: Callable[[str], None]
 ) -> tuple[Ensemble, list[str] | None]:
-    """The saved blend, with the users of any ratings file folded in, and those users."""
+    """Load a model file and fold in any `ratings`. Return the model and the users folded in."""
     try:
         blend = load(model_file)
     except InputError as error:
@@ -68,7 +67,7 @@ def open_model(
 
 
 def _as_frame(rows: ParsedRows, names: Sequence[str]) -> pd.DataFrame:
-    """As an estimator takes them, under a model's `names` for the first columns."""
+    """The rows as an estimator takes them. `names` are the model's for user, item and time."""
     first: list[Any] = [rows.users, rows.items]
     first += [] if rows.times is None else [pd.to_datetime(rows.times, unit="s")]
     names = [*names, *("user", "item", "time")[len(names) :]]
@@ -93,8 +92,8 @@ def describe_model(model_file: Path) -> dict[str, Any]:
 
 
 def _as_trained(options: ReadOptions, blend: Ensemble) -> ReadOptions:
-    """After a run on interactions, new users' rows need no ratings either."""
-    return replace(options, implicit=isinstance(blend, ListBlend))
+    """Read the rows as interactions if the model was trained on interactions."""
+    return replace(options, implicit=getattr(blend, "implicit", None) is not None)
 
 
 def predict_file(
@@ -103,8 +102,8 @@ def predict_file(
     out: Path,
     sample: Path | None,
     options: ReadOptions,
-) -> Counts:
-    """Write what a run would submit for these pairs. Only plain text is streamed."""
+) -> PredictionCounts:
+    """Write what a run would submit for these pairs. Plain text is written chunk by chunk."""
     options = _as_trained(options, blend)
     options = replace(options, ignore_times=options.ignore_times or blend.layout.moment is None)
     predictor = _Predictor(blend, options)
@@ -123,6 +122,8 @@ def predict_file(
 
 
 class _Predictor:
+    """Predicts rows that were read from a file, and counts and checks them on the way."""
+
     def __init__(self, blend: Ensemble, options: ReadOptions) -> None:
         if options.round_to_scale and blend.submits == "probability":
             raise InputError("This model gives probabilities. Drop --round-to-scale.")
@@ -130,18 +131,21 @@ class _Predictor:
         self.scale = RatingScale.of(
             blend.ratings.values, rounded=options.round_to_scale, spellings=blend.layout.spellings
         )
-        if isinstance(blend, ListBlend):
+        if options.implicit:
             self.scale = RatingScale(*blend.scale, (), YES_OR_NO.spellings)
-        self.counts = Counts()
+        self.counts = PredictionCounts()
         rated = blend.ratings.pairs
-        self._rated_users = _marks(rated.users, len(blend.users))
-        self._rated_items = _marks(rated.items, len(blend.items))
+        self._rated_users = _occurs(rated.users, len(blend.users))
+        self._rated_items = _occurs(rated.items, len(blend.items))
         self.columns = ColumnCheck(
             NONE_REQUIRED if options.allow_missing_columns else blend.required
         )
 
     def in_chunks(self, pairs: Path) -> Iterator[tuple[Template, Text]]:
-        """The first chunk's roles serve for all. A file may start with new users and items."""
+        """Predict a file chunk by chunk, giving every chunk the first one's column roles.
+
+        A file may start with new users and items, so unknown ids are refused only at its end.
+        """
         known, options, some_known = self._blend.known, self._options, False
         schema: Schema | None = None
         for table in read_in_chunks(pairs, "test", options):
@@ -168,8 +172,8 @@ class _Predictor:
         return self._blend.predict_codes(pairs).astype(np.float32)
 
 
-def _marks(codes: NDArray[np.int32], n_codes: int) -> NDArray[np.bool_]:
-    """Whether each code occurs, with a last entry for UNKNOWN to index."""
-    marks = np.zeros(n_codes + 1, bool)
-    marks[codes] = True
-    return marks
+def _occurs(codes: NDArray[np.int32], n_codes: int) -> NDArray[np.bool_]:
+    """Whether each code occurs, with a final False for UNKNOWN (-1) to index."""
+    occurs = np.zeros(n_codes + 1, bool)
+    occurs[codes] = True
+    return occurs
