@@ -16,7 +16,7 @@ from pathlib import Path
 import pandas as pd
 import psutil
 
-from svdstack.data.synthetic import write_long_tailed
+from long_tailed import write_long_tailed
 from svdstack.io.loading import load_competition
 
 READERS = {

@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from long_tailed import long_tailed_ratings, write_long_tailed
 from measuring import Cost, cost_of, timed
-from svdstack.data.synthetic import long_tailed_ratings, purchases, write_long_tailed
+from svdstack.data.synthetic import purchases
 from svdstack.models.registry import create
 from tasks import SVDSTACK, print_header, print_row
 

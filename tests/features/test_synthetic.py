@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from svdstack.data.synthetic import make_demo, write_long_tailed
+from svdstack.data.synthetic import make_demo
 from svdstack.io.loading import load_competition
 from svdstack.io.scoring import score_submission
 
@@ -25,14 +25,3 @@ def test_the_demos_days_matter(small_demo):
     train = small_demo.train
     days = train.groupby(train["timestamp"] // 86_400)["rating"].agg(["mean", "sem"]).dropna()
     assert np.mean(((days["mean"] - train["rating"].mean()) / days["sem"]) ** 2) > 2
-
-
-@pytest.mark.parametrize("shape", [(30_000, 600, 500), (5_000, 100, 100)])
-def test_long_tailed_ratings_are_distinct_and_as_many_as_asked(shape, tmp_path):
-    frame = pd.read_csv(write_long_tailed(tmp_path / "big.csv", *shape))
-    assert (len(frame), frame["user"].nunique(), frame["item"].max()) == shape
-    assert not frame.duplicated(["user", "item"]).any()
-    assert sorted(frame["rating"].unique()) == [1, 2, 3, 4, 5]
-    for side in ("user", "item"):
-        counts = frame[side].value_counts()
-        assert counts.max() > 1.9 * counts.median()

@@ -6,9 +6,15 @@ import pytest
 
 from svdstack.data.columns import PART, Column
 from svdstack.data.interactions import Dataset, Pairs, Ratings
-from svdstack.features.rating_statistics import Histograms
-from svdstack.features.tabular import Describer, Tabulator, histogram_bars
-from svdstack.features.target_encoding import ITEM, MAX_CROSSES, USER, choose_crosses
+from svdstack.features.rating_statistics import Histograms, RatingFeatures
+from svdstack.features.tabular import Tabulator
+from svdstack.features.target_encoding import (
+    ITEM,
+    MAX_CROSSES,
+    USER,
+    choose_crosses,
+    histogram_bars,
+)
 
 SIZE = 900
 
@@ -59,8 +65,8 @@ def test_features_on_a_small_case():
         np.float32([1, 2, 5, 4]),
     )
     asked, levels = pairs([0], ["home"], [90]), np.float32([1, 2, 4, 5])
-    describer = Describer(known, ((USER,), (ITEM,), (USER, "place")), levels)
-    found = {name: value for name, (value,) in describer.describe(asked, np.float32([1]))}
+    source = RatingFeatures(known, ((USER,), (ITEM,), (USER, "place")), levels)
+    found = {name: value for name, (value,) in source.features(asked, np.float32([1]))}
     expected = {
         "user × place: count": 2,
         "user × place: mean": 1.5 - 1,
@@ -100,7 +106,7 @@ def test_effects_separate_what_the_means_of_crosses_mix_up():
     context = {"day": Column("number", 1.0 * days), "hour": Column("number", 1.0 * hours)}
     rows = Ratings(Pairs(users, items, context=context), np.float32(values))
     known, asked = rows.take(slice(5_000)), rows.take(slice(5_000, None))
-    describer = Describer(known, choose_crosses(known.pairs), histogram_bars(known.values))
-    errors = {name: np.nanstd(one) for name, one in describer.describe(asked.pairs, asked.values)}
+    source = RatingFeatures(known, choose_crosses(known.pairs), histogram_bars(known.values))
+    errors = {name: np.nanstd(one) for name, one in source.features(asked.pairs, asked.values)}
     best_mean = min(error for name, error in errors.items() if name.endswith(": mean"))
     assert errors["effects: all"] < 0.4 * best_mean

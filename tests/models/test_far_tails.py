@@ -64,7 +64,7 @@ def test_play_counts_train_at_the_default_rates(name, suffix, small, split):
 
 
 def test_a_model_without_a_learning_rate_is_not_told_to_lower_it(small, split, monkeypatch):
-    monkeypatch.setattr(trainers, "_BLOWN_UP", 0)
+    monkeypatch.setattr(trainers, "_DIVERGED", 0)
     with pytest.raises(DivergenceError, match="Neighbours diverged") as raised:
         small("knn").fit(*split[:2])
     assert "rate" not in str(raised.value)

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from scipy.stats import truncnorm
 
-from svdstack.data.sparse_rows import user_rows
 from svdstack.io.estimator_input import encode_training
 from svdstack.kernels import gibbs
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import padded, width_of
 from svdstack.models import autoencoder
 from svdstack.models import bayesian_distributions as randoms
+from svdstack.models.bayesian import ratings_by_user
 from svdstack.models.registry import create
 from svdstack.models.svd.estimators import baseline
 from svdstack.models.svd.time_effects import Windows, locate, time_terms
@@ -20,7 +20,7 @@ from svdstack.models.svd.time_effects import Windows, locate, time_terms
 
 @pytest.mark.parametrize("size", [6, 21])
 def test_rows_get_their_normal_posterior(tiny, size):
-    rng, rows, full = np.random.default_rng(0), user_rows(tiny), padded(size)
+    rng, rows, full = np.random.default_rng(0), ratings_by_user(tiny), padded(size)
     n_users, n_items = tiny.n_users + 1, tiny.n_items + 1
 
     def table(n_rows):
@@ -33,7 +33,7 @@ def test_rows_get_their_normal_posterior(tiny, size):
         rng.uniform(0.5, 2, n).astype(np.float32) for n in (n_items, n_items, n_users)
     )
     prior, means, noises = root.T @ root / 10, pulls.copy(), normals.copy()
-    data = gibbs.Regressions(*rows, tiny.ratings.values, design, biases, weights, own)
+    data = gibbs.RowRegressions(*rows, tiny.ratings.values, design, biases, weights, own)
     for thread in range(2):
         gibbs.solve_rows(thread, 2, width_of(prior), size, data, prior, means, noises)
 
@@ -71,7 +71,7 @@ def test_latents_settle_into_a_truncated_normal():
     latents, scores, precisions = (np.full(size, value, np.float32) for value in (9, 0.3, 4))
     bounds = np.array([-1e3, 0.1, 1.2, 1e3], np.float32)
     for _ in range(10):
-        draws = randoms.exponentials(rng, size), randoms.bits(rng, size)
+        draws = randoms.exponentials(rng, size), randoms.random_bits(rng, size)
         gibbs.slice_latents(latents, scores, precisions, np.ones(size, np.int32), bounds, *draws)
     exact = truncnorm(-0.4, 1.8, loc=0.3, scale=0.5)
     assert (latents.mean(), latents.std()) == pytest.approx((exact.mean(), exact.std()), abs=0.005)
@@ -119,7 +119,7 @@ def test_the_autoencoder_follows_its_gradient(tiny, monkeypatch):
         return trainer._step(np.arange(tiny.n_users), Threads(2)) / 2
 
     half_loss()
-    for layer, pulls in [(layer, layer.pulls.copy()) for layer in layers]:
+    for layer, pulls in [(layer, layer.descents.copy()) for layer in layers]:
         assert pulls.any()  # or else both sides below would be zero
         nudge = (0.003 * np.sign(pulls)).astype(np.float32)
         layer.values += nudge

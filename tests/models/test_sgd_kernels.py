@@ -17,8 +17,8 @@ def parameters(trainer):
     arrays = {
         "p": users.vectors,
         "q": items.vectors,
-        "bu": users.terms["bias"],
-        "bi": items.terms["bias"],
+        "bu": users.scalars["bias"],
+        "bi": items.scalars["bias"],
         "y": implicit.y if implicit else none,
         "x": implicit.x if implicit and len(implicit.x) else none,
         "t": getattr(trainer, "table", np.zeros((0, 2)))[:, 0],
@@ -79,7 +79,7 @@ def twin_epoch(params, trainer, batches):
         for turn, shard in itertools.product(range(n), range(n)):
             cell = (batch * n + shard) * n + (shard ^ turn)
             for at in range(stream.cells[cell], stream.cells[cell + 1]):
-                pair = first + stream.seats[at], stream.items[at]
+                pair = first + stream.local_users[at], stream.items[at]
                 effects = (
                     list(zip(trainer.columns[at], trainer.weights[at], strict=True))
                     if timed

@@ -1,4 +1,4 @@
-"""What a row says besides its user, its item and its time."""
+"""Context columns: what a row has besides its user, its item and its time."""
 
 from __future__ import annotations
 
@@ -12,19 +12,14 @@ from numpy.typing import NDArray
 from pandas.api.types import union_categoricals
 from sklearn.utils import murmurhash3_32
 
-from svdstack.data.stored import (
-    MAY_BE_NAN,
-    Sizes,
-    require,
-    stored,
-)
+from svdstack.data.stored import MAY_BE_NAN, Sizes, require, stored
 
 ColumnKind = Literal["category", "number", "date", "list", "text", "estimate", "part"]
 """The last two come from no file: a member's out-of-fold predictions, and each row's fold."""
-RowSelection = NDArray[np.bool_] | NDArray[np.integer[Any]] | slice
+RowSelection = NDArray[np.bool_] | NDArray[np.integer] | slice
 
 PART = "<part>"
-"""The name of the column of that kind."""
+"""The name of the column that holds each row's fold."""
 TIME = "<time>"
 """Stands for the rows' times among the names of columns."""
 _MEMBER = "member: "
@@ -37,6 +32,7 @@ def estimate_column(member: str) -> str:
 
 
 def members_among(columns: Mapping[str, Column]) -> list[str]:
+    """The members whose predictions are among these columns."""
     return [name.removeprefix(_MEMBER) for name, c in columns.items() if c.kind == "estimate"]
 
 
@@ -67,18 +63,18 @@ class Column:
 
     @property
     def is_read(self) -> bool:
-        """Whether it comes from the user's rows."""
+        """Whether it was read from the input, and not added by a run."""
         return self.kind not in ("estimate", "part")
 
     def take(self, rows: RowSelection) -> Column:
         return Column(self.kind, self.values[rows], self.mark)
 
     def hashes(self) -> NDArray[np.int64]:
-        """For each row of a Categorical, a hash of its label, or -1. Redaction keeps them."""
+        """A hash of each row's label, or -1 if it is missing. `redacted` does not change them."""
         return np.append(hashes_of(self.values.categories), -1).take(np.asarray(self.values.codes))
 
     def redacted(self) -> Column:
-        """With only a hash of each label, and of a text only the fact that there was one."""
+        """With each label replaced by its hash, and all free texts by one and the same."""
         if not isinstance(self.values, pd.Categorical):
             return self
         used = self.values.remove_unused_categories()
@@ -98,6 +94,8 @@ class Column:
 
 
 def hashes_of(labels: pd.Index[str]) -> NDArray[np.int64]:
+    """Each label's hash. A label that was redacted gives the hash that it stands for."""
+
     def hashed(label: str) -> int:
         number = label.removeprefix(_HASHED)
         is_hash = number != label and number.isdecimal() and len(number) <= 10

@@ -1,14 +1,13 @@
-"""Names for data that depend on its content alone."""
+"""Content hashes of data, for cache keys."""
 
 import hashlib
-from typing import Any
 
 import numpy as np
 
 from svdstack.data.ids import IdMap
 
 
-def digest_of(*parts: Any) -> str:
+def digest_of(*parts: object) -> str:
     """A short hash of arrays, id maps and plain values."""
     digest = hashlib.sha256()
     for part in parts:

@@ -42,21 +42,21 @@ class IdMap:
 
     @cached_property
     def _padded(self) -> pd.Series:
-        """The ids with leading zeros, by the number that pandas makes of each."""
+        """The ids that have leading zeros, indexed by the number that pandas would make of each."""
         padded = self._keys[self._keys.str.fullmatch(r"0\d+")]
         numbers = padded.str.replace(r"^0+(\d)", r"\1", regex=True)
         sure = ~numbers.duplicated(keep=False) & ~numbers.isin(self._keys)
         return pd.Series(padded[sure], numbers[sure])
 
     def with_zeros(self, numbers: pd.Index[str]) -> pd.Index[str]:
-        """Ids that were held as numbers, with the leading zeros that they have here."""
+        """Restore the leading zeros of ids that were held as numbers."""
         if not len(self._padded):
             return numbers
         found = pd.Index(self._padded.reindex(comparable(numbers)), dtype="str")
         return numbers.where(found.isna(), found)
 
-    def _distinct(self, ids: Any) -> tuple[NDArray[np.integer[Any]], pd.Index[str]]:
-        """The distinct ids as text, and where each id stands among them."""
+    def _distinct(self, ids: Any) -> tuple[NDArray[np.integer], pd.Index[str]]:
+        """Each id's position among the distinct ones, and those as text."""
         positions, distinct = _factorize(ids)
         if distinct.dtype == np.float32:  # Its text would have an exponent from a million on.
             distinct = distinct.astype(np.float64)
@@ -82,7 +82,7 @@ class IdMap:
         return IdMap(self.labels.append(labels[new])), codes[positions]
 
     def extend_sorted(self, ids: pd.Index[str]) -> IdMap:
-        """The new ids come shortest first, so that no code depends on the order of the rows."""
+        """`extend` by the ids sorted by length and text, so that no code depends on their order."""
         ids = ids.sort_values()
         return self.extend(ids[np.argsort(ids.str.len(), kind="stable")])[0]
 
@@ -95,17 +95,13 @@ class IdMap:
         return IdMap(self.labels[:count])
 
 
-def known_or_last(codes: Codes, n_rows: int) -> Codes:
-    """Rows in a table whose last row stands for every code that it does not have."""
-    return np.minimum(codes.view(np.uint32), n_rows - 1).view(np.int32)
+def comparable(labels: pd.Index[str]) -> pd.Index[str]:
+    """The ids without the differences that do not count: spaces, invisible marks and `.0`."""
+    labels = labels.str.replace(_INVISIBLE, "", regex=True).str.strip()
+    return labels.str.replace(r"^(-?(?:0|[1-9]\d*))\.0+$", r"\1", regex=True)
 
 
-def rows_to_grow(n_rows: int, at_least: int) -> Codes:
-    """The rows to take from such a table to lengthen it, the added codes still being unknown."""
-    return known_or_last(np.arange(max(n_rows, at_least), dtype=np.int32), n_rows)
-
-
-def _factorize(ids: Any) -> tuple[NDArray[np.integer[Any]], pd.Index[Any]]:
+def _factorize(ids: Any) -> tuple[NDArray[np.integer], pd.Index[Any]]:
     column = pd.Series(ids, copy=False)
     if isinstance(column.dtype, pd.CategoricalDtype):
         # Renumber the categories, not the rows: a file may have a hundred million of those.
@@ -123,7 +119,11 @@ def _factorize(ids: Any) -> tuple[NDArray[np.integer[Any]], pd.Index[Any]]:
     return positions, pd.Index(distinct)
 
 
-def comparable(labels: pd.Index[str]) -> pd.Index[str]:
-    """The text by which ids are told apart."""
-    labels = labels.str.replace(_INVISIBLE, "", regex=True).str.strip()
-    return labels.str.replace(r"^(-?(?:0|[1-9]\d*))\.0+$", r"\1", regex=True)
+def known_or_last(codes: Codes, n_rows: int) -> Codes:
+    """Each code's row in a table of `n_rows`, whose last row stands for all unknown codes."""
+    return np.minimum(codes.view(np.uint32), n_rows - 1).view(np.int32)
+
+
+def rows_to_grow(n_rows: int, at_least: int) -> Codes:
+    """The rows to take to lengthen such a table. The added ones are copies of its last row."""
+    return known_or_last(np.arange(max(n_rows, at_least), dtype=np.int32), n_rows)

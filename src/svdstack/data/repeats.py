@@ -1,6 +1,6 @@
 """Pairs that occur more than once, and whether users return to items that they have."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,15 @@ from svdstack.arrays import Codes
 from svdstack.data.interactions import Pairs
 
 Keys = NDArray[np.int64]
+"""One integer for each row, equal for rows that are to be treated as one."""
+
+NOTABLE_SHARE = 0.05
+VISIT_GAP = 30 * 60
+"""Seconds without a row that end a user's visit."""
+_FEWEST_REPEATS = 5
+_FEW_LATER_VISITS = 0.1  # of the rows. With fewer, the log is one of single sessions.
+_ALIKE = 0.97  # If this share of the repeated pairs have equally many rows, those are copies.
+_MOST_ROWS = 2_000_000
 _CHUNK = 4_000_000
 
 
@@ -25,16 +34,21 @@ def pairs_of(keys: Keys) -> Pairs:
 
 
 def distinct_pairs(pairs: Pairs) -> Pairs:
-    """Each once, by user and then item, with no further columns."""
+    """Each pair once, sorted by user and then item, with no further columns."""
     keys = np.sort(pair_keys(pairs.users, pairs.items))
-    return pairs_of(keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]])
+    return pairs_of(keys[starts_of_runs(keys)])
 
 
 def among(keys: Keys, ordered: Keys) -> NDArray[np.bool_]:
-    """`np.isin` for keys that are already sorted."""
+    """`np.isin(keys, ordered)`, where `ordered` is sorted."""
     if not len(ordered):
         return np.zeros(len(keys), bool)
     return np.equal(ordered.take(np.searchsorted(ordered, keys), mode="clip"), keys)
+
+
+def starts_of_runs(keys: Keys) -> NDArray[np.bool_]:
+    """Mark each key that differs from the one before it."""
+    return np.append(True, keys[1:] != keys[:-1])[: len(keys)]
 
 
 def has_repeats(pairs: Pairs) -> bool:
@@ -65,10 +79,12 @@ def find_repeats(pairs: Pairs) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     return rows[order], np.searchsorted(keys[order], repeated)
 
 
-def keep_together(pairs: Pairs, groups: NDArray[Any], *, by_time: bool = False) -> bool:
-    """Move each repeated pair's rows, in place, to the group of its last. Says if any moved.
+def keep_together(
+    pairs: Pairs, groups: NDArray[np.integer] | NDArray[np.bool_], *, by_time: bool = False
+) -> bool:
+    """Give all rows of a repeated pair the group of its last row. Returns whether any changed.
 
-    With `by_time`, only a pair's rows that have the same time go together.
+    `groups` is changed in place. With `by_time`, only a pair's rows of the same time go together.
     """
     rows, starts = find_repeats(pairs)
     if by_time and pairs.times is not None:
@@ -79,22 +95,13 @@ def keep_together(pairs: Pairs, groups: NDArray[Any], *, by_time: bool = False) 
     return not np.array_equal(before, groups[rows])
 
 
-NOTABLE_SHARE = 0.05
-VISIT_GAP = 30 * 60
-"""Seconds without a row that end a user's visit."""
-_FEWEST_REPEATS = 5
-_FEW_LATER_VISITS = 0.1  # of the rows. With fewer, the log is one of single sessions.
-_ALIKE = 0.97  # of the repeated pairs. If so many have the same number of rows, they were copied.
-_MOST_ROWS = 2_000_000
-
-
 class Repeats(NamedTuple):
     returns: int
     """Interactions in which a user came back to an item."""
     out_of: int
-    """Interactions in which they could have."""
+    """Interactions that could have been such a return."""
     unclear: bool = False
-    """With no times, a pair's rows stand together: copies, or repeats that were sorted."""
+    """There are no times and a pair's rows are adjacent, so they may be copies or repeats."""
 
     @property
     def share(self) -> float:
@@ -117,7 +124,7 @@ def count_repeats(pairs: Pairs, targets: NDArray[np.bool_], *, in_order: bool) -
     times = np.arange(len(pairs), dtype=float) if pairs.times is None else pairs.times
     order = np.lexsort((times, pairs.users))
     keys, times, targets = pair_keys(pairs.users, pairs.items)[order], times[order], targets[order]
-    new_user, new_pair = _changes(keys >> 32), _changes(keys)
+    new_user, new_pair = starts_of_runs(keys >> 32), starts_of_runs(keys)
     if pairs.times is not None and not in_order:
         gaps = np.diff(times, prepend=times[:1])
         by_visit, n_later = _between_steps(keys, new_user | (gaps > VISIT_GAP), targets)
@@ -139,16 +146,15 @@ def count_repeats(pairs: Pairs, targets: NDArray[np.bool_], *, in_order: bool) -
 def _between_steps(
     keys: NDArray[np.int64], new_step: NDArray[np.bool_], targets: NDArray[np.bool_]
 ) -> tuple[Repeats, int]:
-    """Repeats from one step of a user to a later one, and the rows after users' first steps."""
+    """Count the returns to an item of an earlier step, and the rows after users' first steps.
+
+    A step is a visit, a moment or a row: `new_step` marks the first row of each.
+    """
     steps = new_step.cumsum()
-    first_of_user = np.maximum.accumulate(np.where(_changes(keys >> 32), steps, 0))
+    first_of_user = np.maximum.accumulate(np.where(starts_of_runs(keys >> 32), steps, 0))
     _, firsts, pair = np.unique(keys, return_index=True, return_inverse=True)
     later = steps > first_of_user
     rows = np.flatnonzero(later & targets)
     rows = rows[np.unique(steps[rows] << 32 | pair[rows], return_index=True)[1]]
     count = np.count_nonzero(steps[rows] > steps[firsts][pair[rows]])
     return Repeats(int(count), len(rows)), int(later.sum())
-
-
-def _changes(values: NDArray[np.int64]) -> NDArray[np.bool_]:
-    return np.append(True, values[1:] != values[:-1])[: len(values)]

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, sparray
 
 from svdstack.arrays import Codes, Floats, Indices, Offsets, Sparse
 from svdstack.data.interactions import Dataset, Ratings
@@ -28,7 +27,7 @@ _MOST_FEATURES = 2**24
 @stored("SparseRows")
 @dataclass(frozen=True, eq=False)
 class SparseRows:
-    """Compressed rows. A row's entries may be in any order, and keep it."""
+    """A matrix in compressed sparse rows. Unlike SciPy's, it never reorders a row's entries."""
 
     starts: Offsets
     columns: Codes
@@ -36,7 +35,8 @@ class SparseRows:
     n_columns: int
 
     @staticmethod
-    def of(matrix: Any) -> SparseRows:
+    def of(matrix: sparray | NDArray[np.floating] | tuple[int, int]) -> SparseRows:
+        """From anything that SciPy's `csr_array` takes."""
         rows = csr_array(matrix)
         columns = rows.indices.astype(np.int32, copy=False)
         values = rows.data.astype(np.float32, copy=False)
@@ -44,10 +44,16 @@ class SparseRows:
 
     @staticmethod
     def of_table(columns: NDArray[np.integer], values: Floats, n_columns: int) -> SparseRows:
-        """From equally long rows, in which a value of 0 is no entry."""
+        """From the columns and values of equally long rows. Entries of 0 are dropped."""
         kept = values != 0
         starts = _starts(kept.sum(axis=1))
         return SparseRows(starts, columns[kept].astype(np.int32), values[kept], n_columns)
+
+    @staticmethod
+    def of_ratings(ratings: Ratings, n_users: int, n_items: int) -> SparseRows:
+        """A row for each user, with their items and values in the order of `ratings`."""
+        starts, order = group_by(ratings.pairs.users, n_users)
+        return SparseRows(starts, ratings.pairs.items[order], ratings.values[order], n_items)
 
     @staticmethod
     def empty(n_rows: int, n_columns: int) -> SparseRows:
@@ -71,6 +77,7 @@ class SparseRows:
 
     @property
     def arrays(self) -> Sparse:
+        """The form in which kernels take it."""
         return self.starts, self.columns, self.values
 
     @property
@@ -82,6 +89,7 @@ class SparseRows:
 
     @cached_property
     def sizes(self) -> Offsets:
+        """Each row's number of entries."""
         return np.diff(self.starts)
 
     @cached_property
@@ -102,11 +110,12 @@ class SparseRows:
         return np.asarray(self.sizes.clip(min=1) ** float(power), np.float32)
 
     def scaled(self, rows: Floats | None = None, columns: Floats | None = None) -> SparseRows:
+        """With each row, and each column, multiplied by its factor."""
         values = self.values if rows is None else self.values * np.repeat(rows, self.sizes)
         return replace(self, values=values if columns is None else values * columns[self.columns])
 
     def take(self, rows: NDArray[np.integer]) -> SparseRows:
-        """These rows. A number that is no row's gives an empty one."""
+        """These rows, in this order. An index that is out of range gives an empty row."""
         known = (rows >= 0) & (rows < len(self))
         firsts = self.starts[np.where(known, rows, 0)]
         sizes = self.starts[np.where(known, rows + 1, 0)] - firsts
@@ -115,9 +124,10 @@ class SparseRows:
         return SparseRows(starts, self.columns[entries], self.values[entries], self.n_columns)
 
     def where(self, kept: NDArray[np.bool_]) -> SparseRows:
-        """Only these entries."""
-        starts = _starts(kept)[self.starts]
-        return SparseRows(starts, self.columns[kept], self.values[kept], self.n_columns)
+        """Only the entries that are marked."""
+        entries = np.flatnonzero(kept)
+        starts = np.searchsorted(entries, self.starts)
+        return SparseRows(starts, self.columns[entries], self.values[entries], self.n_columns)
 
     def dense_row(self, row: int) -> Floats:
         return np.asarray(self.take(np.array([row])).matrix.toarray()[0])
@@ -132,48 +142,27 @@ class SparseRows:
         single_precision(self.values)
 
 
-def _starts(sizes: NDArray[Any]) -> Offsets:
+def _starts(sizes: NDArray[np.integer]) -> Offsets:
     return np.concatenate([[0], np.cumsum(sizes)], dtype=np.int64)
 
 
 def group_by(codes: Codes, n_codes: int) -> tuple[Offsets, Indices]:
-    """A stable sort of codes below `n_codes`: (where each one's entries start, their positions)."""
+    """Stably sort codes below `n_codes`: where each code's run starts, and the sorting order."""
     return sorting.group_rows(
         codes, codes, np.arange(n_codes), np.zeros(n_codes, np.int64), n_codes
     )
 
 
-def compress(ratings: Ratings, n_users: int) -> Sparse:
-    """A row for each user, with their items and values in the order of `ratings`."""
-    starts, positions = group_by(ratings.pairs.users, n_users)
-    return starts, ratings.pairs.items[positions], ratings.values[positions]
+def implicit_sets(data: Dataset) -> SparseRows:
+    """|N(u)|^-½ at each j in N(u), with a last row and column for new users and items.
 
-
-class UserRows(NamedTuple):
-    """The ratings grouped by user. There is one more user, with none, who stands for new ones."""
-
-    starts: Offsets
-    positions: Indices
-    """Each entry's row in the ratings."""
-    items: Indices
-
-
-def user_rows(data: Dataset) -> UserRows:
-    starts, positions = group_by(data.ratings.pairs.users, data.n_users + 1)
-    return UserRows(starts, positions, data.ratings.pairs.items[positions].view(np.uint32))
-
-
-def implicit_matrix(data: Dataset) -> csr_array:
-    """|N(u)|^-½ at each j in N(u), with a last row and column for new users and items."""
-    rows = data.derived(user_rows)
-    starts, items = sorting.merge_sets(
-        (rows.starts, rows.positions, data.ratings.pairs.items),
-        (*group_by(data.history.users, data.n_users + 1), data.history.items),
-        np.arange(data.n_items),
-        True,
+    N(u) is the set of items that u has rated, or has in the history.
+    """
+    rated, history = (
+        (*group_by(pairs.users, data.n_users + 1), pairs.items)
+        for pairs in (data.ratings.pairs, data.history)
     )
+    starts, items = sorting.merge_sets(rated, history, np.arange(data.n_items), True)
     sizes = np.diff(starts)
     values = np.repeat(sizes.clip(min=1).astype(np.float32) ** -0.5, sizes)
-    return csr_array(
-        (values, items.view(np.int32), starts), shape=(data.n_users + 1, data.n_items + 1)
-    )
+    return SparseRows(starts, items.view(np.int32), values, data.n_items + 1)

@@ -6,21 +6,24 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.csv
 from numpy.typing import NDArray
 
 from svdstack.atomic import atomic_path
 from svdstack.data.times import DAY, places_within
-from svdstack.errors import InputError
 
 FIRST_DAY = 19_000
 N_DAYS = 120
 MEAN_RATING = 3.4
+AISLE = 40
+"""The number of items in an aisle: a cluster that the same users buy from."""
+_RANDOM_SHARE = 0.2  # of the purchases come from any aisle
+_ROWS_AT_ONCE = 1_000_000
 
 
 @dataclass(frozen=True)
 class DemoFiles:
+    """Where the tables of a `Demo` were written."""
+
     train: Path
     test: Path
     sample_submission: Path
@@ -65,7 +68,7 @@ def make_demo(
     """Ratings from 1 to 5 in half steps, from planted biases, factors and day effects.
 
     Users look at what suits their taste and rate half of it. The other half is the history,
-    which so tells about their factors. Three users in a hundred have no training rating.
+    which therefore reveals their factors. Three users in a hundred have no training rating.
     """
     rng = np.random.default_rng(seed)
     tastes = rng.normal(size=(n_users, n_factors))
@@ -118,86 +121,10 @@ def _half_stars(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return (np.round(2 * values) / 2).clip(1, 5)
 
 
-def long_tailed_ratings(
-    n_ratings: int, n_users: int | None = None, n_items: int | None = None, *, seed: int = 0
-) -> Iterator[pd.DataFrame]:
-    """Exactly `n_ratings` whole-star ratings of distinct pairs, about a million at a time.
-
-    The default shape is the Netflix Prize's, scaled: 100M ratings give 480,000 x 17,770.
-    """
-    n_users = n_users or max(50, round(480_000 * n_ratings / 1e8))
-    n_items = n_items or max(1_000, round(17_770 * (n_ratings / 1e8) ** 0.35))
-    if not n_users <= n_ratings <= n_users * n_items // 2:
-        raise InputError(f"{n_ratings:,} ratings do not suit {n_users:,} x {n_items:,} ids.")
-    rng = np.random.default_rng(seed)
-    counts = _long_tailed_counts(rng, n_ratings, n_users, n_items)
-    user_factors = rng.normal(0, 0.45, (n_users, 8)).astype(np.float32)
-    item_factors = rng.normal(0, 0.45, (n_items, 8)).astype(np.float32)
-    user_biases, item_biases = rng.normal(0, 0.4, n_users), rng.normal(0, 0.4, n_items)
-    item_ids = rng.permutation(n_items) + 1
-    for block in np.array_split(np.arange(n_users), min(n_users, -(-n_ratings // 1_000_000))):
-        users = np.repeat(block, counts[block])
-        items = _distinct_items(rng, counts[block], n_items)
-        signal = np.einsum("ij,ij->i", user_factors[users], item_factors[items])
-        signal += MEAN_RATING + user_biases[users] + item_biases[items]
-        stars = np.round(signal + rng.normal(0, 0.75, len(users))).clip(1, 5).astype(np.int8)
-        yield pd.DataFrame({"user": users + 1, "item": item_ids[items], "rating": stars})
-
-
-def write_long_tailed(
-    path: Path,
-    n_ratings: int,
-    n_users: int | None = None,
-    n_items: int | None = None,
-    *,
-    seed: int = 0,
-) -> Path:
-    """Stream `long_tailed_ratings` to a CSV file, in constant memory."""
-    without_header = pyarrow.csv.WriteOptions(include_header=False)
-    with atomic_path(path) as partial, partial.open("wb") as file:
-        file.write(b"user,item,rating\n")
-        for frame in long_tailed_ratings(n_ratings, n_users, n_items, seed=seed):
-            pyarrow.csv.write_csv(pa.Table.from_pandas(frame), file, without_header)
-    return path
-
-
-def _long_tailed_counts(
-    rng: np.random.Generator, n_ratings: int, n_users: int, n_items: int
-) -> NDArray[np.int64]:
-    """Each user's number of ratings: at least one, at most every item, `n_ratings` in all."""
-    activity = rng.lognormal(0, 1.1, n_users)
-    counts = np.ones(n_users, np.int64)
-    while missing := n_ratings - counts.sum():
-        weights = activity * (counts < n_items)
-        counts = np.minimum(counts + rng.multinomial(missing, weights / weights.sum()), n_items)
-    return counts
-
-
-def _distinct_items(
-    rng: np.random.Generator, counts: NDArray[np.int64], n_items: int
-) -> NDArray[np.int64]:
-    """`counts[u]` different items for each user in turn, low numbers far more often.
-
-    Draws that never decrease, plus 0, 1, 2, ..., are distinct without any rejection.
-    """
-    owner = np.repeat(np.arange(len(counts)), counts)
-    draws = np.sort(owner + rng.random(len(owner))) - owner
-    rank = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
-    room = n_items - counts[owner]
-    items: NDArray[np.int64] = np.minimum(draws**3 * (room + 1), room).astype(np.int64) + rank
-    return items
-
-
-AISLE = 40
-"""Items that the same people like."""
-_WHIMS = 0.2  # of the purchases, which come from any aisle
-_ROWS_AT_ONCE = 1_000_000
-
-
 def purchases(
     n_rows: int, n_users: int, n_items: int, *, again: float = 0.0, seed: int = 0
 ) -> Iterator[pd.DataFrame]:
-    """User, item and timestamp, for whole users at a time.
+    """A synthetic log of user, item and timestamp, in frames that each hold whole users.
 
     Each user has three aisles, and drifts from the first to the last. About `again` of the rows
     repeat one of the user's earlier ones. Other repeats come by chance.
@@ -212,7 +139,9 @@ def purchases(
         size, places = len(users), places_within(users)
         moments = np.sort(users + rng.random(size)) - users
         aisles = favourites[users, (3 * moments + rng.normal(0, 0.8, size)).clip(0, 2).astype(int)]
-        aisles = np.where(rng.random(size) < _WHIMS, n_aisles * rng.random(size) ** 2, aisles)
+        aisles = np.where(
+            rng.random(size) < _RANDOM_SHARE, n_aisles * rng.random(size) ** 2, aisles
+        )
         items = aisles.astype(int) * AISLE + (AISLE * rng.random(size) ** 2).astype(int)
         back = np.ceil(places * rng.random(size)).astype(int) * (rng.random(size) < again)
         times = ((FIRST_DAY + N_DAYS * moments) * DAY).astype(np.int64)
@@ -223,7 +152,7 @@ def purchases(
 def make_shop(
     n_users: int = 1_500, n_items: int = 800, *, again: float = 0.0, seed: int = 0
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The purchases before the last sixth of the time, and those in it."""
+    """A synthetic shop's training and test purchases: the test is the latest sixth of them."""
     rows = pd.concat(purchases(30 * n_users, n_users, n_items, again=again, seed=seed))
     rows = rows if again else rows.drop_duplicates(["user", "item"])
     late = rows["timestamp"] > rows["timestamp"].quantile(5 / 6)

@@ -2,47 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes, Floats, Seconds
+from svdstack.arrays import Codes, Doubles, Floats, Mask, Seconds
 from svdstack.data.ids import known_or_last, rows_to_grow
 from svdstack.data.interactions import Pairs, Ratings
-from svdstack.data.stored import (
-    Sizes,
-    shaped,
-    stored,
-)
+from svdstack.data.stored import Sizes, shaped, stored
 from svdstack.data.times import DAY
-from svdstack.features.target_encoding import ITEM, USER, CrossKeys, Groups
+from svdstack.features.target_encoding import (
+    ITEM,
+    USER,
+    Cross,
+    CrossKeys,
+    Features,
+    RowGroups,
+    TargetEncoder,
+)
 
-_PRIOR_COUNT = 3  # imagined ratings of the overall mean and spread, which steady small samples
+_PRIOR_COUNT = 3  # pseudo-ratings that shrink a profile towards the overall mean and spread
 N_PROFILE_COLUMNS = 4
 COLD_COLUMNS = (0, N_PROFILE_COLUMNS)
 """The meta-features that are 1 for a user, or an item, without ratings."""
 
 
+WINDOWS = {
+    "the same second": 0,
+    "a minute": 60,
+    "ten minutes": 600,
+    "a day": DAY,
+    "a month": 30 * DAY,
+}
+_BITS = 34  # the bits of a sort key that hold the time: five centuries of seconds around 1970
+_CROSSES = ((USER,), (ITEM,), (USER, ITEM))
+_HISTOGRAM_WINDOWS = ("the same second", "ten minutes")
+N_HISTOGRAMS = len(_CROSSES) + len(_HISTOGRAM_WINDOWS)
+
+
 @stored("Profiles")
 @dataclass(frozen=True, eq=False)
 class Profiles:
-    """For each user and item: whether it is cold, its log count, its mean and its spread."""
+    """The stacker's meta-features: each user's and item's coldness, log count, mean and spread.
+
+    Both tables have a last row for unknown codes.
+    """
 
     users: Floats
     items: Floats
 
     @staticmethod
     def of(ratings: Ratings) -> Profiles:
-        values = _standard(ratings.values, ratings.values)
+        values = _standardised(ratings.values, ratings.values)
         return Profiles(
             _profile(ratings.pairs.users, values), _profile(ratings.pairs.items, values)
         )
 
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Profiles:
-        """With the rows of the users in `new` taken from it. As in the members, no other moves."""
-        theirs = _profile(new.pairs.users, _standard(new.values, trained_on.values))
+        """With the profiles of the users in `new` recomputed from it. No other changes."""
+        theirs = _profile(new.pairs.users, _standardised(new.values, trained_on.values))
         users = self.users[rows_to_grow(len(self.users), len(theirs))]
         users[new.pairs.users] = theirs[new.pairs.users]
         return Profiles(users, self.items)
@@ -62,8 +81,8 @@ def meta_features(ratings: Ratings, pairs: Pairs) -> Floats:
     return Profiles.of(ratings).lookup(pairs)
 
 
-def _standard(values: Floats, among: Floats) -> Floats:
-    return np.asarray((values - among.mean()) / (among.std() or 1))
+def _standardised(values: Floats, reference: Floats) -> Floats:
+    return np.asarray((values - reference.mean()) / (reference.std() or 1))
 
 
 def _profile(codes: Codes, values: Floats) -> Floats:
@@ -79,44 +98,82 @@ def _profile(codes: Codes, values: Floats) -> Floats:
     return np.column_stack(columns).astype(np.float32)
 
 
-WINDOWS = {
-    "the same second": 0,
-    "a minute": 60,
-    "ten minutes": 600,
-    "a day": DAY,
-    "a month": 30 * DAY,
-}
-_BITS = 34  # of a key, for the time: five centuries of seconds around 1970
+class Histograms:
+    """Counts of each rating level: the user's, the item's, the pair's, and the user's recent ones.
+
+    They are the features of the model of class probabilities.
+    """
+
+    def __init__(self, known: Ratings, levels: Floats) -> None:
+        nearest, keys = (
+            np.abs(known.values[:, None] - levels).argmin(axis=1),
+            CrossKeys(known.pairs),
+        )
+        self._groups = [RowGroups(keys.of(cross)) for cross in _CROSSES]
+        self._counts = [groups.histograms(nearest, len(levels)) for groups in self._groups]
+        self._timeline = None
+        if (times := known.pairs.times) is not None:
+            is_level = nearest[:, None] == np.arange(len(levels))
+            self._timeline = Timeline(known.pairs.users, times, is_level)
+
+    def lookup(self, pairs: Pairs) -> Floats:
+        """Counts by pair, histogram and level. Without times, those of the windows are zero."""
+        keys = CrossKeys(pairs)
+        found = np.zeros((len(pairs), N_HISTOGRAMS, self._counts[0].shape[1]), np.float32)
+        for n, cross in enumerate(_CROSSES):
+            found[:, n] = self._counts[n][self._groups[n].find(keys.of(cross))]
+        if self._timeline and pairs.times is not None:
+            for n, window in enumerate(_HISTOGRAM_WINDOWS, len(_CROSSES)):
+                span = self._timeline.around(pairs.users, pairs.times, WINDOWS[window])
+                found[:, n] = self._timeline.sums(*span)
+        return found
+
+
+class RatingFeatures:
+    """The trees' features from the `known` ratings. Use it only on rows outside `known`."""
+
+    def __init__(self, known: Ratings, crosses: tuple[Cross, ...], bars: Floats) -> None:
+        self._encoder, self._timelines = TargetEncoder(known, crosses, bars), {}
+        if (times := known.pairs.times) is not None:
+            values = np.column_stack([known.values, self._encoder.residuals])
+            for side, codes in (("user", known.pairs.users), ("item", known.pairs.items)):
+                self._timelines[side] = Timeline(codes, times, values)
+
+    def features(self, pairs: Pairs, expected: Floats) -> Features:
+        """The target encodings, then the user's and the item's ratings around the row's time."""
+        yield from self._encoder.features(pairs, expected)
+        times = np.full(len(pairs), np.nan) if pairs.times is None else pairs.times
+        for side, timeline in self._timelines.items():
+            codes = pairs.users if side == "user" else pairs.items
+            for name, values in timeline.features(codes, times, expected, detailed=side == "user"):
+                yield f"{side}: {name}", np.where(np.isnan(times), np.nan, values)
 
 
 class Timeline:
-    """Ratings at one moment count together, so a file's order of rows says nothing."""
+    """Each user's (or item's) rows in order of time, with running sums of their `values`.
 
-    def __init__(self, codes: Codes, times: Seconds) -> None:
+    Rows of the same second always count together, so no feature depends on the order of a file.
+    """
+
+    def __init__(self, codes: Codes, times: Seconds, values: Floats | Mask) -> None:
         keys, timed = _keys(codes, times), np.flatnonzero(~np.isnan(times))
-        self._order = timed[np.argsort(keys[timed], kind="stable")]
-        self._keys = keys[self._order]
-
-    def totals(self, values: Floats) -> NDArray[np.float64]:
-        """Running sums: those of the rows between two places are a difference of two."""
-        sums = values[self._order].cumsum(axis=0, dtype=np.float64)
-        return np.concatenate([np.zeros((1, *sums.shape[1:])), sums])
+        order = timed[np.argsort(keys[timed], kind="stable")]
+        sums = values[order].cumsum(axis=0, dtype=np.float64)
+        self._keys, self._totals = keys[order], np.vstack([np.zeros(values.shape[1]), sums])
 
     def around(self, codes: Codes, times: Seconds, seconds: int) -> tuple[Codes, Codes]:
-        """Where the same owner's rows within so many seconds start and end."""
-        return self._place(_keys(codes, times - seconds)), self._place(
-            _keys(codes, times + seconds) + 1
-        )
+        """Where each code's rows that are within `seconds` of its time start and end."""
+        earliest, latest = _keys(codes, times - seconds), _keys(codes, times + seconds)
+        return self._place(earliest), self._place(latest + 1)
 
-    def describe(
-        self,
-        codes: Codes,
-        times: Seconds,
-        expected: Floats,
-        totals: NDArray[np.float64],
-        closely: bool,
-    ) -> Iterator[tuple[str, NDArray[np.floating]]]:
-        """`totals` are of the ratings and their residuals. `closely` adds the short windows."""
+    def sums(self, start: Codes, end: Codes) -> Doubles:
+        """The sum of each column of the values, over the rows from `start` up to `end`."""
+        return np.asarray(self._totals[end] - self._totals[start])
+
+    def features(
+        self, codes: Codes, times: Seconds, expected: Floats, *, detailed: bool
+    ) -> Features:
+        """For values that are (rating, residual). `detailed` adds the windows below a month."""
         now = _keys(codes, times)
         first, last = (self._place((codes.astype(np.int64) + n) << _BITS) for n in (0, 1))
         before, after = self._place(now), self._place(now + 1)
@@ -130,14 +187,14 @@ class Timeline:
         yield "time until the next rating", seconds_to(after, last > after)
         yield "ratings before", np.asarray(before - first, float)
         yield "place in the history", ((before + after) / 2 - first + 0.5) / (last - first + 1)
-        windows = WINDOWS if closely else ["a month"]
+        windows = WINDOWS if detailed else ["a month"]
         spans = {f"within {name}": self.around(codes, times, WINDOWS[name]) for name in windows}
-        if closely:
+        if detailed:
             earlier, later = (self._keys.take(at, mode="clip") for at in (before - 1, after))
             spans["of the moment before"] = self._place(earlier).clip(first, before), before
             spans["of the moment after"] = after, self._place(later + 1).clip(after, last)
         for name, (start, end) in spans.items():
-            counts, (plain, residual) = end - start, (totals[end] - totals[start]).T
+            counts, (plain, residual) = end - start, self.sums(start, end).T
             yield f"count {name}", np.asarray(counts, float)
             yield f"mean {name}", plain / np.where(counts, counts, np.nan) - expected
             yield f"mean residual {name}", residual / (counts + 2)
@@ -147,34 +204,6 @@ class Timeline:
 
 
 def _keys(codes: Codes, times: Seconds) -> NDArray[np.int64]:
+    """Integers that sort by code and then by time."""
     seconds = (np.nan_to_num(times) + 2 ** (_BITS - 1)).clip(0, 2**_BITS - 2).astype(np.int64)
     return np.asarray((codes.astype(np.int64) << _BITS) + seconds)
-
-
-_CROSSES = ((USER,), (ITEM,), (USER, ITEM))
-_WINDOWS = ("the same second", "ten minutes")
-N_HISTOGRAMS = len(_CROSSES) + len(_WINDOWS)
-
-
-class Histograms:
-    def __init__(self, known: Ratings, levels: Floats) -> None:
-        is_level = np.abs(known.values[:, None] - levels).argmin(axis=1) == np.c_[: len(levels)]
-        keys = CrossKeys(known.pairs)
-        self._groups = [Groups(keys.of(cross)) for cross in _CROSSES]
-        self._counts = [np.column_stack([*map(groups.sums, is_level)]) for groups in self._groups]
-        self._line = None
-        if known.pairs.times is not None:
-            self._line = Timeline(known.pairs.users, known.pairs.times)
-            self._totals = self._line.totals(is_level.T)
-
-    def lookup(self, pairs: Pairs) -> Floats:
-        """Counts by pair, histogram and level. Without times, those of the windows are zero."""
-        keys = CrossKeys(pairs)
-        found = np.zeros((len(pairs), N_HISTOGRAMS, self._counts[0].shape[1]), np.float32)
-        for n, cross in enumerate(_CROSSES):
-            found[:, n] = self._counts[n][self._groups[n].find(keys.of(cross))]
-        if self._line and pairs.times is not None:
-            for n, window in enumerate(_WINDOWS, len(_CROSSES)):
-                start, end = self._line.around(pairs.users, pairs.times, WINDOWS[window])
-                found[:, n] = self._totals[end] - self._totals[start]
-        return found

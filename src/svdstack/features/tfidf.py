@@ -1,4 +1,4 @@
-"""Text as the tf-idf of its tokens and pairs of tokens. No rating has a say in the vocabulary.
+"""Text as the tf-idf of its tokens and pairs of tokens. No rating affects the vocabulary.
 
 A token is a word, or one character in a script that puts no spaces between words.
 """
@@ -22,13 +22,7 @@ from sklearn.preprocessing import normalize
 
 from svdstack.arrays import Floats
 from svdstack.data.columns import Column
-from svdstack.data.stored import (
-    Sizes,
-    require,
-    shaped,
-    stored,
-    within,
-)
+from svdstack.data.stored import Sizes, require, shaped, stored, within
 from svdstack.data.text import UNSPACED
 
 MAX_TERMS = 300_000
@@ -38,6 +32,8 @@ _TEXTS_AT_ONCE = 5_000
 @stored("Vocabulary")
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
+    """The terms of one text column, and their weights."""
+
     column: str
     terms: Any
     """A 64-bit hash of each term. Older models hold the terms themselves, in a PyArrow array."""
@@ -48,7 +44,7 @@ class Vocabulary:
 
     @staticmethod
     def learn(name: str, column: Column) -> tuple[Vocabulary, csr_array] | None:
-        """Of the terms that two or more texts have, and the column's own matrix. None if none."""
+        """The terms of two or more texts, and the column's tf-idf. None if there is no term."""
         texts = column.values.remove_unused_categories()
         counter = _counter(by_script=True, min_df=2, max_features=MAX_TERMS)
         try:
@@ -67,7 +63,7 @@ class Vocabulary:
         return replace(self, terms=_hashes(self.terms.to_pylist()))
 
     def weigh(self, column: Column) -> csr_array:
-        """A row of length one for each text, and of zeros for a missing one."""
+        """The tf-idf matrix: a row of length one for each text, and of zeros for a missing one."""
         used = column.values.remove_unused_categories()
         texts = [*used.categories, ""]
         starts = range(0, len(texts), _TEXTS_AT_ONCE)
@@ -82,14 +78,15 @@ class Vocabulary:
         ones = np.ones(known.sum(), np.float32)
         return csr_array((ones, (rows[known], columns[known])), (len(texts), len(self.rarity)))
 
-    def _rows(self, counts: Any, codes: Any) -> csr_array:
+    def _rows(self, counts: csr_array, codes: NDArray[np.integer]) -> csr_array:
         counts.sort_indices()
         counts.data = (1 + np.log(counts.data)) * self.rarity[counts.indices]
         return csr_array(normalize(counts))[codes]
 
     @cached_property
-    def _index(self) -> Any:
-        return pd.Index(self.hashed().terms)
+    def _index(self) -> pd.Index[int]:
+        terms: NDArray[np.int64] = self.hashed().terms
+        return pd.Index(terms)
 
     def check(self, sizes: Sizes) -> None:
         terms = self.hashed().terms
@@ -104,14 +101,14 @@ def _hashes(terms: Iterable[str]) -> NDArray[np.int64]:
     return np.frombuffer(digests, "<i8").astype(np.int64)
 
 
-def _counter(by_script: bool, **options: Any) -> Any:
+def _counter(by_script: bool, **options: int) -> CountVectorizer:
     pattern = _token_pattern() if by_script else r"\w+(?:'\w+)?|[!?]"
     return CountVectorizer(token_pattern=pattern, ngram_range=(1, 2), dtype=np.float32, **options)
 
 
 @cache
 def _token_pattern() -> str:
-    """To `re`, a vowel sign or an accent is no part of a word, so they are listed."""
+    """`re` does not count vowel signs and accents as parts of words, so they are listed."""
     marks = "".join(c for c in map(chr, range(0x10000)) if unicodedata.category(c)[0] == "M")
     mark, letter = f"[{marks}\u200c\u200d]", rf"[^\W{UNSPACED}]"
     return rf"{letter}+(?:{mark}+{letter}*)*(?:'{letter}+)?|\w{mark}*|[!?]"

@@ -34,7 +34,7 @@ def _cache_folder() -> Path:
 
 
 def remove_unused_caches(current: Path) -> None:
-    """Those of other versions, after a while: several installations may share one place."""
+    """Delete other versions' caches once long unused. Several installations may share a folder."""
     with suppress(OSError):
         os.utime(current)
     with suppress(OSError):

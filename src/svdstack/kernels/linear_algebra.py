@@ -6,15 +6,23 @@ from svdstack.arrays import Codes, Floats, Sparse
 from svdstack.kernels.compiling import inlined, kernel
 from svdstack.kernels.vectors import LANES, LINE, Width, dot, load, prefetch, store, zeros
 
+_WIDTH = (0, 0)
+PANEL = LANES * len(_WIDTH)
+"""Columns of the dense matrix: so few that it stays in the cache while it is read at random."""
+_AHEAD = 6  # entries between prefetching a vector and using it
+_SOLVED = np.float32(1e-12)  # a squared residual so small that more steps would be denormal
+_CONVERGED = np.float32(0.01)  # a sweep's largest change, over the largest weight
+
 
 @inlined
 def entries(rows: Sparse, row: int) -> range:
-    """Unsigned, which spares each lookup Numba's test for a negative index."""
+    """The positions of a row's entries. Unsigned, which spares Numba's test for negative ones."""
     return range(np.uint64(rows[0][row]), np.uint64(rows[0][row + 1]))
 
 
 @inlined
 def inner(left: Floats, a: int, right: Floats, b: int) -> np.float32:
+    """`left[a]·right[b]`, for rows that are padded to any number of cache lines."""
     lines, total = left.shape[1] // LANES, zeros(LINE)
     for line in range(lines):
         total = total + load(left, a * lines + line, LINE) * load(right, b * lines + line, LINE)
@@ -23,16 +31,11 @@ def inner(left: Floats, a: int, right: Floats, b: int) -> np.float32:
 
 @kernel
 def row_products(left: Floats, left_rows: Codes, right: Floats, right_rows: Codes) -> Floats:
-    """`left[a]·right[b]` for each pair of row numbers. Rows are whole lines, of any number."""
+    """`left[a]·right[b]` for each pair of row numbers."""
     out = np.empty(len(left_rows), np.float32)
     for n in range(len(out)):
         out[n] = inner(left, left_rows[n], right, right_rows[n])
     return out
-
-
-_WIDTH = (0, 0)
-PANEL = LANES * len(_WIDTH)
-"""Columns of the dense matrix: so few that it stays in the cache while it is read at random."""
 
 
 @kernel
@@ -43,11 +46,6 @@ def times_panel(rows: Sparse, panel: Floats, out: Floats) -> None:
         for n in entries(rows, row):
             total = total + rows[2][n] * load(panel, rows[1][n], _WIDTH)
         store(out, row, total)
-
-
-_AHEAD = 6  # entries between asking for a vector and using it
-_SOLVED = np.float32(1e-12)  # of the squared residual, where further steps would be denormal
-_SETTLED = np.float32(0.01)  # a sweep's largest change, over the largest weight
 
 
 @kernel
@@ -62,7 +60,7 @@ def solve_vectors(
     n_steps: int,
     solved: Floats,
 ) -> None:
-    """Steps of conjugate gradients on (diagonal + Σ c y yᵀ) x = Σ (1 + c) y, from x = solved[row].
+    """ALS: conjugate gradients on (diagonal + Σ c y yᵀ) x = Σ (1 + c) y, from x = solved[row].
 
     The sums are over a row's entries, with c = confidence × value and y = fixed[column].
     """
@@ -84,12 +82,12 @@ def solve_vectors(
         for _ in range(n_steps):
             if size < _SOLVED:
                 break
-            pushed = scales * direction
+            product = scales * direction
             for n in entries(rows, row):
                 y = load(fixed, columns[n], width)
-                pushed = pushed + confidence * values[n] * dot(direction, y) * y
-            step = size / dot(direction, pushed)
-            x, residual = x + step * direction, residual - step * pushed
+                product = product + confidence * values[n] * dot(direction, y) * y
+            step = size / dot(direction, product)
+            x, residual = x + step * direction, residual - step * product
             before, size = size, dot(residual, inverse * residual)
             direction = inverse * residual + size / before * direction
         store(solved, row, x)
@@ -100,16 +98,17 @@ def regress_rows(
     thread: int,
     n_threads: int,
     targets: Sparse,
-    among: Sparse,
+    predictors: Sparse,
     n_columns: int,
     squares: Floats,
     penalties: tuple[np.float32, Floats],
     n_sweeps: int,
     weights: Sparse,
 ) -> None:
-    """Coordinate descent on ½|target − Σ w_j among_j|² + Σ (l1 w_j + ½ l2_j w_j²), with w ≥ 0.
+    """SLIM: coordinate descent on ½|target − Σ w_j x_j|² + Σ (l1 w_j + ½ l2_j w_j²), with w ≥ 0.
 
-    `weights` names each target's j, and starts at zero. `squares` holds each |among_j|².
+    The x_j are the rows of `predictors`, and `squares` holds each |x_j|². A row of `weights` has
+    the j that its target may use. Its values start at zero, and are the result.
     """
     (l1, l2), w = penalties, weights[2]
     residual = np.zeros(n_columns, np.float32)
@@ -119,16 +118,16 @@ def regress_rows(
         for _ in range(n_sweeps):
             moved = largest = np.float32(0)
             for n in entries(weights, row):
-                j, pull = weights[1][n], np.float32(0)
-                for m in entries(among, j):
-                    pull += among[2][m] * residual[np.uint32(among[1][m])]
-                new = max((pull + squares[j] * w[n] - l1) / (squares[j] + l2[j]), np.float32(0))
+                j, product = weights[1][n], np.float32(0)
+                for m in entries(predictors, j):
+                    product += predictors[2][m] * residual[np.uint32(predictors[1][m])]
+                new = max((product + squares[j] * w[n] - l1) / (squares[j] + l2[j]), np.float32(0))
                 change, w[n] = new - w[n], new
                 if change != 0:
-                    for m in entries(among, j):
-                        residual[np.uint32(among[1][m])] -= change * among[2][m]
+                    for m in entries(predictors, j):
+                        residual[np.uint32(predictors[1][m])] -= change * predictors[2][m]
                 moved, largest = max(moved, abs(change)), max(largest, new)
-            if moved <= _SETTLED * largest:
+            if moved <= _CONVERGED * largest:
                 break
         if n_columns < 1000 * len(entries(weights, row)):
             residual.fill(0)
@@ -136,5 +135,5 @@ def regress_rows(
             for n in entries(targets, row):
                 residual[targets[1][n]] = 0
             for n in entries(weights, row):
-                for m in entries(among, weights[1][n]):
-                    residual[np.uint32(among[1][m])] = 0
+                for m in entries(predictors, weights[1][n]):
+                    residual[np.uint32(predictors[1][m])] = 0

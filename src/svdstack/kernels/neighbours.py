@@ -18,7 +18,7 @@ def find_neighbours(
     neighbours: Codes,
     similarities: Floats,
 ) -> None:
-    """The most similar items by shrunk correlation of residuals, one item at a time.
+    """Each item's most similar items, by Pearson correlation of residuals with shrinkage.
 
     Work is in proportion to the pairs of co-rated items, and memory to the number of items.
     """
@@ -50,7 +50,7 @@ def _consider(item: np.uint32, sums: Floats, shrinkage: float, best: Codes, scor
     """Keep an item if it is among the most similar so far, and clear its sums."""
     ab, aa, bb, count = sums[item, 0], sums[item, 1], sums[item, 2], sums[item, 3]
     store(sums, item, four(ZERO, ZERO, ZERO, ZERO))
-    # Few are good enough, and their squares show that with no root and no division.
+    # Most items fail this test on squares, which needs no root and no division.
     have, need = float(ab) * (count - 1), scores[0] * (count - 1 + shrinkage)
     if have * abs(have) > 0.999 * need * need * aa * bb:
         correlation = ab / (np.sqrt(aa * bb) + 1e-12)
@@ -59,7 +59,7 @@ def _consider(item: np.uint32, sums: Floats, shrinkage: float, best: Codes, scor
 
 @inlined
 def _keep(item: np.uint32, score: np.float32, best: Codes, scores: Floats) -> None:
-    """If it beats the lowest of `best`, which is a heap with that one on top."""
+    """Put an item into the min-heap (`best`, `scores`), if it beats the lowest there."""
     if score <= scores[0]:
         return
     at = 0

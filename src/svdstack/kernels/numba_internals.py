@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.core.caching import FunctionCache
 
 NO_C_ENTRY = {"no_cfunc_wrapper": True}
-"""Nothing calls a kernel from C, and a way in from there would have it optimised twice."""
+"""No C code calls a kernel, and a wrapper for C would make LLVM optimise each one twice."""
 NO_REFERENCE_COUNTS = {"_nrt": False, "no_cpython_wrapper": True}
 """Options for a function that only kernels call, and that allocates nothing."""
 
@@ -30,8 +30,8 @@ def chosen_cache() -> str:
     return str(numba.config.CACHE_DIR)
 
 
-class _MendingCache(FunctionCache):  # type: ignore[misc]
-    """Numba's own raises at every start once a crash has damaged one of its files."""
+class _RepairingCache(FunctionCache):  # type: ignore[misc]
+    """Discards a damaged cache file, on which Numba's own cache would raise at every start."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
@@ -42,18 +42,18 @@ class _MendingCache(FunctionCache):  # type: ignore[misc]
             return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        """Two processes that saved at once could give one file's name to two signatures.
+        """Save under a lock: two processes could otherwise give one file to two signatures.
 
-        The kernel is compiled by now, so a full disk costs only the next process's time.
+        A full disk is ignored. The next process then only has to compile the kernel again.
         """
         with suppress(OSError), FileLock(Path(self.cache_path, ".lock")):
             super().save_overload(signature, compiled)
 
 
 def cache_in(folder: Path, compiled: Any, function: Callable[..., Any]) -> None:
-    """As `cache=True`, but in this folder, and leaving the user's own functions where they are."""
+    """Like `cache=True`, but in this folder. The cache of the user's own functions is not moved."""
     chosen, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
-        compiled._cache = _MendingCache(function)
+        compiled._cache = _RepairingCache(function)
     finally:
         numba.config.CACHE_DIR = chosen

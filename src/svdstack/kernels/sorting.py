@@ -11,9 +11,10 @@ from svdstack.kernels.compiling import kernel
 def merge_repeats(
     starts: Offsets, rows: Indices, items: Codes, values: Floats, times: Seconds, n_items: int
 ) -> tuple[Sparse, Floats]:
-    """Each user's distinct items with their summed values, and their distances from the end.
+    """Each user's distinct items with their summed values, and how many steps ago each last was.
 
-    `rows` lists each user's interactions from the latest back. Without times, all distances are 1.
+    `rows` lists each user's interactions from the latest back. Rows of the same time are equally
+    far back, and without times all are one step back.
     """
     bounds, slots = np.zeros(len(starts), np.int64), np.full(n_items, -1, np.int64)
     columns, sums = np.empty(len(rows), np.int32), np.zeros(len(rows), np.float32)
@@ -66,7 +67,10 @@ def merge_sets(
     item_slot: Offsets,
     keep_rated: bool,
 ) -> tuple[Offsets, Indices]:
-    """Each group's distinct items, from two results of `group_rows` and their item columns."""
+    """Each group's distinct items, from two results of `group_rows` and their item columns.
+
+    Without `keep_rated`, a group keeps only the items of `looked` that are not in `rated`.
+    """
     n_groups = len(rated[0]) - 1
     starts = np.zeros(n_groups + 1, np.int64)
     members = np.empty(len(rated[1]) + len(looked[1]), np.uint32)
@@ -86,7 +90,7 @@ def merge_sets(
 
 @kernel
 def shuffle_groups(starts: Offsets, rows: Indices) -> None:
-    """Shuffle within each group, always the same way, so that a file's order leaves no trace."""
+    """Shuffle the rows within each group, with a fixed seed, to undo any sorting of the file."""
     state = np.uint64(1)
     for group in range(len(starts) - 1):
         first = starts[group]
@@ -100,12 +104,12 @@ def shuffle_groups(starts: Offsets, rows: Indices) -> None:
 
 @kernel
 def interleave(
-    starts: Offsets, rows: Indices, groups: Offsets, n_shards: int, seats: NDArray[np.uint16]
+    starts: Offsets, rows: Indices, groups: Offsets, n_shards: int, local_users: NDArray[np.uint16]
 ) -> Offsets:
-    """Reorder `rows` from (user, shard) to (batch, shard, group), a group's users taking turns.
+    """Reorder `rows` from (user, shard) to (batch, shard, group), alternating a group's users.
 
-    Fills `seats` with each rating's user, counted from the batch's first. Returns the cells'
-    starts.
+    Fills `local_users` with each rating's user, counted from the batch's first. Returns where each
+    cell starts.
     """
     cells = np.zeros((len(groups) - 1) * n_shards + 1, np.int64)
     cell = size = 0
@@ -120,7 +124,7 @@ def interleave(
                     for user in range(groups[group], groups[group + 1]):
                         n = starts[user * n_shards + shard] + turn
                         if n < starts[user * n_shards + shard + 1]:
-                            rows[size], seats[size] = batch[n - base], user - first_user
+                            rows[size], local_users[size] = batch[n - base], user - first_user
                             size += 1
                     turn += 1
                 cell += 1
@@ -132,12 +136,13 @@ def interleave(
 def gather_ratings(
     rows: Indices, items: Codes, values: Floats, item_slot: Offsets, out: tuple[Indices, Floats]
 ) -> None:
+    """Fill `out` with the item slots and the values of these rows."""
     for n in range(len(rows)):
         out[0][n], out[1][n] = item_slot[items[rows[n]]], values[rows[n]]
 
 
 @kernel
-def crowding(
+def set_overlap(
     starts: Offsets, items: Indices, batches: Offsets, n_shards: int, n_items: int
 ) -> Floats:
     """For each batch, ‖Σ_u |N(u)|^-½ 1_N(u)‖² over its number of users.

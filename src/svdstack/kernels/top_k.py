@@ -1,4 +1,7 @@
-"""Each user's best items: by a sparse product, by inner products, or among candidates."""
+"""Each user's best items: by a sparse product, by inner products, or among candidates.
+
+Scores are computed a few rows at a time, so no users × items matrix is ever in memory.
+"""
 
 from typing import Any, NamedTuple
 
@@ -24,9 +27,14 @@ from svdstack.kernels.vectors import (
 )
 
 ScoreKeys = NDArray[np.int64]
+"""(score, item) packed into one integer, which sorts by score and then by the lower code."""
 
 NO_KEY = 0xFFFFFFFF
 """The item -1 with the score 0. It is below the key of every score above 0."""
+SPAN = 8 * LANES
+"""How many items a batch of users is scored on between two checks for users who are done."""
+_BATCH = 96  # users that share one pass over the items' vectors
+_SLACK = np.float32(1.001)  # on a bound, for rounding
 
 
 @inlined
@@ -88,17 +96,20 @@ def best_products(
     n_threads: int,
     left: Sparse,
     right: Sparse,
-    barred: Sparse,
+    excluded: Sparse,
     divisors: tuple[Floats, Floats, np.float32],
     best: ScoreKeys,
 ) -> None:
-    """Each row's highest (left @ right)[row, column] / (own[row] × other[column] + shrinkage)."""
+    """Each row's highest (left @ right)[row, column] / (own[row] × other[column] + shrinkage).
+
+    The columns in a row of `excluded` are skipped, and so are scores of 0 or less.
+    """
     own, other, shrinkage = divisors
     sums, keys = np.zeros(len(other), np.float32), np.empty(len(other) + 1, np.int64)
     for row in range(thread, len(best), n_threads):
         n_terms = add_product(left, row, right, sums)
-        for n in entries(barred, row):
-            sums[barred[1][n]] = 0
+        for n in entries(excluded, row):
+            sums[excluded[1][n]] = 0
         size, mine = np.uint64(0), own[row]
         if n_terms > len(sums):
             for column in range(len(sums)):
@@ -136,57 +147,31 @@ def chosen_products(
 
 
 @kernel
-def first_not_excluded(order: Offsets, scores: Floats, barred: Sparse, best: ScoreKeys) -> None:
-    """For each row, the first items of `order` that it does not bar."""
-    barred_for = np.full(len(scores), -1, np.int64)
+def first_not_excluded(order: Offsets, scores: Floats, excluded: Sparse, best: ScoreKeys) -> None:
+    """For each row, the first items of `order` that are not in its row of `excluded`."""
+    excluded_for = np.full(len(scores), -1, np.int64)
     for row in range(len(best)):
-        for n in entries(barred, row):
-            barred_for[barred[1][n]] = row
+        for n in entries(excluded, row):
+            excluded_for[excluded[1][n]] = row
         size = 0
         for item in order:
             if size == best.shape[1]:
                 break
-            best[row, size] = key_of(scores[item], item) if barred_for[item] != row else NO_KEY
-            size += barred_for[item] != row
-
-
-SPAN = 8 * LANES
-"""Items that a batch of users is scored on before the next look at who may drop out."""
-_BATCH = 96  # users that share one pass over the items' vectors
-_SLACK = np.float32(1.001)  # on a bound, for rounding
+            best[row, size] = key_of(scores[item], item) if excluded_for[item] != row else NO_KEY
+            size += excluded_for[item] != row
 
 
 class InnerProductIndex(NamedTuple):
-    """Items by falling length of their vectors, filled up to whole spans with the item -1."""
+    """Items sorted by falling norm of their vectors, padded to whole spans with the item -1."""
 
     items: Codes
     places: Codes
-    """Each code's place on the shelf."""
+    """Each item's position in `items`."""
     lengths: Floats
     panels: Floats
-    """[place // LANES, factor, place % LANES]."""
+    """The vectors in that order, indexed [place // LANES, factor, place % LANES]."""
     vectors: Floats
-    """By code."""
-
-
-@primitive
-def _reaches(typing: Any, line: Any, floor: Any) -> Any:
-    """Whether any float of a one-line vector is at least `floor`."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        lanes = builder.fcmp_ordered(">=", values[0], splat(builder, values[1], LANES))
-        bits = builder.bitcast(lanes, ir.IntType(LANES))
-        return builder.icmp_unsigned("!=", bits, bits.type(0))
-
-    return types.boolean(line, types.float32), emit
-
-
-@inlined
-def _cut(keys: ScoreKeys, sizes: ScoreKeys, floors: Floats, user: int, n: int) -> None:
-    """Keep a user's `n` best so far. Nothing below the last of them matters any more."""
-    if sizes[user] >= n:
-        sizes[user] = keep_best(keys[user], sizes[user], n)
-        floors[user] = score_of(keys[user, n - 1])
+    """The vectors by item code."""
 
 
 @kernel
@@ -195,14 +180,18 @@ def best_inner_products(
     index: InnerProductIndex,
     left: Sparse,
     right: Sparse,
-    barred: Sparse,
+    excluded: Sparse,
     allowed: NDArray[np.bool_],
     best: ScoreKeys,
 ) -> None:
-    """Each row's highest users[row]·vectors[item] + (left @ right)[row, item]."""
+    """Each row's highest users[row]·vectors[item] + (left @ right)[row, item].
+
+    Items are scored from the longest vector to the shortest. A user is done once no shorter vector
+    could enter their list, so the result is exact, though most items are never scored.
+    """
     n, n_factors, n_places = best.shape[1], users.shape[1], len(index.items)
     batch, has_sparse_part = min(_BATCH, len(users)), len(right[1]) > 0
-    extras = np.zeros((batch, n_places), np.float32)  # the sparse part, or -inf for a barred item
+    extras = np.zeros((batch, n_places), np.float32)  # the sparse part, or -inf if excluded
     keys, sizes = np.empty((batch, 2 * n + SPAN), np.int64), np.empty(batch, np.int64)
     floors, lengths = np.empty(batch, np.float32), np.empty(batch, np.float32)
     ends, active = np.empty(batch, np.int64), np.empty(batch, np.int64)
@@ -217,8 +206,8 @@ def best_inner_products(
                 for b in entries(right, left[1][a]):
                     place = np.uint32(index.places[np.uint32(right[1][b])])
                     extras[user, place] += left[2][a] * right[2][b]
-            for a in entries(barred, row):
-                extras[user, index.places[barred[1][a]]] = -np.inf
+            for a in entries(excluded, row):
+                extras[user, index.places[excluded[1][a]]] = -np.inf
             lengths[user] = _SLACK * np.sqrt(inner(users, row, users, row))
             sizes[user], floors[user], ends[user] = 0, 0, n_places
 
@@ -251,7 +240,7 @@ def best_inner_products(
                         user, line = active[strip * STRIP + slot], load(tile, slot, LINE)
                         if has_sparse_part:
                             line = line + load(extras, user * (n_places // LANES) + panel, LINE)
-                        if ends[user] > start and _reaches(line, floors[user]):
+                        if ends[user] > start and _any_at_least(line, floors[user]):
                             size, floor = sizes[user], floors[user]
                             for lane in range(LANES):
                                 item = index.items[panel * LANES + lane]
@@ -278,16 +267,39 @@ def best_inner_products(
                         sizes[user] += (score > 0) & (score >= floors[user]) & allowed[item]
                         if sizes[user] > n + n // 4:
                             _cut(keys, sizes, floors, user, n)
-            for a in entries(barred, row):
-                extras[user, index.places[barred[1][a]]] = 0
+            for a in entries(excluded, row):
+                extras[user, index.places[excluded[1][a]]] = 0
             _cut(keys, sizes, floors, user, n)
             for a in range(sizes[user]):
                 best[row, a] = keys[user, a]
 
 
+@inlined
+def _cut(keys: ScoreKeys, sizes: ScoreKeys, floors: Floats, user: int, n: int) -> None:
+    """Keep a user's `n` best so far, and raise their floor to the lowest of those scores."""
+    if sizes[user] >= n:
+        sizes[user] = keep_best(keys[user], sizes[user], n)
+        floors[user] = score_of(keys[user, n - 1])
+
+
+@primitive
+def _any_at_least(typing: Any, line: Any, floor: Any) -> Any:
+    """Whether any float of a one-line vector is at least `floor`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = builder.fcmp_ordered(">=", values[0], splat(builder, values[1], LANES))
+        bits = builder.bitcast(lanes, ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(line, types.float32), emit
+
+
 @kernel
 def places_in(lists: Codes, starts: Offsets, items: Codes, n_items: int) -> Codes:
-    """Where each candidate stands in its row's list, or -1."""
+    """Each candidate's position in its row of `lists`, or -1.
+
+    The candidates of a row are `items[starts[row] : starts[row + 1]]`.
+    """
     places, place_of = np.full(len(items), -1, np.int32), np.full(n_items, -1, np.int32)
     for row in range(len(lists)):
         for place in range(lists.shape[1]):
@@ -304,7 +316,7 @@ def places_in(lists: Codes, starts: Offsets, items: Codes, n_items: int) -> Code
 
 @kernel
 def best_of(starts: Offsets, items: Codes, scores: Floats, n: int) -> tuple[Codes, Floats]:
-    """Each row's `n` best candidates, and their scores. Of two equal ones, the earlier."""
+    """Each row's `n` best candidates, and their scores. A tie goes to the earlier candidate."""
     lists = np.full((len(starts) - 1, n), -1, np.int32)
     best = np.zeros((len(starts) - 1, n), np.float32)
     for row in range(len(lists)):
@@ -323,9 +335,9 @@ def best_of(starts: Offsets, items: Codes, scores: Floats, n: int) -> tuple[Code
 
 
 @kernel
-def fill_up(lists: Codes, barred: tuple[Offsets, Codes], spare: Codes, n_items: int) -> None:
-    """Fill the end of each row from `spare`, in order, with items that it may have."""
-    starts, theirs = barred
+def fill_up(lists: Codes, excluded: tuple[Offsets, Codes], spare: Codes, n_items: int) -> None:
+    """Fill the -1s at the end of each list from `spare`, skipping listed and excluded items."""
+    starts, theirs = excluded
     last_row = np.full(n_items, -1, np.int64)
     for row in range(len(lists)):
         size = 0

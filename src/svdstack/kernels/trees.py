@@ -1,4 +1,4 @@
-"""Walking decision trees."""
+"""Predicting with decision trees."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,18 +30,18 @@ def sum_leaves(
         for root in roots:
             for row in range(len(block)):
                 rows[row], nodes[row], leaves[row] = row, root, root
-            # All rows go down a level together, so that no branch hangs on a comparison.
-            n_walking = len(block) if features[root] >= 0 else 0
-            while n_walking:
+            # All rows go down a level together, so that no branch depends on a comparison.
+            n_active = len(block) if features[root] >= 0 else 0
+            while n_active:
                 n_left = np.uint64(0)
-                for at in range(n_walking):
-                    walker, node = rows[at], nodes[at]
-                    value = block[walker, np.uint32(features[node])]
-                    way = np.uint32((value > values[node]) + 2 * np.isnan(value))
-                    child = np.uint32(children[node, way])
-                    rows[n_left], nodes[n_left], leaves[walker] = walker, child, child
+                for at in range(n_active):
+                    sample, node = rows[at], nodes[at]
+                    value = block[sample, np.uint32(features[node])]
+                    branch = np.uint32((value > values[node]) + 2 * np.isnan(value))
+                    child = np.uint32(children[node, branch])
+                    rows[n_left], nodes[n_left], leaves[sample] = sample, child, child
                     n_left += np.uint64(features[child] >= 0)
-                n_walking = int(np.int64(n_left))
+                n_active = int(np.int64(n_left))
             for row in range(len(block)):
                 totals[row] += values[leaves[row]]
     return sums.astype(np.float32)

@@ -32,7 +32,7 @@ _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
 
 def padded(n_columns: int) -> int:
-    """Wide rows grow in bigger steps, which keeps the number of compiled widths small."""
+    """Round a width up to whole cache lines, and a large one further, so few widths compile."""
     step = LANES if n_columns <= 128 else 4 * LANES
     return max(LANES, -(-n_columns // step) * step)
 
@@ -42,6 +42,7 @@ def width_of(rows: Floats) -> Width:
 
 
 def aligned_zeros(*shape: int) -> Floats:
+    """A float32 array of zeros that starts on a cache line."""
     size = int(np.prod(shape))
     buffer = np.zeros(size + LANES, np.float32)
     start = -buffer.ctypes.data // 4 % LANES
@@ -70,6 +71,7 @@ def _pick(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
 
 
 def splat(builder: Any, number: Any, size: int) -> Any:
+    """A vector with this number in every lane."""
     one = builder.insert_element(ir.VectorType(_FLOAT, 1)(ir.Undefined), number, _INT(0))
     return _pick(builder, one, one, [0] * size)
 

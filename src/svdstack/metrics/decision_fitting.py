@@ -1,15 +1,15 @@
-"""Learning what to submit for a metric from out-of-fold estimates, itself out of fold."""
+"""Choosing and fitting a metric's decision rule on out-of-fold estimates."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.arrays import Floats
+from svdstack.arrays import Doubles, Floats, Mask
 from svdstack.data.stored import stored
 from svdstack.metrics.decision_rules import (
     Calibration,
@@ -22,23 +22,25 @@ from svdstack.metrics.decision_rules import (
 )
 from svdstack.metrics.evaluator import Evaluator
 
+N = TypeVar("N", np.intp, np.float64)
+
 VERSION = 1
 """Raised whenever the same estimates would give another decision."""
 MIN_ROWS = 200
-"""With fewer, a learnt decision would mostly fit their noise."""
+"""With fewer held-out rows, a fitted decision would mostly follow their noise."""
 MAX_ROWS = 200_000
-_EDGES = 256
-_SIGNAL = 2.5  # standard errors of a correlation
+_EDGES = 256  # quantiles of the estimates, among which cuts are chosen
+_SIGNAL = 2.5  # standard errors by which estimates must correlate with the answers
 
 
 class HeldOutEstimates(NamedTuple):
-    """Held-out rows: their answers, their expected ratings, and perhaps each level's chance."""
+    """Held-out rows: their answers, their expected ratings, and any class probabilities."""
 
     truth: Floats
     estimates: Floats
-    probabilities: Any = None
+    probabilities: Floats | None = None
 
-    def take(self, rows: Any) -> HeldOutEstimates:
+    def take(self, rows: NDArray[np.intp] | Mask | slice) -> HeldOutEstimates:
         probabilities = None if self.probabilities is None else self.probabilities[rows]
         return HeldOutEstimates(self.truth[rows], self.estimates[rows], probabilities)
 
@@ -48,9 +50,9 @@ class HeldOutEstimates(NamedTuple):
 class FittedDecision:
     decision: Decision
     how: str
-    """In words."""
+    """The decision in words."""
     cv_submitted: Floats
-    """Each row's, from a decision that was learnt without its part of the rows."""
+    """What each row gets from a decision that was fitted without the row's part."""
 
 
 Learner = Callable[[Evaluator, HeldOutEstimates], Decision]
@@ -59,7 +61,7 @@ Learner = Callable[[Evaluator, HeldOutEstimates], Decision]
 def fit_decision(
     evaluator: Evaluator, rows: HeldOutEstimates, parts: NDArray[np.integer]
 ) -> FittedDecision:
-    """The kind of decision that cross-validates best, learnt from all the rows."""
+    """Cross-validate each kind of rule over `parts`, and fit the best on all the rows."""
 
     def learn(learner: Learner, known: NDArray[np.intp]) -> Decision:
         return learner(evaluator, rows.take(known[:: 1 + len(known) // MAX_ROWS]))
@@ -67,10 +69,8 @@ def fit_decision(
     def cross_validated(learner: Learner) -> Floats:
         submitted = np.empty_like(rows.truth)
         for part in np.unique(parts):
-            decision, asked = (
-                learn(learner, np.flatnonzero(parts != part)),
-                rows.take(parts == part),
-            )
+            decision = learn(learner, np.flatnonzero(parts != part))
+            asked = rows.take(parts == part)
             submitted[parts == part] = decision(asked.estimates, asked.probabilities)
         return submitted
 
@@ -81,7 +81,7 @@ def fit_decision(
 
 
 def _learners(evaluator: Evaluator, rows: HeldOutEstimates) -> Iterator[tuple[str, Learner]]:
-    """The simplest first, which wins a tie."""
+    """The kinds of rule that apply, by description. The simplest is first, and wins a tie."""
     submits, levels = evaluator.metric.submits, evaluator.levels
     if submits == "level" and len(rows.truth) >= MIN_ROWS and not _has_signal(rows):
         yield "one level, since the estimates say nothing of the answers", _constant
@@ -96,11 +96,11 @@ def _learners(evaluator: Evaluator, rows: HeldOutEstimates) -> Iterator[tuple[st
     if submits == "probability":
         yield "a calibrated probability", fit_calibration
     elif levels is None:
-        yield "a tuned function of the estimate", _bend
+        yield "a tuned function of the estimate", _piecewise_linear
     else:
         yield "the level between tuned cuts", _cuts
         if rows.probabilities is not None:
-            yield "the median of the levels' chances", lambda *_: Median(levels)
+            yield "the median of the levels' probabilities", lambda *_: Median(levels)
             yield "the likeliest level", lambda *_: Mode(levels, np.ones(len(levels)))
             yield "the likeliest level under tuned weights", _weighted_mode
 
@@ -117,6 +117,7 @@ def _constant(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
 
 
 def fit_calibration(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
+    """Platt scaling: a logistic regression of the answers on the estimates' log odds."""
     from sklearn.linear_model import LogisticRegression
 
     plain = evaluator.plain_decision(rows.estimates)
@@ -125,14 +126,14 @@ def fit_calibration(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
         return plain
     log_odds = plain.log_odds(rows.estimates)[:, None]
     fit = LogisticRegression(tol=1e-8).fit(log_odds, rows.truth == rows.truth.max())
-    # A slope below zero would turn the members' order round on the strength of noise.
+    # A slope below zero is noise, and would reverse the order of the rows.
     if (slope := float(fit.coef_[0, 0])) <= 0:
         return plain
     return replace(plain, slope=slope, intercept=float(fit.intercept_[0]))
 
 
 def _cuts(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
-    """Cuts among the estimates' quantiles, so that a trial costs a confusion matrix."""
+    """Tune cuts among the estimates' quantiles, so that a trial needs only a confusion matrix."""
     levels = evaluator.levels
     assert levels is not None
     inner = np.unique(np.quantile(rows.estimates, np.arange(1, _EDGES) / _EDGES).astype(np.float32))
@@ -143,10 +144,10 @@ def _cuts(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
     np.add.at(below, (np.searchsorted(levels, rows.truth), bins + 1), 1)
     below = below.cumsum(axis=1)
 
-    def bounds(at: Any) -> Any:
+    def bounds(at: NDArray[np.intp]) -> NDArray[np.intp]:
         return np.sort(at).clip(0, len(edges) - 1)
 
-    def loss(at: Any) -> float:
+    def loss(at: NDArray[np.intp]) -> float:
         counts = np.diff(below[:, [0, *bounds(at), -1]], axis=1)
         return evaluator.info.loss(evaluator.score_counts(counts))
 
@@ -156,21 +157,22 @@ def _cuts(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
 
 
 def _weighted_mode(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
-    levels = evaluator.levels
+    levels, probabilities = evaluator.levels, rows.probabilities
     assert levels is not None
+    assert probabilities is not None
     size = len(levels)
     cells = np.searchsorted(levels, rows.truth) * size
 
-    def loss(log_weights: Any) -> float:
-        chosen = (rows.probabilities * np.exp(log_weights, dtype=np.float32)).argmax(axis=1)
+    def loss(log_weights: Doubles) -> float:
+        chosen = (probabilities * np.exp(log_weights, dtype=np.float32)).argmax(axis=1)
         counts = np.bincount(cells + chosen, minlength=size * size).reshape(size, size)
         return evaluator.info.loss(evaluator.score_counts(counts))
 
     return Mode(levels, np.exp(_descend(loss, np.zeros(size), (0.4, 0.2, 0.1))))
 
 
-def _bend(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
-    """Through the best constant of each group of rows with like estimates."""
+def _piecewise_linear(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
+    """A piecewise linear function through the best constant for each group of similar estimates."""
     n_groups = int(np.clip(len(rows.truth) ** 0.5 / 8, 2, 24))
     groups = np.array_split(np.argsort(rows.estimates, kind="stable"), n_groups)
     knots, at = np.unique([np.median(rows.estimates[group]) for group in groups], return_index=True)
@@ -183,8 +185,10 @@ def _bend(evaluator: Evaluator, rows: HeldOutEstimates) -> Decision:
     return PiecewiseLinear(np.array([before, *knots, after], float), np.array([low, *values, high]))
 
 
-def _descend(loss: Callable[[Any], float], point: Any, steps: tuple[float, ...]) -> Any:
-    """Move one coordinate at a time for as long as that helps, in ever smaller steps."""
+def _descend(
+    loss: Callable[[NDArray[N]], float], point: NDArray[N], steps: tuple[float, ...]
+) -> NDArray[N]:
+    """Coordinate descent: move one coordinate at a time while that helps, in ever smaller steps."""
     lowest = loss(point)
     for step in steps:
         for move in step * np.vstack([sign * np.eye(len(point), dtype=int) for sign in (1, -1)]):

@@ -1,32 +1,26 @@
-"""From what is expected of a row to what is submitted for it. Model files hold these."""
+"""Decision rules: from a row's expected rating to the value that is submitted for it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 from scipy.special import expit, logit
 
 from svdstack.arrays import Doubles, Floats
-from svdstack.data.stored import (
-    Sizes,
-    ascending,
-    require,
-    shaped,
-    stored,
-)
+from svdstack.data.stored import Sizes, ascending, require, shaped, stored
 
-SUREST = 1e-6
+MIN_PROBABILITY = 1e-6
 """No probability is nearer than this to 0 or 1."""
-_SUREST_ESTIMATE = 0.01  # A mean that was clipped to the scale is no certainty.
+_ESTIMATE_MARGIN = 0.01  # The same for an estimate, which may have been clipped to the scale.
 
 
 class Decision(Protocol):
     needs_probabilities: ClassVar[bool]
 
-    def __call__(self, estimates: Floats, probabilities: Any) -> Floats:
-        """`probabilities` has a column for each level, and may be None unless it is needed."""
+    def __call__(self, estimates: Floats, probabilities: Floats | None) -> Floats:
+        """`probabilities` are the class probabilities, or None for a rule that needs none."""
 
 
 @stored("Mean")
@@ -36,14 +30,14 @@ class Mean:
 
     needs_probabilities: ClassVar[bool] = False
 
-    def __call__(self, estimates: Floats, probabilities: Any = None) -> Floats:
+    def __call__(self, estimates: Floats, probabilities: Floats | None = None) -> Floats:
         return estimates
 
 
 @stored("Cuts")
 @dataclass(frozen=True, eq=False)
 class Cuts:
-    """The level between whose cuts the estimate falls. With one level, a constant."""
+    """Thresholds that give each range of the estimate a level. With one level, a constant."""
 
     levels: Floats
     cuts: Floats
@@ -53,7 +47,7 @@ class Cuts:
     def nearest(levels: Floats) -> Cuts:
         return Cuts(levels, (levels[1:] + levels[:-1]) / 2)
 
-    def __call__(self, estimates: Floats, probabilities: Any = None) -> Floats:
+    def __call__(self, estimates: Floats, probabilities: Floats | None = None) -> Floats:
         return self.levels[np.searchsorted(self.cuts, estimates, side="right")]
 
     def check(self, sizes: Sizes) -> None:
@@ -70,7 +64,7 @@ class PiecewiseLinear:
     values: Doubles
     needs_probabilities: ClassVar[bool] = False
 
-    def __call__(self, estimates: Floats, probabilities: Any = None) -> Floats:
+    def __call__(self, estimates: Floats, probabilities: Floats | None = None) -> Floats:
         return np.asarray(np.interp(estimates, self.knots, self.values), np.float32)
 
     def check(self, sizes: Sizes) -> None:
@@ -81,7 +75,7 @@ class PiecewiseLinear:
 @stored("Calibration")
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """The chance of the higher level: a logistic function of the estimate's own log odds."""
+    """The probability of the higher level: a logistic function of the estimate's log odds."""
 
     low: float
     high: float
@@ -91,11 +85,11 @@ class Calibration:
 
     def log_odds(self, estimates: Floats) -> Doubles:
         shares = ((estimates.astype(np.float64) - self.low) / (self.high - self.low)).clip(0, 1)
-        return np.asarray(logit(_SUREST_ESTIMATE + (1 - 2 * _SUREST_ESTIMATE) * shares))
+        return np.asarray(logit(_ESTIMATE_MARGIN + (1 - 2 * _ESTIMATE_MARGIN) * shares))
 
-    def __call__(self, estimates: Floats, probabilities: Any = None) -> Floats:
-        chance = expit(self.slope * self.log_odds(estimates) + self.intercept)
-        return np.asarray(chance.clip(SUREST, 1 - SUREST), np.float32)
+    def __call__(self, estimates: Floats, probabilities: Floats | None = None) -> Floats:
+        probability = expit(self.slope * self.log_odds(estimates) + self.intercept)
+        return np.asarray(probability.clip(MIN_PROBABILITY, 1 - MIN_PROBABILITY), np.float32)
 
     def check(self, sizes: Sizes) -> None:
         require(self.low < self.high and self.slope > 0, "a calibration falls")
@@ -104,21 +98,25 @@ class Calibration:
 @stored("Median")
 @dataclass(frozen=True, eq=False)
 class Median:
+    """The median of the class probabilities, which is best for the absolute error."""
+
     levels: Floats
     needs_probabilities: ClassVar[bool] = True
 
-    def __call__(self, estimates: Floats, probabilities: Any) -> Floats:
+    def __call__(self, estimates: Floats, probabilities: Floats | None) -> Floats:
+        assert probabilities is not None
         return np.asarray(self.levels[(probabilities[:, :-1].cumsum(axis=1) < 0.5).sum(axis=1)])
 
 
 @stored("Mode")
 @dataclass(frozen=True, eq=False)
 class Mode:
-    """The likeliest level, once each chance is weighted. F1 gains by favouring rare levels."""
+    """The level with the highest weighted probability. F1 gains by favouring rare levels."""
 
     levels: Floats
     weights: Doubles
     needs_probabilities: ClassVar[bool] = True
 
-    def __call__(self, estimates: Floats, probabilities: Any) -> Floats:
+    def __call__(self, estimates: Floats, probabilities: Floats | None) -> Floats:
+        assert probabilities is not None
         return np.asarray(self.levels[(probabilities * self.weights).argmax(axis=1)])

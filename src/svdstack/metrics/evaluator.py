@@ -1,4 +1,4 @@
-"""A metric applied to one competition's ratings."""
+"""Scoring predictions and lists under a metric."""
 
 from __future__ import annotations
 
@@ -7,39 +7,30 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes, Floats
+from svdstack.arrays import Codes, Doubles, Floats
 from svdstack.data.interactions import Pairs
+from svdstack.data.repeats import Keys, pair_keys
 from svdstack.errors import InputError
-from svdstack.metrics.decision_rules import SUREST, Calibration, Cuts, Decision, Mean
+from svdstack.metrics.decision_rules import MIN_PROBABILITY, Calibration, Cuts, Decision, Mean
 from svdstack.metrics.metric import Metric, from_scale, to_scale
-from svdstack.metrics.registry import Hits, Scores, ndcg
-
-
-def gain(member: Floats, others: Sequence[Floats], truth: Floats, evaluator: Evaluator) -> float:
-    """By how much adding `member` improves a least-squares blend of `others`."""
-    scores = (_blend_score(members, truth, evaluator) for members in (others, [*others, member]))
-    return evaluator.info.gain(*scores)
-
-
-def _blend_score(members: Sequence[Floats], truth: Floats, evaluator: Evaluator) -> float:
-    scale = evaluator.metric.scale
-    design = np.column_stack([np.ones(len(truth)), *(to_scale(one, scale) for one in members)])
-    weights = np.linalg.lstsq(design.T @ design, design.T @ to_scale(truth, scale))[0]
-    return evaluator.score_estimates(truth, from_scale(design @ weights, scale))
-
+from svdstack.metrics.registry import Hits, Scores, Weights, ndcg
 
 MAX_LEVELS = 101
+_CELLS_AT_ONCE = 2_000_000  # users × the length of a list
 _ROWS_FOR_COUNTS = 20_000
 _HEAVY_SKEW = 3.0
 
 
 class Evaluator:
-    """It knows the training ratings' levels, and so can score an expected rating too."""
+    """Scores predictions of one competition's ratings under a metric.
+
+    It knows the levels of the training ratings, so it can also score expected ratings, by first
+    turning them into what the metric takes.
+    """
 
     def __init__(self, metric: Metric, ratings: Floats) -> None:
         self.metric, self.info, self._ratings = metric, metric.info, ratings
@@ -75,7 +66,7 @@ class Evaluator:
             )
 
     def hint(self) -> str | None:
-        """For a user who named no metric, if the ratings suggest one."""
+        """Advice for a user who named no metric, if the ratings suggest one."""
         sample = self._ratings[:: 1 + len(self._ratings) // 100_000].astype(np.float64)
         if len(np.unique(sample)) == 2:
             return (
@@ -90,8 +81,9 @@ class Evaluator:
             )
         return None
 
-    def score(self, truth: Floats, submitted: Floats, weights: Any = None) -> float:
-        arrays: list[Any] = [truth, submitted]
+    def score(self, truth: Floats, submitted: Floats, weights: Weights = None) -> float:
+        """The metric's value for what would be submitted."""
+        arrays: list[NDArray[np.number]] = [truth, submitted]
         if self.metric.submits != "mean":
             arrays = [np.asarray(array, np.float64) for array in arrays]
         if self.metric.is_binary:
@@ -102,7 +94,7 @@ class Evaluator:
         more = {} if weights is None else {"sample_weight": weights}
         return float(self.metric.function(*arrays, **more))
 
-    def score_counts(self, counts: Any) -> float:
+    def score_counts(self, counts: NDArray[np.number]) -> float:
         """The score of a confusion matrix, whose rows are true levels. It is quick at any size."""
         assert self.levels is not None
         cells = counts.nonzero()
@@ -113,21 +105,22 @@ class Evaluator:
         return self.score(truth.repeat(repeats), submitted.repeat(repeats))
 
     def score_estimates(self, truth: Floats, estimates: Floats) -> float:
-        """The score of expected ratings, under the decision that needs no answers."""
+        """The score of expected ratings, after the plain decision."""
         return self.score(truth, self.plain_decision(estimates)(estimates, None))
 
     def plain_decision(self, estimates: Floats) -> Decision:
+        """The decision rule that is used without fitting one to any answers."""
         if self.metric.submits in ("mean", "number"):
             return Mean()
         assert self.levels is not None
         if self.metric.submits == "probability":
             return Calibration(*map(float, self.levels))
-        if self._likes_every_level and len(estimates):
+        if self._rewards_rare_levels and len(estimates):
             return self.matching_cuts(estimates)
         return Cuts.nearest(self.levels)
 
     def matching_cuts(self, estimates: Floats) -> Cuts:
-        """Those that submit each level as often as the training ratings have it."""
+        """The cuts that submit each level as often as the training ratings have it."""
         assert self.levels is not None
         return Cuts(
             self.levels, np.quantile(estimates, self._shares.cumsum()[:-1]).astype(np.float32)
@@ -136,12 +129,16 @@ class Evaluator:
     def best_constant(self, truth: Floats) -> tuple[float, float]:
         """The one value that scores best on this truth, and its score."""
         metric, sample = self.metric, truth[:: 1 + len(truth) // 50_000]
-        values: Any = [from_scale(to_scale(truth, metric.scale).mean(dtype=float), metric.scale)]
+        mean = np.asarray(to_scale(truth, metric.scale).mean(dtype=float))
+        values = [float(from_scale(mean, metric.scale))]
         if metric.submits == "probability":
             assert self.levels is not None
-            values = [np.clip(np.mean(truth >= self.levels.mean()), SUREST, 1 - SUREST)]
+            values = [
+                np.clip(np.mean(truth >= self.levels.mean()), MIN_PROBABILITY, 1 - MIN_PROBABILITY)
+            ]
         elif metric.submits == "level":
-            values = self.levels
+            assert self.levels is not None
+            values = list(self.levels)
         elif metric.submits == "number":
             values = [*values, *np.unique(np.quantile(truth, np.linspace(0.05, 0.95, 19)))]
         best = min(
@@ -150,14 +147,14 @@ class Evaluator:
         return float(best), self.score(truth, np.full_like(truth, best))
 
     @cached_property
-    def _shares(self) -> Any:
+    def _shares(self) -> Doubles:
         return np.unique(self._ratings, return_counts=True)[1] / len(self._ratings)
 
     @cached_property
-    def _likes_every_level(self) -> bool:
-        """Whether guessing at the levels' own rates loses nothing against the commonest level.
+    def _rewards_rare_levels(self) -> bool:
+        """Whether guessing each level at its own rate scores no worse than always the commonest.
 
-        So it is for F1 and kappa, where rounding an expected rating would miss the rare levels.
+        That holds for F1 and kappa, where rounding an expected rating would miss the rare levels.
         """
         counts = _ROWS_FOR_COUNTS * np.outer(self._shares, self._shares)
         commonest = np.zeros_like(counts)
@@ -171,7 +168,17 @@ class Evaluator:
         return False
 
 
-_CELLS_AT_ONCE = 2_000_000
+def gain(member: Floats, others: Sequence[Floats], truth: Floats, evaluator: Evaluator) -> float:
+    """By how much adding `member` improves a least-squares blend of `others`."""
+    scores = (_blend_score(members, truth, evaluator) for members in (others, [*others, member]))
+    return evaluator.info.gain(*scores)
+
+
+def _blend_score(members: Sequence[Floats], truth: Floats, evaluator: Evaluator) -> float:
+    scale = evaluator.metric.scale
+    design = np.column_stack([np.ones(len(truth)), *(to_scale(one, scale) for one in members)])
+    weights = np.linalg.lstsq(design.T @ design, design.T @ to_scale(truth, scale))[0]
+    return evaluator.score_estimates(truth, from_scale(design @ weights, scale))
 
 
 def score_lists(metric: Metric, users: Codes, lists: Codes, positives: Pairs) -> Scores:
@@ -180,7 +187,7 @@ def score_lists(metric: Metric, users: Codes, lists: Codes, positives: Pairs) ->
     `lists` has a row of item codes for each of `users`, with -1 for nothing. An item that a list
     repeats can hit only once.
     """
-    wanted = np.unique((positives.users.astype(np.int64) << 32) | positives.items)
+    wanted = np.unique(pair_keys(positives.users, positives.items))
     firsts = users.astype(np.int64) << 32
     counts = np.searchsorted(wanted, firsts + (1 << 32)) - np.searchsorted(wanted, firsts)
     scores, scored = np.full(len(users), np.nan), np.flatnonzero(counts)
@@ -209,16 +216,18 @@ def score_graded(
     places = np.searchsorted(scored, users[rows])
     theirs[places, : lists.shape[1]] = lists[rows, : metric.length]
     scores = np.full(len(users), np.nan)
-    scores[rows] = graded_ndcg(theirs, replace(positives, users=owners.astype(np.int32)), gains)[
-        places
-    ]
+    renumbered = replace(positives, users=owners.astype(np.int32))
+    scores[rows] = graded_ndcg(theirs, renumbered, gains)[places]
     return scores
 
 
 def graded_ndcg(lists: Codes, positives: Pairs, gains: Scores) -> Scores:
-    """For each user from 0, who has a row in `lists` and a positive. Pairs are distinct."""
+    """Each user's NDCG, where each of the distinct `positives` has one of the `gains`.
+
+    Users are numbered by their rows in `lists`, and each must have a positive.
+    """
     n_users, length = lists.shape
-    keys = (positives.users.astype(np.int64) << 32) | positives.items
+    keys = pair_keys(positives.users, positives.items)
     order = np.argsort(keys)
     asked = (np.arange(n_users, dtype=np.int64)[:, None] << 32) | lists
     found = gains[order].take(np.searchsorted(keys[order], asked), mode="clip")
@@ -229,7 +238,8 @@ def graded_ndcg(lists: Codes, positives: Pairs, gains: Scores) -> Scores:
     return np.asarray((_hits(asked, keys[order], length) * found) @ discounts[:length] / ideal)
 
 
-def _hits(keys: NDArray[np.int64], wanted: NDArray[np.int64], length: int) -> Hits:
+def _hits(keys: Keys, wanted: Keys, length: int) -> Hits:
+    """Mark the `keys` that are among the sorted `wanted`, each only at its first place in a row."""
     found = np.searchsorted(wanted, keys)
     rows, places = np.nonzero(wanted.take(found, mode="clip") == keys)
     first = np.unique(rows * len(wanted) + found[rows, places], return_index=True)[1]

@@ -1,4 +1,4 @@
-"""A metric as a value. Whatever scores, compares, sorts or labels asks one."""
+"""A metric as a value: its function, its direction, and the scale that members train on."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Literal, TypeVar, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.fingerprints import fingerprint
@@ -17,67 +18,12 @@ from svdstack.fingerprints import fingerprint
 if TYPE_CHECKING:  # `--help` imports this module, and pandas is slow to load.
     from svdstack.data.interactions import Dataset, Pairs, Ratings
 
+F = TypeVar("F", bound=np.floating)
+Numbers = NDArray[np.floating]
 TrainingScale = Literal["linear", "log1p"]
-_LARGEST_LOG = 80.0  # float32 overflows soon after
-
-
-def to_scale(ratings: Any, scale: TrainingScale) -> Any:
-    return np.log1p(np.maximum(ratings, 0)) if scale == "log1p" else ratings
-
-
-def from_scale(values: Any, scale: TrainingScale) -> Any:
-    return np.expm1(np.minimum(values, _LARGEST_LOG)) if scale == "log1p" else values
-
-
-def pairs_on(pairs: Pairs, scale: TrainingScale) -> Pairs:
-    """With any members' predictions on that scale."""
-    estimates = {name: c for name, c in pairs.context.items() if c.kind == "estimate"}
-    return pairs.with_columns(
-        {name: replace(c, values=to_scale(c.values, scale)) for name, c in estimates.items()}
-    )
-
-
-def ratings_on(ratings: Ratings, scale: TrainingScale) -> Ratings:
-    return replace(
-        ratings, pairs=pairs_on(ratings.pairs, scale), values=to_scale(ratings.values, scale)
-    )
-
-
-def dataset_on(data: Dataset, scale: TrainingScale) -> Dataset:
-    return replace(data, ratings=ratings_on(data.ratings, scale))
-
-
 Submits = Literal["number", "mean", "level", "probability", "list"]
 MAX_LENGTH = 1_000
-
-
-@dataclass(frozen=True)
-class MetricInfo:
-    """All that a record keeps of a metric: enough to label its scores and put them in order."""
-
-    name: str
-    higher_is_better: bool = False
-    label: str = ""
-    """For people, if not the name."""
-
-    @property
-    def title(self) -> str:
-        return self.label or self.name
-
-    @property
-    def slug(self) -> str:
-        """The name as a part of a key, such as `cv_rmse`."""
-        return re.sub(r"\W+", "_", self.name)
-
-    def loss(self, score: float | None) -> float:
-        """The score turned so that lower is better, and a missing one worst. Never shown."""
-        if score is None or math.isnan(score):
-            return math.inf
-        return -score if self.higher_is_better else score
-
-    def gain(self, before: float | None, after: float | None) -> float:
-        """By how much the second score is the better one."""
-        return self.loss(before) - self.loss(after)
+_LARGEST_LOG = 80.0  # float32 overflows soon after
 
 
 @dataclass(frozen=True)
@@ -89,7 +35,7 @@ class Metric:
     - `"number"`: whatever number scores best, which is learnt out of fold;
     - `"mean"`: the expected rating as it is, which is best for squared errors;
     - `"level"`: one of the training ratings' values;
-    - `"probability"`: the chance of the higher of two levels. The truth is then 0 or 1.
+    - `"probability"`: the probability of the higher of two levels. The truth is then 0 or 1.
     - `"list"`: `length` items for each user. Then `function(hits, positives)` gets a row of
       booleans for each user's list, and their numbers of positives, and gives each user's score.
 
@@ -97,16 +43,16 @@ class Metric:
     """
 
     name: str
-    function: Callable[..., Any]
+    function: Callable[..., float | NDArray[np.floating]]
     higher_is_better: bool = False
     submits: Submits = "number"
     scale: TrainingScale = "linear"
     label: str = ""
-    """For tables, if not the name."""
+    """How tables show it, if not by its name."""
     two_levels: bool = False
-    """It is only for two levels, which the function gets as 0 and 1."""
+    """Whether it needs exactly two levels, which the function then gets as 0 and 1."""
     length: int = 10
-    """Of a list."""
+    """The number of items in a list."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.@ -]{0,39}", self.name):
@@ -128,23 +74,78 @@ class Metric:
 
     @cached_property
     def key(self) -> tuple[str, ...]:
-        """Its part in the key of whatever it changes. RMSE has none, so old keys still hold."""
-        if self == RMSE:
-            return ()
-        ours = getattr(self.function, "__module__", "").startswith("svdstack.")
-        code = self.function.__name__ if ours else fingerprint(self.function)
-        key = self.name, code, repr((self.higher_is_better, self.submits, self.scale))
-        if self.submits == "list":
-            return *key, str(self.length)
-        return (*key, "two levels") if self.two_levels and not ours else key
+        """What identifies it in the cache keys of the results that depend on it."""
+        function = self.function
+        ours = getattr(function, "__module__", "").startswith("svdstack.")
+        code = function.__name__ if ours else fingerprint(function)
+        options = self.higher_is_better, self.submits, self.scale, self.two_levels, self.length
+        return self.name, code, repr(options)
 
     @property
     def is_binary(self) -> bool:
         return self.two_levels or self.submits == "probability"
 
 
-def rmse(truth: Any, predictions: Any) -> float:
+@dataclass(frozen=True)
+class MetricInfo:
+    """What a run's record keeps of its metric: enough to label scores and put them in order."""
+
+    name: str
+    higher_is_better: bool = False
+    label: str = ""
+    """How tables show it, if not by its name."""
+
+    @property
+    def title(self) -> str:
+        return self.label or self.name
+
+    @property
+    def slug(self) -> str:
+        """The name as a part of a key, such as `cv_rmse`."""
+        return re.sub(r"\W+", "_", self.name)
+
+    def loss(self, score: float | None) -> float:
+        """The score turned so that lower is better, and a missing one worst. Never shown."""
+        if score is None or math.isnan(score):
+            return math.inf
+        return -score if self.higher_is_better else score
+
+    def gain(self, before: float | None, after: float | None) -> float:
+        """By how much the second score is the better one."""
+        return self.loss(before) - self.loss(after)
+
+
+def rmse(truth: Numbers, predictions: Numbers) -> float:
     return float(np.sqrt(np.mean(np.square(predictions - truth, dtype=np.float64))))
 
 
 RMSE = Metric("rmse", rmse, submits="mean", label="RMSE")
+
+
+def to_scale(ratings: NDArray[F], scale: TrainingScale) -> NDArray[F]:
+    """Ratings on the scale that members train on."""
+    return np.log1p(np.maximum(ratings, 0)) if scale == "log1p" else ratings
+
+
+def from_scale(values: NDArray[F], scale: TrainingScale) -> NDArray[F]:
+    """Ratings from values on the training scale."""
+    return np.expm1(np.minimum(values, _LARGEST_LOG)) if scale == "log1p" else values
+
+
+def pairs_on(pairs: Pairs, scale: TrainingScale) -> Pairs:
+    """The pairs, with any columns of members' predictions on the training scale."""
+    estimates = {name: c for name, c in pairs.context.items() if c.kind == "estimate"}
+    return pairs.with_columns(
+        {name: replace(c, values=to_scale(c.values, scale)) for name, c in estimates.items()}
+    )
+
+
+def ratings_on(ratings: Ratings, scale: TrainingScale) -> Ratings:
+    """The ratings, and any members' predictions of them, on the training scale."""
+    return replace(
+        ratings, pairs=pairs_on(ratings.pairs, scale), values=to_scale(ratings.values, scale)
+    )
+
+
+def dataset_on(data: Dataset, scale: TrainingScale) -> Dataset:
+    return replace(data, ratings=ratings_on(data.ratings, scale))

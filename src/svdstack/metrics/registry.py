@@ -4,21 +4,80 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError, did_you_mean
-from svdstack.metrics.metric import RMSE, Metric
+from svdstack.metrics.metric import RMSE, Metric, Numbers
 
+Weights = NDArray[np.number] | None
 Hits = NDArray[np.bool_]
 Counts = NDArray[np.intp]
 Scores = NDArray[np.float64]
 
 
+def mae(truth: Numbers, numbers: Numbers, sample_weight: Weights = None) -> float:
+    return _sklearn("mean_absolute_error", truth, numbers, sample_weight=sample_weight)
+
+
+def rmsle(truth: Numbers, numbers: Numbers) -> float:
+    return _sklearn("root_mean_squared_log_error", truth, np.maximum(numbers, 0))
+
+
+def accuracy(truth: Numbers, levels: Numbers, sample_weight: Weights = None) -> float:
+    return _on_classes("accuracy_score", truth, levels, sample_weight=sample_weight)
+
+
+def f1(truth: Numbers, levels: Numbers, sample_weight: Weights = None) -> float:
+    return _sklearn("f1_score", truth, levels, sample_weight=sample_weight, zero_division=0)
+
+
+def macro_f1(truth: Numbers, levels: Numbers, sample_weight: Weights = None) -> float:
+    return _on_classes("f1_score", truth, levels, sample_weight=sample_weight, average="macro")
+
+
+def weighted_f1(truth: Numbers, levels: Numbers, sample_weight: Weights = None) -> float:
+    return _on_classes("f1_score", truth, levels, sample_weight=sample_weight, average="weighted")
+
+
+def qwk(truth: Numbers, levels: Numbers, sample_weight: Weights = None) -> float:
+    """Quadratic weighted kappa as on Kaggle: the levels 1, 2 and 5 keep their distances."""
+    both = np.array([truth, levels], np.float64)
+    means = np.average(both, axis=1, weights=sample_weight)
+    spread = np.average(np.square(both.T - means).sum(axis=1), weights=sample_weight)
+    if not np.ptp(both):
+        return 0.0  # All agreement is by chance.
+    error = np.average(np.square(both[0] - both[1]), weights=sample_weight)
+    return float(1 - error / (spread + (means[0] - means[1]) ** 2))
+
+
+def auc(truth: Numbers, probabilities: Numbers) -> float:
+    """The area under the ROC curve, or a half if the truth has only one class."""
+    return _sklearn("roc_auc_score", truth, probabilities) if np.ptp(truth) else 0.5
+
+
+def logloss(truth: Numbers, probabilities: Numbers) -> float:
+    return _sklearn("log_loss", truth, probabilities, labels=[0, 1])
+
+
+def _on_classes(name: str, truth: Numbers, levels: Numbers, **options: object) -> float:
+    """A metric of classification. Levels are numbered first, since 3.5 is no valid class."""
+    known = np.union1d(np.unique(truth), np.unique(levels))
+    return _sklearn(name, np.searchsorted(known, truth), np.searchsorted(known, levels), **options)
+
+
+def _sklearn(name: str, *arrays: NDArray[np.number], **options: object) -> float:
+    from sklearn import metrics  # slow to import
+
+    return float(getattr(metrics, name)(*arrays, **options))
+
+
+# A metric of lists gets a row of hits for each user, and their numbers of positives.
+
+
 def average_precision(hits: Hits, positives: Counts) -> Scores:
-    """Divided by the most hits that a list can have, as on Kaggle."""
+    """The sum of the precisions at the hits, over min(K, positives), as on Kaggle."""
     precisions = hits.cumsum(axis=1) / _ranks(hits)
     return np.asarray((precisions * hits).sum(axis=1) / np.minimum(positives, hits.shape[1]))
 
@@ -47,62 +106,6 @@ def reciprocal_rank(hits: Hits, positives: Counts) -> Scores:
 
 def _ranks(hits: Hits) -> Counts:
     return np.arange(1, hits.shape[1] + 1)
-
-
-def _sklearn(name: str, *arrays: Any, **options: Any) -> float:
-    from sklearn import metrics
-
-    return float(getattr(metrics, name)(*arrays, **options))
-
-
-def _on_classes(name: str, truth: Any, levels: Any, **options: Any) -> float:
-    """scikit-learn would not take 3.5 for a class, so the levels are numbered."""
-    known = np.union1d(np.unique(truth), np.unique(levels))
-    return _sklearn(name, np.searchsorted(known, truth), np.searchsorted(known, levels), **options)
-
-
-def mae(truth: Any, numbers: Any, sample_weight: Any = None) -> float:
-    return _sklearn("mean_absolute_error", truth, numbers, sample_weight=sample_weight)
-
-
-def rmsle(truth: Any, numbers: Any) -> float:
-    return _sklearn("root_mean_squared_log_error", truth, np.maximum(numbers, 0))
-
-
-def accuracy(truth: Any, levels: Any, sample_weight: Any = None) -> float:
-    return _on_classes("accuracy_score", truth, levels, sample_weight=sample_weight)
-
-
-def f1(truth: Any, levels: Any, sample_weight: Any = None) -> float:
-    return _sklearn("f1_score", truth, levels, sample_weight=sample_weight, zero_division=0)
-
-
-def macro_f1(truth: Any, levels: Any, sample_weight: Any = None) -> float:
-    return _on_classes("f1_score", truth, levels, sample_weight=sample_weight, average="macro")
-
-
-def weighted_f1(truth: Any, levels: Any, sample_weight: Any = None) -> float:
-    return _on_classes("f1_score", truth, levels, sample_weight=sample_weight, average="weighted")
-
-
-def qwk(truth: Any, levels: Any, sample_weight: Any = None) -> float:
-    """As on Kaggle: the levels 1, 2 and 5 keep their distances, which scikit-learn's do not."""
-    both = np.array([truth, levels], np.float64)
-    means = np.average(both, axis=1, weights=sample_weight)
-    spread = np.average(np.square(both.T - means).sum(axis=1), weights=sample_weight)
-    if not np.ptp(both):
-        return 0.0  # All agreement is by chance.
-    error = np.average(np.square(both[0] - both[1]), weights=sample_weight)
-    return float(1 - error / (spread + (means[0] - means[1]) ** 2))
-
-
-def auc(truth: Any, probabilities: Any) -> float:
-    """A half where the truth has one class, and so no pair to put in order."""
-    return _sklearn("roc_auc_score", truth, probabilities) if np.ptp(truth) else 0.5
-
-
-def logloss(truth: Any, probabilities: Any) -> float:
-    return _sklearn("log_loss", truth, probabilities, labels=[0, 1])
 
 
 METRICS: dict[str, Metric] = {

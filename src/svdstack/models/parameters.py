@@ -22,6 +22,8 @@ _HEADING = "Settings:"
 
 @dataclass(frozen=True)
 class Uniform:
+    """A range of real numbers to tune in. With `log` it is uniform in their logarithm."""
+
     low: float
     high: float
     log: bool = False
@@ -30,6 +32,8 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Integers:
+    """A range of whole numbers to tune in, with both ends included."""
+
     low: int
     high: int
     log: bool = False

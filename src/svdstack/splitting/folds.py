@@ -1,4 +1,4 @@
-"""Folds that resemble the test file, so that the local score predicts the leaderboard's."""
+"""Folds as a value, and the ways of choosing rows that all splitters share."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes
+from svdstack.arrays import Codes, Mask
 from svdstack.data.digests import digest_of
 from svdstack.data.interactions import Mixture, Pairs
 from svdstack.errors import InputError
@@ -21,23 +21,26 @@ BY_TIME = ("time", "user-latest")
 TRAIN_ONLY = -1
 MAX_FOLDS = 100
 PROBE_FROM = 20_000_000
-"""From this many ratings on, one holdout is as telling as K folds."""
+"""From this many ratings on, one holdout of PROBE_ROWS is as reliable as K folds."""
 PROBE_ROWS = 1_000_000
 
 
 @dataclass(frozen=True, eq=False)
 class Folds:
+    """Which training rows each fold holds out."""
+
     assignment: Assignment
     """Each rating's fold, or NEVER if it is always trained on."""
     n_folds: int
     scheme: str
     reason: str
+    """A sentence for the user: what was held out, and why."""
     scored_users: Codes | None = None
     """For lists, the users whose held-out lists are scored, if not just the test's."""
     mixture: Mixture | None = None
-    """For given pairs, what the false ones are, if they are no plain draw."""
+    """For given pairs, how the negatives are sampled, if not evenly or by popularity."""
 
-    def held_out(self, fold: int) -> NDArray[np.bool_]:
+    def held_out(self, fold: int) -> Mask:
         return np.equal(self.assignment, fold)
 
     @cached_property
@@ -60,12 +63,15 @@ def check_split(pairs: Pairs, scheme: Scheme, n_folds: int) -> None:
 
 
 def are_usable(assignment: Assignment, n_folds: int) -> bool:
+    """Whether every fold holds out some rows, and leaves some to train on."""
     sizes = [int(np.count_nonzero(assignment == fold)) for fold in range(n_folds)]
     return 0 < min(sizes, default=0) <= max(sizes) < len(assignment)
 
 
-def deal(count: int, n_folds: int, share: float | None, rng: np.random.Generator) -> Assignment:
-    """Equal folds at random, or with `share` just one holdout of that size."""
+def random_folds(
+    count: int, n_folds: int, share: float | None, rng: np.random.Generator
+) -> Assignment:
+    """Equal folds at random, or with `share` a single holdout of that size."""
     if share is None:
         assignment = np.tile(np.arange(n_folds, dtype=np.int8), count // n_folds + 1)[:count]
         rng.shuffle(assignment)
@@ -73,6 +79,11 @@ def deal(count: int, n_folds: int, share: float | None, rng: np.random.Generator
     assignment = np.full(count, TRAIN_ONLY, np.int8)
     assignment[rng.choice(count, max(1, round(share * count)), replace=False)] = 0
     return assignment
+
+
+def one_holdout(held: Mask) -> Assignment:
+    """The marked rows as fold 0, and all others as TRAIN_ONLY."""
+    return np.where(held, np.int8(0), np.int8(TRAIN_ONLY))
 
 
 def ids_covering(codes: Codes, share: float, rng: np.random.Generator) -> NDArray[np.intp]:
@@ -83,11 +94,11 @@ def ids_covering(codes: Codes, share: float, rng: np.random.Generator) -> NDArra
     return order[: max(1, int(np.searchsorted(middles, share * len(codes))))]
 
 
-def latest_overall(pairs: Pairs, count: int, rng: np.random.Generator) -> NDArray[np.bool_]:
+def latest_overall(pairs: Pairs, count: int, rng: np.random.Generator) -> Mask:
     """The latest `count` rows. Ties are broken at random, since files are often sorted by id."""
     assert pairs.times is not None
     cutoff = np.partition(pairs.times, -count)[-count]
-    held: NDArray[np.bool_] = pairs.times > cutoff
+    held: Mask = pairs.times > cutoff
     tied = np.flatnonzero(pairs.times == cutoff)
     held[rng.choice(tied, count - held.sum(), replace=False)] = True
     return held
@@ -95,7 +106,7 @@ def latest_overall(pairs: Pairs, count: int, rng: np.random.Generator) -> NDArra
 
 def latest_of_each_user(
     pairs: Pairs, wanted: NDArray[np.float64], rng: np.random.Generator
-) -> NDArray[np.bool_]:
+) -> Mask:
     """Each user's latest `wanted[user]` rows, but never all of them."""
     assert pairs.times is not None
     counts = np.bincount(pairs.users)

@@ -1,13 +1,16 @@
-"""The splitters, for ratings and for interactions. Their folds resemble the test file."""
+"""The splitters, for ratings and for interactions.
+
+They make folds that resemble the test file, so that the local score predicts the leaderboard's.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes
+from svdstack.arrays import Codes, Doubles, Mask
 from svdstack.data.interactions import Mixture, Pairs
 from svdstack.data.repeats import has_repeats, keep_together
 from svdstack.data.resemblance import Resemblance, Timing, compare_to_training
@@ -22,24 +25,27 @@ from svdstack.splitting.folds import (
     Scheme,
     are_usable,
     check_split,
-    deal,
     ids_covering,
     latest_of_each_user,
     latest_overall,
+    one_holdout,
+    random_folds,
 )
 from svdstack.splitting.negative_sampling import FEWEST_POSITIVES
 
 USUAL_SHARE = 0.2
+"""The share of the interactions that one holdout takes."""
 PERIOD_SHARE = 0.1
-"""Of the rows, for the last period. It is shorter, since what came just before it matters most."""
+"""The same for a last period. It is less, since training needs the rows just before it most."""
 _FEW_TARGETS = 0.5
-"""With less than this share of the rows, only the test's users lose any."""
+"""If the test's users have less than this share of the rows, only theirs are held out."""
 MOST_LISTS = 25_000
-"""That are scored and stacked on, over all folds."""
+"""The most held-out lists that are scored and stacked on, over all folds."""
 FEWEST_USERS = 30
-"""A score of fewer users says little, so others are then validated on as well."""
-_MOST_SCORED_PLACES = 1_250_000  # held-out lists times their length, which memory follows
+"""With fewer of the test's users in a fold, other users' lists are scored too."""
+_MOST_SCORED_PLACES = 1_250_000  # held-out lists × their length, which bounds the memory
 
+_ASKED = "it was asked for"
 _SCHEMES: dict[Timing, tuple[Scheme, str]] = {
     "later": ("time", "the test rows are later than the training rows"),
     "later for each user": ("user-latest", "each user's test rows follow their training rows"),
@@ -47,6 +53,18 @@ _SCHEMES: dict[Timing, tuple[Scheme, str]] = {
     "order": ("user-latest", "--in-order says that the rows are in time order"),
     "unknown": ("time", "the rows have times, and the test is taken to follow them"),
 }
+
+
+@dataclass(frozen=True, eq=False)
+class TestDescription:
+    """What is known of the test without its answers."""
+
+    users: Codes
+    timing: Timing
+    mixture: Mixture | None
+    """For given pairs, their share of positives and how their negatives were sampled."""
+    are_new: bool = False
+    """Whether nearly all the users have no interaction."""
 
 
 def split_ratings(
@@ -58,98 +76,44 @@ def split_ratings(
     *,
     probe: bool = False,
     whole_pairs: bool = False,
+    why: str = _ASKED,
 ) -> Folds:
     """Assign the ratings to folds, from their pairs and times alone.
 
     `time` and `user-latest` give one holdout, and so does `probe`, of at most about PROBE_ROWS
-    ratings. With `whole_pairs`, the ratings of a repeated pair stay in one fold.
+    ratings. With `whole_pairs`, the ratings of a repeated pair stay in one fold. `why` is the
+    reason that the user is given for a scheme other than `auto`.
     """
     check_split(pairs, scheme, n_folds)
-    likeness = compare_to_training(test, pairs)
-    scheme, why = likeness.best_scheme() if scheme == "auto" else (scheme, "it was asked for")
+    resemblance = compare_to_training(test, pairs)
+    if scheme == "auto":
+        scheme, why = resemblance.best_scheme()
     rng = np.random.default_rng(seed)
     most = PROBE_ROWS if probe else len(pairs)
     share = min(1 / n_folds, most / len(pairs)) if probe else None
 
     if scheme == "time":
-        assignment, how = _latest(pairs, test, likeness, n_folds, most, rng)
+        assignment, how = _latest(pairs, test, resemblance, n_folds, most, rng)
     elif scheme == "user-latest":
-        counts = np.bincount(pairs.users)
-        wanted = np.floor(counts * (share or 1 / n_folds) + rng.random(len(counts)))
-        held = latest_of_each_user(pairs, wanted, rng)
-        assignment = np.where(held, np.int8(0), np.int8(TRAIN_ONLY))
+        held = _of_each_user(pairs, scheme, share or 1 / n_folds, None, rng)
+        assignment = one_holdout(held)
         how = f"One holdout of each user's latest ratings ({held.sum():,})"
     else:
-        assignment = deal(len(pairs), n_folds, share, rng)
+        assignment = random_folds(len(pairs), n_folds, share, rng)
         how = "One random holdout" if probe else f"{n_folds} random folds"
     if scheme in ("user", "item"):
         codes = pairs.users if scheme == "user" else pairs.items
-        cold = likeness.extra_cold[scheme] if likeness.is_cold(scheme) else 1.0
-        _hold_out_whole(assignment, codes, cold, n_folds, share, rng)
+        cold = resemblance.extra_cold[scheme] if resemblance.is_cold(scheme) else 1.0
+        chosen = ids_covering(codes, cold, rng)
+        assignment = _with_whole_ids(
+            assignment, codes, chosen, random_folds(len(chosen), n_folds, share, rng)
+        )
         how = "One holdout" if probe else f"{n_folds} folds"
         how += f" with {cold:.0%} of the ratings held out as whole {scheme}s"
     if whole_pairs:
         keep_together(pairs, assignment)
     n_folds = 1 if probe or scheme in BY_TIME else n_folds
-    if not are_usable(assignment, n_folds):
-        raise InputError(
-            f"There are too few ratings or ids for --split {scheme} with "
-            f"{counted(n_folds, 'fold')}. Try fewer --folds, or --split random."
-        )
-    return Folds(assignment, n_folds, scheme, f"{how}, since {why}.")
-
-
-def _hold_out_whole(
-    assignment: Assignment,
-    codes: Codes,
-    cold: float,
-    n_folds: int,
-    share: float | None,
-    rng: np.random.Generator,
-) -> None:
-    """Move all the ratings of some ids, which make up `cold` of the rows, into one fold each."""
-    chosen = ids_covering(codes, cold, rng)
-    fold_of_id = np.full(codes.max() + 1, TRAIN_ONLY - 1, np.int8)
-    fold_of_id[chosen] = deal(len(chosen), n_folds, share, rng)
-    whole = fold_of_id[codes]
-    np.copyto(assignment, whole, where=whole >= TRAIN_ONLY)
-
-
-def _latest(
-    pairs: Pairs,
-    test: Pairs | None,
-    likeness: Resemblance,
-    n_folds: int,
-    most: int,
-    rng: np.random.Generator,
-) -> tuple[Assignment, str]:
-    size = len(pairs) / n_folds
-    if test is not None:
-        # As many as the test file has, within what is enough to stack on and leaves enough to fit.
-        size = np.clip(len(test), min(len(pairs) / 10, 20_000), len(pairs) / 4)
-    size = max(1, min(round(size), most))
-    if test is not None and likeness.later_for_each_user and not likeness.later_overall:
-        n_users = pairs.users.max() + 1
-        asked = np.bincount(test.users, minlength=n_users)[:n_users]
-        wanted = np.floor(asked * size / asked.sum() + rng.random(n_users))
-        held, whose = latest_of_each_user(pairs, wanted, rng), "each user's latest ratings"
-    else:
-        held, whose = latest_overall(pairs, size, rng), "the latest ratings"
-    return np.where(
-        held, np.int8(0), np.int8(TRAIN_ONLY)
-    ), f"One holdout of {whose} ({held.sum():,})"
-
-
-@dataclass(frozen=True, eq=False)
-class TestDescription:
-    """What is known of the test without its answers."""
-
-    users: Codes
-    timing: Timing
-    mixture: Mixture | None
-    """For given pairs."""
-    are_new: bool = False
-    """Whether nearly all the users have no interaction."""
+    return _usable(Folds(assignment, n_folds, scheme, f"{how}, since {why}."), "ratings or ids")
 
 
 def split_interactions(
@@ -162,59 +126,47 @@ def split_interactions(
     probe: bool = False,
     whole_pairs: bool = False,
 ) -> Folds:
-    """`time`, `user-latest` and `probe` give one holdout. The first two ignore `whole_pairs`."""
-    why = asked = "it was asked for"
-    if scheme == "auto" and target.mixture and target.mixture.source == "new items":
-        scheme, why = "item", "the test's items are new"
-    elif scheme == "auto" and target.are_new and pairs.times is None:
-        scheme, why = "user", "the test's users are new"
-    if scheme in ("user", "item"):
-        folds = split_ratings(
-            pairs, None, scheme, n_folds, seed, probe=probe, whole_pairs=whole_pairs
-        )
-        return replace(folds, reason=folds.reason.replace(asked, why))
+    """Assign interactions to folds: at random, each user's latest, the last period, or by id.
+
+    `time`, `user-latest` and `probe` give one holdout. The first two ignore `whole_pairs`, which
+    keeps the rows of a repeated pair in one fold.
+    """
     check_split(pairs, scheme, n_folds)
-    if scheme == "auto" and pairs.times is None:
-        scheme, why = (
-            "random",
-            "the rows have no times (if they are in time order, give --in-order)",
+    scheme, why = _scheme_for(pairs, target) if scheme == "auto" else (scheme, _ASKED)
+    if scheme in ("user", "item"):
+        return split_ratings(
+            pairs, None, scheme, n_folds, seed, probe=probe, whole_pairs=whole_pairs, why=why
         )
-    elif scheme == "auto":
-        scheme, why = _SCHEMES[target.timing]
     rng, share = np.random.default_rng(seed), _share(target, len(pairs))
     several = scheme == "random" and not probe
 
     if scheme == "time":
-        # Of all users, or the others' rows would tell what was to come.
+        # It is cut from all users, since the others' later rows would leak the future.
         held = _last_period(pairs, min(share, PERIOD_SHARE), rng)
-        assignment, how = (
-            _one_holdout(held),
-            f"One holdout of the last period ({held.sum():,} rows)",
-        )
+        assignment = one_holdout(held)
+        how = f"One holdout of the last period ({held.sum():,} rows)"
     else:
         each = target.mixture.positives_each if target.mixture else None
         rows, whose = _rows_to_draw_from(pairs, target.users, 0 if several or each else share, rng)
         assignment = np.full(len(pairs), TRAIN_ONLY, np.int8)
         some = pairs if len(rows) == len(pairs) else pairs.take(rows)
         if several:
-            assignment[rows], how = deal(len(rows), n_folds, None, rng), f"{n_folds} random folds"
+            assignment[rows], how = (
+                random_folds(len(rows), n_folds, None, rng),
+                f"{n_folds} random folds",
+            )
         else:
             held = _of_each_user(some, scheme, share, each, rng)
             which = "latest rows" if scheme == "user-latest" else "rows, at random"
-            assignment[rows] = _one_holdout(held)
+            assignment[rows] = one_holdout(held)
             how = f"One holdout of each user's {which} ({held.sum():,})"
         how += whose
     if whole_pairs and scheme == "random":
         keep_together(pairs, assignment)
-    elif pairs.times is not None and has_repeats(pairs):  # A row's copy would give it away.
+    elif pairs.times is not None and has_repeats(pairs):  # A copy would leak the row.
         keep_together(pairs, assignment, by_time=True)
     n_folds = n_folds if several else 1
-    if not are_usable(assignment, n_folds):
-        raise InputError(
-            f"There are too few interactions for --split {scheme} with "
-            f"{counted(n_folds, 'fold')}. Try fewer --folds, or --split random."
-        )
-    return Folds(assignment, n_folds, scheme, f"{how}, since {why}.")
+    return _usable(Folds(assignment, n_folds, scheme, f"{how}, since {why}."), "interactions")
 
 
 def most_lists(length: int) -> int:
@@ -244,8 +196,55 @@ def users_to_score(
     return users if said else None, said
 
 
+def _latest(
+    pairs: Pairs,
+    test: Pairs | None,
+    resemblance: Resemblance,
+    n_folds: int,
+    most: int,
+    rng: np.random.Generator,
+) -> tuple[Assignment, str]:
+    """Hold out the latest ratings: each user's if the test is like that, or else overall."""
+    size = len(pairs) / n_folds
+    if test is not None:
+        # As many as the test file has, but enough to stack on, and leaving enough to train on.
+        size = np.clip(len(test), min(len(pairs) / 10, 20_000), len(pairs) / 4)
+    size = max(1, min(round(size), most))
+    if test is not None and resemblance.later_for_each_user and not resemblance.later_overall:
+        n_users = pairs.users.max() + 1
+        asked = np.bincount(test.users, minlength=n_users)[:n_users]
+        wanted = _round_at_random(asked * size / asked.sum(), n_users, rng)
+        held, whose = latest_of_each_user(pairs, wanted, rng), "each user's latest ratings"
+    else:
+        held, whose = latest_overall(pairs, size, rng), "the latest ratings"
+    return np.where(
+        held, np.int8(0), np.int8(TRAIN_ONLY)
+    ), f"One holdout of {whose} ({held.sum():,})"
+
+
+def _with_whole_ids(
+    assignment: Assignment, codes: Codes, ids: NDArray[np.intp], folds: Assignment
+) -> Assignment:
+    """The assignment, with all the rows of each of `ids` moved to its one of `folds`."""
+    fold_of_id = np.full(codes.max() + 1, TRAIN_ONLY - 1, np.int8)
+    fold_of_id[ids] = folds
+    whole = fold_of_id[codes]
+    return np.where(whole >= TRAIN_ONLY, whole, assignment)
+
+
+def _scheme_for(pairs: Pairs, target: TestDescription) -> tuple[Scheme, str]:
+    """The scheme for interactions that best resembles the test, and the reason."""
+    if target.mixture and target.mixture.source == "new items":
+        return "item", "the test's items are new"
+    if pairs.times is not None:
+        return _SCHEMES[target.timing]
+    if target.are_new:
+        return "user", "the test's users are new"
+    return "random", "the rows have no times (if they are in time order, give --in-order)"
+
+
 def _share(target: TestDescription, n_rows: int) -> float:
-    """As many rows as the test seems to have true pairs, if that is enough to stack on."""
+    """The share of the rows to hold out: for given pairs, about as many as the test's positives."""
     if target.mixture is None:
         return USUAL_SHARE
     return min(max(target.mixture.n_positives, FEWEST_POSITIVES) / n_rows, USUAL_SHARE)
@@ -254,7 +253,11 @@ def _share(target: TestDescription, n_rows: int) -> float:
 def _rows_to_draw_from(
     pairs: Pairs, targets: Codes, share: float, rng: np.random.Generator
 ) -> tuple[NDArray[np.intp], str]:
-    """Those of the test's users if they are few, and of a sample if `share` of all is too many."""
+    """The rows that may be held out, and words that say whose they are.
+
+    They are limited to the test's users if those are few, and to a sample of the users if `share`
+    of them would be more than PROBE_ROWS.
+    """
     rows, whose = np.flatnonzero(np.isin(pairs.users, targets)), ", from the test's users only"
     is_huge = share * len(rows) > PROBE_ROWS
     too_few = np.count_nonzero(np.bincount(pairs.users[rows]) > 1) < FEWEST_USERS
@@ -269,10 +272,10 @@ def _rows_to_draw_from(
 
 def _of_each_user(
     pairs: Pairs, scheme: Scheme, share: float, each: int | None, rng: np.random.Generator
-) -> NDArray[np.bool_]:
-    """`each` rows of every user, or else `share` of theirs."""
+) -> Mask:
+    """Mark `each` rows of every user, or else `share` of theirs: the latest, or at random."""
     counts = np.bincount(pairs.users)
-    wanted = np.floor((each or share * counts) + rng.random(len(counts))).astype(np.float64)
+    wanted = _round_at_random(each or share * counts, len(counts), rng)
     if scheme == "user-latest":
         return latest_of_each_user(pairs, wanted, rng)
     if each:
@@ -284,14 +287,27 @@ def _of_each_user(
     return held
 
 
-def _last_period(pairs: Pairs, share: float, rng: np.random.Generator) -> NDArray[np.bool_]:
-    """Rows of one moment, such as a day's baskets, stay together unless they are very many."""
+def _last_period(pairs: Pairs, share: float, rng: np.random.Generator) -> Mask:
+    """Mark the latest `share` of the rows, keeping those of one time together unless very many."""
     assert pairs.times is not None
     size = max(1, min(round(share * len(pairs)), PROBE_ROWS))
     held = latest_overall(pairs, size, rng)
-    whole: NDArray[np.bool_] = pairs.times >= pairs.times[held].min()
+    whole: Mask = pairs.times >= pairs.times[held].min()
     return whole if whole.sum() <= 2 * size else held
 
 
-def _one_holdout(held: NDArray[np.bool_]) -> Assignment:
-    return np.where(held, np.int8(0), np.int8(TRAIN_ONLY))
+def _usable(folds: Folds, what: str) -> Folds:
+    """The folds, unless one is empty or holds everything. `what` names the rows."""
+    if not are_usable(folds.assignment, folds.n_folds):
+        raise InputError(
+            f"There are too few {what} for --split {folds.scheme} with "
+            f"{counted(folds.n_folds, 'fold')}. Try fewer --folds, or --split random."
+        )
+    return folds
+
+
+def _round_at_random(
+    counts: NDArray[np.floating] | int, size: int, rng: np.random.Generator
+) -> Doubles:
+    """`size` whole numbers, each rounded up or down so that its expected value is kept."""
+    return np.floor(counts + rng.random(size))

@@ -1,7 +1,7 @@
-"""The SVD family, trained by stochastic gradient descent. docs/models.md has the formulas.
+"""The estimators of the SVD family: their settings, penalties and learning rates.
 
-Every penalty is a multiple of `reg` and every rate a multiple of `learning_rate`, so `reg=0` is
-the unpenalised model.
+Every penalty is a multiple of `reg` and every rate a multiple of `learning_rate`, so `reg=0` is the
+unpenalised model. docs/models.md has the update rules.
 """
 
 from typing import Annotated, ClassVar, Literal
@@ -31,19 +31,30 @@ from svdstack.models.svd.trainers import Rates
 
 @with_settings
 class SVD(Estimator):
-    """p_u·q_i, with no penalty. Only a small start and few epochs keep it from overfitting."""
+    """Matrix factorisation with no penalty. Only small starting factors and few epochs limit it.
+
+        r̂_ui = p_u·q_i
+
+    Source: Funk, 2006, "Netflix Update: Try This at Home", without its regularisation.
+
+    Settings:
+        n_factors: The length of each user's and each item's vector.
+        learning_rate: The first epoch's step size, for ratings scaled to a variance of 1.
+        lr_decay: SGD's learning rate is multiplied by this after each epoch. With None it
+            falls to an eighth over all the epochs.
+        init_scale: The standard deviation of the starting factors.
+        solver: "sgd", or "batch" for full-batch gradient descent with momentum.
+    """
 
     n_factors: FactorCount = 32
     n_epochs: Count = 25
     learning_rate: Positive = 0.013
     lr_decay: Annotated[float, Field(gt=0, le=1)] | None = None
-    """SGD's learning rate is multiplied by this after each epoch. None ends it at an eighth."""
     init_scale: Positive = 0.008
-    """The standard deviation of the starting factors."""
     solver: Literal["sgd", "batch"] = "sgd"
 
     biased: ClassVar[bool] = False
-    _item_tables: ClassVar[int] = 1
+    _item_tables: ClassVar[int] = 1  # how many of q, y and x it has
     purpose = "Plain factors, with no penalty: a baseline."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
@@ -54,8 +65,12 @@ class SVD(Estimator):
         """λ of the factors and of the bias, for rows with these numbers of ratings."""
         return np.zeros_like(counts), np.zeros_like(counts)
 
-    def rates(self, rate: float, shrinkings: float) -> Rates:
-        return rate, 0, 0, 1
+    def rates(self, rate: float, n_decays: float) -> Rates:
+        """The learning rates of an epoch whose base rate is `rate`.
+
+        `n_decays` is how many of the epoch's steps apply the penalty to a typical y_j.
+        """
+        return Rates(rate)
 
     def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
         if self.dual:
@@ -74,14 +89,24 @@ class SVD(Estimator):
 
 @with_settings
 class RSVD(SVD):
-    """p_u·q_i, with an L2 penalty."""
+    """Regularised SVD: matrix factorisation with an L2 penalty.
+
+        r̂_ui = p_u·q_i
+
+    Source: Paterek, 2007, "Improving regularized singular value decomposition for collaborative
+    filtering", after Funk, 2006.
+
+    Settings:
+        reg: The L2 penalty in each step. All other penalties are multiples of it.
+        shrinkage: More penalty where ratings are few: the factors of a user or an item with n
+            ratings have the penalty reg × (1 + shrinkage / n).
+    """
 
     n_factors: FactorCount = 64
     learning_rate: Positive = 0.03
     init_scale: Positive = 0.02
     reg: NonNegative = 0.05
     shrinkage: NonNegative = 0.5
-    """A row with n ratings has the penalty reg × (1 + shrinkage / n)."""
 
     purpose = "Factors with an L2 penalty."
 
@@ -97,15 +122,25 @@ class RSVD(SVD):
 
 @with_settings
 class BiasedSVD(RSVD):
-    """μ + b_u + b_i + q_i·p_u."""
+    """Matrix factorisation with the mean rating μ, and a bias for each user and item.
+
+        r̂_ui = μ + b_u + b_i + q_i·p_u
+
+    Source: Koren, Bell and Volinsky, 2009, "Matrix factorization techniques for recommender
+    systems".
+
+    Settings:
+        bias_rate: The biases' learning rate, as a multiple of `learning_rate`.
+        bias_reg: The penalty on the biases, as a multiple of `reg`.
+        bias_shrinkage: More penalty where ratings are few: a bias with n ratings has the
+            penalty reg × (bias_reg + bias_shrinkage / n).
+    """
 
     learning_rate: Positive = 0.045
     shrinkage: NonNegative = 40.0
     bias_rate: Positive = 0.7
-    """The biases' learning rate, as a multiple of `learning_rate`."""
     bias_reg: NonNegative = 0.1
     bias_shrinkage: NonNegative = 50.0
-    """A bias with n ratings has the penalty reg × (bias_reg + bias_shrinkage / n)."""
 
     biased: ClassVar[bool] = True
     purpose = "Factors and biases: quick, and a sound start."
@@ -114,8 +149,8 @@ class BiasedSVD(RSVD):
         factors, _ = super().penalties(counts)
         return factors, _penalty(self.reg, self.bias_reg, self.bias_shrinkage, counts)
 
-    def rates(self, rate: float, shrinkings: float) -> Rates:
-        return rate, rate * self.bias_rate, 0, 1
+    def rates(self, rate: float, n_decays: float) -> Rates:
+        return Rates(rate, rate * self.bias_rate)
 
     def search_space(self, data: Dataset) -> dict[str, Range]:
         return super().search_space(data) | {
@@ -127,7 +162,22 @@ class BiasedSVD(RSVD):
 
 @with_settings
 class SVDPlusPlus(BiasedSVD):
-    """μ + b_u + b_i + q_i·(p_u + |N(u)|^-½ Σ y_j). Koren, 2008."""
+    """SVD++: biased matrix factorisation that also learns from which items a user has seen.
+
+        r̂_ui = μ + b_u + b_i + q_i·(p_u + |N(u)|^-½ Σ y_j)
+
+    The sum is over N(u), the items that u has rated or has in `history`.
+
+    Source: Koren, 2008, "Factorization meets the neighborhood: a multifaceted collaborative
+    filtering model".
+
+    Settings:
+        implicit_rate: The learning rate of the implicit factors (y, and Asymmetric-SVD's x),
+            as a multiple of `learning_rate`.
+        implicit_reg: Their penalty is reg × implicit_reg / √m, where m is how often an epoch
+            applies it to a typical y_j.
+        solver: Only "sgd".
+    """
 
     learning_rate: Positive = 0.02
     init_scale: Positive = 0.012
@@ -136,9 +186,7 @@ class SVDPlusPlus(BiasedSVD):
     bias_rate: Positive = 1.0
     solver: Literal["sgd"] = "sgd"
     implicit_rate: Positive = 1.5
-    """The learning rate of y (and of ASVD's x), as a multiple of `learning_rate`."""
     implicit_reg: NonNegative = 3.0
-    """Their penalty is reg × implicit_reg / √m, where an epoch applies it m times to a y_j."""
 
     reads_history: ClassVar[bool] = True
     _item_tables: ClassVar[int] = 2
@@ -147,10 +195,11 @@ class SVDPlusPlus(BiasedSVD):
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
         return trainers.SVDPlusPlusTrainer(self, data, rng)
 
-    def rates(self, rate: float, shrinkings: float) -> Rates:
+    def rates(self, rate: float, n_decays: float) -> Rates:
         implicit_rate = rate * self.implicit_rate
-        penalty = self.reg * self.implicit_reg / shrinkings**0.5
-        return rate, rate * self.bias_rate, implicit_rate, max(0.0, 1 - implicit_rate * penalty)
+        penalty = self.reg * self.implicit_reg / n_decays**0.5
+        decay = max(0.0, 1 - implicit_rate * penalty)
+        return Rates(rate, rate * self.bias_rate, implicit_rate, decay)
 
     def search_space(self, data: Dataset) -> dict[str, Range]:
         return super().search_space(data) | {
@@ -165,13 +214,25 @@ class SVDPlusPlus(BiasedSVD):
 
 @with_settings
 class AsymmetricSVD(SVDPlusPlus):
-    """μ + b_u + b_i + q_i·(|R(u)|^-½ Σ (r_uj − b_uj) x_j + |N(u)|^-½ Σ y_j). Koren, 2008."""
+    """Asymmetric-SVD: a user has no factors of their own, and is described by their items.
+
+        r̂_ui = μ + b_u + b_i + q_i·(|R(u)|^-½ Σ (r_uj − b_uj) x_j + |N(u)|^-½ Σ y_j)
+
+    The first sum is over R(u), the items that u has rated, with b_uj = μ + b_u + b_j. The second is
+    over N(u), which adds their items in `history`.
+
+    Source: Koren, 2008, "Factorization meets the neighborhood: a multifaceted collaborative
+    filtering model".
+
+    Settings:
+        implicit: With "all", N(u) includes the rated items. With "unrated" it has only the
+            others.
+        leave_out: In training, leave the rating being predicted out of the sum over R(u).
+    """
 
     implicit_rate: Positive = 1.2
     implicit: Literal["all", "unrated"] = "all"
-    """Whether N(u) holds the rated pairs too, or only those that were just looked at."""
     leave_out: bool = True
-    """In training, leave the rating being predicted out of the sum over R(u)."""
 
     _item_tables: ClassVar[int] = 3
     purpose = "A user is only what they rated: good where users have few ratings."
@@ -189,12 +250,23 @@ class AsymmetricSVD(SVDPlusPlus):
 
 @with_settings
 class TimeSVDPlusPlus(SVDPlusPlus):
-    """SVD++ with drifting biases and effects for windows of time. Koren, 2009."""
+    """SVD++ with biases that change over time. It needs a time for every row.
+
+        r̂_ui(t) = μ + b_u(t) + b_i(t) + q_i·(p_u + |N(u)|^-½ Σ y_j)
+        b(t) = b + α sign(t − t̄) |t − t̄|^0.4 + Σ b_w
+
+    t̄ is the mean time of the user's or item's ratings. The b_w are the effects of the windows that
+    contain t, which are from two minutes to half a year long.
+
+    Source: after Koren, 2009, "Collaborative filtering with temporal dynamics".
+
+    Settings:
+        time_rate: The time effects' learning rate, as a multiple of `learning_rate`.
+        time_shrinkage: A time effect with n ratings has the penalty time_shrinkage / n.
+    """
 
     time_rate: Positive = 0.1
-    """The time effects' learning rate, as a multiple of `learning_rate`."""
     time_shrinkage: NonNegative = 40.0
-    """An effect with n ratings has the penalty time_shrinkage / n."""
 
     purpose = "SVD++ with drift and effects of the day. It needs times."
 

@@ -1,33 +1,92 @@
-"""The form that every trained factor model takes: two tables of vectors, and biases."""
+"""A fitted factor model: two tables of vectors and biases, a link, and fold-in of users."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from scipy.special import ndtr
 
-from svdstack.arrays import Bounds, Codes, Doubles, Floats
+from svdstack.arrays import Codes, Doubles, Floats
 from svdstack.data.columns import TIME
 from svdstack.data.ids import known_or_last, rows_to_grow
 from svdstack.data.interactions import Pairs, Ratings
 from svdstack.data.sparse_rows import group_by
-from svdstack.data.stored import (
-    LARGEST_WEIGHT,
-    Sizes,
-    require,
-    shaped,
-    stored,
-    within,
-)
+from svdstack.data.stored import LARGEST_WEIGHT, Sizes, require, shaped, stored, within
 from svdstack.ensemble.members import Scorer
 from svdstack.kernels.linear_algebra import row_products
 from svdstack.kernels.vectors import LANES
 from svdstack.models.svd.time_effects import TimeEffects
+
+_EXAMPLE_USERS = 2000  # trained users from whom fold-in estimates its prior
+_NEWTON_STEPS = 4
+_BIAS_SHRINKAGE = 5
+
+
+@stored("Factors")
+@dataclass(frozen=True, eq=False)
+class Factors(Scorer):
+    """link(b_u + b_i + z_u·q_i + time effects). Implicit sums are already inside the vectors."""
+
+    users: Embedding
+    items: Embedding
+    link: Link | OrderedLink
+    times: TimeEffects = field(default_factory=TimeEffects)
+
+    def estimate(self, pairs: Pairs) -> Floats:
+        return self.link(*self.scores(pairs))
+
+    def scores(self, pairs: Pairs) -> tuple[Floats, Floats | None]:
+        """The link's input: the scores, and their variances if it is an ordered probit."""
+        users, items = self.users, self.items
+        u, i = known_or_last(pairs.users, len(users)), known_or_last(pairs.items, len(items))
+        scores = row_products(users.vectors, u, items.vectors, i)
+        scores += users.biases[u] + items.biases[i]
+        if self.times.terms:
+            scores += self.times.total(pairs)
+        if users.variances is None or items.variances is None:
+            return scores, None
+        user_noise, user_variance = users.variances[u].T
+        item_noise, item_variance = items.variances[i].T
+        return scores, user_noise * item_noise + (user_variance + item_variance)
+
+    @property
+    def columns_read(self) -> frozenset[str]:
+        return frozenset([TIME] if self.times.terms else [])
+
+    def similar(self, item: int) -> Floats:
+        """A cosine of the factors, shrunk for short vectors, which come from few ratings."""
+        vectors = self.items.vectors[:-1]
+        lengths = np.linalg.norm(vectors, axis=1)
+        own = self.items.vectors[min(item, len(vectors))]
+        return np.asarray(vectors @ own / (lengths + 0.5 * np.median(lengths) + 1e-9))
+
+    def factors(self, users: Codes, items: Codes) -> tuple[Floats, Floats]:
+        """A linear link is multiplied into the tables, with its offset in the items' biases."""
+        link = self.link if isinstance(self.link, Link) else Link(0.0, 1.0)
+
+        def table(side: Embedding, codes: Codes, offset: float) -> Floats:
+            rows = known_or_last(codes, len(side))
+            columns = offset + link.slope * side.biases[rows], link.slope**0.5 * side.vectors[rows]
+            return np.column_stack(columns)
+
+        return table(self.users, users, 0.0), table(self.items, items, link.offset)
+
+    def transposed(self) -> Self:
+        """The users' x and y are dropped, since fold-in needs only the items'."""
+        users = replace(self.items, looked=None, rated=None)
+        return replace(self, users=users, items=self.users, times=self.times.transposed())
+
+    def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
+        return replace(self, users=_FoldIn(self).users_with(new, trained_on))
+
+    def check(self, sizes: Sizes) -> None:
+        users, items = self.users, self.items
+        require(users.vectors.shape[1] == items.vectors.shape[1], "the factors differ in width")
+        sizes.check_tables("factors", len(users), len(items))
 
 
 @stored("Table")
@@ -38,9 +97,9 @@ class Embedding:
     vectors: Floats
     biases: Floats
     looked: Floats | None = None
-    """y: what looking at this row adds to a vector of the other side."""
+    """The implicit factors y: what this item adds to the vector of a user who has seen it."""
     rated: Floats | None = None
-    """x: what rating it adds, for each unit of residual."""
+    """Asymmetric-SVD's x: what it adds for each unit of the user's residual rating."""
     variances: Floats | None = None
     """Ordered probit: this row's factor in the noise variance, and its own score variance."""
 
@@ -53,15 +112,8 @@ class Embedding:
         shaped("the factors", (len(self), width), self.vectors, self.looked, self.rated)
         shaped("the biases", (len(self),), self.biases)
         shaped("the variances", (len(self), 2), self.variances)
-        within(
-            "the factors",
-            -LARGEST_WEIGHT,
-            LARGEST_WEIGHT,
-            self.vectors,
-            self.biases,
-            self.looked,
-            self.rated,
-        )
+        weights = self.vectors, self.biases, self.looked, self.rated
+        within("the factors", -LARGEST_WEIGHT, LARGEST_WEIGHT, *weights)
         within("the variances", 0, np.inf, self.variances)
 
 
@@ -102,32 +154,22 @@ class OrderedLink:
             within("the steps between levels", 0, np.inf, np.diff(steps))
 
 
-_EXAMPLE_USERS = 2000
-_NEWTON_STEPS = 4
-_BIAS_SHRINKAGE = 5
-
-
-class _Prior(NamedTuple):
-    """The rest of a row is N(centre, rootᵀ root), and a rating's noise has this variance."""
-
-    centre: Doubles
-    root: Doubles
-    noise: float
-
-
 @dataclass(frozen=True)
-class FoldIn:
-    """The parts of a factor model that stay as they are. A row is a vector, and then a bias."""
+class _FoldIn:
+    """Solves for users' rows from their ratings, with the rest of the model held fixed.
 
-    items: Embedding
-    link: Link | OrderedLink
-    times: TimeEffects
-    scale: Bounds
-    predict: Callable[[Pairs], Floats]
+    A row is a user's vector and then their bias. It is their sums over x and y, plus a remainder
+    that is found by Bayesian linear regression on the vectors of their rated items.
+    """
 
-    def update(self, users: Embedding, new: Ratings, trained_on: Ratings) -> Embedding:
-        """A copy of `users` in which those in `new` have these ratings, and not their old ones."""
-        trained = np.unique(trained_on.pairs.users)
+    model: Factors
+
+    def users_with(self, new: Ratings, trained_on: Ratings) -> Embedding:
+        """The users' table, with those in `new` having these ratings in place of their old ones.
+
+        A known user's trained row moves by the difference between the two solutions.
+        """
+        users, trained = self.model.users, np.unique(trained_on.pairs.users)
         examples = np.random.default_rng(0).permutation(trained)[:_EXAMPLE_USERS]
         prior = self._prior(users, self._ratings_of(examples, trained_on))
         codes, rows = self._solve(self._ratings_of(new.pairs.users, new), prior)
@@ -142,29 +184,32 @@ class FoldIn:
         return users
 
     def _ratings_of(self, users: Codes, ratings: Ratings) -> Ratings:
-        """Held to the scale, as they were in training, or one wild rating would outweigh all."""
+        """Clipped to the training scale, so that one outlier cannot outweigh the others."""
         theirs = ratings.take(np.isin(ratings.pairs.users, users))
-        return replace(theirs, values=theirs.values.clip(*self.scale))
+        return replace(theirs, values=theirs.values.clip(*self.model.scale))
 
-    def _prior(self, users: Embedding, sample: Ratings) -> _Prior:
+    def _prior(self, users: Embedding, sample: Ratings) -> _FoldInPrior:
+        """Estimate the distribution of the remainder from a sample of trained users."""
         examples, counts, starts = self._starting_rows(sample)
-        rests = _rows(users, examples) - starts
-        # Busy users' vectors are the least shrunk, so they show the prior's true spread best.
+        remainders = _rows(users, examples) - starts
+        # The vectors of users with many ratings are the least shrunk, so they get more weight.
         shares = np.sqrt(counts) / np.sqrt(counts).sum()
-        centre = shares @ rests
-        root: Any = np.linalg.qr((rests - centre) * np.sqrt(shares)[:, None], mode="r")
-        error = float(np.mean((self.predict(sample.pairs) - sample.values) ** 2))
-        return _Prior(centre, root, (float(sample.values.var()) + error) / 2 or 1.0)
+        centre = shares @ remainders
+        root = np.linalg.qr((remainders - centre) * np.sqrt(shares)[:, None], mode="r")
+        error = float(np.mean((self.model.predict(sample.pairs) - sample.values) ** 2))
+        return _FoldInPrior(
+            centre, np.asarray(root), (float(sample.values.var()) + error) / 2 or 1.0
+        )
 
-    def _solve(self, ratings: Ratings, prior: _Prior) -> tuple[Codes, Doubles]:
+    def _solve(self, ratings: Ratings, prior: _FoldInPrior) -> tuple[Codes, Doubles]:
         """The users, and the row that each would get from these ratings alone."""
-        codes, _, rows = self._starting_rows(ratings)
+        model, (codes, _, rows) = self.model, self._starting_rows(ratings)
         starts, positions = group_by(ratings.pairs.users, int(codes.max(initial=0)) + 1)
-        columns = known_or_last(ratings.pairs.items, len(self.items))
-        offsets = self.items.biases[columns] + self.times.total(ratings.pairs)
+        columns = known_or_last(ratings.pairs.items, len(model.items))
+        offsets = model.items.biases[columns] + model.times.total(ratings.pairs)
         for row, code in zip(rows, codes, strict=True):
             at = positions[starts[code] : starts[code + 1]]
-            design = np.column_stack([self.items.vectors[columns[at]], np.ones(len(at))])
+            design = np.column_stack([model.items.vectors[columns[at]], np.ones(len(at))])
             row += prior.centre
             scores = design @ row + offsets[at]
             weights = self._regress(design @ prior.root.T, scores, ratings.values[at], prior.noise)
@@ -172,12 +217,12 @@ class FoldIn:
         return codes, rows
 
     def _starting_rows(self, ratings: Ratings) -> tuple[Codes, NDArray[np.intp], Doubles]:
-        """(users, their numbers of ratings, their sums over x and y with a bias of zero)."""
-        pairs, items, link = ratings.pairs, self.items, self.link
+        """The users, their numbers of ratings, and their sums over x and y with a bias of 0."""
+        pairs, items, link = ratings.pairs, self.model.items, self.model.link
         codes, rows, counts = np.unique(pairs.users, return_inverse=True, return_counts=True)
         columns, norms = known_or_last(pairs.items, len(items)), counts[rows] ** -0.5
 
-        def sums(weights: NDArray[np.floating[Any]], table: Floats) -> Doubles:
+        def sums(weights: NDArray[np.floating], table: Floats) -> Doubles:
             return np.asarray(
                 csr_array((weights, (rows, columns)), shape=(len(codes), len(items))) @ table
             )
@@ -193,7 +238,7 @@ class FoldIn:
 
     def _regress(self, design: Doubles, base: Doubles, values: Floats, noise: float) -> Doubles:
         """Gauss-Newton through the link, for `base + design @ weights` with N(0, 1) weights."""
-        link, (n_ratings, n_weights) = self.link, design.shape
+        link, (n_ratings, n_weights) = self.model.link, design.shape
         weights = np.zeros(n_weights)
         for _ in range(1 if isinstance(link, Link) else _NEWTON_STEPS):
             scores = (base + design @ weights).astype(np.float32)
@@ -201,14 +246,20 @@ class FoldIn:
             linear = design * slopes[:, None]
             targets = values - link(scores, None) + linear @ weights
             if n_ratings < n_weights:
-                weights = linear.T @ np.linalg.solve(
-                    linear @ linear.T + noise * np.eye(n_ratings), targets
-                )
+                gram = linear @ linear.T + noise * np.eye(n_ratings)
+                weights = linear.T @ np.linalg.solve(gram, targets)
             else:
-                weights = np.linalg.solve(
-                    linear.T @ linear + noise * np.eye(n_weights), linear.T @ targets
-                )
+                gram = linear.T @ linear + noise * np.eye(n_weights)
+                weights = np.linalg.solve(gram, linear.T @ targets)
         return weights
+
+
+class _FoldInPrior(NamedTuple):
+    """A row's remainder is N(centre, rootᵀ root), and a rating's noise has the variance `noise`."""
+
+    centre: Doubles
+    root: Doubles
+    noise: float
 
 
 def _rows(users: Embedding, codes: Codes) -> Floats:
@@ -220,73 +271,3 @@ def _grown(table: Embedding, n_rows: int) -> Embedding:
     return replace(
         table, **{name: part[rows] for name, part in vars(table).items() if part is not None}
     )
-
-
-Table = Embedding
-"""Its name in the first release's pickles, which also look for the links here."""
-
-
-@stored("Factors")
-@dataclass(frozen=True, eq=False)
-class Factors(Scorer):
-    """link(b_u + b_i + z_u·q_i + time effects). Implicit sums are already inside the vectors."""
-
-    users: Embedding
-    items: Embedding
-    link: Link | OrderedLink
-    times: TimeEffects = field(default_factory=TimeEffects)
-
-    def estimate(self, pairs: Pairs) -> Floats:
-        return self.link(*self.scores(pairs))
-
-    def scores(self, pairs: Pairs) -> tuple[Floats, Floats | None]:
-        """What the link is given: the scores, and their variances if it needs them."""
-        users, items = self.users, self.items
-        u, i = known_or_last(pairs.users, len(users)), known_or_last(pairs.items, len(items))
-        scores = row_products(users.vectors, u, items.vectors, i)
-        scores += users.biases[u] + items.biases[i]
-        if self.times.terms:
-            scores += self.times.total(pairs)
-        if users.variances is None or items.variances is None:
-            return scores, None
-        (user_noise, user_doubt), (item_noise, item_doubt) = (
-            users.variances[u].T,
-            items.variances[i].T,
-        )
-        return scores, user_noise * item_noise + (user_doubt + item_doubt)
-
-    @property
-    def columns_read(self) -> frozenset[str]:
-        return frozenset([TIME] if self.times.terms else [])
-
-    def similar(self, item: int) -> Floats:
-        """The cosine of the factors. Short vectors, which rest on few ratings, count for less."""
-        vectors = self.items.vectors[:-1]
-        lengths = np.linalg.norm(vectors, axis=1)
-        own = self.items.vectors[min(item, len(vectors))]
-        return np.asarray(vectors @ own / (lengths + 0.5 * np.median(lengths) + 1e-9))
-
-    def factors(self, users: Codes, items: Codes) -> tuple[Floats, Floats]:
-        """A linear link is folded in, with its offset in the items' biases."""
-        link = self.link if isinstance(self.link, Link) else Link(0.0, 1.0)
-
-        def table(side: Embedding, codes: Codes, offset: float) -> Floats:
-            rows = known_or_last(codes, len(side))
-            columns = offset + link.slope * side.biases[rows], link.slope**0.5 * side.vectors[rows]
-            return np.column_stack(columns)
-
-        return table(self.users, users, 0.0), table(self.items, items, link.offset)
-
-    def transposed(self) -> Self:
-        """Only the items' x and y serve to fold users in, so the others are let go."""
-        users = replace(self.items, looked=None, rated=None)
-        return replace(self, users=users, items=self.users, times=self.times.transposed())
-
-    def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
-        fixed = FoldIn(self.items, self.link, self.times, self.scale, self.predict)
-        return replace(self, users=fixed.update(self.users, new, trained_on))
-
-    def check(self, sizes: Sizes) -> None:
-        users, items = self.users, self.items
-        require(users.vectors.shape[1] == items.vectors.shape[1], "the factors differ in width")
-        sizes.check_tables("factors", len(users), len(items))

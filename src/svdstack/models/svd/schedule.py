@@ -1,19 +1,23 @@
-"""The fixed order in which SGD visits the ratings, whatever the number of threads.
+"""The SGD schedule: the fixed order in which ratings are visited, whatever the number of threads.
 
-Items are dealt into shards, and users into batches of as many groups. A *cell* is one group's
-ratings of one shard. In turn t of a batch, shard s takes group `s ^ t`, so the cells of a turn
-share no user and no item. A thread keeps its shards, and so its items stay in its cache.
+Items are divided into shards. Users are divided into batches, and a batch into as many groups as
+there are shards. A *cell* is one group's ratings of one shard. In turn t of a batch, shard s takes
+group `s ^ t`, so the cells of a turn share no user and no item, and can run at once. A thread keeps
+its shards, and so its items stay in its cache.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from svdstack.arrays import Indices, Offsets
 from svdstack.data.interactions import Dataset, Pairs
 from svdstack.kernels import sorting
-from svdstack.kernels.sgd_schedule import LOOKAHEAD, ItemSets, Stream
+from svdstack.kernels.sgd_schedule import LOOKAHEAD, ItemSets, RatingStream
+
+SetKind = Literal["all", "unrated"]
+"""Whether N(u) includes the rated items, or only the history's others."""
 
 _PER_LINE = 4  # users or items whose biases share a cache line, and so must share a thread
 _MAX_PER_GROUP = 64
@@ -27,9 +31,10 @@ class Batching(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    stream: Stream
+    stream: RatingStream
     user_slot: Offsets
     item_slot: Offsets
+    """For each code, its row in the arrays that the kernels update."""
     looked: ItemSets | None
     """N(u), if it was asked for."""
     rows: Indices | None
@@ -49,11 +54,11 @@ def rating_counts(data: Dataset) -> tuple[Offsets, Offsets]:
     )
 
 
-def build_schedule(data: Dataset, batching: Batching, implicit: str | None) -> Schedule:
+def build_schedule(data: Dataset, batching: Batching, implicit: SetKind | None) -> Schedule:
     n_shards, pairs = batching.n_shards, data.ratings.pairs
     user_counts, item_counts = data.derived(rating_counts)
-    user_slot, groups = _deal_users(user_counts, batching)
-    item_slot, item_shard = _deal(item_counts, n_shards)
+    user_slot, groups = _assign_users(user_counts, batching)
+    item_slot, item_shard = _assign_items(item_counts, n_shards)
 
     def grouped(part: Pairs) -> tuple[Offsets, Indices]:
         n_groups = int(groups[-1]) * n_shards
@@ -68,39 +73,40 @@ def build_schedule(data: Dataset, batching: Batching, implicit: str | None) -> S
         rated = (starts, rows, pairs.items)
         sets = sorting.merge_sets(rated, history, item_slot, implicit == "all")
         batches = groups[::n_shards].copy()
-        looked = ItemSets(*sets, sorting.crowding(*sets, batches, n_shards, item_slot.max() + 1))
+        looked = ItemSets(*sets, sorting.set_overlap(*sets, batches, n_shards, item_slot.max() + 1))
 
-    seats, values = np.empty(len(rows), np.uint16), np.empty(len(rows), np.float32)
+    local_users, values = np.empty(len(rows), np.uint16), np.empty(len(rows), np.float32)
     items = np.zeros(len(rows) + LOOKAHEAD, np.uint32)
     sorting.shuffle_groups(starts, rows)
-    cells = sorting.interleave(starts, rows, groups, n_shards, seats)
+    cells = sorting.interleave(starts, rows, groups, n_shards, local_users)
     sorting.gather_ratings(rows, pairs.items, data.ratings.values, item_slot, (items, values))
-    stream = Stream(n_shards, groups, cells, seats, items, values)
+    stream = RatingStream(n_shards, groups, cells, local_users, items, values)
     return Schedule(stream, user_slot, item_slot, looked, None if pairs.times is None else rows)
 
 
-def _hand_size(count: int, n_hands: int) -> int:
-    return -(-count // (n_hands * _PER_LINE)) * _PER_LINE
+def _part_size(count: int, n_parts: int) -> int:
+    """The slots of one of `n_parts` equal parts, rounded up to whole cache lines."""
+    return -(-count // (n_parts * _PER_LINE)) * _PER_LINE
 
 
-def _deal(counts: Offsets, n_hands: int) -> tuple[Offsets, Offsets]:
-    """Deal back and forth, busiest first, so that the hands get equal work: (slots, hands)."""
+def _assign_items(counts: Offsets, n_parts: int) -> tuple[Offsets, Offsets]:
+    """Assign items to shards back and forth, busiest first, for equal work: (slots, shards)."""
     rank = np.empty(len(counts), np.int64)
     rank[np.argsort(-counts, kind="stable")] = np.arange(len(counts))
-    lap, place = np.divmod(rank, n_hands)
-    hand = np.where(lap % 2, n_hands - 1 - place, place)
-    return hand * _hand_size(len(counts), n_hands) + lap, hand
+    lap, place = np.divmod(rank, n_parts)
+    part = np.where(lap % 2, n_parts - 1 - place, place)
+    return part * _part_size(len(counts), n_parts) + lap, part
 
 
-def _deal_users(counts: Offsets, batching: Batching) -> tuple[Offsets, Offsets]:
-    """Batch users of like activity together: (each user's slot, each group's first slot)."""
+def _assign_users(counts: Offsets, batching: Batching) -> tuple[Offsets, Offsets]:
+    """Batch users with similar numbers of ratings: (each user's slot, each group's first)."""
     n_groups = batching.n_shards
     order = np.argsort(-counts, kind="stable")
-    sizes, dealt = [], 0
-    while dealt < len(order):
-        wanted = max(1, batching.ratings_per_batch // max(1, int(counts[order[dealt]])))
-        sizes.append(min(_hand_size(min(wanted, len(order) - dealt), n_groups), _MAX_PER_GROUP))
-        dealt += sizes[-1] * n_groups
+    sizes, assigned = [], 0
+    while assigned < len(order):
+        wanted = max(1, batching.ratings_per_batch // max(1, int(counts[order[assigned]])))
+        sizes.append(min(_part_size(min(wanted, len(order) - assigned), n_groups), _MAX_PER_GROUP))
+        assigned += sizes[-1] * n_groups
     groups = np.concatenate([[0], np.cumsum(np.repeat(sizes, n_groups))])
     batch = np.repeat(np.arange(len(sizes)), np.multiply(sizes, n_groups))[: len(order)]
     lap, place = np.divmod(np.arange(len(order)) - groups[batch * n_groups], n_groups)

@@ -1,4 +1,8 @@
-"""Time effects: which of them a rating made at a given moment takes part in."""
+"""The time effects of time-SVD++ and the Bayesian models: drifting biases, and windows of time.
+
+A *term* is a family of effects, such as one for each user and day. Each row has one effect of each
+term, with a weight.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ from numpy.typing import NDArray
 
 from svdstack.arrays import Codes, Floats, Seconds
 from svdstack.data.interactions import Dataset, Pairs
+from svdstack.data.repeats import starts_of_runs
 from svdstack.data.stored import (
     LARGEST_WEIGHT,
     MAY_BE_NAN,
@@ -24,65 +29,7 @@ from svdstack.data.times import DAY
 
 _WINDOWS = (120.0, 1_200.0, DAY, 14 * DAY, 180 * DAY)
 _DRIFT_POWER = 0.4  # Koren's β
-_MIN_SHARED = 0.2  # a window is no use unless this share of the ratings have company in it
-
-
-@stored("Windows")
-@dataclass(frozen=True, eq=False)
-class Windows:
-    """One effect for each user (or item) and window of time in which it has ratings."""
-
-    on_items: bool
-    seconds: float
-    keys: NDArray[np.int64]
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def locate(self, codes: Codes, times: Seconds) -> tuple[Codes, Floats]:
-        """Each rating's effect and its weight, which is 0 where there is none."""
-        keys = _keys(codes, np.nan_to_num(times), self.seconds)
-        order, at = np.argsort(keys), np.empty(len(keys), np.int32)
-        # In any other order, nearly every step of the search would miss the cache.
-        at[order] = np.searchsorted(self.keys, keys[order]).clip(max=len(self) - 1)
-        return at, ((self.keys[at] == keys) & ~np.isnan(times)).astype(np.float32)
-
-    def check(self, sizes: Sizes) -> None:
-        shaped("the windows of time", (len(self),), self.keys)
-        in_order = (self.keys[:-1] < self.keys[1:]).all()
-        require(in_order and self.seconds >= 1, "the windows of time are out of order")
-
-
-@stored("Drift")
-@dataclass(frozen=True, eq=False)
-class Drift:
-    """One slope for each user (or item), on sign(t − t̄) |t − t̄|^0.4."""
-
-    on_items: bool
-    centres: Annotated[Seconds, MAY_BE_NAN]
-    """The mean time of each one's ratings, or NaN."""
-    unit: float
-
-    def __len__(self) -> int:
-        return len(self.centres)
-
-    def locate(self, codes: Codes, times: Seconds) -> tuple[Codes, Floats]:
-        at = codes.clip(0, len(self) - 1)
-        days = np.nan_to_num(times - self.centres[at]) / DAY * (at == codes)
-        return at, (np.sign(days) * np.abs(days) ** _DRIFT_POWER / self.unit).astype(np.float32)
-
-    def check(self, sizes: Sizes) -> None:
-        shaped("the mean times", (len(self),), self.centres)
-        require(self.unit > 0, "a drift has no unit")
-
-
-Term = Windows | Drift
-Located = tuple[Term, Codes, Floats]
-
-
-def locate(term: Term, pairs: Pairs) -> tuple[Codes, Floats]:
-    assert pairs.times is not None
-    return term.locate(pairs.items if term.on_items else pairs.users, pairs.times)
+_MIN_SHARED = 0.2  # of the ratings must share a window with another, or its length is not used
 
 
 @stored("TimeEffects")
@@ -113,8 +60,69 @@ class TimeEffects:
             within("the time effects", -LARGEST_WEIGHT, LARGEST_WEIGHT, values)
 
 
+@stored("Windows")
+@dataclass(frozen=True, eq=False)
+class Windows:
+    """One effect for each user (or item) and window of time in which it has ratings."""
+
+    on_items: bool
+    seconds: float
+    keys: NDArray[np.int64]
+    """One for each effect, sorted: the code in the high 32 bits, plus the window's number."""
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def locate(self, codes: Codes, times: Seconds) -> tuple[Codes, Floats]:
+        """The index of each row's effect, and its weight: 1, or 0 if the window is unknown."""
+        keys = _keys(codes, np.nan_to_num(times), self.seconds)
+        order, at = np.argsort(keys), np.empty(len(keys), np.int32)
+        # In any other order, nearly every step of the search would miss the cache.
+        at[order] = np.searchsorted(self.keys, keys[order]).clip(max=len(self) - 1)
+        return at, ((self.keys[at] == keys) & ~np.isnan(times)).astype(np.float32)
+
+    def check(self, sizes: Sizes) -> None:
+        shaped("the windows of time", (len(self),), self.keys)
+        in_order = (self.keys[:-1] < self.keys[1:]).all()
+        require(in_order and self.seconds >= 1, "the windows of time are out of order")
+
+
+@stored("Drift")
+@dataclass(frozen=True, eq=False)
+class Drift:
+    """One slope for each user (or item), on sign(t − t̄) |t − t̄|^0.4."""
+
+    on_items: bool
+    centres: Annotated[Seconds, MAY_BE_NAN]
+    """The mean time of each user's (or item's) ratings, or NaN."""
+    unit: float
+    """The root mean square of that function in training, by which it is divided."""
+
+    def __len__(self) -> int:
+        return len(self.centres)
+
+    def locate(self, codes: Codes, times: Seconds) -> tuple[Codes, Floats]:
+        at = codes.clip(0, len(self) - 1)
+        days = np.nan_to_num(times - self.centres[at]) / DAY * (at == codes)
+        return at, (np.sign(days) * np.abs(days) ** _DRIFT_POWER / self.unit).astype(np.float32)
+
+    def check(self, sizes: Sizes) -> None:
+        shaped("the mean times", (len(self),), self.centres)
+        require(self.unit > 0, "a drift has no unit")
+
+
+Term = Windows | Drift
+Located = tuple[Term, Codes, Floats]
+"""A term, with each training rating's effect in it and that effect's weight."""
+
+
+def locate(term: Term, pairs: Pairs) -> tuple[Codes, Floats]:
+    assert pairs.times is not None
+    return term.locate(pairs.items if term.on_items else pairs.users, pairs.times)
+
+
 def time_terms(data: Dataset) -> tuple[Located, ...]:
-    """The terms that these ratings can support, each with its `locate` of them."""
+    """The terms for which these ratings have enough data."""
     pairs = data.ratings.pairs
     if pairs.times is None:
         return ()
@@ -129,31 +137,27 @@ def _side_terms(on_items: bool, codes: Codes, size: int, times: Seconds) -> Iter
     centres = np.bincount(codes, times, size) / np.where(counts, counts, np.nan)
     unit = float(np.sqrt(np.mean(np.square(Drift(on_items, centres, 1.0).locate(codes, times)[1]))))
     if unit > 0:
-        # A unit below a day would blow a slope learnt within one sitting up over later dates.
+        # With a unit below 1, a slope learnt within one session would be huge at later dates.
         drift = Drift(on_items, centres, max(unit, 1.0))
         yield drift, *drift.locate(codes, times)
 
     # Every window is made of the shortest ones, so the ratings are sorted only once.
     shortest = _keys(codes, times, _WINDOWS[0])
     order = np.argsort(shortest)
-    firsts = np.flatnonzero(_changes(shortest[order]))
+    firsts = np.flatnonzero(starts_of_runs(shortest[order]))
     cell_of = np.empty(len(codes), np.int32)
     cell_of[order] = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(codes)))
     cells = codes[order[firsts]], times[order[firsts]]
     coarser, ones = int(np.count_nonzero(counts)), np.ones(len(codes), np.float32)
     for seconds in reversed(_WINDOWS):
         keys = _keys(*cells, seconds)
-        is_new = _changes(keys)
+        is_new = starts_of_runs(keys)
         sizes = np.diff(firsts[is_new], append=len(codes))
         # A window that cuts the ratings no finer than the last one would only repeat it.
         if len(sizes) > 1.02 * coarser and sizes[sizes > 1].sum() >= _MIN_SHARED * len(codes):
             at = is_new.cumsum(dtype=np.int32) - 1
             yield Windows(on_items, seconds, keys[is_new]), at.take(cell_of), ones
             coarser = len(sizes)
-
-
-def _changes(keys: NDArray[np.int64]) -> NDArray[np.bool_]:
-    return np.append(True, keys[1:] != keys[:-1])
 
 
 def _keys(codes: Codes, times: Seconds, seconds: float) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""Fits of the SVD family under way: their arrays, and the call of each epoch's kernel.
+"""The trainers of the SVD family: their arrays, and the call of each epoch's kernel.
 
 Ratings are divided by their standard deviation, so one set of defaults serves every scale.
 """
@@ -6,7 +6,8 @@ Ratings are divided by their standard deviation, so one set of defaults serves e
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -19,18 +20,41 @@ from svdstack.features.outliers import ORDINARY, reach
 from svdstack.kernels import sgd
 from svdstack.kernels.linear_algebra import row_products
 from svdstack.kernels.sgd import implicit_sums
-from svdstack.kernels.sgd_schedule import LOOKAHEAD, TERMS, ImplicitSets, Side, Step, TimeTerms
+from svdstack.kernels.sgd_schedule import (
+    LOOKAHEAD,
+    SCALARS,
+    ImplicitFactors,
+    SideParameters,
+    StepConstants,
+    TimeParameters,
+)
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import LANES, aligned_zeros, padded, width_of
 from svdstack.models.svd.factors import Embedding, Factors, Link
-from svdstack.models.svd.schedule import Batching, build_schedule, rating_counts
+from svdstack.models.svd.schedule import Batching, SetKind, build_schedule, rating_counts
 from svdstack.models.svd.time_effects import TimeEffects, time_terms
 
-Rates = tuple[float, float, float, float]
-"""η of the factors, of the biases, and of x and y; and 1 − ηλ of x and y."""
+_KernelCall = tuple[Callable[..., None], tuple[object, ...]]
+"""An epoch's kernel, and the arguments that it takes beyond those of `plain_epoch`."""
+
+_DIVERGED = 1e4  # a mean squared error, in variances, from which no fit recovers
+_MAX_LEVEL, _FAR_FROM_ZERO = 3.5, 10  # of the mean rating, in standard deviations
 
 
-class Rule(Protocol):
+class Rates(NamedTuple):
+    """One epoch's learning rates η."""
+
+    factors: float
+    biases: float = 0
+    implicit: float = 0
+    """Of x and y."""
+    implicit_decay: float = 1
+    """1 − ηλ of x and y."""
+
+
+class SGDSettings(Protocol):
+    """What a trainer reads of its estimator."""
+
     n_factors: int
     n_epochs: int
     learning_rate: float
@@ -40,65 +64,7 @@ class Rule(Protocol):
 
     def penalties(self, counts: Floats) -> tuple[Floats, Floats]: ...
 
-    def rates(self, rate: float, shrinkings: float) -> Rates: ...
-
-
-_BLOWN_UP = 1e4  # a mean squared error that no fit comes back from, in variances
-_MAX_LEVEL, _FAR_FROM_ZERO = 3.5, 10
-
-
-def check_loss(loss: float) -> None:
-    if not loss < _BLOWN_UP:
-        raise DivergenceError("Training diverged.")
-
-
-def _link_without_mean(summary: Summary) -> Link:
-    """Here the factors must carry μ, which is scaled down to a level that they can.
-
-    On a scale far from zero that would drown the differences, so such a scale is shifted.
-    """
-    if abs(summary.mean) > _FAR_FROM_ZERO * summary.spread:
-        return Link(
-            summary.mean - math.copysign(_MAX_LEVEL * summary.spread, summary.mean), summary.spread
-        )
-    return Link(0.0, max(summary.spread, abs(summary.mean) / _MAX_LEVEL))
-
-
-class _Rows:
-    """One side's parameters in the schedule's order, with their penalties."""
-
-    def __init__(self, slots: Offsets, size: int, counts: Offsets, settings: Rule) -> None:
-        self.slots, self.counts = slots, np.zeros(size, np.float32)
-        self.counts[slots] = counts
-        terms = aligned_zeros(size * TERMS.itemsize // 4).view(TERMS)
-        self.side = Side(aligned_zeros(size, padded(settings.n_factors)), terms)
-        self.side.terms["norm"] = 1 / np.sqrt(self.counts.clip(min=1))
-        self.penalty, self.bias_penalty = settings.penalties(self.counts.clip(min=1))
-
-    def start(self, level: float, settings: Rule, rng: np.random.Generator) -> None:
-        """Uniform noise around `level`. Rows without ratings stay at zero."""
-        rated = self.slots[self.counts[self.slots] > 0]
-        noise = rng.random((len(rated), settings.n_factors), np.float32)
-        noise -= 0.5
-        noise *= settings.init_scale * 12**0.5
-        self.side.vectors[rated, : settings.n_factors] = noise + np.float32(level)
-
-    def set_rates(self, rate: float, bias_rate: float) -> None:
-        self.side.terms["keep"] = (1 - rate * self.penalty).clip(min=0)
-        self.side.terms["bias_keep"] = (1 - bias_rate * self.bias_penalty).clip(min=0)
-
-    def by_code(self, rows: Floats) -> Floats:
-        """A copy in the order of the codes, with a last row of zeros."""
-        table = np.zeros((len(self.slots) + 1, *rows.shape[1:]), np.float32)
-        np.take(rows, self.slots, axis=0, out=table[:-1], mode="clip")
-        return table
-
-    def table(self, vectors: Floats, centred: bool) -> Embedding:
-        vectors = self.by_code(vectors)
-        if not centred:  # a zero vector would predict 0, so cold rows get the typical one
-            counts = self.by_code(self.counts)
-            vectors[counts == 0] = counts @ vectors / counts.sum()
-        return Embedding(vectors, self.by_code(self.side.terms["bias"]))
+    def rates(self, rate: float, n_decays: float) -> Rates: ...
 
 
 class PlainTrainer:
@@ -107,7 +73,11 @@ class PlainTrainer:
     batching = Batching(n_shards=8, ratings_per_batch=100_000)
 
     def __init__(
-        self, settings: Rule, data: Dataset, rng: np.random.Generator, implicit: str | None = None
+        self,
+        settings: SGDSettings,
+        data: Dataset,
+        rng: np.random.Generator,
+        implicit: SetKind | None = None,
     ) -> None:
         self.settings, self.data, self.rng, self.epoch = settings, data, rng, 0
         self.schedule = schedule = data.derived(build_schedule, self.batching, implicit)
@@ -119,16 +89,19 @@ class PlainTrainer:
             self.link, level = Link(summary.mean, summary.spread), 0.0
         else:
             self.link = _link_without_mean(summary)
-            level = (
-                abs(summary.mean - self.link.offset) / self.link.slope / settings.n_factors
-            ) ** 0.5
+            mean_score = abs(summary.mean - self.link.offset) / self.link.slope
+            level = (mean_score / settings.n_factors) ** 0.5
         user_counts, item_counts = data.derived(rating_counts)
-        self.shrinkings = float(user_counts @ user_counts) / np.count_nonzero(item_counts)
+        self.n_decays = float(user_counts @ user_counts) / np.count_nonzero(item_counts)
         """How many steps of an epoch penalise a typical y_j."""
-        self.users = _Rows(schedule.user_slot, schedule.stream.groups[-1], user_counts, settings)
-        self.items = _Rows(schedule.item_slot, schedule.item_slot.max() + 1, item_counts, settings)
-        self.users.start(level, settings, rng)
-        self.items.start(math.copysign(level, summary.mean), settings, rng)
+        self.users = _SideState(
+            schedule.user_slot, schedule.stream.groups[-1], user_counts, settings
+        )
+        self.items = _SideState(
+            schedule.item_slot, schedule.item_slot.max() + 1, item_counts, settings
+        )
+        self.users.initialise(level, settings, rng)
+        self.items.initialise(math.copysign(level, summary.mean), settings, rng)
 
     def advance(self, threads: Threads) -> None:
         with np.errstate(all="ignore"):
@@ -146,7 +119,8 @@ class PlainTrainer:
 
     def _fitted(self) -> Factors:
         users, items = (
-            rows.table(rows.side.vectors, self.settings.biased) for rows in (self.users, self.items)
+            rows.embedding(rows.side.vectors, self.settings.biased)
+            for rows in (self.users, self.items)
         )
         return Factors(self.summary.scale, users, items, self.link)
 
@@ -156,113 +130,114 @@ class PlainTrainer:
             rows.set_rates(float(step.rate), float(step.bias_rate))
         batches = self.rng.permutation(self.schedule.n_batches)
         losses = np.zeros((stream.n_shards, LANES))
-        kernel, *extras = self._kernel()
-        threads.run(
-            kernel,
-            stream.n_shards,
-            stream,
-            batches,
-            step,
-            self.users.side,
-            self.items.side,
-            losses,
-            *extras,
-        )
+        kernel, extras = self._kernel()
+        arguments = stream, batches, step, self.users.side, self.items.side, losses
+        threads.run(kernel, stream.n_shards, *arguments, *extras)
         return float(losses.sum())
 
-    def _kernel(self) -> tuple[Any, ...]:
-        return (sgd.plain_epoch,)
+    def _kernel(self) -> _KernelCall:
+        return sgd.plain_epoch, ()
 
     def _rate(self) -> float:
         decay = self.settings.lr_decay or math.pow(1 / 8, 1 / self.settings.n_epochs)
         return self.settings.learning_rate * decay**self.epoch
 
-    def _step(self) -> Step:
+    def _step(self) -> StepConstants:
         numbers = (
             self.link.offset,
             1 / self.link.slope,
-            *self.settings.rates(self._rate(), self.shrinkings),
+            *self.settings.rates(self._rate(), self.n_decays),
         )
-        return Step(width_of(self.items.side.vectors), *np.array(numbers, np.float32))
+        return StepConstants(width_of(self.items.side.vectors), *np.array(numbers, np.float32))
 
 
 class BatchTrainer(PlainTrainer):
     """The same models by full-batch gradient descent with momentum.
 
-    A row's step is its mean gradient times `learning_rate × min(count, cap)`: what an epoch of SGD
-    would give a quiet row, and no more for a busy one, which would overshoot.
+    A row's step is its mean gradient times `learning_rate × min(count, cap)`. For a row with few
+    ratings that is what an epoch of SGD would give it. The cap keeps a row with many from
+    overshooting.
     """
 
     momentum = 0.85
 
-    def __init__(self, settings: Rule, data: Dataset, rng: np.random.Generator) -> None:
+    def __init__(self, settings: SGDSettings, data: Dataset, rng: np.random.Generator) -> None:
         super().__init__(settings, data, rng)
-        self.cap = 16 if settings.biased else 8  # factors that carry μ make the loss steeper
+        self.cap = 16 if settings.biased else 8  # without biases the loss is steeper
         pairs = data.ratings.pairs
         users = self.users.slots[pairs.users].astype(np.int32)
         self.starts, order = group_by(users, len(self.users.counts))
         self.u, self.i = users[order], self.items.slots[pairs.items[order]].astype(np.int32)
         self.targets = (data.ratings.values[order] - self.link.offset) / np.float32(self.link.slope)
-        self.velocities: dict[tuple[_Rows, str], Any] = {}
+        self.velocities: dict[tuple[_SideState, str], Floats] = {}
 
     def _run_epoch(self, threads: Threads) -> float:
         (p, user_terms), (q, item_terms) = self.users.side, self.items.side
         errors = self.targets - row_products(p, self.u, q, self.i)
         errors -= user_terms["bias"][self.u] + item_terms["bias"][self.i]
         matrix = csr_array((errors, self.i, self.starts), shape=(len(p), len(q)))
-        pulls = [(self.users, matrix @ q, matrix.sum(1)), (self.items, matrix.T @ p, matrix.sum(0))]
-        for rows, pull, bias_pull in pulls:
-            self._descend(rows, "vectors", rows.side.vectors.T, pull.T, rows.penalty)
+        descents = [
+            (self.users, matrix @ q, matrix.sum(1)),
+            (self.items, matrix.T @ p, matrix.sum(0)),
+        ]
+        for rows, implicit_size, bias_descent in descents:
+            self._descend(rows, "vectors", rows.side.vectors.T, implicit_size.T, rows.penalty)
             if self.settings.biased:
-                self._descend(rows, "biases", rows.side.terms["bias"], bias_pull, rows.bias_penalty)
+                self._descend(
+                    rows, "biases", rows.side.scalars["bias"], bias_descent, rows.bias_penalty
+                )
         return float(np.square(errors, dtype=np.float64).sum())
 
     def _descend(
-        self, rows: _Rows, name: str, values: Floats, pull: Floats, penalty: Floats
+        self, rows: _SideState, name: str, values: Floats, implicit_size: Floats, penalty: Floats
     ) -> None:
         rates = self.settings.learning_rate * rows.counts.clip(max=self.cap)
-        step = rates * (pull / rows.counts.clip(min=1) - penalty * values) / (1 + rates * penalty)
+        step = (
+            rates
+            * (implicit_size / rows.counts.clip(min=1) - penalty * values)
+            / (1 + rates * penalty)
+        )
         self.velocities[rows, name] = self.momentum * self.velocities.get((rows, name), 0) + step
         values += self.velocities[rows, name]
 
 
 class SVDPlusPlusTrainer(PlainTrainer):
-    # Users of a batch push the same y_j without seeing each other, so batches must be small.
+    # Users of a batch change the same y_j without seeing each other, so batches must be small.
     batching = Batching(n_shards=4, ratings_per_batch=2_000)
 
     def __init__(
         self,
-        settings: Rule,
+        settings: SGDSettings,
         data: Dataset,
         rng: np.random.Generator,
-        implicit: str = "all",
+        implicit: SetKind = "all",
         with_x: bool = False,
     ) -> None:
         super().__init__(settings, data, rng, implicit)
         stream = self.schedule.stream
         assert self.schedule.looked is not None
         n_items, width = self.items.side.vectors.shape
-        n_seats = padded(np.diff(stream.groups[:: stream.n_shards]).max())
+        batch_size = padded(np.diff(stream.groups[:: stream.n_shards]).max())
         n_weights = padded(np.diff(stream.cells[:: stream.n_shards]).max()) if with_x else 0
-        self.implicit = ImplicitSets(
-            looked=self.schedule.looked,
+        self.implicit = ImplicitFactors(
+            sets=self.schedule.looked,
             y=aligned_zeros(n_items, width),
             x=aligned_zeros(n_items if with_x else 0, width),
-            decays=np.ones_like(self.users.counts),
-            parts=aligned_zeros(stream.n_shards * n_seats, width),
-            part_gains=aligned_zeros(stream.n_shards, n_seats),
+            decay_powers=np.ones_like(self.users.counts),
+            parts=aligned_zeros(stream.n_shards * batch_size, width),
+            part_gains=aligned_zeros(stream.n_shards, batch_size),
             weights=aligned_zeros(stream.n_shards, n_weights),
-            sums=aligned_zeros(n_seats, width),
-            changes=aligned_zeros(n_seats, width),
-            gains=aligned_zeros(n_seats, 4),  # so that each group has whole cache lines
+            sums=aligned_zeros(batch_size, width),
+            changes=aligned_zeros(batch_size, width),
+            gains=aligned_zeros(batch_size, 4),  # so that each group has whole cache lines
         )
 
     def _run_epoch(self, threads: Threads) -> float:
-        np.power(self._step().implicit_keep, self.users.counts, out=self.implicit.decays)
+        np.power(self._step().implicit_decay, self.users.counts, out=self.implicit.decay_powers)
         return super()._run_epoch(threads)
 
-    def _kernel(self) -> tuple[Any, ...]:
-        return sgd.svdpp_epoch, self.implicit, None
+    def _kernel(self) -> _KernelCall:
+        return sgd.svdpp_epoch, (self.implicit, None)
 
     def _fitted(self) -> Factors:
         users, items, implicit = self.users, self.items, self.implicit
@@ -270,12 +245,12 @@ class SVDPlusPlusTrainer(PlainTrainer):
         implicit_sums(self.schedule.stream, self._step(), users.side, items.side, implicit, z)
         item_table = Embedding(
             items.by_code(items.side.vectors),
-            items.by_code(items.side.terms["bias"]),
+            items.by_code(items.side.scalars["bias"]),
             looked=items.by_code(implicit.y),
             rated=items.by_code(implicit.x) if len(implicit.x) else None,
         )
         return Factors(
-            self.summary.scale, users.table(z, True), item_table, self.link, self._times()
+            self.summary.scale, users.embedding(z, True), item_table, self.link, self._times()
         )
 
     def _times(self) -> TimeEffects:
@@ -285,23 +260,28 @@ class SVDPlusPlusTrainer(PlainTrainer):
 class AsymmetricTrainer(SVDPlusPlusTrainer):
     def __init__(
         self,
-        settings: Rule,
+        settings: SGDSettings,
         data: Dataset,
         rng: np.random.Generator,
-        implicit: str,
+        implicit: SetKind,
         leave_out: bool,
     ) -> None:
         super().__init__(settings, data, rng, implicit, with_x=True)
         self.leave_out = bool(leave_out)
         self.users.side.vectors[:] = 0  # there is no p_u
 
-    def _kernel(self) -> tuple[Any, ...]:
-        return sgd.asvd_epoch, self.implicit, self.leave_out
+    def _kernel(self) -> _KernelCall:
+        return sgd.asvd_epoch, (self.implicit, self.leave_out)
 
 
 class TimeTrainer(SVDPlusPlusTrainer):
     def __init__(
-        self, settings: Rule, data: Dataset, rng: np.random.Generator, rate: float, shrinkage: float
+        self,
+        settings: SGDSettings,
+        data: Dataset,
+        rng: np.random.Generator,
+        rate: float,
+        shrinkage: float,
     ) -> None:
         super().__init__(settings, data, rng)
         located, rows = data.derived(time_terms), self.schedule.rows
@@ -322,14 +302,66 @@ class TimeTrainer(SVDPlusPlusTrainer):
         self.time_penalty = (shrinkage / sizes).astype(np.float32)
         self.table = aligned_zeros(self.ends[-1], 2)
 
-    def _kernel(self) -> tuple[Any, ...]:
+    def _kernel(self) -> _KernelCall:
         rate = np.float32(self._rate() * self.time_rate)
         np.maximum(1 - rate * self.time_penalty, 0, out=self.table[:, 1])
-        return (
-            sgd.svdpp_epoch,
-            self.implicit,
-            TimeTerms(self.columns, self.weights, self.table, rate),
-        )
+        effects = TimeParameters(self.columns, self.weights, self.table, rate)
+        return sgd.svdpp_epoch, (self.implicit, effects)
 
     def _times(self) -> TimeEffects:
         return TimeEffects(self.terms, tuple(np.split(self.table[:, 0].copy(), self.ends[1:])[:-1]))
+
+
+class _SideState:
+    """The users' parameters or the items', in the schedule's order, with their penalties."""
+
+    def __init__(self, slots: Offsets, size: int, counts: Offsets, settings: SGDSettings) -> None:
+        self.slots, self.counts = slots, np.zeros(size, np.float32)
+        self.counts[slots] = counts
+        terms = aligned_zeros(size * SCALARS.itemsize // 4).view(SCALARS)
+        self.side = SideParameters(aligned_zeros(size, padded(settings.n_factors)), terms)
+        self.side.scalars["norm"] = 1 / np.sqrt(self.counts.clip(min=1))
+        self.penalty, self.bias_penalty = settings.penalties(self.counts.clip(min=1))
+
+    def initialise(self, level: float, settings: SGDSettings, rng: np.random.Generator) -> None:
+        """Set the factors to uniform noise around `level`. Rows without ratings stay at zero."""
+        rated = self.slots[self.counts[self.slots] > 0]
+        noise = rng.random((len(rated), settings.n_factors), np.float32)
+        noise -= 0.5
+        noise *= settings.init_scale * 12**0.5
+        self.side.vectors[rated, : settings.n_factors] = noise + np.float32(level)
+
+    def set_rates(self, rate: float, bias_rate: float) -> None:
+        self.side.scalars["decay"] = (1 - rate * self.penalty).clip(min=0)
+        self.side.scalars["bias_decay"] = (1 - bias_rate * self.bias_penalty).clip(min=0)
+
+    def by_code(self, rows: Floats) -> Floats:
+        """A copy in the order of the codes, with a last row of zeros."""
+        table = np.zeros((len(self.slots) + 1, *rows.shape[1:]), np.float32)
+        np.take(rows, self.slots, axis=0, out=table[:-1], mode="clip")
+        return table
+
+    def embedding(self, vectors: Floats, centred: bool) -> Embedding:
+        vectors = self.by_code(vectors)
+        if not centred:  # a zero vector would predict 0, so cold rows get the typical one
+            counts = self.by_code(self.counts)
+            vectors[counts == 0] = counts @ vectors / counts.sum()
+        return Embedding(vectors, self.by_code(self.side.scalars["bias"]))
+
+
+def _link_without_mean(summary: Summary) -> Link:
+    """The link of a model without biases, whose factors must reproduce the mean rating too.
+
+    The ratings are scaled so that their mean is at most _MAX_LEVEL. On a scale far from zero that
+    would shrink their differences to nothing, so such a scale is shifted instead.
+    """
+    if abs(summary.mean) > _FAR_FROM_ZERO * summary.spread:
+        offset = summary.mean - math.copysign(_MAX_LEVEL * summary.spread, summary.mean)
+        return Link(offset, summary.spread)
+    return Link(0.0, max(summary.spread, abs(summary.mean) / _MAX_LEVEL))
+
+
+def check_loss(loss: float) -> None:
+    """Raise DivergenceError if a loss is huge or NaN."""
+    if not loss < _DIVERGED:
+        raise DivergenceError("Training diverged.")
