@@ -176,6 +176,21 @@ def small_demo():
     return make_demo(300, 120, ratings_per_user=20)
 
 
+@pytest.fixture(scope="session")
+def tiny():
+    """An encoded data set with times, a history, and a user and an item that have no rating."""
+    import numpy as np
+
+    from svdstack.io.estimator_input import encode_training
+
+    rng = np.random.default_rng(3)
+    cells = rng.permutation(40 * 24)
+    pairs = np.column_stack(np.divmod(cells, 24))
+    X = np.column_stack([pairs[:300], 1e9 + 86_400 * rng.integers(4, size=300)])
+    history = np.vstack([pairs[280:400], pairs[390:400], [[99, 3], [2, 99]]])
+    return encode_training(X, rng.integers(1, 6, 300), history, None, None)[2]
+
+
 @pytest.fixture
 def save(tmp_path):
     """Write a file from its lines, or from its exact text or bytes."""

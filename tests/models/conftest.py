@@ -1,8 +1,7 @@
-import numpy as np
 import pytest
 
 from svdstack.data.synthetic import make_demo
-from svdstack.io.estimator_input import encode_training
+from svdstack.ensemble.members import Role
 from svdstack.models.registry import MODELS, create
 
 
@@ -30,21 +29,14 @@ def small():
     return make
 
 
-@pytest.fixture(params=[name for name in MODELS if not create(name).reads_context])
+def _reads_ids_alone(model):
+    return model.role is Role.SCORER and not model.reads_context
+
+
+@pytest.fixture(params=[name for name in MODELS if _reads_ids_alone(create(name))])
 def name(request):
-    """Of each model that learns from ids and times alone."""
+    """The name of each model of ratings that reads no context."""
     return request.param
-
-
-@pytest.fixture(scope="session")
-def tiny():
-    """An encoded data set with times, a history, and a user and an item that have no rating."""
-    rng = np.random.default_rng(3)
-    cells = rng.permutation(40 * 24)
-    pairs = np.column_stack(np.divmod(cells, 24))
-    X = np.column_stack([pairs[:300], 1e9 + 86_400 * rng.integers(4, size=300)])
-    history = np.vstack([pairs[280:400], pairs[390:400], [[99, 3], [2, 99]]])
-    return encode_training(X, rng.integers(1, 6, 300), history, None, None)[2]
 
 
 @pytest.fixture(scope="session")

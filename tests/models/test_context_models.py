@@ -10,7 +10,7 @@ from svdstack.models.gbdt import export
 
 
 def test_exported_trees_predict_as_scikit_learns_do():
-    """If this fails, its private attributes have moved: see models/sklearn_trees.py."""
+    """If this fails, its private attributes have moved: see `export` in models/gbdt.py."""
     rng = np.random.default_rng(0)
     table = rng.normal(size=(2_000, 4)).astype(np.float32)
     table[rng.random(table.shape) < 0.2] = np.nan

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -66,12 +66,24 @@ class Column:
         """Whether it was read from the input, and not added by a run."""
         return self.kind not in ("estimate", "part")
 
+    @property
+    def numbers(self) -> NDArray[np.floating]:
+        """The values of a column of numbers, dates or estimates."""
+        assert isinstance(self.values, np.ndarray)
+        return cast(NDArray[np.floating], self.values)
+
+    @property
+    def labels(self) -> pd.Categorical[str]:
+        """The values of a column of categories, lists or texts."""
+        assert isinstance(self.values, pd.Categorical)
+        return self.values
+
     def take(self, rows: RowSelection) -> Column:
         return Column(self.kind, self.values[rows], self.mark)
 
     def hashes(self) -> NDArray[np.int64]:
         """A hash of each row's label, or -1 if it is missing. `redacted` does not change them."""
-        return np.append(hashes_of(self.values.categories), -1).take(np.asarray(self.values.codes))
+        return np.append(hashes_of(self.labels.categories), -1).take(np.asarray(self.labels.codes))
 
     def redacted(self) -> Column:
         """With each label replaced by its hash, and all free texts by one and the same."""

@@ -119,7 +119,7 @@ class Tabulator:
             yield "members: their blend", expected
             yield "members: their spread", pairs.estimates().std(axis=1)
             for name in members:
-                yield name, pairs.context[name].values - (expected if self.crosses else 0)
+                yield name, pairs.context[name].numbers - (expected if self.crosses else 0)
 
     @cached_property
     def _of_all_known(self) -> RatingFeatures:
@@ -148,9 +148,9 @@ def row_features(pairs: Pairs, kinds: dict[str, ColumnKind], has_times: bool) ->
     for name, kind in kinds.items():
         column = pairs.context.get(name)
         if kind == "number":
-            yield name, column.values if column else missing
+            yield name, column.numbers if column else missing
         elif kind == "date":
-            yield from _calendar_features(name, column.values if column else missing)
+            yield from _calendar_features(name, column.numbers if column else missing)
         elif kind in ("list", "text"):
             yield from _text_features(
                 name, column or Column(kind, pd.Categorical(missing, pd.Index([], dtype="str")))
@@ -166,7 +166,7 @@ def _calendar_features(name: str, seconds: Seconds) -> Features:
 
 def _text_features(name: str, column: Column) -> Features:
     """Lengths and the like of a column of texts or lists, computed once for each distinct one."""
-    used = column.values.remove_unused_categories()
+    used = column.labels.remove_unused_categories()
     texts = pd.Series(used.categories, dtype="str").str
     if column.kind == "text":
         measures = {
@@ -190,7 +190,7 @@ def _text_features(name: str, column: Column) -> Features:
         )
 
 
-def _usable_parts(pairs: Pairs) -> NDArray[np.integer]:
+def _usable_parts(pairs: Pairs) -> NDArray[np.int16]:
     """The run's folds, so that training rows get their features as test rows will; else random.
 
     With two folds a fit has only one, and no other to compute its features from. Random parts are

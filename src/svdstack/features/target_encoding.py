@@ -112,7 +112,7 @@ def choose_crosses(pairs: Pairs) -> tuple[Cross, ...]:
 def _is_categorical(column: Column) -> bool:
     """Whether a column's values are treated as categories."""
     if column.kind == "number":
-        distinct = pd.unique(column.values)
+        distinct = pd.unique(column.numbers)
         room = 0 if np.nansum(distinct % 1) else len(column.values) // _ROWS_FOR_A_CODE
         return len(distinct) <= max(_FEW_NUMBERS, room)
     return column.kind in ("category", "list", "date")

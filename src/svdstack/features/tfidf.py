@@ -45,7 +45,7 @@ class Vocabulary:
     @staticmethod
     def learn(name: str, column: Column) -> tuple[Vocabulary, csr_array] | None:
         """The terms of two or more texts, and the column's tf-idf. None if there is no term."""
-        texts = column.values.remove_unused_categories()
+        texts = column.labels.remove_unused_categories()
         counter = _counter(by_script=True, min_df=2, max_features=MAX_TERMS)
         try:
             counts = counter.fit_transform([*texts.categories, ""])
@@ -64,7 +64,7 @@ class Vocabulary:
 
     def weigh(self, column: Column) -> csr_array:
         """The tf-idf matrix: a row of length one for each text, and of zeros for a missing one."""
-        used = column.values.remove_unused_categories()
+        used = column.labels.remove_unused_categories()
         texts = [*used.categories, ""]
         starts = range(0, len(texts), _TEXTS_AT_ONCE)
         counts = [self._count(texts[start : start + _TEXTS_AT_ONCE]) for start in starts]

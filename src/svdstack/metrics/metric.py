@@ -136,7 +136,7 @@ def pairs_on(pairs: Pairs, scale: TrainingScale) -> Pairs:
     """The pairs, with any columns of members' predictions on the training scale."""
     estimates = {name: c for name, c in pairs.context.items() if c.kind == "estimate"}
     return pairs.with_columns(
-        {name: replace(c, values=to_scale(c.values, scale)) for name, c in estimates.items()}
+        {name: replace(c, values=to_scale(c.numbers, scale)) for name, c in estimates.items()}
     )
 
 

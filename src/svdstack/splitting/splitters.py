@@ -217,9 +217,7 @@ def _latest(
         held, whose = latest_of_each_user(pairs, wanted, rng), "each user's latest ratings"
     else:
         held, whose = latest_overall(pairs, size, rng), "the latest ratings"
-    return np.where(
-        held, np.int8(0), np.int8(TRAIN_ONLY)
-    ), f"One holdout of {whose} ({held.sum():,})"
+    return one_holdout(held), f"One holdout of {whose} ({held.sum():,})"
 
 
 def _with_whole_ids(

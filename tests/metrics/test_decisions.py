@@ -1,4 +1,4 @@
-"""Each metric gets its own best decision, on rows whose true chances are known."""
+"""Each metric gets its own best decision, on rows whose true probabilities are known."""
 
 import numpy as np
 import pytest

@@ -78,3 +78,8 @@ def test_an_own_metrics_key_follows_its_code():
     assert Metric("own", agreement, two_levels=True).key != first.key
     with pytest.raises(InputError, match="submits must be one of"):
         Metric("own", agreement, submits="label")
+
+
+def test_every_metric_has_a_key_of_its_own():
+    metrics = [*METRICS.values(), find_metric("ndcg@5")]
+    assert len({metric.key for metric in metrics} - {()}) == len(metrics)

@@ -41,13 +41,13 @@ def test_a_wild_rating_becomes_the_nearest_ordinary_one(wild, tame):
 @pytest.mark.parametrize("suffix", ["", "-dual"])
 def test_a_rating_of_999_does_no_more_harm_than_a_5(name, suffix, small, split):
     X, y, X_test, _ = split
-    wild, tame = (
+    wild, ordinary = (
         small(name + suffix, n_epochs=5)
         .fit(X, y.mask(y.index == 8, value), rating_scale=(0, 999))
         .predict(X_test)
         for value in (999, 5)
     )
-    assert wild.tobytes() == tame.tobytes()
+    assert wild.tobytes() == ordinary.tobytes()
 
 
 @pytest.mark.parametrize("suffix", ["", "-dual"])
