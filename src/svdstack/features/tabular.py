@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from svdstack.arrays import Floats, Seconds
+from svdstack.arrays import Floats
 from svdstack.data.columns import PART, Column, ColumnKind
 from svdstack.data.ids import known_or_last
 from svdstack.data.interactions import Dataset, Pairs, Ratings, SideFeatures
@@ -157,7 +157,7 @@ def row_features(pairs: Pairs, kinds: dict[str, ColumnKind], has_times: bool) ->
             )
 
 
-def _calendar_features(name: str, seconds: Seconds) -> Features:
+def _calendar_features(name: str, seconds: NDArray[np.floating]) -> Features:
     days = seconds / DAY
     yield name, days
     yield f"{name}: hour", days % 1 * 24

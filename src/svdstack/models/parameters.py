@@ -73,5 +73,14 @@ def with_settings(model: T) -> T:
     ]
     model.__doc__ = "\n".join([text.rstrip(), "", _HEADING, *lines])
     model._meanings = meanings  # type: ignore[attr-defined]
-    model.__init__.__annotations__.clear()  # type: ignore[misc]  # help() would print the validators
+    # help() would print the validators, in the signature and among the class's attributes.
+    model.__init__.__annotations__.clear()  # type: ignore[misc]
+    model.__annotations__ = _Unlisted(inspect.get_annotations(model))
     return model
+
+
+class _Unlisted(dict[str, object]):
+    """A dict whose content `help()` does not show."""
+
+    def __repr__(self) -> str:
+        return "{...}"
