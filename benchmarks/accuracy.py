@@ -13,7 +13,8 @@ import svdstack
 from svdstack.ensemble.stacker import fit_stacker
 from svdstack.features.rating_statistics import meta_features
 from svdstack.io.scoring import score_submission
-from svdstack.jobs.problem import Problem
+from svdstack.metrics.metric import RMSE
+from svdstack.tasks.task import make_task
 from tasks import RATING_TASKS, files_of, print_header, print_row, solution_of
 
 SEVEN = ["svd", "rsvd", "biased-svd", "asvd", "asvd-dual", "svdpp", "svdpp-dual"]
@@ -28,14 +29,18 @@ FAMILIES = {
 
 def growing_blend(run) -> dict[str, float]:
     """The cross-validated RMSE of a plain ridge as each family joins, then of the weighted one."""
-    problem = Problem(run.competition(), run.folds())
-    meta, truth = problem.out_of_fold(meta_features), problem.validation.values
+    holdout = make_task(run.competition(), RMSE).hold_out(run.folds())
+    meta, truth = holdout.rows.gather(holdout.by_fold(meta_features)), holdout.rows.truth.values
     scores, prefixes = {}, []
     for family, names in FAMILIES.items():
         prefixes += names
         members = [member for member in run.models if member.name.startswith(tuple(prefixes))]
-        columns = np.column_stack([run.predictions(member).out_of_fold for member in members])
-        stacking = fit_stacker(columns, meta, truth, problem.upper_parts, problem.bounds, problem)
+        columns = np.column_stack(
+            [run.member_predictions(member).out_of_fold for member in members]
+        )
+        stacking = fit_stacker(
+            columns, meta, truth, holdout.stacking_parts, holdout.bounds, RMSE, holdout.score
+        )
         scores[family] = stacking.scores["plain_ridge"]
     scores["+ feature weights"] = stacking.scores["weighted_ridge"]
     return scores | {"+ boosted trees": run.cv_rmse}

@@ -19,6 +19,8 @@ import pandas as pd
 import scipy.io
 import scipy.sparse
 
+from svdstack.data import archive
+
 with atheris.instrument_imports(include=["svdstack"]):
     from svdstack.errors import InputError
     from svdstack.io.loading import load_competition
@@ -52,7 +54,7 @@ USES = (
     inspect_file,
     lambda path: inspect_file(path, ReadOptions(grid=True, history_marker=99)),
     lambda path: inspect_file(path, ReadOptions(encoding="utf-16", drop_bad_ratings=True)),
-    lambda path: load_competition(path, path).save(FOLDER / "saved"),
+    lambda path: archive.write(FOLDER / "saved", load_competition(path, path)),
     lambda path: load_competition(path, RATED[["user", "item"]]),
     lambda path: load_competition(RATED, item_features=path),
     lambda path: score_submission(path, path),

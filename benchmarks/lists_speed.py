@@ -13,11 +13,13 @@ from statistics import median
 import numpy as np
 import pandas as pd
 from implicit.cpu.als import AlternatingLeastSquares
-from scipy.sparse import csr_array, csr_matrix
+from scipy.sparse import csr_matrix
 from threadpoolctl import threadpool_limits
 
 from svdstack import ALS
+from svdstack.data.candidates import ItemFilter
 from svdstack.data.interactions import Pairs
+from svdstack.data.queries import Histories
 from svdstack.io.loading import load_competition
 from svdstack.metrics.evaluator import score_lists
 from svdstack.metrics.registry import find_metric
@@ -28,8 +30,9 @@ FACTORS, SWEEPS, CONFIDENCE, PENALTY, LENGTH = 128, 12, 20.0, 50.0, 20
 
 def ours(data, matrix, users):
     model = ALS(n_factors=FACTORS, n_epochs=SWEEPS, confidence=CONFIDENCE, penalty=PENALTY)
-    yield (scorer := model.train(data.dataset()))
-    yield scorer.top(users, LENGTH, csr_array(matrix)).items
+    yield (retriever := model.train(data.dataset()))
+    queries = Histories(data.ratings, data.n_items).queries(users)
+    yield retriever.top(queries, LENGTH, ItemFilter(allow_seen=False)).items
 
 
 def theirs(data, matrix, users):

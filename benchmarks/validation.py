@@ -14,6 +14,7 @@ import pandas as pd
 import svdstack
 from svdstack.io.loading import load_competition
 from svdstack.splitting.local_split import choose_test_rows
+from svdstack.splitting.split import RatingSplitter
 
 TEST_SETS = {
     "random": "random",
@@ -34,7 +35,7 @@ def read_movielens(folder: Path) -> pd.DataFrame:
 def compare(ratings: pd.DataFrame, by: str, seed: int, preset: str, workspace: str) -> list[str]:
     in_test = choose_test_rows(load_competition(ratings), by, seed=seed)
     data = {"train": ratings[~in_test], "test": ratings[in_test]}
-    picked = load_competition(**data).make_folds().scheme
+    picked = RatingSplitter(load_competition(**data)).split().scheme
     cells = [TEST_SETS[by], f"`{picked}`"]
     for split in ("auto", "random"):
         run = svdstack.run(

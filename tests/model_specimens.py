@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,8 @@ from svdstack import BoostedTrees, TextRidge
 from svdstack.data.columns import Column, estimate_column
 from svdstack.ensemble.class_probabilities import fit_class_probabilities
 from svdstack.ensemble.ensemble import Ensemble
-from svdstack.ensemble.members import Averaged
+from svdstack.ensemble.members import AveragedScorer
+from svdstack.ensemble.output import Output
 from svdstack.ensemble.stacker import fit_stacker
 from svdstack.features.rating_statistics import Histograms, Profiles
 from svdstack.io.estimator_input import encode_training
@@ -21,8 +21,8 @@ from svdstack.metrics.metric import RMSE, rmse
 from svdstack.metrics.registry import METRICS
 from svdstack.models.registry import create
 
-RANKERS = {name: {} for name in ("popularity", "slim", "slim-dual", "content")}
-RANKERS |= {"als": {"n_factors": 16}, "graph-svd": {"n_factors": 16}}
+RETRIEVERS = {name: {} for name in ("popularity", "slim", "slim-dual", "content")}
+RETRIEVERS |= {"als": {"n_factors": 16}, "graph-svd": {"n_factors": 16}}
 LEVELS = np.arange(1, 6, dtype=np.float32)
 
 
@@ -40,7 +40,7 @@ def rows_with_context(pairs):
 
 
 def specimens():
-    """Blends by name. They are put together by hand, since a run would choose its own parts."""
+    """Ensembles by name. They are put together by hand, since a run would choose its own parts."""
     rows = rows_with_context([(user, item) for user in range(10) for item in range(12)])
     truth = LEVELS[rows.index % 2 * 2 + rows["user"] % 3]
     about = pd.DataFrame({"item": range(12), "genre": ["a", "b"] * 6})
@@ -59,34 +59,33 @@ def specimens():
         np.column_stack([estimates, trees.predict(told)]),
         Profiles.of(ratings).lookup(pairs),
     )
-    referee = SimpleNamespace(metric=RMSE, score=partial(rmse, truth))
-    stacker = fit_stacker(both, meta, truth, parts, text.scale, referee).stacker
+    stacker = fit_stacker(both, meta, truth, parts, text.scale, RMSE, partial(rmse, truth)).stacker
     members = {"text": text, "trees": trees}
     stacked = Ensemble(users, items, ratings, members, stacker, layout, {"trees": ("text",)})
 
     alone = Ensemble(
-        users, items, ratings, {"text": Averaged(text.scale, (text, text))}, None, layout
+        users, items, ratings, {"text": AveragedScorer(text.scale, (text, text))}, None, layout
     )
     probabilities, _ = fit_class_probabilities(
         LEVELS, estimates, Histograms(ratings, LEVELS).lookup(pairs), truth, parts
     )
-    by_levels = replace(alone, submits="level", probabilities=probabilities)
+    outputs = {
+        "cuts": Output("level", Cuts.nearest(LEVELS)),
+        "bend": Output("number", PiecewiseLinear(np.array([1.0, 3, 5]), np.array([1.0, 2, 5]))),
+        "calibration": Output("probability", Calibration(1.0, 5.0)),
+        "median": Output("level", Median(LEVELS), probabilities),
+        "mode": Output("level", Mode(LEVELS, np.ones(len(LEVELS))), probabilities),
+    }
     some = rows.loc[rows.index % 5 < 2, ["user", "item"]]
-    rankers = {
+    retrievers = {
         name: create(name)
         .set_params(**pins)
         .fit(some, item_features=about if name == "content" else None)
         .model_
-        for name, pins in RANKERS.items()
+        for name, pins in RETRIEVERS.items()
     }
-    return rankers | {
+    return retrievers | {
         "trees": stacked,
         "folded": stacked.fold_in(rows[:4].assign(user="newcomer"), truth[:4]),
-        "cuts": replace(alone, submits="level", decision=Cuts.nearest(LEVELS)),
-        "bend": replace(
-            alone, decision=PiecewiseLinear(np.array([1.0, 3, 5]), np.array([1.0, 2, 5]))
-        ),
-        "calibration": replace(alone, submits="probability", decision=Calibration(1.0, 5.0)),
-        "median": replace(by_levels, decision=Median(LEVELS)),
-        "mode": replace(by_levels, decision=Mode(LEVELS, np.ones(len(LEVELS)))),
+        **{name: replace(alone, output=output) for name, output in outputs.items()},
     }

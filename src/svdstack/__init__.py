@@ -1,9 +1,12 @@
 """From a recommender competition's files to a blended leaderboard submission."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+
     from svdstack.errors import DivergenceError, InputError
     from svdstack.flows.api import blend, run, tune
     from svdstack.metrics.metric import Metric
@@ -15,9 +18,10 @@ if TYPE_CHECKING:
     from svdstack.models.retrievers.content import Content
     from svdstack.models.retrievers.ease import EASE
     from svdstack.models.retrievers.graph_svd import GraphSVD
-    from svdstack.models.retrievers.neighbours import SLIM, NearestItems, RP3Beta
+    from svdstack.models.retrievers.neighbours import NearestItems, RP3Beta
     from svdstack.models.retrievers.popularity import Popularity
     from svdstack.models.retrievers.repeat import Repeat
+    from svdstack.models.retrievers.slim import SLIM
     from svdstack.models.retrievers.softmax_svd import SoftmaxSVD
     from svdstack.models.svd.estimators import (
         RSVD,
@@ -83,7 +87,8 @@ _MODULES = {
     "models.retrievers.content": ("Content",),
     "models.retrievers.ease": ("EASE",),
     "models.retrievers.graph_svd": ("GraphSVD",),
-    "models.retrievers.neighbours": ("SLIM", "NearestItems", "RP3Beta"),
+    "models.retrievers.neighbours": ("NearestItems", "RP3Beta"),
+    "models.retrievers.slim": ("SLIM",),
     "models.retrievers.popularity": ("Popularity",),
     "models.retrievers.repeat": ("Repeat",),
     "models.retrievers.softmax_svd": ("SoftmaxSVD",),
@@ -106,6 +111,20 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+class _OlderModules:
+    """Finds the modules that earlier releases' pickles name, once no other finder has."""
+
+    def find_spec(self, name: str, *where: object) -> "ModuleSpec | None":
+        if not name.startswith(f"{__name__}."):
+            return None
+        from svdstack.storage.legacy import PickledModules
+
+        return PickledModules().spec(name)
+
+
+sys.meta_path.append(_OlderModules())
 
 
 def __dir__() -> list[str]:

@@ -14,5 +14,7 @@ Offsets = NDArray[np.int64]
 Indices = NDArray[np.uint32]
 Sparse = tuple[Offsets, Codes, Floats]
 """Compressed rows: their starts, and each entry's column and value."""
+Submitted = NDArray[np.float32 | np.int32]
+"""A number for each row, or a list of item codes for each query."""
 Bounds = tuple[float, float]
 UNBOUNDED: Bounds = (-1e30, 1e30)

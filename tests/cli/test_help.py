@@ -4,13 +4,13 @@ import json
 import re
 
 from svdstack.jobs.progress import Pace
-from svdstack.models.registry import MODELS, RANKERS
+from svdstack.models.registry import MODELS
 
 
 def test_models_lists_every_model_and_metric(command):
     listed = json.loads(command("models", "--json").stdout)
     purposes = {model["name"]: model["purpose"] for model in listed["models"]}
-    assert list(purposes) == [*MODELS, *RANKERS]
+    assert list(purposes) == list(MODELS)
     assert len(set(filter(None, purposes.values()))) == len(purposes)
     shown = command("models").stdout
     assert all(words in shown for words in ("n_factors=64", "ndcg@K", "lower is better"))

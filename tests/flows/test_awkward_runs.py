@@ -5,18 +5,20 @@ import pandas as pd
 import pytest
 
 import svdstack
+from fitting import folds_of
 from svdstack import InputError
+from svdstack.data.candidates import ItemFilter
+from svdstack.data.queries import Histories
 from svdstack.data.synthetic import make_shop
+from svdstack.ensemble.members import Role
 from svdstack.features.tabular import Describer
 from svdstack.features.target_encoding import ITEM, USER
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 from svdstack.jobs import capacity
-from svdstack.jobs.lists import Lists
-from svdstack.jobs.rows import of_counts
-from svdstack.kernels.threads import Threads
 from svdstack.metrics.registry import find_metric
 from svdstack.models.retrievers.repeat import Repeat
+from svdstack.tasks.task import make_task
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +90,10 @@ def test_a_liked_rating_is_no_return():
     rows = pd.DataFrame({"user": np.arange(20).repeat(3), "item": [1, 2, 2] * 20})
     rows["rating"] = [5, 1, 1] * 20
     data = load_competition(rows, options=ReadOptions(liked_from=4, allow_seen=True), lists=1)
-    built = Repeat(loyalty=2).build(of_counts(data.dataset(), data.implicit), Threads(1))
-    assert data.items.decode(built.top(np.int32([0]), 1).items[0]).tolist() == ["2"]
+    counts = make_task(data, find_metric("map@1")).training_data(Role.RETRIEVER)
+    asked = Histories(counts.ratings, data.n_items).queries(np.int32([0]))
+    top = Repeat(loyalty=2).train(counts).top(asked, 1, ItemFilter())
+    assert data.items.decode(top.items[0]).tolist() == ["2"]
 
 
 def test_named_trees_with_too_little_to_learn_from_are_refused(run, rows):
@@ -132,9 +136,13 @@ def test_a_blend_of_long_lists_is_no_worse_than_its_best_member(run, rows):
 def test_long_lists_are_scored_for_fewer_users_or_refused(run, monkeypatch):
     many = make_shop(1_500, 1_200)[0][["user", "item"]]
     data = load_competition(many, lists=1_000)
-    assert 1_000 < len(Lists(data, data.make_folds(), find_metric("recall@1000")).parts) < 1_400
+    assert (
+        1_000
+        < len(make_task(data, find_metric("recall@1000")).hold_out(folds_of(data)).lists)
+        < 1_400
+    )
     monkeypatch.setattr(capacity, "available_memory", lambda: 200_000_000)
-    with pytest.raises(InputError, match=r"Lists of 1,000 items for 1,\d+ users need about"):
+    with pytest.raises(InputError, match="lists of 1,000 items needs about"):
         run(many, metric="recall@1000")
 
 
@@ -169,7 +177,7 @@ def test_in_order_gives_test_rows_the_time_features_of_held_out_ones(small_demo)
     train = small_demo.train[["user", "item", "rating"]].sort_values("user", kind="stable")
     test = small_demo.test[["user", "item"]]
     data = load_competition(train, test, options=ReadOptions(in_order=True))
-    held, shares = data.make_folds().held_out(0), []
+    held, shares = folds_of(data).held_out(0), []
     sides = (data.ratings.take(~held), data.ratings.pairs.take(held)), (data.ratings, data.test)
     for known, asked in sides:
         describer = Describer(known, ((USER,), (ITEM,)), np.float32([5]))
@@ -178,7 +186,7 @@ def test_in_order_gives_test_rows_the_time_features_of_held_out_ones(small_demo)
     assert shares == [0, 0]
 
 
-def test_a_ranker_refuses_history(rows):
+def test_a_retriever_refuses_history(rows):
     with pytest.raises(InputError, match="Add its rows to X"):
         svdstack.SLIM().fit(rows[::2], history=rows[1::2])
 

@@ -110,7 +110,7 @@ def test_a_users_member_gets_the_context_only_if_it_asks(reviews, workspace):
     run = svdstack.run(
         train=reviews[0], test=reviews[1], models=members, folds=2, workspace=workspace
     )
-    assert [run.predictions(member).test[0] for member in run.models] == [2, 4]
+    assert [run.member_predictions(member).test[0] for member in run.models] == [2, 4]
 
 
 def test_inputs_that_no_member_uses_are_refused(reviews, command, workspace, monkeypatch):

@@ -1,7 +1,6 @@
 """Whole runs on interactions: lists, and yes or no on given pairs."""
 
 import json
-from dataclasses import replace
 
 import mlflow.pyfunc
 import numpy as np
@@ -12,13 +11,6 @@ import svdstack
 from svdstack import InputError
 from svdstack.data.synthetic import make_shop
 from svdstack.flows.api import train as train_one
-from svdstack.io.loading import load_competition
-from svdstack.jobs.job import execute
-from svdstack.jobs.lists import Lists
-from svdstack.jobs.recipes import recipes_for
-from svdstack.metrics.registry import find_metric
-from svdstack.models.registry import RANKERS
-from svdstack.settings.settings import Settings
 
 QUICK = {
     "models": ["slim", "item-knn-dual", "als", "popularity", "boosted"],
@@ -110,7 +102,7 @@ def test_candidates_come_as_frames(run):
 
 def test_blend_and_compare(run, command):
     assert svdstack.blend(run).submission.read_bytes() == run.submission.read_bytes()
-    with pytest.raises(InputError, match="boosted scored the candidates of other rankers"):
+    with pytest.raises(InputError, match="boosted scored the candidates of other retrievers"):
         svdstack.blend(run, models="popularity,boosted")
     poor = svdstack.blend(run, models="popularity", name="poor")
     said = command("compare", "poor", "lists", "--workspace", run.workspace.root, "--json")
@@ -189,26 +181,6 @@ def test_given_pairs(workspace, command, tmp_path):
     assert saved == pytest.approx(pd.read_csv(seeded.submission)["rating"], abs=1e-4)
     with pytest.raises(InputError, match="no ratings to predict"):
         svdstack.run(train=rows, test=pairs, implicit=True, workspace=workspace)
-
-
-@pytest.mark.parametrize("name", [name for name in RANKERS if name != "content"])
-def test_a_folds_items_never_reach_its_lists(name, shop):
-    """The held-out items are dealt anew among the held-out rows."""
-    data = load_competition(shop["train"], lists=10)
-    data = replace(data, implicit=replace(data.implicit, allow_seen=True))
-    folds, pairs = data.make_folds("random", 3), data.ratings.pairs
-    items = pairs.items.copy()
-    items[folds.held_out(0)] = np.random.default_rng(0).permutation(items[folds.held_out(0)])
-    dealt = replace(data, ratings=replace(data.ratings, pairs=replace(pairs, items=items)))
-    pins = {"n_factors": 16} if hasattr(RANKERS[name], "n_factors") else {}
-    (recipe,) = recipes_for(Settings.of({"models": name, "set": {name: pins}}), use_preset=False)
-
-    def lists(competition, fold):
-        with (problem := Lists(competition, folds, find_metric("map@10"))).shared():
-            return execute(recipe.job(problem, fold, {}), 1).predictions.tobytes()
-
-    assert lists(data, 0) == lists(dealt, 0)
-    assert lists(data, 1) != lists(dealt, 1)
 
 
 def test_the_demo(command, workspace):

@@ -60,7 +60,7 @@ def test_the_record_and_its_arrays_load_again(finished, files):
     assert run.record == finished.record
     truth = run.competition().ratings.values
     for member in [*run.models, None]:
-        errors = run.predictions(member).out_of_fold - truth
+        errors = run.member_predictions(member).out_of_fold - truth
         assert np.sqrt(np.mean(errors**2)) == pytest.approx((member or run).cv_rmse)
     exported = pd.read_csv(run.folds_file)
     assert exported[["user", "item"]].equals(pd.read_csv(files.train)[["user", "item"]])
@@ -186,9 +186,9 @@ def test_divergence_names_the_learning_rate_and_submits_nothing(quick, workspace
 
 def test_many_ratings_switch_to_a_probe_and_a_sample_of_users(quick, workspace, monkeypatch):
     monkeypatch.setattr("svdstack.flows.preparing.PROBE_FROM", 1_000)
-    monkeypatch.setattr("svdstack.jobs.problem.PROBE_FROM", 1_000)
-    monkeypatch.setattr("svdstack.jobs.problem.TUNING_SAMPLE", 1_000)
-    monkeypatch.setattr("svdstack.jobs.problem.RATINGS_KEPT", 1_000)
+    monkeypatch.setattr("svdstack.tasks.ratings.PROBE_FROM", 1_000)
+    monkeypatch.setattr("svdstack.tasks.ratings.TUNING_SAMPLE", 1_000)
+    monkeypatch.setattr("svdstack.tasks.stage.RATINGS_KEPT", 1_000)
     run = svdstack.run(**quick | {"folds": None}, workspace=workspace)
     assert run.folds().n_folds == 1
     assert all(words in " ".join(run.record.notes) for words in ("One random holdout", "the users"))

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from svdstack.data import archive
 from svdstack.errors import InputError
-from svdstack.io.competition import Competition
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
+from svdstack.storage.predictions import read_competition
 
 
 def test_numbers_and_their_text_are_one_id(train, save):
@@ -211,13 +212,13 @@ def test_a_saved_competition_writes_the_same_submission(small_demo, tmp_path):
     original = load_competition(
         demo.train, demo.test, demo.sample_submission, demo.history, None, features, options=options
     )
-    original.save(tmp_path / "saved")
+    archive.write(tmp_path / "saved", original)
     predictions = np.linspace(1, 5, len(original.test))
     submission = original.template.write(predictions, tmp_path / "a.csv").read_bytes()
-    for copy in (Competition.load(tmp_path / "saved"), pickle.loads(pickle.dumps(original))):
+    for copy in (read_competition(tmp_path / "saved"), pickle.loads(pickle.dumps(original))):
         assert (copy.fit_digest, copy.test_digest) == (original.fit_digest, original.test_digest)
         assert copy.notes == original.notes
         assert copy.template.write(predictions, tmp_path / "b.csv").read_bytes() == submission
     (tmp_path / "saved").write_bytes((tmp_path / "saved").read_bytes()[:999])
     with pytest.raises(InputError, match="is damaged"):
-        Competition.load(tmp_path / "saved")
+        read_competition(tmp_path / "saved")

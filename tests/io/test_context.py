@@ -4,14 +4,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from svdstack.data import archive
 from svdstack.errors import InputError
-from svdstack.io.competition import Competition
 from svdstack.io.estimator_input import encode_pairs, encode_training
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 from svdstack.io.schema.roles import TrainingInfo
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config, to_toml
+from svdstack.storage.predictions import read_competition
 
 KINDS = {
     "weather": "category",
@@ -131,8 +132,8 @@ def test_context_stays_with_its_rows(rows, tmp_path):
     test = labelled[250:].drop(columns="rating")
     options = ReadOptions(history_marker=0, drop_bad_ratings=True, duplicates="mean")
     sample = test[["user", "item"]][::-1].assign(rating=3)
-    load_competition(train, test, sample, options=options).save(tmp_path / "saved")
-    competition = Competition.load(tmp_path / "saved")
+    archive.write(tmp_path / "saved", load_competition(train, test, sample, options=options))
+    competition = read_competition(tmp_path / "saved")
     assert len(competition.ratings) == 248
     for pairs in (competition.ratings.pairs, competition.test):
         users = competition.users.decode(pairs.users).astype(int)

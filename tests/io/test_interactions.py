@@ -6,10 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fitting import folds_of
 from svdstack import InputError
 from svdstack.data.synthetic import make_shop
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
+from svdstack.splitting.split import Split
 
 DAY = 86_400
 
@@ -149,10 +151,10 @@ def test_history_is_trained_on_with_its_times_and_never_held_out(once, marked):
         ((user, item), time) for user, item, time in once.to_numpy().tolist()
     )
     for scheme in ("random", "time", "user-latest", "user"):
-        held = data.make_folds(scheme, 2).assignment >= 0
+        held = folds_of(data, scheme, 2).assignment >= 0
         assert {*ids(data, pairs.take(held))} <= {*zip(own["user"], own["item"], strict=True)}
-    folds = data.make_folds("time")
-    assert pairs.times[~data.hidden(folds, 0)].max() < pairs.times[folds.held_out(0)].min()
+    folds = folds_of(data, "time")
+    assert pairs.times[~Split(data, folds).hidden(0)].max() < pairs.times[folds.held_out(0)].min()
 
 
 def test_history_with_no_times_comes_first_and_is_not_liked(once):

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fitting import folds_of
 from svdstack import BiasedSVD, InputError
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
@@ -49,7 +50,7 @@ def test_an_interaction_and_its_copy_are_held_out_together(scheme):
     rows = PAIRS.assign(time=1.6e9 + 86_400 * RNG.permutation(900))
     options = ReadOptions(allow_seen=True)
     data = load_competition(pd.concat([rows, rows[::2]]), options=options, lists=3)
-    folds = pd.Series(data.make_folds(scheme).assignment)
+    folds = pd.Series(folds_of(data, scheme).assignment)
     assert len(folds) == 1350
     assert (folds.groupby(data.ratings.pairs.times).nunique() == 1).all()
 
@@ -63,7 +64,7 @@ def test_a_rating_that_was_sent_twice_is_held_out_as_one_unless_the_test_has_suc
 
     def share_apart(in_test):
         data = load_competition(twice[~in_test], twice[in_test].drop(columns="rating"))
-        folds = pd.Series(data.make_folds("random").assignment)
+        folds = pd.Series(folds_of(data, "random").assignment)
         return (folds.groupby(data.ratings.pairs.times // 100).nunique() > 1).mean()
 
     assert share_apart(twice.index % 900 < 150) == 0

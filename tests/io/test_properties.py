@@ -11,12 +11,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from reading import read
+from svdstack.data import archive
 from svdstack.errors import InputError
-from svdstack.io.competition import Competition
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 from svdstack.io.scoring import score_submission
 from svdstack.results.inspection import inspect_file
+from svdstack.storage.predictions import read_competition
 
 # Prefect's threads, left by other tests, use `random` while Hypothesis watches it.
 pytestmark = pytest.mark.filterwarnings("error", "ignore:Do not use the `random` module")
@@ -120,8 +121,8 @@ def test_any_further_column_is_read_or_refused(ours, theirs, name, tmp_path):
     about = pd.DataFrame({"item": n % 16, name: np.resize(ours + theirs, 24)})
     with suppress(InputError):
         competition = load_competition(train, test, item_features=about)
-        competition.save(tmp_path / "saved")
-        assert Competition.load(tmp_path / "saved").fit_digest == competition.fit_digest
+        archive.write(tmp_path / "saved", competition)
+        assert read_competition(tmp_path / "saved").fit_digest == competition.fit_digest
         assert competition.test.context.keys() == competition.ratings.pairs.context.keys()
         features = competition.item_features
         assert features is None or np.isfinite(features.matrix.data).all()

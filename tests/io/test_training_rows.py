@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import svdstack
+from fitting import folds_of
 from svdstack import InputError
 from svdstack.data.repeats import pair_keys
 from svdstack.io.loading import load_competition
@@ -64,7 +65,7 @@ def test_a_last_row_of_totals_is_refused_whatever_the_ids(word):
 
 def held_out_repeats(data):
     """The share of the held-out rows whose pair is also trained on."""
-    pairs, folds = data.ratings.pairs, data.make_folds("random", 5).assignment
+    pairs, folds = data.ratings.pairs, folds_of(data, "random", 5).assignment
     keys = pair_keys(pairs.users, pairs.items)
     return np.concatenate([np.isin(keys[folds == n], keys[folds != n]) for n in range(5)]).mean()
 

@@ -221,7 +221,7 @@ def test_workers_use_the_private_server_and_must_have_the_same_source(
         threadpoolctl.threadpool_limits(3)
 
     def pretend_another_commit():
-        from svdstack.jobs.installation import INSTALLED
+        from svdstack.jobs.cluster import INSTALLED
 
         INSTALLED["svdstack"] = INSTALLED["svdstack"].replace("source", "other source")
 

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import root_mean_squared_error as rmse
 
+from fitting import folds_of
 from svdstack import BayesianSVDPlusPlus, InputError
 from svdstack.io.loading import load_competition
 
@@ -135,7 +136,7 @@ def test_a_bayesian_models_folds_get_the_rank_of_its_refit(n_ratings, rank, dual
     cells = np.random.default_rng(0).permutation(50 * 50)[:n_ratings]
     frame = pd.DataFrame({"user": cells // 50, "item": cells % 50, "rating": cells % 7})
     competition, model = load_competition(frame), BayesianSVDPlusPlus(dual=dual)
-    for held_out in (None, competition.make_folds().held_out(0)):
+    for held_out in (None, folds_of(competition).held_out(0)):
         data = competition.dataset(held_out)
         sampler = model.trainer(data.transposed() if dual else data, np.random.default_rng(0))
         assert sampler.users.k == rank

@@ -25,6 +25,7 @@ from model_edits import (
     write,
 )
 from svdstack import InputError, load
+from svdstack.ensemble.output import Output
 
 
 @pytest.fixture(scope="module")
@@ -43,12 +44,13 @@ def rewrite(path, change):
     write(path, members)
 
 
-def test_format_3_still_loads():
-    rows = pd.read_csv(FORMATS / "text-3.csv")
-    found = load(FORMATS / "text-3.svdstack").predict(rows.drop(columns="prediction"))
+@pytest.mark.parametrize("number", [3, 4])
+def test_later_formats_still_load(number):
+    rows = pd.read_csv(FORMATS / f"text-{number}.csv")
+    found = load(FORMATS / f"text-{number}.svdstack").predict(rows.drop(columns="prediction"))
     np.testing.assert_allclose(found, rows["prediction"], atol=1e-4)
-    lists = pd.read_csv(FORMATS / "lists-3.csv")
-    found = load(FORMATS / "lists-3.svdstack").recommend(lists["user"].unique(), 3)
+    lists = pd.read_csv(FORMATS / f"lists-{number}.csv")
+    found = load(FORMATS / f"lists-{number}.svdstack").recommend(lists["user"].unique(), 3)
     np.testing.assert_allclose(found.astype(float), lists, atol=1e-3)
 
 
@@ -144,7 +146,7 @@ def at_first(number):
         ("trees.gains", lambda array: array[:1], "features are out of range"),
         ("trees.terms", np.zeros_like, "a term is given twice"),
         ("cuts.cuts", np.flip, "cuts are out of order"),
-        ("mode.chances", lambda _: None, "does not match the levels' chances"),
+        ("mode.probabilities", lambda _: None, "does not match the class probabilities"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:overflow")
@@ -164,7 +166,8 @@ def test_an_edit_is_named_on_loading(field, change, message, sound, tmp_path):
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_a_decision_that_overflows_is_refused(sound, tmp_path):
     blend = load(write(tmp_path / "file", sound["bend"]))
-    replace(blend, decision=replace(blend.decision, values=np.full(3, 1e39))).save(tmp_path / "big")
+    decision = replace(blend.output.decision, values=np.full(3, 1e39))
+    replace(blend, output=Output(decision=decision)).save(tmp_path / "big")
     with pytest.raises(InputError, match="predictions are not finite"):
         load(tmp_path / "big")
 

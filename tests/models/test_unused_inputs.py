@@ -6,9 +6,10 @@ import pytest
 
 import svdstack
 from svdstack import SLIM, BiasedSVD, InputError, Member
+from svdstack.ensemble.members import Role
 from svdstack.flows import api, preparing
 from svdstack.jobs.progress import Progress
-from svdstack.models.registry import MODELS, create
+from svdstack.models.registry import create, named
 from svdstack.settings.settings import Settings
 
 RNG = np.random.default_rng(0)
@@ -25,7 +26,7 @@ def members(**settings):
     return [recipe.name for recipe in preparing.prepare("run", checked, Progress()).recipes]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", named(Role.SCORER, Role.RERANKER))
 def test_an_estimator_changes_with_each_further_input_or_refuses_it(name, small):
     X = ROWS.assign(time=1.6e9 + 1e5 * ROWS.index)
     for keyword, given in {"history": HISTORY, **SIDES}.items():

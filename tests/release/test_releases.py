@@ -133,7 +133,7 @@ def test_its_run_is_listed_blended_and_compared(command, stored):
     assert compared["test"]["rows"] == len(predictions)
 
 
-def test_its_settings_run_again_on_its_studies(stored):
+def test_its_settings_run_again_and_its_studies_are_kept(stored):
     import optuna
 
     def studies():
@@ -146,7 +146,8 @@ def test_its_settings_run_again_on_its_studies(stored):
         again = svdstack.run(config)
         assert [m.params for m in again.models] == [m["params"] for m in written["members"]]
         assert again.cv_rmse == pytest.approx(written["cv_rmse"], abs=0.01)
-    assert studies() == before
+    assert studies().items() > before.items()
+    assert len(studies()) == 2 * len(before)  # The second repeat took up the first one's.
 
 
 def test_its_model_file_and_mlflow_model_predict_its_submission(command, stored):

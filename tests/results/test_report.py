@@ -8,11 +8,12 @@ from mlflow import MlflowClient
 
 import svdstack
 from svdstack.flows import api
-from svdstack.jobs.problem import Problem
+from svdstack.metrics.metric import RMSE
 from svdstack.results.report.figures import MIN_GROUP, Axis, by_support, correlations, support
 from svdstack.results.report.page import _untuned, render
 from svdstack.services.mlflow_store import tracking_uri
 from svdstack.storage.records import MemberRecord
+from svdstack.tasks.task import make_task
 
 MARKUP = '<img src="x.png"> & <b id="typed">{{ 1 }}</b>'
 
@@ -101,9 +102,9 @@ def test_sixteen_members_fit_the_page_and_names_stay_text(page, finished):
     members[0].name, members[0].params = "<i>", {MARKUP: MARKUP}
     changes = {"name": MARKUP, "notes": [MARKUP], "members": members}
     run = replace(finished, record=finished.record.model_copy(update=changes))
-    predictions = [run.predictions(member) for member in members]
-    problem = Problem(run.competition(), run.folds())
-    page.set_content(render(run, problem, predictions, run.predictions()))
+    predictions = [run.member_predictions(member).out_of_fold for member in members]
+    holdout = make_task(run.competition(), RMSE).hold_out(run.folds())
+    page.set_content(render(run, holdout, predictions, run.predictions().out_of_fold))
 
     assert page.inner_text("h1") == page.inner_text("li") == MARKUP
     assert "<i>" in page.locator("#members td:first-child").all_inner_texts()

@@ -4,8 +4,7 @@ import pytest
 from svdstack import EASE, InputError, Member, SVDPlusPlus
 from svdstack.data.synthetic import make_shop
 from svdstack.io.loading import load_competition
-from svdstack.jobs.applicability import applicable
-from svdstack.jobs.recipes import recipes_for
+from svdstack.jobs.recipes import applicable, recipes_for
 from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import RMSE
 from svdstack.metrics.registry import find_metric

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fitting import folds_of, splitter_of
 from svdstack.data.interactions import Pairs, Ratings
 from svdstack.data.repeats import pair_keys
 from svdstack.data.synthetic import make_shop
@@ -20,7 +21,7 @@ def rows():
 def holdout(train, test=None, **options):
     lists = None if options.get("implicit") else 10
     data = load_competition(train, test, options=ReadOptions(**options), lists=lists)
-    folds = data.make_folds(probe=True)
+    folds = folds_of(data, probe=True)
     return folds.scheme, folds.held_out(0)
 
 
@@ -71,7 +72,7 @@ def test_false_pairs_are_drawn_as_the_tests_were(rows, by_popularity, share):
     false = pd.DataFrame({"user": true["user"].repeat(9), "item": rng.choice(pool, 9 * len(true))})
     test, options = pd.concat([true, false]), ReadOptions(implicit=True, positive_share=share)
     data = load_competition(rows.drop(true.index), test, options=options)
-    judged = data.judged(data.make_folds(probe=True))
+    judged = splitter_of(data).with_negatives(folds_of(data, probe=True))
     assert f"drawn {'by popularity' if by_popularity else 'evenly'}," in judged.reason
     assert judged.rows.values.mean() == pytest.approx(0.1, abs=0.005)
     known, asked = (pair_keys(p.users, p.items) for p in (data.ratings.pairs, judged.rows.pairs))

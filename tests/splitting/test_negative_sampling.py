@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fitting import folds_of, splitter_of
+from svdstack.data.candidates import Candidates, Top
 from svdstack.data.interactions import Pairs
-from svdstack.ensemble.members import Top
-from svdstack.ensemble.retrieval import Candidates, top_share
+from svdstack.ensemble.output import top_share
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 
@@ -21,8 +22,8 @@ def drawn(each, weights, seed):
 
 def validation(train, test, **options):
     data = load_competition(train, test, options=ReadOptions(implicit=True, **options))
-    folds = data.make_folds(probe=True)
-    return data, folds, data.judged(folds).rows
+    folds = folds_of(data, probe=True)
+    return data, folds, splitter_of(data).with_negatives(folds).rows
 
 
 @pytest.mark.parametrize("power", [0, 0.5, 1])

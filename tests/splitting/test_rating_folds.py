@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fitting import folds_of
 from svdstack.errors import InputError
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
@@ -31,15 +32,15 @@ def cold_share(competition, folds, side):
 
 def test_a_random_test_file_gets_equal_random_folds(ratings):
     competition = held_back(ratings, "random")
-    folds = competition.make_folds()
+    folds = folds_of(competition)
     assert (folds.scheme, folds.n_folds) == ("random", 5)
     assert np.ptp(np.bincount(folds.assignment)) <= 1
-    assert folds.digest == competition.make_folds().digest != competition.make_folds(seed=1).digest
+    assert folds.digest == folds_of(competition).digest != folds_of(competition, seed=1).digest
 
 
 def test_a_later_test_file_gets_the_latest_ratings(ratings):
     competition = held_back(ratings, "latest")
-    folds = competition.make_folds()
+    folds = folds_of(competition)
     held, times = folds.held_out(0), competition.ratings.pairs.times
     assert (folds.scheme, folds.n_folds, held.sum()) == ("time", 1, len(competition.test))
     assert times[held].min() >= times[~held].max()
@@ -48,7 +49,7 @@ def test_a_later_test_file_gets_the_latest_ratings(ratings):
 
 def test_each_users_latest_are_mirrored(ratings):
     competition = held_back(ratings, "user-latest")
-    folds = competition.make_folds()
+    folds = folds_of(competition)
     held, pairs = folds.held_out(0), competition.ratings.pairs
     assert folds.scheme == "time"
     assert "each user" in folds.reason
@@ -66,7 +67,7 @@ def test_folds_are_as_cold_as_the_test_file(side, share, ratings):
     if side == "item":
         ratings = ratings.rename(columns={"user": "item", "item": "user"})
     competition = load_competition(ratings[~in_test], ratings[in_test])
-    folds = competition.make_folds()
+    folds = folds_of(competition)
     assert folds.scheme == side
     assert folds.assignment.min() == 0
     assert cold_share(competition, folds, f"{side}s") == pytest.approx(share, abs=0.04)
@@ -78,7 +79,7 @@ def test_sparse_data_and_tied_times_still_look_random():
     frame = pd.DataFrame({"user": users, "item": np.arange(6_000) % 499, "rating": users % 5})
     competition = held_back(frame.assign(time=1e9 + 86_400 * users).drop_duplicates(), "random")
     assert competition.cold_rows > 0.2 * len(competition.test)
-    assert competition.make_folds().scheme == "random"
+    assert folds_of(competition).scheme == "random"
 
 
 @pytest.mark.parametrize("scheme", ["random", "time", "user", "item"])
@@ -87,7 +88,7 @@ def test_folds_ignore_ratings_and_keep_a_repeated_pair_together(scheme, ratings)
     twice = pd.concat([ratings, again])
     flipped = twice.assign(rating=6 - twice["rating"])
     first, second = (
-        load_competition(frame, options=ReadOptions(duplicates="keep")).make_folds(scheme)
+        folds_of(load_competition(frame, options=ReadOptions(duplicates="keep")), scheme)
         for frame in (twice, flipped)
     )
     assert first.digest == second.digest
@@ -98,8 +99,8 @@ def test_folds_ignore_ratings_and_keep_a_repeated_pair_together(scheme, ratings)
 def test_a_probe_is_one_holdout_of_bounded_size(by, ratings, monkeypatch):
     monkeypatch.setattr(splits, "PROBE_ROWS", 300)
     competition = held_back(ratings, by)
-    folds = competition.make_folds(probe=True)
-    assert (folds.scheme, folds.n_folds) == (competition.make_folds().scheme, 1)
+    folds = folds_of(competition, probe=True)
+    assert (folds.scheme, folds.n_folds) == (folds_of(competition).scheme, 1)
     assert set(folds.assignment) == {0, TRAIN_ONLY}
     assert folds.held_out(0).sum() == pytest.approx(300, rel=0.3)
 
@@ -110,13 +111,13 @@ def test_a_probe_is_one_holdout_of_bounded_size(by, ratings, monkeypatch):
 )
 def test_impossible_folds_are_refused(settings, message, train):
     with pytest.raises(InputError, match=message):
-        load_competition(train).make_folds(*settings)
+        folds_of(load_competition(train), *settings)
 
 
 @pytest.mark.parametrize("scheme", ["random", "time"])
 def test_folds_survive_a_file_in_any_order(scheme, ratings, tmp_path):
     competition = load_competition(ratings)
-    folds = competition.make_folds(scheme)
+    folds = folds_of(competition, scheme)
     frame = pd.read_csv(write_folds(folds, competition, tmp_path / "folds.csv"))
     assert list(frame) == ["user", "item", "fold"]
     read = read_folds(frame[::-1], competition)

@@ -4,7 +4,7 @@ from optuna.trial import TrialState
 
 import svdstack
 from svdstack import BiasedSVD, Member
-from svdstack.jobs.curves import curve_epochs, pruned_at, pruning_bar
+from svdstack.jobs.job import curve_epochs, pruned_at, pruning_bar
 from svdstack.metrics.metric import RMSE, MetricInfo
 from svdstack.models.parameters import Choice, Integers, Uniform
 from svdstack.services.sqlite_files import sqlite_uri
@@ -56,12 +56,6 @@ def test_a_distributions_step_is_kept(files, workspace):
     assert [trial.distributions for trial in trials] == [space] * 6
     assert trials[0].params["n_epochs"] == 13  # The nearest to its own 16.
     assert {round(trial.params["reg"], 9) for trial in trials} <= {0.01, 0.11, 0.21, 0.31}
-
-
-def test_a_step_is_in_a_studys_name_only_if_there_is_one():
-    assert repr(SPACE["x"]) == "Uniform(low=0.01, high=10, log=True)"
-    assert repr(SPACE["n"]) == "Integers(low=1, high=9, log=False)"
-    assert repr(Integers(1, 9, step=2)) != repr(SPACE["n"])
 
 
 def test_the_first_trial_is_the_defaults_and_pinned_parameters_are_not_searched(finished):

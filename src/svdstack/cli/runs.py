@@ -135,11 +135,16 @@ def blend(
 
 def models(as_json: Json = False) -> None:
     """List the models, with what each is for and its settings, and the metrics."""
-    from svdstack.models.registry import MODELS, RANKERS
+    from svdstack.ensemble.members import Role
+    from svdstack.models.registry import named
 
     listed = {
-        "For ratings and labels": [_model_facts(name) for name in MODELS],
-        "For lists and --implicit, with boosted on top": [_model_facts(name) for name in RANKERS],
+        "For ratings and labels": [
+            _model_facts(name) for name in named(Role.SCORER, Role.RERANKER)
+        ],
+        "For lists and --implicit, with boosted on top": [
+            _model_facts(name) for name in named(Role.RETRIEVER)
+        ],
     }
     metrics = [_metric_facts(name, find_metric(name.replace("@K", "@10"))) for name in METRICS]
     if as_json:

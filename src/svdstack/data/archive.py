@@ -1,14 +1,15 @@
 """Dataclasses of arrays in one file: a zip of JSON and .npy members, and no pickle.
 
-Reading builds only the classes that the caller lists, so a stranger's file runs no code.
+Reading builds only the classes that are declared `@stored`, so a stranger's file runs no code.
 The zip's checksums catch damage, and a file may not unpack to many times its size.
 """
 
 import dataclasses
 import json
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,13 +24,21 @@ from svdstack.data.ids import IdMap
 from svdstack.data.stored import TAGS
 from svdstack.errors import InputError
 
-FORMAT = 3
+FORMAT = 4
 _MANIFEST = "svdstack.json"
 _MAX_GROWTH = 50  # We do not compress, but a user may have, and equal arrays are stored once.
 
+Builders = dict[str, Callable[..., object]]
+"""By tag, what makes an object from its stored fields."""
 
-def write(path: Path, value: Any, *, private: bool = False) -> None:
-    with atomic_path(path, private=private) as partial, zipfile.ZipFile(partial, "w") as file:
+
+def write(path: Path, value: object, *, private: bool = False) -> None:
+    with atomic_path(path, private=private) as partial:
+        write_to(partial, value)
+
+
+def write_to(target: Path | IO[bytes], value: object) -> None:
+    with zipfile.ZipFile(target, "w") as file:
         manifest = json.dumps({"format": FORMAT, "content": _pack(value, file, {})})
         file.writestr(zipfile.ZipInfo(_MANIFEST), manifest)
 
@@ -44,24 +53,32 @@ def is_archive(path: Path) -> bool:
     return path.suffix == ".svdstack"
 
 
-def read(path: Path, classes: Iterable[type] = ()) -> Any:
-    if not path.is_file():
-        raise InputError(f"{path}: no such file.")
+def read(source: Path | bytes, earlier: Callable[[int], Builders] = lambda _: {}) -> Any:
+    """`earlier` gives, for a format's number, what to build for tags that have changed since."""
+    if isinstance(source, Path) and not source.is_file():
+        raise InputError(f"{source}: no such file.")
+    name = name_of(source)
     try:
-        with zipfile.ZipFile(path) as zipped:
-            file = _Rationed(zipped, _MAX_GROWTH * path.stat().st_size)
+        size = source.stat().st_size if isinstance(source, Path) else len(source)
+        with zipfile.ZipFile(source if isinstance(source, Path) else BytesIO(source)) as zipped:
+            file = _Rationed(zipped, _MAX_GROWTH * size)
             with file.open(_MANIFEST) as member:
                 manifest = json.loads(member.read(file.size_of(_MANIFEST)))
             if manifest["format"] <= FORMAT:
-                return _unpack(manifest["content"], file, {TAGS[kind]: kind for kind in classes})
+                classes: Builders = {tag: kind for kind, tag in TAGS.items()}
+                return _unpack(manifest["content"], file, classes | earlier(manifest["format"]))
     except Exception as error:  # zipfile, json and NumPy each have many ways to say this
         raise InputError(
-            f"{path} is damaged, or is not the kind of svdstack file wanted here ({error})."
+            f"{name} is damaged, or is not the kind of svdstack file wanted here ({error})."
         ) from error
     raise InputError(
-        f"{path} has format {manifest['format']}, and this svdstack reads up to {FORMAT}. "
+        f"{name} has format {manifest['format']}, and this svdstack reads up to {FORMAT}. "
         "Upgrade svdstack."
     )
+
+
+def name_of(source: Path | bytes) -> str:
+    return str(source) if isinstance(source, Path) else "The model"
 
 
 class _Rationed:
@@ -112,7 +129,7 @@ def _pack(value: Any, file: zipfile.ZipFile, written: dict[str, str]) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _unpack(node: Any, file: _Rationed, classes: dict[str, Any]) -> Any:
+def _unpack(node: Any, file: _Rationed, classes: Builders) -> Any:
     match node:
         case {"array": name}:
             with file.open(name) as member:

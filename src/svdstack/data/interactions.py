@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from svdstack.arrays import Codes, Floats, Seconds
+from svdstack.arrays import Bounds, Codes, Floats, Seconds
 from svdstack.data.columns import Column, ColumnKind, RowSelection
 from svdstack.data.stored import (
     MAY_BE_NAN,
@@ -35,9 +35,6 @@ class Pairs:
     times: Annotated[Seconds | None, MAY_BE_NAN] = None
     """Since 1970. Only ratings that were folded in without one have NaN."""
     context: dict[str, Column] = field(default_factory=dict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"context": {}} | state)  # The first release's pickles have none.
 
     @staticmethod
     def empty() -> Pairs:
@@ -146,6 +143,8 @@ class Dataset:
     """If the rows are candidates, rated 1 or 0: the share of the zeros that it was given."""
     graded: bool = False
     """Whether the values of interactions say how much each was liked, and are no counts."""
+    clipped_to: Bounds | None = None
+    """The range to which the values were clipped, if they had outliers."""
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
     _lock: threading.RLock = field(default_factory=threading.RLock, init=False, repr=False)
 
@@ -172,6 +171,7 @@ def _transpose(data: Dataset) -> Dataset:
         data.part_of and data.part_of.transposed(),
         data.negative_rate,
         data.graded,
+        data.clipped_to,
     )
 
 

@@ -1,77 +1,120 @@
-"""What each user has touched, and how much each touch weighs when they ask for a list."""
+"""Queries: who asks for items, what they have done so far, and when they ask."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from svdstack.arrays import Floats
-from svdstack.data.interactions import Dataset, Ratings
+from svdstack.arrays import Bounds, Codes, Floats, Indices, Offsets, Seconds
+from svdstack.data.interactions import Ratings
 from svdstack.data.sparse_rows import SparseRows, group_by
-from svdstack.data.stored import (
-    Sizes,
-    stored,
-    within,
-)
 from svdstack.kernels.sorting import merge_repeats
 
+QUERIES_AT_ONCE = 2048
+"""How many have their histories, vectors or neighbours in memory together."""
 
-class Interactions(NamedTuple):
+
+@dataclass(frozen=True, eq=False)
+class Histories:
+    """Interactions, to be looked up by user. Nothing is sorted until a history is read."""
+
+    rows: Ratings
+    n_items: int
+
+    def queries(self, users: Codes, time: float | None = None) -> Queries:
+        """A query for each of these users, with their own history. A new user's is empty."""
+        return Queries(users, self, users, None if time is None else np.full(len(users), time))
+
+    @cached_property
+    def popularity(self) -> Offsets:
+        """Each item's number of interactions."""
+        return np.bincount(self.rows.pairs.items, minlength=self.n_items)
+
+    @cached_property
+    def most_popular(self) -> Codes:
+        return np.argsort(-self.popularity, kind="stable").astype(np.int32)
+
+    def positions(self, users: Codes) -> tuple[Codes, Indices]:
+        """For each of these users' interactions: its user's place in `users`, and its row."""
+        starts, order = self._by_user
+        known = (users >= 0) & (users < len(starts) - 1)
+        firsts = starts[np.where(known, users, 0)]
+        sizes = starts[np.where(known, users + 1, 0)] - firsts
+        entries = np.repeat(firsts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
+        return np.repeat(np.arange(len(users), dtype=np.int32), sizes), order[entries]
+
+    @cached_property
+    def _by_user(self) -> tuple[Offsets, Indices]:
+        users = self.rows.pairs.users
+        return group_by(users, int(users.max(initial=0)) + 1)
+
+
+class ItemCounts(NamedTuple):
+    """The distinct items of each history, the latest first."""
+
     rows: SparseRows
-    """log2(1 + count) for each user's distinct items, the latest first."""
+    """log2(1 + count), with a row for each history."""
     distances: Floats
-    """For each entry, 1 + how many of the user's interactions came after the last with it."""
+    """For each entry, 1 + how many of the history's interactions came after the last with it."""
 
-    @staticmethod
-    def of(ratings: Ratings, n_users: int, n_items: int) -> Interactions:
-        pairs = ratings.pairs
-        if pairs.times is None:
-            times, (starts, order) = np.empty(0), group_by(pairs.users, n_users)
-        else:
-            times = np.asarray(pairs.times, np.float64)
-            latest_first = np.argsort(-times, kind="stable").astype(np.uint32)
-            starts, positions = group_by(pairs.users[latest_first], n_users)
-            order = latest_first[positions]
+
+@dataclass(frozen=True, eq=False)
+class Queries:
+    """Requests for items. Every retriever answers these, for trained and new users alike."""
+
+    users: Codes
+    """Who asks. Only a model that knows more of a user than their history reads this."""
+    histories: Histories
+    history_codes: Codes
+    """For each query, the user code under which `histories` has its interactions."""
+    times: Seconds | None = None
+    """When each is asked. Later interactions are no part of its history. None is after them all."""
+    _counts: dict[Bounds | None, ItemCounts] = field(default_factory=dict, init=False, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.users)
+
+    def take(self, rows: slice | Offsets) -> Queries:
+        times = None if self.times is None else self.times[rows]
+        return Queries(self.users[rows], self.histories, self.history_codes[rows], times)
+
+    def blocks(self, most: int) -> list[slice]:
+        """Slices of at most so many queries. Even a few make two, for two threads to share."""
+        step = max(1, min(most, -(-len(self) // 2)))
+        return [slice(start, start + step) for start in range(0, max(1, len(self)), step)]
+
+    def counts(self, clipped_to: Bounds | None = None) -> ItemCounts:
+        """With each interaction's own count clipped first, if a model's training data was."""
+        if clipped_to not in self._counts:
+            self._counts[clipped_to] = self._count(clipped_to)
+        return self._counts[clipped_to]
+
+    @property
+    def seen(self) -> SparseRows:
+        """A row for each query, with the items of its history."""
+        return self.counts().rows
+
+    def _count(self, clipped_to: Bounds | None) -> ItemCounts:
+        owners, at = self.histories.positions(self.history_codes)
+        rows, n_items, times = self.histories.rows, self.histories.n_items, np.empty(0)
+        if rows.pairs.times is not None:
+            times = np.asarray(rows.pairs.times[at], np.float64)
+            order = np.argsort(-times, kind="stable")
+            if self.times is not None:
+                order = order[~(times > self.times[owners])[order]]
+            owners, at, times = owners[order], at[order], times[order]
+        values = rows.values[at] if clipped_to is None else rows.values[at].clip(*clipped_to)
         (starts, items, counts), distances = merge_repeats(
-            starts, order, pairs.items, ratings.values, times, n_items
+            *group_by(owners, len(self)), rows.pairs.items[at], values, times, n_items
         )
         damped = np.log1p(counts.clip(0, 1e30)) / np.log1p(np.float32(1))
-        return Interactions(SparseRows(starts, items, damped, n_items), distances)
-
-    def history(self, recency: float) -> History:
-        """Recency moves weight among a user's items, and leaves their total as it is."""
-        rows = self.rows
-        if recency:
-            faded = replace(rows, values=rows.values * self.distances ** np.float32(-recency))
-            rows = faded.scaled(rows.totals(rows.values) / rows.totals(faded.values).clip(1e-30))
-        return History(rows, float(recency))
+        return ItemCounts(SparseRows(starts, items, damped, n_items), distances)
 
 
-def interactions(data: Dataset) -> Interactions:
-    return Interactions.of(data.ratings, data.n_users, data.n_items)
-
-
-@stored("History")
-@dataclass(frozen=True, eq=False)
-class History:
-    rows: SparseRows
-    recency: float
-
-    def replaced(self, new: Ratings) -> History:
-        """The users in `new` have those interactions and no others. Unknown items are left out."""
-        new = new.take(new.pairs.users >= 0)
-        users, numbers = np.unique(new.pairs.users, return_inverse=True)
-        n_users, n_items = self.rows.shape
-        renumbered = replace(new, pairs=replace(new.pairs, users=numbers.astype(np.int32)))
-        known = renumbered.take((new.pairs.items >= 0) & (new.pairs.items < n_items))
-        added = Interactions.of(known, len(users), n_items).history(self.recency).rows
-        sources = np.full(max(n_users, users.max(initial=-1) + 1), -1)
-        sources[:n_users] = np.arange(n_users)
-        sources[users] = n_users + np.arange(len(users))
-        return replace(self, rows=SparseRows.stacked(self.rows, added).take(sources))
-
-    def check(self, sizes: Sizes) -> None:
-        within("the histories' items", 1, sizes.n_items, self.rows.n_columns)
-        within("the histories' weights", 0, np.inf, self.rows.values, self.recency)
+def with_items_below(rows: SparseRows, n_items: int) -> SparseRows:
+    """The rows for a model of so many items, which may be fewer or more than they were made for."""
+    kept = rows.where(rows.columns < n_items) if rows.n_columns > n_items else rows
+    return replace(kept, n_columns=n_items)

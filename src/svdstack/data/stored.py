@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass
 from functools import cache
+from pkgutil import resolve_name
 from types import UnionType
 from typing import (
     Annotated,
@@ -43,6 +44,19 @@ def stored(tag: str) -> Callable[[T], T]:
 
 MAY_BE_NAN = "NaN is a missing value"
 """As in `Annotated[Floats, MAY_BE_NAN]`. All other floats must be finite."""
+
+
+class PublicName:
+    """Stands in a pickle for `svdstack.<name>`, so that it names no module that may move."""
+
+    def __init__(self, name: str) -> None:
+        self._path = f"svdstack:{name}"
+
+    def __call__(self, *arguments: object) -> object:
+        return resolve_name(self._path)(*arguments)
+
+    def __reduce__(self) -> tuple[Callable[[str], object], tuple[str]]:
+        return resolve_name, (self._path,)
 
 
 LARGEST_WEIGHT = 1e6

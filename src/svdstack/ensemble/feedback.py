@@ -1,17 +1,25 @@
-"""Joining the rows that are folded in with the rows that a model has of the same users."""
+"""Explicit and implicit feedback: what a model's rows mean, and how new rows are folded in."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from svdstack.arrays import Floats, Mask
-from svdstack.data.interactions import Ratings
+from svdstack.data.ids import UNKNOWN, IdMap
+from svdstack.data.interactions import Implicit, Layout, Ratings
 from svdstack.data.repeats import Keys
+from svdstack.data.stored import stored
+from svdstack.data.times import DAY, END, places_within, times_from_order
 from svdstack.errors import InputError
 from svdstack.features.target_encoding import ITEM, USER, CrossKeys
+from svdstack.io.estimator_input import as_positives, encode_new_ratings
+from svdstack.io.schema.roles import TrainingInfo
 
+_LIKED = np.float32(3)  # as a count, which retrievers damp to twice the weight of a single one
 _MOST_LEVELS = 32
 _MARGIN_OF_LEVELS, _MARGIN = 0.01, 0.1
 """Shares of the scale: for rounding, and since a new measurement may well exceed the old ones."""
@@ -23,7 +31,141 @@ class Change(NamedTuple):
     """For each of the model's rows."""
 
 
-def check_scale(given: Floats, trained_on: Floats) -> None:
+@stored("ExplicitFeedback")
+@dataclass(frozen=True)
+class ExplicitFeedback:
+    """The rows are ratings, and are predicted with their times and context."""
+
+    implicit: ClassVar[None] = None
+    has_context: ClassVar[bool] = True
+    allow_seen: ClassVar[bool] = False
+    score_name: ClassVar[str] = "rating"
+    """What `recommend` calls its third column."""
+    advice_on_lists: ClassVar[str] = (
+        "These lists go by predicted rating, which ignores what people choose. A run with "
+        "--metric ndcg@10 --liked-from X makes far better ones."
+    )
+
+    def as_counts(self, rows: Ratings) -> Ratings:
+        return rows
+
+    def read(self, X: Any, y: Any, known: TrainingInfo, old: Ratings) -> tuple[IdMap, Ratings]:
+        """The model's users followed by any new ones, and the rows in those codes."""
+        users, given = encode_new_ratings(X, y, known)
+        _check_scale(given.values, old.values)
+        return users, given
+
+    def change(self, given: Ratings, old: Ratings, timed: bool) -> Change:
+        """What these rows add to the model's own, and which of those they replace."""
+        if _has_repeats(old):
+            return replacing(given, old, timed)
+        return replacing(latest(given), old, timed=False)
+
+    def dated(self, rows: Ratings, latest_time: float) -> Ratings:
+        """New rows whose times are unknown, as the model keeps them."""
+        return rows
+
+
+@stored("ImplicitFeedback")
+@dataclass(frozen=True)
+class ImplicitFeedback:
+    """The rows are interactions. What is predicted is a pair alone, with no time or context."""
+
+    implicit: Implicit
+    has_context: ClassVar[bool] = False
+    score_name: ClassVar[str] = "score"
+    advice_on_lists: ClassVar[str] = ""
+
+    @property
+    def allow_seen(self) -> bool:
+        return self.implicit.allow_seen
+
+    def as_counts(self, rows: Ratings) -> Ratings:
+        """What retrievers learn from. Any rating shows a choice, and a high one counts for more."""
+        if (liked_from := self.implicit.liked_from) is None:
+            return rows
+        return replace(rows, values=np.where(rows.values >= liked_from, _LIKED, np.float32(1)))
+
+    def read(self, X: Any, y: Any, known: TrainingInfo, old: Ratings) -> tuple[IdMap, Ratings]:
+        liked_from = self.implicit.liked_from
+        users, given = encode_new_ratings(*as_positives(X, y, known, liked_from), known)
+        if liked_from is not None:
+            _check_scale(given.values, old.values)
+        elif not np.ptp(given.values) and (old.values == 1).all():
+            # A run reads a column that never varies as ones.
+            given = replace(given, values=np.ones_like(given.values))
+        return users, given
+
+    def change(self, given: Ratings, old: Ratings, timed: bool) -> Change:
+        are_counts = self.implicit.liked_from is None
+        keeps_rows = self.allow_seen or _has_repeats(old)
+        if not (are_counts or keeps_rows):
+            return replacing(latest(given), old, timed=False)
+        if timed:
+            return replacing(given, old, timed)
+        if keeps_rows:
+            return adding(given, old, are_counts=are_counts)
+        if (old.values == 1).all():  # Nobody has had an item twice, so a known pair adds nothing.
+            return replacing(summed(given), old, timed)
+        added, removed = adding(summed(given), old, are_counts=True)
+        merged = np.isin(keys_of(old), keys_of(added)) & ~removed
+        return Change(summed(Ratings.joined(old.take(merged), added)), removed | merged)
+
+    def dated(self, rows: Ratings, latest_time: float) -> Ratings:
+        """Recency needs a time for every row, so these count as the latest."""
+        if rows.pairs.times is None:
+            return rows
+        return replace(rows, pairs=replace(rows.pairs, times=np.full(len(rows), latest_time)))
+
+
+Feedback = ExplicitFeedback | ImplicitFeedback
+
+
+def with_new_rows(
+    old: Ratings, given: Ratings, feedback: Feedback, only_order: bool
+) -> tuple[Ratings, Ratings]:
+    """A model's rows once these are folded in, and all the rows of the users who changed."""
+    given = given.take(given.pairs.items != UNKNOWN)
+    if not len(given):
+        raise InputError("The model knows none of the items in these ratings.")
+    timed = not (given.pairs.times is None or old.pairs.times is None or only_order)
+    given = replace(given, pairs=given.pairs.with_columns_of(old.pairs))
+    added, removed = feedback.change(given, old, timed)
+    if only_order:
+        added = _after_their_users_rows(added, old)
+    elif not timed:
+        added = feedback.dated(added, latest_time(old))
+    rows = Ratings.joined(old.take(~removed), added)
+    changed = np.union1d(added.pairs.users, old.pairs.users[removed])
+    return rows, rows.take(np.isin(rows.pairs.users, changed))
+
+
+def latest_time(rows: Ratings) -> float:
+    return 0.0 if rows.pairs.times is None else float(np.nanmax(rows.pairs.times))
+
+
+def has_only_order(rows: Ratings, layout: Layout) -> bool:
+    """Whether the times were made from the rows' order (--in-order), and no file has any."""
+    times = rows.pairs.times
+    if times is None or layout.names:
+        return times is not None and len(layout.names) == 2
+    return bool(np.any(times == END) and np.any(times % DAY) and latest_time(rows) < END + DAY)
+
+
+def _after_their_users_rows(rows: Ratings, old: Ratings) -> Ratings:
+    rows = rows.take(np.argsort(rows.pairs.users, kind="stable"))
+    users, times = rows.pairs.users, np.empty(0)
+    if len(users):
+        later = latest_time(old) + 1 + places_within(users)
+        times = np.where(np.isin(users, old.pairs.users), later, times_from_order(users))
+    return replace(rows, pairs=replace(rows.pairs, times=times))
+
+
+def _has_repeats(rows: Ratings) -> bool:
+    return pd.Index(keys_of(rows)).has_duplicates
+
+
+def _check_scale(given: Floats, trained_on: Floats) -> None:
     low, high = trained_on.min(), trained_on.max()
     are_levels = len(pd.unique(trained_on)) <= _MOST_LEVELS
     margin = (high - low) * (_MARGIN_OF_LEVELS if are_levels else _MARGIN)

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from enum import Enum
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.sparse import csr_array
 
 from svdstack.arrays import Bounds, Codes, Floats
+from svdstack.data.candidates import Candidates, ItemFilter, Top
 from svdstack.data.interactions import Pairs, Ratings
+from svdstack.data.queries import Queries
 from svdstack.data.stored import Sizes, require, stored
 from svdstack.metrics.metric import TrainingScale, from_scale, pairs_on, ratings_on
+
+Prediction = Floats | Top
+"""What a member gives: a number for each row, or a list for each query."""
+FactorTables = tuple[Floats, Floats]
+"""A row for each user, and one for each item, with the bias first. The two biases and the inner
+product of the rest add up to the model's score."""
 
 
 class Role(Enum):
@@ -29,36 +36,14 @@ class Role(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Scorer(ABC):
-    """A trained model over codes. A code that it has not seen stands for a new user or item."""
+class Fitted:
+    """What training leaves: arrays over codes. An unknown code is a new user or item.
 
-    scale: Bounds
-    """The lowest and the highest training rating."""
-
-    @abstractmethod
-    def estimate(self, pairs: Pairs) -> Floats:
-        """Predictions before clipping."""
-
-    @abstractmethod
-    def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
-        """A model for which the users in `new` have those ratings, in place of their old ones."""
-
-    def predict(self, pairs: Pairs) -> Floats:
-        return self.estimate(pairs).clip(*self.scale)
-
-    def transposed(self) -> Self:
-        """The same model with users and items swapped, if its dual is trained that way."""
-        raise NotImplementedError
+    A plain `Fitted` holds the place of a member that has predictions, but no model.
+    """
 
     def similar(self, item: int) -> Floats | None:
-        """For each item's code, how much it is like this one, if the model has a view."""
-        return None
-
-    def factors(self, users: Codes, items: Codes) -> tuple[Floats, Floats] | None:
-        """For each side a row for each code, its bias first, if the model has such a form.
-
-        The two biases and the inner product of the rest add up to the model's score.
-        """
+        """Each item's similarity to this one, if the model has a measure of it."""
         return None
 
     @property
@@ -79,51 +64,62 @@ class Scorer(ABC):
         return _nbytes(self)
 
 
-def _nbytes(value: Any) -> int:
-    if is_dataclass(value):
-        return sum(_nbytes(getattr(value, field.name)) for field in fields(value))
-    if isinstance(value, tuple | dict):
-        return sum(map(_nbytes, value.values() if isinstance(value, dict) else value))
-    return 0 if isinstance(value, np.generic) else int(getattr(value, "nbytes", 0))
+@dataclass(frozen=True, eq=False)
+class Scorer(Fitted, ABC):
+    """Predicts a number for each row of (user, item) and whatever columns the row has."""
 
+    scale: Bounds
+    """The lowest and the highest training rating."""
 
-class Top(NamedTuple):
-    """A row for each user, best first. A row that runs out is filled with the item -1 and 0."""
+    @abstractmethod
+    def estimate(self, pairs: Pairs) -> Floats:
+        """Predictions before clipping."""
 
-    items: Codes
-    scores: Floats
+    @abstractmethod
+    def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
+        """A model for which the users in `new` have those ratings, in place of their old ones."""
+
+    def predict(self, pairs: Pairs) -> Floats:
+        return self.estimate(pairs).clip(*self.scale)
+
+    def transposed(self) -> Self:
+        """The same model with users and items swapped, if its dual is trained that way."""
+        raise NotImplementedError
+
+    def factors(self, users: Codes, items: Codes) -> FactorTables | None:
+        """If it is a factor model."""
+        return None
 
 
 @dataclass(frozen=True, eq=False)
-class Retriever(Scorer):
-    """Its scores are no ratings: they only put items in order, and 0 means "no reason to"."""
+class Retriever(Fitted, ABC):
+    """Scores items for a query's history. Scores only order items, and 0 means no evidence."""
 
     @abstractmethod
-    def top(
-        self,
-        users: Codes,
-        n: int,
-        barred: csr_array | None = None,
-        allowed: NDArray[np.bool_] | None = None,
-    ) -> Top:
-        """Each user's `n` best items with a score above 0. Of two equal ones, the lower code.
-
-        Row r of `barred` holds items that `users[r]` must not get. `allowed` marks, by code, the
-        only items that anybody may get.
-        """
+    def top(self, queries: Queries, n: int, item_filter: ItemFilter) -> Top:
+        """Each query's `n` best items with a score above 0. Of two equal ones, the lower code."""
 
     @abstractmethod
-    def similar(self, item: int) -> Floats:
-        """For each item's code, how much it is like this one."""
+    def score(self, queries: Queries, candidates: Candidates) -> Floats:
+        """The exact score of each row."""
 
-    def predict(self, pairs: Pairs) -> Floats:
-        return self.estimate(pairs)
+    @abstractmethod
+    def similar(self, item: int) -> Floats: ...
+
+    def factors(self, queries: Queries, items: Codes) -> FactorTables | None:
+        """If it is a factor model."""
+        return None
+
+    @property
+    def by_seed(self) -> Sequence[Retriever]:
+        """The fits that it averages, or else itself."""
+        return [self]
 
 
 @stored("Rescaled")
 @dataclass(frozen=True, eq=False)
 class Rescaled(Scorer):
-    """A model that was trained on another scale, and here takes and gives ratings."""
+    """A scorer that was trained on transformed ratings, and here takes and gives plain ones."""
 
     inner: Scorer
     trained_on: TrainingScale
@@ -147,7 +143,7 @@ class Rescaled(Scorer):
     def similar(self, item: int) -> Floats | None:
         return self.inner.similar(item)
 
-    def factors(self, users: Codes, items: Codes) -> tuple[Floats, Floats] | None:
+    def factors(self, users: Codes, items: Codes) -> FactorTables | None:
         return self.inner.factors(users, items)
 
     def importances(self) -> dict[str, float]:
@@ -156,8 +152,8 @@ class Rescaled(Scorer):
 
 @stored("Averaged")
 @dataclass(frozen=True, eq=False)
-class Averaged(Scorer):
-    """One model, trained from several seeds."""
+class AveragedScorer(Scorer):
+    """The mean of one model's fits from several seeds."""
 
     parts: tuple[Scorer, ...]
 
@@ -170,8 +166,8 @@ class Averaged(Scorer):
     def similar(self, item: int) -> Floats | None:
         return self.parts[0].similar(item)
 
-    def factors(self, users: Codes, items: Codes) -> tuple[Floats, Floats] | None:
-        return side_by_side([part.factors(users, items) for part in self.parts])
+    def factors(self, users: Codes, items: Codes) -> FactorTables | None:
+        return _average_factors([part.factors(users, items) for part in self.parts])
 
     @property
     def reads_context(self) -> bool:
@@ -185,14 +181,66 @@ class Averaged(Scorer):
         require(self.parts, "there is nothing to average")
 
 
-def average(predictions: list[Floats]) -> Floats:
+@stored("Merged")
+@dataclass(frozen=True, eq=False)
+class AveragedRetriever(Retriever):
+    """The mean of one model's fits from several seeds."""
+
+    parts: tuple[Retriever, ...]
+
+    def top(self, queries: Queries, n: int, item_filter: ItemFilter) -> Top:
+        return _average_lists([part.top(queries, n, item_filter) for part in self.parts])
+
+    def score(self, queries: Queries, candidates: Candidates) -> Floats:
+        return average([part.score(queries, candidates) for part in self.parts])
+
+    def similar(self, item: int) -> Floats:
+        return average([part.similar(item) for part in self.parts])
+
+    def factors(self, queries: Queries, items: Codes) -> FactorTables | None:
+        return _average_factors([part.factors(queries, items) for part in self.parts])
+
+    @property
+    def by_seed(self) -> Sequence[Retriever]:
+        return self.parts
+
+    def check(self, sizes: Sizes) -> None:
+        require(self.parts, "there is nothing to average")
+
+
+def average_models(seeds: Sequence[Fitted]) -> Fitted:
+    """One model's fits from one or more seeds, as one."""
+    if len(seeds) == 1:
+        return seeds[0]
+    if scorers := tuple(fit for fit in seeds if isinstance(fit, Scorer)):
+        return AveragedScorer(scorers[0].scale, scorers)
+    return AveragedRetriever(tuple(fit for fit in seeds if isinstance(fit, Retriever)))
+
+
+def average_predictions(seeds: Sequence[Prediction]) -> Prediction:
+    """What `average_models` of the fits that gave these would give."""
+    if len(seeds) == 1:
+        return seeds[0]
+    tops = [made for made in seeds if isinstance(made, Top)]
+    return _average_lists(tops) if tops else average([np.asarray(made) for made in seeds])
+
+
+def average(predictions: Sequence[Floats]) -> Floats:
     """Summed in 64 bits, so that it never leaves the range of what is averaged."""
     if len(predictions) == 1:
         return predictions[0]
     return np.asarray(np.mean(predictions, axis=0, dtype=np.float64), np.float32)
 
 
-def side_by_side(models: list[tuple[Floats, Floats] | None]) -> tuple[Floats, Floats] | None:
+def _average_lists(tops: Sequence[Top]) -> Top:
+    """The items with the best mean of their normalised scores."""
+    n_queries, length = tops[0].items.shape
+    n_items = 1 + max(int(top.items.max(initial=0)) for top in tops)
+    union = Candidates.union(np.arange(n_queries, dtype=np.int32), tops, length, n_items)
+    return union.best(np.mean([union.scores_from(top) for top in tops], axis=0), length)
+
+
+def _average_factors(models: list[FactorTables | None]) -> FactorTables | None:
     """The factors whose score is the mean of these models'."""
     if not (known := list(filter(None, models))):
         return None
@@ -203,3 +251,11 @@ def side_by_side(models: list[tuple[Floats, Floats] | None]) -> tuple[Floats, Fl
         for side in zip(*known, strict=True)
     )
     return users, items
+
+
+def _nbytes(value: object) -> int:
+    if is_dataclass(value):
+        return sum(_nbytes(getattr(value, field.name)) for field in fields(value))
+    if isinstance(value, tuple | dict):
+        return sum(map(_nbytes, value.values() if isinstance(value, dict) else value))
+    return 0 if isinstance(value, np.generic) else int(getattr(value, "nbytes", 0))

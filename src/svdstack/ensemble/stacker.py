@@ -6,8 +6,9 @@ towards equal weights, not towards zero, and near-identical members cannot get h
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,42 +18,6 @@ from svdstack.arrays import Bounds, Doubles, Floats
 from svdstack.data.stored import Sizes, require, shaped, stored
 from svdstack.features.rating_statistics import COLD_COLUMNS, N_PROFILE_COLUMNS
 from svdstack.metrics.metric import Metric, TrainingScale, from_scale, to_scale
-
-
-class Stacker(Protocol):
-    """Turns the members' predictions, a column each, and the rows' meta-features into one."""
-
-    @property
-    def scale(self) -> tuple[float, float]:
-        """What its estimates are clipped to."""
-
-    @property
-    def sole_member(self) -> int | None:
-        """The member that it passes on as it is, if that is all that it does."""
-
-    def estimate(self, predictions: Floats, meta: Floats) -> Floats: ...
-
-
-class Referee(Protocol):
-    """Says how good estimates of all the held-out rows are."""
-
-    metric: Metric
-
-    def score(self, estimates: Floats) -> float: ...
-
-
-@stored("Stacking")
-@dataclass(frozen=True, eq=False)
-class Stacking:
-    """A stacker, and what it makes of rows that it did not learn from."""
-
-    stacker: Stacker
-    weights: NDArray[np.float64]
-    """Each member's weight for a typical pair."""
-    cv_predictions: Floats
-    scores: dict[str, float]
-    """Those of the stackers that were tried, by name."""
-
 
 VERSION = 3
 """Raised whenever the same predictions, or their meta-features, would give another stacker."""
@@ -136,6 +101,19 @@ class RidgeStacker:
         require(self.spread > 0 and self.meta_unit.min() > 0, "the stacker has no units")
 
 
+@stored("StackerFit")
+@dataclass(frozen=True, eq=False)
+class StackerFit:
+    """A stacker, and what it makes of rows that it did not learn from."""
+
+    stacker: RidgeStacker
+    weights: NDArray[np.float64]
+    """Each member's weight for a typical pair."""
+    cv_predictions: Floats
+    scores: dict[str, float]
+    """Those of the stackers that were tried, by name."""
+
+
 class _Fit(NamedTuple):
     penalties: _Penalties
     stacker: RidgeStacker
@@ -148,19 +126,21 @@ def fit_stacker(
     truth: Floats,
     parts: NDArray[np.integer],
     scale: Bounds,
-    referee: Referee,
+    metric: Metric,
+    score: Callable[[Floats], float],
     shares: Doubles | None = None,
-) -> Stacking:
+) -> StackerFit:
     """Fit a plain and a feature-weighted ridge, and keep the one that cross-validates better.
 
     Each is tried only if there are rows enough for it. With too few for both, members are averaged.
-    With `shares` the average is a weighted one, and is tried in any case.
+    With `shares` the average is a weighted one, and is tried in any case. `score` gives the
+    metric of estimates for all the rows.
     """
     rows_of = [np.flatnonzero(parts == part) for part in np.unique(parts)]
     unit = np.where(meta.std(axis=0) < _LEAST_UNIT, _MUTED, meta.std(axis=0))
     unit[list(COLD_COLUMNS)] = 1
     shape = (meta.shape[1] + 2, predictions.shape[1] + 2)
-    scaled = to_scale(truth, trained_on := referee.metric.scale)
+    scaled = to_scale(truth, trained_on := metric.scale)
     mean, spread = float(scaled.mean()), float(scaled.std()) or 1.0
     blank = RidgeStacker(
         scale, mean, spread, meta.mean(axis=0), unit, np.zeros(shape), trained_on, shares
@@ -190,12 +170,12 @@ def fit_stacker(
         constant = fits["plain_ridge"].penalties.constant
         choices = [_Penalties(constant, 3 * p) for p in _PENALTIES]
         fits["weighted_ridge"] = fit(list(range(shape[0])), choices)
-    scores = {name: referee.score(one.cv_predictions) for name, one in fits.items()}
-    best = fits[min(scores, key=lambda name: referee.metric.info.loss(scores[name]))]
+    scores = {name: score(one.cv_predictions) for name, one in fits.items()}
+    best = fits[min(scores, key=lambda name: metric.info.loss(scores[name]))]
     _, on_average, *departures = best.stacker.coefficients[0]
     rest = 1 + on_average - sum(departures)
     weights = np.array(departures) + (rest / len(departures) if shares is None else rest * shares)
-    return Stacking(best.stacker, weights, best.cv_predictions, scores)
+    return StackerFit(best.stacker, weights, best.cv_predictions, scores)
 
 
 class _Regression:

@@ -1,24 +1,44 @@
-"""What past interactions say of a pair, besides any model's score. Trees read these columns."""
+"""The re-ranker's features of a (user, item) pair: counts, recency and popularity."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes, Floats
+from svdstack.arrays import Codes, Floats, Offsets
 from svdstack.data.columns import Column
 from svdstack.data.ids import known_or_last
 from svdstack.data.interactions import Pairs, Ratings
 from svdstack.data.repeats import Keys, among, pair_keys
+from svdstack.data.stored import stored
 
 _LATELY = {"twentieth": 0.05, "fifth": 0.2}
 """Shares of the interactions, the latest."""
 
+Features = Callable[[Pairs], dict[str, Column]]
+"""Gives named columns for rows."""
 
+
+class FeatureSource(Protocol):
+    def fit(self, known: Ratings) -> Features:
+        """For a fold's rows, `known` is the training data without that fold."""
+
+
+@stored("InteractionFeatures")
+@dataclass(frozen=True)
 class InteractionFeatures:
-    """For a fold's pairs, give the interactions without that fold."""
+    """How many interactions the user and the item have, and how recent those are."""
 
+    repeats: bool
+    """Also how often, and how long ago, the user had the item."""
+
+    def fit(self, known: Ratings) -> Features:
+        return _Statistics(known, self.repeats).columns
+
+
+class _Statistics:
     def __init__(self, known: Ratings, repeats: bool) -> None:
         pairs = known.pairs
         self._ages = None
@@ -52,7 +72,7 @@ class InteractionFeatures:
         """Each with a last entry for unknown codes."""
         counts = np.bincount(codes, minlength=codes.max() + 2)
 
-        def mean(each: Any) -> Floats:
+        def mean(each: NDArray[np.floating | np.bool_]) -> Floats:
             sums = np.bincount(codes, each, len(counts))
             return np.asarray(sums / np.where(counts, counts, np.nan), np.float32)
 
@@ -65,7 +85,7 @@ class InteractionFeatures:
                 is_late = self._ages <= np.quantile(self._ages, share)
                 yield f"share in the last {name}", mean(is_late)
 
-    def _about_pairs(self, groups: NDArray[np.intp]) -> Iterator[tuple[str, Floats]]:
+    def _about_pairs(self, groups: Offsets) -> Iterator[tuple[str, Floats]]:
         """Each with a last entry for pairs that are new."""
         counts = np.bincount(groups, minlength=groups.max() + 2)
         yield "times had", counts.clip(max=2_000).astype(np.float32)

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from svdstack.ensemble.members import Scorer
+from svdstack.arrays import Codes
+from svdstack.data.candidates import Top
+from svdstack.data.digests import digest_of
+from svdstack.ensemble.members import Fitted, Role
+from svdstack.ensemble.retrieval import TopLists
 from svdstack.errors import InputError, counted, did_you_mean
 from svdstack.fingerprints import file_digest
 from svdstack.flows.outside_members import check_out_of_fold
-from svdstack.flows.preparing import checked_evaluator
-from svdstack.flows.values import CrossValidated, Inputs
+from svdstack.flows.values import CrossValidated, Inputs, out_of_fold
 from svdstack.io.competition import Competition
 from svdstack.io.scoring import read_predictions
-from svdstack.jobs.lists import PACKED, Lists
-from svdstack.jobs.posing import pose
-from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Progress
 from svdstack.metrics.metric import Metric
 from svdstack.settings.members import check_name
 from svdstack.settings.settings import READ_OPTIONS, SOURCES, Settings
 from svdstack.storage.model_file import load
-from svdstack.storage.predictions import Predictions
 from svdstack.storage.records import MemberRecord, Run, all_runs, find_run
 from svdstack.storage.workspace import Workspace
+from svdstack.tasks.holdout import Holdout
+from svdstack.tasks.task import Task, checked_task
 
 Outside = tuple[str, Any, Any]
 """Another tool's member: its name, its out-of-fold predictions and its test predictions."""
@@ -63,23 +64,22 @@ def gather(
     metric, rounded = _metric(settings, runs, notes), settings.read.round_to_scale
     if not rounded and not settings.metric:
         rounded = bool(lead.record.settings.get("round_to_scale"))
-    checked_evaluator(metric, data, rounded)
-    problem = pose(data, lead.folds(), metric)
+    task = checked_task(data, metric, rounded)
+    holdout = task.hold_out(lead.folds())
 
-    members = _stored_members(runs, lead, data, settings.save_model and not outside)
+    members, origins = _stored_members(runs, lead, data, settings.save_model and not outside)
     members = _picked(members, settings)
-    if isinstance(problem, Lists):
-        members = _on_the_same_candidates(members, problem, settings, notes)
-    if outside and data.implicit:
+    if isinstance(task.retrieval, TopLists):
+        members = _on_the_same_candidates(members, origins, task, holdout, settings, notes)
+    if outside and Role.RETRIEVER not in task.unusable:
         raise InputError("Other tools' predictions can be blended for ratings, not interactions.")
-    ours = [member.predictions for member in members]
-    for name, out_of_fold, test in outside:
+    ours = list(members)
+    for name, held_out, test in outside:
         if check_name(name) in [member.record.name for member in members]:
             raise InputError(f"The blend already has a member {name}. Choose another name.")
-        theirs = _read(problem, out_of_fold, test)
+        members.append(_outside_member(name, held_out, test, holdout))
         if not trust_members:
-            check_out_of_fold(name, theirs, ours, problem)
-        members.append(CrossValidated(MemberRecord(name=name), theirs))
+            check_out_of_fold(members[-1], ours, holdout)
     names = [member.record.name for member in members]
     lacking = [member.record.name for member in members if not member.fitted]
     if settings.save_model and lacking:
@@ -95,7 +95,7 @@ def gather(
     used["round_to_scale"] = rounded
     for note in notes:
         progress.note(note)
-    return Inputs(problem.competition, metric, rounded, problem.folds, used, members=members)
+    return Inputs(task, holdout.split.folds, used, members=members)
 
 
 def _metric(settings: Settings, runs: list[Run], notes: list[str]) -> Metric:
@@ -122,24 +122,21 @@ def _with_every_item(data: Competition, runs: list[Run]) -> Competition:
     return data if len(items) == len(data.items) else data.with_items(items)
 
 
-def _in_codes_of(data: Competition, run: Run) -> Callable[[Predictions], Predictions]:
-    """What turns the items in this run's lists into the codes that `data` has for them."""
+def _item_codes(data: Competition, run: Run) -> Codes | None:
+    """For each item's code in this run's lists, and then for -1, the code that `data` has.
+
+    None if the run's codes hold as they are.
+    """
     if not data.target_users or run.record.digests["data"] == data.fit_digest:
-        return lambda made: made
-    codes = np.append(data.items.encode(run.competition().items.labels), np.int32(-1))
-
-    def recoded(lists: Any) -> Any:
-        if lists.dtype == PACKED:
-            lists["items"] = codes[lists["items"]]
-        return lists
-
-    return lambda made: Predictions(*map(recoded, made))
+        return None
+    codes = data.items.encode(run.competition().items.labels)
+    return None if (codes == np.arange(len(codes))).all() else np.append(codes, np.int32(-1))
 
 
 def _stored_members(
     runs: list[Run], lead: Run, data: Competition, with_models: bool
-) -> list[CrossValidated]:
-    """Runs share whatever they have reused, and a member counts once."""
+) -> tuple[list[CrossValidated], dict[str, Run]]:
+    """The members, and by name the run of each. One that several runs have reused counts once."""
     origins: dict[str | None, tuple[Run, MemberRecord]] = {}
     for run in runs:
         for record in run.models:
@@ -152,17 +149,22 @@ def _stored_members(
         key: record.name if plain.count(record.name) == 1 else f"{run.name}.{record.name}"
         for key, (run, record) in origins.items()
     }
-    members, recode = [], {run.name: _in_codes_of(data, run) for run in runs}
+    members, codes = [], {run.name: _item_codes(data, run) for run in runs}
     for key, (run, record) in origins.items():
         renamed = {member.name: names[member.predictions] for member in run.models}
         inputs = [renamed.get(name, f"{run.name}.{name}") for name in record.inputs]
         copy = record.model_copy(
             update={"name": names[key], "inputs": inputs, "test_score": None, "test_rmse": None}
         )
-        members.append(
-            CrossValidated(copy, recode[run.name](run.predictions(record)), models.get(key))
-        )
-    return members
+        held_out, test = stored = run.member_predictions(record)
+        if (recode := codes[run.name]) is not None:
+            held_out, test = (
+                Top(recode[one.items], one.scores) if isinstance(one, Top) else one
+                for one in stored
+            )
+            copy.predictions = None  # They are stored again, in these codes.
+        members.append(CrossValidated(copy, held_out, models.get(key), test, copy.predictions))
+    return members, {names[key]: run for key, (run, _) in origins.items()}
 
 
 def _picked(members: list[CrossValidated], settings: Settings) -> list[CrossValidated]:
@@ -177,23 +179,35 @@ def _picked(members: list[CrossValidated], settings: Settings) -> list[CrossVali
 
 
 def _on_the_same_candidates(
-    members: list[CrossValidated], problem: Lists, settings: Settings, notes: list[str]
+    members: list[CrossValidated],
+    origins: dict[str, Run],
+    task: Task,
+    holdout: Holdout,
+    settings: Settings,
+    notes: list[str],
 ) -> list[CrossValidated]:
-    """Without those that predicted the candidates of another set of rankers."""
-    rankers = {m.record.name: m.predictions for m in members if not m.record.candidates}
-    if not rankers:
+    """Without the members that scored the candidates of another set of retrievers."""
+    retrievers = [member for member in members if isinstance(member.out_of_fold, Top)]
+    if not retrievers:
         raise InputError("A blend of lists needs a member that proposes items. Pick one too.")
-    if any(made.test.shape[1] != problem.depth.kept for made in rankers.values()):
-        raise InputError(f"Those lists are not as deep as {problem.metric.name} needs. Run again.")
-    usable = None, problem.as_rows(rankers)[0].rows_digest
-    if stale := [m.record.name for m in members if m.record.candidates not in usable]:
+    tops = [one.out_of_fold for one in retrievers if isinstance(one.out_of_fold, Top)]
+    if any(top.items.shape[1] != cast(TopLists, task.retrieval).depth.kept for top in tops):
+        raise InputError(f"Those lists are not as deep as {task.metric.name} needs. Run again.")
+    ours = {member.record.predictions for member in retrievers}
+    n_rows = len(holdout.with_candidates(out_of_fold(retrievers)).rows)
+
+    def is_usable(member: CrossValidated) -> bool:
+        theirs = {m.predictions for m in origins[member.record.name].models if not m.candidates}
+        return member in retrievers or (theirs == ours and len(member.out_of_fold) == n_rows)
+
+    if stale := [member.record.name for member in members if not is_usable(member)]:
         if settings.models:
             raise InputError(
-                f"{', '.join(stale)} scored the candidates of other rankers. Name all of that "
-                "run's rankers and no others in --models, or drop it."
+                f"{', '.join(stale)} scored the candidates of other retrievers. Name all of that "
+                "run's retrievers and no others in --models, or drop it."
             )
         notes.append(f"Left out {', '.join(stale)}, which scored other members' candidates.")
-    return [member for member in members if member.record.candidates in usable]
+    return list(filter(is_usable, members))
 
 
 def _with_the_organisers_layout(runs: list[Run], notes: list[str]) -> Run:
@@ -246,7 +260,7 @@ def _difference(one: Run, other: Run) -> str | None:
     return next((how for key, how in _MUST_SHARE.items() if ours.get(key) != theirs.get(key)), None)
 
 
-def _models(run: Run, lead: Run, data: Competition) -> list[tuple[str | None, Scorer]]:
+def _models(run: Run, lead: Run, data: Competition) -> list[tuple[str | None, Fitted]]:
     """The run's fitted members by their predictions, if they use the lead's codes for ids."""
     path, is_alike = run.model_file, run.record.digests["data"] == lead.record.digests["data"]
     if not (path and path.is_file()) or (data.implicit and not is_alike):
@@ -264,9 +278,8 @@ def _models(run: Run, lead: Run, data: Competition) -> list[tuple[str | None, Sc
     return [(member.predictions, fitted[member.name]) for member in run.models]
 
 
-def _read(problem: Problem, out_of_fold: Any, test: Any) -> Predictions:
-    data = problem.competition
-    return Predictions(
-        read_predictions(out_of_fold, data, problem.validation.pairs, folds=problem.parts),
-        read_predictions(test, data, data.test) if data.test else np.empty(0, np.float32),
-    )
+def _outside_member(name: str, held_out: Any, test: Any, holdout: Holdout) -> CrossValidated:
+    data, rows = holdout.split.competition, holdout.rows
+    theirs = read_predictions(held_out, data, rows.truth.pairs, folds=rows.parts)
+    asked = read_predictions(test, data, data.test) if data.test else np.empty(0, np.float32)
+    return CrossValidated(MemberRecord(name=name), theirs, None, asked, digest_of(theirs, asked))

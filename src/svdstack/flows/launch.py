@@ -129,7 +129,7 @@ def _launch(
         opening = RunRecord(
             name=free_name(workspace, settings.name, kind, settings.preset, inputs.used, files),
             kind=kind,
-            metric=inputs.metric.info,
+            metric=inputs.task.metric.info,
             started=started,
             settings=inputs.used,
             versions={"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},

@@ -6,9 +6,9 @@ import numpy as np
 from sklearn.linear_model import LinearRegression
 
 from svdstack.errors import InputError
-from svdstack.jobs.problem import Problem
+from svdstack.flows.values import CrossValidated
 from svdstack.metrics.metric import to_scale
-from svdstack.storage.predictions import Predictions
+from svdstack.tasks.holdout import Holdout
 
 _IMPLAUSIBLE_GAIN, _NOTABLE_GAIN = 0.15, 0.02  # shares of the blend's RMSE
 _OTHER_SPREAD = 1.4
@@ -16,18 +16,17 @@ _STANDARD_ERRORS = 4
 
 
 def check_out_of_fold(
-    name: str, theirs: Predictions, ours: Sequence[Predictions], problem: Problem
+    member: CrossValidated, ours: Sequence[CrossValidated], holdout: Holdout
 ) -> None:
     """Refuses a member that seems to have been trained on the rows that it predicts.
 
     What it adds to our members then follows their errors: very closely, or less so but with
     another spread than it has on the test rows, whose ratings it cannot have seen.
     """
-    scale = problem.metric.scale
-    held, asked = (
-        to_scale(np.column_stack(side), scale) for side in zip(*ours, theirs, strict=True)
-    )
-    truth = to_scale(problem.validation.values, scale)
+    name, scale, members = member.record.name, holdout.metric.scale, [*ours, member]
+    held = to_scale(np.column_stack([np.asarray(one.out_of_fold) for one in members]), scale)
+    asked = to_scale(np.column_stack([np.asarray(one.test) for one in members]), scale)
+    truth = to_scale(holdout.rows.truth.values, scale)
     targets = np.column_stack([truth, held[:, -1]]).astype(np.float64)
     fit = LinearRegression().fit(held[:, :-1].astype(np.float64), targets)
     errors, added = (targets - fit.predict(held[:, :-1])).T

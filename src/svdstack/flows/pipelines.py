@@ -1,63 +1,69 @@
 """The Prefect flows. Each step is a task that takes values and returns what it made."""
 
-from svdstack.flows.blending import decide, stack
-from svdstack.flows.finishing import save_model, submit
+from svdstack.ensemble.members import Role
+from svdstack.flows.ensembling import decide, predict_test, save_model, stack, submit
 from svdstack.flows.publishing import publish, record, record_trials
 from svdstack.flows.runtime import Runtime, pipeline
-from svdstack.flows.training import cross_validate, rows_for, split, tune
-from svdstack.flows.values import CrossValidated, Inputs, Stacked
-from svdstack.jobs.problem import Problem
+from svdstack.flows.training import cross_validate, make_stage, split, tune
+from svdstack.flows.values import CrossValidated, Inputs, Stacked, out_of_fold
 from svdstack.settings.settings import Settings
 from svdstack.storage.records import Run
+from svdstack.tasks.holdout import Holdout
+from svdstack.tasks.task import Task
 
 
 @pipeline
 def run_flow(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
     """Split, tune each model, predict out of fold, stack the predictions and submit."""
-    problem = split(inputs, settings, runtime)
+    holdout = split(inputs, settings, runtime)
     members: list[CrossValidated] = []
-    for recipes, allowed in inputs.tiers(settings):  # Trees come last, and read the others.
-        rows = rows_for(recipes, problem, members)
-        tuned = tune(recipes, rows, allowed, runtime)
-        members = members + cross_validate(tuned, rows, allowed, runtime)
-    blend = stack(members, problem, runtime)
-    return _deliver(blend, problem, settings, runtime)
+    for role in inputs.roles:  # retrievers, then scorers, then re-rankers
+        recipes, allowed = inputs.of_role(role, settings)
+        stage = make_stage(holdout, role, members)
+        tuned = tune(recipes, stage, allowed, runtime)
+        members = members + cross_validate(tuned, stage, allowed, runtime)
+        if role is Role.RETRIEVER:
+            holdout = holdout.with_candidates(out_of_fold(members))
+    return _deliver(stack(members, holdout, runtime), holdout, inputs.task, settings, runtime)
 
 
 @pipeline
 def tune_flow(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
-    """Only the trials. A later run on the same data and folds picks them up."""
-    problem = split(inputs, settings, runtime)
-    recipes, _ = inputs.tiers(settings)[0]  # Trees are tuned in a run, once the others predict.
-    rows = rows_for(recipes, problem, [])
-    recipes = tune(recipes, rows, settings, runtime, then_train=False)
-    return publish(
-        record_trials(recipes, problem, settings, runtime), None, problem, settings, runtime
-    )
+    """Only the first role's trials. A later run on the same data and folds picks them up."""
+    holdout, role = split(inputs, settings, runtime), inputs.roles[0]
+    recipes, _ = inputs.of_role(role, settings)
+    tuned = tune(recipes, make_stage(holdout, role, []), settings, runtime, then_train=False)
+    run = record_trials(tuned, holdout, settings, runtime)
+    return publish(run, None, holdout, settings, runtime)
 
 
 @pipeline
 def train_flow(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
     """One model as it is set, with no tuning and no stacker."""
-    problem = split(inputs, settings, runtime) if settings.wants_folds else inputs.problem(None)
-    rows = rows_for(inputs.recipes, problem, [])
-    (member,) = cross_validate(inputs.recipes, rows, settings, runtime)
-    return _deliver(Stacked([member], None, member.predictions), problem, settings, runtime)
+    task = inputs.task
+    holdout = split(inputs, settings, runtime) if settings.wants_folds else task.hold_out(None)
+    stage = make_stage(holdout, inputs.roles[0], [])
+    (member,) = cross_validate(inputs.recipes, stage, settings, runtime)
+    return _deliver(Stacked([member], None, member.out_of_fold), holdout, task, settings, runtime)
 
 
 @pipeline
 def blend_flow(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
     """Stack stored predictions, with no training."""
-    problem = inputs.problem(inputs.folds)
-    return _deliver(stack(inputs.members, problem, runtime), problem, settings, runtime)
+    task, members = inputs.task, inputs.members
+    holdout = task.hold_out(inputs.folds).with_candidates(out_of_fold(members))
+    return _deliver(stack(members, holdout, runtime), holdout, task, settings, runtime)
 
 
-def _deliver(blend: Stacked, problem: Problem, settings: Settings, runtime: Runtime) -> Run:
-    final = decide(blend, problem, runtime)
-    model_file = save_model(final, problem, settings, runtime)
-    submission = submit(final, problem, settings, runtime)
-    run = record(final, submission, model_file, problem, settings, runtime)
-    return publish(run, final, problem, settings, runtime)
+def _deliver(
+    stacked: Stacked, holdout: Holdout, task: Task, settings: Settings, runtime: Runtime
+) -> Run:
+    final = decide(stacked, holdout, task, runtime)
+    model_file = save_model(final, settings, runtime)
+    tested = predict_test(final, holdout, task, settings, runtime)
+    submission = submit(tested, task, settings, runtime)
+    run = record(final, tested, submission, model_file, holdout, task, settings, runtime)
+    return publish(run, final, holdout, settings, runtime)
 
 
 FLOWS = {"run": run_flow, "tune": tune_flow, "train": train_flow, "blend": blend_flow}

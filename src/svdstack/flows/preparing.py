@@ -5,45 +5,45 @@ from __future__ import annotations
 from collections.abc import Mapping
 from importlib.util import find_spec
 
-import numpy as np
-
+from svdstack.ensemble.members import Role
 from svdstack.errors import InputError
 from svdstack.flows.values import Inputs
 from svdstack.io.competition import Competition
 from svdstack.io.loading import load_competition
-from svdstack.jobs.applicability import applicable
-from svdstack.jobs.capacity import check_lists_fit, fits_in_memory
+from svdstack.jobs.capacity import check_candidates_fit, fits_in_memory
 from svdstack.jobs.foreign import is_ours, reads_history
 from svdstack.jobs.progress import Progress
-from svdstack.jobs.recipes import Recipe, recipes_for
-from svdstack.metrics.evaluator import Evaluator
-from svdstack.metrics.metric import RMSE, Metric
+from svdstack.jobs.recipes import Recipe, applicable, recipes_for
+from svdstack.metrics.metric import RMSE
 from svdstack.settings.settings import Settings
 from svdstack.splitting.fold_file import read_folds
 from svdstack.splitting.folds import PROBE_FROM, PROBE_ROWS, check_split
 from svdstack.storage.records import RunKind
+from svdstack.tasks.task import Task, checked_task
 
 
 def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
     recipes = recipes_for(settings, use_preset=kind != "train")
     metric, rounded = settings.chosen_metric() or RMSE, settings.read.round_to_scale
     competition = _read(settings)
-    evaluator = checked_evaluator(metric, competition, rounded)
+    task = checked_task(competition, metric, rounded)
     notes = list(competition.notes)
-    if not settings.metric and (hint := evaluator.hint()):
+    if not settings.metric and (hint := task.evaluator.hint()):
         notes.append(hint)
     if kind == "run" and (tuned := _worth_tuning(competition, settings)):
         recipes = [r.pinning(tuned[r.name]) if r.name in tuned else r.untuned() for r in recipes]
         notes.append(
             f"With so many ratings the trials go to {', '.join(tuned)}. --trials N tunes all."
         )
-    recipes = applicable(recipes, competition, evaluator, notes.append)
-    notes += _check_inputs_are_used(competition, recipes, settings)
+    recipes = applicable(recipes, task, notes.append)
+    notes += _check_inputs_are_used(task, recipes, settings)
 
     n_ratings, used = len(competition.ratings), settings.described()
     folds, n_folds, held_out = None, 0, 0
     if settings.fold_file is not None:
-        folds = competition.completed(read_folds(settings.fold_file, competition.without_history()))
+        folds = task.splitter.complete(
+            read_folds(settings.fold_file, competition.without_history())
+        )
         n_folds, held_out = folds.n_folds, n_ratings
     elif kind != "train" or settings.wants_folds:
         check_split(competition.ratings.pairs, settings.split, settings.n_folds)
@@ -51,8 +51,8 @@ def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
         n_folds, held_out = (
             (1, min(PROBE_ROWS, n_ratings)) if probe else (settings.n_folds, n_ratings)
         )
-    if competition.target_users and kind != "tune":
-        check_lists_fit(competition, recipes, metric.length, n_folds)
+    if kind != "tune":
+        check_candidates_fit(task, recipes, n_folds)
     fits = 1
     if not settings.scheduler:
         room = fits_in_memory(competition, recipes, n_folds, held_out, settings.n_trials > 0)
@@ -66,7 +66,7 @@ def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
         used["trials"] = settings.n_trials
     for note in notes:
         progress.note(note)
-    return Inputs(competition, metric, rounded, folds, used, recipes=recipes, fits_at_once=fits)
+    return Inputs(task, folds, used, recipes=recipes, fits_at_once=fits)
 
 
 def _worth_tuning(data: Competition, settings: Settings) -> Mapping[str, Mapping[str, object]]:
@@ -80,45 +80,12 @@ def _worth_tuning(data: Competition, settings: Settings) -> Mapping[str, Mapping
     )
 
 
-def checked_evaluator(metric: Metric, competition: Competition, rounded: bool) -> Evaluator:
-    if (metric.submits == "list") != bool(competition.target_users):
-        raise InputError(f"--metric {metric.name} and the run are not both about lists. Run again.")
-    if competition.implicit:
-        _check_implicit(metric, competition, rounded)
-        return Evaluator(metric, np.array([0, 1], np.float32))
-    evaluator = Evaluator(metric, competition.ratings.values)
-    evaluator.check()
-    if rounded and metric.submits == "probability":
-        raise InputError(f"--metric {metric.name} wants probabilities. Drop --round-to-scale.")
-    return evaluator
-
-
-def _check_implicit(metric: Metric, competition: Competition, rounded: bool) -> None:
-    if metric.submits in ("mean", "number"):
-        raise InputError(
-            "Interactions have no ratings to predict. Give a --metric for lists, such as ndcg@10, "
-            "or for given pairs, such as accuracy or auc."
-        )
-    if not (competition.target_users or competition.test):
-        raise InputError(
-            f"--implicit with --metric {metric.name} needs pairs to judge: give --test."
-        )
-    if competition.target_users and competition.n_items < 2:
-        raise InputError(
-            "The training file has only one item, so there is nothing to rank. If another column "
-            "holds the items, say so with --columns."
-        )
-    if rounded:
-        raise InputError("Interactions have no scale to round to. Drop --round-to-scale.")
-
-
-def _check_inputs_are_used(
-    data: Competition, recipes: list[Recipe], settings: Settings
-) -> list[str]:
+def _check_inputs_are_used(task: Task, recipes: list[Recipe], settings: Settings) -> list[str]:
     """Refuses what was given and no member reads. Context that was only found gets a note."""
     ours = [recipe.estimator for recipe in recipes if is_ours(recipe.estimator)]
     names = ", ".join(recipe.name for recipe in recipes)
-    reader = "content" if data.implicit else "bayesian-svdpp"
+    data, has_retrievers = task.competition, Role.RETRIEVER not in task.unusable
+    reader = "content" if has_retrievers else "bayesian-svdpp"
     if not any(estimator.reads_side_features for estimator in ours):
         for side in ("user", "item"):
             if getattr(data, f"{side}_features"):
@@ -127,7 +94,7 @@ def _check_inputs_are_used(
                     "boosted among the --models."
                 )
     # Among interactions, history is more rows, which every member learns from.
-    has_history = settings.history is not None and not data.implicit
+    has_history = settings.history is not None and not has_retrievers
     if has_history and not any(reads_history(recipe.estimator) for recipe in recipes):
         raise InputError(
             f"--history is not used by {names}. Drop it, or name svdpp among the --models."

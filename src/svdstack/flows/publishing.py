@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from svdstack.arrays import Submitted
 from svdstack.atomic import write_text
+from svdstack.ensemble.ensemble import Ensemble
+from svdstack.ensemble.members import Prediction
 from svdstack.fingerprints import file_digest
-from svdstack.flows.finishing import blend_of
 from svdstack.flows.runtime import Runtime, step
-from svdstack.flows.values import Final, Stacked
-from svdstack.jobs.problem import Problem
+from svdstack.flows.values import Final, Stacked, Tested, out_of_fold
 from svdstack.jobs.recipes import Recipe
 from svdstack.models.registry import DUAL
 from svdstack.results.report.page import render
@@ -20,64 +21,85 @@ from svdstack.services.mlflow_tracking import Mirror, ModelColumn
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import to_toml
 from svdstack.storage.outputs import tuned_settings_path
-from svdstack.storage.predictions import store_competition, store_folds
+from svdstack.storage.predictions import (
+    Predictions,
+    store_competition,
+    store_folds,
+    store_submitted,
+)
 from svdstack.storage.records import Run
+from svdstack.tasks.holdout import Holdout
+from svdstack.tasks.task import Task
 
 
 @step
 def record(
     final: Final,
+    tested: Tested,
     submission: Path | None,
     model_file: Path | None,
-    problem: Problem,
+    holdout: Holdout,
+    task: Task,
     settings: Settings,
     runtime: Runtime,
 ) -> Run:
     """Score the members and the blend, and store what `blend` and `compare` will need."""
     workspace, blend = runtime.workspace, final.stacked
     with runtime.finishing("Recording the run"):
-        fields = dict[str, Any](problem.scores(blend.predictions, final.submitted))
-        if problem.folds:
+        fields = _scores(holdout, final.submitted, blend.out_of_fold, tested.results.scores)
+        own_scores, data = dict(fields), holdout.split.competition
+        if folds := holdout.split.folds:
             # MLflow's comparison plots whichever metric was logged first.
             runtime.tracker.submit(Mirror.log_scores, {"cv": fields["cv_score"]} | blend.tried)
-            fields["predictions"] = final.submitted.store(workspace)
-            fields["competition"] = store_competition(workspace, problem.competition)
-            fields["folds"] = store_folds(workspace, problem.competition, problem.folds)
+            submitted = Predictions(final.submitted, tested.results.submitted)
+            fields["predictions"] = store_submitted(workspace, submitted)
+            fields["competition"] = store_competition(workspace, data)
+            fields["folds"] = store_folds(workspace, data, folds)
         fields["members"] = members = []
         for member in blend.members:
-            alone = problem.plainly(member.predictions) if blend.stacker else final.submitted
-            found = dict[str, Any](problem.scores(member.predictions, alone))
-            found["predictions"] = member.predictions.store(workspace) if problem.folds else None
-            found["dual_gain"] = _dual_gain(member.record.name, blend, problem)
+            name, own, found = member.record.name, member.out_of_fold, dict(own_scores)
+            if blend.stacker:
+                tests = tested.results.member_scores.get(name, {})
+                found = _scores(holdout, holdout.submitted(own), own, tests)
+            found["predictions"] = tested.files.get(name, member.record.predictions)
+            found["dual_gain"] = _dual_gain(name, blend, holdout)
             members.append(member.record.model_copy(update=found))
             runtime.tracker.submit(Mirror.log_member, members[-1], member.trials)
-        _warn_if_no_better_than_a_constant(fields, problem, runtime)
+        _warn_if_no_better_than_a_constant(fields, holdout, task, runtime)
         if submission:
             fields["submission"] = workspace.relative(submission)
         if model_file:
             fields["model_file"] = workspace.relative(model_file)
-            fields["digests"] = problem.digests | {"model": file_digest(model_file)}
+            fields["digests"] = holdout.split.digests | {"model": file_digest(model_file)}
     _save_tuned({m.record.name: m.tuned for m in blend.members if m.trials}, settings, runtime)
-    return _run(fields, problem, runtime)
+    return _run(fields, holdout, runtime)
+
+
+def _scores(
+    holdout: Holdout, submitted: Submitted, expected: Prediction, test: dict[str, float]
+) -> dict[str, Any]:
+    """As fields of a record."""
+    held_out = holdout.scores(submitted, expected) if holdout.split.folds else {}
+    return held_out | {f"test_{name}": score for name, score in test.items()}
 
 
 @step
 def record_trials(
-    recipes: list[Recipe], problem: Problem, settings: Settings, runtime: Runtime
+    recipes: list[Recipe], holdout: Holdout, settings: Settings, runtime: Runtime
 ) -> Run:
     """The record of a run that only tuned."""
-    members = [recipe.record(problem.metric.info) for recipe in recipes]
+    members = [recipe.record(holdout.metric.info) for recipe in recipes]
     for recipe, member in zip(recipes, members, strict=True):
         if not recipe.space:
             runtime.journal.note(f"{recipe.name} has nothing to tune.")
         runtime.tracker.submit(Mirror.log_member, member, recipe.trials)
     _save_tuned({r.name: r.choices[0] for r in recipes if r.trials}, settings, runtime)
-    return _run({"members": members}, problem, runtime)
+    return _run({"members": members}, holdout, runtime)
 
 
 @step
 def publish(
-    run: Run, final: Final | None, problem: Problem, settings: Settings, runtime: Runtime
+    run: Run, final: Final | None, holdout: Holdout, settings: Settings, runtime: Runtime
 ) -> Run:
     """The run with its report, and with its model and its submission in MLflow.
 
@@ -90,12 +112,12 @@ def publish(
         if run.submission:
             tracker.submit(Mirror.log_file, run.submission)
         if run.model_file:
-            length = problem.metric.length if problem.metric.submits == "list" else None
-            columns = _model_columns(final, problem)
+            length = holdout.metric.length if final.model.submits == "list" else None
+            columns = _model_columns(final.model)
             logged = tracker.submit(Mirror.log_model, run.model_file, columns, length)
     with runtime.finishing("Writing the report"):
-        members = [member.predictions for member in final.stacked.members] if final else []
-        shown = problem, members, final.submitted if final else None
+        members = [member.out_of_fold for member in final.stacked.members] if final else []
+        shown = holdout, members, final.submitted if final else None
         write_text(path := run.folder / "report.html", page := render(run, *shown))
         if elsewhere:  # Notes may quote the data.
             page = render(replace(run, record=run.record.model_copy(update={"notes": []})), *shown)
@@ -115,10 +137,8 @@ def _what_is_sent(run: Run, settings: Settings) -> str:
     return f"{server} gets only the scores, the settings and the report.{also}"
 
 
-def _model_columns(final: Final, problem: Problem) -> list[ModelColumn]:
+def _model_columns(blend: Ensemble) -> list[ModelColumn]:
     """What the saved model takes, by the training file's names."""
-    blend = blend_of(final, problem)
-    assert blend
     layout = blend.layout
     user, item, time = (*layout.names, *("user", "item", "time")[len(layout.names) :])
     ids = [
@@ -132,28 +152,26 @@ def _model_columns(final: Final, problem: Problem) -> list[ModelColumn]:
     return ids + [ModelColumn(name, name in blend.required_columns) for name in further]
 
 
-def _run(fields: dict[str, Any], problem: Problem, runtime: Runtime) -> Run:
+def _run(fields: dict[str, Any], holdout: Holdout, runtime: Runtime) -> Run:
     opening = runtime.opening
-    folds = {"folds": problem.n_folds} if opening.kind in ("run", "tune") else {}
+    folds = {"folds": holdout.split.n_folds} if opening.kind in ("run", "tune") else {}
     known = {
         "settings": opening.settings | folds,
-        "digests": problem.digests,
+        "digests": holdout.split.digests,
         "notes": runtime.journal.notes,
-        "cold_rows": problem.competition.cold_rows,
+        "cold_rows": holdout.split.competition.cold_rows,
     }
-    return Run(runtime.workspace, opening.model_copy(update=known | fields), problem.metric)
+    return Run(runtime.workspace, opening.model_copy(update=known | fields), holdout.metric)
 
 
 def _warn_if_no_better_than_a_constant(
-    scores: dict[str, Any], problem: Problem, runtime: Runtime
+    scores: dict[str, Any], holdout: Holdout, task: Task, runtime: Runtime
 ) -> None:
-    if not (truth := problem.truths[0 if problem.folds else 1]):
+    rows, info = "cv" if holdout.split.folds else "test", holdout.metric.info
+    answers = holdout.answers if holdout.split.folds else task.test.answers
+    if answers is None or (baseline := answers.best_constant()) is None:
         return
-    rows, info = "cv" if problem.folds else "test", problem.evaluator.info
-    (constant, theirs), ours = (
-        problem.evaluator.best_constant(truth.values),
-        scores[f"{rows}_score"],
-    )
+    (constant, theirs), ours = baseline, scores[f"{rows}_score"]
     # Less than this is what a constant that is fitted fold by fold gains or loses by luck.
     if info.gain(theirs, ours) <= 1e-3 * abs(theirs):
         runtime.journal.warn(
@@ -163,11 +181,11 @@ def _warn_if_no_better_than_a_constant(
         )
 
 
-def _dual_gain(name: str, blend: Stacked, problem: Problem) -> float | None:
-    columns = {member.record.name: member.predictions.out_of_fold for member in blend.members}
+def _dual_gain(name: str, blend: Stacked, holdout: Holdout) -> float | None:
+    columns = out_of_fold(blend.members)
     if not name.endswith(DUAL) or (primal := columns.get(name.removesuffix(DUAL))) is None:
         return None
-    return problem.gain(columns[name], [primal])
+    return holdout.gain(columns[name], primal)
 
 
 def _save_tuned(tuned: dict[str, Any], settings: Settings, runtime: Runtime) -> None:

@@ -13,15 +13,13 @@ from prefect.cache_policies import NO_CACHE
 
 from svdstack.flows.values import Inputs
 from svdstack.jobs.dispatch import Dispatcher
-from svdstack.jobs.foreign import is_ours
-from svdstack.jobs.problem import Problem
 from svdstack.jobs.progress import Journal
-from svdstack.jobs.recipes import Recipe
 from svdstack.services.environment import mlflow_is_elsewhere
 from svdstack.services.mlflow_tracking import Tracker
 from svdstack.services.prefect_server import LocalServer, leave_if_lost
 from svdstack.settings.settings import Settings
 from svdstack.storage.records import Run
+from svdstack.tasks.stage import Stage
 from svdstack.tuning.budget import Budget
 
 step = task(cache_policy=NO_CACHE, persist_result=False)
@@ -52,10 +50,9 @@ class Runtime:
     def mlflow_is_elsewhere(self) -> bool:
         return mlflow_is_elsewhere(self.workspace.mlflow_database)
 
-    def budget(self, settings: Settings, problem: Problem, recipes: list[Recipe]) -> Budget:
+    def budget(self, settings: Settings, stage: Stage) -> Budget:
         started = self.opening.started.timestamp()
-        keep_models = settings.save_model and all(is_ours(r.estimator) for r in recipes)
-        return Budget(settings.time_limit, started, problem, self.dispatcher, keep_models)
+        return Budget(settings.time_limit, started, stage, self.dispatcher)
 
     def save(self, run: Run) -> None:
         """A folder without run.json is a run that did not finish."""
@@ -64,9 +61,9 @@ class Runtime:
         run.save()
 
     @contextmanager
-    def finishing(self, title: str) -> Iterator[None]:
+    def finishing(self, title: str, total: float | None = None) -> Iterator[None]:
         """A stage after the training, whose time is the product's and not orchestration's."""
-        self.journal.stage(title)
+        self.journal.stage(title, total)
         started = time.time()
         yield
         self.opening.timings.finishing += time.time() - started

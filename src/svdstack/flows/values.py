@@ -6,31 +6,38 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from svdstack.ensemble.class_probabilities import ClassProbabilities
-from svdstack.ensemble.members import Scorer
-from svdstack.ensemble.stacker import Stacker
-from svdstack.io.competition import Competition
-from svdstack.jobs.posing import pose
-from svdstack.jobs.problem import Problem
+from svdstack.arrays import Submitted
+from svdstack.data.stored import TAGS, stored
+from svdstack.ensemble.ensemble import Ensemble
+from svdstack.ensemble.members import Fitted, Prediction, Role
+from svdstack.ensemble.stacker import RidgeStacker
 from svdstack.jobs.recipes import Recipe
-from svdstack.metrics.decision_rules import Decision
-from svdstack.metrics.metric import Metric
 from svdstack.settings.settings import Settings
 from svdstack.splitting.folds import Folds
-from svdstack.storage.predictions import Predictions
 from svdstack.storage.records import MemberRecord, Trial
+from svdstack.tasks.task import Task
+from svdstack.tasks.test_set import TestResults
 
 
 @dataclass(frozen=True, eq=False)
 class CrossValidated:
-    """A member that is ready to be blended."""
+    """A member that is ready to be stacked."""
 
     record: MemberRecord
-    predictions: Predictions
-    fitted: Scorer | None = None
+    out_of_fold: Prediction
+    fitted: Fitted | None = None
+    """Its refit on all the rows."""
+    test: Prediction | None = None
+    """Its predictions for the test, if they were made elsewhere."""
+    key: str | None = None
+    """Names its predictions for the cache. None if a repeat might give others."""
     trials: Sequence[Trial] = ()
     tuned: dict[str, Any] = field(default_factory=dict)
     """The parameters that those trials chose."""
+
+
+def out_of_fold(members: Sequence[CrossValidated]) -> dict[str, Prediction]:
+    return {member.record.name: member.out_of_fold for member in members}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,43 +45,46 @@ class Stacked:
     """Members with their weights, and what they predict together. One alone has no stacker."""
 
     members: Sequence[CrossValidated]
-    stacker: Stacker | None
-    predictions: Predictions
+    stacker: RidgeStacker | None
+    out_of_fold: Prediction
     tried: dict[str, float] = field(default_factory=dict)
     """The score of each kind of stacker."""
+
+    @property
+    def ready_made(self) -> dict[str, Prediction]:
+        return {one.record.name: one.test for one in self.members if one.test is not None}
+
+    @property
+    def can_be_saved(self) -> bool:
+        return all(type(member.fitted) in TAGS for member in self.members)
 
 
 @dataclass(frozen=True, eq=False)
 class Final:
-    """A blend, and what is submitted for it."""
+    """The ensemble, and what it would submit for the held-out rows."""
 
     stacked: Stacked
-    decision: Decision
-    probabilities: ClassProbabilities | None
-    """If the decision needs them."""
-    submitted: Predictions
+    model: Ensemble
+    submitted: Submitted
+
+
+@stored("Tested")
+@dataclass(frozen=True, eq=False)
+class Tested:
+    results: TestResults
+    files: dict[str, str]
+    """Where in the workspace each member's predictions are stored, if there are folds."""
 
 
 class Inputs:
     """What was read and checked before the flow began."""
 
     # With slots and no dataclass fields, Prefect neither searches it nor sends it to its API.
-    __slots__ = (
-        "competition",
-        "fits_at_once",
-        "folds",
-        "members",
-        "metric",
-        "recipes",
-        "rounded",
-        "used",
-    )
+    __slots__ = ("fits_at_once", "folds", "members", "recipes", "task", "used")
 
     def __init__(
         self,
-        competition: Competition,
-        metric: Metric,
-        rounded: bool,
+        task: Task,
         folds: Folds | None,
         used: dict[str, Any],
         *,
@@ -82,7 +92,7 @@ class Inputs:
         members: Sequence[CrossValidated] = (),
         fits_at_once: int = 1,
     ) -> None:
-        self.competition, self.metric, self.rounded = competition, metric, rounded
+        self.task = task
         self.folds = folds
         """If a file or an earlier run says what they are."""
         self.used = used
@@ -91,18 +101,13 @@ class Inputs:
         """What is to be trained, and what needs no training."""
         self.fits_at_once = fits_at_once
 
-    def problem(self, folds: Folds | None) -> Problem:
-        return pose(self.competition, folds, self.metric, self.rounded)
+    @property
+    def roles(self) -> list[Role]:
+        """Those that some recipe has, in the order in which they are trained."""
+        return [role for role in Role if any(recipe.role is role for recipe in self.recipes)]
 
-    def tiers(self, settings: Settings) -> list[tuple[list[Recipe], Settings]]:
-        """The recipes in the order in which they need each other.
-
-        Each tier comes with its settings, since it must leave the next some of a time limit.
-        """
-        tiers = [[r for r in self.recipes if r.tier == n] for n in range(3)]
-        *lower, last = filter(None, tiers)
-        limit, allowed = settings.time_limit, []
-        for n in range(len(lower)):
-            share = 0.75 ** (len(lower) - n)
-            allowed.append(settings.model_copy(update={"time_limit": limit and limit * share}))
-        return [*zip(lower, allowed, strict=True), (last, settings)]
+    def of_role(self, role: Role, settings: Settings) -> tuple[list[Recipe], Settings]:
+        """Its recipes, and settings that leave the later roles their part of any time limit."""
+        n_later, limit = len(self.roles) - 1 - self.roles.index(role), settings.time_limit
+        allowed = settings.model_copy(update={"time_limit": limit and limit * 0.75**n_later})
+        return [recipe for recipe in self.recipes if recipe.role is role], allowed

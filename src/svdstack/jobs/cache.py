@@ -1,6 +1,6 @@
 """Finished fits, kept under the key of everything that went into them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -8,22 +8,11 @@ from typing import TypeVar
 from svdstack.data import archive
 from svdstack.errors import InputError
 from svdstack.fingerprints import digest
+from svdstack.jobs.foreign import ForeignScorer
 from svdstack.jobs.job import Job, Result
-from svdstack.storage.model_file import MODEL_PARTS
 from svdstack.storage.workspace import Workspace
 
 T = TypeVar("T")
-_FIELDS = (
-    "state",
-    "predictions",
-    "curve",
-    "watched",
-    "nbytes",
-    "importances",
-    "error",
-    "seconds",
-    "cost",
-)
 
 
 class Cache:
@@ -33,8 +22,7 @@ class Cache:
         self._results, self._models = workspace.caches
 
     def __contains__(self, job: Job) -> bool:
-        has_model = not job.keep_model or self._model_path(job).exists()
-        return has_model and self._result_path(job).exists()
+        return self._result_path(job).exists()
 
     def get(self, job: Job, watched: tuple[str, ...]) -> Result | None:
         """None if the job has to be run, which includes when its entry is damaged.
@@ -44,33 +32,39 @@ class Cache:
         for path in (self._result_path(job), self._pruned_path(job, watched)):
             try:
                 result = Result(**archive.read(path))
-                if result.state == "diverged":  # as an earlier release kept them
-                    continue
                 if result.watched != watched and job.bar is not None:
                     continue
                 result.curve = list(result.curve) if result.watched == watched else []
-                if job.keep_model and result.state == "done":
-                    result.fitted = archive.read(self._model_path(job), MODEL_PARTS)
+                if result.state == "done" and result.predictions is None:
+                    result.fitted = archive.read(self._model_path(job))
             except InputError:
                 continue
             return result
         return None
 
     def put(self, job: Job, result: Result) -> None:
-        if result.state in ("late", "diverged"):
+        if result.state in ("late", "diverged") or isinstance(result.fitted, ForeignScorer):
             return
         if result.fitted is not None:
             archive.write(self._model_path(job), result.fitted)
         pruned = result.state == "pruned"
         path = self._pruned_path(job, result.watched) if pruned else self._result_path(job)
-        archive.write(path, {name: getattr(result, name) for name in _FIELDS})
+        archive.write(path, vars(result) | {"fitted": None, "started": 0.0})
 
-    def remembered(self, key: str, kinds: Iterable[type], work: Callable[[], T]) -> T:
-        """What is kept under this key, made of these and a model's parts, or else `work()`."""
+    def remembered(
+        self,
+        key: str | None,
+        work: Callable[[], T],
+        is_usable: Callable[[T], bool] = lambda _: True,
+    ) -> T:
+        """What is kept under this key, or else `work()`. With no key, nothing is kept."""
+        if key is None:
+            return work()
         path = self._results / f"{key}.fit"
         with suppress(InputError):
-            kept: T = archive.read(path, (*kinds, *MODEL_PARTS))
-            return kept
+            kept: T = archive.read(path)
+            if is_usable(kept):
+                return kept
         archive.write(path, made := work())
         return made
 

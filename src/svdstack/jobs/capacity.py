@@ -1,13 +1,15 @@
 """What this machine's memory has room for: how many fits at once, and how long lists."""
 
-from svdstack.ensemble.retrieval import Depth
+from svdstack.ensemble.members import Role
+from svdstack.ensemble.retrieval import TopLists
 from svdstack.errors import InputError
 from svdstack.io.competition import Competition
 from svdstack.jobs.foreign import is_ours
-from svdstack.jobs.problem import RATINGS_KEPT
 from svdstack.jobs.recipes import Recipe, largest
 from svdstack.memory import available_memory
 from svdstack.splitting.splitters import most_lists
+from svdstack.tasks.stage import RATINGS_KEPT
+from svdstack.tasks.task import Task
 
 _BYTES_PER_LAID_OUT_RATING = 40
 _BYTES_PER_STACKED_ROW = 160
@@ -15,24 +17,30 @@ _BYTES_PER_LISTED_ITEM = 12  # a member's item and score, and the copies on thei
 _BYTES_PER_CANDIDATE, _BYTES_FOR_TREES, _BYTES_PER_SCORE = 24, 48, 5
 
 
-def check_lists_fit(data: Competition, recipes: list[Recipe], length: int, n_folds: int) -> None:
-    """Refuses if the members' lists, and the candidates that they make, would not fit."""
-    assert data.target_users
-    n_users, n_rankers = len(data.target_users.users), sum(recipe.tier == 0 for recipe in recipes)
-    depth, n_held = Depth.of(length, n_users), min(n_folds * data.n_users, most_lists(length))
-    needed = _BYTES_PER_LISTED_ITEM * n_rankers * depth.kept * (n_users + n_held)
-    if n_folds:
-        # Members propose many of the same items.
-        n_candidates = min(data.n_items, int(depth.proposed * n_rankers**0.5))
-        each = _BYTES_PER_CANDIDATE + _BYTES_PER_SCORE * len(recipes)
-        if any(recipe.reads_members for recipe in recipes):
-            each += _BYTES_FOR_TREES + _BYTES_PER_SCORE * n_rankers
-        needed += n_candidates * (each * (n_users + n_held) + _BYTES_PER_STACKED_ROW * n_held)
+def check_candidates_fit(task: Task, recipes: list[Recipe], n_folds: int) -> None:
+    """Refuses if the held-out lists, and the candidates that they make, would not fit.
+
+    The test's users do not count, since they are answered a block at a time.
+    """
+    if not (n_folds and isinstance(task.retrieval, TopLists)):
+        return
+    data, depth, length = task.competition, task.retrieval.depth, task.metric.length
+    roles = [recipe.role for recipe in recipes]
+    n_lists, n_retrievers = (
+        min(n_folds * data.n_users, most_lists(length)),
+        roles.count(Role.RETRIEVER),
+    )
+    # Retrievers propose many of the same items.
+    n_candidates = min(data.n_items, int(depth.proposed * n_retrievers**0.5))
+    each = _BYTES_PER_CANDIDATE + _BYTES_PER_STACKED_ROW + _BYTES_PER_SCORE * len(recipes)
+    if Role.RERANKER in roles:
+        each += _BYTES_FOR_TREES + _BYTES_PER_SCORE * n_retrievers
+    needed = n_lists * (_BYTES_PER_LISTED_ITEM * n_retrievers * depth.kept + n_candidates * each)
     if needed > (free := available_memory()):
         raise InputError(
-            f"Lists of {length:,} items for {n_users:,} users need about {needed / 1e9:.1f} GB of "
-            f"memory, and {free / 1e9:.1f} GB is free. Give a --metric with shorter lists, fewer "
-            "--models, or a --test file with a part of the users."
+            f"Validating lists of {length:,} items needs about {needed / 1e9:.1f} GB of memory, "
+            f"and {free / 1e9:.1f} GB is free. Give a --metric with shorter lists, or fewer "
+            "--models."
         )
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from distributed import Client, KilledWorker, Worker, WorkerPlugin
@@ -17,29 +21,50 @@ from threadpoolctl import threadpool_limits
 
 from svdstack.errors import InputError
 from svdstack.jobs.dispatch import Workers
-from svdstack.jobs.installation import INSTALLED, difference
-from svdstack.jobs.problem import Problem
+from svdstack.jobs.job import holding
 from svdstack.services.environment import Shared, unproxied, why_unreachable
+from svdstack.tasks.stage import Stage
 
 SECONDS_TO_CONNECT = 10
 SECONDS_FOR_A_WORKER = 60
+_LIBRARIES = ("numba", "numpy", "scikit-learn", "scipy")
+
+
+def _source_digest() -> str:
+    """Many commits share a version number. Line endings depend on the system that checked out."""
+    package = Path(__file__).parents[1]
+    names = sorted(path.relative_to(package).as_posix() for path in package.rglob("*.py"))
+    sources = b"".join((package / name).read_bytes().replace(b"\r\n", b"\n") for name in names)
+    return hashlib.sha256(sources).hexdigest()[:8]
+
+
+INSTALLED = {
+    "svdstack": f"{version('svdstack')} (source {_source_digest()})",
+    **{name: ".".join(version(name).split(".")[:2]) for name in _LIBRARIES},
+}
+"""As of this import, so that a worker that has not restarted since an upgrade is found out."""
+
+
+def difference(wanted: dict[str, str], found: dict[str, str]) -> str | None:
+    for name, needed in wanted.items():
+        if found.get(name) != needed:
+            return f"needs {name} {needed}, and has {found.get(name, 'none, or an older one')}"
+    return None
 
 
 @Shared
 def _one_thread() -> Iterator[None]:
-    """On a worker, while it holds any run's problem. It may have other users afterwards."""
-    import svdstack.jobs.job  # noqa: F401  Loads the BLAS that is limited next.
-
+    """On a worker, while it holds any run's stage. It may have other users afterwards."""
     with threadpool_limits(1):
         yield
 
 
-class _HoldProblem(WorkerPlugin):
+class _HoldStage(WorkerPlugin):
     """The scheduler gives this to every worker once, new and restarted ones included."""
 
-    def __init__(self, problem: Problem, api_url: str) -> None:
-        self.name = f"svdstack-{problem.token}"
-        self._problem, self._api_url = problem, api_url
+    def __init__(self, stage: Stage, api_url: str) -> None:
+        self.name = f"svdstack-{stage.token}"
+        self._stage, self._api_url = stage, api_url
         self._installed = INSTALLED
 
     def setup(self, worker: Worker) -> None:
@@ -47,7 +72,7 @@ class _HoldProblem(WorkerPlugin):
         if lack := difference(self._installed, INSTALLED):  # It may have joined since the check.
             raise InputError(f"The Dask worker {worker.address} {lack}.")
         self._held.enter_context(_one_thread)
-        self._held.enter_context(self._problem.shared())
+        self._held.enter_context(holding(self._stage))
         self._held.enter_context(unproxied(self._api_url))
 
     def teardown(self, worker: Worker) -> None:
@@ -98,8 +123,8 @@ def on_cluster(address: str, threads: int) -> Iterator[Workers]:
         api_url = str(get_current_settings().api.url)
         _check_workers(client, api_url)
 
-        def send(problem: Problem) -> None:
-            plugin = _HoldProblem(problem, api_url)
+        def send(stage: Stage) -> None:
+            plugin = _HoldStage(stage, api_url)
             sent.callback(take_back, plugin.name)
             client.register_plugin(plugin)
 
@@ -121,10 +146,9 @@ def _check_workers(client: Any, url: str) -> None:
     def installed() -> dict[str, str]:
         """A local function travels whole, and so also runs where svdstack is older or missing."""
         try:
-            from svdstack.jobs.installation import INSTALLED
-        except ImportError:
+            return dict(import_module("svdstack.jobs.cluster").INSTALLED)
+        except (ImportError, AttributeError):
             return {}
-        return INSTALLED
 
     for worker, theirs in client.run(installed).items():
         if lack := difference(INSTALLED, theirs):

@@ -16,10 +16,10 @@ from prefect.context import FlowRunContext, TaskRunContext
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from svdstack.jobs.cache import Cache
-from svdstack.jobs.job import Job, Result, execute
-from svdstack.jobs.problem import Problem
+from svdstack.jobs.job import HeldStage, Job, Result, execute, holding
 from svdstack.jobs.progress import Progress
 from svdstack.storage.records import Timings
+from svdstack.tasks.stage import Stage
 
 SECONDS_BETWEEN_REPORTS = 0.25
 
@@ -39,8 +39,8 @@ class Workers:
     """How many may run at once."""
     threads: int
     """How many they have between them. Kernels spin while they wait, so this is never exceeded."""
-    send: Callable[[Problem], None] | None = None
-    """Gives a problem to workers in other processes."""
+    send: Callable[[Stage], None] | None = None
+    """Gives a stage to workers in other processes."""
     watch: Callable[[], None] = lambda: None
     """Called while fits are awaited. It raises if there is nobody left to do them."""
 
@@ -63,38 +63,39 @@ class Dispatcher(ExitStack):
         self.cache, self.workers, self.progress = cache, workers, progress
         self._timings = timings
         self._seen: set[str] = set()
-        self._shared: set[Problem] = set()
+        self._held: dict[Stage, HeldStage] = {}
 
-    def run(self, problem: Problem, jobs: Sequence[Job]) -> list[Result]:
+    def run(self, stage: Stage, jobs: Sequence[Job]) -> list[Result]:
         """Each job's result. Jobs start in order, and each is one unit of progress."""
         distinct = {job.key: job for job in jobs}
-        found = {key: self.cache.get(job, problem.metric.key) for key, job in distinct.items()}
+        found = {key: self.cache.get(job, stage.metric.key) for key, job in distinct.items()}
         results = {key: result for key, result in found.items() if result}
         self._timings.reused_fits += len(results.keys() - self._seen)
         self._seen |= distinct.keys()
         missing = [job for key, job in distinct.items() if key not in results]
         self.progress.advance(len(jobs) - len(missing))
-        if missing:
-            self._share_problem(problem)
+        if not missing:
+            return [results[job.key] for job in jobs]
+        held = self._hold(stage)
         try:
             with _without_parameters():
-                fresh = self._train(problem, deque(missing))
+                fresh = self._train(held, deque(missing))
         except BaseException:
-            problem.cancelled.set()
+            held.cancelled.set()
             raise
         self._timings.fits += len(fresh)
         self._timings.training += _seconds_covered(list(fresh.values()))
         results |= fresh
         return [results[job.key] for job in jobs]
 
-    def _share_problem(self, problem: Problem) -> None:
-        if problem not in self._shared:
-            self._shared.add(problem)
-            self.enter_context(problem.shared())
+    def _hold(self, stage: Stage) -> HeldStage:
+        if stage not in self._held:
+            self._held[stage] = self.enter_context(holding(stage))
             if self.workers.send:
-                self.workers.send(problem)
+                self.workers.send(stage)
+        return self._held[stage]
 
-    def _train(self, problem: Problem, waiting: deque[Job]) -> dict[str, Result]:
+    def _train(self, held: HeldStage, waiting: deque[Job]) -> dict[str, Result]:
         results: dict[str, Result] = {}
         running: dict[Any, tuple[Job, int]] = {}
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -132,7 +133,7 @@ class Dispatcher(ExitStack):
                 start_more()
                 self.cache.put(job, results[job.key])
             done = len(results) + sum(
-                problem.progress.get(job.key, 0.0) for job, _ in running.values()
+                held.progress.get(job.key, 0.0) for job, _ in running.values()
             )
             self.progress.advance(done - reported)
             reported = done

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,11 +16,13 @@ from sklearn.utils.validation import has_fit_parameter
 from threadpoolctl import threadpool_limits
 
 from svdstack.arrays import Floats
-from svdstack.data.interactions import Dataset, Pairs
+from svdstack.data.ids import IdMap
+from svdstack.data.interactions import Dataset, Pairs, Ratings
+from svdstack.ensemble.members import Scorer
 from svdstack.errors import InputError
-from svdstack.jobs.problem import Problem
-from svdstack.metrics.metric import from_scale, to_scale
-from svdstack.models.estimator import Estimator
+from svdstack.metrics.metric import TrainingScale, from_scale, to_scale
+from svdstack.models.estimator import Model
+from svdstack.tasks.stage import Stage
 
 _SECRET_NAME = re.compile(r"(?i)secret|passw|credential|(key|token|auth|pass|pwd?|pin|login)(_|$)")
 _OPTION = re.compile(r"[a-z_:]{1,24}|l[12]")
@@ -25,11 +30,11 @@ _OPTION = re.compile(r"[a-z_:]{1,24}|l[12]")
 
 def is_ours(estimator: Any) -> bool:
     """A subclass from elsewhere is not: a model file could not be loaded without its code."""
-    return isinstance(estimator, Estimator) and type(estimator).__module__.startswith("svdstack.")
+    return isinstance(estimator, Model) and type(estimator).__module__.startswith("svdstack.")
 
 
 def reads_history(regressor: Any) -> bool:
-    if isinstance(regressor, Estimator):
+    if isinstance(regressor, Model):
         return regressor.reads_history
     return bool(has_fit_parameter(regressor, "history"))
 
@@ -54,48 +59,53 @@ def _harmless(name: str, value: Any) -> Any:
     return f"<{type(value).__name__}>"
 
 
-class ForeignFit:
-    """A fitted foreign regressor that predicts encoded pairs, as our own fitted models do."""
+@dataclass(frozen=True, eq=False)
+class ForeignScorer(Scorer):
+    """A fitted foreign regressor that predicts encoded pairs. No file can hold it."""
 
-    nbytes = None
+    label: str
+    regressor: Any
+    trained_on: TrainingScale
+    frame: Callable[[Pairs], pd.DataFrame]
 
-    def __init__(
-        self, label: str, regressor: Any, data: Dataset, problem: Problem, with_context: bool
-    ) -> None:
-        self._label, self._competition = label, problem.competition
-        self._with_context, self._trained_on = with_context, problem.metric.scale
-        self._regressor = clone(regressor, safe=False)
-        extras = {}
-        if len(data.history) and reads_history(regressor):
-            extras["history"] = self._frame(data.history)
-        with threadpool_limits(1, user_api="openmp"):  # OpenMP's limit is for each thread
-            ratings = to_scale(data.ratings.values.astype(np.float64), self._trained_on)
-            self._regressor.fit(self._frame(data.ratings.pairs), ratings, **extras)
-        self._scale = data.ratings.values.min(), data.ratings.values.max()
-
-    def predict(self, pairs: Pairs) -> Floats:
+    def estimate(self, pairs: Pairs) -> Floats:
         if not len(pairs):
             return np.empty(0, np.float32)
         with threadpool_limits(1, user_api="openmp"):
-            predictions = np.asarray(
-                self._regressor.predict(self._frame(pairs)), np.float32
-            ).ravel()
+            predictions = np.asarray(self.regressor.predict(self.frame(pairs)), np.float32).ravel()
         if len(predictions) != len(pairs) or not np.isfinite(predictions).all():
-            raise InputError(f"{self._label}: predict must give one finite number for each row.")
-        return np.asarray(from_scale(predictions, self._trained_on)).clip(*self._scale)
+            raise InputError(f"{self.label}: predict must give one finite number for each row.")
+        return np.asarray(from_scale(predictions, self.trained_on))
 
-    def importances(self) -> dict[str, float]:
-        return {}
+    def fold_in(self, new: Ratings, trained_on: Ratings) -> Self:
+        raise InputError(f"{self.label} is not one of svdstack's models, and cannot fold users in.")
 
-    def _frame(self, pairs: Pairs) -> pd.DataFrame:
-        columns: dict[str, Any] = {
-            "user": self._competition.users.decode(pairs.users),
-            "item": self._competition.items.decode(pairs.items),
-        }
-        if pairs.times is not None:
-            columns["time"] = pairs.times
-        for name, column in pairs.context.items() if self._with_context else ():
-            values = pd.Series(column.values)
-            is_text = values.dtype.kind != "f"
-            columns[name] = values.astype("str").where(values.notna()) if is_text else values
-        return pd.DataFrame(columns)
+    @property
+    def nbytes(self) -> int:
+        return 0
+
+
+def fit_foreign(
+    label: str, regressor: Any, data: Dataset, stage: Stage, with_context: bool
+) -> ForeignScorer:
+    known, trained_on = stage.training.split.competition, stage.fit_metric.scale
+    frame, values = partial(_frame, known.users, known.items, with_context), data.ratings.values
+    regressor, extras = clone(regressor, safe=False), {}
+    if len(data.history) and reads_history(regressor):
+        extras["history"] = frame(data.history)
+    with threadpool_limits(1, user_api="openmp"):  # OpenMP's limit is for each thread
+        ratings = to_scale(values.astype(np.float64), trained_on)
+        regressor.fit(frame(data.ratings.pairs), ratings, **extras)
+    scale = float(values.min()), float(values.max())
+    return ForeignScorer(scale, label, regressor, trained_on, frame)
+
+
+def _frame(users: IdMap, items: IdMap, with_context: bool, pairs: Pairs) -> pd.DataFrame:
+    columns: dict[str, Any] = {"user": users.decode(pairs.users), "item": items.decode(pairs.items)}
+    if pairs.times is not None:
+        columns["time"] = pairs.times
+    for name, column in pairs.context.items() if with_context else ():
+        values = pd.Series(column.values)
+        is_text = values.dtype.kind != "f"
+        columns[name] = values.astype("str").where(values.notna()) if is_text else values
+    return pd.DataFrame(columns)

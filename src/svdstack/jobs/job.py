@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import math
+import statistics
+import threading
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
 from sklearn.base import clone
 
-from svdstack.arrays import Floats
-from svdstack.ensemble.members import Scorer
+from svdstack.ensemble.members import Fitted, Prediction
 from svdstack.errors import DivergenceError
-from svdstack.jobs.curves import Bar, curve_epochs, pruned_at
-from svdstack.jobs.foreign import ForeignFit, is_ours
-from svdstack.jobs.problem import Problem
-from svdstack.storage.records import Curve
+from svdstack.jobs.foreign import ForeignScorer, fit_foreign, is_ours
+from svdstack.metrics.metric import MetricInfo
+from svdstack.storage.records import Curve, Trial
+from svdstack.tasks.stage import Stage
+
+CURVE_POINTS = 8
+
+Bar = tuple[tuple[int, float], ...]
+"""(point on the learning curve, the loss above which a trial stops there)"""
 
 
 @dataclass(frozen=True)
@@ -27,14 +34,13 @@ class Job:
 
     key: str
     label: str
-    problem: str
-    """The `Problem.token` of its data, which every process already holds."""
+    stage: str
+    """The token of its `Stage`, which every process already holds."""
     estimator: Any
     fold: int | None
-    """The fold to hold out and predict. None fits everything and predicts the test pairs."""
+    """The fold to hold out and predict. None is the refit on all the rows."""
     with_context: bool = False
     """Whether somebody else's regressor gets the context columns."""
-    keep_model: bool = False
     bar: Bar | None = None
     """A trial has one, even if it is empty, and needs a learning curve under its own metric."""
     deadline: float = math.inf
@@ -48,8 +54,10 @@ class Job:
 @dataclass
 class Result:
     state: Literal["done", "pruned", "diverged", "late"] = "done"
-    predictions: Floats = field(default_factory=lambda: np.empty(0, np.float32))
-    fitted: Scorer | None = None
+    predictions: Prediction | None = None
+    """For the fold's held-out rows. A refit has the test's, if its model cannot be kept."""
+    fitted: Fitted | None = None
+    """Of a refit."""
     curve: Curve = field(default_factory=list)
     watched: tuple[str, ...] = ()
     """The key of the metric that the curve is of."""
@@ -60,6 +68,30 @@ class Result:
     seconds: float = 0.0
     cost: float = math.inf
     """The thread-seconds that such a fit takes to finish, once its kernels are compiled."""
+
+
+@dataclass(frozen=True)
+class HeldStage:
+    """A stage while this process runs its jobs."""
+
+    stage: Stage
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    progress: dict[str, float] = field(default_factory=dict)
+    """For each job's key, the share of its epochs that is done."""
+
+
+_held: dict[str, HeldStage] = {}
+
+
+@contextmanager
+def holding(stage: Stage) -> Iterator[HeldStage]:
+    """Let this process's jobs find the stage. Any that are still running afterwards stop."""
+    _held[stage.token] = held = HeldStage(stage)
+    try:
+        yield held
+    finally:
+        held.cancelled.set()
+        del _held[stage.token]
 
 
 def execute(job: Job, threads: int) -> Result:
@@ -81,8 +113,8 @@ class _Stop(Exception):
 class _Fit:
     def __init__(self, job: Job, threads: int) -> None:
         self.job, self.threads = job, threads
-        self.problem = Problem.find(job.problem)
-        self.metric = self.problem.metric
+        self.held = _held[job.stage]
+        self.stage, self.metric = self.held.stage, self.held.stage.metric
         self.result = Result(started=time.time(), watched=self.metric.key)
         self._epochs = 0
         self._warm = self.result.started
@@ -92,21 +124,21 @@ class _Fit:
         if time.time() > job.deadline and not job.must_predict:
             self.result.state = "late"
             return
-        dataset = self.problem.dataset(job.fold)
+        dataset = self.stage.training.dataset(job.fold)
         if is_ours(job.estimator):
             estimator = clone(job.estimator).set_params(n_jobs=self.threads)
-            fitted = estimator.train(dataset, self._on_epoch, self.problem.fit_metric)
+            fitted = estimator.train(dataset, self._on_epoch, self.stage.fit_metric)
             self._measure(self._epochs, lambda: fitted)
         else:
-            fitted = ForeignFit(job.label, job.estimator, dataset, self.problem, job.with_context)
+            fitted = fit_foreign(job.label, job.estimator, dataset, self.stage, job.with_context)
         self._predict(fitted)
         self.result.cost = self._projected_cost(self._epochs)
 
-    def _on_epoch(self, epoch: int, n_epochs: int, snapshot: Callable[[], Scorer]) -> None:
+    def _on_epoch(self, epoch: int, n_epochs: int, snapshot: Callable[[], Fitted]) -> None:
         job, result = self.job, self.result
-        if self.problem.cancelled.is_set():
+        if self.held.cancelled.is_set():
             raise CancelledError
-        self.problem.progress[job.key] = epoch / n_epochs
+        self.held.progress[job.key] = epoch / n_epochs
         self._epochs = epoch
         if epoch == 1:
             self._warm = time.time()
@@ -131,15 +163,50 @@ class _Fit:
         since = self._warm if self._epochs > 1 else self.result.started
         return (time.time() - since) * scale * self.threads
 
-    def _measure(self, epoch: int, snapshot: Callable[[], Scorer]) -> None:
+    def _measure(self, epoch: int, snapshot: Callable[[], Fitted]) -> None:
         curve = self.result.curve
         is_due = self.job.fold == 0 and not (curve and curve[-1][0] == epoch)
-        if is_due and (score := self.problem.watch(snapshot())) is not None:
+        if is_due and (score := self.stage.validation.curve_point(snapshot())) is not None:
             curve.append((epoch, score))
 
-    def _predict(self, fitted: Any) -> None:
-        self.result.predictions = self.problem.ask(fitted, self.job.fold, self.threads)
-        self.result.nbytes = fitted.nbytes
-        self.result.importances = fitted.importances()
-        if self.job.keep_model:
-            self.result.fitted = fitted
+    def _predict(self, fitted: Fitted) -> None:
+        result, fold, test = self.result, self.job.fold, self.stage.test_rows
+        result.nbytes, result.importances = fitted.nbytes, fitted.importances()
+        if fold is not None:
+            result.predictions = self.stage.validation.predict(fitted, fold, self.threads)
+        elif isinstance(fitted, ForeignScorer) and test is not None:
+            result.predictions = fitted.predict(test)
+        else:
+            result.fitted = fitted
+
+
+def curve_epochs(n_epochs: int) -> list[int]:
+    """The epochs after which a learning curve is measured: evenly spread, the last included."""
+    return sorted({-(-point * n_epochs // CURVE_POINTS) for point in range(1, CURVE_POINTS + 1)})
+
+
+def pruning_bar(earlier: Iterable[Trial], info: MetricInfo) -> Bar:
+    """The median of earlier curves at the same share of their epochs, from half-way on.
+
+    Not sooner, because strongly regularised settings start slowly and often finish best.
+    """
+    losses = defaultdict(list)
+    for trial in earlier:
+        if trial.state == "complete" and len(trial.curve) == CURVE_POINTS:
+            for point in range(CURVE_POINTS // 2 - 1, CURVE_POINTS - 1):
+                losses[point].append(info.loss(trial.curve[point][1]))
+    return tuple((point, statistics.median(at)) for point, at in losses.items() if len(at) >= 3)
+
+
+def pruned_at(curve: Curve, bar: Bar, info: MetricInfo) -> int | None:
+    """How many points a curve has when the bar stops it, if it does.
+
+    A curve that is above the bar goes on while it falls fast enough to end below the bar's last.
+    """
+    for point, limit in bar:
+        if point < len(curve):
+            before, now = (info.loss(score) for _, score in curve[point - 1 : point + 1])
+            hoped_for = now - max(before - now, 0.0) * (CURVE_POINTS - 1 - point)
+            if now > limit and hoped_for > bar[-1][1]:
+                return point + 1
+    return None

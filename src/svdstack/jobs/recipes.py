@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from sklearn.base import clone
 
+from svdstack.data.interactions import Dataset
 from svdstack.ensemble.members import Role
 from svdstack.errors import InputError, did_you_mean
 from svdstack.fingerprints import digest, fingerprint
 from svdstack.jobs.foreign import is_ours, params_of
 from svdstack.jobs.job import Job
-from svdstack.jobs.problem import Problem
 from svdstack.metrics.metric import RMSE, MetricInfo
 from svdstack.models import registry
 from svdstack.models.estimator import DefaultSeed
 from svdstack.models.parameters import Choice, Integers, Range, Uniform
-from svdstack.models.retrievers.base import RetrievalEstimator
 from svdstack.settings.members import Extra, Member, Span, Trait, parse_ranges
 from svdstack.settings.settings import Settings
 from svdstack.storage.records import MemberRecord, Trial, ranked
+from svdstack.tasks.stage import Stage
+from svdstack.tasks.task import Task
 
 _NOT_SETTINGS = {"n_jobs"}  # These change no prediction.
 
@@ -57,15 +58,8 @@ class Recipe:
     """Thread-seconds for one fit at its defaults. Only a time limit measures it."""
 
     @property
-    def reads_members(self) -> bool:
-        return is_ours(self.estimator) and self.estimator.role is Role.RERANKER
-
-    @property
-    def tier(self) -> int:
-        """Rankers propose rows, models of ratings predict rows, and trees read the predictions."""
-        return (
-            0 if isinstance(self.estimator, RetrievalEstimator) else 2 if self.reads_members else 1
-        )
+    def role(self) -> Role:
+        return self.estimator.role if is_ours(self.estimator) else Role.SCORER
 
     def refusal(self, reason: str) -> InputError:
         return InputError(
@@ -111,25 +105,22 @@ class Recipe:
             tuning_seconds=sum(trial.seconds for trial in self.trials),
         )
 
-    def job(self, problem: Problem, fold: int | None, tuned: Mapping[str, Any], **how: Any) -> Job:
-        stops_early = is_ours(self.estimator) and self.params(tuned)["early_stopping"]
-        metric = problem.fit_metric.key if stops_early else ()
-        key = digest(problem.digest(fold), self.identity(tuned), *metric)
+    def job(self, stage: Stage, fold: int | None, tuned: Mapping[str, Any], **how: Any) -> Job:
+        key, ours = [stage.digest(fold), self.identity(tuned)], is_ours(self.estimator)
+        if ours and self.params(tuned).get("early_stopping"):
+            key += stage.fit_metric.key
+        if not ours and fold is None:  # Its refit predicts the test rows.
+            key.append(stage.training.split.competition.asked_digest)
         label = f"{self.name}, {'all ratings' if fold is None else f'fold {fold}'}"
-        return Job(
-            key, label, problem.token, _with(self.estimator, tuned), fold, self.with_context, **how
-        )
+        estimator = _with(self.estimator, tuned)
+        return Job(digest(*key), label, stage.token, estimator, fold, self.with_context, **how)
 
-    def jobs(
-        self, problem: Problem, tuned: Mapping[str, Any], keep_model: bool = False, **how: Any
-    ) -> list[Job]:
+    def jobs(self, stage: Stage, tuned: Mapping[str, Any], **how: Any) -> list[Job]:
         """For each seed in turn, every fold and then the refit."""
         return [
-            self.job(
-                problem, fold, {**tuned, **seed}, keep_model=keep_model and fold is None, **how
-            )
+            self.job(stage, fold, {**tuned, **seed}, **how)
             for seed in self.seeds
-            for fold in problem.fits
+            for fold in stage.training.folds
         ]
 
 
@@ -150,6 +141,45 @@ def recipes_for(settings: Settings, use_preset: bool) -> list[Recipe]:
     return recipes
 
 
+def applicable(recipes: list[Recipe], task: Task, skip: Callable[[str], None]) -> list[Recipe]:
+    """Those that can be used for this task, each with its whole search space. A named one must."""
+    kept, reasons, data = [], [], {role: task.training_data(role) for role in Role}
+    has_retrievers = Role.RETRIEVER not in task.unusable
+    for recipe in recipes:
+        if recipe.when and not task.traits.intersection(recipe.when):
+            continue
+        if reason := _why_not(recipe, task, data[recipe.role]):
+            if recipe.named:
+                raise recipe.refusal(reason)
+            reasons.append(f"{recipe.name} is skipped: {reason}.")
+            continue
+        if recipe.role is Role.RETRIEVER and task.competition.timing != "mixed":
+            recipe = recipe.preferring(recipe.estimator.for_later_rows(data[recipe.role]))
+        if has_retrievers and recipe.role is not Role.RETRIEVER:
+            recipe = replace(recipe, space={})  # Its rows will depend on the retrievers' tuning.
+        elif is_ours(recipe.estimator):
+            own = recipe.estimator.search_space(data[recipe.role]).items()
+            free = {name: values for name, values in own if name not in recipe.pinned}
+            recipe = replace(recipe, space=free | recipe.space)
+        kept.append(recipe)
+    if not kept:
+        raise InputError(" ".join(["There is no model to train.", *reasons]))
+    if has_retrievers and not any(recipe.role is Role.RETRIEVER for recipe in kept):
+        names = ", ".join(registry.named(Role.RETRIEVER))
+        raise InputError(" ".join([f"Interactions need one of these models: {names}.", *reasons]))
+    for reason in reasons:
+        skip(reason)
+    return kept
+
+
+def _why_not(recipe: Recipe, task: Task, data: Dataset) -> str | None:
+    if recipe.role in task.unusable or not is_ours(recipe.estimator):
+        return task.unusable.get(recipe.role)
+    if getattr(recipe.estimator, "proposes_only_seen", False) and not task.feedback.allow_seen:
+        return "it proposes only seen items, which are barred without --allow-seen"
+    return cast(str | None, recipe.estimator.why_not(data))
+
+
 def largest(recipe: Recipe) -> Any:
     """Its estimator with each count, such as that of the factors, at the top of its range."""
     counts = {name: r.high for name, r in recipe.space.items() if isinstance(r, Integers)}
@@ -168,8 +198,8 @@ def _recipe(place: int, member: str | Member, settings: Settings, use_preset: bo
     else:
         name, estimator = member.name, clone(member.estimator, safe=False)
         preset, chosen, ranges, when = {}, _changed_from_defaults(estimator), member.ranges(), ()
-    if isinstance(estimator, RetrievalEstimator) and not is_ours(estimator):
-        raise InputError(f"{name}: only svdstack's own rankers can be members, and no subclass.")
+    if getattr(estimator, "role", None) is Role.RETRIEVER and not is_ours(estimator):
+        raise InputError(f"{name}: only svdstack's own retrievers can be members, and no subclass.")
     pins = settings.set.get(name, {})
     search = {**(ranges or {}), **parse_ranges(name, settings.search.get(name, {}))}
     known = params_of(estimator, deep=True)

@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Protocol, Self, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Generic,
+    Protocol,
+    Self,
+    SupportsIndex,
+    TypeVar,
+    get_type_hints,
+)
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from pydantic import Field, TypeAdapter, ValidationError
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from svdstack.arrays import Floats
-from svdstack.data.interactions import Dataset, summarise
+from svdstack.arrays import Doubles
+from svdstack.data.ids import IdMap
+from svdstack.data.interactions import Dataset, Layout, summarise
+from svdstack.data.stored import PublicName
 from svdstack.ensemble.ensemble import Ensemble
-from svdstack.ensemble.members import Rescaled, Role, Scorer
+from svdstack.ensemble.members import Fitted, Rescaled, Role, Scorer
 from svdstack.errors import DivergenceError, InputError
 from svdstack.features.outliers import winsorised
 from svdstack.io.estimator_input import encode_training
@@ -30,8 +42,9 @@ from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import RMSE, Metric, dataset_on
 from svdstack.models.parameters import Count, Range, Share, with_settings
 
-OnEpoch = Callable[[int, int, Callable[[], Scorer]], None]
+OnEpoch = Callable[[int, int, Callable[[], Fitted]], None]
 """Called after each epoch with (epoch from 1, epochs in all, snapshot). It may raise to stop."""
+F = TypeVar("F", bound=Fitted)
 
 
 class DefaultSeed(int):
@@ -49,61 +62,59 @@ class Trainer(Protocol):
     def snapshot(self) -> Scorer: ...
 
 
-class OneStep:
+class OneStep(Generic[F]):
     """The trainer of a model with no epochs."""
 
-    def __init__(self, build: Callable[[Threads], Scorer]) -> None:
+    def __init__(self, build: Callable[[Threads], F]) -> None:
         self.build = build
-        self.built: Scorer | None = None
+        self.built: F | None = None
 
     def advance(self, threads: Threads) -> None:
         self.built = self.built or self.build(threads)
 
-    def snapshot(self) -> Scorer:
+    def snapshot(self) -> F:
         assert self.built is not None
         return self.built
 
 
 @with_settings
-class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
-    """A scikit-learn regressor over raw (user, item[, time]) rows.
+class Model(BaseEstimator, ABC):  # type: ignore[misc]
+    """A scikit-learn estimator over raw (user, item[, time]) rows.
 
     A model is a dataclass of settings with a `trainer`. The annotations say which values are valid.
 
     Settings:
         n_epochs: Passes over the training rows.
         dual: Train on the transposed matrix, so that users and items swap parts.
-        early_stopping: Hold out some ratings, and keep the epoch that predicts them best.
-        validation_fraction: The share of the ratings that early stopping holds out.
-        n_iter_no_change: Early stopping ends after so many epochs without a gain.
         n_jobs: Threads for one fit, or -1 for all. The result does not depend on it.
         random_state: The seed.
     """
 
     n_epochs: Count = 30
     dual: bool = False
-    early_stopping: bool = False
-    validation_fraction: Share = 0.1
-    n_iter_no_change: Count = 5
     n_jobs: int | None = 1
     random_state: Annotated[int, Field(ge=0)] | None = DEFAULT_SEED
 
+    role: ClassVar[Role]
     version: ClassVar[int] = 1
     """Raised whenever the same settings give other predictions, so that caches are not reused."""
     purpose: ClassVar[str] = ""
     """What it is for, in a line."""
-    role: ClassVar[Role] = Role.SCORER
     has_dual: ClassVar[bool] = True
     """Whether `dual` makes another model. Where it does not, it is ignored."""
     uses_seed: ClassVar[bool] = True
     reads_context: ClassVar[bool] = False
     reads_history: ClassVar[bool] = False
     reads_side_features: ClassVar[bool] = False
-    transposes_for_dual: ClassVar[bool] = True
-    """If not, the trainer is given the data as it is, and makes the dual itself."""
 
     @abstractmethod
-    def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer: ...
+    def train(
+        self, data: Dataset, on_epoch: OnEpoch | None = None, metric: Metric = RMSE
+    ) -> Fitted:
+        """Fit on encoded data, and leave this estimator as it is.
+
+        `metric` gives the scale to train on, and scores early stopping.
+        """
 
     @abstractmethod
     def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
@@ -127,79 +138,8 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
                 reason = error.errors()[0]["msg"].lower()
                 raise InputError(f"{type(self).__name__}: {name}={value!r}: {reason}.") from None
 
-    def train(
-        self, data: Dataset, on_epoch: OnEpoch | None = None, metric: Metric = RMSE
-    ) -> Scorer:
-        """Fit on encoded data, and leave this estimator as it is.
-
-        `metric` gives the scale to train on, and judges early stopping.
-        """
-        self.check_params()
-        if reason := self.why_not(data):
-            raise InputError(f"{type(self).__name__} cannot be used here: {reason}.")
-        rng, bounds = np.random.default_rng(self.random_state), data.derived(summarise).scale
-        stopper = _EarlyStopping(data, self, metric, rng) if self.early_stopping else None
-        data = stopper.training if stopper else data
-        data = winsorised(
-            data if metric.scale == "linear" else data.derived(dataset_on, metric.scale)
-        )
-
-        with self._advising(), one_blas_thread, Threads(usable_threads(self.n_jobs)) as threads:
-            turned = self.dual and self.transposes_for_dual
-            trainer = self.trainer(data.transposed() if turned else data, rng)
-
-            def snapshot() -> Scorer:
-                fitted = trainer.snapshot().transposed() if turned else trainer.snapshot()
-                return (
-                    fitted if metric.scale == "linear" else Rescaled(bounds, fitted, metric.scale)
-                )
-
-            for epoch in range(1, self.n_epochs + 1):
-                trainer.advance(threads)
-                if on_epoch:
-                    on_epoch(epoch, self.n_epochs, snapshot)
-                if stopper and epoch > self._warm_up() and stopper.is_done(snapshot()):
-                    break
-            return stopper.best if stopper else snapshot()
-
-    def fit(
-        self,
-        X: Any,
-        y: Any = None,
-        history: Any = None,
-        user_features: Any = None,
-        item_features: Any = None,
-        *,
-        context: bool | str | Sequence[str] = True,
-        rating_scale: tuple[float, float] | None = None,
-    ) -> Self:
-        """Learn from ratings `y` of the rows of `X`: user, item and optionally a time.
-
-        `history` holds (user, item) pairs that were looked at. The features are a table with a
-        column of ids, or a list of such. `context` and `rating_scale` are as for `run`. What
-        this model cannot use is refused.
-        """
-        self._refuse_unused(history, user_features, item_features, context)
-        options = ReadOptions(
-            context=self.reads_context
-            and (context if isinstance(context, bool | str) else tuple(context)),
-            rating_scale=rating_scale,
-            implicit=self.role is Role.RETRIEVER,
-        )
-        users, items, data, layout = encode_training(
-            X, y, history, user_features, item_features, options
-        )
-        self._check_values(data.ratings.values)
-        members = {type(self).__name__: self.train(data)}
-        self.model_ = self._as_blend(users, items, data.ratings, members, None, layout)
-        X = pd.DataFrame(X) if isinstance(X, Mapping) else X
-        if isinstance(X, pd.DataFrame) and not all(type(name) is str for name in X):
-            X = X.set_axis(range(X.shape[1]), axis=1)  # scikit-learn refuses a mix of names
-        validate_data(self, X, skip_check_array=True)  # sets n_features_in_ and feature_names_in_
-        return self
-
-    def predict(self, X: Any, allow_missing_columns: bool = False) -> NDArray[np.float64]:
-        """Ratings for the rows of `X`, clipped to the training scale.
+    def predict(self, X: Any, allow_missing_columns: bool = False) -> Doubles:
+        """For each row of `X` a rating, clipped to the training scale, or a retriever's score.
 
         Rows without the times or the context that the model reads are refused, unless
         `allow_missing_columns` accepts worse predictions.
@@ -248,41 +188,57 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
         """
         self._model().save(path, force=force)
 
-    def _refuse_unused(
-        self, history: Any, user_features: Any, item_features: Any, context: object
-    ) -> None:
-        sides = "Content" if self.role is Role.RETRIEVER else "BayesianSVDPlusPlus"
-        for name, is_given, is_read, reader in (
-            ("history", history is not None, self.reads_history, "SVDPlusPlus"),
-            ("user_features", user_features is not None, self.reads_side_features, sides),
-            ("item_features", item_features is not None, self.reads_side_features, sides),
-            ("context", not isinstance(context, bool), self.reads_context, "BoostedTrees"),
-        ):
-            if is_given and not is_read:
-                raise InputError(
-                    f"{type(self).__name__} does not use {name}=. Drop it, or take a model that "
-                    f"does, such as {reader}."
-                )
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        """A pickle names a public model as `svdstack.<name>`, wherever its class is defined."""
+        name = type(self).__name__
+        if getattr(sys.modules["svdstack"], name, None) is type(self):
+            return PublicName(name), (), self.__getstate__()
+        return object.__reduce_ex__(self, protocol)
 
-    def _check_values(self, values: Floats) -> None:
-        if len(values) > 1 and not np.ptp(values):
-            raise InputError(
-                f"Every rating is {values[0]:g}, so this is implicit data: it tells what was seen, "
-                "not how it was liked. Use a ranker, such as EASE or ALS."
-            )
+    def __getstate__(self) -> dict[str, object]:
+        return {name: one for name, one in vars(self).items() if not isinstance(one, DefaultSeed)}
 
-    def _as_blend(self, *parts: Any) -> Ensemble:
-        return Ensemble(*parts)
+    def _encoded(
+        self, X: Any, y: Any, tables: Mapping[str, Any], options: ReadOptions
+    ) -> tuple[IdMap, IdMap, Dataset, Layout]:
+        """`tables` has `fit`'s history and side tables by name. One that is not read is refused."""
+        reader = "Content" if self.role is Role.RETRIEVER else "BayesianSVDPlusPlus"
+        for name, table in tables.items():
+            is_read = self.reads_history if name == "history" else self.reads_side_features
+            if table is not None and not is_read:
+                raise self._unused(name, "SVDPlusPlus" if name == "history" else reader)
+        sides = tables["user_features"], tables["item_features"]
+        return encode_training(X, y, tables["history"], *sides, options)
 
-    def _warm_up(self) -> int:
-        """How many epochs pass before a snapshot is fit to be the result."""
-        return 0
+    def _unused(self, argument: str, reader: str) -> InputError:
+        return InputError(
+            f"{type(self).__name__} does not use {argument}=. Drop it, or take a model that does, "
+            f"such as {reader}."
+        )
+
+    def _keep(self, model: Ensemble, X: Any) -> Self:
+        self.model_ = model
+        X = pd.DataFrame(X) if isinstance(X, Mapping) else X
+        if isinstance(X, pd.DataFrame) and not all(type(name) is str for name in X):
+            X = X.set_axis(range(X.shape[1]), axis=1)  # scikit-learn refuses a mix of names
+        validate_data(self, X, skip_check_array=True)  # sets n_features_in_ and feature_names_in_
+        return self
+
+    def _model(self) -> Ensemble:
+        check_is_fitted(self, "model_")
+        return self.model_
+
+    def _check_usable(self, data: Dataset) -> None:
+        self.check_params()
+        if reason := self.why_not(data):
+            raise InputError(f"{type(self).__name__} cannot be used here: {reason}.")
 
     @contextmanager
-    def _advising(self) -> Iterator[None]:
-        """Word a divergence for this model, even if it came from another that works inside it."""
+    def _training(self) -> Iterator[Threads]:
+        """A fit's threads. A divergence is worded for this model, even if an inner one diverged."""
         try:
-            yield
+            with one_blas_thread, Threads(usable_threads(self.n_jobs)) as threads:
+                yield threads
         except DivergenceError:
             rate = getattr(self, "learning_rate", None)
             advice = (
@@ -292,9 +248,98 @@ class Estimator(RegressorMixin, BaseEstimator, ABC):  # type: ignore[misc]
             )
             raise DivergenceError(f"{type(self).__name__} diverged{advice}") from None
 
-    def _model(self) -> Ensemble:
-        check_is_fitted(self, "model_")
-        return self.model_
+
+@with_settings
+class Estimator(RegressorMixin, Model):  # type: ignore[misc]
+    """A model that predicts ratings: a scikit-learn regressor.
+
+    Settings:
+        early_stopping: Hold out some ratings, and keep the epoch that predicts them best.
+        validation_fraction: The share of the ratings that early stopping holds out.
+        n_iter_no_change: Early stopping ends after so many epochs without a gain.
+    """
+
+    early_stopping: bool = False
+    validation_fraction: Share = 0.1
+    n_iter_no_change: Count = 5
+
+    role: ClassVar[Role] = Role.SCORER
+    transposes_for_dual: ClassVar[bool] = True
+    """If not, the trainer is given the data as it is, and makes the dual itself."""
+
+    @abstractmethod
+    def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer: ...
+
+    def train(
+        self, data: Dataset, on_epoch: OnEpoch | None = None, metric: Metric = RMSE
+    ) -> Scorer:
+        self._check_usable(data)
+        rng, bounds = np.random.default_rng(self.random_state), data.derived(summarise).scale
+        stopper = _EarlyStopping(data, self, metric, rng) if self.early_stopping else None
+        data = stopper.training if stopper else data
+        data = winsorised(
+            data if metric.scale == "linear" else data.derived(dataset_on, metric.scale)
+        )
+
+        with self._training() as threads:
+            turned = self.dual and self.transposes_for_dual
+            trainer = self.trainer(data.transposed() if turned else data, rng)
+
+            def snapshot() -> Scorer:
+                fitted = trainer.snapshot().transposed() if turned else trainer.snapshot()
+                return (
+                    fitted if metric.scale == "linear" else Rescaled(bounds, fitted, metric.scale)
+                )
+
+            for epoch in range(1, self.n_epochs + 1):
+                trainer.advance(threads)
+                if on_epoch:
+                    on_epoch(epoch, self.n_epochs, snapshot)
+                if stopper and epoch > self._warm_up() and stopper.is_done(snapshot()):
+                    break
+            return stopper.best if stopper else snapshot()
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        history: Any = None,
+        user_features: Any = None,
+        item_features: Any = None,
+        *,
+        context: bool | str | Sequence[str] = True,
+        rating_scale: tuple[float, float] | None = None,
+    ) -> Self:
+        """Learn from ratings `y` of the rows of `X`: user, item and optionally a time.
+
+        `history` holds (user, item) pairs that were looked at. The features are a table with a
+        column of ids, or a list of such. `context` and `rating_scale` are as for `run`. What
+        this model cannot use is refused.
+        """
+        if not (isinstance(context, bool) or self.reads_context):
+            raise self._unused("context", "BoostedTrees")
+        options = ReadOptions(
+            context=self.reads_context
+            and (context if isinstance(context, bool | str) else tuple(context)),
+            rating_scale=rating_scale,
+        )
+        tables = {
+            "history": history,
+            "user_features": user_features,
+            "item_features": item_features,
+        }
+        users, items, data, layout = self._encoded(X, y, tables, options)
+        if len(values := data.ratings.values) > 1 and not np.ptp(values):
+            raise InputError(
+                f"Every rating is {values[0]:g}, so this is implicit data: it tells what was seen, "
+                "not how it was liked. Use a retriever, such as EASE or ALS."
+            )
+        members: dict[str, Fitted] = {type(self).__name__: self.train(data)}
+        return self._keep(Ensemble(users, items, data.ratings, members, None, layout), X)
+
+    def _warm_up(self) -> int:
+        """How many epochs pass before a snapshot is fit to be the result."""
+        return 0
 
 
 class _EarlyStopping:
@@ -328,6 +373,6 @@ class _EarlyStopping:
 
 
 @cache
-def _validators(model: type[Estimator]) -> dict[str, TypeAdapter[Any]]:
+def _validators(model: type[Model]) -> dict[str, TypeAdapter[Any]]:
     hints = get_type_hints(model, include_extras=True)
     return {field.name: TypeAdapter(hints[field.name]) for field in dataclasses.fields(model)}

@@ -1,30 +1,48 @@
 """A run's stored predictions as DataFrames, by id."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from svdstack.errors import InputError
-from svdstack.jobs.posing import pose
 from svdstack.metrics.metric import RMSE
+from svdstack.metrics.registry import list_metric
 from svdstack.storage.records import Run
+from svdstack.tasks.task import Task, make_task
+from svdstack.tasks.test_set import PredictionTable
 
 
-def predictions_of(run: Run, side: int) -> pd.DataFrame:
-    """Of the held-out rows (0), or of the test rows (1)."""
-    data = run.competition()
-    if side and not (data.test or data.target_users):
+def out_of_fold_frame(run: Run) -> pd.DataFrame:
+    task, submitted = _task_of(run), run.predictions().out_of_fold
+    members = {one.name: run.member_predictions(one).out_of_fold for one in run.models}
+    holdout = task.hold_out(run.folds()).with_candidates(members)
+    columns = {name: holdout.column(prediction) for name, prediction in members.items()}
+    rows = holdout.rows
+    table = PredictionTable(rows.truth.pairs, columns, holdout.by_row(submitted))
+    return _frame(task, table, ("fold", rows.parts), ("rating", rows.truth.values))
+
+
+def test_frame(run: Run) -> pd.DataFrame:
+    task = _task_of(run)
+    if task.test.template is None:
         raise InputError(f"Run {run.name} had no test file.")
-    problem = pose(data, run.folds(), run.known_metric() or RMSE)
-    rows, members = problem.as_rows({one.name: run.predictions(one) for one in run.models})
-    pairs = rows.queries(None) if side else rows.validation.pairs
-    columns: list[tuple[str, Any]] = [
-        ("user", data.users.decode(pairs.users)),
-        ("item", data.items.decode(pairs.items)),
-        *([] if side else [("fold", rows.parts), ("rating", rows.validation.values)]),
-        *((name, made[side]) for name, made in members.items()),
-        ("blend", rows.by_row(run.predictions()[side], side)),
-    ]
+    members = {one.name: run.member_predictions(one).test for one in run.models}
+    return _frame(task, task.test.table(members, run.predictions().test))
+
+
+def _task_of(run: Run) -> Task:
+    """A user's own metric is unknown in another process. Only its lists' length matters here."""
+    lengths = run.predictions().test.shape[1:]
+    stand_in = list_metric("recall", lengths[0]) if lengths else RMSE
+    return make_task(run.competition(), run.known_metric() or stand_in)
+
+
+def _frame(task: Task, table: PredictionTable, *more: tuple[str, ArrayLike]) -> pd.DataFrame:
+    data = task.competition
+    ids = (
+        ("user", data.users.decode(table.pairs.users)),
+        ("item", data.items.decode(table.pairs.items)),
+    )
+    columns = [*ids, *more, *table.members.items(), ("blend", table.submitted)]
     # Side by side, so that a member whose name is `rating` replaces nothing.
     return pd.concat([pd.Series(np.array(values), name=name) for name, values in columns], axis=1)

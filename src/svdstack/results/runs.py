@@ -47,15 +47,15 @@ class FinishedRun(Run):
         Members give expected ratings, and `blend` is what would be submitted. For lists a row is
         a candidate, `rating` says whether it came true, and `blend` is its place in the list.
         """
-        from svdstack.results.frames import predictions_of
+        from svdstack.results.frames import out_of_fold_frame
 
-        return predictions_of(self, 0)
+        return out_of_fold_frame(self)
 
     def test_predictions(self) -> pd.DataFrame:
         """user, item, a column for each member, and blend, in the submission's order."""
-        from svdstack.results.frames import predictions_of
+        from svdstack.results.frames import test_frame
 
-        return predictions_of(self, 1)
+        return test_frame(self)
 
     def studies(self) -> dict[str, optuna.Study]:
         """For each tuned member, a copy of its Optuna study with the trials that this run used."""

@@ -93,7 +93,7 @@ def describe_model(model_file: Path) -> dict[str, Any]:
 
 def _as_trained(options: ReadOptions, blend: Ensemble) -> ReadOptions:
     """Read the rows as interactions if the model was trained on interactions."""
-    return replace(options, implicit=getattr(blend, "implicit", None) is not None)
+    return replace(options, implicit=blend.implicit is not None)
 
 
 def predict_file(

@@ -1,53 +1,36 @@
-"""Opening a model file, which may be anybody's. Kernels check no bounds, so the file is checked.
+"""Opening a model file: an `Ensemble` in the format of `data/archive.py`.
 
-To let a file hold a `@stored` class, put it in a table of `checks/`. Its fields are held to their
-annotations, dtypes and finiteness included, so its check has only shapes and ranges to look at.
+The file may be anybody's, and kernels check no bounds, so all of it is checked before it is used.
 """
 
 from pathlib import Path
 
-import numpy as np
-
+import svdstack.models.registry  # noqa: F401  Declares the classes that a model file may hold.
 from svdstack.data import archive
-from svdstack.data.stored import TAGS, Sizes, checked_parts, require, within
+from svdstack.data.stored import Sizes, checked_parts
 from svdstack.ensemble.ensemble import Ensemble
-from svdstack.ensemble.list_blend import ListBlend
 from svdstack.errors import InputError
-from svdstack.models import registry  # noqa: F401  Its classes are what a model file holds.
-
-_FLOAT_MAX = float(np.finfo(np.float32).max)
+from svdstack.storage import legacy
 
 
-def load(path: str | Path) -> Ensemble:
-    """Open a model file. It holds arrays and JSON only, so opening it runs none of its code."""
-    content = archive.read(Path(path).expanduser(), MODEL_PARTS)
+def load(path: str | Path | bytes) -> Ensemble:
+    """Open a model file, or the bytes of one. It holds arrays and JSON, and runs no code."""
+    source = path if isinstance(path, bytes) else Path(path).expanduser()
+    content, name = archive.read(source, legacy.builders), archive.name_of(source)
     try:
-        kind = ListBlend if "implicit" in content else Ensemble
-        blend = kind(**content)
-    except TypeError:
-        raise InputError(f"{path} is one of svdstack's working files, not a model file.") from None
-    try:
-        parts = checked_parts(blend, kind, "model")
-        last = int(blend.ratings.pairs.users.max(initial=0))
-        sizes = Sizes(len(blend.users), len(blend.items), len(blend.members), last)
-        for part in parts:
-            if hasattr(part, "check"):
-                part.check(sizes)
-        _blend(blend)
+        model = legacy.as_ensemble(content) if isinstance(content, dict) else content
+        if isinstance(model, Ensemble):
+            _check(model)
+            return model
     except Exception as error:  # A check may trip over a part whose own turn has not yet come.
-        raise InputError(f"{path} is damaged: {error}.") from error
-    return blend
+        raise InputError(f"{name} is damaged: {error}.") from error
+    raise InputError(f"{name} is one of svdstack's working files, not a model file.")
 
 
-def _blend(blend: Ensemble) -> None:
-    for ids in (blend.users, blend.items):
-        require(not ids.labels.hasnans, "an id is missing")
-        require(ids.labels.is_unique, "an id is given twice")
-    require(len(blend.members) == 1 or blend.stacker, "the members have no stacker")
-    for part in filter(None, [blend.stacker, *blend.members.values()]):
-        require(part.scale[0] <= part.scale[1], "a rating scale is upside down")
-        within("the ends of a scale", -_FLOAT_MAX, _FLOAT_MAX, part.scale)
-    blend.predict_codes(blend.ratings.pairs.take(slice(1)))  # Do the parts fit together?
-
-
-MODEL_PARTS = TAGS.keys()
+def _check(model: Ensemble) -> None:
+    parts = checked_parts(model, Ensemble, "model")
+    last_rated_user = int(model.ratings.pairs.users.max(initial=0))
+    sizes = Sizes(len(model.users), len(model.items), len(model.members), last_rated_user)
+    for part in parts:
+        if hasattr(part, "check"):
+            part.check(sizes)

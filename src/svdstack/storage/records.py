@@ -20,6 +20,8 @@ from svdstack.metrics.registry import find_metric
 from svdstack.storage.workspace import Workspace
 
 if TYPE_CHECKING:
+    from svdstack.arrays import Submitted
+    from svdstack.ensemble.members import Prediction
     from svdstack.io.competition import Competition
     from svdstack.splitting.folds import Folds
     from svdstack.storage.predictions import Predictions
@@ -243,20 +245,25 @@ class Run:
 
     def competition(self) -> Competition:
         """The data as the run read it."""
-        from svdstack.io.competition import Competition
+        from svdstack.storage.predictions import read_competition
 
-        return Competition.load(self._stored(self.record.competition))
+        return read_competition(self._stored(self.record.competition))
 
     def folds(self) -> Folds:
         from svdstack.storage.predictions import read_folds
 
         return read_folds(self._stored(self.record.folds))
 
-    def predictions(self, member: MemberRecord | None = None) -> Predictions:
-        """A member's predictions, or else what the blend submits, which is cross-validated too."""
-        from svdstack.storage.predictions import Predictions
+    def predictions(self) -> Predictions[Submitted]:
+        """What the run submits for the test, and would for the held-out rows."""
+        from svdstack.storage.predictions import read_submitted
 
-        return Predictions.read(self._stored((member or self.record).predictions))
+        return read_submitted(self._stored(self.record.predictions))
+
+    def member_predictions(self, member: MemberRecord) -> Predictions[Prediction]:
+        from svdstack.storage.predictions import read_member
+
+        return read_member(self._stored(member.predictions))
 
     def _locate(self, stored: str | None) -> Path | None:
         return None if stored is None else self.workspace.root / stored

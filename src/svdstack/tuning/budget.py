@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from svdstack.arrays import Floats
+from svdstack.ensemble.members import Prediction
 from svdstack.jobs.dispatch import Dispatcher
 from svdstack.jobs.job import Result
-from svdstack.jobs.problem import Problem
 from svdstack.jobs.recipes import Recipe
 from svdstack.storage.records import ranked
+from svdstack.tasks.stage import Stage
 
 MARGIN = 1.3
 """Fits take longer than their epochs: data is laid out first, and threads idle at the end."""
@@ -29,30 +29,25 @@ class Budget:
     """Without a limit, the deadline is infinite and everything is affordable."""
 
     def __init__(
-        self,
-        limit: float | None,
-        started: float,
-        problem: Problem,
-        dispatcher: Dispatcher,
-        keep_models: bool,
+        self, limit: float | None, started: float, stage: Stage, dispatcher: Dispatcher
     ) -> None:
-        self._problem, self._dispatcher = problem, dispatcher
-        self.keep_models = keep_models
-        """Whether the refits return their models, which makes them other jobs."""
+        self._stage, self._dispatcher = stage, dispatcher
         self.limited = limit is not None
         self.deadline = math.inf
         """When training has to end, to leave time for stacking and writing."""
         if limit is not None:
-            rows = sum(len(problem.held_out(fold)) for fold in range(problem.n_folds))
-            self.deadline = started + 0.98 * limit - 3 - 4e-6 * rows - 5e-8 * len(problem)
+            held_out, rows = len(stage.validation), stage.training.n_rows
+            self.deadline = started + 0.98 * limit - 3 - 4e-6 * held_out - 5e-8 * rows
 
     def affordable(self, recipes: list[Recipe]) -> list[Recipe]:
         """The members that fit in the time at their defaults, the most promising first."""
         if not self.limited or not recipes:
             return recipes
         probes = {replace(r, cost=_cost_of(fit)): fit for r, fit in self._probe(recipes).items()}
-        left = {r: probe.predictions for r, probe in probes.items() if probe.state == "done"}
-        kept: dict[Recipe, Floats] = {}
+        left = {
+            r: probe.predictions for r, probe in probes.items() if probe.predictions is not None
+        }
+        kept: dict[Recipe, Prediction] = {}
         spare = self._spare()
         while left := {r: p for r, p in left.items() if self._cost(r, {}, r.cost) <= spare}:
             best = self._most_promising(left, list(kept.values()))
@@ -61,7 +56,7 @@ class Budget:
         # A submission is owed whatever the limit, if need be from an unfinished model.
         diverged = [r for r, probe in probes.items() if probe.state == "diverged"]
         chosen = list(kept)
-        if not chosen and not self._problem.follows_others:
+        if not chosen and self._stage.is_first:
             chosen = [min(probes, key=lambda r: (r in diverged, r.cost))]
         if dropped := ", ".join(r.name for r in probes if r not in chosen and r not in diverged):
             self._dispatcher.progress.note(f"The time limit leaves no room for {dropped}.")
@@ -99,8 +94,8 @@ class Budget:
 
         def run(members: list[Recipe], allowance: float) -> dict[Recipe, Result]:
             how = {"deadline": deadline, "allowance": allowance}
-            jobs = [recipe.job(self._problem, 0, {}, **how) for recipe in members]
-            return dict(zip(members, self._dispatcher.run(self._problem, jobs), strict=True))
+            jobs = [recipe.job(self._stage, 0, {}, **how) for recipe in members]
+            return dict(zip(members, self._dispatcher.run(self._stage, jobs), strict=True))
 
         share = PROBING_SHARE * self._spare()
         self._dispatcher.progress.stage("Timing the models", len(recipes))
@@ -118,21 +113,21 @@ class Budget:
 
     def _options(self, recipe: Recipe) -> list[_Option]:
         """What finishing the member would cost with each of its settings, the best first."""
-        trials = ranked(recipe.trials, self._problem.metric.info)
+        trials = ranked(recipe.trials, self._stage.metric.info)
         options = [(trial.cost, trial.params) for trial in trials] or [(recipe.cost, {})]
         return [_Option(self._cost(recipe, params, one), params) for one, params in options]
 
     def _cost(self, recipe: Recipe, params: Mapping[str, Any], one_fit: float) -> float:
-        jobs = recipe.jobs(self._problem, params, self.keep_models)
+        jobs = recipe.jobs(self._stage, params)
         return sum(MARGIN * one_fit for job in jobs if job not in self._dispatcher.cache)
 
     def _spare(self) -> float:
         """The thread-seconds that are left."""
         return max(0.0, self.deadline - time.time()) * self._dispatcher.workers.threads
 
-    def _most_promising(self, left: dict[Recipe, Floats], kept: list[Floats]) -> Recipe:
+    def _most_promising(self, left: dict[Recipe, Prediction], kept: list[Prediction]) -> Recipe:
         """The best member first; after that, the one that adds most to the blend for its cost."""
-        gains = {r: self._problem.gain(left[r], kept, 0) or 0.0 for r in left}
+        gains = {r: self._stage.validation.promise(left[r], kept) for r in left}
         return max(left, key=lambda r: gains[r] / (max(r.cost, 1e-3) if kept else 1.0))
 
 

@@ -10,22 +10,21 @@ from typing import Any
 import numpy as np
 
 from svdstack.fingerprints import digest
-from svdstack.jobs.curves import pruned_at, pruning_bar
 from svdstack.jobs.dispatch import Dispatcher
 from svdstack.jobs.foreign import params_of
-from svdstack.jobs.job import Result
-from svdstack.jobs.problem import Problem
+from svdstack.jobs.job import Result, pruned_at, pruning_bar
 from svdstack.jobs.recipes import Recipe
 from svdstack.storage.records import Trial, ranked
 from svdstack.storage.workspace import Workspace
+from svdstack.tasks.stage import Stage
 from svdstack.tuning.studies import Study, open_storage
 
 
 @dataclass(frozen=True)
 class Search:
-    problem: Problem
+    stage: Stage
     share: float
-    """Of all the ratings, that the problem has."""
+    """Of all the ratings, that the stage has."""
     total: int
     """The trials for each member."""
     seed: int
@@ -50,7 +49,7 @@ class Search:
                 return [self._tuned(r, studies[r]) if r in studies else r for r in recipes]
 
             left = sum(max(0, self.total - len(study.trials)) for study in studies.values())
-            progress.stage("Tuning", left * len(self.problem.trial_folds))
+            progress.stage("Tuning", left * len(self.stage.validation.trial_folds))
             while unfinished := {r: s for r, s in studies.items() if len(s.trials) < self.total}:
                 end = deadline(so_far())
                 if time.time() >= end or not self._round(unfinished, end):
@@ -59,8 +58,8 @@ class Search:
             return so_far()
 
     def _study(self, storage: Any, recipe: Recipe) -> Study:
-        metric, space = self.problem.metric, sorted(recipe.space.items())
-        key = digest(self.problem.digest(0), recipe.identity({}), space, self.seed, *metric.key)
+        metric, space = self.stage.metric, sorted(recipe.space.items())
+        key = digest(self.stage.digest(0), recipe.identity({}), space, self.seed, *metric.key)
         study = Study(storage, f"{recipe.name}-{key[:12]}", recipe.space, self.seed, metric.info)
         study.describe(
             {"model": recipe.name, "metric": metric.name, "seed": self.seed, **self.about}
@@ -69,12 +68,12 @@ class Search:
 
     def _tuned(self, recipe: Recipe, study: Study) -> Recipe:
         trials = study.trials[: self.total]
-        choices = [trial.params for trial in ranked(trials, self.problem.metric.info)]
+        choices = [trial.params for trial in ranked(trials, self.stage.metric.info)]
         return replace(recipe, study=study.name, trials=trials, choices=choices or [{}])
 
     def _round(self, studies: dict[Recipe, Study], deadline: float) -> bool:
         """Run and record each study's next batch. False if the deadline came first."""
-        problem, info, run = self.problem, self.problem.metric.info, self.dispatcher.run
+        stage, info, run = self.stage, self.stage.metric.info, self.dispatcher.run
         bars = {r: pruning_bar(study.earlier_batches, info) for r, study in studies.items()}
         proposals = [
             (recipe, params)
@@ -82,23 +81,23 @@ class Search:
             for params in study.propose(params_of(recipe.estimator, deep=True), self.total)
         ]
         firsts = run(
-            problem,
-            [r.job(problem, 0, params, bar=bars[r], deadline=deadline) for r, params in proposals],
+            stage,
+            [r.job(stage, 0, params, bar=bars[r], deadline=deadline) for r, params in proposals],
         )
         for (recipe, _), first in zip(proposals, firsts, strict=True):
             # Judged here as well, so that a whole fit from the cache fares as a fresh one would.
             if points := pruned_at(first.curve, bars[recipe], info):
                 first.state, first.curve = "pruned", first.curve[:points]
 
-        more_folds = self.problem.trial_folds[1:]
+        more_folds = self.stage.validation.trial_folds[1:]
         further = [
-            [recipe.job(problem, fold, params, deadline=deadline) for fold in more_folds]
+            [recipe.job(stage, fold, params, deadline=deadline) for fold in more_folds]
             if first.state == "done"
             else []
             for (recipe, params), first in zip(proposals, firsts, strict=True)
         ]
         self.dispatcher.progress.advance(len(more_folds) * further.count([]))
-        results = iter(run(problem, [job for jobs in further for job in jobs]))
+        results = iter(run(stage, [job for jobs in further for job in jobs]))
 
         late: set[Recipe] = set()
         for (recipe, params), first, jobs in zip(proposals, firsts, further, strict=True):
@@ -118,7 +117,7 @@ class Search:
             return Trial(number, params, "pruned", last_score, first.curve, seconds)
         if any(fit.state == "diverged" for fit in fits):
             return Trial(number, params, "failed", None, first.curve, seconds)
-        score = self.problem.score_folds([fit.predictions for fit in fits])
+        score = self.stage.validation.score_trial([fit.predictions for fit in fits])
         if not np.isfinite(score):
             return Trial(number, params, "failed", None, [], seconds)
         cost = first.cost / self.share

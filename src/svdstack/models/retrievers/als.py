@@ -1,31 +1,55 @@
-"""Weighted alternating least squares, after Hu, Koren and Volinsky (2008)."""
+"""Implicit ALS: weighted matrix factorisation by alternating least squares."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from svdstack.arrays import Floats
 from svdstack.data.interactions import Dataset
 from svdstack.data.sparse_rows import SparseRows
+from svdstack.data.stored import Sizes, require, shaped, single_precision, stored
 from svdstack.kernels.linear_algebra import solve_vectors
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import aligned_zeros, padded, width_of
-from svdstack.models.estimator import Trainer
 from svdstack.models.parameters import Choice, Count, FactorCount, Range, Uniform, with_settings
 from svdstack.models.retrievers.base import (
     PositiveWeight,
     RetrievalEstimator,
+    RetrieverTrainer,
     Weight,
     by_item,
     by_user,
 )
-from svdstack.models.retrievers.fitted import NO_SCALE, ItemVectors, SolvedUsers
+from svdstack.models.retrievers.scoring import (
+    InnerProduct,
+    ItemVectors,
+)
 
 _STEPS = 3  # of conjugate gradients for each vector in each sweep
-_BLOCK = 2048  # rows that are turned at once
+_STEPS_FROM_ZERO = 12  # for a query's vector
+_BLOCK = 2048  # rows that are rotated at once
 
 
 @with_settings
 class ALS(RetrievalEstimator):
-    """Minimises Σ_all (1 + confidence × r_ui)([r_ui > 0] − x_u·y_i)² + penalty × (|X|² + |Y|²)."""
+    """Weighted matrix factorisation for implicit feedback, by alternating least squares.
+
+    With r_ui = log2(1 + count), training minimises over all pairs
+
+        Σ (1 + confidence × r_ui)([r_ui > 0] − x_u·y_i)² + penalty × (|X|² + |Y|²).
+
+    The score is x·y_i, where x is solved for from the history that asks.
+
+    Source: Hu, Koren and Volinsky (2008), Collaborative Filtering for Implicit Feedback Datasets.
+
+    Settings:
+        n_factors: The length of the vectors x_u and y_i.
+        confidence: How much more an interaction weighs than a pair with none; the paper's α.
+        penalty: The L2 penalty on the factors; the paper's λ.
+        n_epochs: Sweeps, each of which solves for all users and then all items.
+    """
 
     n_factors: FactorCount = 128
     confidence: Weight = 20.0
@@ -34,7 +58,7 @@ class ALS(RetrievalEstimator):
 
     purpose = "Weighted factors, for sparse clicks."
 
-    def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
+    def trainer(self, data: Dataset, rng: np.random.Generator) -> RetrieverTrainer:
         return _Trainer(self, data, rng)
 
     def ranges(self, data: Dataset) -> dict[str, Range]:
@@ -50,39 +74,39 @@ class ALS(RetrievalEstimator):
 
 
 class _Trainer:
-    """Keeps the factors turned so that the fixed side's Gram matrix is diagonal.
+    """Keeps the factors rotated so that the fixed side's Gram matrix is diagonal.
 
-    Turning both sides alike changes no score and no penalty. A step of conjugate gradients then
+    Rotating both sides alike changes no score and no penalty. A step of conjugate gradients then
     costs a row's entries × factors, with no factors² beside it, and the diagonal preconditions it.
     """
 
     def __init__(self, settings: ALS, data: Dataset, rng: np.random.Generator) -> None:
-        self.settings, self.history = settings, settings.history(data)
+        self.settings, self.weights = settings, settings.history_weights(data)
         self.by_user, self.by_item = by_user(data), by_item(data)
         width, n_factors = padded(settings.n_factors), settings.n_factors
         self.users, self.items = (aligned_zeros(n, width) for n in self.by_user.shape)
         self.items[:, :n_factors] = 0.1 * rng.standard_normal((data.n_items, n_factors), "f")
-        self.diagonal = self._turn_to(self.items)
+        self.diagonal = self._rotate_to(self.items)
 
     def advance(self, threads: Threads) -> None:
         self._solve(self.by_user, self.items, self.users, threads)
-        self.diagonal = self._turn_to(self.users)
+        self.diagonal = self._rotate_to(self.users)
         self._solve(self.by_item, self.users, self.items, threads)
-        self.diagonal = self._turn_to(self.items)
+        self.diagonal = self._rotate_to(self.items)
 
-    def snapshot(self) -> SolvedUsers:
+    def snapshot(self) -> FittedALS:
         vectors, n_items = aligned_zeros(*self.items.shape), len(self.items)
         vectors[:] = self.items
         items, links = ItemVectors(vectors), SparseRows.empty(n_items, n_items)
         confidence = float(self.settings.confidence)
-        return SolvedUsers(NO_SCALE, self.history, items, links, self.diagonal, confidence)
+        return FittedALS(self.weights, links, items, self.diagonal, confidence)
 
     def _solve(self, rows: SparseRows, fixed: Floats, solved: Floats, threads: Threads) -> None:
         problem = rows.arrays, fixed, self.diagonal, np.float32(self.settings.confidence)
         threads.share(solve_vectors, width_of(fixed), *problem, _STEPS, solved)
 
-    def _turn_to(self, fixed: Floats) -> Floats:
-        """Turn both sides to the principal axes of `fixed`. Returns its Gram matrix + penalty."""
+    def _rotate_to(self, fixed: Floats) -> Floats:
+        """Rotate both sides to the principal axes of `fixed`. Returns its Gram matrix + penalty."""
         used = slice(self.settings.n_factors)
         spectrum, axes = np.linalg.eigh((fixed.T @ fixed)[used, used].astype(np.float64))
         axes = axes.astype(np.float32)
@@ -93,3 +117,26 @@ class _Trainer:
         diagonal = np.full(fixed.shape[1], self.settings.penalty, np.float32)
         diagonal[used] += spectrum.clip(0)
         return diagonal
+
+
+@stored("SolvedUsers")
+@dataclass(frozen=True, eq=False)
+class FittedALS(InnerProduct):
+    """A query's vector is the regression of its history on the items' vectors."""
+
+    diagonal: Floats
+    """The items' Gram matrix plus the penalty. Their factors are rotated to make it diagonal."""
+    confidence: float
+
+    def _vectors(self, history: SparseRows) -> Floats:
+        fixed = self.items.vectors
+        solved, confidence = aligned_zeros(len(history), fixed.shape[1]), self.confidence
+        problem = history.arrays, fixed, self.diagonal, np.float32(confidence)
+        solve_vectors(0, 1, width_of(fixed), *problem, _STEPS_FROM_ZERO, solved)
+        return solved
+
+    def check(self, sizes: Sizes) -> None:
+        super().check(sizes)
+        shaped("the items' factors", (self.n_items, *self.diagonal.shape), self.items.vectors)
+        require(self.diagonal.min() > 0 and self.confidence >= 0, "ALS has no penalty")
+        single_precision(self.diagonal)

@@ -1,24 +1,25 @@
-"""What every model of interactions shares: recency, the dual, and the limits of its work."""
+"""What every retriever's estimator shares: history weights, `fit`, and limits on its work."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Protocol, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
-from svdstack.arrays import Floats
+from svdstack.arrays import Mask
 from svdstack.data.interactions import Dataset, Implicit, Pairs
-from svdstack.data.queries import History, interactions
+from svdstack.data.queries import Histories
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.times import places_within
-from svdstack.ensemble.list_blend import ListBlend
+from svdstack.ensemble.ensemble import Ensemble
+from svdstack.ensemble.feedback import ImplicitFeedback
 from svdstack.ensemble.members import Retriever, Role
-from svdstack.ensemble.retrieval import Depth
+from svdstack.ensemble.output import Output
+from svdstack.ensemble.retrieval import Depth, TopLists
 from svdstack.errors import InputError
+from svdstack.features.outliers import winsorised
 from svdstack.io.duplicates import allows_seen
 from svdstack.io.estimator_input import (
     as_positives,
@@ -28,32 +29,53 @@ from svdstack.io.estimator_input import (
 from svdstack.io.options import ReadOptions
 from svdstack.kernels.threads import Threads
 from svdstack.metrics.evaluator import score_lists
+from svdstack.metrics.metric import RMSE, Metric
 from svdstack.metrics.registry import list_metric
-from svdstack.models.estimator import Estimator, OneStep, Trainer
+from svdstack.models.estimator import Model, OnEpoch, OneStep
 from svdstack.models.parameters import Count, Range, Uniform, with_settings
+from svdstack.models.retrievers.scoring import HistoryWeights
 
 Exponent = Annotated[float, Field(ge=0, le=4)]
 Weight = Annotated[float, Field(ge=0, le=1e6)]
 PositiveWeight = Annotated[float, Field(ge=1e-6, le=1e6)]
-Neighbourhood = Annotated[int, Field(ge=1, le=5000)]
+NeighbourCount = Annotated[int, Field(ge=1, le=5000)]
 
 _SCORE = list_metric("map", 10)
 MAX_TERMS = 1e11
 """Of sparse sums in one fit, or in one list for every user: a few minutes of one core."""
 
 
+class RetrieverTrainer(Protocol):
+    """A fit under way. It advances one epoch at a time."""
+
+    def advance(self, threads: Threads) -> None: ...
+
+    def snapshot(self) -> Retriever: ...
+
+
 @with_settings
-class RetrievalEstimator(Estimator):
-    """Every row of its data is a positive, and a row's value is a count. `train` gives a Scorer."""
+class RetrievalEstimator(Model):
+    """A model of interactions. Every row of its data is a positive, and a row's value is a count.
+
+    In the formulas h_j is the weight of item j in the history that asks: log2(1 + count), faded
+    by `recency`.
+
+    Settings:
+        recency: With times, an interaction weighs (its distance from the end of the history) to
+            the power −recency when that history asks for a list. Training ignores it.
+        n_epochs: Not used, since the model is computed in one step.
+        dual: Not used, since the model has no dual.
+    """
 
     n_epochs: Count = 1
     recency: Exponent = 0.0
-    """An interaction weighs (its distance from the end of its user's history)^−recency."""
 
-    transposes_for_dual: ClassVar[bool] = False  # Recency and lists belong to the real users.
-    has_dual: ClassVar[bool] = False
     role: ClassVar[Role] = Role.RETRIEVER
+    has_dual: ClassVar[bool] = False
     proposes_only_seen: ClassVar[bool] = False
+
+    @abstractmethod
+    def trainer(self, data: Dataset, rng: np.random.Generator) -> RetrieverTrainer: ...
 
     @abstractmethod
     def ranges(self, data: Dataset) -> dict[str, Range]:
@@ -74,8 +96,6 @@ class RetrievalEstimator(Estimator):
         return {} if data.ratings.pairs.times is None else {"recency": 0.5}
 
     def why_not(self, data: Dataset) -> str | None:
-        if self.early_stopping:
-            return "a ranking model does not stop early"
         if not len(data.ratings):
             return "there are no interactions"
         if not data.ratings.values.min() >= 0:
@@ -83,13 +103,25 @@ class RetrievalEstimator(Estimator):
         return None
 
     def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
-        """The interactions by user and by item, and a history. Each model adds its own."""
+        """The interactions by user and by item. Each model adds its own."""
         return 40 * n_ratings + 40 * (n_users + n_items)
 
-    def history(self, data: Dataset) -> History:
-        return data.derived(interactions).history(self.recency)
+    def history_weights(self, data: Dataset) -> HistoryWeights:
+        return HistoryWeights(float(self.recency), data.clipped_to)
 
-    def fit(  # type: ignore[override]
+    def train(
+        self, data: Dataset, on_epoch: OnEpoch | None = None, metric: Metric = RMSE
+    ) -> Retriever:
+        self._check_usable(data)
+        with self._training() as threads:
+            trainer = self.trainer(winsorised(data), np.random.default_rng(self.random_state))
+            for epoch in range(1, self.n_epochs + 1):
+                trainer.advance(threads)
+                if on_epoch:
+                    on_epoch(epoch, self.n_epochs, trainer.snapshot)
+            return trainer.snapshot()
+
+    def fit(
         self,
         X: Any,
         y: Any = None,
@@ -106,21 +138,32 @@ class RetrievalEstimator(Estimator):
         """
         if history is not None:
             raise InputError(
-                "For a ranker, history is more interactions. Add its rows to X, and drop history=."
+                "For a retriever, history is more interactions. Add its rows to X, and drop "
+                "history=."
             )
         frame, counts = as_positives(X, y)
         if y is None and (self.recency or getattr(self, "trend", 0)):
             check_no_times_are_taken_for_counts(X)
         if self.proposes_only_seen and allow_seen is False:
             raise InputError(f"{type(self).__name__} proposes only seen items. Drop allow_seen=.")
-        super().fit(frame, counts, history, user_features, item_features)
-        model, options = self.model_, ReadOptions(implicit=True, allow_seen=allow_seen)
-        del self.model_  # The rows may yet be refused.
-        rows = model.ratings
-        allowed = self.proposes_only_seen or allows_seen(rows, len(rows), None, options, [])
-        assert isinstance(model, ListBlend)
-        self.model_ = replace(model, implicit=Implicit(allow_seen=allowed))
-        return self
+        tables = {"history": None, "user_features": user_features, "item_features": item_features}
+        options = ReadOptions(context=False, implicit=True)
+        users, items, data, layout = self._encoded(frame, counts, tables, options)
+        rows, retriever = data.ratings, self.train(data)
+        options = ReadOptions(implicit=True, allow_seen=allow_seen)
+        allow_seen = self.proposes_only_seen or allows_seen(rows, len(rows), None, options, [])
+        model = Ensemble(
+            users,
+            items,
+            rows,
+            {type(self).__name__: retriever},
+            None,
+            layout,
+            output=Output("list"),
+            feedback=ImplicitFeedback(Implicit(allow_seen=allow_seen)),
+            retrieval=TopLists(Depth.of(1, 1)),
+        )
+        return self._keep(model, frame)
 
     def score(self, X: Any, y: Any = None) -> float:
         """MAP@10 of the lists for the users of `X`, whose rows are their held-out positives.
@@ -149,18 +192,6 @@ class RetrievalEstimator(Estimator):
         lists[owners, places_within(owners)] = items.encode(found["item"])
         return float(score_lists(_SCORE, asked, lists, positives).mean())
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.estimator_type = tags.regressor_tags = None
-        tags.target_tags.required = False
-        return tags
-
-    def _check_values(self, values: Floats) -> None:
-        """Counts may all be equal."""
-
-    def _as_blend(self, *parts: Any) -> ListBlend:
-        return replace(ListBlend(*parts, implicit=Implicit(), depth=Depth.of(1, 1)), submits="list")
-
 
 @with_settings
 class OneStepEstimator(RetrievalEstimator):
@@ -171,11 +202,11 @@ class OneStepEstimator(RetrievalEstimator):
     @abstractmethod
     def build(self, data: Dataset, threads: Threads) -> Retriever: ...
 
-    def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
+    def trainer(self, data: Dataset, rng: np.random.Generator) -> RetrieverTrainer:
         return OneStep(lambda threads: self.build(data, threads))
 
 
-def _first_halves(pairs: Pairs) -> NDArray[np.bool_]:
+def _first_halves(pairs: Pairs) -> Mask:
     """Marks half of each user's rows, rounded down: the earlier ones, or else any."""
     keys = [np.random.default_rng(0).random(len(pairs)), pairs.times, pairs.users]
     order = np.lexsort([key for key in keys if key is not None])
@@ -185,12 +216,22 @@ def _first_halves(pairs: Pairs) -> NDArray[np.bool_]:
 
 
 def by_user(data: Dataset) -> SparseRows:
-    """The damped counts that models learn from. Recency plays no part in them."""
-    return data.derived(interactions).rows
+    """The matrix that models learn from: log2(1 + count). Recency plays no part in it."""
+    return data.derived(_counts)
+
+
+def _counts(data: Dataset) -> SparseRows:
+    users = np.arange(data.n_users, dtype=np.int32)
+    return Histories(data.ratings, data.n_items).queries(users).counts().rows
 
 
 def by_item(data: Dataset) -> SparseRows:
     return by_user(data).transposed
+
+
+def discounted(data: Dataset, discount: float) -> SparseRows:
+    """A row for each item, such that a shared user adds their size^−discount to a product."""
+    return by_item(data).scaled(columns=by_user(data).sizes_to(-discount / 2))
 
 
 def pairs_within(rows: SparseRows) -> float:

@@ -1,5 +1,7 @@
 """EASE (Steck, 2019): a ridge regression of every item on all the others, in closed form."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -16,13 +18,15 @@ from svdstack.kernels.vectors import aligned_zeros
 from svdstack.models.parameters import Range, Uniform, with_settings
 from svdstack.models.retrievers.base import (
     Exponent,
-    Neighbourhood,
+    NeighbourCount,
     OneStepEstimator,
     PositiveWeight,
     Weight,
+    discounted,
 )
-from svdstack.models.retrievers.fitted import NO_SCALE, ItemLinks
-from svdstack.models.retrievers.neighbours import discounted
+from svdstack.models.retrievers.scoring import (
+    ItemToItem,
+)
 
 MAX_SIDE = 16_000
 """Of the matrix that is inverted: 1 GB, and about a minute of one core."""
@@ -30,29 +34,36 @@ _TUNED_SIDE = 5_000
 _MAX_STEPS = 2e11  # items × interactions, for the weights when the users' side is inverted
 _BLOCK = 512  # rows of a square matrix that are worked on at once
 
-Rows = Callable[[slice], Floats]
+RowsOf = Callable[[slice], Floats]
 """Gives some rows, `PANEL` at most, of a matrix that is never all in memory."""
 
 
 @with_settings
 class EASE(OneStepEstimator):
-    """Item j adds −P_ji / P_ii to the score of i, where P inverts XᵀX plus the penalties.
+    """A ridge regression of every item on all the others, in closed form.
 
-    The dual regresses users on users, which comes to leaving out the division by P_ii.
+    The score of item i is Σ_j h_j × −P_ji / P_ii over the history's items j, where P is the
+    inverse of XᵀX plus the penalties, and X is the matrix of interactions.
+
+    Source: Steck (2019), Embarrassingly Shallow Autoencoders for Sparse Data.
+
+    Settings:
+        l2: The L2 penalty; the paper's λ.
+        dropout: Adds this multiple of an item's squared length to its `l2`, as dropout would.
+        discount: A user's row of X counts for (the size of their history)^−discount in XᵀX.
+        n_neighbours: Each item keeps so many of its weights, the farthest from 0.
+        dual: Regress users on users, which comes to leaving out the division by P_ii.
     """
 
     l2: PositiveWeight = 10.0
     dropout: Weight = 0.5
-    """Adds this multiple of an item's squared length to its `l2`."""
     discount: Exponent = 0.5
-    """A user counts for (the size of their history)^−discount."""
-    n_neighbours: Neighbourhood = 400
-    """Each item keeps so many of its weights, the farthest from 0."""
+    n_neighbours: NeighbourCount = 400
 
     has_dual: ClassVar[bool] = True
     purpose = "Every item regressed on all others: strong on a small catalogue."
 
-    def build(self, data: Dataset, threads: Threads) -> ItemLinks:
+    def build(self, data: Dataset, threads: Threads) -> ItemToItem:
         items = discounted(data, self.discount)
         scales = np.asarray((self.l2 + self.dropout * items.squares) ** -0.5, np.float32)
         items = items.scaled(rows=scales)  # Every penalty is now 1.
@@ -66,7 +77,7 @@ class EASE(OneStepEstimator):
             parts.append(_largest(rows / scales, self.n_neighbours))
         links = SparseRows.stacked(*parts)
         links = links.scaled(scales, None if self.dual else 1 / unexplained.clip(1e-6))
-        return ItemLinks(NO_SCALE, self.history(data), links)
+        return ItemToItem(self.history_weights(data), links)
 
     def is_slow(self, data: Dataset) -> bool:
         return min(data.n_users, data.n_items) > _TUNED_SIDE
@@ -92,7 +103,7 @@ class EASE(OneStepEstimator):
         return super().memory(n_ratings, n_users, n_items) + 16 * n_ratings + square + links
 
 
-def _hat_by_items(items: SparseRows) -> Rows:
+def _hat_by_items(items: SparseRows) -> RowsOf:
     """I − (ZᵀZ + I)⁻¹, where `items` is Zᵀ."""
     hat = _ridge_inverse(items)
     hat *= -1
@@ -100,7 +111,7 @@ def _hat_by_items(items: SparseRows) -> Rows:
     return lambda some: hat[some]
 
 
-def _hat_by_users(items: SparseRows) -> Rows:
+def _hat_by_users(items: SparseRows) -> RowsOf:
     """The same matrix as Zᵀ (ZZᵀ + I)⁻¹ Z."""
     inverse, matrix = _ridge_inverse(items.transposed), items.matrix
     on_items, on_users = (aligned_zeros(size, PANEL) for size in items.shape)

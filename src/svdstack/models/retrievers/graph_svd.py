@@ -1,5 +1,7 @@
 """A low-pass filter of the item graph, as in GF-CF and ChebyCF (Kim et al., 2025)."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
@@ -13,17 +15,20 @@ from svdstack.kernels.vectors import aligned_zeros, padded
 from svdstack.models.parameters import Choice, FactorCount, Range, Uniform, with_settings
 from svdstack.models.retrievers.base import (
     Exponent,
-    Neighbourhood,
+    NeighbourCount,
     OneStepEstimator,
     Weight,
     by_item,
     by_user,
+    discounted,
     pairs_within,
     too_slow,
 )
-from svdstack.models.retrievers.fitted import NO_SCALE, ItemVectors, SummedUsers
-from svdstack.models.retrievers.neighbours import discounted, nearest_items
-from svdstack.models.retrievers.similarity import AsymmetricCosine
+from svdstack.models.retrievers.scoring import (
+    ItemVectors,
+    SummedVectors,
+)
+from svdstack.models.retrievers.similarity import AsymmetricCosine, nearest_items
 
 _ROUNDS = 3  # of subspace iteration, each with two products
 _NOISE = 1e-6  # of the largest singular value, below which 32 bits hold only rounding
@@ -31,15 +36,26 @@ _NOISE = 1e-6  # of the largest singular value, below which 32 bits hold only ro
 
 @with_settings
 class GraphSVD(OneStepEstimator):
-    """history × D^−own × (G + V diag(smoothing × λ^tilt) Vᵀ) × D^other.
+    """A graph filter: the normalised item graph, plus its truncated SVD as a low-pass filter.
 
-    G is the item graph, normalised by the users' and the items' sizes, and D holds the latter.
-    V and λ are G's leading eigenvectors and eigenvalues.
+    The scores are h × D^−own × (G + V diag(smoothing × λ^tilt) Vᵀ) × D^other. G is the item graph,
+    normalised by the users' and the items' degrees, and D holds the items' degrees. V and λ are
+    G's leading eigenvectors and eigenvalues.
+
+    Source: Shen et al. (2021), How Powerful is Graph Convolution for Recommendation? (GF-CF), and
+    Kim et al. (2025), ChebyCF.
+
+    Settings:
+        n_factors: The number of eigenvectors.
+        n_neighbours: Each item keeps so many of its links in G.
+        smoothing: The weight of the low-pass term.
+        tilt: The power of the eigenvalues. At 0, all the eigenvectors weigh the same.
+        own: The power by which a popular item in the history counts for less.
+        other: The power by which a popular item scores more.
     """
 
     n_factors: FactorCount = 256
-    n_neighbours: Neighbourhood = 200
-    """Each item keeps so many of its links in the first term."""
+    n_neighbours: NeighbourCount = 200
     smoothing: Weight = 0.4
     tilt: Exponent = 0.5
     own: Exponent = 0.4
@@ -47,7 +63,7 @@ class GraphSVD(OneStepEstimator):
 
     purpose = "A truncated SVD with a graph filter: strong where items form neighbourhoods."
 
-    def build(self, data: Dataset, threads: Threads) -> SummedUsers:
+    def build(self, data: Dataset, threads: Threads) -> SummedVectors:
         values, axes = data.derived(leading_axes, self.n_factors)
         sizes, width = by_item(data).sizes_to, padded(self.n_factors)
         inputs, outputs = aligned_zeros(data.n_items, width), aligned_zeros(data.n_items, width)
@@ -56,7 +72,7 @@ class GraphSVD(OneStepEstimator):
         outputs[:, : len(values)] = axes * gains * sizes(self.other)[:, None]
         rule = AsymmetricCosine(self.n_neighbours, own=0.5 + self.own, other=0.5 - self.other)
         links = nearest_items(discounted(data, 1.0), rule, threads)
-        return SummedUsers(NO_SCALE, self.history(data), ItemVectors(outputs), links, inputs)
+        return SummedVectors(self.history_weights(data), links, ItemVectors(outputs), inputs)
 
     def ranges(self, data: Dataset) -> dict[str, Range]:
         return {
@@ -88,13 +104,13 @@ def leading_axes(data: Dataset, n_factors: int) -> Spectrum:
     shape = data.n_items, n_factors + PANEL - n_factors % -PANEL
     basis = np.random.default_rng(0).standard_normal(shape, np.float32)
     for _ in range(_ROUNDS):
-        basis = _orthonormal(_spread(items, basis, n_steps=2))
-    values, turn = np.linalg.eigh(basis.T @ _spread(items, basis, n_steps=1))
+        basis = _orthonormal(_propagate(items, basis, n_steps=2))
+    values, turn = np.linalg.eigh(basis.T @ _propagate(items, basis, n_steps=1))
     kept = np.flatnonzero(values > _NOISE * values.max(initial=0))[::-1][:n_factors]
     return Spectrum(values[kept], basis @ turn[:, kept])
 
 
-def _spread(items: SparseRows, columns: Floats, n_steps: int) -> Floats:
+def _propagate(items: SparseRows, columns: Floats, n_steps: int) -> Floats:
     """(items @ items.T)^n_steps @ columns."""
     out = np.empty_like(columns)
     on_items, on_users = (aligned_zeros(size, PANEL) for size in items.shape)

@@ -1,50 +1,64 @@
-"""Models of each item's nearest items: RP3beta, neighbours and SLIM. Their duals have users'."""
+"""Item-based neighbourhood models: RP3beta and item k-NN. Their duals are user-based."""
+
+from __future__ import annotations
 
 from abc import abstractmethod
+from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
-import numpy as np
 from pydantic import Field
 
+from svdstack.arrays import Floats
 from svdstack.data.interactions import Dataset
+from svdstack.data.queries import Queries
 from svdstack.data.sparse_rows import SparseRows
+from svdstack.data.stored import Sizes, shaped, single_precision, stored
 from svdstack.kernels.threads import Threads
-from svdstack.models.parameters import Choice, Integers, Range, Uniform, with_settings
+from svdstack.models.parameters import Integers, Range, Uniform, with_settings
 from svdstack.models.retrievers.base import (
     Exponent,
-    Neighbourhood,
+    NeighbourCount,
     OneStepEstimator,
-    PositiveWeight,
     Weight,
     by_item,
     by_user,
+    discounted,
     pairs_within,
     too_slow,
 )
-from svdstack.models.retrievers.fitted import NO_SCALE, ItemLinks, Peers
-from svdstack.models.retrievers.similarity import AsymmetricCosine, SlimWeights
+from svdstack.models.retrievers.scoring import (
+    ItemToItem,
+    SparseProduct,
+    cosines,
+)
+from svdstack.models.retrievers.similarity import AsymmetricCosine, Similarity, nearest_items
 
 
 @with_settings
-class _Nearest(OneStepEstimator):
-    n_neighbours: Neighbourhood = 200
-    discount: Exponent = 0.5
-    """A user whom two items share counts for (the size of their history)^−discount.
+class NeighbourhoodEstimator(OneStepEstimator):
+    """A model that keeps, for each item, the weights of its most similar items.
 
-    In the dual, an item that two users share counts for (its number of users)^−discount.
+    Settings:
+        n_neighbours: How many neighbours each item keeps, or in the dual each user.
+        discount: A user whom two items share counts for (the size of their history)^−discount.
+            In the dual, an item that two users share counts for (its number of users)^−discount.
+        dual: Use the similarities between users, and recommend what the nearest users have.
     """
+
+    n_neighbours: NeighbourCount = 200
+    discount: Exponent = 0.5
 
     has_dual: ClassVar[bool] = True
 
     @abstractmethod
-    def rule(self) -> AsymmetricCosine | SlimWeights: ...
+    def rule(self) -> Similarity: ...
 
-    def build(self, data: Dataset, threads: Threads) -> ItemLinks | Peers:
+    def build(self, data: Dataset, threads: Threads) -> ItemToItem | UserToUser:
         if not self.dual:
-            return ItemLinks(NO_SCALE, self.history(data), self._item_links(data, threads))
+            return ItemToItem(self.history_weights(data), self._item_links(data, threads))
         weights = by_item(data).sizes_to(-self.discount / 2)
         trained, links = by_user(data).scaled(columns=weights), self._user_links(data)
-        return Peers(NO_SCALE, self.history(data), links, self.rule(), weights, trained)
+        return UserToUser(self.history_weights(data), links, self.rule(), weights, trained)
 
     def why_not(self, data: Dataset) -> str | None:
         side, via = ("users", by_item) if self.dual else ("items", by_user)
@@ -62,15 +76,20 @@ class _Nearest(OneStepEstimator):
 
 
 @with_settings
-class RP3Beta(_Nearest):
-    """A walk from the user to an item, a user and an item, with popular ends held back.
+class RP3Beta(NeighbourhoodEstimator):
+    """A random walk of three steps: from the user to an item, to another user, and to an item.
 
-    Each step's chance is raised to `discount`, the paper's α. The dual keeps each user's
-    likeliest users, in place of each item's likeliest items.
+    The score of an item is the probability of ending there, with each step's probability raised to
+    `discount` (the paper's α), divided by its number of users to the power `beta`.
+
+    Source: Paudel, Christoffel, Newell and Bernstein (2016), Updatable, Accurate, Diverse, and
+    Scalable Recommendations for Interactive Applications.
+
+    Settings:
+        beta: The penalty on popular items.
     """
 
     beta: Exponent = 0.3
-    """An item's score is divided by its number of users to this power."""
 
     purpose = "A random walk of three steps: quick on any size."
 
@@ -91,11 +110,22 @@ class RP3Beta(_Nearest):
 
 
 @with_settings
-class NearestItems(_Nearest):
-    """Σ_j history_uj s_ji^power, with s a shrunk and lopsided cosine."""
+class NearestItems(NeighbourhoodEstimator):
+    """Item k-nearest neighbours, by asymmetric cosine similarity with shrinkage.
+
+    The score of item i is Σ_j h_j s_ji^power over the history's items j, where
+    s_ji = shared users / (users_j^(1 − asymmetry) × users_i^asymmetry + shrinkage).
+
+    Source: Aiolli (2013), Efficient Top-N Recommendation for Very Large Scale Binary Rated
+    Datasets.
+
+    Settings:
+        asymmetry: 0.5 is the plain cosine. More holds popular items back.
+        shrinkage: Lowers the similarity of items that have few users.
+        power: Above 1, the nearest neighbours count for more.
+    """
 
     asymmetry: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """s_ji = overlap / (size_j^(1 − asymmetry) × size_i^asymmetry + shrinkage)."""
     shrinkage: Weight = 5.0
     power: Annotated[float, Field(gt=0, le=4)] = 1.0
 
@@ -114,47 +144,27 @@ class NearestItems(_Nearest):
         }
 
 
-@with_settings
-class SLIM(_Nearest):
-    """Each item's column is regressed on those of its nearest items, with weights of 0 or more."""
+@stored("Peers")
+@dataclass(frozen=True, eq=False)
+class UserToUser(SparseProduct):
+    """Row v of `links` is what being similar to the trained user v adds to each item's score."""
 
-    l1: Weight = 0.01
-    l2: PositiveWeight = 20.0
-    dropout: Weight = 0.5
-    """Adds this multiple of a neighbour's squared length to its `l2`."""
+    rule: Similarity
+    item_weights: Floats
+    """How much each item counts when two users are compared."""
+    trained: SparseRows
+    """The trained users' items, times those weights."""
 
-    purpose = "Each item regressed on its neighbours: often the best alone."
+    def similar(self, item: int) -> Floats:
+        return cosines(self.trained.transposed, item)
 
-    def rule(self) -> SlimWeights:
-        return SlimWeights(
-            AsymmetricCosine(self.n_neighbours, 0.5, 0.5), self.l1, self.l2, self.dropout
-        )
+    def _left(self, queries: Queries) -> SparseRows:
+        asking = self._history(queries).scaled(columns=self.item_weights)
+        with Threads(1) as alone:
+            return self.rule.weights(asking, self.trained, queries.users, alone)
 
-    def ranges(self, data: Dataset) -> dict[str, Range]:
-        return {
-            "n_neighbours": Choice((100, 200, 400)),
-            "discount": Uniform(0, 1),
-            "l2": Uniform(0.3, 300, log=True),
-            "dropout": Uniform(0.05, 5, log=True),
-        }
-
-    def why_not(self, data: Dataset) -> str | None:
-        # Each sweep reads every neighbour's entries, and neighbours tend to be the larger rows.
-        n_terms = 10.0 * self.n_neighbours * len(data.ratings)
-        return super().why_not(data) or too_slow(n_terms, "the regressions")
-
-    def _item_links(self, data: Dataset, threads: Threads) -> SparseRows:
-        rule, items = self.rule(), discounted(data, self.discount)
-        nearest = nearest_items(items, rule.nearest, threads)
-        return rule.regress(items, items, nearest, threads).transposed
-
-
-def nearest_items(
-    items: SparseRows, rule: AsymmetricCosine | SlimWeights, threads: Threads
-) -> SparseRows:
-    return rule.weights(items, items, np.arange(len(items), dtype=np.int32), threads)
-
-
-def discounted(data: Dataset, discount: float) -> SparseRows:
-    """A row for each item, such that a shared user adds their size^−discount to a product."""
-    return by_item(data).scaled(columns=by_user(data).sizes_to(-discount / 2))
+    def check(self, sizes: Sizes) -> None:
+        super().check(sizes)
+        shaped("the trained users", (len(self.trained), self.n_items), self.links, self.trained)
+        shaped("the items' weights", (self.n_items,), self.item_weights)
+        single_precision(self.item_weights)

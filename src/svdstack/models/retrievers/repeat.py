@@ -1,4 +1,6 @@
-"""What a user has had before, for shops where people buy again."""
+"""Repeat purchases: the items that a user has had before."""
+
+from __future__ import annotations
 
 from dataclasses import replace
 from typing import ClassVar
@@ -10,17 +12,26 @@ from svdstack.data.sparse_rows import SparseRows
 from svdstack.kernels.threads import Threads
 from svdstack.models.parameters import Range, Uniform, with_settings
 from svdstack.models.retrievers.base import Exponent, OneStepEstimator, by_item
-from svdstack.models.retrievers.fitted import NO_SCALE, ItemLinks
+from svdstack.models.retrievers.scoring import (
+    ItemToItem,
+)
 
 _PRIOR_USERS = 10  # who come back to every item as often as users do on the whole
 
 
 @with_settings
 class Repeat(OneStepEstimator):
-    """The item's weight in the user's history × (the share of its users who came back)^loyalty.
+    """Recommends again what the user has had, as in a shop where people buy the same things.
 
-    It proposes only seen items, so it has nothing to say where those are barred. Coming back is
-    a count above one, or under `--liked-from` a second row.
+    The score of item i is h_i × (the share of its users who came back to it)^loyalty. Coming back
+    is a count above one, or under `--liked-from` a second row. It proposes only seen items, and so
+    cannot be used where those are barred.
+
+    Source: the personal top frequency baseline, as in Li et al. (2023), A Next Basket
+    Recommendation Reality Check.
+
+    Settings:
+        loyalty: The power of the item's repurchase rate.
     """
 
     recency: Exponent = 0.5
@@ -30,7 +41,7 @@ class Repeat(OneStepEstimator):
     version: ClassVar[int] = 2
     purpose = "What the user has had before, where seen items are allowed."
 
-    def build(self, data: Dataset, threads: Threads) -> ItemLinks:
+    def build(self, data: Dataset, threads: Threads) -> ItemToItem:
         once_each = replace(data.ratings, values=np.ones_like(data.ratings.values))
         items = by_item(replace(data, ratings=once_each) if data.graded else data)
         returns = items.totals((items.values > 1).astype(np.float32))
@@ -38,7 +49,7 @@ class Repeat(OneStepEstimator):
         shares = (returns + _PRIOR_USERS * usual) / (items.sizes + _PRIOR_USERS)
         weights = np.asarray(shares**self.loyalty, np.float32)
         links = SparseRows.of_table(np.arange(len(items))[:, None], weights[:, None], len(items))
-        return ItemLinks(NO_SCALE, self.history(data), links)
+        return ItemToItem(self.history_weights(data), links)
 
     def ranges(self, data: Dataset) -> dict[str, Range]:
         return {"loyalty": Uniform(0, 2)}

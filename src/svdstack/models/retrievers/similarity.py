@@ -1,8 +1,9 @@
-"""Rules that find the rows of a matrix that are most like some other rows, and weigh them."""
+"""Similarity between the rows of sparse matrices, and each row's nearest neighbours."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -13,11 +14,15 @@ from svdstack.data.stored import (
     stored,
     within,
 )
-from svdstack.kernels.linear_algebra import regress_rows
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.top_k import NO_KEY, best_products, in_order
 
-_SWEEPS = 8
+
+class Similarity(Protocol):
+    def weights(
+        self, targets: SparseRows, among: SparseRows, selves: Codes, threads: Threads
+    ) -> SparseRows:
+        """For each target, the weights of its neighbours. Its own row, in `selves`, is left out."""
 
 
 @stored("Overlap")
@@ -34,7 +39,6 @@ class AsymmetricCosine:
     def weights(
         self, targets: SparseRows, among: SparseRows, selves: Codes, threads: Threads
     ) -> SparseRows:
-        """A row for each target, nearest first. It leaves out the row of `among` in `selves`."""
         is_there = (selves >= 0) & (selves < len(among))
         barred = SparseRows.of_table(
             selves[:, None], is_there[:, None].astype(np.float32), len(among)
@@ -56,38 +60,5 @@ class AsymmetricCosine:
         within("the neighbourhoods", 1, 5000, self.n_neighbours)
 
 
-@stored("Regression")
-@dataclass(frozen=True)
-class SlimWeights:
-    """A non-negative elastic net of each row on its nearest ones."""
-
-    nearest: AsymmetricCosine
-    l1: float
-    l2: float
-    dropout: float
-    """Adds this multiple of a neighbour's squared length to its `l2`."""
-
-    def weights(
-        self, targets: SparseRows, among: SparseRows, selves: Codes, threads: Threads
-    ) -> SparseRows:
-        nearest = self.nearest.weights(targets, among, selves, threads)
-        return self.regress(targets, among, nearest, threads)
-
-    def regress(
-        self, targets: SparseRows, among: SparseRows, nearest: SparseRows, threads: Threads
-    ) -> SparseRows:
-        weights = replace(nearest, values=np.zeros_like(nearest.values))
-        l2 = np.float32(self.l2) + np.float32(self.dropout) * among.squares
-        threads.share(
-            regress_rows,
-            targets.arrays,
-            among.arrays,
-            among.n_columns,
-            among.squares,
-            (np.float32(self.l1), l2),
-            _SWEEPS,
-            weights.arrays,
-        )
-        matrix = weights.matrix.copy()
-        matrix.eliminate_zeros()
-        return SparseRows.of(matrix)
+def nearest_items(items: SparseRows, rule: Similarity, threads: Threads) -> SparseRows:
+    return rule.weights(items, items, np.arange(len(items), dtype=np.int32), threads)

@@ -1,5 +1,7 @@
 """SVD++'s implicit half, trained to rank: a user is the sum of their items' vectors."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Annotated
 
@@ -13,7 +15,6 @@ from svdstack.data.sparse_rows import SparseRows
 from svdstack.kernels import sparse_layers as kernels
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import aligned_zeros, padded, width_of
-from svdstack.models.estimator import Trainer
 from svdstack.models.parameters import (
     Choice,
     Count,
@@ -23,8 +24,11 @@ from svdstack.models.parameters import (
     Uniform,
     with_settings,
 )
-from svdstack.models.retrievers.base import RetrievalEstimator, by_item, by_user
-from svdstack.models.retrievers.fitted import NO_SCALE, ItemVectors, SummedUsers
+from svdstack.models.retrievers.base import RetrievalEstimator, RetrieverTrainer, by_item, by_user
+from svdstack.models.retrievers.scoring import (
+    ItemVectors,
+    SummedVectors,
+)
 
 _TUNED_ROWS = 250_000
 _BATCH = 256  # users who share their negatives
@@ -32,10 +36,23 @@ _BATCH = 256  # users who share their negatives
 
 @with_settings
 class SoftmaxSVD(RetrievalEstimator):
-    """The score is the cosine between q_i and Σ_j history_uj y_j.
+    """The implicit half of SVD++, trained to rank by a sampled softmax.
 
-    Each epoch hides some of every history. The rest must pick each hidden item out from among
-    those that the user lacks, by a softmax whose sum is estimated from a sample.
+    The score of item i is the cosine between q_i and Σ_j h_j y_j, over the history's items j. Each
+    epoch hides a part of every history. The rest must pick each hidden item out from those that
+    the user lacks, by a softmax whose sum is estimated from sampled negatives.
+
+    Source: the model of Koren (2008), Factorization Meets the Neighborhood, with the loss of Wu et
+    al. (2024), On the Effectiveness of Sampled Softmax Loss for Item Recommendation.
+
+    Settings:
+        n_factors: The length of the vectors q_i and y_j.
+        n_epochs: Passes over the users.
+        learning_rate: Adagrad's step size.
+        temperature: The softmax divides the cosines by this.
+        hidden: The share of each history that is hidden in an epoch.
+        n_negatives: Items that are sampled as negatives for each batch of users.
+        tied: Whether y_j is q_j.
     """
 
     n_factors: FactorCount = 128
@@ -45,11 +62,10 @@ class SoftmaxSVD(RetrievalEstimator):
     hidden: Share = 0.5
     n_negatives: Count = 512
     tied: bool = False
-    """Whether y is q."""
 
     purpose = "SVD++'s implicit half under a ranking loss: strong on given pairs."
 
-    def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
+    def trainer(self, data: Dataset, rng: np.random.Generator) -> RetrieverTrainer:
         return _Trainer(self, data, rng)
 
     def is_slow(self, data: Dataset) -> bool:
@@ -68,7 +84,7 @@ class SoftmaxSVD(RetrievalEstimator):
         return super().memory(n_ratings, n_users, n_items) + tables
 
 
-class _Table:
+class _UnitVectors:
     """Vectors of length 1, and what Adagrad remembers of each."""
 
     def __init__(self, vectors: Floats, rate: float) -> None:
@@ -76,23 +92,23 @@ class _Table:
         self.vectors[:] = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
         self.squares = np.zeros(len(vectors), np.float32)
 
-    def turn(self, rows: SparseRows, ways: Floats) -> None:
+    def ascend(self, rows: SparseRows, gradients: Floats) -> None:
         state = self.rate, self.vectors, self.squares
-        kernels.adagrad_on_sphere(width_of(ways), rows.arrays, ways, *state)
+        kernels.adagrad_on_sphere(width_of(gradients), rows.arrays, gradients, *state)
 
 
 class _Trainer:
     """Works on one thread, since each batch depends on the one before."""
 
     def __init__(self, settings: SoftmaxSVD, data: Dataset, rng: np.random.Generator) -> None:
-        self.settings, self.rng, self.history = settings, rng, settings.history(data)
+        self.settings, self.rng, self.weights = settings, rng, settings.history_weights(data)
         self.rows, self.is_known = by_user(data), by_item(data).sizes > 0
         self.known = np.flatnonzero(self.is_known).astype(np.int32)
         self.slots = np.full(data.n_items, -1, np.int32)
         start = np.zeros((data.n_items, padded(settings.n_factors)), np.float32)
         start[:, : settings.n_factors] = rng.standard_normal((len(start), settings.n_factors), "f")
-        self.outputs = _Table(start, settings.learning_rate)
-        self.inputs = self.outputs if settings.tied else _Table(start, settings.learning_rate)
+        self.outputs = _UnitVectors(start, settings.learning_rate)
+        self.inputs = self.outputs if settings.tied else _UnitVectors(start, settings.learning_rate)
 
     def advance(self, threads: Threads) -> None:
         users = self.rng.permutation(np.flatnonzero(self.rows.sizes > 1))
@@ -129,15 +145,15 @@ class _Trainer:
         each = SparseRows.of_table(
             negatives[:, None], np.ones((len(against), 1), "f"), len(outputs)
         )
-        self.outputs.turn(each, odds.T @ users)
-        self.outputs.turn(pulls, users)
-        self.inputs.turn(inputs, on_users / lengths[:, None])
+        self.outputs.ascend(each, odds.T @ users)
+        self.outputs.ascend(pulls, users)
+        self.inputs.ascend(inputs, on_users / lengths[:, None])
 
-    def snapshot(self) -> SummedUsers:
+    def snapshot(self) -> SummedVectors:
         n_items, is_known = len(self.is_known), self.is_known[:, None]
         items, links = (
             ItemVectors(self.outputs.vectors * is_known),
             SparseRows.empty(n_items, n_items),
         )
         inputs = self.inputs.vectors * is_known
-        return SummedUsers(NO_SCALE, self.history, items, links, inputs, unit_length=True)
+        return SummedVectors(self.weights, links, items, inputs, unit_length=True)

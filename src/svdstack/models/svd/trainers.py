@@ -16,7 +16,7 @@ from svdstack.arrays import Floats, Offsets
 from svdstack.data.interactions import Dataset, Summary, summarise
 from svdstack.data.sparse_rows import group_by
 from svdstack.errors import DivergenceError
-from svdstack.features.outliers import ORDINARY, reach
+from svdstack.features.outliers import ORDINARY, largest_deviation
 from svdstack.kernels import sgd
 from svdstack.kernels.linear_algebra import row_products
 from svdstack.kernels.sgd import implicit_sums
@@ -83,7 +83,7 @@ class PlainTrainer:
         self.schedule = schedule = data.derived(build_schedule, self.batching, implicit)
         summary = data.derived(summarise)
         # A step grows with the error, so no rating may be many units from the mean.
-        unit = max(summary.spread, reach(summary) / ORDINARY)
+        unit = max(summary.spread, largest_deviation(summary) / ORDINARY)
         self.summary = summary = summary._replace(spread=unit)
         if settings.biased:
             self.link, level = Link(summary.mean, summary.spread), 0.0

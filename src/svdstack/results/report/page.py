@@ -8,9 +8,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from svdstack.arrays import Codes, Submitted
+from svdstack.ensemble.members import Prediction
 from svdstack.errors import counted
-from svdstack.jobs.lists import Lists
-from svdstack.jobs.problem import Problem
 from svdstack.models.registry import DUAL
 from svdstack.results.report.figures import (
     Axis,
@@ -25,8 +25,10 @@ from svdstack.results.report.figures import (
     support,
     tuning_panels,
 )
-from svdstack.storage.predictions import Predictions
 from svdstack.storage.records import MemberRecord, Run
+from svdstack.tasks.answers import ListAnswers
+from svdstack.tasks.holdout import Holdout
+from svdstack.tasks.stage import Parts
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("svdstack.results.report", "."),
@@ -35,12 +37,19 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_NO_CHARTS: dict[str, object] = {
+    "confusion": None,
+    "calibration": None,
+    "correlations": None,
+    "breakdowns": {},
+    "coverages": {},
+}
 
 
 def render(
-    run: Run, problem: Problem, members: Sequence[Predictions], blend: Predictions | None
+    run: Run, holdout: Holdout, members: Sequence[Prediction], blend: Submitted | None
 ) -> str:
-    """`members` are in the record's order, and `blend` is what the run submits."""
+    """From the members' out-of-fold predictions, in the record's order, and the run's own."""
     record, scored = run.record, [m for m in run.models if m.cv_score is not None]
     is_blend = blend is not None and len(scored) > 1
     scores = [score for entry in [record, *scored] if (score := entry.cv_score) is not None]
@@ -50,8 +59,8 @@ def render(
         counted=counted,
         record=record,
         metric=record.metric,
-        data=problem.competition,
-        folds=problem.folds,
+        data=holdout.split.competition,
+        folds=holdout.split.folds,
         members=ranked,
         is_blend=is_blend,
         scores=Axis.over(scores) if len(scored) > 1 else None,
@@ -61,11 +70,13 @@ def render(
         searches=(searches := _searches(run)),
         untuned=_untuned(ranked, {search.member.name for search in searches}),
         n_rated={
-            side: np.count_nonzero(np.bincount(getattr(problem.competition.ratings.pairs, side)))
+            side: np.count_nonzero(
+                np.bincount(getattr(holdout.split.competition.ratings.pairs, side))
+            )
             for side in ("users", "items")
         },
-        **_outcomes(problem, blend),
-        **_residuals(run, problem, members, blend, is_blend),
+        **_NO_CHARTS
+        | (_charts(run, holdout, members, blend, is_blend) if blend is not None else {}),
     )
 
 
@@ -106,58 +117,52 @@ def _searches(run: Run) -> Sequence[Any]:
     return tuning_panels(run.workspace, tuned, run.record.metric)
 
 
-def _outcomes(problem: Problem, blend: Predictions | None) -> dict[str, Any]:
-    submits, levels = problem.metric.submits, problem.evaluator.levels
-    if blend is None or problem.folds is None or submits == "list" or levels is None:
-        return {"confusion": None, "calibration": None}
-    rows = levels, problem.validation.values, blend.out_of_fold
-    return {
-        "confusion": confusion(*rows) if submits == "level" else None,
-        "calibration": calibration(*rows) if submits == "probability" else None,
-    }
-
-
-def _residuals(
-    run: Run,
-    problem: Problem,
-    members: Sequence[Predictions],
-    blend: Predictions | None,
-    is_blend: bool,
-) -> dict[str, Any]:
-    if blend is None or problem.folds is None:
-        return {"correlations": None, "breakdowns": {}, "coverages": {}}
+def _charts(
+    run: Run, holdout: Holdout, members: Sequence[Prediction], blend: Submitted, is_blend: bool
+) -> dict[str, object]:
+    """Those that are drawn from the out-of-fold predictions. Lists have others than rows have."""
+    if holdout.split.folds is None:
+        return {}
     by_name = dict(zip((member.name for member in run.models), members, strict=True))
-    names = [member.name for member in run.best_first]
-    ranked = [by_name[name] for name in names] if is_blend else []
-    submitted = [blend.out_of_fold, *(problem.plainly(one).out_of_fold for one in ranked)]
-    pairs, assignment = problem.competition.ratings.pairs, problem.folds.assignment
-    if isinstance(problem, Lists):
-        counts = support(pairs.users, assignment, problem.owners(0), problem.parts)
-        each = [problem.user_scores(lists, 0) for lists in submitted]
-        groups = by_support(counts, lambda rows: [scores[rows].mean() for scores in each])
-        wanted = np.concatenate([positives.items for positives in problem.positives])
-        labels = ["blend", *names] if is_blend else names
-        named = [*zip(labels, submitted, strict=True), ("what users chose", wanted)]
-        coverages = {
-            name: coverage_of(lists, problem.shelf(None).popularity) for name, lists in named
-        }
-        return {
-            "correlations": None,
-            "breakdowns": {"user": _drawn(groups)},
-            "coverages": coverages,
-        }
+    ranked = {member.name: by_name[member.name] for member in run.best_first if is_blend}
+    answers, trained = holdout.answers, holdout.split.competition.ratings.pairs
+    submitted = [blend, *map(holdout.submitted, ranked.values())]
+    scores = [answers.score_of(one) for one in submitted]
 
-    truth, held = problem.validation.values, problem.validation.pairs
-    sides = ("user", pairs.users, held.users), ("item", pairs.items, held.items)
-    breakdowns = {}
-    for side, codes, asked in sides:
-        groups = by_support(
-            support(codes, assignment, asked, problem.parts),
-            lambda rows: [problem.evaluator.score(truth[rows], one[rows]) for one in submitted],
-        )
-        breakdowns[side] = _drawn(groups)
-    matrix = correlations([one.out_of_fold for one in ranked], truth).tolist() if is_blend else None
-    return {"correlations": matrix, "breakdowns": breakdowns, "coverages": {}}
+    def breakdown(codes: Codes, asked: Codes, parts: Parts) -> tuple[Breakdown, Chart | None]:
+        counts = support(codes, holdout.split.assignment, asked, parts)
+        return _drawn(by_support(counts, lambda rows: [score(rows) for score in scores]))
+
+    if isinstance(answers, ListAnswers):
+        popularity = np.bincount(trained.items, minlength=holdout.split.competition.n_items)
+        wanted = np.concatenate([positives.items for positives in answers.positives])
+        labels = ["blend", *ranked] if is_blend else by_name
+        named = [*zip(labels, submitted, strict=True), ("what users chose", wanted)]
+        return {
+            "breakdowns": {"user": breakdown(trained.users, answers.owners, answers.parts)},
+            "coverages": {name: coverage_of(lists, popularity) for name, lists in named},
+        }
+    truth, held, parts = answers.truth.values, answers.truth.pairs, holdout.rows.parts
+    levels, submits, values = (
+        answers.evaluator.levels,
+        holdout.metric.submits,
+        holdout.by_row(blend),
+    )
+    charts: dict[str, object] = {
+        "breakdowns": {
+            "user": breakdown(trained.users, held.users, parts),
+            "item": breakdown(trained.items, held.items, parts),
+        }
+    }
+    if is_blend:
+        charts["correlations"] = correlations(
+            [*map(holdout.column, ranked.values())], truth
+        ).tolist()
+    if levels is not None and submits == "level":
+        charts["confusion"] = confusion(levels, truth, values)
+    if levels is not None and submits == "probability":
+        charts["calibration"] = calibration(levels, truth, values)
+    return charts
 
 
 def _drawn(groups: Breakdown) -> tuple[Breakdown, Chart | None]:

@@ -1,4 +1,4 @@
-"""Each ranker's scores in dense float64 arithmetic, with no neighbour left out.
+"""Each retriever's scores in dense float64 arithmetic, with no neighbour left out.
 
 `R` is users by items, with 1 for a pair that occurs.
 """

@@ -1,22 +1,26 @@
 """What every model of interactions promises, and each against its slow twin."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.optimize import approx_fprime
-from scipy.sparse import csr_array
 
-import ranker_twins as twins
+import retriever_twins as twins
 from svdstack import ALS, SLIM, Content, InputError, Popularity, Repeat, SoftmaxSVD, load
+from svdstack.data.candidates import Candidates, ItemFilter
 from svdstack.data.interactions import Dataset, Pairs, Ratings
+from svdstack.data.queries import Histories, Queries
 from svdstack.data.synthetic import make_shop
+from svdstack.ensemble.members import Role
 from svdstack.models.parameters import Choice
-from svdstack.models.registry import RANKERS, create
+from svdstack.models.registry import create, named
 
-DUALS = [f"{name}-dual" for name, kind in RANKERS.items() if kind.has_dual]
-PERSONAL = [name for name in (*RANKERS, *DUALS) if name not in ("popularity", "repeat")]
+RETRIEVERS = named(Role.RETRIEVER)
+DUALS = [f"{name}-dual" for name in RETRIEVERS if create(name).has_dual]
+PERSONAL = [name for name in (*RETRIEVERS, *DUALS) if name not in ("popularity", "repeat")]
 
 
 def narrow(name, **params):
@@ -29,8 +33,13 @@ def dataset(R):
     return Dataset(Ratings(Pairs(users, items), np.ones(len(users), np.float32)), *R.shape)
 
 
-def all_scores(scorer, shape):
-    return scorer.estimate(Pairs(*np.int32(np.indices(shape).reshape(2, -1)))).reshape(shape)
+def everybody(R):
+    return Histories(dataset(R).ratings, R.shape[1]).queries(np.arange(len(R), dtype=np.int32))
+
+
+def all_scores(retriever, R):
+    pairs = Pairs(*np.int32(np.indices(R.shape).reshape(2, -1)))
+    return retriever.score(everybody(R), Candidates.by_user(pairs, R.shape[1])).reshape(R.shape)
 
 
 @pytest.fixture(scope="module")
@@ -69,16 +78,16 @@ def fitted(request, shop):
 def test_scores_are_the_twins(name, params, tolerance, turned, R):
     R, model = R.T if turned else R, narrow(name, **params)
     expected = getattr(twins, name.removesuffix("-dual").replace("-", "_"))(R, model)
-    found = all_scores(model.train(dataset(R)), R.shape)
+    found = all_scores(model.train(dataset(R)), R)
     np.testing.assert_allclose(found, expected, atol=tolerance * expected.max())
 
 
 def test_als_ends_where_exact_solves_stay(R):
     model = ALS(n_factors=6, confidence=5.0, penalty=3.0, n_epochs=200)
-    scorer = model.train(dataset(R))
-    items = np.float64(scorer.items.vectors[:, :6])
+    retriever = model.train(dataset(R))
+    items = np.float64(retriever.items.vectors[:, :6])
     users = twins.als_users(R, items, model)
-    np.testing.assert_allclose(all_scores(scorer, R.shape), users @ items.T, atol=1e-3)
+    np.testing.assert_allclose(all_scores(retriever, R), users @ items.T, atol=1e-3)
     np.testing.assert_allclose(twins.als_users(R.T, users, model), items, atol=0.01)
 
 
@@ -103,18 +112,49 @@ def test_a_softmax_step_descends_the_twins_loss(R):
     np.testing.assert_allclose(moved, expected, atol=0.01)
 
 
-@pytest.mark.parametrize("name", [name for name in (*RANKERS, *DUALS) if name != "content"])
+@pytest.mark.parametrize("name", [name for name in (*RETRIEVERS, *DUALS) if name != "content"])
 def test_the_top_is_the_best_of_all_scores_and_ties_go_by_code(name, R):
     R = np.hstack([R, R[:, :8]])
-    scorer, allowed = narrow(name).train(dataset(R)), np.arange(48) % 7 > 0
+    retriever, allowed = narrow(name).train(dataset(R)), np.arange(48) % 7 > 0
     barred = R * (name != "repeat")
-    top = scorer.top(np.arange(60, dtype=np.int32), 12, csr_array(barred), allowed)
-    scores = np.where(allowed & (barred == 0), all_scores(scorer, R.shape), 0).clip(0)
+    top = retriever.top(everybody(R), 12, ItemFilter(name == "repeat", allowed))
+    scores = np.where(allowed & (barred == 0), all_scores(retriever, R), 0).clip(0)
     np.testing.assert_allclose(top.scores, -np.sort(-scores)[:, :12], rtol=1e-4, atol=1e-6)
     own = np.take_along_axis(np.pad(scores, ((0, 0), (0, 1))), top.items, 1)
     np.testing.assert_allclose(top.scores, own, rtol=1e-4, atol=1e-6)
     tied = (np.diff(top.scores) == 0) & (top.items[:, 1:] >= 0)
     assert (np.diff(top.items)[tied] > 0).all()
+
+
+@pytest.mark.parametrize("name", [name for name in (*RETRIEVERS, *DUALS) if name != "content"])
+def test_a_history_is_answered_as_its_user_is_and_only_up_to_its_time(name, shop):
+    model = narrow(name, recency=0.7).fit(shop[0]).model_
+    (retriever,), rows, user = model.members.values(), model.ratings, np.int32([4])
+    own = rows.take(rows.pairs.users == 4)
+
+    def scores(history, time=None):
+        alone = replace(
+            history, pairs=replace(history.pairs, users=np.zeros_like(history.pairs.users))
+        )
+        times = None if time is None else np.array([time])
+        asked = Queries(user, Histories(alone, len(model.items)), np.int32([0]), times)
+        return retriever.top(asked, 20, ItemFilter(name == "repeat")).scores
+
+    known = retriever.top(model.queries(user), 20, ItemFilter(name == "repeat")).scores
+    np.testing.assert_array_equal(scores(own), known)
+    middle = np.median(own.pairs.times)
+    earlier = scores(own.take(own.pairs.times <= middle))
+    np.testing.assert_array_equal(scores(own, middle), earlier)
+    assert np.array_equal(earlier, known) == (name == "popularity")
+
+
+def test_a_count_that_training_clipped_is_clipped_in_a_history_too(shop):
+    def lists(outlier):
+        counts = 1.0 + np.arange(len(shop[0])) % 3
+        counts[0] = outlier
+        return SLIM().fit(shop[0][["user", "item"]], counts).recommend(shop[0]["user"][0])
+
+    pd.testing.assert_frame_equal(lists(1e6), lists(3))
 
 
 def test_lists_beat_popularity_and_hold_only_new_items(fitted, shop):
@@ -154,7 +194,7 @@ def test_similar_items_are_bought_by_the_same_people(fitted, shop):
     assert shared[similar["item"]].mean() > 1.3 * shared.mean()
 
 
-@pytest.mark.parametrize("name", RANKERS)
+@pytest.mark.parametrize("name", RETRIEVERS)
 def test_the_defaults_lie_in_the_search_space(name, tiny):
     model = create(name)
     for param, values in model.search_space(tiny).items():

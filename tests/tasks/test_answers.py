@@ -1,15 +1,17 @@
 import numpy as np
 import pytest
 
+from svdstack.data.interactions import Pairs, Ratings
 from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import RMSE, Metric, rmse
-from svdstack.results.comparison import paired_gap as gap_under
+from svdstack.tasks.answers import RowAnswers
 
 N_USERS = 200
 
 
 def paired_gap(first, second, truth, users, metric=RMSE):
-    return gap_under(first, second, truth, users, Evaluator(metric, truth))
+    rows = Ratings(Pairs(users, np.zeros_like(users)), truth)
+    return RowAnswers(rows, Evaluator(metric, truth), None).gap(first, second)
 
 
 def predictions(rng, users, spread=1.0):

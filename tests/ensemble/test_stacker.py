@@ -1,5 +1,4 @@
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,8 +19,9 @@ def rng():
 def stack(predictions, truth, meta=None, shares=None):
     meta = np.random.default_rng(1).normal(size=(len(truth), 8)) if meta is None else meta
     arrays = [np.asarray(a, np.float32) for a in (np.column_stack(predictions), meta, truth)]
-    referee = SimpleNamespace(metric=RMSE, score=partial(rmse, arrays[2]))
-    return fit_stacker(*arrays, np.arange(len(truth)) % 5, SCALE, referee, shares)
+    return fit_stacker(
+        *arrays, np.arange(len(truth)) % 5, SCALE, RMSE, partial(rmse, arrays[2]), shares
+    )
 
 
 def test_planted_weights_are_found(rng):

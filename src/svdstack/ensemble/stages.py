@@ -1,0 +1,213 @@
+"""The way from queries to estimates: retrieve, add features, score, re-rank and stack."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from svdstack.arrays import Bounds, Codes, Floats, Mask, Offsets
+from svdstack.data.candidates import Candidates, ItemFilter, Top
+from svdstack.data.columns import TIME, Column, estimate_column
+from svdstack.data.ids import IdMap
+from svdstack.data.interactions import Layout, Pairs, Ratings
+from svdstack.data.queries import Histories, Queries
+from svdstack.ensemble.feedback import ExplicitFeedback, Feedback, latest_time
+from svdstack.ensemble.members import Fitted, Prediction, Retriever, Scorer, average
+from svdstack.ensemble.output import Output
+from svdstack.ensemble.retrieval import ROWS_AT_ONCE, AllItems, Retrieval, Retrieved, rank_features
+from svdstack.ensemble.stacker import RidgeStacker
+from svdstack.errors import InputError
+from svdstack.features.interaction_features import Features, FeatureSource
+from svdstack.features.rating_statistics import Histograms, Profiles
+
+
+@dataclass(frozen=True, eq=False)
+class ScoredBlock:
+    """What the stages made of a block of queries."""
+
+    queries: Queries
+    retrieved: Retrieved
+    by_member: dict[str, Floats]
+    """Each member's prediction for each candidate."""
+    estimates: Floats
+    """The stacker's, before clipping."""
+
+    def prediction(self, member: str) -> Prediction:
+        """In the form that a run stores, and that can come back ready-made."""
+        return self.retrieved.tops.get(member, self.by_member[member])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stages:
+    """The parts of an `Ensemble`, and all that it does with encoded ids.
+
+    `ready` has, by name, ready-made predictions of members that need not be asked or have no model.
+    """
+
+    users: IdMap
+    items: IdMap
+    ratings: Ratings
+    """The training rows. They give the users' histories and the features."""
+    members: dict[str, Fitted]
+    stacker: RidgeStacker | None
+    """None for one member alone."""
+    layout: Layout
+    inputs: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each re-ranker, the members whose predictions it reads."""
+    output: Output = field(default_factory=Output)
+    feedback: Feedback = field(default_factory=ExplicitFeedback)
+    retrieval: Retrieval = field(default_factory=AllItems)
+    feature_sources: tuple[FeatureSource, ...] = ()
+    profiles: Profiles | None = None
+    """The stacker's meta-features, if fold-in has made them differ from those of `ratings`."""
+
+    @property
+    def scale(self) -> Bounds:
+        """The lowest and the highest value that is ever predicted."""
+        scorers = (one for one in self.members.values() if isinstance(one, Scorer))
+        return self.retrieval.scale or (self.stacker or next(scorers)).scale
+
+    def queries(self, users: Codes) -> Queries:
+        """For these users with their own histories, at the latest training time."""
+        return self._histories.queries(users, self._latest_time)
+
+    def score_queries(
+        self,
+        queries: Queries,
+        n: int,
+        allowed: Mask | None = None,
+        ready: Mapping[str, Prediction] = {},
+    ) -> ScoredBlock:
+        """Retrieve the candidates for lists of `n` items, among those `allowed`, and score them."""
+        item_filter = ItemFilter(self.feedback.allow_seen, allowed)
+        retrieved = self.retrieval.retrieve(self._retrievers(ready), queries, n, item_filter)
+        # A retrieved row has no context, so the others' mean replaces members that read some.
+        return self._score(queries, retrieved, ready, self._context_free or [*self.members])
+
+    def score_rows(self, pairs: Pairs, ready: Mapping[str, Prediction] = {}) -> ScoredBlock:
+        """Score given rows, which are sorted by user."""
+        given = Candidates.by_user(pairs, len(self.items))
+        queries, item_filter = self.queries(given.users), ItemFilter(self.feedback.allow_seen)
+        score = self.retrieval.score if self.stacker else self.retrieval.score_alone
+        retrieved = score(self._retrievers(ready), queries, given, item_filter)
+        return self._score(queries, retrieved, ready, [*self.members])
+
+    @staticmethod
+    def blocks_of(pairs: Pairs) -> list[Offsets]:
+        """The rows for each call of `score_rows`. Even a few make two blocks, for two threads."""
+        order = np.argsort(pairs.users, kind="stable")
+        n_blocks = min(len(order), max(2, -(-len(order) // ROWS_AT_ONCE)))
+        return np.array_split(order, n_blocks) if n_blocks else []
+
+    def estimate(self, pairs: Pairs, ready: Mapping[str, Floats] = {}) -> Floats:
+        """The expected value of each row, in any order."""
+        out = np.empty(len(pairs), np.float32)
+        for rows in self.blocks_of(pairs):
+            theirs = {name: column[rows] for name, column in ready.items()}
+            out[rows] = self.score_rows(pairs.take(rows), theirs).estimates
+        return out.clip(*self.scale)
+
+    def decide(self, pairs: Pairs, estimates: Floats) -> Floats:
+        """What is submitted for rows with these expected values."""
+        return _finite(self.output.decide(pairs, estimates, lambda p: self._histograms.lookup(p)))
+
+    def lists(self, block: ScoredBlock, n: int, allowed: Mask | None = None) -> Top:
+        """Each query's best `n` items. Scores are not clipped, so that the best do not tie."""
+        if (own := block.retrieved.tops.get(self._sole_member or "")) is not None:
+            best = Top(own.items[:, :n], own.normalised[:, :n])
+        else:
+            best = block.retrieved.candidates.best(block.estimates, n)
+        # What fills a list up has no score of its own, and must not seem to beat what has.
+        lowest = np.minimum(best.scores.min(axis=1, keepdims=True), 0)
+        filled = ItemFilter(self.feedback.allow_seen, allowed).filled(best.items, block.queries)
+        return Top(filled, np.where(best.items >= 0, best.scores, lowest))
+
+    def _retrievers(self, ready: Mapping[str, Prediction]) -> dict[str, Retriever | Top]:
+        members = self.members | dict(ready)
+        return {name: one for name, one in members.items() if isinstance(one, Retriever | Top)}
+
+    def _score(
+        self,
+        queries: Queries,
+        retrieved: Retrieved,
+        ready: Mapping[str, Prediction],
+        asked: list[str],
+    ) -> ScoredBlock:
+        made = {name: one for name, one in ready.items() if not isinstance(one, Top)}
+        made |= retrieved.scores
+        pairs, unclipped = retrieved.candidates.pairs, {}
+        for name in sorted(asked, key=lambda name: name in self.inputs):
+            if name not in made and isinstance(scorer := self.members[name], Scorer):
+                rows = self._with_features(retrieved, name, made) if name in self.inputs else pairs
+                unclipped[name] = scorer.estimate(rows)
+                made[name] = unclipped[name].clip(*scorer.scale)
+        if len(made) < len(self.members):
+            made = dict.fromkeys(self.members, average([made[name] for name in asked])) | made
+        if self.stacker:
+            columns = np.column_stack([made[name] for name in self.members])
+            estimates = self.stacker.estimate(columns, self._profiles.lookup(pairs))
+        else:
+            (estimates,) = (made | unclipped).values()
+        return ScoredBlock(queries, retrieved, made, _finite(estimates))
+
+    def _with_features(self, retrieved: Retrieved, name: str, made: dict[str, Floats]) -> Pairs:
+        read = {member: made[member] for member in self.inputs[name]}
+        pairs = retrieved.candidates.pairs
+        features = rank_features(retrieved.candidates, retrieved.tops)
+        for columns_of in self._features:
+            features |= columns_of(pairs)
+        return with_predictions(pairs.with_columns(features), read)
+
+    @property
+    def _sole_member(self) -> str | None:
+        """The member whose predictions are passed on as they are, if that is all that is done."""
+        at = self.stacker.sole_member if self.stacker else 0
+        return None if at is None else list(self.members)[at]
+
+    @cached_property
+    def _context_free(self) -> list[str]:
+        context = dict(self.layout.context)
+        readers = {name for name, one in self.members.items() if one.columns_read & context.keys()}
+        return [name for name in self.members if not readers & {name, *self.inputs.get(name, ())}]
+
+    @cached_property
+    def _columns_read(self) -> frozenset[str]:
+        members = self.members.values() if self.feedback.has_context else ()
+        return frozenset(name for one in members for name in one.columns_read)
+
+    @cached_property
+    def _latest_time(self) -> float | None:
+        return latest_time(self.ratings) if TIME in self._columns_read else None
+
+    @cached_property
+    def _histories(self) -> Histories:
+        return Histories(self.feedback.as_counts(self.ratings), len(self.items))
+
+    @cached_property
+    def _features(self) -> list[Features]:
+        return [source.fit(self.ratings) for source in self.feature_sources]
+
+    @cached_property
+    def _profiles(self) -> Profiles:
+        return self.profiles or Profiles.of(self.ratings)
+
+    @cached_property
+    def _histograms(self) -> Histograms:
+        assert self.output.probabilities
+        return Histograms(self.ratings, self.output.probabilities.levels)
+
+
+def with_predictions(pairs: Pairs, members: Mapping[str, Floats]) -> Pairs:
+    """The rows with a column for each of these members' predictions, which a re-ranker reads."""
+    return pairs.with_columns(
+        {estimate_column(name): Column("estimate", values) for name, values in members.items()}
+    )
+
+
+def _finite(estimates: Floats) -> Floats:
+    if not np.isfinite(estimates).all():  # Finite numbers in an edited file can still overflow.
+        raise InputError("The model is damaged: its predictions are not finite.")
+    return estimates

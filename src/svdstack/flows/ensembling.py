@@ -1,0 +1,220 @@
+"""The steps from the members' predictions to a submission and a model file."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from svdstack.arrays import UNBOUNDED, Doubles, Floats
+from svdstack.data.candidates import Top
+from svdstack.data.digests import digest_of
+from svdstack.ensemble import stacker
+from svdstack.ensemble.class_probabilities import (
+    ClassProbabilities,
+    are_learnable,
+    fit_class_probabilities,
+)
+from svdstack.ensemble.members import Fitted
+from svdstack.ensemble.output import Output
+from svdstack.ensemble.stacker import RidgeStacker, StackerFit
+from svdstack.features.rating_statistics import Histograms, meta_features
+from svdstack.fingerprints import digest
+from svdstack.flows.runtime import Runtime, step
+from svdstack.flows.values import CrossValidated, Final, Stacked, Tested, out_of_fold
+from svdstack.kernels.threads import usable_threads
+from svdstack.metrics import decision_fitting
+from svdstack.metrics.decision_fitting import FittedDecision, HeldOutEstimates, fit_decision
+from svdstack.metrics.evaluator import Evaluator
+from svdstack.settings.settings import Settings
+from svdstack.storage.outputs import model_path
+from svdstack.storage.predictions import PredictionsFile, is_whole
+from svdstack.tasks.holdout import Holdout
+from svdstack.tasks.stage import KEY_VERSION
+from svdstack.tasks.task import Task
+from svdstack.tasks.test_set import TestPass
+
+
+@step
+def stack(members: list[CrossValidated], holdout: Holdout, runtime: Runtime) -> Stacked:
+    """Fit the ridge on the out-of-fold predictions."""
+    alone, rows = _best_retriever(members, holdout), holdout.rows
+    if alone and not len(rows):  # No retriever proposes anything for users so new.
+        return alone
+    columns = [holdout.column(member.out_of_fold) for member in members]
+    shares = _starting_shares(members, columns, holdout)
+
+    def fit() -> StackerFit:
+        return stacker.fit_stacker(
+            np.column_stack(columns),
+            rows.gather(holdout.by_fold(meta_features)),
+            rows.truth.values,
+            holdout.stacking_parts,
+            holdout.bounds,
+            holdout.metric,
+            holdout.score,
+            shares,
+        )
+
+    with runtime.finishing("Stacking"):
+        key = _key(holdout, "stacker", stacker.VERSION, shares, *columns)
+        fitted = runtime.dispatcher.cache.remembered(key, fit)
+    if alone:
+        sole = fitted.stacker.sole_member
+        is_a_retriever = sole is not None and isinstance(members[sole].out_of_fold, Top)
+        if is_a_retriever or alone.tried["average"] >= max(fitted.scores.values()):
+            return replace(alone, tried=fitted.scores | alone.tried)
+    if fitted.scores.keys() == {"average"} and len(members) > 1:
+        runtime.journal.note("The members are averaged: there are too few ratings to weigh them.")
+    weighed = _weighed(members, fitted.weights)
+    return Stacked(weighed, fitted.stacker, fitted.cv_predictions, fitted.scores)
+
+
+def _weighed(members: list[CrossValidated], weights: Doubles) -> list[CrossValidated]:
+    return [
+        replace(member, record=member.record.model_copy(update={"weight": float(weight)}))
+        for member, weight in zip(members, weights, strict=True)
+    ]
+
+
+def _best_retriever(members: list[CrossValidated], holdout: Holdout) -> Stacked | None:
+    """The best of the members that give lists of their own, which the stacker has to beat.
+
+    Its lists end in popular items, where the stacker's would go on with candidates that tie.
+    """
+    scores = {
+        n: holdout.answers.score_of(holdout.submitted(member.out_of_fold))(slice(None))
+        for n, member in enumerate(members)
+        if isinstance(member.out_of_fold, Top)
+    }
+    if not scores:
+        return None
+    best = max(scores, key=scores.__getitem__)
+    weighed = _weighed(members, np.eye(len(members))[best])
+    passing = RidgeStacker.of_one(best, len(members), UNBOUNDED)
+    return Stacked(weighed, passing, members[best].out_of_fold, {"average": scores[best]})
+
+
+def _starting_shares(
+    members: list[CrossValidated], columns: list[Floats], holdout: Holdout
+) -> Doubles | None:
+    """The weights that the ridge corrects, where they are not those of the plain average.
+
+    A re-ranker already starts from a blend of the others. Retrievers' scores are on no common
+    scale, and their average is often worse than the best of them.
+    """
+    rerankers = np.array([bool(member.record.inputs) for member in members])
+    if rerankers.any():
+        return np.asarray(rerankers / rerankers.sum())
+    if holdout.scores_are_comparable:
+        return None
+    losses = [holdout.metric.info.loss(holdout.score(column)) for column in columns]
+    return np.asarray(np.eye(len(members))[np.argmin(losses)])
+
+
+@step
+def decide(stacked: Stacked, holdout: Holdout, task: Task, runtime: Runtime) -> Final:
+    """Put the ensemble together, with what scores best for an estimate: a median, a level, ..."""
+    members = {one.record.name: one.fitted or Fitted() for one in stacked.members}
+    inputs = {m.record.name: tuple(m.record.inputs) for m in stacked.members if m.record.inputs}
+    model, predicted = task.ensemble(members, inputs, stacked.stacker), stacked.out_of_fold
+    if holdout.split.folds is None:
+        test = task.competition.test
+        if test and task.metric.submits == "level":  # The cuts go by the estimates' quantiles.
+            predicted = model.estimate(test)
+        model = replace(model, output=holdout.plain_output(predicted))
+        return Final(stacked, model, np.empty(0, np.float32))
+    if (evaluator := holdout.decision_evaluator) is None:
+        model = replace(model, output=holdout.plain_output(predicted))
+        return Final(stacked, model, holdout.submitted(predicted))
+
+    estimates = holdout.column(predicted)
+    with runtime.finishing("Deciding what to submit"):
+        key = _key(holdout, "decision", decision_fitting.VERSION, estimates)
+        decided, probabilities = runtime.dispatcher.cache.remembered(
+            key, lambda: _fit_decision(holdout, evaluator, estimates)
+        )
+    runtime.journal.note(f"For {task.metric.info.title}, each row gets {decided.how}.")
+    output = Output(task.metric.submits, decided.decision, probabilities)
+    return Final(stacked, replace(model, output=output), holdout.rounded(decided.cv_submitted))
+
+
+def _fit_decision(
+    holdout: Holdout, evaluator: Evaluator, estimates: Floats
+) -> tuple[FittedDecision, ClassProbabilities | None]:
+    truth, parts, levels = holdout.rows.truth.values, holdout.stacking_parts, evaluator.levels
+    model, by_level = None, None
+    if levels is not None and are_learnable(len(levels), len(truth)):
+        by_fold = holdout.by_fold(lambda known, pairs: Histograms(known, levels).lookup(pairs))
+        counts = holdout.rows.gather(by_fold)
+        model, by_level = fit_class_probabilities(levels, estimates, counts, truth, parts)
+    decided = fit_decision(evaluator, HeldOutEstimates(truth, estimates, by_level), parts)
+    return decided, model if decided.decision.needs_probabilities else None
+
+
+def _key(holdout: Holdout, *parts: object) -> str:
+    split = holdout.split
+    data = [split.digests.get(name) for name in ("ratings", "folds", "positives")]
+    times = split.competition.ratings.pairs.times
+    return digest(
+        KEY_VERSION, data, holdout.rows.digest, digest_of(times, *parts), *holdout.metric.key
+    )
+
+
+@step
+def predict_test(
+    final: Final, holdout: Holdout, task: Task, settings: Settings, runtime: Runtime
+) -> Tested:
+    """Send the test through the ensemble, and store each member's predictions on the way."""
+    stacked, workspace = final.stacked, runtime.workspace
+    by_name = out_of_fold(stacked.members)
+    unstored = [m for m in stacked.members if holdout.split.folds and not m.record.predictions]
+
+    def predict() -> Tested:
+        files = {m.record.name: PredictionsFile(workspace, m.out_of_fold) for m in unstored}
+        how = TestPass(
+            stacked.ready_made,
+            (lambda name: holdout.plain_output(by_name[name])) if stacked.stacker else None,
+            lambda name, block: files[name].add(block) if name in files else None,
+            runtime.journal.advance,
+            usable_threads(settings.threads or -1),
+        )
+        results = task.test.predict(final.model, how)
+        return Tested(results, {name: file.finish() for name, file in files.items()})
+
+    def is_stored(tested: Tested) -> bool:
+        return all(is_whole(workspace.root / path) for path in tested.files.values())
+
+    data, keys = task.competition, [(m.record.name, m.key) for m in stacked.members]
+    asked = data.fit_digest, data.asked_digest, data.answers_digest, repr(data.implicit)
+    versions = KEY_VERSION, stacker.VERSION, decision_fitting.VERSION, bool(stacked.stacker)
+    key = digest("test", versions, asked, keys, task.metric.key, task.test.digest, len(unstored))
+    with runtime.finishing("Predicting the test", 1):
+        is_repeatable = all(member.key for member in stacked.members)
+        return runtime.dispatcher.cache.remembered(
+            key if is_repeatable else None, predict, is_stored
+        )
+
+
+@step
+def save_model(final: Final, settings: Settings, runtime: Runtime) -> Path | None:
+    """Write the model file, if every member has a model to put in it."""
+    if not (settings.save_model and final.stacked.can_be_saved):
+        return None
+    path = settings.save or model_path(runtime.workspace, runtime.opening.name)
+    with runtime.finishing("Saving the model"):
+        final.model.write(path)
+    return path
+
+
+@step
+def submit(tested: Tested, task: Task, settings: Settings, runtime: Runtime) -> Path | None:
+    """Write the submission, which is checked against the sample before it is put in place."""
+    if (template := task.test.template) is None:
+        return None
+    name = runtime.opening.name + template.text.suffix
+    path = settings.out or runtime.workspace.submissions / name
+    with runtime.finishing("Writing the submission"):
+        template.write(tested.results.submitted, path)
+    return path

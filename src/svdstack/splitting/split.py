@@ -1,0 +1,199 @@
+"""A competition with its folds, and the splitter that makes them for each kind of task."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from svdstack.arrays import Codes, Mask
+from svdstack.data.interactions import Dataset, Implicit, Mixture, Pairs, Ratings, SampledPairs
+from svdstack.fingerprints import digest
+from svdstack.io.competition import Competition
+from svdstack.splitting.folds import BY_TIME, TRAIN_ONLY, Assignment, Folds, Scheme
+from svdstack.splitting.negative_sampling import (
+    find_mixture,
+    held_out_positives,
+    refine_mixture,
+    sample_negatives,
+)
+from svdstack.splitting.splitters import (
+    TestDescription,
+    split_interactions,
+    split_ratings,
+    users_to_score,
+)
+
+_NEARLY_ALL = 0.95
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Throughout, the fold None holds out nothing: it is the refit on all the rows."""
+
+    competition: Competition
+    folds: Folds | None
+
+    @property
+    def n_folds(self) -> int:
+        return self.folds.n_folds if self.folds else 0
+
+    @property
+    def assignment(self) -> Assignment:
+        """Each row's fold, or TRAIN_ONLY."""
+        rows = self.competition.ratings
+        return self.folds.assignment if self.folds else np.full(len(rows), TRAIN_ONLY, np.int8)
+
+    def hidden(self, fold: int) -> Mask:
+        """The rows that a fold's fits do not see: its own, and any history from their period."""
+        hidden: Mask = self.assignment == fold
+        pairs, n_history = self.competition.ratings.pairs, self.competition.n_history
+        if n_history and self.folds and self.folds.scheme in BY_TIME and pairs.times is not None:
+            starts = np.full(pairs.users.max() + 1, np.inf)
+            np.minimum.at(starts, pairs.users[hidden], pairs.times[hidden])
+            rest = slice(-n_history, None)
+            start = starts.min() if self.folds.scheme == "time" else starts[pairs.users[rest]]
+            hidden[rest] = pairs.times[rest] >= start
+        return hidden
+
+    def kept(self, fold: int) -> Ratings:
+        return self.competition.ratings.take(~self.hidden(fold))
+
+    def held_out(self, fold: int) -> Ratings:
+        return self.competition.ratings.take(self.assignment == fold)
+
+    def dataset(self, fold: int | None) -> Dataset:
+        return self.competition.dataset(None if fold is None else self.hidden(fold))
+
+    def digest(self, fold: int | None) -> str:
+        """Of all that is in `dataset(fold)`."""
+        folds = self.folds.digest if self.folds and fold is not None else None
+        return digest(self.competition.fit_digest, folds, fold)
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """For a run's record. They say which runs can be blended and compared."""
+        data = self.competition
+        named = {"ratings": data.ratings_digest, "data": data.fit_digest, "test": data.test_digest}
+        if data.implicit:
+            named["positives"] = digest(repr(data.implicit))
+        return named | ({"folds": self.folds.digest} if self.folds else {})
+
+
+class Splitter(Protocol):
+    def split(
+        self, scheme: Scheme = "auto", n_folds: int = 5, seed: int = 0, *, probe: bool = False
+    ) -> Folds:
+        """Folds that resemble the test. With `probe`, one holdout takes the place of K folds."""
+
+    def complete(self, folds: Folds) -> Folds:
+        """Folds of the training file's rows, such as a user's own, with all that a run adds."""
+
+
+@dataclass(frozen=True, eq=False)
+class RatingSplitter:
+    competition: Competition
+
+    def split(
+        self, scheme: Scheme = "auto", n_folds: int = 5, seed: int = 0, *, probe: bool = False
+    ) -> Folds:
+        data = self.competition
+        pairs, whole = data.ratings.pairs, data.whole_pairs
+        folds = split_ratings(
+            pairs, data.test, scheme, n_folds, seed, probe=probe, whole_pairs=whole
+        )
+        if data.held_out_with is None or folds.scheme in BY_TIME:
+            return folds
+        return replace(folds, assignment=folds.assignment[data.held_out_with])
+
+    def complete(self, folds: Folds) -> Folds:
+        return folds
+
+
+@dataclass(frozen=True, eq=False)
+class _InteractionSplitter(ABC):
+    competition: Competition
+    implicit: Implicit
+
+    @property
+    @abstractmethod
+    def test(self) -> TestDescription: ...
+
+    def split(
+        self, scheme: Scheme = "auto", n_folds: int = 5, seed: int = 0, *, probe: bool = False
+    ) -> Folds:
+        whole = self.competition.has_repeats and not self.implicit.allow_seen
+        pairs = self.competition.without_history().ratings.pairs
+        return self.complete(
+            split_interactions(
+                pairs, self.test, scheme, n_folds, seed, probe=probe, whole_pairs=whole
+            )
+        )
+
+    def complete(self, folds: Folds) -> Folds:
+        history = np.full(self.competition.n_history, TRAIN_ONLY, np.int8)
+        return replace(folds, assignment=np.append(folds.assignment, history))
+
+    def _described(self, users: Codes, mixture: Mixture | None) -> TestDescription:
+        new = np.isin(users, self.competition.ratings.pairs.users, invert=True)
+        are_new = bool(new.mean() >= _NEARLY_ALL)
+        return TestDescription(users, self.competition.timing, mixture, are_new)
+
+
+@dataclass(frozen=True, eq=False)
+class ListSplitter(_InteractionSplitter):
+    """Also chooses the users whose held-out lists are scored."""
+
+    users: Codes
+    length: int
+
+    @cached_property
+    def test(self) -> TestDescription:
+        return self._described(self.users, None)
+
+    def complete(self, folds: Folds) -> Folds:
+        folds, rows = super().complete(folds), self.competition.ratings
+        found, known = [], []
+        for fold in range(folds.n_folds):
+            kept = ~Split(self.competition, folds).hidden(fold)
+            positives = held_out_positives(rows, folds.held_out(fold), kept, self.implicit)
+            found.append(np.unique(positives.users))
+            known.append(np.unique(rows.pairs.users[kept]))
+        scored, said = users_to_score(found, known, self.test, self.length)
+        return replace(folds, scored_users=scored, reason=folds.reason + said)
+
+
+@dataclass(frozen=True, eq=False)
+class PairSplitter(_InteractionSplitter):
+    """Also samples negatives for the held-out positives, as the test's seem to have been."""
+
+    pairs: Pairs
+
+    @cached_property
+    def test(self) -> TestDescription:
+        drawn = None if self.mixture.source == "rated" else self.mixture
+        return self._described(self.pairs.users, drawn)
+
+    @cached_property
+    def mixture(self) -> Mixture:
+        """What the test's pairs seem to be made of."""
+        rows, later = self.competition.ratings, self.competition.timing in ("later", "unknown")
+        return refine_mixture(self._plain_mixture, self.pairs, rows, self.implicit, later=later)
+
+    def complete(self, folds: Folds) -> Folds:
+        return replace(super().complete(folds), mixture=self.mixture if self.mixture.how else None)
+
+    def with_negatives(self, folds: Folds) -> SampledPairs:
+        """The rows on which predictions for given pairs are validated."""
+        split = Split(self.competition, folds)
+        masks = [(folds.held_out(fold), ~split.hidden(fold)) for fold in range(folds.n_folds)]
+        mixture = folds.mixture or self._plain_mixture
+        return sample_negatives(self.competition.ratings, masks, mixture, self.implicit)
+
+    @cached_property
+    def _plain_mixture(self) -> Mixture:
+        rated = self.competition.ratings.pairs
+        return find_mixture(self.pairs, rated, self.implicit.positive_share)

@@ -1,0 +1,145 @@
+"""The true answers of held-out or test rows, to score submissions by and to compare two."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+from svdstack.arrays import Codes, Doubles, Mask, Offsets, Submitted
+from svdstack.data.interactions import Pairs, Ratings
+from svdstack.ensemble.members import Prediction
+from svdstack.io.submission import RatingScale
+from svdstack.metrics.evaluator import Evaluator, score_graded
+from svdstack.metrics.metric import RMSE, Metric, rmse
+
+CONFIDENCE = 0.95
+_ROWS_TO_SCORE = 10_000_000
+"""What a jackknife may score in all. It decides the number of groups."""
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The second score less the first, on the same rows, and its interval."""
+
+    gap: float
+    low: float
+    high: float
+    rows: int
+    users: int
+
+    @staticmethod
+    def around(gap: float, error: float, units: int, rows: int, users: int) -> Gap:
+        """`error` is the standard error, as estimated from so many independent units."""
+        margin = stdtrit(units - 1, (1 + CONFIDENCE) / 2) * error
+        return Gap(float(gap), float(gap - margin), float(gap + margin), rows, users)
+
+    @property
+    def significant(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+
+@dataclass(frozen=True, eq=False)
+class RowAnswers:
+    truth: Ratings
+    evaluator: Evaluator
+    scale: RatingScale | None
+    """Of ratings. Their expected values get an RMSE too, whatever the metric."""
+
+    def scores(self, submitted: Submitted, expected: Prediction) -> dict[str, float]:
+        """By the ends of the names that a run's record has for them."""
+        scores = {"score": self.score_of(submitted)(slice(None))}
+        if self.scale:
+            scores["rmse"] = rmse(self.truth.values, self.scale.snap(np.asarray(expected)))
+        return scores
+
+    def score_of(self, submitted: Submitted) -> Callable[[Mask | slice], float]:
+        """Gives the score of any part of the rows."""
+        truth, values = self.truth.values, np.asarray(submitted, np.float32)
+        return lambda rows: self.evaluator.score(truth[rows], values[rows])
+
+    def best_constant(self) -> tuple[float, float]:
+        """The one value that scores best for every row, and its score."""
+        return self.evaluator.best_constant(self.truth.values)
+
+    def gap(self, first: Submitted, second: Submitted) -> Gap | None:
+        """Users are the independent units, since one user's errors move together."""
+        truth, (before, after) = self.truth.values, map(self.score_of, (first, second))
+        users, owners = np.unique(self.truth.pairs.users, return_inverse=True)
+        if (units := len(users)) < 2:
+            return None
+        if self.evaluator.metric == RMSE:
+            # RMSE needs no jackknife: its gap is that of the mean squares, over the roots' sum.
+            one, other = (np.square(side - truth, dtype=np.float64) for side in (first, second))
+            roots = np.sqrt(one.mean()) + np.sqrt(other.mean())
+            error = _error_of_mean(other - one, owners) / (roots or 1.0)
+        else:
+            units = min(units, int(np.clip(_ROWS_TO_SCORE // len(truth), 30, 200)))
+            groups = (np.random.default_rng(0).permutation(len(users)) % units)[owners]
+            gaps = [after(groups != n) - before(groups != n) for n in range(units)]
+            error = np.nanstd(gaps) * np.sqrt(units - 1)
+        gap = after(slice(None)) - before(slice(None))
+        return Gap.around(gap, error, units, len(truth), len(users))
+
+
+@dataclass(frozen=True, eq=False)
+class ListAnswers:
+    metric: Metric
+    users: Sequence[Codes]
+    """Whose lists are scored, in each fold. The test is one fold."""
+    positives: Sequence[Pairs]
+    grades: Doubles | None = None
+    """Of the test's positives, if some are more relevant than others."""
+
+    @property
+    def owners(self) -> Codes:
+        """The user of each list."""
+        return np.concatenate([np.empty(0, np.int32), *self.users])
+
+    @property
+    def parts(self) -> NDArray[np.int8]:
+        """The fold of each list."""
+        sizes = [len(users) for users in self.users]
+        return np.repeat(np.arange(len(sizes), dtype=np.int8), sizes)
+
+    def scores(self, submitted: Submitted, expected: Prediction | None = None) -> dict[str, float]:
+        return {"score": float(np.nanmean(self.by_list(submitted)))}
+
+    def score_of(self, submitted: Submitted) -> Callable[[Mask | slice], float]:
+        scores = self.by_list(submitted)
+        return lambda rows: float(scores[rows].mean())
+
+    def best_constant(self) -> None:
+        return None
+
+    def by_list(self, submitted: Submitted) -> Doubles:
+        """Each list's score, or NaN if its user has no positive. Later folds may be left off."""
+        lists, scores, start = np.asarray(submitted, np.int32), [np.empty(0)], 0
+        for users, positives in zip(self.users, self.positives, strict=True):
+            if start < len(lists):
+                theirs = lists[start : (start := start + len(users))]
+                scores.append(score_graded(self.metric, users, theirs, positives, self.grades))
+        return np.concatenate(scores)
+
+    def gap(self, first: Submitted, second: Submitted) -> Gap | None:
+        gaps = self.by_list(second) - self.by_list(first)
+        scored = ~np.isnan(gaps)
+        users, owners = np.unique(self.owners[scored], return_inverse=True)
+        if len(users) < 2:
+            return None
+        error = _error_of_mean(gaps[scored], owners)
+        return Gap.around(gaps[scored].mean(), error, len(users), len(owners), len(users))
+
+
+Answers = RowAnswers | ListAnswers
+
+
+def _error_of_mean(gaps: Doubles, users: Offsets) -> float:
+    """The standard error of the mean gap, with each user's rows as one cluster."""
+    counts = np.bincount(users)
+    deviations = np.bincount(users, gaps) - counts * gaps.mean()
+    variance = np.square(deviations).sum() * len(counts) / (len(counts) - 1)
+    return float(np.sqrt(variance) / len(gaps))

@@ -1,0 +1,106 @@
+"""What holdouts of interactions share: their rows came true or did not, and train the re-ranker."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from svdstack.arrays import Floats
+from svdstack.data.columns import Column
+from svdstack.data.digests import digest_of
+from svdstack.data.interactions import Dataset, Pairs, Ratings
+from svdstack.data.queries import Histories
+from svdstack.ensemble.feedback import Feedback, ImplicitFeedback
+from svdstack.ensemble.members import Prediction, Scorer
+from svdstack.ensemble.stages import with_predictions
+from svdstack.features.interaction_features import FeatureSource
+from svdstack.io.competition import Competition
+from svdstack.splitting.folds import Folds
+from svdstack.splitting.split import Split
+from svdstack.tasks.holdout import Holdout
+from svdstack.tasks.stage import HeldOutRows, Parts, RowValidation, Stage, TrainingData
+
+STACKING_FOLDS = 3
+MIN_POSITIVES = 50
+"""The re-ranker needs about so many positives, and so many negatives, among the held-out rows."""
+_NEGATIVES_PER_POSITIVE, _FEWEST_NEGATIVES = 6, 150_000
+_ROWS_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class InteractionHoldout(Holdout):
+    feedback: ImplicitFeedback
+    feature_sources: tuple[FeatureSource, ...]
+
+    @cached_property
+    def stacking_parts(self) -> Parts:
+        """By user, who may have the same candidates in several folds."""
+        n_users = len(self.split.competition.users)
+        dealt = np.random.default_rng(0).permutation(n_users) % STACKING_FOLDS
+        parts = np.asarray(dealt[self.rows.truth.pairs.users], np.int8)
+        enough = len(np.unique(parts)) == STACKING_FOLDS
+        return parts if enough else (np.arange(len(parts)) % STACKING_FOLDS).astype(np.int8)
+
+    def retriever_training(self) -> TrainingData:
+        return TrainingData(self.split, partial(as_counts, self.feedback, self.split), "counts")
+
+    def reranker_stage(self, members: Mapping[str, Prediction], known: Pairs) -> Stage:
+        """The re-ranker trains on the held-out rows, which are `known` with any columns so far."""
+        truth, parts = self.rows.truth.values, self.stacking_parts
+        for source in self.feature_sources:
+            known = known.with_columns(self._out_of_fold(source))
+        pairs = with_predictions(known, {name: self.column(one) for name, one in members.items()})
+        rows = HeldOutRows(Ratings(pairs, truth), parts, STACKING_FOLDS)
+        data, values = self.split.competition, (column.values for column in pairs.context.values())
+        training = TrainingData(
+            Split(data, Folds(parts, STACKING_FOLDS, "user", "")),
+            partial(_with_sampled_negatives, rows, data),
+            digest_of(rows.digest, truth, *pairs.context, *values),
+        )
+        positives, why_not = int(np.count_nonzero(truth)), None
+        if min(positives, len(truth) - positives) < MIN_POSITIVES:
+            why_not = f"trees need {MIN_POSITIVES} true held-out rows, and as many false ones"
+        validation = CandidateValidation(rows)
+        return Stage(training, validation, self.metric, inputs=tuple(members), why_not=why_not)
+
+    def _out_of_fold(self, source: FeatureSource) -> dict[str, Column]:
+        by_fold = self.by_fold(lambda known, pairs: source.fit(known)(pairs))
+        return {
+            name: replace(first, values=self.rows.gather([one.pop(name).values for one in by_fold]))
+            for name, first in list(by_fold[0].items())
+        }
+
+
+class CandidateValidation(RowValidation[Scorer]):
+    """For members that score what retrievers proposed. They are not tuned."""
+
+    def predict(self, fitted: Scorer, fold: int, threads: int = 1) -> Floats:
+        rows, pairs = np.flatnonzero(self.rows.parts == fold), self.rows.truth.pairs
+        blocks = np.array_split(rows, 1 + len(rows) // _ROWS_AT_ONCE)
+        return np.concatenate([fitted.predict(pairs.take(block)) for block in blocks])
+
+
+def as_counts(feedback: Feedback, split: Split, fold: int | None) -> Dataset:
+    """What retrievers train on."""
+    data, graded = (
+        split.dataset(fold),
+        bool(feedback.implicit and feedback.implicit.liked_from is not None),
+    )
+    return replace(data, ratings=feedback.as_counts(data.ratings), graded=graded)
+
+
+def _with_sampled_negatives(rows: HeldOutRows, data: Competition, fold: int | None) -> Dataset:
+    """Nearly all rows are negatives, and a sample of those will do."""
+    true = rows.truth.values > 0
+    rate = min(1.0, max(_FEWEST_NEGATIVES, _NEGATIVES_PER_POSITIVE * true.sum()) / np.sum(~true))
+    drawn = true | (np.random.default_rng(0).random(len(true), np.float32) < rate)
+    sample = rows.truth.take(drawn & (rows.parts != fold))
+    sides = data.user_features, data.item_features
+    return Dataset(sample, data.n_users, data.n_items, Pairs.empty(), *sides, negative_rate=rate)
+
+
+def histories_without(feedback: ImplicitFeedback, split: Split, fold: int) -> Histories:
+    return Histories(feedback.as_counts(split.kept(fold)), split.competition.n_items)

@@ -1,0 +1,214 @@
+"""A task is a value made of parts. Here are the few lines that choose them for each kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+from svdstack.data.interactions import Dataset, Implicit, Pairs, Ratings, TargetUsers
+from svdstack.ensemble.ensemble import Ensemble
+from svdstack.ensemble.feedback import ExplicitFeedback, Feedback, ImplicitFeedback
+from svdstack.ensemble.members import Fitted, Role
+from svdstack.ensemble.output import Output
+from svdstack.ensemble.retrieval import AllItems, Depth, PairScores, Retrieval, TopLists
+from svdstack.ensemble.stacker import RidgeStacker
+from svdstack.errors import InputError
+from svdstack.features.interaction_features import FeatureSource, InteractionFeatures
+from svdstack.io.competition import Competition
+from svdstack.io.submission import YES_OR_NO, RatingScale, RatingTemplate
+from svdstack.io.submission.lists import ListTemplate
+from svdstack.metrics.evaluator import Evaluator
+from svdstack.metrics.metric import Metric
+from svdstack.models.bayesian import MAX_PROBIT_LEVELS
+from svdstack.settings.members import Trait
+from svdstack.splitting.folds import Folds
+from svdstack.splitting.split import ListSplitter, PairSplitter, RatingSplitter, Split, Splitter
+from svdstack.tasks.answers import ListAnswers, RowAnswers
+from svdstack.tasks.holdout import Holdout
+from svdstack.tasks.lists import ListHoldout, validate_lists
+from svdstack.tasks.pairs import PairHoldout
+from svdstack.tasks.ratings import RatingHoldout
+from svdstack.tasks.reranking import as_counts
+from svdstack.tasks.test_set import TestQueries, TestRows, TestSet
+
+_NO_RATINGS = "it predicts ratings, which only lists with --liked-from have a use for"
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """What a competition asks for under a metric. The flows run every task alike."""
+
+    competition: Competition
+    metric: Metric
+    evaluator: Evaluator
+    splitter: Splitter
+    holdout_of: Callable[[Split], Holdout]
+    test: TestSet
+    feedback: Feedback = field(default_factory=ExplicitFeedback)
+    retrieval: Retrieval = field(default_factory=AllItems)
+    feature_sources: tuple[FeatureSource, ...] = ()
+    """Of the re-ranker's columns."""
+    unusable: Mapping[Role, str] = field(default_factory=dict)
+    """The roles that no member can have in it, each with the reason."""
+
+    def hold_out(self, folds: Folds | None) -> Holdout:
+        return self.holdout_of(Split(self.competition, folds))
+
+    def training_data(self, role: Role) -> Dataset:
+        """All the rows, as the members of this role would be given them."""
+        whole = Split(self.competition, None)
+        return (
+            as_counts(self.feedback, whole, None) if role is Role.RETRIEVER else whole.dataset(None)
+        )
+
+    def ensemble(
+        self,
+        members: dict[str, Fitted],
+        inputs: dict[str, tuple[str, ...]],
+        stacker: RidgeStacker | None,
+    ) -> Ensemble:
+        """With the plain output. It keeps the rows' context only if some member reads it."""
+        data = self.competition
+        if not any(member.reads_context for member in members.values()):
+            pairs = replace(data.ratings.pairs, context={})
+            data = replace(data, ratings=replace(data.ratings, pairs=pairs))
+        parts = Output(self.metric.submits), self.feedback, self.retrieval, self.feature_sources
+        return Ensemble(
+            data.users, data.items, data.ratings, members, stacker, data.layout, inputs, *parts
+        )
+
+    @cached_property
+    def traits(self) -> set[Trait]:
+        """What it has, by which presets choose further members."""
+        data, levels = self.competition, self.evaluator.levels
+        pairs, n_levels = data.ratings.pairs, 0 if levels is None else len(levels)
+        n_texts = sum(column.kind == "text" for column in pairs.context.values())
+        has: dict[Trait, bool] = {
+            "text": n_texts > 0,
+            "several texts": n_texts > 1,
+            "context": bool(pairs.context),
+            "times": pairs.times is not None,
+            "two levels": n_levels == 2,
+            "levels to choose": 2 <= n_levels <= MAX_PROBIT_LEVELS
+            and self.metric.submits != "mean",
+            "side tables": bool(data.user_features or data.item_features),
+            "ratings": bool(data.implicit) and Role.SCORER not in self.unusable,
+            "repeats": self.feedback.allow_seen,
+        }
+        return {trait for trait in has if has[trait]}
+
+
+def make_task(competition: Competition, metric: Metric, rounded: bool = False) -> Task:
+    """With `rounded`, submitted ratings are rounded to the steps of their scale."""
+    if competition.implicit is None:
+        return _ratings(competition, metric, rounded)
+    if competition.target_users:
+        return _lists(competition, metric, competition.implicit, competition.target_users)
+    return _given_pairs(competition, metric, competition.implicit)
+
+
+def _ratings(data: Competition, metric: Metric, rounded: bool) -> Task:
+    evaluator = Evaluator(metric, data.ratings.values)
+    scale = RatingScale.of(data.ratings.values, rounded=rounded, spellings=data.spellings)
+    return Task(
+        data,
+        metric,
+        evaluator,
+        RatingSplitter(data),
+        partial(RatingHoldout, metric=metric, evaluator=evaluator, scale=scale),
+        _test_rows(data, evaluator, scale, has_rmse=True),
+        unusable={Role.RETRIEVER: "it ranks items, which needs a list metric or --implicit"},
+    )
+
+
+def _given_pairs(data: Competition, metric: Metric, implicit: Implicit) -> Task:
+    evaluator, feedback = Evaluator(metric, YES_OR_NO.levels), ImplicitFeedback(implicit)
+    splitter = PairSplitter(data, implicit, data.test or Pairs.empty())
+    retrieval, features = PairScores(Depth.of(1, 1)), (InteractionFeatures(implicit.allow_seen),)
+    return Task(
+        data,
+        metric,
+        evaluator,
+        splitter,
+        lambda split: PairHoldout(split, metric, feedback, features, splitter, retrieval),
+        _test_rows(data, evaluator, YES_OR_NO, has_rmse=False),
+        feedback,
+        retrieval,
+        features,
+        {Role.SCORER: _NO_RATINGS},
+    )
+
+
+def _lists(data: Competition, metric: Metric, implicit: Implicit, targets: TargetUsers) -> Task:
+    assert isinstance(data.template, ListTemplate)
+    users, feedback = targets.users, ImplicitFeedback(implicit)
+    depth, features = (
+        Depth.of(metric.length, len(users)),
+        (InteractionFeatures(implicit.allow_seen),),
+    )
+    answers = (
+        ListAnswers(metric, [users], [targets.answers], targets.grades) if targets.answers else None
+    )
+
+    def holdout_of(split: Split) -> ListHoldout:
+        lists = validate_lists(split, metric, feedback, users, depth.kept)
+        return ListHoldout(split, metric, feedback, features, depth, users, lists)
+
+    return Task(
+        data,
+        metric,
+        Evaluator(metric, YES_OR_NO.levels),
+        ListSplitter(data, implicit, users, data.template.length),
+        holdout_of,
+        TestQueries(users, answers, depth, data.n_items, data.template.of_length(metric.length)),
+        feedback,
+        TopLists(depth),
+        features,
+        {Role.SCORER: _NO_RATINGS} if implicit.liked_from is None else {},
+    )
+
+
+def _test_rows(
+    data: Competition, evaluator: Evaluator, scale: RatingScale, has_rmse: bool
+) -> TestRows:
+    pairs, answers, template = data.test or Pairs.empty(), None, None
+    if data.test and data.test_ratings is not None:
+        answers = RowAnswers(
+            Ratings(pairs, data.test_ratings), evaluator, scale if has_rmse else None
+        )
+    if isinstance(data.template, RatingTemplate):
+        template = data.template.holding(evaluator.metric.submits, scale)
+    return TestRows(pairs, answers, scale, template)
+
+
+def checked_task(competition: Competition, metric: Metric, rounded: bool) -> Task:
+    """`make_task`, which refuses a metric that does not suit the competition."""
+    if (metric.submits == "list") != bool(competition.target_users):
+        raise InputError(f"--metric {metric.name} and the run are not both about lists. Run again.")
+    if competition.implicit:
+        _check_implicit(metric, competition, rounded)
+    else:
+        Evaluator(metric, competition.ratings.values).check()
+    if rounded and metric.submits == "probability":
+        raise InputError(f"--metric {metric.name} wants probabilities. Drop --round-to-scale.")
+    return make_task(competition, metric, rounded)
+
+
+def _check_implicit(metric: Metric, competition: Competition, rounded: bool) -> None:
+    if metric.submits in ("mean", "number"):
+        raise InputError(
+            "Interactions have no ratings to predict. Give a --metric for lists, such as ndcg@10, "
+            "or for given pairs, such as accuracy or auc."
+        )
+    if not (competition.target_users or competition.test):
+        raise InputError(
+            f"--implicit with --metric {metric.name} needs pairs to score: give --test."
+        )
+    if competition.target_users and competition.n_items < 2:
+        raise InputError(
+            "The training file has only one item, so there is nothing to rank. If another column "
+            "holds the items, say so with --columns."
+        )
+    if rounded:
+        raise InputError("Interactions have no scale to round to. Drop --round-to-scale.")
