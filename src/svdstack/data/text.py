@@ -4,7 +4,7 @@ Side tables and context are read by these same rules. Each function takes a Seri
 """
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from svdstack.arrays import Doubles
 from svdstack.data.columns import ColumnKind
 from svdstack.data.times import DATE_START, find_date_order, parse_dates
 
@@ -26,10 +27,11 @@ _LETTERS = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u1950-\u19df\u1a20-\u1aaf\u1b00-\u1b7f\ua980-\ua9df"
 )
 UNSPACED = _SYLLABLES + _KANA + _LETTERS
+"""The characters of scripts that put no spaces between words, for a regular expression."""
 
 
 def unspaced_length(texts: pd.Series) -> float:
-    """The mean length of what is written in these scripts, in Chinese characters or their worth."""
+    """The mean length of the text in those scripts. A kana or a letter counts as a fraction."""
     worth = {_SYLLABLES: 1, _KANA: 1 / 2, _LETTERS: 1 / 3}
     return float(sum(share * texts.str.count(f"[{s}]").mean() for s, share in worth.items()))
 
@@ -51,29 +53,31 @@ MISSING = (
     "#ref!",
 )
 GROUPED = r"^[-+]?[1-9][0-9]{{0,2}}(\{0}[0-9]{{3}})+(\{1}[0-9]*)?$"
-"""A number with marks for its thousands and its decimals, once formatted with those two."""
+"""A pattern for numbers such as 1,200.5. Format it with the thousands and the decimal mark."""
 _PLAIN_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _BRACKETED = r"^[\[({](.*)[\])}]$"
 _MOSTLY = 0.95
 _LARGEST = 1e38
-"""What float32 holds. A larger number stands for a missing one."""
+"""About the largest float32. A larger number is taken for a missing value."""
 _JUDGED = 20_000
 
 
 class CellFormat(NamedTuple):
+    """What a column's cells hold, and how that is written."""
+
     kind: ColumnKind
     mark: str = ""
     """A number's decimal mark, a date's order, or what separates a list's members."""
 
 
 def cleaned(text: pd.Series) -> pd.Series:
-    """Without the cells that say that there is no value."""
+    """The text normalised and trimmed, without the cells that stand for missing values."""
     text = text.dropna().astype("str").str.normalize("NFKC").str.strip()
     return text[~text.str.lower().isin(MISSING)]
 
 
 def spelling_key(text: pd.Series) -> pd.Series:
-    """What is left of a category without its case, its spacing and any closing stop."""
+    """A category's text without its case, its spacing and any final punctuation."""
     return (
         text.str.replace(r"[\s_]+", " ", regex=True)
         .str.replace(r"(\w)[.,;:!]$", r"\1", regex=True)
@@ -81,8 +85,8 @@ def spelling_key(text: pd.Series) -> pd.Series:
     )
 
 
-def one_spelling(text: pd.Series, counts: Any = 1) -> pd.Series:
-    """Categories that differ only in their spelling get the commonest one."""
+def one_spelling(text: pd.Series, counts: NDArray[np.intp] | int = 1) -> pd.Series:
+    """Give categories that differ only in spelling their commonest one. `counts` weighs the rows."""
     rows = pd.DataFrame(
         {"key": spelling_key(text).to_numpy(), "text": text.to_numpy(), "n": counts}
     )
@@ -94,41 +98,41 @@ def one_spelling(text: pd.Series, counts: Any = 1) -> pd.Series:
 def find_format(
     text: pd.Series, decimal: str | None = None, date_order: str | None = None
 ) -> CellFormat:
-    """`text` is cleaned. What is not numbers, dates or lists is a category."""
+    """Detect numbers, dates or lists in `cleaned` text. Anything else is a category."""
     if text.str.match(DATE_START).mean() > _MOSTLY:
         order = date_order or find_date_order(_arrow(text)) or ""
         if np.isfinite(as_numbers(text, CellFormat("date", order))).mean() > _MOSTLY:
             return CellFormat("date", order)
     # A leading zero marks a code, such as a postcode, and not a quantity.
     if len(text) and not text.str.fullmatch(r"0\d+").any():
-        reading = CellFormat("number", decimal or _decimal_mark(_bare(text)))
-        are_numbers = np.isfinite(as_numbers(text, reading))
+        cell_format = CellFormat("number", decimal or _decimal_mark(_bare(text)))
+        are_numbers = np.isfinite(as_numbers(text, cell_format))
         # However often it occurs, a word such as `unknown` among many numbers is a gap.
         has_gaps = text[~are_numbers].nunique() <= 2 and text[are_numbers].nunique() > 10
         if are_numbers.mean() > _MOSTLY or has_gaps:
-            return reading
+            return cell_format
     mark = list_mark(text)
     return CellFormat("list", mark) if mark else CellFormat("category")
 
 
-def as_numbers(text: pd.Series, reading: CellFormat) -> NDArray[np.float64]:
-    """Numbers, or dates as seconds. NaN for any other cell."""
-    if reading.kind == "date":
-        return parse_dates(_arrow(text), reading.mark or None)
-    numbers = with_decimal_mark(_arrow(_bare(text)), reading.mark or ".")
+def as_numbers(text: pd.Series, cell_format: CellFormat) -> Doubles:
+    """Parse numbers, or dates as seconds. Any other cell becomes NaN."""
+    if cell_format.kind == "date":
+        return parse_dates(_arrow(text), cell_format.mark or None)
+    numbers = with_decimal_mark(_arrow(_bare(text)), cell_format.mark or ".")
     return np.where(np.abs(numbers) < _LARGEST, numbers, np.nan)
 
 
-def with_decimal_mark(text: Any, mark: str) -> NDArray[np.float64]:
-    """PyArrow text as numbers, in which the other mark may set off the thousands."""
+def with_decimal_mark(text: pa.Array, mark: str) -> Doubles:
+    """Parse numbers with this decimal mark. The other mark may separate the thousands."""
     thousands = "." if mark == "," else ","
     grouped = pc.match_substring_regex(text, GROUPED.format(thousands, mark))
     text = pc.if_else(grouped, pc.replace_substring(text, thousands, ""), text)
     return as_floats(pc.replace_substring(text, mark, "."))
 
 
-def as_floats(text: Any) -> NDArray[np.float64]:
-    """NaN where the PyArrow text is not a plain number."""
+def as_floats(text: pa.Array) -> Doubles:
+    """Parse plain numbers. Any other text becomes NaN."""
     text = pc.replace_substring(text, "−", "-")
     text = pc.if_else(pc.match_substring_regex(text, _PLAIN_NUMBER), text, "nan")
     return np.array(text.cast(pa.float64()))
@@ -146,7 +150,7 @@ def members_of(text: pd.Series, mark: str) -> pd.Series:
 
 
 def list_mark(text: pd.Series) -> str:
-    """What separates the members of the cells, or nothing if the cells are not lists."""
+    """What separates the members of the cells, or "" if the cells are not lists."""
     cells = text.drop_duplicates()
     has_bars = cells.str.contains("|", regex=False)
     if has_bars.any():
@@ -167,19 +171,19 @@ def list_mark(text: pd.Series) -> str:
     return " " if is_list else ""
 
 
-def _arrow(text: pd.Series) -> Any:
+def _arrow(text: pd.Series) -> pa.Array:
     return pa.chunked_array(pa.array(text, pa.string())).combine_chunks()
 
 
 def _bare(text: pd.Series) -> pd.Series:
-    """Without a currency, a per cent sign, or the spaces and apostrophes of 1 200."""
+    """Numbers without a currency, a per cent sign, or the spaces and apostrophes of 1 200."""
     text = text.str.replace(r"^[$€£¥] ?| ?[$€£%]$", "", regex=True)
     spaced = text.str.match(r"[-+]?[1-9]\d{0,2}([ ']\d{3})+([.,]\d*)?$")
     return text.mask(spaced, text.str.replace("[ ']", "", regex=True))
 
 
 def _decimal_mark(text: pd.Series) -> str:
-    """The mark under which more cells are numbers. Else, 1,200 is more than the 650 beside it."""
+    """The mark under which more cells parse. In a tie, 1.200 beside 650 is taken for 1200."""
     could_be = {
         mark: text.str.fullmatch(rf"[-+]?\d*{re.escape(mark)}\d+")
         | text.str.match(GROUPED.format(thousands, mark))

@@ -1,7 +1,7 @@
 """Times in seconds since 1970: from numbers in any unit, from dates, or from the rows' order."""
 
 import re
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from svdstack.arrays import Codes, Seconds
 
 DAY = 86_400
 LATEST = 1e11
-"""In seconds, the year 5138. A larger number counts something finer."""
+"""The year 5138 in seconds. A larger time is taken to be in a finer unit."""
 COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d([0-2]\d(([0-5]\d){0,2}|\d{7}))?(\.0)?$"
 _SPREADSHEET_DAY_OF_1970 = 25_569
 _MOST_DAYS = 1e5
@@ -22,7 +22,7 @@ UNITS = ("day numbers", *_TICKS)
 
 
 def find_unit(numbers: Seconds, moment: float | None = None) -> str:
-    """By size, or by what puts them nearest to a known `moment`: a few rows cannot tell by size."""
+    """The unit that puts numeric times nearest to `moment`, or without one, that fits their size."""
     if moment is not None:
         middle = np.median(np.nan_to_num(numbers, posinf=0, neginf=0), keepdims=True)
         return min(UNITS, key=lambda unit: abs(to_seconds(middle, unit)[0] - moment))
@@ -62,11 +62,11 @@ _RESPELLINGS = (
     (r"(?:GMT|UTC)([-+]\d[\d:]*).*", r"\1"),
     (r"([-+]\d\d:?\d\d|Z)( [A-Z]{3,5}|\[.*\])$", r"\1"),  # The offset says all.
 )
-"""Patterns and their replacements, in turn, which bring dates nearer to ISO 8601."""
+"""Patterns and their replacements, applied in turn, that bring dates nearer to ISO 8601."""
 
 
-def find_date_order(text: Any) -> DateOrder | None:
-    """What dates such as 19/9/2005 show, if any of this PyArrow text does."""
+def find_date_order(text: pa.Array) -> DateOrder | None:
+    """Whether the day or the month is first, if any date shows it, as 19/9/2005 does."""
     text = text.filter(pc.match_substring_regex(text, YEAR_LAST))
     above_12 = r"(1[3-9]|[23]\d)[-/.]"
     signs: dict[str, DateOrder] = {
@@ -78,8 +78,8 @@ def find_date_order(text: Any) -> DateOrder | None:
     return next(shown, None)
 
 
-def parse_dates(text: Any, order: str | None) -> Seconds:
-    """NaN where the PyArrow text is not a date. A date that names no zone is in UTC."""
+def parse_dates(text: pa.Array, order: str | None) -> Seconds:
+    """Parse dates to seconds, with NaN for other text. A date that names no zone is in UTC."""
     for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
         try:
             return np.asarray(text.cast(kind).cast(pa.int64()), np.float64) / 1e6
@@ -116,15 +116,16 @@ def since_1970(dates: pd.Series) -> Seconds:
 
 
 END = 365.0 * DAY
-"""The last row's time. The rows are spread over a year."""
+"""When times come from the rows' order, they span a year, and this is the last row's."""
 TEST_TIME = 1.07 * END
-"""Given to test rows: about as long after the training rows as a held-out row comes."""
+"""The time that test rows get then: about as long after training as held-out rows are."""
 
 
 def times_from_order(users: Codes) -> Seconds:
-    """Where each user's rows stand together, their order says nothing of other users'.
+    """Times that follow the rows' order.
 
-    Then every user's history is stretched over the same span.
+    If each user's rows stand together, the order says nothing about different users' times. Every
+    user's history is then stretched over the same span.
     """
     n_runs = 1 + np.count_nonzero(users[1:] != users[:-1])
     counts = np.bincount(users)

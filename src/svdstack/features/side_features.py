@@ -23,7 +23,7 @@ MAX_DEVIATIONS = 3.0
 
 
 def side_by_side(blocks: Sequence[csr_array]) -> SideFeatures:
-    """From what `encode_column` gave for each column."""
+    """Join the matrices that `encode_column` gave for a table's columns."""
     widths = np.array([block.shape[1] for block in blocks])
     # Columns that gave nothing get no number, so that the groups are 0, 1, 2, ... with no gap.
     groups = np.repeat(np.arange(np.count_nonzero(widths), dtype=np.int32), widths[widths > 0])
@@ -33,19 +33,19 @@ def side_by_side(blocks: Sequence[csr_array]) -> SideFeatures:
 def encode_column(
     column: pd.Series, n_ids: int, decimal: str | None = None, date_order: str | None = None
 ) -> csr_array:
-    """`column` is indexed by code.
+    """Encode a column, which is indexed by code, as a matrix with a row for each id.
 
-    Numbers are standardised and also binned; text is one-hot, and a list holds several categories.
-    Categories that only one id has tell nothing about any other, and are left out.
+    Numbers are standardised and also binned. Text is one-hot encoded, and a list holds several
+    categories. Categories that only one id has tell nothing about any other, and are left out.
     """
     column = column.sort_index()
     text = cleaned(column)
     if isinstance(column.dtype, pd.CategoricalDtype):
         return _encode_categories(members_of(text, list_mark(text) or "|"), n_ids)
-    reading = find_format(text, "." if column.dtype.kind == "f" else decimal, date_order)
-    if reading.kind in ("number", "date"):
-        return _encode_numbers(pd.Series(as_numbers(text, reading), text.index).dropna(), n_ids)
-    return _encode_categories(members_of(text, reading.mark or "|"), n_ids)
+    cell_format = find_format(text, "." if column.dtype.kind == "f" else decimal, date_order)
+    if cell_format.kind in ("number", "date"):
+        return _encode_numbers(pd.Series(as_numbers(text, cell_format), text.index).dropna(), n_ids)
+    return _encode_categories(members_of(text, cell_format.mark or "|"), n_ids)
 
 
 def _encode_numbers(numbers: pd.Series, n_ids: int) -> csr_array:
@@ -93,3 +93,26 @@ def _matrix(
     matrix = csr_array((values, (rows.astype(np.int32), columns.astype(np.int32))), shape=shape)
     matrix.eliminate_zeros()
     return matrix
+
+
+_ROWS_OF_A_LONG_TABLE = 1.5
+"""With this many rows for each id, whole numbers are categories, such as tags' ids."""
+
+
+def merge_rows_by_id(
+    cells: pd.Series, decimal: str | None, date_order: str | None, *, is_category: bool
+) -> pd.Series:
+    """Give each code in the index one cell: the mean of its numbers, or a list of its values."""
+    if not cells.index.is_unique:
+        is_long = len(cells) >= _ROWS_OF_A_LONG_TABLE * cells.index.nunique()
+        cells = cleaned(cells)
+        cells = cells[~pd.MultiIndex.from_arrays([cells.index, cells]).duplicated()]
+    if not cells.index.is_unique:
+        cell_format = find_format(cells, decimal, date_order)
+        if cell_format.kind in ("number", "date") and not is_category:
+            numbers = pd.Series(as_numbers(cells, cell_format), cells.index)
+            if cell_format.kind == "date" or not is_long or (numbers % 1 > 0).any():
+                return numbers.groupby(level=0).mean()
+        members = members_of(cells, cell_format.mark if cell_format.kind == "list" else "|")
+        cells = members.groupby(level=0).agg("|".join)
+    return cells.astype("category") if is_category else cells

@@ -1,4 +1,4 @@
-"""One whole column of a table, held compactly, before it is known what it means."""
+"""One whole column of a table, stored compactly, before it is known what the column means."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,8 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from svdstack.arrays import Mask
+from svdstack.data.repeats import pair_keys
 from svdstack.data.text import MISSING
-from svdstack.io.formats import SAMPLE_ROWS, Array, Text
+from svdstack.io.formats import SAMPLE_ROWS, Text
 from svdstack.io.formats.typed import BATCH_ROWS, as_text, is_list
 from svdstack.memory import return_freed_memory
 
@@ -28,17 +29,17 @@ _INTEGERS = (np.int8, np.int16, np.int32, np.int64)
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """Numbers and times are held as such where that loses nothing, and text as a dictionary."""
+    """A column. Numbers and times keep their type where that is lossless, and text is encoded."""
 
-    values: Array
-    """For a column of lists, all their members in order."""
+    values: pa.Array
+    """For a column of lists, the members of all lists in order."""
     declared: pa.DataType | None = None
     """The type of `values` in the source, if that was not text."""
     lengths: Positions | None = None
-    """Of each row's list, if the cells are lists."""
+    """The length of each row's list, if the cells are lists."""
 
     @staticmethod
-    def of(*parts: Array) -> Cells:
+    def of(*parts: pa.Array) -> Cells:
         builder = CellsBuilder()
         for part in parts:
             builder.add(part)
@@ -46,7 +47,7 @@ class Cells:
 
     @staticmethod
     def across(columns: Sequence[Cells]) -> Cells:
-        """For each row, one list of all that these columns hold."""
+        """Merge several columns into one column of lists, row by row."""
         rows = np.concatenate([column.rows for column in columns])
         members = Cells.of(*(column.members.text() for column in columns))
         lengths = np.bincount(rows, minlength=len(columns[0]))
@@ -64,12 +65,12 @@ class Cells:
 
     @property
     def members(self) -> Cells:
-        """A row for each member of each list."""
+        """The members of all lists as a plain column. A plain column is returned as it is."""
         return Cells(self.values, self.declared) if self.is_list else self
 
     @property
     def rows(self) -> Positions:
-        """The row of each member."""
+        """For each member, the row that it belongs to."""
         return np.repeat(np.arange(len(self)), 1 if self.lengths is None else self.lengths)
 
     @property
@@ -81,16 +82,13 @@ class Cells:
     def is_category(self) -> bool:
         return self.declared is not None and pa.types.is_dictionary(self.declared)
 
-    def take(self, rows: Any) -> Cells:
-        """By positions, a mask or a slice."""
-        if isinstance(rows, slice) and not self.is_list:
-            return self if rows == slice(None) else Cells(self.values[rows], self.declared)
-        if isinstance(rows, slice) or rows.dtype == bool:
-            rows = (
-                np.arange(*rows.indices(len(self)))
-                if isinstance(rows, slice)
-                else rows.nonzero()[0]
-            )
+    def take(self, rows: NDArray[np.integer] | Mask | slice) -> Cells:
+        if isinstance(rows, slice):
+            if not self.is_list:
+                return self if rows == slice(None) else Cells(self.values[rows], self.declared)
+            rows = np.arange(*rows.indices(len(self)))
+        elif rows.dtype == bool:
+            rows = np.flatnonzero(rows)
         if self.lengths is None:
             return Cells(self.values.take(rows), self.declared)
         lengths, starts = self.lengths[rows], (self.lengths.cumsum() - self.lengths)[rows]
@@ -98,7 +96,7 @@ class Cells:
         return Cells(self.values.take(members), self.declared, lengths)
 
     def text(self, mark: str = "|") -> Text:
-        """Each row's cell. A list's members are joined by `mark`."""
+        """Each row's cell as text. A list's members are joined by `mark`."""
         text = as_text(self.values)
         if self.lengths is None:
             return text
@@ -121,12 +119,11 @@ class Cells:
         return as_text(labels), codes
 
     def categorical(self) -> pd.Categorical:
-        labels, codes = self.encoded()
-        return as_categorical(labels, codes)
+        return as_categorical(*self.encoded())
 
     @cached_property
     def distinct(self) -> Text:
-        """The texts that occur, but for the empty one."""
+        """The distinct non-empty texts."""
         labels = as_text(pc.unique(self.text() if self.is_list else self.values))
         return labels.filter(pc.not_equal(labels, ""))
 
@@ -141,7 +138,7 @@ class Cells:
 
     @cached_property
     def examples(self) -> list[str]:
-        """Filled cells from all over the column, by which to judge what most of them are."""
+        """A sample of the non-empty cells, from which the column's contents are guessed."""
         some = self.take(_spread(len(self))).text().to_pylist()
         if all(some):
             return list(some)
@@ -151,20 +148,16 @@ class Cells:
 
     @cached_property
     def is_constant(self) -> bool:
-        """Whether it has one value at most, where `NA` and the like are none."""
+        """Whether it has at most one distinct value, not counting `NA` and the like."""
         if len({text.lower() for text in self.examples} - {*MISSING}) > 1:
             return False
         return bool(pc.is_in(pc.utf8_lower(self.distinct), pa.array(MISSING)).false_count <= 1)
 
-    def follows(self, other: Cells) -> bool:
-        """Whether it is the same wherever `other` is, and so describes what that holds."""
-        rows = pd.DataFrame(
-            {n: c.take(_JUDGED).categorical().codes for n, c in enumerate((other, self))}
-        )
-        n_groups = rows[0].nunique()
-        return (
-            len(rows) - n_groups >= _REPEATS_THAT_TELL and len(rows.drop_duplicates()) == n_groups
-        )
+    def depends_only_on(self, other: Cells) -> bool:
+        """Whether rows that agree in `other` agree here too, as an age does for a user."""
+        groups, own = (cells.take(_JUDGED).categorical().codes for cells in (other, self))
+        n_groups, n_pairs = len(pd.unique(groups)), len(pd.unique(pair_keys(groups, own)))
+        return len(groups) - n_groups >= _REPEATS_THAT_TELL and n_pairs == n_groups
 
     def find(self, pattern: str) -> int | None:
         """The first row whose text matches."""
@@ -181,7 +174,7 @@ class Cells:
 
 
 def as_categorical(labels: Text, codes: NDArray[np.integer]) -> pd.Categorical:
-    """Labels that are equal become one."""
+    """A Categorical of `labels[codes]`, in which equal labels are merged."""
     merged = labels.dictionary_encode()
     if len(merged.dictionary) < len(labels):
         labels, codes = merged.dictionary, merged.indices.to_numpy()[codes]
@@ -190,18 +183,18 @@ def as_categorical(labels: Text, codes: NDArray[np.integer]) -> pd.Categorical:
 
 
 def _spread(count: int) -> Positions:
-    """A fixed draw, since even steps would keep time with a file's own rhythm."""
+    """A fixed random sample of positions. Even steps could coincide with a pattern in the rows."""
     if count <= SAMPLE_ROWS:
         return np.arange(count)
     return np.sort(np.random.default_rng(0).choice(count, SAMPLE_ROWS, replace=False))
 
 
 class CellsBuilder:
-    """Gathers a column from its batches. It turns to text once any batch needs that."""
+    """Gathers a column from its batches. If their types differ, the column becomes text."""
 
     def __init__(self) -> None:
-        self._typed: list[Array] = []
-        self._declared: set[Any] = set()
+        self._typed: list[pa.Array] = []
+        self._declared: set[pa.DataType | None] = set()
         self._labels = pa.array([], pa.large_string())
         # A bytearray grows in place, where joining a list of arrays would double the peak.
         self._codes = bytearray()
@@ -211,10 +204,10 @@ class CellsBuilder:
 
     @property
     def nbytes(self) -> tuple[int, int]:
-        """What grows with the rows, and the labels, which may stop growing."""
+        """The bytes that grow with each row, and those of the distinct labels."""
         return sum(part.nbytes for part in self._typed) + len(self._codes), self._labels.nbytes
 
-    def add(self, part: Array) -> None:
+    def add(self, part: pa.Array) -> None:
         if is_list(part):
             self._lengths.append(pc.list_value_length(part).fill_null(0).to_numpy())
             part = part.flatten()
@@ -250,8 +243,8 @@ class CellsBuilder:
             lengths = np.concatenate(list(ones), dtype=np.intp)
         return Cells(values, self._declared.pop() if len(self._declared) == 1 else None, lengths)
 
-    def _compact(self, text: Text) -> Array | None:
-        """Text that never repeats, such as `r7_c31`, gains nothing from a dictionary."""
+    def _compact(self, text: Text) -> pa.Array | None:
+        """Text as numbers, times or plain strings. None if a dictionary suits it better."""
         if not (self._typed and _is_text(self._typed[0])):
             if (compact := _typed(text)) is not None or self._typed:
                 return compact
@@ -265,19 +258,19 @@ class CellsBuilder:
         self._labels, self._waiting = encoded.dictionary, []
 
 
-def _is_text(part: Array) -> bool:
+def _is_text(part: pa.Array) -> bool:
     return bool(pa.types.is_string(part.type) or pa.types.is_large_string(part.type))
 
 
-def _are_alike(part: Array, first: Array | None = None) -> bool:
+def _are_alike(part: pa.Array, first: pa.Array | None = None) -> bool:
     if first is None or pa.types.is_dictionary(part.type):
         return not pa.types.is_dictionary(part.type)
     families = pa.types.is_signed_integer, pa.types.is_floating
     return first.type == part.type or any(of(first.type) and of(part.type) for of in families)
 
 
-def _joined(parts: list[Array]) -> Array:
-    """It empties `parts` of numbers as it goes, so that a long column is not held twice."""
+def _joined(parts: list[pa.Array]) -> pa.Array:
+    """Concatenate `parts`. Numbers are popped from the list, so as not to be held twice."""
     if len(parts) == 1:
         return parts[0]
     if _is_text(parts[0]):
@@ -294,8 +287,8 @@ def _joined(parts: list[Array]) -> Array:
     return pa.Array.from_buffers(kind, len(data) // kind.byte_width, [None, pa.py_buffer(data)])
 
 
-def _narrowed(part: Array) -> Array:
-    """Numbers in the fewest bytes that hold them exactly. A whole frame's are not copied."""
+def _narrowed(part: pa.Array) -> pa.Array:
+    """Numbers in the smallest type that holds them exactly. Long arrays are not copied."""
     if len(part) > BATCH_ROWS or part.null_count or part.type not in (pa.int64(), pa.float64()):
         return part
     numbers = part.to_numpy()
@@ -309,8 +302,8 @@ def _narrowest(low: int, high: int) -> type[np.signedinteger]:
     return next(t for t in _INTEGERS if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
 
 
-def _typed(text: Text) -> Array | None:
-    """Numbers or times, if they can be spelt again as they were. `007` and `4.50` cannot."""
+def _typed(text: Text) -> pa.Array | None:
+    """Text as numbers or times, if that keeps its spelling. `007` and `4.50` stay text."""
     for kind in (pa.int64(), pa.float64(), pa.timestamp("s")):
         with suppress(pa.ArrowInvalid):
             text[:8].cast(kind)  # A cast that fails still takes its time.
@@ -328,7 +321,7 @@ def _typed(text: Text) -> Array | None:
     return None
 
 
-def _integers(text: Text) -> Array | None:
+def _integers(text: Text) -> pa.Array | None:
     numbers = text.cast(pa.int64()).to_numpy()
     n_zeros = len(numbers) - np.count_nonzero(numbers)
     starts_with_zero = pc.starts_with(text, "0")

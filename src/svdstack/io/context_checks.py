@@ -1,4 +1,4 @@
-"""Reading later rows' context as the training rows' was read, and checking that it agrees."""
+"""Parsing later rows' context as the training rows' was parsed, and checking that the two agree."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,14 +9,15 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import bdtrc
 
+from svdstack.arrays import Doubles
 from svdstack.data.columns import Column, hashes_of
 from svdstack.data.text import CellFormat, list_mark, members_of, spelling_key
 from svdstack.data.times import DATE_START, DAY, find_unit, to_seconds
 from svdstack.errors import InputError
-from svdstack.io.context import RawColumn, as_column, count_filled, labels_of
+from svdstack.io.context import RawColumn, as_column, find_column
 from svdstack.io.formats import shown
 from svdstack.io.names import plain
-from svdstack.io.numeric_columns import TRUTHS
+from svdstack.io.numeric_columns import BOOLEANS
 from svdstack.io.schema.roles import TrainingInfo
 
 _BY_CHANCE = 1e-3
@@ -28,74 +29,73 @@ _OTHER_UNIT = 30
 
 
 def context_like(
-    further: Mapping[str, RawColumn], trained: TrainingInfo, n_rows: int
+    raw_columns: Mapping[str, RawColumn], trained: TrainingInfo, n_rows: int
 ) -> dict[str, Column]:
-    """Later rows' context, spelt as the training rows' is. A column they lack is all missing."""
+    """Parse later rows' context as in training. A column that they lack is all missing values."""
     layout = trained.layout
-    given = {plain(name): raw for name, raw in further.items()}
     marks, context = layout.marks or [""] * len(layout.context), {}
     for (name, kind), mark in zip(layout.context, marks, strict=True):
-        raw, reading = given.get(plain(name)) or RawColumn.absent(n_rows), CellFormat(kind, mark)
+        raw, cell_format = find_column(raw_columns, name, n_rows), CellFormat(kind, mark)
         known = trained.context.get(name)
         if known is None or kind == "text":
-            context[name] = as_column(raw, reading)
+            context[name] = as_column(raw, cell_format)
         elif kind in ("number", "date"):
-            context[name] = _numbers_like(raw, reading, known)
+            context[name] = _numbers_like(raw, cell_format, known)
         else:
-            context[name] = _levels_like(raw, reading, known)
+            context[name] = _levels_like(raw, cell_format, known)
     return context
 
 
-def _numbers_like(raw: RawColumn, reading: CellFormat, known: Column) -> Column:
-    """Of the ways to read them, the one that reads most, and puts most in the training range."""
-    usual = as_column(raw, reading)
-    if (
-        not len(values := known.values[:: 1 + len(known.values) // 100_000])
-        or np.isnan(values).all()
-    ):
+def _numbers_like(raw: RawColumn, cell_format: CellFormat, known: Column) -> Column:
+    """Parse numbers in the format that reads most of them, and puts most in the training range."""
+    usual = as_column(raw, cell_format)
+    values = known.values[:: 1 + len(known.values) // 100_000]
+    if np.isnan(values).all():
         return usual
     low, middle, high = np.nanquantile(values, [0, 0.5, 1])
 
-    def fit(numbers: np.ndarray) -> tuple[int, int]:
+    def fit(numbers: Doubles) -> tuple[int, int]:
         return np.isfinite(numbers).sum(), ((numbers >= low) & (numbers <= high)).sum()
 
-    if fit(usual.values)[1] == count_filled(raw):
+    if fit(usual.values)[1] == raw.count_filled():
         return usual
-    others = _other_readings(raw, reading, middle, is_flag=(low, high) == (0, 1))
+    others = _other_parsings(raw, cell_format, middle, is_flag=(low, high) == (0, 1))
     best = max([usual.values, *others], key=fit)
     # A row or two beyond the range is no reason to doubt how they are written.
-    is_better = fit(best)[0] > fit(usual.values)[0] or count_filled(raw) >= _FEW_ROWS
+    is_better = fit(best)[0] > fit(usual.values)[0] or raw.count_filled() >= _FEW_ROWS
     return replace(usual, values=best) if is_better else usual
 
 
-def _other_readings(
-    raw: RawColumn, reading: CellFormat, middle: float, *, is_flag: bool
-) -> Iterator[np.ndarray]:
-    labels = labels_of(raw)
+def _other_parsings(
+    raw: RawColumn, cell_format: CellFormat, middle: float, *, is_flag: bool
+) -> Iterator[Doubles]:
+    """The column under other decimal marks, date orders and time units, and as booleans."""
+    labels = raw.labels()
     are_dates = labels.str.match(DATE_START).mean() > 0.5
     marks = ("", "dmy", "mdy") if are_dates else (".", ",")
     for mark in marks:
         numbers = as_column(raw, CellFormat("date" if are_dates else "number", mark)).values
-        if are_dates == (reading.kind == "date"):
+        if are_dates == (cell_format.kind == "date"):
             yield numbers
-        elif reading.kind == "date":  # A spreadsheet's day numbers, or JSON's milliseconds.
-            yield (
-                to_seconds(numbers, find_unit(numbers[np.isfinite(numbers)], middle))
-                if np.isfinite(numbers).any()
-                else numbers
-            )
+        elif cell_format.kind == "date":  # A spreadsheet's day numbers, or JSON's milliseconds.
+            finite = numbers[np.isfinite(numbers)]
+            yield to_seconds(numbers, find_unit(finite, middle)) if len(finite) else numbers
         elif middle > DAY / 10:
             zero, one = to_seconds(np.array([0.0, 1.0]), find_unit(np.array([middle])))
             yield np.round((numbers - zero) / (one - zero), 6)
     if is_flag:
-        truths = pd.Series(raw.text.categories).str.lower().map(TRUTHS).to_numpy(float)
+        truths = pd.Series(raw.text.categories).str.lower().map(BOOLEANS).to_numpy(float)
         yield np.append(truths, np.nan)[raw.text.codes]
 
 
-def _levels_like(raw: RawColumn, reading: CellFormat, known: Column) -> Column:
-    if reading.kind == "list" and not labels_of(raw).str.contains(reading.mark, regex=False).any():
-        reading = CellFormat("list", list_mark(labels_of(raw)) or reading.mark)
-    column = replace(as_column(raw, reading), mark=known.mark)
+def _levels_like(raw: RawColumn, cell_format: CellFormat, known: Column) -> Column:
+    """Parse categories or lists, respelling new values as the training values they resemble."""
+    if (
+        cell_format.kind == "list"
+        and not raw.labels().str.contains(cell_format.mark, regex=False).any()
+    ):
+        cell_format = CellFormat("list", list_mark(raw.labels()) or cell_format.mark)
+    column = replace(as_column(raw, cell_format), mark=known.mark)
     ours, levels = pd.Series(known.values.categories), pd.Series(column.values.categories).copy()
     hashes = hashes_of(known.values.categories)
     if not (new := ~np.isin(hashes_of(column.values.categories), hashes)).any():
@@ -105,7 +105,7 @@ def _levels_like(raw: RawColumn, reading: CellFormat, known: Column) -> Column:
     # A model file has only its levels' hashes, so each likely spelling is tried.
     keys = [spelling_key(levels[new])]
     if len(levels) <= 2:
-        truths = keys[0].map(TRUTHS).fillna(pd.to_numeric(keys[0], errors="coerce"))
+        truths = keys[0].map(BOOLEANS).fillna(pd.to_numeric(keys[0], errors="coerce"))
         keys += [truths.map(dict(enumerate(pair))).astype("str") for pair in _NO_AND_YES]
     cased = [one for k in keys for one in (k, k.str.capitalize(), k.str.title(), k.str.upper())]
     spellings += cased + [text + "." for text in cased[:4]]
@@ -120,7 +120,7 @@ def _levels_like(raw: RawColumn, reading: CellFormat, known: Column) -> Column:
 
 
 def _loose_key(levels: pd.Series) -> pd.Series:
-    """Also without leading zeros, accents, quotes, and the marks between words."""
+    """`spelling_key`, also without leading zeros, accents, quotes and marks between words."""
     key = spelling_key(levels).str.normalize("NFKD").str.replace("[\u0300-\u036f]", "", regex=True)
     key = key.str.replace(r"""^b?['"](.*)['"]$""", r"\1", regex=True)
     key = key.str.replace(r"([a-z])[-. ]+([a-z])", r"\1\2", regex=True)
@@ -130,17 +130,20 @@ def _loose_key(levels: pd.Series) -> pd.Series:
 def why_not_in_test(
     name: str, ours: Column, theirs: Column, raw: RawColumn, file: str
 ) -> str | None:
-    """Why a column would help in validation and not on the test. A changed one is refused."""
-    trained, asked = pd.Series(ours.values), pd.Series(theirs.values)
-    n_rows, n_filled, n_read = len(asked), count_filled(raw), int(asked.notna().sum())
+    """Why a column would help in validation but not on the test rows, if so.
+
+    `ours` is the training column and `theirs` the test's. A column that was recoded is refused.
+    """
+    trained, tested = pd.Series(ours.values), pd.Series(theirs.values)
+    n_rows, n_filled, n_read = len(tested), raw.count_filled(), int(tested.notna().sum())
     gaps = float(trained.isna().mean())
     if n_filled < (1 - gaps) * n_rows / 10 and gaps ** (n_rows - n_filled) < _BY_CHANCE:
         return f"{'mostly ' * bool(n_filled)}empty in {file}"
-    if len(labels_of(raw)) == 1 and n_filled >= _FEW_ROWS:
-        usual = trained.isin(asked.dropna().unique()[:1]).sum() / max(1, trained.notna().sum())
+    if len(raw.labels()) == 1 and n_filled >= _FEW_ROWS:
+        usual = trained.isin(tested.dropna().unique()[:1]).sum() / max(1, trained.notna().sum())
         if usual**n_filled < _BY_CHANCE:
             return f"always the same in {file}"
-    unread = pd.Series(raw.text)[asked.isna() & np.isin(raw.text.codes, labels_of(raw).index)]
+    unread = pd.Series(raw.text)[tested.isna() & np.isin(raw.text.codes, raw.labels().index)]
     if len(unread) > (gaps + 0.1) * n_rows and ours.kind in ("number", "date"):
         fault = f"{len(unread):,} of its {n_filled:,} values are no {ours.kind}s"
         raise _changed(name, fault, unread.iloc[0], ours, file)
@@ -149,7 +152,7 @@ def why_not_in_test(
     check_same_unit(name, ours, theirs, file, tail=0.05)
     if ours.kind not in ("category", "list"):
         return None
-    levels, known = (_members(column, ours.kind) for column in (asked, trained))
+    levels, known = (_members(column, ours.kind) for column in (tested, trained))
     counts, new = known.value_counts(), levels[~levels.isin(known.unique())]
     if len(new) <= len(levels) / 2 or (counts == 1).sum() > len(known) / 4:
         return None
@@ -162,18 +165,21 @@ def why_not_in_test(
 
 
 def check_same_unit(name: str, ours: Column, theirs: Column, file: str, tail: float) -> None:
-    """Refuse numbers of another size, which lie beyond all but a `tail` of the training rows'."""
+    """Refuse numbers that seem to be in another unit, and lie outside the training range.
+
+    That range leaves out the share `tail` at each end.
+    """
     if ours.kind != "number" or np.isfinite(theirs.values).sum() < _FEW_ROWS:
         return
     trained = pd.Series(ours.values[:: 1 + len(ours.values) // 100_000])
-    asked = pd.Series(theirs.values)
-    if not min(trained.abs().median(), asked.abs().median()) > 0 or asked.nunique() < 2:
+    tested = pd.Series(theirs.values)
+    if not min(trained.abs().median(), tested.abs().median()) > 0 or tested.nunique() < 2:
         return
-    ratio = asked.abs().median() / trained.abs().median()
+    ratio = tested.abs().median() / trained.abs().median()
     is_apart = not 1 / _OTHER_UNIT < ratio < _OTHER_UNIT
-    if is_apart and asked.between(*trained.quantile([tail, 1 - tail])).mean() < 0.1:
+    if is_apart and tested.between(*trained.quantile([tail, 1 - tail])).mean() < 0.1:
         fault = f"its numbers are about {ratio:.2g} times as large"
-        raise _changed(name, fault, f"{asked.median():g}", ours, file)
+        raise _changed(name, fault, f"{tested.median():g}", ours, file)
 
 
 def _members(values: pd.Series, kind: str) -> pd.Series:
@@ -200,12 +206,12 @@ _MANY_ROWS = 20
 
 @dataclass(frozen=True, eq=False)
 class ColumnProfile:
-    """What a column was like in training."""
+    """What a context column was like in training."""
 
     gaps: float
     """The share of the rows with no value."""
     levels: NDArray[np.int64] | None = None
-    """Their hashes, in a column of categories or lists."""
+    """The hashes of its values, if they are categories or lists."""
     new_levels: float = 1.0
     """The share of the values that no other row has, and so the chance that the next is new."""
 
@@ -222,6 +228,8 @@ class ColumnProfile:
 
 @dataclass(frozen=True, eq=False)
 class RequiredColumns:
+    """The columns, other than the ids, that a trained model reads."""
+
     time: str | None
     """The name of the time column, if the model reads it."""
     context: Mapping[str, ColumnProfile]
@@ -235,17 +243,17 @@ NONE_REQUIRED = RequiredColumns(None, {})
 
 
 class ColumnCheck:
-    """Takes the rows a chunk at a time, since only all of them show that a column is of no use."""
+    """Checks that rows to predict have the required columns: `add` each chunk, then `finish`."""
 
     def __init__(self, required: RequiredColumns) -> None:
         self._required = required
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
 
     def add(
-        self, has_times: bool, further: Mapping[str, RawColumn], context: Mapping[str, Column]
+        self, has_times: bool, raw_columns: Mapping[str, RawColumn], context: Mapping[str, Column]
     ) -> None:
-        """`context` is what was read from the `further` columns."""
-        given = {plain(name): raw for name, raw in further.items()}
+        """Count a chunk's values. `context` is what was parsed from the `raw_columns`."""
+        given = {plain(name): raw for name, raw in raw_columns.items()}
         absent = [shown(name) for name in self._required.context if plain(name) not in given]
         if self._required.time and not has_times:
             absent.insert(0, f"times ({shown(self._required.time)})")
@@ -254,7 +262,7 @@ class ColumnCheck:
         for name, usual in self._required.context.items():
             column, counts = context[name], self._counts[name]
             counts["rows"] += len(column.values)
-            counts["filled"] += count_filled(given[plain(name)])
+            counts["filled"] += given[plain(name)].count_filled()
             counts["read"] += int(pd.notna(column.values).sum())
             if usual.levels is not None:
                 counts["known"] += int(np.isin(column.hashes(), usual.levels).sum())

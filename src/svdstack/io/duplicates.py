@@ -1,12 +1,12 @@
 """Pairs that occur more than once in the training rows, or in both training and test rows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from svdstack.arrays import Codes, Floats
+from svdstack.arrays import Codes, Floats, Mask
 from svdstack.data.interactions import Implicit, Pairs, Ratings
 from svdstack.data.repeats import among, count_repeats, find_repeats, has_repeats, pair_keys
 from svdstack.errors import InputError, counted
@@ -29,47 +29,53 @@ _OUTCOMES = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Settled:
-    ratings: Ratings
-    has_repeats: bool = False
-    test_repeats: bool = False
-    """Whether the test pairs, too, repeat training pairs."""
-    note: str | None = None
-    held_out_with: Codes | None = None
-    """If so, and not every row may be held out alone: the row whose fold each row shares."""
+def settle_ratings(data: Competition, training: TrainingSet) -> tuple[Competition, list[str]]:
+    """Apply --duplicates to the training ratings.
 
-
-def settle_repeats(rated: TrainingSet, test: Pairs | None, rule: Duplicates | None) -> Settled:
-    """With no `rule`, repeats are kept if they differ in context, or the test asks for more."""
-    ratings = rated.ratings
+    By default the last rating wins, but repeats are kept if they differ in context, or if test
+    pairs repeat training pairs too.
+    """
+    ratings, rule, test = training.ratings, training.options.duplicates, data.test
     rows, starts = find_repeats(ratings.pairs)
     if not len(rows):
-        return Settled(ratings)
+        return replace(data, ratings=ratings), []
     if rule == "error":
-        user = rated.users.labels[ratings.pairs.users[rows[0]]]
-        item = rated.items.labels[ratings.pairs.items[rows[0]]]
+        user = data.users.labels[ratings.pairs.users[rows[0]]]
+        item = data.items.labels[ratings.pairs.items[rows[0]]]
         raise InputError(
-            f"{rated.name} has {counted(len(starts), 'pair')} rated more than once, such as user "
-            f"{shown(user)} and item {shown(item)}. Choose another rule with --duplicates."
+            f"{training.name} has {counted(len(starts), 'pair')} rated more than once, such as "
+            f"user {shown(user)} and item {shown(item)}. Choose another rule with --duplicates."
         )
     note = f"{counted(len(starts), 'pair')} rated more than once, in {len(rows):,} rows: "
     if test and rule in (None, "keep") and (share := _share_repeated(test, ratings.pairs)):
-        return _like_the_test(ratings, rows, test, share, note, drop_copies=rule is None)
+        kept, leaders = _keep_repeats(ratings, rows, test, share, drop_copies=rule is None)
+        if len(kept) < len(ratings):
+            note += f"{len(ratings) - len(kept):,} are copies, and are dropped; of the rest, "
+        note += (
+            f"all are kept (--duplicates). {share:.0%} of the test rows repeat a training pair, "
+            "and held-out rows do so about as often"
+        )
+        data = replace(data, ratings=kept, test_repeats=True, held_out_with=leaders)
+        return replace(data, has_repeats=has_repeats(kept.pairs)), [note]
     if in_context := rule is None and bool(ratings.pairs.context):
         rows, starts = _regrouped(rows, same_rows(ratings.pairs.take(rows), by_time=False))
-    note += "those in other contexts are kept, and otherwise " * in_context
+        note += "those in other contexts are kept, and otherwise "
     note += f"{_OUTCOMES[rule or 'last']} (--duplicates)"
     ratings = merge_repeats(ratings, rows, starts, rule or "last")
-    check_ratings(rated.name, ratings, implicit=rated.implicit)
-    has_repeats = rule == "keep" or (in_context and len(find_repeats(ratings.pairs)[0]) > 0)
-    return Settled(ratings, has_repeats, note=note)
+    check_ratings(training.name, ratings, implicit=training.options.implicit)
+    still_repeats = rule == "keep" or (in_context and has_repeats(ratings.pairs))
+    return replace(data, ratings=ratings, has_repeats=still_repeats), [note]
 
 
-def _like_the_test(
-    ratings: Ratings, rows: Positions, test: Pairs, share: float, note: str, *, drop_copies: bool
-) -> Settled:
-    """Held-out rows are to repeat a training pair as often as test rows do, and never be copies."""
+def _keep_repeats(
+    ratings: Ratings, rows: Positions, test: Pairs, share: float, *, drop_copies: bool
+) -> tuple[Ratings, Codes | None]:
+    """Keep repeated ratings, for a test set in which a `share` of the rows repeat a training pair.
+
+    Returns the ratings, and for each row the row whose fold it must share, or None if all may be
+    held out alone. Rows are tied so that held-out rows repeat a training pair about as often as
+    test rows do, and so that no row is held out while a copy of it is trained on.
+    """
     repeated = ratings.take(rows)
     keys = same_rows(Pairs.joined(repeated.pairs, test))
     ours, theirs = keys[: len(rows)], keys[len(rows) :]
@@ -81,7 +87,6 @@ def _like_the_test(
     leaders = np.arange(len(ratings), dtype=np.int32)
     copies = _regrouped(rows[twins & agree], ours[twins & agree]) if are_copies else (rows[:0],) * 2
     if drop_copies and len(copies[0]):
-        note += f"{len(copies[0]) - len(copies[1]):,} are copies, and are dropped; of the rest, "
         ratings = merge_repeats(ratings, *copies, "last")
         leaders = leaders[: len(ratings)]
     elif len(copies[0]):
@@ -94,18 +99,14 @@ def _like_the_test(
         leaders[rows[together]] = _lasts(rows, starts)[together]
     if len((bursts := _bursts(ratings.pairs, test))[0]):
         leaders[bursts[0]] = leaders[_lasts(*bursts)]
-    note += (
-        f"all are kept (--duplicates). {share:.0%} of the test rows repeat a training pair, and "
-        "held-out rows do so about as often"
-    )
     is_needed = (leaders != np.arange(len(leaders))).any()
-    return Settled(ratings, len(rows) > 0, True, note, leaders if is_needed else None)
+    return ratings, leaders if is_needed else None
 
 
 def _bursts(rated: Pairs, test: Pairs) -> tuple[Positions, Positions]:
-    """Runs of a pair's rows that are moments apart, such as a form that was sent twice.
+    """Runs of a pair's rows that are seconds apart, as when a form is sent twice.
 
-    There are none if test rows are about as often that close to a training row.
+    None are returned if test rows are about as often that close to a training row.
     """
     nothing = np.empty(0, np.intp), np.empty(0, np.intp)
     if rated.times is None or test.times is None:
@@ -129,7 +130,7 @@ def _bursts(rated: Pairs, test: Pairs) -> tuple[Positions, Positions]:
 
 
 def same_rows(pairs: Pairs, *, by_time: bool = True) -> Positions:
-    """A number for each row, which rows share if they have the same pair, time and context."""
+    """A group number for each row. Rows share one if their pair, time and context are equal."""
     columns = [pairs.users, pairs.items, *(column.values for column in pairs.context.values())]
     columns += [pairs.times] if by_time and pairs.times is not None else []
     codes = pd.DataFrame({at: pd.factorize(column)[0] for at, column in enumerate(columns)})
@@ -137,34 +138,35 @@ def same_rows(pairs: Pairs, *, by_time: bool = True) -> Positions:
 
 
 def _regrouped(rows: Positions, keys: Positions) -> tuple[Positions, Positions]:
-    """As `find_repeats` gives them, but in runs of equal `keys`."""
+    """`rows` grouped by `keys`, and where each group starts, as `find_repeats` returns them."""
     order = np.argsort(keys, kind="stable")
     return rows[order], np.flatnonzero(np.diff(keys[order], prepend=-1))
 
 
 def _lasts(rows: Positions, starts: Positions) -> Positions:
+    """For each of the grouped `rows`, the last row of its group."""
     sizes = np.diff(starts, append=len(rows))
     return np.repeat(rows[starts + sizes - 1], sizes)
 
 
 def _share_repeated(test: Pairs, rated: Pairs) -> float:
     """The share of the test rows whose pair is rated, or 0 if those are a stray few."""
-    count = np.count_nonzero(_are_among(test, rated))
+    count = np.count_nonzero(are_among(test, rated))
     return float(count / len(test)) if count > max(_STRAY_ROWS, _NOTABLE_SHARE * len(test)) else 0
 
 
-def _are_among(pairs: Pairs, others: Pairs) -> NDArray[np.bool_]:
+def are_among(pairs: Pairs, others: Pairs) -> Mask:
     known = pair_keys(others.users, others.items)
     known.sort()
     return among(pair_keys(pairs.users, pairs.items), known)
 
 
 def count_trained_on(test: Pairs, answers: Floats, trained: Ratings) -> int:
-    """How many test rows are training rows, ratings and all. 0 if chance could explain them."""
-    if not (known := _are_among(test, trained.pairs)).any():
+    """How many test rows are also training rows, with the same rating. 0 if it may be chance."""
+    if not (known := are_among(test, trained.pairs)).any():
         return 0
     asked = Ratings(test, answers).take(known)
-    both = Ratings.joined(asked, trained.take(_are_among(trained.pairs, asked.pairs)))
+    both = Ratings.joined(asked, trained.take(are_among(trained.pairs, asked.pairs)))
     keys = same_rows(both.pairs)
     whole = pd.MultiIndex.from_arrays([keys, both.values])
     n_alike = np.isin(keys[: len(asked)], keys[len(asked) :]).sum()
@@ -177,16 +179,17 @@ def count_trained_on(test: Pairs, answers: Floats, trained: Ratings) -> int:
 
 
 def merge_repeats(
-    ratings: Ratings, rows: NDArray[np.intp], starts: NDArray[np.intp], rule: Duplicates
+    ratings: Ratings, rows: Positions, starts: Positions, rule: Duplicates | Literal["sum"]
 ) -> Ratings:
-    """One rating for each pair, given what `find_repeats` found."""
+    """Keep one row for each pair. `rows` and `starts` are what `find_repeats` returned."""
     if not len(rows) or rule == "keep":
         return ratings
     ends = np.append(starts[1:], len(rows))
-    winners = rows[starts if rule == "first" else ends - 1]
-    if rule == "mean":
+    winners = rows[starts if rule in ("first", "sum") else ends - 1]
+    if rule in ("mean", "sum"):
         values = ratings.values.copy()
-        values[winners] = np.add.reduceat(values[rows], starts, dtype=float) / (ends - starts)
+        sums = np.add.reduceat(values[rows], starts, dtype=float if rule == "mean" else None)
+        values[winners] = sums / (ends - starts) if rule == "mean" else sums
         ratings = Ratings(ratings.pairs, values)
     kept = np.ones(len(ratings), bool)
     kept[rows] = False
@@ -197,27 +200,42 @@ def merge_repeats(
 _MANY_PAIRS = 20
 _LEAKED_SHARE = 0.1
 _STRAY_SHARE = 0.001
-"""Of the test pairs. If no more are training pairs, the organiser has left seen items out."""
+"""If no larger share of the test pairs are training pairs, seen items were left out."""
 
 
-def settle_interactions(
-    data: Competition, rated: TrainingSet, options: ReadOptions, notes: list[str]
-) -> Competition:
-    """Decide about seen items, and about repeats: those stay rows unless nothing orders them."""
-    own, history = rated.ratings, data.ratings.take(slice(len(rated.ratings), None))
-    own = own if options.duplicates else _once_if_copied(own, notes)
-    history = without_copies(history, own.pairs)
+def settle_interactions(data: Competition, training: TrainingSet) -> tuple[Competition, list[str]]:
+    """Decide whether lists may hold seen items, and what becomes of repeated interactions.
+
+    Repeats stay separate rows, unless there are no times to order them and seen items are barred.
+    """
+    options, notes, answers = training.options, list[str](), data.test_ratings
+    own = training.ratings if options.duplicates else _once_if_copied(training.ratings)
+    if (times := len(training.ratings) // len(own)) > 1:
+        notes.append(f"Every row is there {times} times, so the copies are dropped (--duplicates)")
+    history = without_copies(data.ratings.take(slice(len(training.ratings), None)), own.pairs)
     if len(history):
         notes.append(f"{len(history):,} rows of history are trained on, and never held out")
     rows = Ratings.joined(own, history) if len(history) else own
-    allow_seen = allows_seen(rows, len(own), data.test, options, notes)
-    answers = data.test_ratings if allow_seen else _held_out_answers(data, rows.pairs, notes)
+    allow_seen, reason = decide_allow_seen(rows, len(own), data.test, options)
+    notes += reason
+    if not allow_seen and data.test is not None and answers is not None:
+        leaked = are_among(data.test.take(answers > 0), rows.pairs)
+        if leaked.sum() > _LEAKED_SHARE * len(leaked):
+            answers = None
+            notes.append(
+                f"{leaked.sum():,} of the {len(leaked):,} true test pairs are in the training "
+                "file, and so are not held out. The test is not scored, unless --allow-seen says "
+                "that they are returns"
+            )
     if options.duplicates:
-        settled = settle_repeats(rated, None, options.duplicates)
-        own = settled.ratings
-        notes += filter(None, [settled.note])
+        settled, reason = settle_ratings(replace(data, test=None), training)
+        own, notes = settled.ratings, notes + reason
     elif own.pairs.times is None and not allow_seen and options.liked_from is None:
-        own = _added_up(own, notes)
+        repeated, starts = find_repeats(own.pairs)
+        own = merge_repeats(own, repeated, starts, "sum")
+        if len(starts):
+            pairs = counted(len(starts), "pair")
+            notes.append(f"{pairs} in more than one row: their counts are added up")
     return replace(
         data,
         ratings=Ratings.joined(own, history) if len(history) else own,
@@ -226,16 +244,15 @@ def settle_interactions(
         implicit=Implicit(options.liked_from, allow_seen, options.positive_share),
         has_repeats=has_repeats(own.pairs),
         test_repeats=True,
-        notes=(*notes, *data.notes),
-    )
+    ), notes
 
 
-def allows_seen(
-    rows: Ratings, n_own: int, test: Pairs | None, options: ReadOptions, notes: list[str]
-) -> bool:
-    """Whether lists may hold seen items. The rows after the first `n_own` are history."""
+def decide_allow_seen(
+    rows: Ratings, n_own: int, test: Pairs | None, options: ReadOptions
+) -> tuple[bool, list[str]]:
+    """Whether lists may hold seen items, and why. The rows after the first `n_own` are history."""
     if not has_repeats(rows.pairs):
-        return bool(options.allow_seen)
+        return bool(options.allow_seen), []
     targets = np.arange(len(rows)) < n_own
     if options.liked_from is not None:
         targets &= rows.values >= np.float32(options.liked_from)
@@ -243,12 +260,10 @@ def allows_seen(
     found = f"{repeats.share:.0%} of the users' later interactions return to an item that they had"
     if options.allow_seen is not None:
         outcome = "--allow-seen allows" if options.allow_seen else "--no-allow-seen bars"
-        notes.append(f"{found}. {outcome} seen items")
-        return options.allow_seen
+        return options.allow_seen, [f"{found}. {outcome} seen items"]
     allowed = repeats.are_notable
     if allowed and test is not None:
-        known = np.sort(pair_keys(rows.pairs.users, rows.pairs.items))
-        if among(pair_keys(test.users, test.items), known).mean() <= _STRAY_SHARE:
+        if are_among(test, rows.pairs).mean() <= _STRAY_SHARE:
             allowed, found = False, f"{found}, but the test's pairs are new"
     elif repeats.unclear:
         raise InputError(
@@ -258,28 +273,11 @@ def allows_seen(
             "in Python)."
         )
     outcome = "allowed (--no-allow-seen bars them)" if allowed else "barred (--allow-seen)"
-    notes.append(f"{found}, so seen items are {outcome}")
-    return allowed
+    return allowed, [f"{found}, so seen items are {outcome}"]
 
 
-def _held_out_answers(data: Competition, trained: Pairs, notes: list[str]) -> Floats | None:
-    """Where users do not return to items, a true test pair that is a training pair has leaked."""
-    if data.test is None or data.test_ratings is None:
-        return None
-    true = data.test.take(data.test_ratings > 0)
-    known = np.sort(pair_keys(trained.users, trained.items))
-    n_known = np.count_nonzero(among(pair_keys(true.users, true.items), known))
-    if n_known <= _LEAKED_SHARE * len(true):
-        return data.test_ratings
-    notes.append(
-        f"{n_known:,} of the {len(true):,} true test pairs are in the training file, and so are "
-        "not held out. The test is not scored, unless --allow-seen says that they are returns"
-    )
-    return None
-
-
-def _once_if_copied(rows: Ratings, notes: list[str]) -> Ratings:
-    """A file that holds all its rows twice or more. The copies would pass for users' returns."""
+def _once_if_copied(rows: Ratings) -> Ratings:
+    """Undo a file that holds every row twice or more, whose copies would pass for repeat visits."""
     if rows.pairs.times is not None:
         return rows  # A copy then has its row's time, and so its visit and its fold.
     repeated, starts = find_repeats(rows.pairs)
@@ -290,17 +288,4 @@ def _once_if_copied(rows: Ratings, notes: list[str]) -> Ratings:
     changes = (np.diff(keys[order]) != 0) | (np.diff(rows.values[order]) != 0)
     if (times := int(np.gcd.reduce(np.append(np.flatnonzero(changes) + 1, len(rows))))) == 1:
         return rows
-    notes.append(f"Every row is there {times} times, so the copies are dropped (--duplicates)")
     return rows.take(np.sort(order[::times]))
-
-
-def _added_up(ratings: Ratings, notes: list[str]) -> Ratings:
-    rows, starts = find_repeats(ratings.pairs)
-    if not len(rows):
-        return ratings
-    values, kept = ratings.values.copy(), np.ones(len(ratings), bool)
-    values[rows[starts]] = np.add.reduceat(values[rows], starts)
-    kept[rows] = False
-    kept[rows[starts]] = True
-    notes.append(f"{counted(len(starts), 'pair')} in more than one row: their counts are added up")
-    return Ratings(ratings.pairs, values).take(kept)

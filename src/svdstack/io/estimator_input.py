@@ -12,15 +12,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from numpy.typing import NDArray
 from scipy.sparse import issparse
 
-from svdstack.arrays import Codes, Floats
+from svdstack.arrays import Codes, Floats, Mask
 from svdstack.data.ids import UNKNOWN, IdMap
 from svdstack.data.interactions import Dataset, Layout, Pairs, Ratings
 from svdstack.errors import InputError
 from svdstack.io.cells import Cells
-from svdstack.io.context import understand
+from svdstack.io.context import choose_context
 from svdstack.io.context_checks import (
     NONE_REQUIRED,
     ColumnCheck,
@@ -30,19 +29,20 @@ from svdstack.io.context_checks import (
 )
 from svdstack.io.formats import shown
 from svdstack.io.formats.typed import entries_of, open_frame
-from svdstack.io.id_columns import read_ids, reconciled
+from svdstack.io.id_columns import match_spelling, read_ids
 from svdstack.io.names import is_id_name, meaning_of, meant_by, plain
 from svdstack.io.numeric_columns import are_labels, are_numbers, read_numbers
-from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions, listed
+from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
 from svdstack.io.rows import ParsedRows, check_some_are_known, read_rows
-from svdstack.io.schema import UNTRAINED, resolve
+from svdstack.io.schema import resolve
 from svdstack.io.schema.from_values import TWO_VALUES
-from svdstack.io.schema.roles import SIDES, Schema, TrainingInfo
+from svdstack.io.schema.roles import SIDES, UNTRAINED, Schema, TrainingInfo
 from svdstack.io.side_tables import read_side_tables
-from svdstack.io.table import read_table, table_of
+from svdstack.io.table import read_tables, table_of
 from svdstack.io.training_set import check_all_are_ratings
 
-_MANY_ROWS = 20  # that a few rows are all new is no sign of a mistake
+_MANY_ROWS = 20
+"""With fewer rows, it is no sign of a mistake that all their ids are new."""
 _UNRATED = ReadOptions(implicit=True, context=False)
 
 
@@ -64,12 +64,13 @@ def encode_pairs(X: Any, model: TrainingInfo, required: RequiredColumns = NONE_R
 def read_later_rows(
     frame: pd.DataFrame, model: TrainingInfo, ratings: Floats | None = None, name: str = "X"
 ) -> ParsedRows:
+    """Parse rows that come after training, spelling their ids as the model's."""
     options = ReadOptions(ignore_times=model.layout.moment is None)
     return read_rows(schema_of(frame, "test", options, model, ratings, name), model)
 
 
 def encode_new_ratings(X: Any, y: Any, model: TrainingInfo) -> tuple[IdMap, Ratings]:
-    """Rated rows, and the users with the new ones among them. Their items may be UNKNOWN."""
+    """The model's users extended by any new ones, and the rows. Their items may be UNKNOWN."""
     frame, values = _with_ratings(X, y, model)
     rows = read_later_rows(frame, model, values)
     users, codes = model.users.extend(rows.users)
@@ -77,6 +78,7 @@ def encode_new_ratings(X: Any, y: Any, model: TrainingInfo) -> tuple[IdMap, Rati
 
 
 def pairs_of(rows: ParsedRows, users: Codes, items: Codes, model: TrainingInfo) -> Pairs:
+    """The rows under the given codes, with their context parsed as in training."""
     context = context_like(rows.context, model, len(users))
     for name in context.keys() & model.context.keys():
         # Rows to predict may well be chosen for their large values, so only the range counts.
@@ -96,8 +98,8 @@ def encode_users(names: Any, model: TrainingInfo, fallback: bool = False) -> tup
     return model.users.decode(codes).where(codes != UNKNOWN, names), codes
 
 
-def mark_items(names: Any, model: TrainingInfo) -> NDArray[np.bool_]:
-    """For each code, whether it is among these. Unknown ones are passed over, unless all are."""
+def mark_items(names: Any, model: TrainingInfo) -> Mask:
+    """A mask over the item codes. Unknown names are ignored, unless all are unknown."""
     names = id_column(names, "item", model)
     marks = np.isin(np.arange(len(model.items)), model.items.encode(names))
     if not marks.any():
@@ -109,9 +111,9 @@ def mark_items(names: Any, model: TrainingInfo) -> NDArray[np.bool_]:
 def as_positives(
     X: Any, y: Any, model: TrainingInfo = UNTRAINED, liked_from: float | None = None
 ) -> tuple[pd.DataFrame, Floats]:
-    """Interactions and their counts: `y`, a column of `X`, or else ones. A count of 0 is none.
+    """The interactions and their counts, from `y`, a column of `X`, or else ones.
 
-    With `liked_from` the values are ratings, and all rows stay.
+    Rows with a count of 0 are dropped. With `liked_from` the values are ratings, and all stay.
     """
     check_same_order(X, y)
     frame = as_frame(X, model.layout.names)
@@ -141,7 +143,7 @@ def as_positives(
 
 
 def count_column(frame: pd.DataFrame, model: TrainingInfo, y: Floats | None = None) -> int | None:
-    """Which column of interactions has their counts or labels, as it would in a file."""
+    """The position of the column that holds the interactions' counts or labels, if any."""
     if frame.shape[1] == 2 or not len(frame):
         return None
     schema = schema_of(frame, "test", _UNRATED, model)
@@ -150,7 +152,7 @@ def count_column(frame: pd.DataFrame, model: TrainingInfo, y: Floats | None = No
         return at if schema.table.header else None
     if at is not None and schema.roles[at].why == TWO_VALUES:
         free, at = [at], None
-    columns = {n: schema.table.columns[n] for n in free if not is_id_name(schema.name_of(n))}
+    columns = {n: schema.columns[n] for n in free if not is_id_name(schema.name_of(n))}
     for n, cells in columns.items() if at is None else ():
         may_be = are_labels(cells.examples) or (len(columns) == 1 and are_numbers(cells.examples))
         if may_be and not cells.is_constant and not meant_by(schema.name_of(n)):
@@ -163,7 +165,7 @@ def count_column(frame: pd.DataFrame, model: TrainingInfo, y: Floats | None = No
 
 
 def check_no_times_are_taken_for_counts(X: Any) -> None:
-    """For a ranker that weighs by time: small numbers with no name may be either."""
+    """Refuse an unnamed third column for a retriever that uses times: it may be counts or times."""
     frame = as_frame(X)
     if not any(isinstance(name, str) for name in frame) and count_column(frame, UNTRAINED):
         raise InputError(
@@ -178,8 +180,8 @@ def _without(frame: pd.DataFrame, at: int) -> pd.DataFrame:
     return rest
 
 
-def check_same_order(X: Any, y: Any) -> None:
-    """Rows are matched by position, which is a mistake or not where the indexes disagree."""
+def check_same_order(X: object, y: object) -> None:
+    """Refuse an `X` and a `y` whose indexes have the same labels in different orders."""
     if not (isinstance(X, pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame)):
         return
     ours, theirs = X.index, y.index
@@ -197,7 +199,7 @@ def rating_values(y: Any, n_rows: int) -> Floats:
     if len(given) != n_rows or not n_rows:
         raise InputError(f"There are {n_rows} rows and {len(given)} ratings.")
     table = table_of(open_frame(given.to_frame(), "y"))
-    values: Floats = read_numbers(table.columns[0], table, None, np.float32)
+    values = read_numbers(table.columns[0], table, None, np.float32)
     if len(bad := np.flatnonzero(np.isnan(values))):
         raise InputError(
             f"The rating in row {bad[0] + 1} is {given[bad[0]]}. Ratings must be numbers."
@@ -213,52 +215,43 @@ def encode_training(
     item_features: Any,
     options: ReadOptions = DEFAULT_OPTIONS,
 ) -> tuple[IdMap, IdMap, Dataset, Layout]:
-    """`options` say which further columns of `X` are used, and whether its values are ratings."""
+    """Encode what `fit` was given. `options` choose the context, and say if `y` is ratings."""
     frame, values = _with_ratings(X, y, UNTRAINED)
     rows = read_rows(schema := schema_of(frame, "train", options, UNTRAINED, values))
     _check_columns(schema, values)
     check_all_are_ratings(values, schema.table, options, in_fit=True)
-    understood = understand(
-        {name: [raw] for name, raw in rows.context.items()}, values, rows.times, options
-    )
-    for name, why in understood.left_out.items():
+    raw_context = {name: [raw] for name, raw in rows.context.items()}
+    context, left_out = choose_context(raw_context, values, rows.times, options)
+    for name, why in left_out.items():
         warn(f"{shown(name)} is not used: {why}.")
-    users, user_codes = IdMap().extend(rows.users)
-    items, item_codes = IdMap().extend(rows.items)
-    rated = Pairs(user_codes, item_codes, rows.times, understood.columns)
+    ids, rated = UNTRAINED.extended(rows.users, rows.items)
+    rated = replace(rated, times=rows.times, context=context)
     layout = Layout.of(rated, rows.id_names, time_format=rows.time_format)
 
     looked = Pairs.empty()
     if history is not None and len(history := as_frame(history, layout.names)):
-        known = TrainingInfo.of_model(users, items, Layout(layout.names))
+        known = TrainingInfo.of_model(ids.users, ids.items, Layout(layout.names))
         seen = read_later_rows(history, known, name="history")
         if len(seen) >= _MANY_ROWS:
             check_some_are_known(seen, known)
-        users, looked_users = users.extend(seen.users)
-        items, looked_items = items.extend(seen.items)
-        looked = Pairs(looked_users, looked_items)
-    known = TrainingInfo.of_model(users, items, layout)
-    users, about_users = read_side_tables(
-        _side_tables(user_features, "user features", known), "user", users, []
-    )
-    items, about_items = read_side_tables(
-        _side_tables(item_features, "item features", known), "item", items, []
-    )
+        ids, looked = ids.extended(seen.users, seen.items)
+    known = TrainingInfo.of_model(ids.users, ids.items, layout)
+    of_users = read_tables(user_features, "user features", DEFAULT_OPTIONS)
+    of_items = read_tables(item_features, "item features", DEFAULT_OPTIONS)
+    users, about_users, _ = read_side_tables(of_users, "user", known, DEFAULT_OPTIONS)
+    items, about_items, _ = read_side_tables(of_items, "item", known, DEFAULT_OPTIONS)
     data = Dataset(Ratings(rated, values), len(users), len(items), looked, about_users, about_items)
     return users, items, data, layout
 
 
 def _check_columns(schema: Schema, ratings: Floats) -> None:
-    """The ratings must not be among them, and none is dropped without a word."""
+    """Refuse an `X` that holds the ratings as a column, and warn of columns that are not used."""
     table = schema.table
     others = [*schema.free(), *schema.all_of("context", "time")]
     for at in others if np.ptp(ratings) else ():
-        cells, is_suspect = table.columns[at], table.width == 4 or meant_by(schema.name_of(at))
-        if (
-            is_suspect
-            and cells.holds_numbers
-            and np.array_equal(read_numbers(cells, table, ".", np.float32), ratings)
-        ):
+        cells = table.columns[at]
+        is_suspect = cells.holds_numbers and (table.width == 4 or meant_by(schema.name_of(at)))
+        if is_suspect and np.array_equal(read_numbers(cells, table, ".", np.float32), ratings):
             raise InputError(f"The column {table.title(at)} of X is the ratings: drop it.")
     if schema.free() and table.header:
         warn(
@@ -269,7 +262,7 @@ def _check_columns(schema: Schema, ratings: Floats) -> None:
 
 
 def _with_ratings(X: Any, y: Any, model: TrainingInfo) -> tuple[pd.DataFrame, Floats]:
-    """With no `y`, and in a sparse matrix, the ratings are among the rows' own columns."""
+    """`X` as a frame, and the ratings. With no `y`, or in a sparse matrix, they come from `X`."""
     check_same_order(X, y)
     frame = as_frame(X, model.layout.names)
     if y is None or frame.attrs.get("sparse"):
@@ -280,17 +273,13 @@ def _with_ratings(X: Any, y: Any, model: TrainingInfo) -> tuple[pd.DataFrame, Fl
     return frame, rating_values(y, len(frame))
 
 
-def _side_tables(given: Any, purpose: Purpose, known: TrainingInfo) -> list[Schema]:
-    return [resolve(read_table(source, purpose), purpose, known=known) for source in listed(given)]
-
-
 _OURS = str(Path(__file__).parents[1])
 _MOST_UNNAMED = 4
-"""The user, the item, a rating and a time."""
+"""The most columns that `X` can have without names: a user, an item, a rating and a time."""
 
 
 def warn(doubt: str | None) -> None:
-    """A warning that points at the user's own line."""
+    """Issue a warning, if there is one, that points at the user's own line."""
     if doubt:
         frames = enumerate(walk_stack(inspect.currentframe()), 1)
         outside = (n for n, (frame, _) in frames if not frame.f_code.co_filename.startswith(_OURS))
@@ -325,7 +314,7 @@ def as_frame(X: Any, names: Sequence[str] = ()) -> pd.DataFrame:
 
 
 def _is_columns(X: Any) -> bool:
-    """`(users, items)`. Two or three short arrays are rows, unless a tuple holds them."""
+    """Whether `X` is `(users, items)`. A list of two or three short arrays is rows instead."""
     if not isinstance(X, tuple | list) or len(X) not in (2, 3):
         return False
     if all(isinstance(part, pd.Series | pd.Index | np.ndarray) and part.ndim == 1 for part in X):
@@ -341,28 +330,28 @@ def schema_of(
     ratings: Floats | None = None,
     name: str = "X",
 ) -> Schema:
-    """Columns with unknown names are the user, the item and any time, in that order."""
+    """Resolve a frame. Columns with unknown names are the user, the item and any time, in order."""
     is_named = any(isinstance(label, str) and not label.isdigit() for label in frame)
     most = _MOST_UNNAMED - (purpose != "test" or known.layout.moment is not None)
     if frame.shape[1] < 2 or (not is_named and frame.shape[1] > most) or _is_a_matrix(frame):
-        raise _wrong_shape(frame)
+        raise InputError(
+            f"X has {len(frame):,} rows of {frame.shape[1]:,} columns. It must have one row for "
+            "each pair: the user, the item and optionally a time. Further columns need names. "
+            "A matrix of users by items must be a SciPy sparse one."
+        )
     frame = frame.reset_index(drop=True)
-    table = table_of(
-        open_frame(frame if is_named else frame.set_axis(range(frame.shape[1]), axis=1), name)
-    )
+    frame = frame if is_named else frame.set_axis(range(frame.shape[1]), axis=1)
+    table = table_of(open_frame(frame, name))
     if ratings is not None:
-        columns = [*table.columns, Cells(pa.array(ratings), pa.float32())]
-        table = replace(table, columns=columns, header=table.header and (*table.header, ""))
+        table = table.with_column(Cells(pa.array(ratings), pa.float32()))
     if known.layout.moment is not None:
         known = replace(known, order=[(what, "") for what in (*SIDES, "time")])
     return resolve(table, purpose, options, known, by_place=True, has_ratings=ratings is not None)
 
 
 def _is_a_matrix(frame: pd.DataFrame) -> bool:
-    """Of a crosstab or a pivot table, columns of cells would be taken for ids."""
-    named = [
-        at for at, name in enumerate(frame) if meant_by(name) in SIDES or is_id_name(str(name))
-    ]
+    """Whether it is a crosstab or a pivot table, whose cells would be mistaken for ids."""
+    named = [at for at, n in enumerate(frame) if meant_by(n) in SIDES or is_id_name(str(n))]
     if len(named) > 1 or sum(kind.kind not in "biuf" for kind in frame.dtypes) > 1:
         return False
     if frame.columns.name is not None or frame.shape[1] <= 3:
@@ -392,13 +381,7 @@ def id_column(ids: Any, side: str, known: TrainingInfo) -> pd.Index:
     if not len(ids):
         return pd.Index([], dtype="str")
     table = table_of(open_frame(pd.DataFrame({side: pd.Series(ids).array}), f"The {side}s"))
-    labels = reconciled(read_ids(table.columns[0], side, table), known.ids(side), side, table.name)
-    return pd.Index(labels, dtype="str")
-
-
-def _wrong_shape(frame: pd.DataFrame) -> InputError:
-    return InputError(
-        f"X has {len(frame):,} rows of {frame.shape[1]:,} columns. It must have one row for each "
-        "pair: the user, the item and optionally a time. Further columns need names. "
-        "A matrix of users by items must be a SciPy sparse one."
+    labels = match_spelling(
+        read_ids(table.columns[0], side, table), known.ids(side), side, table.name
     )
+    return pd.Index(labels, dtype="str")

@@ -30,7 +30,7 @@ _LOST = r"^#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)$"
 _PRINTED = r"^(?:[\w.]*[(\[]|b?')+(.*?)[',)\]]+$"
 """An id as Python prints what held it, such as `b'7'`, `tensor(7)` or `(7,)`."""
 
-# What saving a file does to every id in a column.
+# The ways in which saving a file may change every id in a column.
 _CHANGES: tuple[Callable[[pd.Index], pd.Index], ...] = (
     lambda ids: ids.str.replace(r"^0+(\d+)$", r"\1", regex=True),
     lambda ids: ids.str.lower(),
@@ -40,17 +40,18 @@ _CHANGES: tuple[Callable[[pd.Index], pd.Index], ...] = (
 
 
 def read_ids(cells: Cells, what: str, table: RawTable) -> pd.Categorical:
-    """`table` has the same rows. Ids that a program has damaged are refused."""
+    """A column of `table` as ids. Any that a spreadsheet or a float type damaged are refused."""
     labels, codes = cells.encoded()
 
-    def refuse(bad: Text, problem: Callable[[str], str]) -> None:
+    def refuse(bad: pa.BooleanArray, problem: str) -> None:
         if bad.true_count and len(rows := np.flatnonzero(np.asarray(bad)[codes])):
-            raise table.error(rows[0], problem(shown(labels[codes[rows[0]]].as_py())))
+            raise table.error(rows[0], problem.format(shown(labels[codes[rows[0]]].as_py())))
 
-    refuse(pc.equal(labels, ""), lambda _: f"the {what} is empty. Fill it in or remove the row.")
+    refuse(pc.equal(labels, ""), f"the {what} is empty. Fill it in or remove the row.")
     if pa.types.is_integer(cells.values.type):
         return as_categorical(labels, codes)
-    if cells.holds_numbers and pc.max(pc.abs(cells.values)).as_py() >= _exact_up_to(cells):
+    exact_below = 2.0 ** (53 if cells.values.type == pa.float64() else 24)
+    if cells.holds_numbers and pc.max(pc.abs(cells.values)).as_py() >= exact_below:
         raise InputError(
             f"{table.name}: the {what} ids are floats, which round ids as long as these, so that "
             "different ones may have become one. Read them with dtype=str."
@@ -59,28 +60,19 @@ def read_ids(cells: Cells, what: str, table: RawTable) -> pd.Categorical:
     if re.fullmatch(_SUMMARY, last) and len(cells) > 2 and np.sum(codes == codes[-1]) == 1:
         raise table.error(len(cells) - 1, f"{shown(last)} starts a row of totals. Remove it.")
     nested = pc.match_substring_regex(labels, r"^\[.*, .*\]$")
-    refuse(nested, lambda text: f"the {what} {text} is a list. Give each id a row of its own.")
+    refuse(nested, f"the {what} {{}} is a list. Give each id a row of its own.")
     labels = _whole_numbers(pc.replace_substring_regex(labels, r'^="(.+)"$', r"\1"))
     damaged = pc.match_substring_regex(labels, f"{_WITH_EXPONENT}|{_LOST}")
     grouped = pc.match_substring_regex(labels, GROUPED_INTEGER)
     if pc.all(pc.or_(grouped, pc.utf8_is_digit(labels))).as_py():
         damaged = grouped
-    refuse(
-        damaged,
-        lambda text: (
-            f"the id {text} looks rounded, reformatted or lost by a spreadsheet. "
-            "Use the original file, or save the ids as text."
-        ),
-    )
+    problem = "the id {} looks rounded, reformatted or lost by a spreadsheet."
+    refuse(damaged, f"{problem} Use the original file, or save the ids as text.")
     return as_categorical(labels, codes)
 
 
-def _exact_up_to(cells: Cells) -> float:
-    return float(2 ** (53 if cells.values.type == pa.float64() else 24))
-
-
 def _whole_numbers(labels: Text) -> Text:
-    """`7.0`, NumPy's `7.000000000000000000e+00` and R's `1e+05` have lost no digit."""
+    """Rewrite `7.0`, NumPy's `7.000000000000000000e+00` and R's `1e+05` as plain integers."""
     whole = r"^-?(0|[1-9]\d*)[.,](0|00|0{4,})$"
     if pc.all(pc.match_substring_regex(labels, r"^\d+\.000$")).as_py():
         whole = r"^\d+\.000$"  # Among other ids, 1.000 would be a thousand.
@@ -96,10 +88,10 @@ def _whole_numbers(labels: Text) -> Text:
     return pc.if_else(exact, numbers.cast(pa.int64()).cast(labels.type), labels)
 
 
-def reconciled(ids: pd.Categorical, known: IdMap, side: str, name: str) -> pd.Categorical:
-    """The ids as the `known` ones are spelt, where saving one of the two files changed them all.
+def match_spelling(ids: pd.Categorical, known: IdMap, side: str, name: str) -> pd.Categorical:
+    """Respell ids as the `known` ones, where saving a file changed their zeros or their case.
 
-    Ids that are really new stay as they are. A column that has lost its meaning is refused.
+    Ids that are really new stay as they are. Ids that cannot be matched safely are refused.
     """
     labels = comparable(ids.categories)
     new = known.encode(labels) == UNKNOWN
@@ -128,8 +120,8 @@ def reconciled(ids: pd.Categorical, known: IdMap, side: str, name: str) -> pd.Ca
     return as_categorical(pa.array(respelt.to_numpy(object), pa.large_string()), ids.codes)
 
 
-def less_changed(typed: pd.Categorical, known: pd.Categorical) -> pd.Categorical:
-    """Of two spellings of a column, the one to submit, which has kept its zeros or its case."""
+def original_spelling(typed: pd.Categorical, known: pd.Categorical) -> pd.Categorical:
+    """Of two spellings of the same ids, the one that has kept its zeros or its mixed case."""
 
     def kept(ids: pd.Categorical) -> tuple[int, bool]:
         text = "".join(ids.categories)
@@ -138,7 +130,7 @@ def less_changed(typed: pd.Categorical, known: pd.Categorical) -> pd.Categorical
     return max(typed, known, key=kept)
 
 
-def loosely(labels: pd.Index) -> pd.Index:
+def loose_keys(labels: pd.Index) -> pd.Index:
     """Ids without what saving may change: their case, leading zeros and number format."""
     plain = comparable(labels).str.normalize("NFKC").str.lower()
     plain = plain.str.replace(r"^(\d+),0+$", r"\1", regex=True)
@@ -152,17 +144,17 @@ def loosely(labels: pd.Index) -> pd.Index:
 def _refuse_near_misses(
     new: pd.Index, unmatched: pd.Index, all_new: bool, side: str, name: str
 ) -> None:
-    """Many new ids that each resemble a known one are not new."""
+    """Refuse a column in which many of the new ids almost equal known ones."""
     if len(new) < 3 or not len(unmatched):
         return
-    ways = [(loosely(new), loosely(unmatched))]
+    ways = [(loose_keys(new), loose_keys(unmatched))]
     if all_new:
         ours, theirs = (ids.str.replace(_PRINTED, r"\1", regex=True) for ids in (unmatched, new))
         ways.append((theirs, ours))
         prefix = r"^[^\W\d]+[-_ ]?"
         added = re.match(prefix, new[0])
         if new.str.isdigit().all() or (added and meant_by(added[0]) == side):
-            bare = [loosely(ids.str.replace(prefix, "", regex=True)) for ids in (new, unmatched)]
+            bare = [loose_keys(ids.str.replace(prefix, "", regex=True)) for ids in (new, unmatched)]
             if new.str.isdigit().all() != unmatched.str.isdigit().all():
                 ways.append((bare[0], bare[1]))
     rounded = [ids.str.replace(r"^(\d{14})\d{2,}$", r"\1", regex=True) for ids in (new, unmatched)]
@@ -186,7 +178,7 @@ _NUMPY_SCALAR = r"np\.\w+\(([^()]*)\)"
 
 
 def split_cells(cells: Cells, mark: str) -> Cells:
-    """The same column, as lists."""
+    """Split each cell at `mark`, giving a column of lists."""
     labels, codes = cells.encoded()
     lists = _split(labels, mark)
     members = pc.utf8_trim_whitespace(lists.flatten())
@@ -197,7 +189,7 @@ def split_cells(cells: Cells, mark: str) -> Cells:
 
 
 def _split(text: Text, mark: str) -> pa.Array:
-    """Quotes are part of an id, unless the list has brackets."""
+    """Split text into lists. Quotes are removed only inside brackets, as in `['a', 'b']`."""
     bracketed = pc.match_substring_regex(text, BRACKETED)
     if bracketed.true_count < pc.not_equal(text, "").true_count / 2:
         bracketed = pc.and_(bracketed, False)
@@ -224,17 +216,17 @@ def items_in(cells: Sequence[str], mark: str) -> list[list[str]]:
     return [[item.strip() for item in items if item.strip()] for items in lists]
 
 
-def find_mark(
+def find_item_separator(
     cells: Sequence[str],
     share_known: Callable[[Sequence[str]], float],
     length: int | None,
     *,
     expected: bool,
 ) -> str:
-    """What separates the items in these cells, or nothing if each cell is one item.
+    """What separates the items in these cells, or "" if each cell is one item.
 
-    It is the mark that gives lists of `length`, or known items. One that is not among MARKS must
-    do both. Failing that, lists must be `expected`, or look like lists of ids.
+    The best separator gives lists of `length`, or known items. One that is not in MARKS must do
+    both. With no such evidence, lists must be `expected`, or look like lists of ids.
     """
     if not cells or share_known(cells) == 1:
         return ""
@@ -261,7 +253,7 @@ def find_mark(
 
 
 def _are_lists_of_ids(lists: list[list[str]], cells: Sequence[str]) -> bool:
-    """`Toy Story 2` is none, nor are `1 045` and `40.7,-73.9`, whose parts keep their places."""
+    """Whether the parts look like ids. Those of `Toy Story 2`, `1 045` and `40.7,-73.9` do not."""
     lengths = set(map(len, lists))
     if not all(re.search(r"\d", item) for item in chain(*lists)):
         return False

@@ -1,37 +1,40 @@
 """From a competition's files to a `Competition`: each is read, and checked against the others."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from svdstack.data.ids import IdMap
-from svdstack.data.interactions import Pairs, Ratings, SideFeatures
+from svdstack.arrays import Floats
+from svdstack.data.interactions import Pairs, Ratings
 from svdstack.data.resemblance import timing_of
-from svdstack.data.times import TEST_TIME
+from svdstack.data.times import END, TEST_TIME, times_from_order
+from svdstack.errors import counted
 from svdstack.io.competition import Competition
-from svdstack.io.context import ChosenContext
+from svdstack.io.context import describe_context
 from svdstack.io.context_checks import context_like
-from svdstack.io.duplicates import count_trained_on, settle_interactions, settle_repeats
-from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions, listed, options_for
-from svdstack.io.rows import Explanation, check_some_are_known, read_rows
+from svdstack.io.duplicates import (
+    count_trained_on,
+    settle_interactions,
+    settle_ratings,
+)
+from svdstack.io.options import DEFAULT_OPTIONS, ReadOptions, listed, options_for
+from svdstack.io.rows import Note, TableRoles, check_some_are_known, explain, read_rows
 from svdstack.io.schema import resolve
 from svdstack.io.schema.roles import TrainingInfo
 from svdstack.io.side_tables import read_side_tables
-from svdstack.io.table import RawTable, TableSource, read_table
+from svdstack.io.table import RawTable, TableSource, TableSources, read_tables
 from svdstack.io.test_set import (
-    count_cold,
-    find_answers,
-    find_target_users,
     read_test,
-    share_context,
-    share_times,
+    useless_in_test,
+    with_target_users,
 )
-from svdstack.io.training_set import TrainingSet, history_rows, keep_positives, read_training_files
+from svdstack.io.training_set import (
+    TrainingSet,
+    keep_positives,
+    read_training_set,
+)
 from svdstack.memory import refusing_what_does_not_fit
-
-TableSources = TableSource | Sequence[TableSource] | None
-"""One, or several that are joined."""
 
 
 @refusing_what_does_not_fit("the competition's files")
@@ -46,75 +49,67 @@ def load_competition(
     options: ReadOptions = DEFAULT_OPTIONS,
     test_pairs: bool = True,
     lists: int | None = None,
-    explanation: Explanation | None = None,
+    on_table: Callable[[TableRoles], object] | None = None,
 ) -> Competition:
     """Read a competition's files, and check them against each other.
 
-    `lists` is the length of the list that each user is to get, if that is the task. An
-    `explanation` is told the role of every column.
+    `lists` is the length of the list that each user is to get, if that is the task. `on_table` is
+    called with the roles of each table's columns.
     """
-    options, explanation = options_for(options, lists), explanation or Explanation()
+    options = options_for(options, lists)
+    test = next(iter(read_tables(test, "test", options)), None)
+    sample = next(iter(read_tables(sample_submission, "sample", options)), None)
+    histories = read_tables(history, "history", options)
+    of_users = read_tables(user_features, "user features", options)
+    of_items = read_tables(item_features, "item features", options)
+    others = [*histories, *of_users, *of_items]
+    training = read_training_set(listed(train), options, lists, test, sample, others)
+    training = keep_positives(training) if options.implicit else training
 
-    def read(sources: TableSources, purpose: Purpose) -> list[RawTable]:
-        return [read_table(source, purpose, options) for source in listed(sources)]
-
-    asked = (
-        next(iter(read(test, "test")), None),
-        next(iter(read(sample_submission, "sample")), None),
-    )
-    histories = read(history, "history")
-    sides = read(user_features, "user features"), read(item_features, "item features")
-    others = [*asked, *histories, *sides[0], *sides[1]]
-    rated = read_training_files(listed(train), options, lists, others, explanation)
-    rated = keep_positives(rated, options) if options.implicit else rated
-    data = _without_the_test(rated, histories, sides, options, explanation)
-    known = replace(rated.known, users=data.users, items=data.items)
+    data, side_notes = _without_test(training, histories, of_users, of_items)
+    known, test_notes = replace(training.known, users=data.users, items=data.items), list[Note]()
+    data = replace(data, test_pairs=test_pairs and not options.implicit)
+    if not lists and (test or sample):
+        data, training, test_notes = _with_test_pairs(data, training, test, sample, known)
+    settle = settle_interactions if options.implicit else settle_ratings
+    data, repeat_notes = settle(data, training)
     if lists:
-        return _with_lists(data, rated, asked, known, options, explanation)
-    if test_pairs and not options.implicit:
-        data = replace(data, test_pairs=True)
-    return _with_pairs(data, rated, asked, known, options, explanation)
+        data, test_notes = with_target_users(data, test, sample, known, options)
+    elif data.test is not None and not options.implicit:
+        data, time_notes = _with_shared_times(data, data.test)
+        test_notes += time_notes
+
+    notes, context, left_out = [*training.notes], training.ratings.pairs.context, training.left_out
+    notes += [describe_context(context, left_out)] if context or left_out else []
+    notes += [*repeat_notes, *side_notes, *test_notes]
+    for note in notes:
+        if on_table and isinstance(note, TableRoles):
+            on_table(note.without_context(left_out))
+    return replace(data, notes=tuple(note for note in notes if isinstance(note, str)))
 
 
-def _without_the_test(
-    rated: TrainingSet,
+def _without_test(
+    training: TrainingSet,
     histories: Sequence[RawTable],
-    sides: tuple[Sequence[RawTable], Sequence[RawTable]],
-    options: ReadOptions,
-    explanation: Explanation,
-) -> Competition:
-    """Repeated pairs are not settled yet."""
-    users, items, notes = rated.users, rated.items, list[str]()
-    seen = [(rated.marked, None)]
+    of_users: Sequence[RawTable],
+    of_items: Sequence[RawTable],
+) -> tuple[Competition, list[Note]]:
+    """The training rows with their history and side features. Repeats are not settled yet."""
+    known, options, notes = training.known, training.options, list[Note]()
+    seen: list[tuple[Pairs, Floats | None]] = [(training.history, None)]
     for table in histories:
-        known = replace(rated.known, users=users, items=items)
         rows = read_rows(schema := resolve(table, "history", options, known), known)
         check_some_are_known(rows, known)
-        explanation.add(schema, rows.description)
-        notes.append(rows.description)
-        users, user_codes = users.extend(rows.users)
-        items, item_codes = items.extend(rows.items)
-        seen.append((Pairs(user_codes, item_codes, rows.times), rows.ratings))  # type: ignore[arg-type]
-    more = [history_rows(*part, rated, options) for part in seen] if options.implicit else []
-
-    def features(
-        side: str, tables: Sequence[RawTable], ids: IdMap
-    ) -> tuple[IdMap, SideFeatures | None]:
-        purpose: Purpose = "user features" if side == "user" else "item features"
-        known = replace(rated.known, users=users, items=items)
-        schemas = [resolve(table, purpose, options, known) for table in tables]
-        found = read_side_tables(schemas, side, ids, notes)
-        for schema in schemas:
-            explanation.add(schema, next(note for note in notes[::-1] if schema.table.name in note))
-        return found
-
-    users, about_users = features("user", sides[0], users)
-    items, about_items = features("item", sides[1], items)
-    layout = rated.known.layout
+        notes += [rows.description, explain(schema, rows.description)]
+        known, pairs = known.extended(rows.users, rows.items)
+        seen.append((replace(pairs, times=rows.times), rows.ratings))
+    more = [_as_interactions(*part, training) for part in seen] if options.implicit else []
+    users, about_users, user_notes = read_side_tables(of_users, "user", known, options)
+    items, about_items, item_notes = read_side_tables(of_items, "item", known, options)
     return Competition(
         users=users,
         items=items,
-        ratings=Ratings.joined(rated.ratings, *more) if any(more) else rated.ratings,
+        ratings=Ratings.joined(training.ratings, *more) if any(more) else training.ratings,
         history=Pairs.empty() if options.implicit else Pairs.joined(*(pairs for pairs, _ in seen)),
         user_features=about_users,
         item_features=about_items,
@@ -122,118 +117,118 @@ def _without_the_test(
         test_ratings=None,
         template=None,
         test_pairs=False,
-        notes=tuple(notes),
+        notes=(),
         cold_rows=0,
         n_users=len(users),
         n_items=len(items),
-        column_names=layout.names,
-        spellings=layout.spellings,
-        time_format=layout.time_format,
+        column_names=known.layout.names,
+        spellings=known.layout.spellings,
+        time_format=known.layout.time_format,
         timing="order" if options.in_order else "unknown",
-    )
+    ), [*notes, *user_notes, *item_notes]
 
 
-def _with_lists(
+def _as_interactions(pairs: Pairs, values: Floats | None, training: TrainingSet) -> Ratings:
+    """History in the form of the training rows. If it has no times, it comes before them."""
+    own, options, liked_from = training.ratings, training.options, training.options.liked_from
+    if own.pairs.times is None:
+        times = None
+    elif options.in_order and len(pairs):
+        times = times_from_order(pairs.users) - END
+    else:
+        times = np.full(len(pairs), own.pairs.times.min()) if pairs.times is None else pairs.times
+    default = 1.0
+    if liked_from is not None:  # Seen, and not known to be liked.
+        lower = own.values[own.values < np.float32(liked_from)]
+        default = float(lower.max()) if len(lower) else liked_from - 1
+    filled = np.full(len(pairs), default, np.float32)
+    if values is not None and len(np.unique(values)) > 1:
+        filled = np.where(np.isnan(values) | (values == options.history_marker), filled, values)
+    rows = Ratings(Pairs(pairs.users, pairs.items, times), filled)
+    return rows.take(filled > 0) if liked_from is None else rows
+
+
+def _with_test_pairs(
     data: Competition,
-    rated: TrainingSet,
-    asked: tuple[RawTable | None, RawTable | None],
+    training: TrainingSet,
+    test_table: RawTable | None,
+    sample: RawTable | None,
     known: TrainingInfo,
-    options: ReadOptions,
-    explanation: Explanation,
-) -> Competition:
-    data = settle_interactions(data, rated, options, list(rated.notes))
-    assert data.implicit
-    options, notes = replace(options, allow_seen=data.implicit.allow_seen), list(data.notes)
-    found = find_target_users(*asked, known, data.ratings.pairs, options, explanation, notes)
-    return replace(
-        data,
-        users=found.users,
-        target_users=found.target_users,
-        template=found.template,
-        cold_rows=found.n_cold,
-        timing=data.timing if options.in_order else found.timing,
-        notes=tuple(notes),
-    )
-
-
-def _with_pairs(
-    data: Competition,
-    rated: TrainingSet,
-    tables: tuple[RawTable | None, RawTable | None],
-    known: TrainingInfo,
-    options: ReadOptions,
-    explanation: Explanation,
-) -> Competition:
-    if any(tables):
-        data, rated = _with_test_rows(data, rated, tables, known, options, explanation)
-    if options.implicit:
-        return settle_interactions(data, rated, options, list(rated.notes))
-    context = ChosenContext(rated.ratings.pairs.context, rated.left_out)
-    line = context.line() if context.columns or context.left_out else None
-    settled = settle_repeats(rated, data.test, options.duplicates)
-    ratings, test, notes = settled.ratings, data.test, list(data.notes)
-    if test is not None:
-        test = replace(test, times=np.full(len(test), TEST_TIME)) if options.in_order else test
-        ratings, test = share_times(ratings, test, notes)
-    return replace(
-        data,
-        ratings=ratings,
-        test=test,
-        has_repeats=settled.has_repeats,
-        test_repeats=settled.test_repeats,
-        held_out_with=settled.held_out_with,
-        notes=tuple(filter(None, [*rated.notes, line, settled.note, *notes])),
-    )
-
-
-def _with_test_rows(
-    data: Competition,
-    rated: TrainingSet,
-    tables: tuple[RawTable | None, RawTable | None],
-    known: TrainingInfo,
-    options: ReadOptions,
-    explanation: Explanation,
-) -> tuple[Competition, TrainingSet]:
-    """And the training rows, less any context that is of no use for these."""
-    n_tables = len(explanation.tables)
-    rows, order, template = read_test(*tables, known, rated.scale, options, explanation)
-    notes = [*data.notes, *(table.description for table in explanation.tables[n_tables:])]
+) -> tuple[Competition, TrainingSet, list[Note]]:
+    """Add the pairs to predict. The training set loses any context that is useless for them."""
+    options = training.options
+    rows, order, template, notes = read_test(test_table, sample, known, training.scale, options)
     users = data.users.extend_sorted(rows.users.categories)
     items = data.items.extend_sorted(rows.items.categories)
     codes = users.encode(rows.users), items.encode(rows.items)
     test = Pairs(*codes, rows.times, context_like(rows.context, known, len(rows))).take(order)
-    ratings, test, left_out = share_context(rated.ratings, test, rows, order, options)
-    explanation.leave_out(left_out)
-    rated = replace(rated, ratings=ratings, left_out=rated.left_out | left_out)
 
-    answers = find_answers(rows, order, rated.scale, options, notes) if tables[0] else None
-    if answers is not None and not options.implicit:
-        if n_known := count_trained_on(test, answers, ratings):
-            answers = None
-            notes.append(
-                f"{n_known:,} of the {len(test):,} rows of {rows.name} are in the training file "
-                "with the same rating, and so are not held out. The test is not scored"
-            )
-        elif len(answers) > len(ratings):
-            notes.append(f"{rows.name} has more ratings than the training file. Are they swapped?")
-    timing, cold_rows = data.timing, count_cold(ratings.pairs, test, notes)
+    left_out = useless_in_test(training.ratings.pairs, test, rows, order)
+    rated, test = (
+        replace(pairs, context={n: c for n, c in pairs.context.items() if n not in left_out})
+        for pairs in (training.ratings.pairs, test)
+    )
+    ratings = Ratings(rated, training.ratings.values)
+    training = replace(training, ratings=ratings, left_out=training.left_out | left_out)
+    answers = None
+    if test_table and rows.ratings is not None:
+        answers, answer_notes = _test_answers(test, rows.ratings[order], rows.name, training)
+        notes += answer_notes
+    new_user, new_item = test.users > rated.users.max(), test.items > rated.items.max()
+    if cold_rows := int(np.count_nonzero(new_user | new_item)):
+        notes.append(
+            f"{cold_rows:,} of {len(test):,} test rows are cold: {new_user.sum():,} have a new "
+            f"user, {new_item.sum():,} a new item, {(new_user & new_item).sum():,} both"
+        )
     if options.implicit:
-        timing = timing if options.in_order else timing_of(test, ratings.pairs)
-        test = Pairs(test.users, test.items)  # A drawn negative has no time.
-    n_users, n_items = (len(users), len(items)) if data.test_pairs else (data.n_users, data.n_items)
-    for features, n_ids in ((data.user_features, n_users), (data.item_features, n_items)):
-        if features is not None:
-            features.matrix.resize((n_ids, features.matrix.shape[1]))
-    return replace(
-        data,
-        users=users,
-        items=items,
-        test=test,
-        test_ratings=answers,
-        template=template,
-        notes=tuple(notes),
-        cold_rows=cold_rows,
-        n_users=n_users,
-        n_items=n_items,
-        timing=timing,
-    ), rated
+        data = data if options.in_order else replace(data, timing=timing_of(test, rated))
+        test = Pairs(test.users, test.items)  # A sampled negative has no time.
+    if data.test_pairs:
+        data = replace(data, n_users=len(users), n_items=len(items))
+        for features, ids in ((data.user_features, users), (data.item_features, items)):
+            if features is not None:
+                features.matrix.resize((len(ids), features.matrix.shape[1]))
+    data = replace(data, users=users, items=items, test=test, test_ratings=answers)
+    return replace(data, template=template, cold_rows=cold_rows), training, notes
+
+
+def _test_answers(
+    test: Pairs, values: Floats, name: str, training: TrainingSet
+) -> tuple[Floats | None, list[str]]:
+    """The test file's ratings if they are held-out answers, or else a note on why they are not."""
+    options, scale = training.options, training.scale
+    n_missing = np.count_nonzero(np.isnan(values) | (values == options.history_marker))
+    if n_missing == len(values) or values.min() == values.max():
+        return None, [f"The ratings in {name} are filler, and are not scored"]
+    if n_missing:
+        return None, [f"{name} has {counted(n_missing, 'row')} with no rating, so it is not scored"]
+    if options.implicit:
+        if options.liked_from is None and values.min() <= 0 < values.max():
+            return (values > 0).astype(np.float32), []
+        if np.isin(values, (0, 1)).all():
+            return values, []
+        if options.liked_from is not None:
+            return (values >= np.float32(options.liked_from)).astype(np.float32), []
+        return None, [f"The values in {name} are not just 0 and 1, and are not scored"]
+    if np.mean((values < scale.low) | (values > scale.high)) > 0.5:
+        return None, [f"The ratings in {name} are off the training scale, and are not scored"]
+    if n_known := count_trained_on(test, values, training.ratings):
+        return None, [
+            f"{n_known:,} of the {len(test):,} rows of {name} are in the training file with the "
+            "same rating, and so are not held out. The test is not scored"
+        ]
+    if len(values) > len(training.ratings):
+        return values, [f"{name} has more ratings than the training file. Are they swapped?"]
+    return values, []
+
+
+def _with_shared_times(data: Competition, test: Pairs) -> tuple[Competition, list[str]]:
+    """Drop times that only one file has. They would help in validation, but not on the test."""
+    if data.timing == "order":
+        test = replace(test, times=np.full(len(test), TEST_TIME))
+    if (data.ratings.pairs.times is None) == (test.times is None):
+        return replace(data, test=test), []
+    lacking = "test" if test.times is None else "training"
+    note = f"Times are not used, since the {lacking} file has none"
+    ratings = replace(data.ratings, pairs=replace(data.ratings.pairs, times=None))
+    return replace(data, ratings=ratings, test=replace(test, times=None)), [note]

@@ -49,12 +49,12 @@ _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 
 
 def plain(name: str) -> str:
-    """`User-ID`, `user_id` and `userId` are one name. So is RecBole's `user_id:token`."""
+    """A name without case, punctuation or a RecBole suffix: `User-ID` becomes `userid`."""
     return re.sub(r":(token|float)(_seq)?$|[\W_]", "", name.casefold())
 
 
 def is_index_name(name: str) -> bool:
-    """What pandas, R and spreadsheets call a column of row numbers."""
+    """Whether it is what pandas, R or a spreadsheet calls a column of row numbers."""
     return (
         re.fullmatch(r"|unnamed\d+|index|level0|row(num|number|no|name)", plain(name)) is not None
     )
@@ -67,12 +67,12 @@ def are_placeholders(header: Iterable[str]) -> bool:
 
 
 def is_id_name(name: str) -> bool:
-    """`question_id` and `questionId` name ids of some kind, and `paid` does not."""
+    """Whether it ends in the word "id", as `question_id` and `questionId` do, but not `paid`."""
     return re.search(r"(?i:[\W_]id)$|[a-z]I[dD]$", name.removesuffix(":token")) is not None
 
 
 def is_list_name(name: str) -> bool:
-    """What a column with several items in each cell is called."""
+    """Whether it suggests several items in each cell, as `item_list` does."""
     items = (
         f"(?:(?:{_ITEM}){_ID}?(?:s|list|seq)|recs|recommendations?|history|sequence|basket|labels)"
     )
@@ -80,14 +80,14 @@ def is_list_name(name: str) -> bool:
 
 
 def is_count_name(name: str) -> bool:
-    """What the strength of an interaction is called, or of a feature."""
+    """Whether it suggests the strength of an interaction, as `play_count` does."""
     events = "(?:play|click|view|listen|purchase|visit|order|interaction|event)"
     counts = f"data|weight|confidence|cnt|qty|quantity|freq|frequency|{events}?count|n?{events}s"
     return re.fullmatch(counts, plain(name)) is not None
 
 
 def is_label_name(name: str) -> bool:
-    """What a column that says whether a pair is true is called."""
+    """Whether it suggests a binary label, as `clicked` does."""
     verbs = (
         "click|buy|bought|purchas|lik|view|watch|listen|play|read|order|book|visit|interact|conver"
         "|interest|relevan|positive|accept|appl|select|chose|install|download|engag|respon|follow"
@@ -100,7 +100,7 @@ def is_label_name(name: str) -> bool:
 
 
 def is_time_name(name: str) -> bool:
-    """Such as `event_time` or `viewedAt`, but not the date of a birth or a release."""
+    """Whether it suggests an event's time, as `viewedAt` does and `release_date` does not."""
     describes = re.search("releas|birth|publi|regist|join|signup|expir", plain(name))
     return not describes and bool(
         re.search(
@@ -114,7 +114,7 @@ def is_rank_name(name: str) -> bool:
 
 
 def meaning_of(name: str) -> tuple[str, int] | None:
-    """What a column of this name holds, and a rank: of two such columns the lower one wins."""
+    """The role that a name suggests, and how doubtful that is. The less doubtful column wins."""
     key = plain(name)
     found = next(((what, doubt) for what, doubt, names in _PATTERNS if names.fullmatch(key)), None)
     # A field of a nested record, such as `events.item`.
@@ -124,6 +124,7 @@ def meaning_of(name: str) -> tuple[str, int] | None:
 
 
 def count_meanings(row: Iterable[str]) -> int:
+    """How many different roles these names suggest."""
     return len({found[0] for name in row if (found := meaning_of(name))})
 
 
@@ -132,5 +133,5 @@ def is_number(text: str) -> bool:
 
 
 def meant_by(name: object) -> str:
-    """The meaning alone, or an empty text."""
+    """The role that a name suggests, or ""."""
     return (meaning_of(str(name)) or ("",))[0]

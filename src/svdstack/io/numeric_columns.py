@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from svdstack.arrays import Floats, Seconds
+from svdstack.arrays import Doubles, Floats, Seconds
 from svdstack.data.interactions import Layout, Spellings
 from svdstack.data.text import GROUPED, MISSING, as_floats, with_decimal_mark
 from svdstack.data.times import (
@@ -36,7 +36,8 @@ from svdstack.io.table import RawTable
 
 MAX_RATING = 1e15
 MAX_LEVELS = 101
-TRUTHS = {"false": 0, "true": 1, "no": 0, "yes": 1, "n": 0, "y": 1, "f": 0, "t": 1}
+_Float = TypeVar("_Float", bound=np.floating)
+BOOLEANS = {"false": 0, "true": 1, "no": 0, "yes": 1, "n": 0, "y": 1, "f": 0, "t": 1}
 _WITH_COMMA = r"^[-+−]?[0-9]*,[0-9]+([eE][-+]?[0-9]+)?$"
 
 
@@ -44,48 +45,47 @@ def are_numbers(texts: Sequence[str], share: float = 0.5) -> bool:
     return bool(texts) and sum(map(is_number, texts)) >= share * len(texts)
 
 
-def are_truths(texts: Sequence[str]) -> bool:
-    """Yes or no, true or false. They are read as 1 and 0."""
+def are_booleans(texts: Sequence[str]) -> bool:
+    """Whether all are words such as yes and no, or true and false. They are read as 1 and 0."""
     words = {text.lower() for text in texts} - {*MISSING}
-    return bool(words) and words <= TRUTHS.keys()
+    return bool(words) and words <= BOOLEANS.keys()
 
 
 def are_ratings(texts: Sequence[str]) -> bool:
-    return (are_numbers(texts) and not looks_like_times(texts)) or are_truths(texts)
+    return (are_numbers(texts) and not looks_like_times(texts)) or are_booleans(texts)
 
 
 def are_labels(texts: Sequence[str]) -> bool:
-    """Truths, or 0 and 1, or -1 and 1."""
-    return are_truths(texts) or all(re.fullmatch(r"(0|-?1)([.,]0+)?", text) for text in texts)
+    """Whether all are boolean words, or 0, 1 or -1."""
+    return are_booleans(texts) or all(re.fullmatch(r"(0|-?1)([.,]0+)?", text) for text in texts)
 
 
 def read_numbers(
-    cells: Cells, table: RawTable, decimal: str | None, dtype: type = np.float64
-) -> Any:
-    """NaN where a cell is no number, or is too large to be a rating."""
+    cells: Cells, table: RawTable, decimal: str | None, dtype: type[_Float]
+) -> NDArray[_Float]:
+    """A column as numbers, with NaN where a cell is no number or is too large for a rating."""
     if cells.holds_numbers and (cells.declared is not None or decimal != ","):
         numbers = cells.values.to_numpy(zero_copy_only=False)
-        if (
+        fit = (
             len(numbers)
-            and not -MAX_RATING <= float(numbers.min()) <= float(numbers.max()) <= MAX_RATING
-        ):
-            numbers = _within_limits(numbers)
-        return numbers.astype(dtype)
+            and -MAX_RATING <= float(numbers.min()) <= float(numbers.max()) <= MAX_RATING
+        )
+        return np.array(numbers if fit else _within_limits(numbers), dtype)
     labels, codes = cells.encoded()
-    if are_truths(cells.examples):
-        found = pc.index_in(pc.utf8_lower(labels), pa.array(TRUTHS.keys(), labels.type))
-        numbers = np.array(pa.array(TRUTHS.values(), pa.float64()).take(found).fill_null(np.nan))
+    if are_booleans(cells.examples):
+        found = pc.index_in(pc.utf8_lower(labels), pa.array(BOOLEANS.keys(), labels.type))
+        numbers = np.array(pa.array(BOOLEANS.values(), pa.float64()).take(found).fill_null(np.nan))
     else:
         numbers = with_decimal_mark(labels, decimal or _decimal_mark(cells, labels, table))
-    return _within_limits(numbers).astype(dtype)[codes]
+    return np.asarray(_within_limits(numbers).astype(dtype)[codes], dtype)
 
 
-def _within_limits(numbers: NDArray[Any]) -> NDArray[np.float64]:
+def _within_limits(numbers: NDArray[np.number]) -> Doubles:
     return np.where(np.abs(numbers.astype(float)) <= MAX_RATING, numbers, np.nan)
 
 
 def _decimal_mark(cells: Cells, labels: Text, table: RawTable) -> str:
-    """The column's own, if it shows one. `1,250` alone does not, and nor does `1.250` by `750`."""
+    """Find a column's decimal mark. If it is ambiguous, as in `1,250`, other columns decide."""
 
     def matching(pattern: str) -> Text:
         return pc.match_substring_regex(labels, pattern)
@@ -113,7 +113,7 @@ def _decimal_mark(cells: Cells, labels: Text, table: RawTable) -> str:
 
 
 def spellings_of(cells: Cells, ratings: Floats) -> Spellings:
-    """How each level is first written. Empty if the ratings are too many to be levels."""
+    """How the file first writes each rating level. Empty if there are too many levels."""
     if len(pd.unique(ratings[:100_000])) > MAX_LEVELS + 1:
         return ()
     levels = np.sort(pd.unique(ratings))
@@ -124,12 +124,12 @@ def spellings_of(cells: Cells, ratings: Floats) -> Spellings:
 
 
 def _spelling(text: str, level: np.float32) -> str:
-    """With a point and no marks for thousands, which a submission's separator might split."""
+    """A level's text with a decimal point and no thousands separator, safe for any submission."""
     text = text.replace(",", ".")
     is_plain = "e" not in text.lower() and np.float32(pd.to_numeric(text, errors="coerce")) == level
-    return (
-        text if is_plain or text.lower() in TRUTHS else np.format_float_positional(level, trim="-")
-    )
+    if is_plain or text.lower() in BOOLEANS:
+        return text
+    return np.format_float_positional(level, trim="-")
 
 
 _ROUNDED_TIME = r"^\d([.,]\d{1,5})?E\+0*(8|9|1\d)$"
@@ -138,15 +138,15 @@ _TIMES_OF_DAY = rf"{_HOUR} ?- ?{_HOUR}|(?=.*:){_HOUR}"
 _WITHOUT = "do without times: --ignore-times, or in an estimator drop the column"
 _ORDERS = {None: "dates", "dmy": "day-first dates", "mdy": "month-first dates"}
 _EARLIEST_EPOCH = 1e8
-"""Seconds. A smaller number is a step or a day, and no moment of 1970 to 1973."""
+"""In seconds. A smaller number is taken for a counter or a day, not a time before 1973."""
 _FARTHEST = 40 * 365 * DAY
-"""The most that one file's times can be from another's."""
+"""The largest believable distance between two files' times."""
 _PATTERNS_OF_DIGITS = ("%y%m%d", "%d%m%y", "%m%d%y", "%y%m%d%H", "%d%m%Y", "%m%d%Y")
 _EPOCH = pd.Timestamp(0)
 
 
 def looks_like_times(texts: Sequence[str]) -> bool:
-    """Dates, or numbers too large to be ratings and large enough to be epoch times."""
+    """Whether most are dates, or numbers large enough to be epoch times."""
 
     def is_time(text: str) -> bool:
         if re.match(GROUPED_INTEGER, text):
@@ -160,7 +160,7 @@ def looks_like_times(texts: Sequence[str]) -> bool:
 
 
 def may_be_times(texts: Sequence[str]) -> bool:
-    """Whether a column that is named for the time is one. `Weekend` and `18:30` are not."""
+    """Whether a column that is named like a time may hold dates. `Weekend` and `18:30` do not."""
     dated = (text for text in texts if not re.fullmatch(_TIMES_OF_DAY, text))
     return any(is_number(text) or re.search(r"\d\d.*\d\d", text) for text in dated)
 
@@ -172,7 +172,7 @@ def read_times(
     trained: Layout,
     beside: Sequence[RawTable] = (),
 ) -> tuple[Seconds, str]:
-    """The times, and how they are written. What they leave in doubt, the other tables settle."""
+    """The times in seconds, and their format. Tables `beside` it may settle the dates' order."""
     seconds, how = _parsed(cells, table, options, trained, beside)
     if len(seconds) and not -LATEST < seconds.min() <= seconds.max() < LATEST:
         valid = np.abs(seconds) < LATEST
@@ -260,7 +260,7 @@ def _by_pattern(texts: Sequence[str], pattern: str) -> Seconds:
 
 
 def _patterns_of_digits(cells: Cells, table: RawTable) -> list[str]:
-    """The pattern, if all are dates such as 231115. A wrong one scatters them over the years."""
+    """The pattern of dates such as 231115, if any: the one that gives the shortest time span."""
     some = sorted({text.removesuffix(".0") for text in cells.examples})
     if len(some) < 3 or not all(map(str.isdigit, some)):
         return []
@@ -284,7 +284,7 @@ def _patterns_of_digits(cells: Cells, table: RawTable) -> list[str]:
 
 
 def _check_year_is_last(cells: Cells, table: RawTable, order: str | None) -> None:
-    """Read with its year last, 23/11/15 and the days after it would lie years apart."""
+    """Refuse dates such as 23/11/15 that span far less time if their year is read first."""
     some = [text[:8] for text in cells.examples if re.match(r"(\d\d[-/.]){2}\d\d\b", text)]
     if len({*some}) > 12:
         pattern = some[0][2].join(["%y", "%m", "%d"])
@@ -297,7 +297,7 @@ def _check_year_is_last(cells: Cells, table: RawTable, order: str | None) -> Non
 
 
 def _unit(numbers: Seconds, trained: Layout) -> str:
-    """A counter that runs through several files keeps the unit that it was given first."""
+    """The unit of numeric times. A counter keeps the unit that it had in the training file."""
     some = numbers[:: 1 + len(numbers) // 100_000]
     if trained.moment is None or trained.time_format == "order":
         return find_unit(np.append(some, [numbers.min(), numbers.max()]))
@@ -308,12 +308,12 @@ def _unit(numbers: Seconds, trained: Layout) -> str:
 
 
 def _is_counter(trained: Layout) -> bool:
-    """Whether the training times were numbers too small to say when they were."""
+    """Whether the training times were small numbers, such as days or steps, and not epoch times."""
     is_small = trained.time_format == UNITS[0] or abs(trained.moment or 0) < _EARLIEST_EPOCH
     return trained.time_format in UNITS and is_small
 
 
-def _numbers(cells: Cells, table: RawTable) -> NDArray[np.float64]:
+def _numbers(cells: Cells, table: RawTable) -> Doubles:
     if cells.holds_numbers:
         return np.asarray(cells.values.to_numpy(zero_copy_only=False), np.float64)
     if (row := cells.find(_ROUNDED_TIME)) is not None:
@@ -331,7 +331,7 @@ def _numbers(cells: Cells, table: RawTable) -> NDArray[np.float64]:
 
 
 def _order_shown_by(date: str, tables: Sequence[RawTable], trained: Layout) -> str | None:
-    """By dates with the same mark, if they agree. Another program may write another order."""
+    """The day and month order of other dates with the same separator, if they all agree."""
     like = re.compile(rf"\d\d?{re.escape(date.lstrip('0123456789')[0])}")
     columns = (cells for table in tables for cells in table.columns if not cells.holds_numbers)
     orders: set[str | None] = {

@@ -139,9 +139,7 @@ class ReadOptions:
             if value is not None and value not in choices:
                 allowed = " or ".join(map(repr, choices))
                 raise InputError(f"{flag} must be {allowed}, not {value!r}.")
-        if self.separator is not None and (
-            not self.separator or set(self.separator) & set('"\r\n')
-        ):
+        if self.separator == "" or set(self.separator or "") & set('"\r\n'):
             raise InputError(f"--sep cannot be {self.sep!r}. Try ',', ';', '::', tab or space.")
         if self.positive_share is not None and not 0 < self.positive_share < 1:
             raise InputError(
@@ -207,7 +205,7 @@ _OWN_FLAG = {
 
 
 def given_columns(options: ReadOptions, purpose: Purpose) -> str | None:
-    """What the flag of this table's own says. A side table has none."""
+    """The value of the `--columns` flag that applies to this kind of table, if any."""
     if purpose in ("ratings", "user features", "item features"):
         return None
     given: str | None = getattr(options, _OWN_FLAG.get(purpose, "columns"))
@@ -222,19 +220,19 @@ def says_lists(spec: str | None) -> bool:
     return (spec or "").lower().replace(" ", "") in ("user,items", "items")
 
 
-def is_frame(source: Any) -> bool:
-    """A table in memory: of pandas, Polars, Arrow, or another library that speaks Arrow."""
+def is_frame(source: object) -> bool:
+    """Whether it is a table in memory: of pandas, Polars, Arrow or an Arrow-compatible library."""
     marks = ("iloc", "__arrow_c_stream__", "collect_schema")
     return any(hasattr(type(source), mark) for mark in marks) and getattr(source, "ndim", 2) == 2
 
 
 def listed(sources: Any) -> list[Any]:
-    """What a flag that may be repeated was given."""
+    """The value of a repeatable flag as a list, whether it was given none, one or several."""
     return [] if sources is None else [*sources] if isinstance(sources, list | tuple) else [sources]
 
 
 def options_for(options: ReadOptions, lists: int | None) -> ReadOptions:
-    """A list metric implies --implicit. Flags that contradict the kind of task are refused."""
+    """Complete the options for the task: `lists` implies --implicit. Contradictions are refused."""
     implicit = options.implicit or lists is not None
     given = {
         "--liked-from": options.liked_from is not None,

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes, Floats
+from svdstack.arrays import Codes, Floats, Mask
 from svdstack.data.ids import UNKNOWN, IdMap
 from svdstack.data.interactions import Layout, Pairs
 from svdstack.data.repeats import pair_keys
@@ -16,41 +17,33 @@ from svdstack.errors import InputError, counted
 from svdstack.io.cells import Cells, Positions
 from svdstack.io.competition import Competition
 from svdstack.io.formats import shown
-from svdstack.io.id_columns import reconciled
-from svdstack.io.matching import (
-    are_filler,
-    find_keys,
-    grades_in,
-    items_of,
-    key_of,
-    match_rows,
-    places_in_keys,
-    positives_in,
-    rows_by_usage,
-    rows_with_items,
-)
+from svdstack.io.id_columns import match_spelling
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
-from svdstack.io.rows import ParsedRows, describe, one_item_a_row, read_keys, read_rows, with_column
+from svdstack.io.rows import ParsedRows, describe, list_owners, read_keys, read_rows
 from svdstack.io.schema import resolve
-from svdstack.io.schema.roles import Schema, TrainingInfo
+from svdstack.io.schema.of_lists import explode_lists, items_of, places_in_keys, rows_with_items
+from svdstack.io.schema.roles import ITEM_ROLES, OWNER_ROLES, UNTRAINED, Schema, TrainingInfo
 from svdstack.io.table import RawTable, TableSource, read_table
+from svdstack.io.test_set import are_filler, find_keys, match_rows
 from svdstack.metrics.evaluator import Evaluator, graded_ndcg, score_graded, score_lists
 from svdstack.metrics.metric import RMSE, Metric, rmse
-from svdstack.metrics.registry import Scores, auc, ndcg
+from svdstack.metrics.registry import auc, ndcg
 
 
 @dataclass(frozen=True)
 class Score:
+    """A submission's score."""
+
     score: float
     """Under the metric that was asked for."""
     rmse: float | None
     mae: float | None
     rows: int
-    """Under a list metric, the users."""
+    """How many rows were scored, or under a list metric how many users."""
     notes: tuple[str, ...] = ()
     """How the two files were understood."""
     parts: dict[str, float] = field(default_factory=dict)
-    """The same on the solution's `public` and `private` rows, and NDCG with its other gain."""
+    """The score on the solution's `public` and `private` rows, and NDCG with a linear gain."""
 
 
 def score_submission(
@@ -61,11 +54,13 @@ def score_submission(
 ) -> Score:
     """Compare two files that hold the same rows, in any layout and order."""
     if metric.submits == "list":
-        return _score_lists(submission, solution, options, metric)
+        options = replace(options, implicit=True)
+        lists = read_table(submission, "submission", options)
+        return _score_lists(lists, read_table(solution, "solution", options), options, metric)
     if options.liked_from is not None:
         raise InputError("--liked-from is for a list metric, such as --metric ndcg@10.")
-    schema = one_item_a_row(resolve(read_table(solution, "solution", options), "solution", options))
-    scored, parts = rows_by_usage(schema)
+    schema = explode_lists(resolve(read_table(solution, "solution", options), "solution", options))
+    scored, boards = rows_by_usage(schema)
     answers = read_rows(schema if scored.all() else _with_stand_ins(schema, scored))
     table = read_table(submission, "submission", options)
     given = read_rows(resolve(table, "submission", options, TrainingInfo(names=schema.names)))
@@ -81,42 +76,21 @@ def score_submission(
     evaluator = Evaluator(metric, truth)
     evaluator.check()
     _check_kind(given.name, predictions[scored], evaluator)
-    return Score(
-        evaluator.score(truth, predictions[scored]),
-        rmse(truth, predictions[scored]),
-        float(np.mean(np.abs(predictions[scored] - truth))),
-        len(truth),
-        (given.description, answers.description),
-        {
-            name: evaluator.score(answers.ratings[rows], predictions[rows])
-            for name, rows in parts.items()
-        },
-    )
+    parts = {n: evaluator.score(answers.ratings[r], predictions[r]) for n, r in boards.items()}
+    submitted, notes = predictions[scored], (given.description, answers.description)
+    errors = rmse(truth, submitted), float(np.mean(np.abs(submitted - truth)))
+    return Score(evaluator.score(truth, submitted), *errors, len(truth), notes, parts)
 
 
-def _with_stand_ins(solution: Schema, scored: NDArray[np.bool_]) -> Schema:
-    """Ignored rows may have no rating, so they are given another row's."""
-    at, columns = solution.all_of("rating")[0], [*solution.table.columns]
+def _with_stand_ins(solution: Schema, scored: Mask) -> Schema:
+    """Give ignored rows, which may have no rating, that of a scored row, so that all parse."""
+    at, columns = solution.all_of("rating")[0], [*solution.columns]
     columns[at] = columns[at].take(np.where(scored, np.arange(len(scored)), scored.argmax()))
     return replace(solution, table=replace(solution.table, columns=columns))
 
 
-def _score_lists(
-    submission: TableSource, solution: TableSource, options: ReadOptions, metric: Metric
-) -> Score:
-    notes: list[str] = []
-    options = replace(options, implicit=True)
-    tables = (
-        read_table(submission, "submission", options),
-        read_table(solution, "solution", options),
-    )
-    scores, parts = score_list_tables(*tables, options, metric, notes)
-    means = {name: float(part.mean()) for name, part in parts.items() if len(part)}
-    return Score(float(scores.mean()), None, None, len(scores), tuple(notes), means)
-
-
 def _check_kind(name: str, submitted: Floats, evaluator: Evaluator) -> None:
-    """A fraction is no level, though a level may be one that no answer has."""
+    """Refuse predictions that the metric cannot take, such as a fraction in place of a level."""
     metric, wrong, wanted = evaluator.metric, np.zeros(len(submitted), bool), ""
     if metric.submits == "probability" and metric.function is not auc:
         wrong, wanted = (submitted < 0) | (submitted > 1), "a probability"
@@ -165,7 +139,7 @@ def read_about(
     competition: Competition,
     options: ReadOptions = DEFAULT_OPTIONS,
 ) -> ParsedRows:
-    """Another tool's table about the competition's pairs."""
+    """Read another tool's table about the competition's pairs."""
     known = TrainingInfo.of_model(
         competition.users, competition.items, Layout(competition.column_names)
     )
@@ -189,38 +163,37 @@ def rows_of_pairs(table: ParsedRows, competition: Competition, pairs: Pairs) -> 
     return rows
 
 
-_ITEMS = ("item", "user_item", "item_user")
-_KEYS = ("user", "id", "user_item", "item_user")
-
-
-def score_list_tables(
-    submission: RawTable, solution: RawTable, options: ReadOptions, metric: Metric, notes: list[str]
-) -> tuple[Scores, dict[str, Scores]]:
-    """The score of each user who has a positive, and by name those that are shown beside it."""
+def _score_lists(
+    submission: RawTable, solution: RawTable, options: ReadOptions, metric: Metric
+) -> Score:
+    """Score a file of lists, or of scored pairs, over the users who have a positive."""
     given, answers = _resolve_both(submission, solution, options, metric.length)
-    truth = read_rows(_rows_with_answers(answers))
-    notes += [describe(given), truth.description]
-    if given.has("rating") and not given.has(*_ITEMS) and not answers.has_lists:
+    if not answers.has(*ITEM_ROLES):
+        raise InputError(f"{solution.name} names users, but no items.")
+    kept = np.flatnonzero(rows_by_usage(answers)[0] & rows_with_items(answers))
+    truth = read_rows(replace(answers, table=answers.table.take(kept)))
+    notes = [describe(given), truth.description]
+    if given.has("rating") and not given.has(*ITEM_ROLES) and not answers.has_lists:
         given = _with_pairs_of(answers, given)
-    if not given.has(*_ITEMS):
+    if not given.has(*ITEM_ROLES):
         raise InputError(f"{submission.name} names users, but no items.")
-    rows = positives_in(truth, options.liked_from)
+    rows = truth.positives()
     by_row_id = given.has("id") and not given.has("user") and answers.has("id")
-    users, user_codes = IdMap().extend((truth.ids["id"] if by_row_id else key_of(truth.ids))[rows])
-    items, item_codes = IdMap().extend(truth.items[rows])
-    firsts = ~pd.Index(pair_keys(user_codes, item_codes)).duplicated()
-    positives, rows = Pairs(user_codes, item_codes).take(firsts), rows[firsts]
+    owners = truth.ids["id"] if by_row_id else list_owners(truth.ids)
+    known, pairs = UNTRAINED.extended(owners[rows], truth.items[rows])
+    firsts = ~pd.Index(pair_keys(pairs.users, pairs.items)).duplicated()
+    positives, rows = pairs.take(firsts), rows[firsts]
     if not len(positives) or are_filler(positives):
         raise InputError(
             f"{solution.name} has no answers, or the same ones for everybody. "
             "The submission comes first, then the solution."
         )
-    lists = _lists_in(given, answers, users, items, metric.length)
+    lists = _lists_in(given, answers, known.users, known.items, metric.length)
     if short := np.count_nonzero(lists[:, -1] < 0):
         notes.append(f"{counted(short, 'list')} with fewer than {metric.length} different items")
-    everyone = np.arange(len(users), dtype=np.int32)
+    everyone = np.arange(len(lists), dtype=np.int32)
     scores, parts = score_lists(metric, everyone, lists, positives), {}
-    if metric.function is ndcg and (grades := grades_in(truth, rows)) is not None:
+    if metric.function is ndcg and (grades := truth.grades(rows)) is not None:
         scores = score_graded(metric, everyone, lists, positives, grades)
         parts["with the grade as the gain"] = graded_ndcg(lists, positives, grades)
         notes.append(
@@ -229,51 +202,48 @@ def score_list_tables(
         )
     first_rows = rows[np.unique(positives.users, return_index=True)[1]]
     boards = rows_by_usage(truth.schema)[1]
-    return scores, {name: scores[marked[first_rows]] for name, marked in boards.items()} | parts
-
-
-def _rows_with_answers(solution: Schema) -> Schema:
-    """Without those that are marked as Ignored, or that only name a user."""
-    if not solution.has(*_ITEMS):
-        raise InputError(f"{solution.table.name} names users, but no items.")
-    kept = rows_by_usage(solution)[0] & rows_with_items(solution)
-    return replace(solution, table=solution.table.take(np.flatnonzero(kept)))
+    parts = {name: scores[marked[first_rows]] for name, marked in boards.items()} | parts
+    means = {name: float(part.mean()) for name, part in parts.items() if len(part)}
+    return Score(float(scores.mean()), None, None, len(scores), tuple(notes), means)
 
 
 def _with_pairs_of(solution: Schema, submission: Schema) -> Schema:
-    """Scores for row ids, beside the users and items that the solution has for those rows."""
+    """Join a submission of row ids and scores to the solution's users and items."""
     rows = match_rows(read_rows(solution), read_rows(submission))
     roles = {at: role for at, role in solution.roles.items() if role.what not in ("rating", "rank")}
-    scores = submission.table.columns[submission.all_of("rating")[0]].take(rows)
-    return with_column(replace(solution, roles=roles), scores, "rating", "the submission")
+    scores = submission.columns[submission.all_of("rating")[0]].take(rows)
+    return replace(solution, roles=roles).with_column(scores, "rating", "the submission")
 
 
 def _resolve_both(
     submission: RawTable, solution: RawTable, options: ReadOptions, length: int
 ) -> tuple[Schema, Schema]:
-    """Each file's ids show how the other's lists are to be split."""
+    """Resolve the submission and the solution. Each one's ids help to split the other's lists."""
     answers = resolve(solution, "solution", options, TrainingInfo(list_length=length))
     given = resolve(submission, "submission", options, _known_from(answers, length))
     answers = resolve(solution, "solution", options, _known_from(given, length))
-    if answers.has(*_KEYS):
+    if answers.has(*OWNER_ROLES):
         return given, answers
-    if given.has(*_KEYS):
+    if given.has(*OWNER_ROLES):
         raise InputError(f"{solution.name} does not say whose each answer is. Add the users' ids.")
-    return given, with_column(answers, Cells(pa.array(np.arange(len(solution)))), "user", "its row")
+    return given, answers.with_column(Cells(pa.array(np.arange(len(solution)))), "user", "its row")
 
 
 def _known_from(schema: Schema, length: int) -> TrainingInfo:
     keys = read_keys(schema, with_items=False)
-    users = IdMap(key_of(keys).categories) if keys else IdMap()
+    users = IdMap(list_owners(keys).categories) if keys else IdMap()
     return TrainingInfo(users, IdMap(items_of(schema)), list_length=length)
 
 
 def _lists_in(given: Schema, answers: Schema, users: IdMap, items: IdMap, length: int) -> Codes:
-    """A row for each user. In a list a repeat wastes its place; among scored pairs it is one."""
+    """The submitted item codes, a row for each user, padded with -1.
+
+    An item that a list repeats wastes a position. A pair that is scored twice counts once.
+    """
     table, keys = given.table, read_keys(given, with_items=False)
     if keys.keys() & {"user", "id"}:
-        named = users.encode(reconciled(key_of(keys), users, "user", table.name))
-    elif len(everyone := key_of(read_keys(answers, with_items=False)).unique()) == len(table):
+        named = users.encode(match_spelling(list_owners(keys), users, "user", table.name))
+    elif len(everyone := list_owners(read_keys(answers, with_items=False)).unique()) == len(table):
         named = users.encode(everyone)
     else:
         raise InputError(
@@ -304,3 +274,14 @@ def _lists_in(given: Schema, answers: Schema, users: IdMap, items: IdMap, length
     lists = np.full((len(users), length), -1, np.int32)
     lists[owners[rows], places] = codes[rows]
     return lists
+
+
+def rows_by_usage(solution: Schema) -> tuple[Mask, dict[str, Mask]]:
+    """The rows that are scored, and those of Kaggle's public and private leaderboards."""
+    if (cells := solution.cells("usage")) is None:
+        return np.ones(len(solution.table), bool), {}
+    words = pc.utf8_lower(cells.text())
+    marked = {w: np.asarray(pc.starts_with(words, w)) for w in ("public", "private", "ignore")}
+    if (scored := ~marked.pop("ignore")).any():
+        return scored, {name: rows for name, rows in marked.items() if rows.any()}
+    raise InputError(f"Every row of {solution.table.name} is marked as Ignored.")

@@ -1,5 +1,6 @@
-"""Tables about users or items, joined on their ids and turned into features."""
+"""Side tables about users or items: finding their id column, joining them and encoding features."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,51 +9,56 @@ from scipy.sparse import csr_array
 
 from svdstack.data.ids import UNKNOWN, IdMap
 from svdstack.data.interactions import SideFeatures
-from svdstack.data.text import as_numbers, cleaned, find_format, list_mark, members_of
+from svdstack.data.text import cleaned, list_mark
 from svdstack.errors import InputError
-from svdstack.features.side_features import encode_column, side_by_side
+from svdstack.features.side_features import encode_column, merge_rows_by_id, side_by_side
+from svdstack.io.cells import Cells
 from svdstack.io.formats import shown
-from svdstack.io.id_columns import read_ids, reconciled
-from svdstack.io.names import plain
+from svdstack.io.id_columns import match_spelling, read_ids
+from svdstack.io.names import is_id_name, is_index_name, meaning_of, meant_by, plain
 from svdstack.io.numeric_columns import are_numbers
-from svdstack.io.options import ReadOptions
-from svdstack.io.schema.roles import Schema
+from svdstack.io.options import Purpose, ReadOptions
+from svdstack.io.rows import Note, explain
+from svdstack.io.schema.roles import Schema, TrainingInfo, claims_of, hints_from_training
+from svdstack.io.table import RawTable
 
 _FEATURE_NAMES = ("col", "feature", "featureid")
-"""Of the middle column in a table of triples."""
-_ROWS_OF_A_LONG_TABLE = 1.5
-"""From this many rows for each id on, a number that varies is a code, such as a tag's."""
+"""Names of the middle column in a table of (id, feature, value) triples."""
 _MOST_NAMED = 8
 
 
 def read_side_tables(
-    schemas: Sequence[Schema], side: str, known: IdMap, notes: list[str]
-) -> tuple[IdMap, SideFeatures | None]:
+    tables: Sequence[RawTable], side: str, known: TrainingInfo, options: ReadOptions
+) -> tuple[IdMap, SideFeatures | None, list[Note]]:
     """The known ids followed by those that only these tables have, and the features of all.
 
     Tables with the same columns are parts of one. The columns of others stand side by side.
     """
-    ids, groups = known, dict[tuple[str, ...], list[tuple[Schema, pd.DataFrame]]]()
-    for number, schema in enumerate(schemas):
-        ids, frame = _feature_texts(schema, side, known, ids)
+    purpose: Purpose = "user features" if side == "user" else "item features"
+    ids, groups = known.ids(side), dict[tuple[str, ...], list[tuple[Schema, pd.DataFrame]]]()
+    for number, table in enumerate(tables):
+        schema = Schema(table, purpose, options, known)
+        _find_key(schema, side)
+        ids, frame = _feature_texts(schema, side, ids)
         names = sorted(plain(schema.name_of(at)) for at in schema.all_of("feature"))
         groups.setdefault((*names, "" if all(names) else str(number)), []).append((schema, frame))
-    blocks = [
-        block for parts in groups.values() for block in _encoded(parts, side, known, ids, notes)
-    ]
-    return ids, side_by_side(blocks) if any(block.shape[1] for block in blocks) else None
+    blocks, notes = [], list[Note]()
+    for parts in groups.values():
+        encoded, description = _encoded(parts, side, len(ids))
+        blocks += encoded
+        notes += [description, *(explain(schema, description) for schema, _ in parts)]
+    return ids, side_by_side(blocks) if any(block.shape[1] for block in blocks) else None, notes
 
 
-def _feature_texts(
-    schema: Schema, side: str, known: IdMap, ids: IdMap
-) -> tuple[IdMap, pd.DataFrame]:
-    """The text of its features, indexed by code."""
+def _feature_texts(schema: Schema, side: str, ids: IdMap) -> tuple[IdMap, pd.DataFrame]:
+    """`ids` extended by the table's, and the text of its feature columns, indexed by code."""
     table, key, others = schema.table, schema.all_of(side)[0], schema.all_of("feature")
+    known = schema.known.ids(side)
     if not others:
         raise InputError(f"{table.name} needs an id column and at least one more.")
     if _has_units(schema, key, known):
         table = table.take(np.arange(1, len(table)))
-    labels = reconciled(read_ids(table.columns[key], side, table), known, side, table.name)
+    labels = match_spelling(read_ids(table.columns[key], side, table), known, side, table.name)
     ids, codes = ids.extend(labels)
     if not (codes < len(known)).any():
         raise InputError(
@@ -67,9 +73,8 @@ def _feature_texts(
         if cells.holds_numbers and schema.options.decimal == ",":
             text = text.str.replace(".", ",")
         # By its values alone, a long tail of tags looks like prose.
-        are_tags = (
-            plain(name).endswith(("tags", "keywords")) and not text.str.contains("[|,;]").any()
-        )
+        is_named = plain(name).endswith(("tags", "keywords"))
+        are_tags = is_named and not text.str.contains("[|,;]").any()
         if name.endswith(":token_seq") or (are_tags and not list_mark(cleaned(text))):
             text = text.str.replace(" ", "|")
         columns[at] = text
@@ -77,8 +82,8 @@ def _feature_texts(
 
 
 def _has_units(schema: Schema, key: int, known: IdMap) -> bool:
-    """A first row of words such as `kg`, above numbers, that is about no known id."""
-    columns = schema.table.columns
+    """Whether the first row holds units such as `kg`: words above numbers, for no known id."""
+    columns = schema.columns
     if len(schema.table) < 3 or known.encode([columns[key][0] or "?"])[0] != UNKNOWN:
         return False
     numeric = [columns[at] for at in schema.all_of("feature") if are_numbers(columns[at].examples)]
@@ -87,54 +92,129 @@ def _has_units(schema: Schema, key: int, known: IdMap) -> bool:
 
 
 def _encoded(
-    parts: Sequence[tuple[Schema, pd.DataFrame]],
-    side: str,
-    known: IdMap,
-    ids: IdMap,
-    notes: list[str],
-) -> list[csr_array]:
-    schema, options = parts[0][0], parts[0][0].options
+    parts: Sequence[tuple[Schema, pd.DataFrame]], side: str, n_ids: int
+) -> tuple[list[csr_array], str]:
+    """A matrix for each column of a table that came in `parts`, and a line that describes them."""
+    schema, blocks = parts[0][0], {}
+    known, formats = schema.known.ids(side), (schema.options.decimal, schema.options.date_order)
 
-    def by_name(one: Schema, frame: pd.DataFrame) -> pd.DataFrame:
-        return frame[sorted(frame, key=lambda at: (plain(one.name_of(at)), at))]  # type: ignore[arg-type]
+    def by_name(one: Schema) -> list[int]:
+        return sorted(one.all_of("feature"), key=lambda at: plain(one.name_of(at)))
 
-    order = by_name(*parts[0]).columns
-    frame = pd.concat(by_name(*part).set_axis(order, axis=1) for part in parts).sort_index(axis=1)
-    blocks = {}
+    frame = pd.concat(texts[by_name(one)].set_axis(by_name(schema), axis=1) for one, texts in parts)
     for at in schema.all_of("feature"):
         name = schema.name_of(at)
-        is_category = schema.table.columns[at].is_category or ":token" in name
+        is_category = schema.columns[at].is_category or ":token" in name
         is_category |= plain(name) in _FEATURE_NAMES
-        cells = _one_for_each_id(frame[at], options, is_category=is_category)
-        blocks[at] = encode_column(cells, len(ids), options.decimal, options.date_order)
-    idle = [schema.table.title(at) for at, block in blocks.items() if not block.shape[1]]
+        cells = merge_rows_by_id(frame[at], *formats, is_category=is_category)
+        blocks[at] = encode_column(cells, n_ids, *formats)
+    unused = [schema.table.title(at) for at, block in blocks.items() if not block.shape[1]]
     n_known = np.count_nonzero(frame.index.unique() < len(known))
-    notes.append(
+    description = (
         f"{' and '.join(one.table.name for one, _ in parts)}: {len(frame):,} rows, joined on "
         f"{schema.table.title(schema.all_of(side)[0])}, for {n_known:,} of {len(known):,} known "
         f"{side}s; {sum(block.shape[1] for block in blocks.values()):,} features from "
-        f"{len(blocks) - len(idle)} of {len(blocks)} columns"
-        + (
-            f" (none from {', '.join(idle[:_MOST_NAMED])}{', ...' * bool(idle[_MOST_NAMED:])})"
-            if idle
-            else ""
-        )
+        f"{len(blocks) - len(unused)} of {len(blocks)} columns"
     )
-    return list(blocks.values())
+    if unused:
+        more = ", ..." if len(unused) > _MOST_NAMED else ""
+        description += f" (none from {', '.join(unused[:_MOST_NAMED])}{more})"
+    return list(blocks.values()), description
 
 
-def _one_for_each_id(cells: pd.Series, options: ReadOptions, *, is_category: bool) -> pd.Series:
-    """`cells` is indexed by code. An id's several values become a list, or numbers their mean."""
-    if not cells.index.is_unique:
-        is_long = len(cells) >= _ROWS_OF_A_LONG_TABLE * cells.index.nunique()
-        cells = cleaned(cells)
-        cells = cells[~pd.MultiIndex.from_arrays([cells.index, cells]).duplicated()]
-    if not cells.index.is_unique:
-        reading = find_format(cells, options.decimal, options.date_order)
-        if reading.kind in ("number", "date") and not is_category:
-            numbers = pd.Series(as_numbers(cells, reading), cells.index)
-            if reading.kind == "date" or not is_long or (numbers % 1 > 0).any():
-                return numbers.groupby(level=0).mean()
-        members = members_of(cells, reading.mark if reading.kind == "list" else "|")
-        cells = members.groupby(level=0).agg("|".join)
-    return cells.astype("category") if is_category else cells
+_ROW_NUMBER_NAMES = ("position", "pos", "no", "nr", "n", "sno", "srno", "serial", "rank", "line")
+
+
+_MEASURES = "(rank|ranking|popularity|price|year|^age|^count)$"
+
+
+def _find_key(schema: Schema, side: str) -> None:
+    """Assign the id column: the one that is named for the ids, or else the one that holds them."""
+    table, other_side = schema.table, "item" if side == "user" else "user"
+    # A name such as `col` says nothing about another file.
+    hints = {
+        n: e
+        for n, e in hints_from_training(schema.known).items()
+        if (meaning_of(n) or ("", 0))[1] < 2
+    }
+    claims = claims_of(schema, hints)
+    numbering = [
+        at
+        for at, name in enumerate(table.header or ())
+        if is_index_name(name)
+        or (plain(name) in _ROW_NUMBER_NAMES and table.columns[at].counts_rows())
+    ]
+    found = _count_known_ids(schema, side, numbering)
+    named = [claim for claim in claims.get(side, ()) if claim.doubt <= 1]
+    named = [claim for claim in named if claim.doubt <= 0 or claim.at in found]
+    if named:
+        key, why = named[0].at, named[0].why
+    else:
+        key, why = _holding_ids(schema, side, found, numbering), f"it holds known {side}s"
+    if not named and re.search(_MEASURES, plain(schema.name_of(key))):
+        raise InputError(
+            f"{table.name} has no column that is named for the {side}s, and {table.title(key)} "
+            f"may match their ids by chance. Add the ids, or give --columns {side}=NAME."
+        )
+    if any(claim.at == key and claim.doubt < 4 for claim in claims.get(other_side, ())):
+        raise InputError(
+            f"{table.name} was given as --{side}-features, but its ids are {table.title(key)}. "
+            f"Did you mean --{other_side}-features?"
+        )
+    if not table.header and table.columns[0].counts_rows():
+        numbering = [0]
+    for at in numbering:
+        schema.assign(at, "index", "it numbers the rows")
+    for claim in claims.get("-", ()):
+        schema.assign(claim.at, "-", claim.why)
+    schema.assign(key, side, why)
+    for at in schema.free():
+        schema.assign(at, "feature", f"it describes the {side}")
+
+
+def _holding_ids(schema: Schema, side: str, found: dict[int, int], numbering: list[int]) -> int:
+    """The column that holds the most known ids. `found` has each column's count."""
+    columns = schema.columns
+    # Row numbers match many numeric ids by chance, so they give way to any fair rival.
+    numbering = [at for at in numbering if _may_be_row_numbers(columns[at])]
+    best = max((n / 2 if at in numbering else n for at, n in found.items()), default=0)
+    rivals = [at for at, n in found.items() if n >= 0.8 * best]
+    rivals = [at for at in rivals if not re.search(_MEASURES, plain(schema.name_of(at)))] or rivals
+    rivals = [at for at in rivals if at not in numbering] or rivals
+    rivals = rivals or [next((at for at in range(len(columns)) if at not in numbering), 0)]
+    meanings = {at: meant_by(schema.name_of(at)) for at in rivals}
+    key, *others = sorted(rivals, key=lambda at: (meanings[at] != side, meanings[at] != "id"))
+    if columns[key].counts_rows() and meanings[key] != side:
+        for at in others:
+            name = schema.name_of(at)
+            is_an_id = is_id_name(name) or plain(name).endswith(("ref", "key", "code"))
+            if is_an_id and columns[at].is_unique and not columns[at].counts_rows():
+                raise InputError(
+                    f"{schema.table.name}: cannot tell whether {schema.table.title(key)} or "
+                    f"{schema.table.title(at)} holds the {side}s. Give --columns {side}=NAME."
+                )
+    return key
+
+
+def _may_be_row_numbers(cells: Cells) -> bool:
+    """Whether an index may only count rows. One of text or large numbers was set on purpose."""
+    return not cells.examples or any(
+        t.isdecimal() and float(t) <= len(cells) for t in cells.examples
+    )
+
+
+def _count_known_ids(schema: Schema, side: str, numbering: list[int]) -> dict[int, int]:
+    """How many known ids each plausible column holds. A few may match by chance, as ages do."""
+    columns = dict(enumerate(schema.columns))
+    first = next((at for at in columns if at not in numbering), 0)
+    enough = min(0.9 * len(schema.table), len(columns[first].distinct))
+    found = {}
+    for at, cells in columns.items():
+        if len(cells.distinct) >= enough and np.mean([*map(len, cells.examples), 0]) < 200:
+            texts = cells.distinct.to_pylist()
+            n_found = round(schema.known.share(side, texts) * len(texts))
+            if n_found and (
+                at <= first or 2 * n_found >= min(len(texts), len(schema.known.ids(side)))
+            ):
+                found[at] = n_found
+    return found

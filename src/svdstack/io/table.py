@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
@@ -30,8 +27,10 @@ from svdstack.io.formats import (
     BatchStream,
     NoRowsError,
     TextFile,
+    check_are_parts,
     check_width,
-    is_data_file,
+    files_in,
+    open_parts,
     refuse_non_table,
     shown,
 )
@@ -54,6 +53,7 @@ from svdstack.io.options import (
     ReadOptions,
     given_columns,
     is_frame,
+    listed,
     says_lists,
 )
 from svdstack.memory import (
@@ -65,13 +65,15 @@ from svdstack.memory import (
 
 TableSource = Any
 """A path, a data frame of any library, an Arrow table or a sparse matrix."""
+TableSources = TableSource | Sequence[TableSource] | None
+"""One source, several that are to be joined, or none."""
 PARQUET = (".parquet", ".pq")
 _WORKBOOK = (".xlsx", ".xlsm")
 
 Shape = Literal[
     "table", "side table", "one column", "grid", "lines", "lines if ragged", "likely lines"
 ]
-"""What a source is expected to be. `lines` have a first field and then any number of items."""
+"""What a source is expected to be. In `lines`, each line has a key and any number of items."""
 
 
 def open_source(source: TableSource, purpose: Purpose, options: ReadOptions) -> BatchStream:
@@ -80,9 +82,8 @@ def open_source(source: TableSource, purpose: Purpose, options: ReadOptions) -> 
     if issparse(source):
         stream = open_frame(entries_of(source), f"{its} matrix", "sparse, with ids from 0")
     elif is_frame(source):
-        stream = open_frame(
-            _with_index(source, shape), f"{its} DataFrame", keyed=shape == "side table"
-        )
+        frame = _with_index(source, shape)
+        stream = open_frame(frame, f"{its} DataFrame", keyed=shape == "side table")
     elif isinstance(source, str | os.PathLike):
         file = TextFile(Path(source).expanduser(), options.encoding)
         if purpose.endswith("features"):
@@ -114,7 +115,7 @@ def _shape(purpose: Purpose, options: ReadOptions) -> Shape:
 
 
 def _with_index(frame: Any, shape: Shape) -> Any:
-    """An index with no name may hold a grid's users, as `pivot` leaves them, or a table's ids."""
+    """Keep an unnamed index where it holds ids: a pivoted grid's users, or a side table's."""
     if not isinstance(frame, pd.DataFrame):
         return frame
     has_names = any(isinstance(name, str) for name in frame)
@@ -141,10 +142,10 @@ def _open_path(file: TextFile, sep: str | None, shape: Shape) -> BatchStream:
     if suffix in (".xls", ".ods"):
         raise InputError(f"{path} is a kind of spreadsheet that is not read. Save it as CSV first.")
     refuse_non_table(path, file.opening())
-    return open_text(file, sep, shape)
+    return _open_text(file, sep, shape)
 
 
-def open_text(file: TextFile, sep: str | None, shape: Shape) -> BatchStream:
+def _open_text(file: TextFile, sep: str | None, shape: Shape) -> BatchStream:
     if not (start := file.start()):
         raise NoRowsError(f"{file.path} is empty.")
     if start.lstrip().startswith("%%MatrixMarket"):
@@ -161,15 +162,12 @@ def open_text(file: TextFile, sep: str | None, shape: Shape) -> BatchStream:
 
 
 def _open_folder(folder: TextFile, sep: str | None, shape: Shape) -> BatchStream:
-    def open_part(part: Path) -> BatchStream:
-        return _open_path(replace(folder, path=part), sep, shape)
-
     path, paths = folder.path, files_in(folder.path)
     files = [replace(folder, path=part) for part in paths]
     if paths and paths[0].suffix == ".txt" and starts_with_heading(files[0].start()):
         return open_blocks(path, files)
     check_are_parts(path, paths)
-    return open_parts(path, paths, open_part)
+    return open_parts(path, paths, lambda part: _open_path(replace(folder, path=part), sep, shape))
 
 
 _MANY_ROWS = 1_000_000
@@ -179,11 +177,13 @@ _COPIES = 3
 
 @dataclass(frozen=True, eq=False)
 class RawTable:
+    """A source's rows as whole columns, before the columns are given roles."""
+
     stream: BatchStream
     header: tuple[str, ...] | None
     columns: Sequence[Cells] = field(repr=False)
     source_rows: Positions | None = field(default=None, repr=False)
-    """Each row's number in the source, unless they are the same."""
+    """Each row's position in the source, if rows were selected or lists expanded."""
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -200,12 +200,18 @@ class RawTable:
         """How a message names a column."""
         return shown(self.header[at]) if self.header and self.header[at] else f"column {at + 1}"
 
+    def with_column(self, cells: Cells) -> RawTable:
+        """A copy with one more column, which has no name."""
+        return replace(
+            self, columns=[*self.columns, cells], header=self.header and (*self.header, "")
+        )
+
     def take(self, rows: Positions) -> RawTable:
         source_rows = rows if self.source_rows is None else self.source_rows[rows]
         return replace(self, columns=[c.take(rows) for c in self.columns], source_rows=source_rows)
 
     def place(self, row: int) -> str:
-        """Such as `train.csv, line 12`. It reads the source again, so it is for messages only."""
+        """Locate a row for a message, as in `train.csv, line 12`. It reads the source again."""
         row = int(row if self.source_rows is None else self.source_rows[row])
         for batch in self.stream.batches():
             if row < len(batch):
@@ -225,10 +231,14 @@ def read_table(
         return table_of(open_source(source, purpose, options))
 
 
+def read_tables(sources: TableSources, purpose: Purpose, options: ReadOptions) -> list[RawTable]:
+    return [read_table(source, purpose, options) for source in listed(sources)]
+
+
 def read_in_chunks(
     source: TableSource, purpose: Purpose, options: ReadOptions
 ) -> Iterator[RawTable]:
-    """A few hundred thousand rows at a time, in constant memory."""
+    """Read a few hundred thousand rows at a time, in constant memory."""
     stream, done = open_source(source, purpose, options), 0
     for batch in _read_ahead(stream):
         yield replace(table_of(stream, [batch]), source_rows=done + np.arange(len(batch)))
@@ -238,7 +248,7 @@ def read_in_chunks(
 
 
 def table_of(stream: BatchStream, batches: Iterable[Batch] | None = None) -> RawTable:
-    """Batches are lined up by their columns' names. One that lacks a column has empty cells."""
+    """Gather batches, matching their columns by name. A column that one lacks is empty there."""
     builders: dict[tuple[str, int], CellsBuilder] = {}
     n_rows, room, has_header = 0, available_memory(), False
     for batch in _read_ahead(stream) if batches is None else batches:
@@ -271,14 +281,14 @@ def table_of(stream: BatchStream, batches: Iterable[Batch] | None = None) -> Raw
 
 
 def release_memory(n_rows: int) -> None:
-    """Of what reading so many rows has freed, so that the next step's arrays do not add to it."""
+    """After a step on many rows, return freed memory to the system to keep the peak low."""
     if n_rows > _MANY_ROWS:
         pa.default_memory_pool().release_unused()
         return_freed_memory()
 
 
 def _numbered(names: Sequence[str]) -> list[tuple[str, int]]:
-    """Tells columns of one name apart."""
+    """Each name with a count of its earlier uses, so that columns of one name stay apart."""
     seen: Counter[str] = Counter()
     keys = []
     for name in names:
@@ -297,66 +307,8 @@ def _read_ahead(stream: BatchStream) -> Iterator[Batch]:
             yield batch
 
 
-_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
-
-
-def files_in(folder: Path) -> list[Path]:
-    """The data files, with those of partitions such as `year=2024`. `part-2` precedes `part-10`."""
-    files = []
-    for path in folder.iterdir():
-        if is_data_file(path.name) and not path.name.startswith("_"):
-            files += files_in(path) if "=" in path.name and path.is_dir() else [path]
-    return sorted(
-        sorted(files), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path))
-    )
-
-
-def check_are_parts(folder: Path, files: Sequence[Path]) -> None:
-    """Parts differ only in their numbers. Joining `train.csv` and `test.csv` would be a leak."""
-    shapes = {re.sub(r"[0-9a-f-]{16,}|\d+", "0", file.name) for file in files}
-    if len(shapes) != 1 or "0" not in shapes.pop() or any(file.is_dir() for file in files):
-        names = ", ".join(file.name for file in files[:6]) or "no data file"
-        raise InputError(
-            f"{folder} is a folder, and holds {names}. Name a file, or a folder of numbered parts."
-        )
-
-
-def open_parts(
-    folder: Path, files: Sequence[Path], open_part: Callable[[Path], BatchStream]
-) -> BatchStream:
-    """Parts are lined up by their columns' names. A subfolder such as `year=2024` is a column."""
-
-    def streams() -> Iterator[tuple[int, BatchStream]]:
-        for number, file in enumerate(files):
-            with suppress(NoRowsError):
-                yield number, open_part(file)
-
-    def batches() -> Iterator[Batch]:
-        for number, stream in streams():
-            keys = [name.partition("=") for name in files[number].relative_to(folder).parts[:-1]]
-            for batch in stream.batches():
-                if keys and not batch.header:
-                    raise InputError(f"{stream.name} needs a header, since its folder is a column.")
-                added = {
-                    name: "" if value == _NO_VALUE else unquote(value)
-                    for name, _, value in keys
-                    if name not in (batch.header or ())
-                }
-                yield replace(
-                    batch,
-                    header=batch.header and (*batch.header, *added),
-                    columns=[*batch.columns, *(pa.repeat(v, len(batch)) for v in added.values())],
-                    progress=(number + batch.progress) / len(files),
-                )
-
-    if (first := next((stream for _, stream in streams()), None)) is None:
-        raise NoRowsError(f"{folder} has no rows of data.")
-    form = f"{first.form}, in {len(files):,} parts" if len(files) > 1 else first.form
-    return replace(first, name=str(folder), form=form, batches=batches, verbatim=None)
-
-
 def open_grid(grid: BatchStream, unrated: float | None) -> BatchStream:
-    """Users or items that the grid does not name are numbered from 1."""
+    """Turn a users-by-items grid into a row for each rating. Unnamed ids count from 1."""
     if (first := next(filter(len, grid.batches()), None)) is None:
         raise NoRowsError(f"{grid.name} has no ratings.")
     top = [as_text(column[:1])[0].as_py() for column in first.columns]
@@ -392,14 +344,15 @@ def open_grid(grid: BatchStream, unrated: float | None) -> BatchStream:
     return BatchStream(grid.name, form, batches)
 
 
-def _place(place: Callable[[int], str], rows: Any, row: int) -> str:
+def _place(place: Callable[[int], str], rows: Positions, row: int) -> str:
     return place(int(rows[row]))
 
 
 def _is_corner(name: str) -> bool:
+    """Whether a grid's top left cell says that its first column holds the users."""
     return is_index_name(name) or meant_by(name) in ("user", "id")
 
 
 def _names_items(row: Sequence[str]) -> bool:
-    """A header of numeric ids, which the search for a header takes for data."""
+    """Whether a grid's first row is a header of numeric item ids, which looks like data."""
     return _is_corner(row[0]) and all(row[1:]) and len(set(row[1:])) == len(row) - 1

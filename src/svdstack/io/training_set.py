@@ -1,22 +1,23 @@
-"""The training files as one set of rows, checked and with their ids encoded."""
+"""The training files as one set of rows: joined, checked, and with their ids encoded."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import permutations
-from typing import Any
+from itertools import chain, permutations
 
 import numpy as np
+import pandas as pd
 
-from svdstack.arrays import Codes, Floats
+from svdstack.arrays import Codes, Floats, Mask, Seconds
 from svdstack.data.ids import IdMap
-from svdstack.data.interactions import Layout, Pairs, Ratings
+from svdstack.data.interactions import Layout, Pairs, Ratings, Spellings
 from svdstack.data.repeats import among, pair_keys
-from svdstack.data.times import END, times_from_order
+from svdstack.data.times import times_from_order
 from svdstack.errors import InputError, counted
-from svdstack.io.context import RawColumn, understand
+from svdstack.io.context import RawColumn, choose_context, find_column
 from svdstack.io.names import is_count_name, plain
 from svdstack.io.options import ReadOptions
-from svdstack.io.rows import Explanation, ParsedRows, read_rows
+from svdstack.io.rows import Note, ParsedRows, explain, read_rows
 from svdstack.io.schema import IMPLICIT_ADVICE, TRAINING_ONLY, resolve, sides_by_names_in
 from svdstack.io.schema.roles import UNUSED, TrainingInfo, check_names_exist
 from svdstack.io.submission import YES_OR_NO, RatingScale
@@ -29,36 +30,30 @@ _ROWS_THAT_SHOW_A_SCALE = 20
 @dataclass(frozen=True, eq=False)
 class TrainingSet:
     name: str
-    users: IdMap
-    items: IdMap
-    """Ids with a rating come first, then those that only have the history marker."""
+    options: ReadOptions
+    known: TrainingInfo
+    """Ids that have a rating come first, then those that only have the history marker."""
     ratings: Ratings
     """Repeated pairs included."""
-    marked: Pairs
-    """The rows that had the history marker for a rating."""
+    history: Pairs
+    """The rows that had the history marker in place of a rating."""
     scale: RatingScale
-    known: TrainingInfo
-    """What its columns and its times say about the other files. It has no ids."""
     left_out: dict[str, str]
     """Why each column that could have been context is not."""
-    notes: tuple[str, ...]
-    implicit: bool = False
+    notes: tuple[Note, ...]
 
 
-def read_training_files(
+def read_training_set(
     sources: Sequence[TableSource],
     options: ReadOptions,
-    lists: int | None,
-    others: Sequence[RawTable | None],
-    explanation: Explanation,
+    list_length: int | None,
+    test: RawTable | None,
+    sample: RawTable | None,
+    others: Sequence[RawTable],
 ) -> TrainingSet:
-    """`others` are the test file, the sample, and then any further tables."""
-    test, sample, *_ = others
-    known, parts, beside = (
-        TrainingInfo(list_length=lists),
-        list[ParsedRows](),
-        [table for table in others if table],
-    )
+    """Read and join the training files. The competition's other tables help to interpret them."""
+    beside = [*filter(None, (test, sample)), *others]
+    known, parts, notes = TrainingInfo(list_length=list_length), list[ParsedRows](), list[Note]()
     for source in sources:
         table = read_table(source, "train", options)
         if not parts:
@@ -67,90 +62,26 @@ def read_training_files(
         if not parts and not schema.certain and test:
             sides_by_names_in(test, schema)
         parts.append(rows := read_rows(schema, known, beside))
-        explanation.add(schema, rows.description)
+        notes += [rows.description, explain(schema, rows.description)]
         if rows.ratings is not None:
             check_all_are_ratings(rows.ratings, rows.schema.table, options)
-        known = _learnt(known, rows, more=len(parts) < len(sources))
+        known = _with_columns_of(rows, known)
+        if len(parts) < len(sources):
+            known = known.extended(rows.users, rows.items)[0]
         del table, schema, rows
-    return _joined(parts, options, known, explanation)
 
-
-def _learnt(known: TrainingInfo, rows: ParsedRows, *, more: bool) -> TrainingInfo:
-    """The first file's order of columns, every file's names, and if `more` follow, the ids."""
-    known = replace(known, names={**rows.schema.names, **known.names})
-    if not known.order:
-        schema = rows.schema
-        places = [at for at in range(schema.table.width) if not schema.table.columns[at].is_blank]
-        order = [(schema.roles.get(at, (UNUSED,))[0], schema.name_of(at)) for at in places]
-        if any(role.why == "the line's number" for role in schema.roles.values()):
-            order = [("item", "")]
-        moment = None if rows.times is None else float(rows.times[0])
-        layout = Layout(moment=moment, time_format=rows.time_format)
-        known = replace(known, order=order, layout=layout)
-    if not more:
-        return known
-    return replace(
-        known, users=known.users.extend(rows.users)[0], items=known.items.extend(rows.items)[0]
-    )
-
-
-def _joined(
-    parts: list[ParsedRows], options: ReadOptions, known: TrainingInfo, explanation: Explanation
-) -> TrainingSet:
-    """It empties `parts`, whose tables are as large as what is made of them."""
-    name, notes = " and ".join(rows.name for rows in parts), [rows.description for rows in parts]
-    if len({rows.times is None for rows in parts}) > 1:
-        lacking = next(rows.name for rows in parts if rows.times is None)
-        raise InputError(
-            f"{lacking} has no times, but another training file has. Give --ignore-times."
-        )
-    masks = [rated_rows(rows, options.history_marker) for rows in parts]
-    id_names, spellings = parts[0].id_names, dict[float, str]()
+    name, id_names = " and ".join(rows.name for rows in parts), parts[0].id_names
     roles = parts[0].schema.roles.items()
     unshared = {parts[0].schema.name_of(at): r.why for at, r in roles if r.why == TRAINING_ONLY}
-    _check_one_scale(parts, masks, options)
-    names = {plain(name): name for rows in parts[::-1] for name in rows.context}
-    in_order = (names[plain(name)] for rows in parts for name in rows.context)
-    further = {name: list[RawColumn]() for name in in_order}
-    for rows, rated in zip(parts, masks, strict=True):
-        spellings = {} if options.implicit else dict(rows.spellings(rated)) | spellings
-        own = {plain(name): raw for name, raw in rows.context.items()}
-        for column, texts in further.items():
-            texts.append((own.get(plain(column)) or RawColumn.absent(len(rows))).take(rated))
-    columns = [(r.users, r.items, r.times, r.ratings) for r in parts]
-    n_rows = sum(map(len, parts))
-    del parts[:], rows
-    release_memory(n_rows)
-    users, items, found, marked = IdMap(), IdMap(), [], [Pairs.empty()]
-    for (own_users, own_items, times, values), rated in zip(columns, masks, strict=True):
-        users, user_codes = users.extend(own_users[rated])
-        items, item_codes = items.extend(own_items[rated])
-        values = np.ones(len(user_codes), np.float32) if values is None else values[rated]
-        found.append(
-            Ratings(Pairs(user_codes, item_codes, None if times is None else times[rated]), values)
-        )
-    for (own_users, own_items, times, _), rated in zip(columns, masks, strict=True):
-        if not isinstance(rated, slice):
-            users, user_codes = users.extend(own_users[~rated])
-            items, item_codes = items.extend(own_items[~rated])
-            when = times[~rated] if options.implicit and times is not None else None
-            marked.append(Pairs(user_codes, item_codes, when))
-    ratings = found[0]
-    for later in found[1:]:
-        new = (
-            without_copies(later, ratings.pairs.take(ratings.values > 0))
-            if not options.needs_ratings
-            else later
-        )
-        if len(new) < len(later):
-            notes.append(f"{counted(len(later) - len(new), 'row')} of an earlier file came again")
-        ratings = Ratings.joined(ratings, new)
-    history = Pairs.joined(*marked[1:] or marked)
-    if options.history_marker is not None and not options.grid:
-        notes.append(
-            f"{len(history):,} rows with the rating {options.history_marker:g} are history"
-        )
+    masks = _rated_rows_of_all(parts, options)
+    spellings = YES_OR_NO.spellings if options.implicit else _spellings(parts, masks)
+    raw_context = _raw_context(parts, masks)
+    # The tables are as large as what is made of them, so they are freed first.
+    columns = [(rows.users, rows.items, rows.times, rows.ratings) for rows in parts]
+    del parts
+    release_memory(sum(len(users) for users, *_ in columns))
 
+    known, ratings, history, more_notes = _encode(columns, masks, known, options)
     pairs, time_format = ratings.pairs, known.layout.time_format
     if options.in_order:
         if pairs.times is not None:
@@ -159,35 +90,91 @@ def _joined(
                 "give --ignore-times as well."
             )
         pairs, time_format = replace(pairs, times=times_from_order(pairs.users)), "order"
-    context = understand(further, ratings.values, pairs.times, options)
-    explanation.leave_out(context.left_out)
-    ratings = Ratings(pairs.with_columns(context.columns), ratings.values)
+    context, left_out = choose_context(raw_context, ratings.values, pairs.times, options)
+    ratings = Ratings(pairs.with_columns(context), ratings.values)
     check_ratings(name, ratings, implicit=options.implicit)
-    spelt = YES_OR_NO.spellings if options.implicit else tuple(sorted(spellings.items()))
     scale = YES_OR_NO
     if not options.implicit:
-        scale = RatingScale.of(ratings.values, rounded=options.round_to_scale, spellings=spelt)
-    layout = Layout.of(ratings.pairs, id_names, spelt, time_format)
-    known = replace(known, users=IdMap(), items=IdMap(), layout=layout, context=context.columns)
-    return TrainingSet(
-        name,
-        users,
-        items,
-        ratings,
-        history,
-        scale,
-        known,
-        context.left_out | unshared,
-        tuple(notes),
-        options.implicit,
-    )
+        scale = RatingScale.of(ratings.values, rounded=options.round_to_scale, spellings=spellings)
+    layout = Layout.of(ratings.pairs, id_names, spellings, time_format)
+    known, left_out = replace(known, layout=layout, context=context), left_out | unshared
+    notes += more_notes
+    return TrainingSet(name, options, known, ratings, history, scale, left_out, tuple(notes))
 
 
-def _check_one_scale(
-    parts: Sequence[ParsedRows], masks: Sequence[Any], options: ReadOptions
-) -> None:
+def _with_columns_of(rows: ParsedRows, known: TrainingInfo) -> TrainingInfo:
+    """Add this file's column names. The first file also sets the column order and time format."""
+    schema = rows.schema
+    known = replace(known, names={**schema.names, **known.names})
+    if known.order:
+        return known
+    filled = [at for at, cells in enumerate(schema.columns) if not cells.is_blank]
+    order = [(schema.roles.get(at, (UNUSED,))[0], schema.name_of(at)) for at in filled]
+    if any(role.why == "the line's number" for role in schema.roles.values()):
+        order = [("item", "")]
+    moment = None if rows.times is None else float(rows.times[0])
+    return replace(known, order=order, layout=Layout(moment=moment, time_format=rows.time_format))
+
+
+def _spellings(parts: Sequence[ParsedRows], masks: Sequence[Mask | slice]) -> Spellings:
+    """How each rating level is written in the first file that has it."""
+    found = [dict(rows.spellings(rated)) for rows, rated in zip(parts, masks, strict=True)]
+    return tuple(sorted(ChainMap(*found).items()))
+
+
+def _raw_context(
+    parts: Sequence[ParsedRows], masks: Sequence[Mask | slice]
+) -> dict[str, list[RawColumn]]:
+    """Each file's part of each context column, under the name that its first file gives it."""
+    names: dict[str, str] = {}
+    for name in chain(*(rows.context for rows in parts)):
+        names.setdefault(plain(name), name)
+    files = list(zip(parts, masks, strict=True))
+    return {
+        name: [find_column(rows.context, name, len(rows)).take(rated) for rows, rated in files]
+        for name in names.values()
+    }
+
+
+def _encode(
+    files: Sequence[tuple[pd.Categorical, pd.Categorical, Seconds | None, Floats | None]],
+    masks: Sequence[Mask | slice],
+    known: TrainingInfo,
+    options: ReadOptions,
+) -> tuple[TrainingInfo, Ratings, Pairs, list[str]]:
+    """Join the files' users, items, times and ratings. Rows outside the masks become history."""
+    known, joined, marked, notes = replace(known, users=IdMap(), items=IdMap()), None, [], []
+    for (users, items, times, values), rated in zip(files, masks, strict=True):
+        known, pairs = known.extended(users[rated], items[rated])
+        values = np.ones(len(pairs), np.float32) if values is None else values[rated]
+        own = Ratings(replace(pairs, times=None if times is None else times[rated]), values)
+        if joined is not None and not options.needs_ratings:
+            own = without_copies(own, joined.pairs.take(joined.values > 0))
+        if len(own) < len(pairs):
+            notes.append(f"{counted(len(pairs) - len(own), 'row')} of an earlier file came again")
+        joined = own if joined is None else Ratings.joined(joined, own)
+    assert joined is not None
+    for (users, items, times, _), rated in zip(files, masks, strict=True):
+        if not isinstance(rated, slice):
+            known, pairs = known.extended(users[~rated], items[~rated])
+            when = times[~rated] if options.implicit and times is not None else None
+            marked.append(replace(pairs, times=when))
+    history = Pairs.joined(*marked) if marked else Pairs.empty()
+    if (marker := options.history_marker) is not None and not options.grid:
+        notes.append(f"{len(history):,} rows with the rating {marker:g} are history")
+    return known, joined, history, notes
+
+
+def _rated_rows_of_all(parts: Sequence[ParsedRows], options: ReadOptions) -> list[Mask | slice]:
+    """`rated_rows` of each file. The files must agree in their scale, and in having times."""
+    if len({rows.times is None for rows in parts}) > 1:
+        lacking = next(rows.name for rows in parts if rows.times is None)
+        raise InputError(
+            f"{lacking} has no times, but another training file has. Give --ignore-times."
+        )
+    masks = [rated_rows(rows, options.history_marker) for rows in parts]
     if len(parts) < 2 or not options.needs_ratings or options.rating_scale:
-        return
+        return masks
     rated = zip(parts, masks, strict=True)
     values = [(rows.name, rows.ratings[mask]) for rows, mask in rated if rows.ratings is not None]
     for (name, ours), (other, theirs) in permutations(values, 2):
@@ -199,19 +186,20 @@ def _check_one_scale(
                 f"{theirs.min():g} to {theirs.max():g} in {other}. Put them on one scale, or if "
                 "they are, give it: --rating-scale LOW,HIGH."
             )
+    return masks
 
 
-def rated_rows(rows: ParsedRows, history_marker: float | None) -> Any:
-    """Those whose rating is not the marker: a mask, or if all, a slice that copies nothing."""
+def rated_rows(rows: ParsedRows, history_marker: float | None) -> Mask | slice:
+    """A mask of the rows whose rating is not the marker, or a slice of all that copies nothing."""
     if history_marker is None or rows.ratings is None:
         return slice(None)
     if not (rated := rows.ratings != np.float32(history_marker)).any():
         raise InputError(f"Every rating in {rows.name} is the --history-marker.")
-    return rated
+    return np.asarray(rated)
 
 
 def without_copies(more: Ratings, own: Pairs) -> Ratings:
-    """A copy of a training row would give that row away when it is held out."""
+    """`more` without the rows that `own` has too. A copy of a held-out row would leak it."""
     if not len(more):
         return more
     both = Pairs.joined(own, more.pairs)
@@ -223,6 +211,7 @@ def without_copies(more: Ratings, own: Pairs) -> Ratings:
 
 
 def check_ratings(name: str, ratings: Ratings, *, implicit: bool) -> None:
+    """Refuse training rows that are too few, or ratings that are all the same."""
     values = ratings.values
     if not implicit and len(values) > 1 and values.min() == values.max():
         raise InputError(
@@ -234,108 +223,12 @@ def check_ratings(name: str, ratings: Ratings, *, implicit: bool) -> None:
         raise InputError(f"{name} has only {rows}. {MIN_RATINGS} are needed.")
 
 
-def keep_positives(rated: TrainingSet, options: ReadOptions) -> TrainingSet:
-    """Without the rows whose label or count is 0 or less. With --liked-from, all are ratings."""
-    rows, values = rated.ratings, rated.ratings.values
-    if options.liked_from is not None:
-        return replace(rated, notes=(*rated.notes, _liked(rated, options.liked_from)))
-    if values.max() <= 0:
-        raise InputError(
-            f"No value in {rated.name} is above 0, so no row is a positive. If that column is no "
-            "label or count, leave it out with --columns, such as user,item,-."
-        )
-    if _is_a_scale_from_zero(rated):
-        note = (
-            f"The values are ratings from 0 to {values.max():g}, so every row is a positive. If "
-            "only the higher ones are, give --liked-from"
-        )
-        rows = replace(rows, values=np.ones_like(values))
-        return replace(rated, ratings=rows, notes=(*rated.notes, note))
-    if n_dropped := np.count_nonzero(values <= 0):
-        rows = rows.take(values > 0)
-        check_ratings(rated.name, rows, implicit=True)
-        users, user_codes = _first_seen_first(rated.users, rows.pairs.users)
-        items, item_codes = _first_seen_first(rated.items, rows.pairs.items)
-
-        def recoded(pairs: Pairs) -> Pairs:
-            return replace(pairs, users=user_codes[pairs.users], items=item_codes[pairs.items])
-
-        rows = replace(rows, pairs=recoded(rows.pairs))
-        note = f"Left out {counted(n_dropped, 'row')} with a value of 0 or less: no positives"
-        rated = replace(
-            rated,
-            users=users,
-            items=items,
-            marked=recoded(rated.marked),
-            notes=(*rated.notes, note),
-        )
-    low, high = rows.values.min(), rows.values.max()
-    if low == high:
-        return replace(rated, ratings=replace(rows, values=np.ones_like(rows.values)))
-    note = f"A row's value ({low:g} to {high:g}) is its confidence. For ratings, give --liked-from"
-    return replace(rated, ratings=rows, notes=(*rated.notes, note))
-
-
-def _is_a_scale_from_zero(rated: TrainingSet) -> bool:
-    """There a 0 is a rating, or stands for none, of an item that the user did choose.
-
-    Most ratings lie in the upper half of their scale, and most counts far below their highest.
-    """
-    values = rated.ratings.values
-    names = [name for name, meaning in rated.known.names.items() if meaning == "rating"]
-    if values.min() != 0 or any(map(is_count_name, names)):
-        return False
-    above = values[values > 0]
-    return bool(len(np.unique(above)) >= _FEWEST_STARS and np.median(above) > above.max() / 2)
-
-
-def history_rows(
-    pairs: Pairs, values: Floats | None, rated: TrainingSet, options: ReadOptions
-) -> Ratings:
-    """History in the form of the training rows. With no times, it comes before them."""
-    known, liked_from = rated.ratings, options.liked_from
-    if known.pairs.times is None:
-        times = None
-    elif options.in_order and len(pairs):
-        times = times_from_order(pairs.users) - END
-    else:
-        times = np.full(len(pairs), known.pairs.times.min()) if pairs.times is None else pairs.times
-    plain = 1.0
-    if liked_from is not None:  # Seen, and not known to be liked.
-        lower = known.values[known.values < np.float32(liked_from)]
-        plain = float(lower.max()) if len(lower) else liked_from - 1
-    filled = np.full(len(pairs), plain, np.float32)
-    if values is not None and len(np.unique(values)) > 1:
-        filled = np.where(np.isnan(values) | (values == options.history_marker), filled, values)
-    rows = Ratings(Pairs(pairs.users, pairs.items, times), filled)
-    return rows.take(filled > 0) if liked_from is None else rows
-
-
-def _first_seen_first(ids: IdMap, used: Codes) -> tuple[IdMap, Codes]:
-    """The ids in the order of `used` and then the rest, and each old code's new one."""
-    firsts = np.full(len(ids), len(used))
-    np.minimum.at(firsts, used, np.arange(len(used)))
-    order = np.argsort(firsts, kind="stable")
-    return IdMap(ids.labels[order]), np.argsort(order).astype(np.int32)
-
-
-def _liked(rated: TrainingSet, liked_from: float) -> str:
-    values = rated.ratings.values
-    n_liked = np.count_nonzero(values >= np.float32(liked_from))
-    if not n_liked:
-        raise InputError(
-            f"No rating in {rated.name} reaches --liked-from {liked_from:g}. "
-            f"They go from {values.min():g} to {values.max():g}."
-        )
-    return f"{n_liked:,} of {len(values):,} ratings are {liked_from:g} or more, and are positives"
-
-
 _FEWEST_STARS = 4
 
 
 _JUDGED_ROWS = 200_000
 _FAR = 4
-"""How many times the others' range a rating must lie beyond them, unless they are a few steps."""
+"""An outlier lies this many times the other ratings' range beyond them."""
 _RARE = 0.01
 _MOST_STEPS = 21
 _CODES, _FEW_ROWS = (9, 99), 10
@@ -346,9 +239,10 @@ _UNEVEN = 8
 def check_all_are_ratings(
     ratings: Floats, table: RawTable, options: ReadOptions, *, in_fit: bool = False
 ) -> None:
-    """Refuse either kind, unless --rating-scale has settled it. `table` has the same rows.
+    """Refuse an outlying rating, or a value that seems to mean "not rated".
 
-    `in_fit` words the advice for an estimator's `fit`.
+    --rating-scale turns the check off. `table` has the same rows as `ratings`. `in_fit` words the
+    advice for an estimator's `fit`.
     """
     marker = options.history_marker
     rated = ratings if marker is None else ratings[ratings != np.float32(marker)]
@@ -367,7 +261,7 @@ def check_all_are_ratings(
             f"If it is a rating, give {scale}.",
         )
     for sign in (1, -1):
-        if (edge := _edge_before_strays(rated, some, sign)) is not None:
+        if (edge := _edge_before_outliers(rated, some, sign)) is not None:
             value = rated.max() if sign > 0 else rated.min()
             ends = sorted((edge, rated.min() if sign > 0 else rated.max()))
             remedy = f"give --rating-scale {ends[0]:g},{ends[1]:g} --drop-bad-ratings"
@@ -379,8 +273,8 @@ def check_all_are_ratings(
             )
 
 
-def _edge_before_strays(ratings: Floats, some: Floats, sign: int) -> float | None:
-    """The last rating before a gap with only a few beyond it. A long tail is not that."""
+def _edge_before_outliers(ratings: Floats, some: Floats, sign: int) -> float | None:
+    """The last rating before a gap with only a few outliers beyond it. A long tail has no gap."""
     some = np.sort(sign * some.astype(float))
     n_rare = max(1, int(_RARE * len(some)))
     if len(some) < 3 or (start := some[n_rare - 1]) == (edge := some[-1 - n_rare]):
@@ -397,7 +291,7 @@ def _edge_before_strays(ratings: Floats, some: Floats, sign: int) -> float | Non
 
 
 def _find_marker(ratings: Floats) -> float | None:
-    """A 0, a -1 or a 99 that stands apart from the scale, and is common."""
+    """A common value, such as 0, -1 or 99, that stands apart from the rating scale."""
     levels, counts = np.unique(ratings, return_counts=True)
     if len(levels) < 4:
         return None
@@ -419,3 +313,72 @@ def _find_marker(ratings: Floats) -> float | None:
         if shares[at] > _RARE and counts[at] > 1 and (is_far or is_code):
             return float(levels[at])
     return None
+
+
+def keep_positives(training: TrainingSet) -> TrainingSet:
+    """Drop interactions whose label or count is 0 or less. With --liked-from, all rows stay."""
+    rows, values, notes = training.ratings, training.ratings.values, list(training.notes)
+    if (liked_from := training.options.liked_from) is not None:
+        if not (n_liked := np.count_nonzero(values >= np.float32(liked_from))):
+            raise InputError(
+                f"No rating in {training.name} reaches --liked-from {liked_from:g}. "
+                f"They go from {values.min():g} to {values.max():g}."
+            )
+        share = f"{n_liked:,} of {len(values):,}"
+        notes.append(f"{share} ratings are {liked_from:g} or more, and are positives")
+        return replace(training, notes=tuple(notes))
+    if values.max() <= 0:
+        raise InputError(
+            f"No value in {training.name} is above 0, so no row is a positive. If that column is "
+            "no label or count, leave it out with --columns, such as user,item,-."
+        )
+    if _are_ratings_from_zero(values, training.known):
+        notes.append(
+            f"The values are ratings from 0 to {values.max():g}, so every row is a positive. If "
+            "only the higher ones are, give --liked-from"
+        )
+        rows = replace(rows, values=np.ones_like(values))
+    elif n_dropped := np.count_nonzero(values <= 0):
+        training = _with_only(training, values > 0)
+        rows = training.ratings
+        dropped = counted(n_dropped, "row")
+        notes.append(f"Left out {dropped} with a value of 0 or less: no positives")
+    low, high = rows.values.min(), rows.values.max()
+    if low == high:
+        rows = replace(rows, values=np.ones_like(rows.values))
+    else:
+        notes.append(
+            f"A row's value ({low:g} to {high:g}) is its confidence. For ratings, give --liked-from"
+        )
+    return replace(training, ratings=rows, notes=tuple(notes))
+
+
+def _are_ratings_from_zero(values: Floats, known: TrainingInfo) -> bool:
+    """Most ratings lie in the upper half of their scale, and most counts far below the highest."""
+    names = [name for name, role in known.names.items() if role == "rating"]
+    if values.min() != 0 or any(map(is_count_name, names)):
+        return False
+    above = values[values > 0]
+    return bool(len(np.unique(above)) >= _FEWEST_STARS and np.median(above) > above.max() / 2)
+
+
+def _with_only(training: TrainingSet, kept: Mask) -> TrainingSet:
+    """Keep some rows, and renumber the ids so that those which still have rows come first."""
+    rows = training.ratings.take(kept)
+    check_ratings(training.name, rows, implicit=True)
+    users, user_codes = _first_seen_first(training.known.users, rows.pairs.users)
+    items, item_codes = _first_seen_first(training.known.items, rows.pairs.items)
+    pairs, history = (
+        replace(old, users=user_codes[old.users], items=item_codes[old.items])
+        for old in (rows.pairs, training.history)
+    )
+    known = replace(training.known, users=users, items=items)
+    return replace(training, known=known, ratings=Ratings(pairs, rows.values), history=history)
+
+
+def _first_seen_first(ids: IdMap, used: Codes) -> tuple[IdMap, Codes]:
+    """The ids in the order of `used` and then the rest, and each old code's new one."""
+    firsts = np.full(len(ids), len(used))
+    np.minimum.at(firsts, used, np.arange(len(used)))
+    order = np.argsort(firsts, kind="stable")
+    return IdMap(ids.labels[order]), np.argsort(order).astype(np.int32)

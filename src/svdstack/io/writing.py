@@ -9,7 +9,7 @@ import json
 import lzma
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +20,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
+from numpy.typing import NDArray
 
 from svdstack.atomic import atomic_path
 from svdstack.data.stored import stored
 from svdstack.errors import InputError
 from svdstack.io.cells import Cells
-from svdstack.io.formats import PACKED_SUFFIXES, Array, Block, Text, TextInMemory
+from svdstack.io.formats import PACKED_SUFFIXES, Text, TextBlock, TextInMemory
 from svdstack.io.formats.delimited import parse_block
 from svdstack.io.formats.typed import open_json
 from svdstack.io.table import table_of
@@ -38,8 +39,11 @@ _FORMATS = {
 _NOT_WRITTEN = (".xlsx", ".xlsm", ".xls", ".ods", ".npy", ".npz", ".pkl", ".feather", ".7z", ".tar")
 
 
+CsvColumn = pd.Categorical | NDArray[np.number]
+
+
 def format_of(path: Path) -> str | None:
-    """`text`, `json` or `parquet`, if the name says."""
+    """`text`, `json` or `parquet`, as the path's suffix says. None if it has no known suffix."""
     suffix = unpacked(path).suffix.lower()
     is_packed = unpacked(path) != Path(path)
     if suffix in _NOT_WRITTEN or (is_packed and _FORMATS.get(suffix) == "parquet"):
@@ -51,13 +55,14 @@ def format_of(path: Path) -> str | None:
 
 
 def unpacked(path: Path) -> Path:
+    """The path without a suffix such as `.gz`."""
     path = Path(path)
     return path.with_suffix("") if path.suffix.lower() in PACKED_SUFFIXES else path
 
 
 @contextmanager
 def text_file(path: Path, encoding: str = "utf-8", suffix: str = ".csv") -> Iterator[IO[str]]:
-    """A new file, packed if its name says so. `suffix` is for the member of `submission.zip`."""
+    """Open a new file, compressed if its name says so. `suffix` is for a zip's member."""
     with new_file(path) as partial, ExitStack() as stack:
         binary: Any = stack.enter_context(partial.open("wb"))
         packing, name = Path(path).suffix.lower(), unpacked(path)
@@ -74,7 +79,7 @@ def text_file(path: Path, encoding: str = "utf-8", suffix: str = ".csv") -> Iter
 
 
 def write_table(table: pa.Table, path: Path) -> Path:
-    """As Parquet, as JSON records, or else as CSV."""
+    """Write Parquet, JSON records or CSV, as the path's suffix says."""
     kind = format_of(path)
     if kind == "parquet":
         with new_file(path) as partial:
@@ -103,42 +108,48 @@ def new_file(path: Path) -> Iterator[Path]:
         raise InputError(f"{path} cannot be written: {reason}.") from None
 
 
-def write_csv(columns: dict[str, Any], path: Path) -> Path:
+def write_csv(columns: Mapping[str, CsvColumn], path: Path) -> Path:
     """Write text (as Categoricals) and numbers, quoting only what needs it. NaN is left empty."""
     n_rows = len(next(iter(columns.values())))
     with text_file(path) as file:
         file.write(",".join(quoted(pa.array(list(columns)), ",").to_pylist()) + "\n")
         for start in range(0, n_rows, 1_000_000):
-            parts = [column[start : start + 1_000_000] for column in columns.values()]
-            cells = [
-                id_text(part, ",") if isinstance(part, pd.Categorical) else number_text(part)
-                for part in parts
-            ]
-            cells = [cell.fill_null("") for cell in cells]
-            file.write(whole(joined([joined(cells, ","), "\n"])))
+            file.write(_csv_lines(column[start : start + 1_000_000] for column in columns.values()))
     return path
+
+
+def _csv_lines(columns: Iterable[CsvColumn]) -> str:
+    cells = [id_text(c, ",") if isinstance(c, pd.Categorical) else number_text(c) for c in columns]
+    return whole(joined([joined([cell.fill_null("") for cell in cells], ","), "\n"]))
+
+
+def _recommendation_lines(block: pd.DataFrame, header: bool) -> str:
+    *sides, last = block.columns
+    columns: list[CsvColumn] = [pd.Categorical(block[side]) for side in sides]
+    lines = _csv_lines([*columns, block[last].to_numpy(np.float32)])
+    return (",".join(block.columns) + "\n") * header + lines
 
 
 def id_text(ids: pd.Categorical, quoted_for: str | None = None) -> Text:
     labels = pa.array(ids.categories.to_numpy(object), pa.string())
-    return (quoted(labels, quoted_for) if quoted_for else labels).take(
-        pa.array(ids.codes, mask=ids.codes < 0)
-    )
+    labels = quoted(labels, quoted_for) if quoted_for else labels
+    return labels.take(pa.array(ids.codes, mask=ids.codes < 0))
 
 
 def type_of_ids(ids: Text | pd.Categorical) -> str:
-    """Whole numbers, where no id loses a character as one."""
+    """The Arrow type for ids: integers if that keeps their spelling, or else strings."""
     labels = pa.array(ids.categories) if isinstance(ids, pd.Categorical) else ids
     are_numbers = pc.all(pc.match_substring_regex(labels, r"^(0|[1-9]\d{0,14})$")).as_py()
     return "int64" if are_numbers else "string"
 
 
-def number_text(values: Any) -> Text:
+def number_text(values: NDArray[np.number]) -> Text:
     """The shortest text that reads back as the same number."""
     return pa.array(values, from_pandas=True).cast(pa.string())
 
 
 def quoted(text: Text, sep: str) -> Text:
+    """Quote the texts that have `sep`, a quote or a line break, or that start like a comment."""
     needs = pc.or_(
         pc.match_substring(text, sep), pc.match_substring_regex(text, r'["\r\n]|^([#%]+|//) ')
     )
@@ -148,22 +159,24 @@ def quoted(text: Text, sep: str) -> Text:
 
 
 def joined(parts: list[Text], sep: str = "") -> Text:
+    """Join arrays of text, or single strings, row by row."""
     return pc.binary_join_element_wise(*parts, sep)
 
 
 def whole(lines: Text) -> str:
+    """All the lines as one string."""
     lines = lines.combine_chunks() if isinstance(lines, pa.ChunkedArray) else lines
     return str(pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_py())
 
 
 def csv_text(blocks: Iterable[pd.DataFrame]) -> Iterator[str]:
-    """Blocks of ids with a last column of numbers, written like a submission."""
+    """CSV for blocks of recommendations, whose columns are ids and then one of numbers."""
     for number, block in enumerate(blocks):
-        yield _csv_lines(block, header=number == 0)
+        yield _recommendation_lines(block, header=number == 0)
 
 
 def written_to(path: Path, blocks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-    """Pass the blocks on. Once the last is taken, `path` holds them all. Only CSV is streamed."""
+    """Yield the blocks, and write them to `path` on the way. Only CSV is streamed."""
     if format_of(path) in ("json", "parquet"):
         rows = pd.concat(blocks, ignore_index=True)
         write_table(pa.Table.from_pandas(rows.astype({"user": str, "item": str})), path)
@@ -171,30 +184,28 @@ def written_to(path: Path, blocks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFr
         return
     with text_file(path) as file:
         for number, block in enumerate(blocks):
-            file.write(_csv_lines(block, header=number == 0))
+            file.write(_recommendation_lines(block, header=number == 0))
             yield block
 
 
-def _csv_lines(block: pd.DataFrame, header: bool) -> str:
-    *sides, last = block.columns
-    cells = [id_text(pd.Categorical(block[side]), ",") for side in sides]
-    cells.append(number_text(block[last].to_numpy(np.float32)))
-    return (",".join(block.columns) + "\n") * header + whole(joined([joined(cells, ","), "\n"]))
-
-
 _GAPS_AT_ONCE = 500_000
+_JSON_VALUE = re.compile(r"(?s)\[.*\]|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?|true|false")
 ColumnTypes = Sequence[tuple[str, str]]
-"""Each column's name and Arrow type, or as in `int64/double` the types to try in turn. That of a
-list is its items', with the mark before it."""
+"""Each column's name and Arrow type. `int64/double` means the first that fits.
+
+A list's type is the separator of its items, followed by their type.
+"""
 
 
 @stored("SampleTemplate")
 @dataclass(frozen=True, eq=False)
 class Template:
+    """A submission's text, with a gap wherever a prediction goes."""
+
     head: str
     before: Text
     after: Text
-    """What stands around each gap. With the head, that is every other character of the sample."""
+    """The text before and after each gap. With `head`, that is all the rest of the sample."""
     syntax: Literal["delimited", "lines", "json"] = "delimited"
     """`lines` is text that cannot be converted to a table."""
     sep: str = ","
@@ -202,7 +213,7 @@ class Template:
     """The submission's suffix when `--out` is not given."""
     encoding: str = "utf-8"
     columns: ColumnTypes = ()
-    """For a submission in another format than this text."""
+    """Needed to convert the text, if the submission is to have another format."""
 
     def __len__(self) -> int:
         return len(self.before)
@@ -211,8 +222,8 @@ class Template:
     def of_columns(
         cells: Sequence[Text | None], n_rows: int, columns: ColumnTypes, *, header: bool = True
     ) -> Template:
-        """CSV, with gaps in place of the columns that are None."""
-        parts, nothing = [list[Any]()], pa.repeat("", n_rows)
+        """A CSV template with gaps in place of the columns that are None."""
+        parts, nothing = [list[Text | str]()], pa.repeat("", n_rows)
         for at, text in enumerate(cells):
             parts[-1].append("," * bool(at))
             parts += [[]] if text is None else []
@@ -225,20 +236,16 @@ class Template:
         before, after = (pa.concat_arrays(texts).take(by_row) for texts in (before, after))
         return Template(head, before, after, columns=columns)
 
-    def escaped(self, texts: Text, gaps: Any = slice(None)) -> Text:
-        """Text as it can stand in these gaps, within the sample's quotes or with its own."""
+    def escaped(self, texts: Text, gaps: slice = slice(None)) -> Text:
+        """Escape or quote texts as these gaps require, given any quotes around them."""
         in_quotes = pc.ends_with(self.before[gaps], '"')
         if self.syntax != "json":
             inside = pc.replace_substring(texts, '"', '""')
             return pc.if_else(in_quotes, inside, quoted(texts, self.sep))
-        written = [
-            text if text is None or (not inside and _is_json(text)) else _json_string(text, inside)
-            for text, inside in zip(texts.to_pylist(), in_quotes.to_pylist(), strict=True)
-        ]
-        return pa.array(written, pa.string())
+        return pa.array(map(_json_text, texts.to_pylist(), in_quotes.to_pylist()), pa.string())
 
     def check_path(self, path: Path) -> None:
-        """Refuse now a name whose format could not be written."""
+        """Refuse, before any training, a path whose format this layout cannot be written in."""
         if self._format_for(path) and (self.syntax == "lines" or not self.columns):
             raise InputError(f"The sample's layout is not a table, so {path} cannot hold it.")
 
@@ -255,7 +262,7 @@ class Template:
         return Path(path)
 
     def filled(self, texts: Text) -> Iterator[str]:
-        """All but the head, some rows at a time."""
+        """The text after `head` with its gaps filled, in pieces."""
         for gaps in (slice(at, at + _GAPS_AT_ONCE) for at in range(0, len(self), _GAPS_AT_ONCE)):
             yield whole(joined([self.before[gaps], texts[gaps], self.after[gaps]]).drop_null())
 
@@ -273,30 +280,28 @@ class Template:
             marks = [kind[0] if kind[0].isspace() else "|" for _, kind in self.columns]
             texts = [cells.text(mark) for cells, mark in zip(table.columns, marks, strict=True)]
         else:
-            block = Block(path, 1, re.sub("\r\n?", "\n", body) + "\n")
-            texts = [
-                *parse_block(block, self.sep, len(self.columns), None, keep_empty=False).columns
-            ]
+            block = TextBlock(path, 1, re.sub("\r\n?", "\n", body) + "\n")
+            batch = parse_block(block, self.sep, len(self.columns), None, keep_empty=False)
+            texts = list(batch.columns)
         typed = [_typed(text, kind) for text, (_, kind) in zip(texts, self.columns, strict=True)]
         return pa.table(typed, [name for name, _ in self.columns])
 
 
 def write_in_parts(parts: Iterable[tuple[Template, Text]], path: Path) -> None:
-    """Text of any length in constant memory, from templates that have the same head."""
+    """Write filled templates one after another in constant memory, with the first one's head."""
     with text_file(path) as file:
         for number, (template, texts) in enumerate(parts):
             file.write(template.head * (number == 0))
             file.writelines(template.filled(texts))
 
 
-def _typed(text: Text, kind: str) -> Array:
-    """Text stays text wherever the type would change it, as it would `007`."""
+def _typed(text: Text, kind: str) -> pa.Array:
+    """Cast text to the type `kind`, unless that would change it, as it would `007`."""
     filled = pc.if_else(pc.equal(text, ""), None, text)
     if not kind[0].isalpha():
         lists = pc.split_pattern(filled, kind[0])
-        return pa.ListArray.from_arrays(
-            lists.offsets.cast(pa.int32()), _typed(lists.values, kind[1:])
-        )
+        members = _typed(lists.values, kind[1:])
+        return pa.ListArray.from_arrays(lists.offsets.cast(pa.int32()), members)
     for name in kind.split("/"):
         with suppress(pa.ArrowException, ValueError):
             values = filled.cast(pa.type_for_alias(name))
@@ -305,12 +310,8 @@ def _typed(text: Text, kind: str) -> Array:
     return text
 
 
-def _is_json(text: str) -> bool:
-    return (
-        re.fullmatch(r"(?s)\[.*\]|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?|true|false", text) is not None
-    )
-
-
-def _json_string(text: str, without_quotes: bool) -> str:
+def _json_text(text: str | None, in_quotes: bool) -> str | None:
+    if text is None or (not in_quotes and _JSON_VALUE.fullmatch(text)):
+        return text
     written = json.dumps(text, ensure_ascii=False)
-    return written[1:-1] if without_quotes else written
+    return written[1:-1] if in_quotes else written

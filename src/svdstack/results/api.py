@@ -11,7 +11,7 @@ import pandas as pd
 from svdstack.errors import InputError
 from svdstack.io.loading import load_competition
 from svdstack.io.options import options_for
-from svdstack.io.rows import Explanation
+from svdstack.io.rows import TableRoles
 from svdstack.io.scoring import Score, score_submission
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.results.inspection import Inspection, inspect_competition, inspect_file
@@ -81,14 +81,11 @@ def inspect(file: Data | None = None, **settings: Any) -> Inspection:
     options = options_for(checked.read, checked.list_length)
     if file is not None and not is_config and all(other is None for other in others):
         return inspect_file(train, options)
+    tables: list[TableRoles] = []
     data = load_competition(
-        train,
-        *others,
-        options=options,
-        lists=checked.list_length,
-        explanation=(roles := Explanation()),
+        train, *others, options=options, lists=checked.list_length, on_table=tables.append
     )
-    return inspect_competition(data, roles)
+    return inspect_competition(data, tables)
 
 
 @with_keywords(READ_OPTIONS)

@@ -1,5 +1,6 @@
 """What is in a file, or in all of a competition's files, as they were understood."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from svdstack.io.competition import Competition
 from svdstack.io.names import is_id_name, is_list_name, meant_by
 from svdstack.io.numeric_columns import moment_text
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
-from svdstack.io.rows import Explanation, TableRoles, read_keys, read_rows
+from svdstack.io.rows import TableRoles, explain, read_keys, read_rows
 from svdstack.io.schema import resolve
 from svdstack.io.schema.roles import SIDES, Schema, check_names_exist, looks_like_grid
 from svdstack.io.table import RawTable, TableSource, read_table
@@ -26,7 +27,7 @@ MAX_BARS = 21
 class Inspection:
     description: str
     rows: int
-    """Rows with a rating, or with none in a file of pairs. Repeated pairs count each time."""
+    """The training rows, or a test file's pairs. A repeated pair counts each time."""
     users: int
     items: int
     sparsity: float = 0
@@ -49,7 +50,7 @@ class Inspection:
 
 def inspect_file(source: TableSource, options: ReadOptions = DEFAULT_OPTIONS) -> Inspection:
     purpose: Purpose = "train" if options.train_ratings else "any"
-    table, explanation = read_table(source, purpose, options), Explanation()
+    table = read_table(source, purpose, options)
     check_names_exist([table], options.columns, "--columns")
     if not options.columns and (schema := _about_one_side(table, options)):
         return _of_one_side(schema)
@@ -64,7 +65,6 @@ def inspect_file(source: TableSource, options: ReadOptions = DEFAULT_OPTIONS) ->
             f"flag, beside --train. If it holds pairs: {error}"
         ) from None
     found = read_rows(schema)
-    explanation.add(schema, found.description)
     rows = rated_rows(found, options.history_marker)
     users, items = (IdMap().extend(found.ids[side][rows])[1] for side in SIDES)
     pairs = Pairs(users, items, None if found.times is None else found.times[rows])
@@ -75,26 +75,32 @@ def inspect_file(source: TableSource, options: ReadOptions = DEFAULT_OPTIONS) ->
             check_all_are_ratings(found.ratings, found.schema.table, options)
     except InputError as error:
         notes.append(f"A run would stop here. {error}")
-    return _counted(pairs, values, len(found) - len(pairs), notes, explanation)
+    return _counted(
+        pairs, values, len(found) - len(pairs), notes, [explain(schema, found.description)]
+    )
 
 
-def inspect_competition(data: Competition, explanation: Explanation) -> Inspection:
-    """The counts are those of the rows that a run would train on."""
+def inspect_competition(data: Competition, tables: Sequence[TableRoles]) -> Inspection:
+    """Describe a loaded competition. The counts are those of the rows that a run trains on."""
     own = data.without_history()
     pairs = replace(own.ratings.pairs, times=None) if data.timing == "order" else own.ratings.pairs
-    said = {table.description for table in explanation.tables}
+    said = {table.description for table in tables}
     notes = [note for note in data.notes if note not in said]
-    return _counted(pairs, own.ratings.values, len(own.history), notes, explanation)
+    return _counted(pairs, own.ratings.values, len(own.history), notes, tables)
 
 
 def _counted(
-    pairs: Pairs, values: Floats | None, n_history: int, notes: list[str], explanation: Explanation
+    pairs: Pairs,
+    values: Floats | None,
+    n_history: int,
+    notes: list[str],
+    tables: Sequence[TableRoles],
 ) -> Inspection:
     repeated, starts = find_repeats(Pairs(pairs.users, pairs.items))
     duplicates, times = len(repeated) - len(starts), pairs.times
     n_users, n_items = int(pairs.users.max()) + 1, int(pairs.items.max()) + 1
     return Inspection(
-        description=explanation.tables[0].description,
+        description=tables[0].description,
         rows=len(pairs),
         users=n_users,
         items=n_items,
@@ -110,12 +116,12 @@ def _counted(
         first_time=None if times is None else moment_text(times.min()),
         last_time=None if times is None else moment_text(times.max()),
         notes=tuple(notes),
-        tables=tuple(explanation.tables),
+        tables=tuple(tables),
     )
 
 
 def _about_one_side(table: RawTable, options: ReadOptions) -> Schema | None:
-    """A list of users, or a table with a row for each user or for each item."""
+    """The schema of a list of users or of a side table, if the table is one."""
     names = () if looks_like_grid(table) else table.header or ()
     keys = [
         at
@@ -134,9 +140,9 @@ def _about_one_side(table: RawTable, options: ReadOptions) -> Schema | None:
     ):
         return None
     schema = Schema(table, "user features" if side == "user" else "item features", options)
-    schema.give(keys[0] if keys else 0, side, "its name" if keys else "the only column")
+    schema.assign(keys[0] if keys else 0, side, "its name" if keys else "the only column")
     for at in schema.free():
-        schema.give(at, "feature", f"it describes the {side}")
+        schema.assign(at, "feature", f"it describes the {side}")
     return schema
 
 
@@ -147,10 +153,9 @@ def _of_one_side(schema: Schema) -> Inspection:
     if n_more:
         more = counted(n_more, "further column")
         what = f"a table about {counted(n_ids, side)} with {more}, for --{side}-features"
-    explanation = Explanation()
-    explanation.add(schema, said := f"{table.name}: {table.stream.form}; {what}")
+    said = f"{table.name}: {table.stream.form}; {what}"
     users, items = (n_ids if side == one else 0 for one in SIDES)
-    return Inspection(said, len(table), users, items, tables=tuple(explanation.tables))
+    return Inspection(said, len(table), users, items, tables=(explain(schema, said),))
 
 
 def _too_few(values: Floats | None) -> list[str]:

@@ -21,7 +21,6 @@ from svdstack.io.estimator_input import pairs_of
 from svdstack.io.formats import Text
 from svdstack.io.options import ReadOptions
 from svdstack.io.rows import (
-    Explanation,
     ParsedRows,
     are_some_known,
     check_some_are_known,
@@ -113,7 +112,7 @@ def predict_file(
         return predictor.counts
     test = read_table(pairs, "test", options)
     shape = read_table(sample, "sample", options) if sample else None
-    rows, order, template = read_test(test, shape, blend.known, scale, options, Explanation())
+    rows, order, template, _ = read_test(test, shape, blend.known, scale, options)
     template.text.check_path(out)
     predictions = predictor.predict(rows)[order]
     predictor.columns.finish()

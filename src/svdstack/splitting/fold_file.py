@@ -10,14 +10,14 @@ from svdstack.errors import InputError, counted
 from svdstack.io.competition import Competition
 from svdstack.io.scoring import read_about, rows_of_pairs
 from svdstack.io.table import TableSource
-from svdstack.io.writing import write_csv
+from svdstack.io.writing import CsvColumn, write_csv
 from svdstack.splitting.folds import MAX_FOLDS, TRAIN_ONLY, Folds, are_usable
 
 
 def write_folds(folds: Folds, competition: Competition, path: Path) -> Path:
     """Export `user,item,fold` for other tools. The fold -1 is never held out."""
     pairs = competition.ratings.pairs
-    columns = {
+    columns: dict[str, CsvColumn] = {
         "user": pd.Categorical.from_codes(pairs.users, competition.users.labels),
         "item": pd.Categorical.from_codes(pairs.items, competition.items.labels),
         "fold": folds.assignment,

@@ -16,7 +16,7 @@ from svdstack.errors import InputError
 from svdstack.io.competition import Competition
 from svdstack.io.names import plain
 from svdstack.io.submission.lists import ListTemplate
-from svdstack.io.writing import write_csv
+from svdstack.io.writing import CsvColumn, write_csv
 from svdstack.splitting.folds import ids_covering, latest_of_each_user, latest_overall
 
 SplitBy = Literal["random", "latest", "user-latest", "new-users"]
@@ -83,15 +83,15 @@ def write_local_competition(
     competition = competition.without_history()
     train, test = competition.ratings.take(~in_test), competition.ratings.take(in_test)
 
-    def ids(pairs: Pairs) -> dict[str, Any]:
+    def ids(pairs: Pairs) -> dict[str, CsvColumn]:
         return {
             "user": pd.Categorical.from_codes(pairs.users, competition.users.labels),
             "item": pd.Categorical.from_codes(pairs.items, competition.items.labels),
         }
 
-    def further(pairs: Pairs) -> dict[str, Any]:
+    def further(pairs: Pairs) -> dict[str, CsvColumn]:
         untimed = pairs.times is None or competition.timing == "order"
-        columns: dict[str, Any] = {} if untimed else {"timestamp": pairs.times}
+        columns: dict[str, CsvColumn] = {} if untimed else {"timestamp": pairs.times}
         for name, column in pairs.context.items():
             taken = plain(name) in ("user", "item", "rating", "timestamp")
             columns[f"{name} (context)" if taken else name] = _written(column)
@@ -119,9 +119,12 @@ def write_local_competition(
 
 
 def _for_lists(
-    competition: Competition, train: Ratings, test: Ratings, ids: Callable[[Pairs], dict[str, Any]]
-) -> dict[str, dict[str, Any]]:
-    """The test file names the users who have a positive in the solution."""
+    competition: Competition,
+    train: Ratings,
+    test: Ratings,
+    ids: Callable[[Pairs], dict[str, CsvColumn]],
+) -> dict[str, dict[str, CsvColumn]]:
+    """The test file, sample and solution for lists. Only users with a positive are tested."""
     assert competition.implicit
     template = competition.template
     assert isinstance(template, ListTemplate)
@@ -142,6 +145,7 @@ def _for_lists(
 
 
 def _written(column: Column) -> Any:
+    """A context column as it is to be written, with dates as text."""
     if column.kind != "date":
         return column.values
     dates = pd.Categorical(pd.to_datetime(column.values, unit="s"))

@@ -8,10 +8,16 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, TypeAlias
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from svdstack.errors import InputError
 from svdstack.memory import available_memory, check_room
@@ -19,30 +25,28 @@ from svdstack.memory import available_memory, check_room
 MAX_COLUMNS = 10_000
 SAMPLE_ROWS = 500
 
-Array = Any
-"""A PyArrow array."""
-Text = Any
-"""One of strings, with no nulls and no spaces around them."""
+Text: TypeAlias = pa.Array
+"""An Arrow array of strings, with no nulls and no spaces around them."""
 Syntax = Literal["delimited", "ragged", "blocks", "json", "parquet", "matrix", "typed"]
-"""`ragged` lines have a first field and then a list. `blocks` are the Netflix Prize's."""
+"""In `ragged` text each line has a key and then a list. `blocks` is the Netflix Prize's layout."""
 
 
 class NoRowsError(InputError):
-    """A source is empty, as one part of a folder may be."""
+    """A source has no rows. That is allowed for one part of a folder."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Some rows. Blank rows are already gone."""
+    """Consecutive rows of a source, as Arrow columns. Blank rows are left out."""
 
     header: tuple[str, ...] | None
-    columns: Sequence[Array]
-    """Text, or the types that the source has. A column of lists holds neither lists nor records."""
+    columns: Sequence[pa.Array]
+    """Text, or the source's own types. Lists are flat: their members are plain values."""
     place: Callable[[int], str]
-    """Where a row stands, such as `train.csv, line 12`. Slow: for messages only."""
+    """Locates a row for a message, as in `train.csv, line 12`. It may be slow."""
     progress: float = 1.0
     """The share of the source that is read by now, or 1 while that is not known."""
-    lines: Callable[[], Any] | None = None
+    lines: Callable[[], NDArray[np.integer]] | None = None
     """In a text file, the number of each row's first line."""
 
     def __len__(self) -> int:
@@ -51,19 +55,19 @@ class Batch:
 
 @dataclass(frozen=True)
 class BatchStream:
-    """A source that can be read again and again."""
+    """An opened source. Each call of `batches` reads it from the start."""
 
     name: str
     form: str
-    """How it is stored, in words."""
+    """The format in words, such as `commas, a header`."""
     batches: Callable[[], Iterator[Batch]]
     syntax: Syntax = "typed"
     sep: str = ","
-    verbatim: Callable[[], str] | None = None
-    """All of its characters, if it is one text file."""
+    file: "TextFile | None" = None
+    """Set if the source is a single text file, whose layout a submission can copy."""
 
 
-def line_place(path: object, lines: Any, row: int) -> str:
+def line_place(path: object, lines: Sequence[int] | NDArray[np.integer], row: int) -> str:
     return f"{path}, line {lines[row]}"
 
 
@@ -73,7 +77,7 @@ def row_place(name: str, rows_before: int, row: int) -> str:
 
 @contextmanager
 def library_errors(path: Path | str, kind: str) -> Iterator[None]:
-    """A library's reader has many ways to say that a file is damaged."""
+    """Turn whatever a library raises for a damaged file into an InputError."""
     try:
         yield
     except FileNotFoundError:
@@ -99,18 +103,20 @@ BLOCK_CHARS = 4 << 20
 MAX_LINE_CHARS = 1 << 20
 MAX_UNPACKED_BYTES = 32 << 30
 _TELLING_CHARS = 32 << 20
-"""How much of a packed file must be read before it says how large the rest will be."""
+"""How much of a compressed file is read before its full size is estimated."""
 
 PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
-_UNPACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
 # zipfile raises RuntimeError for a password, and NotImplementedError (one too) for a method.
 _UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
-_ShareRead = Callable[[], float]
-
 
 @dataclass(frozen=True)
-class Block:
+class TextBlock:
     """Whole lines of a file, each ending in a plain line feed."""
 
     path: Path
@@ -122,32 +128,34 @@ class Block:
 
 @dataclass(frozen=True)
 class TextFile:
-    """A file that may be packed, or be a member of a zip."""
+    """A text file, which may be compressed or be a member of a zip archive."""
 
     path: Path
     encoding: str | None = None
     flag: str = "--encoding"
-    """What sets this file's encoding."""
+    """The flag that sets this file's encoding, for messages."""
 
     def opening(self) -> bytes:
-        """The first bytes, unpacked."""
+        """The first bytes, after decompression."""
         with self._open() as (binary, _):
             return binary.read(4096)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[TextBlock]:
         line = 1
         for text, progress in self._pieces():
-            block = Block(self.path, line, text if text.endswith("\n") else text + "\n", progress)
+            block = TextBlock(
+                self.path, line, text if text.endswith("\n") else text + "\n", progress
+            )
             _check_line_lengths(block)
             yield block
             line += text.count("\n")
 
     def start(self) -> str:
-        """Enough of the text to hold a whole line."""
+        """The first block of text, or "" if the file is empty."""
         return next(self._pieces(), ("", 1))[0]
 
     def whole(self, growth: int = 8, *, verbatim: bool = False) -> str:
-        """For a reader that cannot stream, and takes `growth` bytes for each character."""
+        """All of the text, refused if `growth` bytes for each character would not fit in memory."""
         pieces, size, room = [], 0, available_memory()
         for text, progress in self._pieces(verbatim=verbatim):
             size += len(text)
@@ -156,7 +164,7 @@ class TextFile:
         return "".join(pieces)
 
     def _pieces(self, *, verbatim: bool = False) -> Iterator[tuple[str, float]]:
-        """Unless `verbatim`, every line ends in a line feed, and there is no byte order mark."""
+        """Pieces of text, and the share read. Only `verbatim` keeps line ends and the BOM."""
         size = 0
         with self._open() as (binary, share_read):
             file = io.TextIOWrapper(
@@ -174,7 +182,7 @@ class TextFile:
                 yield text, progress
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[IO[bytes], _ShareRead]]:
+    def _open(self) -> Iterator[tuple[IO[bytes], Callable[[], float]]]:
         try:
             with ExitStack() as stack:
                 yield _open_bytes(self.path, stack)
@@ -196,17 +204,17 @@ class TextFile:
 
 @dataclass(frozen=True)
 class TextInMemory(TextFile):
-    """Text that goes by a file's name in messages."""
+    """A string that is read like a file. `path` only names it in messages."""
 
     text: str = ""
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[IO[bytes], _ShareRead]]:
+    def _open(self) -> Iterator[tuple[IO[bytes], Callable[[], float]]]:
         yield io.BytesIO(self.text.encode(errors="replace")), lambda: 1.0
 
 
 def _rest_of_quoted_field(text: str, file: IO[str]) -> str:
-    """A quoted field may hold line breaks, and a block must not end inside it."""
+    """Read on until an open quote is closed, so that no block ends inside a field."""
     rest, quotes = "", text.count('"') if '"' in text else 0
     while quotes % 2 and len(rest) < MAX_LINE_CHARS and (line := file.readline(MAX_LINE_CHARS)):
         rest += line
@@ -214,7 +222,7 @@ def _rest_of_quoted_field(text: str, file: IO[str]) -> str:
     return rest
 
 
-def _check_line_lengths(block: Block) -> None:
+def _check_line_lengths(block: TextBlock) -> None:
     start = 0
     while start < len(block.text):
         end = block.text.rfind("\n", start, start + MAX_LINE_CHARS + 1)
@@ -232,7 +240,7 @@ def _check_size(path: Path, size: float) -> None:
         raise InputError(f"{path} is over the limit of {MAX_UNPACKED_BYTES >> 30} GiB, unpacked.")
 
 
-def _open_bytes(path: Path, stack: ExitStack) -> tuple[IO[bytes], _ShareRead]:
+def _open_bytes(path: Path, stack: ExitStack) -> tuple[IO[bytes], Callable[[], float]]:
     zips = (part for part in (path, *path.parents) if part.suffix.lower() == ".zip")
     if archive_path := next(filter(Path.is_file, zips), None):
         archive = stack.enter_context(zipfile.ZipFile(archive_path))
@@ -307,7 +315,70 @@ _NOT_TABLES = {
 
 
 def refuse_non_table(path: Path, opening: bytes) -> None:
+    """Refuse a file whose first bytes show that it is no table, and say what it is."""
     start = opening.removeprefix(b"\xef\xbb\xbf").lstrip()
     for signature, what in _NOT_TABLES.items():
         if re.match(signature, start):
             raise InputError(f"{path} is {what}")
+
+
+def lines_of(text: str) -> Text:
+    return pc.split_pattern(pa.array([text]), "\n").flatten()
+
+
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+
+
+def files_in(folder: Path) -> list[Path]:
+    """A folder's data files, including partitions such as `year=2024`, in natural order."""
+    files = []
+    for path in folder.iterdir():
+        if is_data_file(path.name) and not path.name.startswith("_"):
+            files += files_in(path) if "=" in path.name and path.is_dir() else [path]
+    return sorted(
+        sorted(files), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path))
+    )
+
+
+def check_are_parts(folder: Path, files: Sequence[Path]) -> None:
+    """Require names that differ only in numbers: joining train.csv and test.csv would leak."""
+    shapes = {re.sub(r"[0-9a-f-]{16,}|\d+", "0", file.name) for file in files}
+    if len(shapes) != 1 or "0" not in shapes.pop() or any(file.is_dir() for file in files):
+        names = ", ".join(file.name for file in files[:6]) or "no data file"
+        raise InputError(
+            f"{folder} is a folder, and holds {names}. Name a file, or a folder of numbered parts."
+        )
+
+
+def open_parts(
+    folder: Path, files: Sequence[Path], open_part: Callable[[Path], BatchStream]
+) -> BatchStream:
+    """Read a folder's parts as one table. A subfolder such as `year=2024` adds a column."""
+
+    def streams() -> Iterator[tuple[int, BatchStream]]:
+        for number, file in enumerate(files):
+            with suppress(NoRowsError):
+                yield number, open_part(file)
+
+    def batches() -> Iterator[Batch]:
+        for number, stream in streams():
+            keys = [name.partition("=") for name in files[number].relative_to(folder).parts[:-1]]
+            for batch in stream.batches():
+                if keys and not batch.header:
+                    raise InputError(f"{stream.name} needs a header, since its folder is a column.")
+                added = {
+                    name: "" if value == _NO_VALUE else unquote(value)
+                    for name, _, value in keys
+                    if name not in (batch.header or ())
+                }
+                yield replace(
+                    batch,
+                    header=batch.header and (*batch.header, *added),
+                    columns=[*batch.columns, *(pa.repeat(v, len(batch)) for v in added.values())],
+                    progress=(number + batch.progress) / len(files),
+                )
+
+    if (first := next((stream for _, stream in streams()), None)) is None:
+        raise NoRowsError(f"{folder} has no rows of data.")
+    form = f"{first.form}, in {len(files):,} parts" if len(files) > 1 else first.form
+    return replace(first, name=str(folder), form=form, batches=batches, file=None)

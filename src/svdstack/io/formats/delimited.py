@@ -9,22 +9,23 @@ from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from numpy.typing import NDArray
 
 from svdstack.errors import InputError, counted
 from svdstack.io.formats import (
     SAMPLE_ROWS,
     Batch,
     BatchStream,
-    Block,
     Text,
+    TextBlock,
     TextFile,
     line_place,
+    lines_of,
     shown,
 )
 from svdstack.io.names import count_meanings, is_number
@@ -34,7 +35,9 @@ _STAND_IN = "\x1f"
 
 
 @dataclass(frozen=True)
-class Row:
+class SplitLine:
+    """A row's fields, and the number of the line on which it starts."""
+
     line: int
     fields: list[str]
 
@@ -48,7 +51,7 @@ def commonest(widths: Iterator[int]) -> int:
     return Counter(widths).most_common(1)[0][0]
 
 
-def wrong_width(path: Path, row: Row, width: int, sep: str) -> InputError:
+def wrong_width(path: Path, row: SplitLine, width: int, sep: str) -> InputError:
     return InputError(
         f"{path}, line {row.line}: {shown(sep.join(row.fields))} has "
         f"{counted(len(row.fields), 'field')} where {width} are expected. "
@@ -57,7 +60,7 @@ def wrong_width(path: Path, row: Row, width: int, sep: str) -> InputError:
 
 
 def _normalise(text: str, sep: str) -> tuple[str, str]:
-    """The text with a separator of one byte and no padding before quotes, and that separator."""
+    """Rewrite text for the CSV parsers. Returns it with its new separator, of one byte."""
     if sep == " ":
         text = text.replace("\t", " ")
         while "  " in text:
@@ -74,8 +77,8 @@ def _normalise(text: str, sep: str) -> tuple[str, str]:
 
 
 def _quotes_are_text(text: str, sep: str) -> bool:
-    """Files with tabs often quote nothing. Then each line is a row, whatever its reviews hold."""
-    lines = pc.split_pattern(pa.array([text]), "\n").flatten()
+    """Whether quotes are ordinary characters, as in many tab-separated files of reviews."""
+    lines = lines_of(text)
     lines = lines.filter(pc.not_equal(lines, ""))
     if (
         len(pc.unique(pc.count_substring(lines, sep))) > 1
@@ -92,22 +95,26 @@ def _are_whole_rows(lines: Text, delimiter: str) -> bool:
     return bool(pc.all(pc.match_substring_regex(lines, f"^{field}(?:{sep}{field})*$")).as_py())
 
 
-def read_rows(block: Block, sep: str) -> Iterator[Row]:
-    """The rows that are not blank, with their line numbers. For samples and messages only."""
+def split_lines(block: TextBlock, sep: str) -> Iterator[SplitLine]:
+    """Split the non-blank rows in Python. It is slow, and meant for samples and messages."""
     text, sep = _normalise(block.text, sep)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(io.StringIO(text), delimiter=sep)
     line = block.first_line
     for raw in reader:
         if any(fields := [field.strip() for field in raw]):
-            yield Row(line, fields)
+            yield SplitLine(line, fields)
         line = block.first_line + reader.line_num
 
 
+def sample_rows(block: TextBlock, sep: str) -> list[SplitLine]:
+    return list(islice(split_lines(block, sep), SAMPLE_ROWS))
+
+
 def parse_block(
-    block: Block, sep: str, width: int, header: tuple[str, ...] | None, *, keep_empty: bool
+    block: TextBlock, sep: str, width: int, header: tuple[str, ...] | None, *, keep_empty: bool
 ) -> Batch:
-    """`keep_empty` keeps the rows that are only separators."""
+    """Parse a block into `width` columns of text. `keep_empty` keeps rows of only separators."""
     text, delimiter = _normalise(block.text, sep)
     if '"' in text:
         _check_quotes(block, text, delimiter)
@@ -122,10 +129,10 @@ def parse_block(
         columns = [column.filter(filled) for column in columns]
 
     @cache
-    def lines() -> Any:
+    def lines() -> NDArray[np.integer]:
         if block.text.count("\n") == len(columns[0]):
             return block.first_line + np.arange(len(columns[0]))
-        return np.array([row.line for row in read_rows(block, sep)], int)
+        return np.array([row.line for row in split_lines(block, sep)], int)
 
     def place(row: int) -> str:
         return line_place(block.path, lines(), row) if row < len(lines()) else str(block.path)
@@ -137,7 +144,7 @@ def _parse_columns(text: str, delimiter: str, width: int) -> list[Text]:
     names = [str(number) for number in range(width)]
     data = text.encode()
 
-    def skip_blank(row: Any) -> str:
+    def skip_blank(row: pyarrow.csv.InvalidRow) -> str:
         return "error" if row.text.replace(delimiter, "").strip() else "skip"
 
     table = pyarrow.csv.read_csv(
@@ -153,9 +160,9 @@ def _parse_columns(text: str, delimiter: str, width: int) -> list[Text]:
     return [column.combine_chunks() for column in table.columns]
 
 
-def _parse_ragged(block: Block, sep: str, width: int) -> list[Text]:
-    """The slow way, for rows that differ only in separators at their end. Others are refused."""
-    rows = list(read_rows(block, sep))
+def _parse_ragged(block: TextBlock, sep: str, width: int) -> list[Text]:
+    """Parse rows that differ in their trailing separators. Any other wrong width is refused."""
+    rows = list(split_lines(block, sep))
     needed = commonest(row.filled for row in rows) if rows else width
     for row in rows:
         if row.filled > width or len(row.fields) < min(needed, width):
@@ -166,9 +173,9 @@ def _parse_ragged(block: Block, sep: str, width: int) -> list[Text]:
     ]
 
 
-def _check_quotes(block: Block, text: str, delimiter: str) -> None:
-    """A quote that is never closed would swallow the rows after it without a word."""
-    lines = pc.split_pattern(pa.array([text]), "\n").flatten()
+def _check_quotes(block: TextBlock, text: str, delimiter: str) -> None:
+    """Refuse a quote that is never closed, which would silently swallow the rows after it."""
+    lines = lines_of(text)
     if _are_whole_rows(lines, delimiter):
         return
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
@@ -194,8 +201,8 @@ def has_marks(text: str) -> bool:
     return text.startswith(_MARKS) or any(m[0] in text and f"\n{m}" in text for m in _MARKS)
 
 
-def without_marked_lines(block: Block) -> Block:
-    """What to judge the separator and the width by. If ids start so, that is all of it."""
+def without_marked_lines(block: TextBlock) -> TextBlock:
+    """The block's start without lines that look like comments, unless all its rows do."""
     if not has_marks(block.text):
         return block
     lines = block.text.split("\n", 4 * SAMPLE_ROWS)[:-1]
@@ -205,6 +212,8 @@ def without_marked_lines(block: Block) -> Block:
 
 @dataclass(frozen=True)
 class Comments:
+    """What a file's first rows show, for telling its comments from ids that start with `#`."""
+
     sep: str
     width: int
     ids_are_digits: bool
@@ -212,35 +221,34 @@ class Comments:
     has_header: bool
 
     @staticmethod
-    def of(first: Block, sep: str) -> "Comments":
-        rows = list(islice(read_rows(without_marked_lines(first), sep), SAMPLE_ROWS))
+    def of(first: TextBlock, sep: str) -> "Comments":
+        rows = sample_rows(without_marked_lines(first), sep)
         firsts = [row.fields[0] for row in rows[-20:] if count_meanings(row.fields) < 2]
+        starts_with_names = any(
+            count_meanings(r.fields) and r.fields[0][:1] != "#" for r in rows[:1]
+        )
+        unmarked = (row.fields for row in rows[:30] if not row.fields[0].startswith(_MARKS))
         return Comments(
             sep,
             width=commonest(len(row.fields) for row in rows) if rows else 1,
             ids_are_digits=bool(firsts) and all(map(str.isdigit, firsts)),
             ids_are_marked=bool(firsts) and all(first.startswith(_MARKS) for first in firsts),
-            has_header=bool(
-                rows and count_meanings(rows[0].fields) and rows[0].fields[0][:1] != "#"
-            )
-            or any(
-                count_meanings(row.fields) > 1 and not row.fields[0].startswith(_MARKS)
-                for row in rows[:30]
-            ),
+            has_header=starts_with_names or any(count_meanings(fields) > 1 for fields in unmarked),
         )
 
-    def blanked(self, block: Block) -> Block:
+    def blanked(self, block: TextBlock) -> TextBlock:
         """The block with its comments made blank, so that the lines keep their numbers."""
         if self.ids_are_marked or not has_marks(block.text):
             return block
         return replace(block, text=_MARKED_LINE.sub(lambda m: self._kept(block, m), block.text))
 
-    def _kept(self, block: Block, match: re.Match[str]) -> str:
+    def _kept(self, block: TextBlock, match: re.Match[str]) -> str:
+        """What replaces a line that starts with a comment mark: itself, a header or nothing."""
         line = match[0]
         if line.startswith('"'):
             return line
         bare = line.lstrip("#%/ ") if _PROSE.match(line) else line
-        fields = next(read_rows(replace(block, text=bare), self.sep), Row(0, [])).fields
+        fields = next(split_lines(replace(block, text=bare), self.sep), SplitLine(0, [])).fields
         names = re.split(r"[\s,;]+", line.lstrip("#%/ ").rpartition(": ")[2].strip())
         if len(names) == self.width and count_meanings(names) > 1 and not self.has_header:
             return self.sep.join(names)  # NumPy writes a header as given, whatever the separator.
@@ -258,10 +266,10 @@ def starts_with_heading(text: str) -> bool:
 
 
 def open_blocks(name: Path, files: Sequence[TextFile]) -> BatchStream:
-    """One file of blocks, or a folder's files in turn. The heading is the first column."""
+    """Open Netflix Prize files, in which a heading such as `31:` precedes that item's rows."""
     form = "blocks by item" + (f" in {len(files):,} files" if len(files) > 1 else "")
-    verbatim = partial(files[0].whole, verbatim=True) if len(files) == 1 else None
-    return BatchStream(str(name), form, partial(_netflix_batches, files), "blocks", ",", verbatim)
+    file = files[0] if len(files) == 1 else None
+    return BatchStream(str(name), form, partial(_netflix_batches, files), "blocks", file=file)
 
 
 def _netflix_batches(files: Sequence[TextFile]) -> Iterator[Batch]:
@@ -271,7 +279,7 @@ def _netflix_batches(files: Sequence[TextFile]) -> Iterator[Batch]:
         for block in file.blocks():
             if not item and not starts_with_heading(block.text):
                 raise InputError(f"{path} does not start with an item's heading, such as '31:'.")
-            lines = pc.utf8_trim(pc.split_pattern(pa.array([block.text]), "\n").flatten(), " \t,")
+            lines = pc.utf8_trim(lines_of(block.text), " \t,")
             is_heading = pc.ends_with(lines, ":").to_numpy(zero_copy_only=False)
             headings = pc.utf8_rtrim(lines.filter(is_heading), ":")
             headings = pa.concat_arrays([pa.array([item]), headings])

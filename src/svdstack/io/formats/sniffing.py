@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +20,23 @@ from svdstack.io.formats import (
     SAMPLE_ROWS,
     Batch,
     BatchStream,
-    Block,
     NoRowsError,
+    TextBlock,
     TextFile,
     TextInMemory,
     check_width,
     library_errors,
     line_place,
+    lines_of,
     shown,
 )
 from svdstack.io.formats.delimited import (
     Comments,
-    Row,
+    SplitLine,
     commonest,
     parse_block,
-    read_rows,
+    sample_rows,
+    split_lines,
     without_marked_lines,
     wrong_width,
 )
@@ -59,14 +61,14 @@ _ID_AND_LIST = r"\d+ (\[[^][]*\]|\w+(,\w+){3,})"
 def open_delimited(
     file: TextFile, sep: str | None, *, one_column: bool = False, grid: bool = False
 ) -> BatchStream:
-    """Work out the layout from a file's first block."""
+    """Open delimited text, finding its separator, titles and header from the first block."""
     path, raw = file.path, next(file.blocks())
     sep = separator_of(raw, sep)
     if one_column and sep in ", ":
         sep = _one_column_separator(raw, sep)
     comments = Comments.of(raw, sep)
     first = comments.blanked(raw)
-    rows = list(islice(read_rows(first, sep), SAMPLE_ROWS))
+    rows = sample_rows(first, sep)
     if not rows:
         raise NoRowsError(f"{path} has no rows of data.")
     n_titles = _count_titles(rows, sep)
@@ -75,7 +77,7 @@ def open_delimited(
     if not rows:
         raise NoRowsError(f"{path} has a header but no rows of data.")
     if top and _lacks_filler(top, rows):
-        rows = [Row(row.line, [*row.fields, ""]) for row in rows]
+        rows = [SplitLine(row.line, [*row.fields, ""]) for row in rows]
     width = commonest(len(row.fields) for row in rows)
     check_width(str(path), width)
     if top and not any(len(row.fields) == width and row.filled >= top.filled for row in rows):
@@ -83,7 +85,7 @@ def open_delimited(
     if not any(len(row.fields) == width for row in rows):
         raise wrong_width(path, rows[0], width, sep)
     header = _fit_header(path, top, rows, width, sep) if top else None
-    form = f"{SEPARATORS.get(sep, repr(sep))}, {'a' if top else 'no'} header"
+    form = _form(sep, top)
     form += f", {counted(n_titles, 'title line')} skipped" if n_titles else ""
     form += ", comments skipped" if first.text != raw.text else ""
     # In a grid, a row of separators is a user with no ratings, and counts.
@@ -96,59 +98,56 @@ def open_delimited(
                 block = replace(block, first_line=start, text=text)
             yield parse_block(block, sep, width, header, keep_empty=grid)
 
-    return BatchStream(
-        str(path), form, batches, "delimited", sep, partial(file.whole, verbatim=True)
-    )
+    return BatchStream(str(path), form, batches, "delimited", sep, file)
 
 
-def separator_of(first: Block, given: str | None) -> str:
-    """One --sep serves all of a competition's files, and they need not all use it."""
+def _form(sep: str, header: SplitLine | None) -> str:
+    return f"{SEPARATORS.get(sep, repr(sep))}, {'a' if header else 'no'} header"
+
+
+def separator_of(first: TextBlock, given: str | None) -> str:
+    """The given --sep if this file uses it, as not all files need to. Otherwise it is detected."""
     return given if given and given in first.text else _find_separator(without_marked_lines(first))
 
 
-def _find_separator(block: Block) -> str:
+def _find_separator(block: TextBlock) -> str:
     """The separator that splits the most rows alike, preferring one that reveals a header."""
     top, *lines = block.text.strip().split("\n", SAMPLE_ROWS)[:SAMPLE_ROWS]
     if all(re.fullmatch(_ID_AND_LIST, line) for line in [top, *lines] if line):
         return " "
     agreement, named, is_wide = {}, {}, {}
     for sep in SEPARATORS:
-        rows = (
-            list(islice(read_rows(block, sep), SAMPLE_ROWS)) if sep in block.text[:100_000] else []
-        )
+        rows = sample_rows(block, sep) if sep in block.text[:100_000] else []
         widths = Counter(len(row.fields) for row in rows if row.filled > 1)
         agreement[sep] = max(widths.values(), default=0) * (2 * widths.total() >= len(rows))
         is_wide[sep] = 2 * widths[2] < widths.total()
-        named[sep] = max(
-            (count_meanings(row.fields) for row in rows[:MAX_TITLE_ROWS] if row.filled > 1),
-            default=0,
-        )
+        split = [row.fields for row in rows[:MAX_TITLE_ROWS] if row.filled > 1]
+        named[sep] = max(map(count_meanings, split), default=0)
     # Spaces stand in names and after commas, so they separate only where nothing else does.
     by_spaces = agreement.pop(" ")
     best = max(agreement.values())
     likely = [sep for sep, count in agreement.items() if count and count >= 0.6 * best]
-    # Only the header has a separator in a sample with no filler.
-    otherwise = (
-        " " if by_spaces else next((sep for sep in agreement if named[sep] > 1 and sep in top), ",")
-    )
+    # In a sample whose prediction column is left out, only the header has a separator.
+    in_header = next((sep for sep in agreement if named[sep] > 1 and sep in top), ",")
     # In `7;31,52,9` the first separator sets off a list.
     line = next((line for line in lines if all(sep in line for sep in likely)), top)
     leading = min(likely, key=lambda sep: line.find(sep) % (len(line) + 1), default=None)
     return max(
         likely,
         key=lambda sep: (min(named[sep], 2), is_wide[sep] or (sep == leading and sep != "|")),
-        default=otherwise,
+        default=" " if by_spaces else in_header,
     )
 
 
-def _one_column_separator(block: Block, sep: str) -> str:
+def _one_column_separator(block: TextBlock, sep: str) -> str:
     """In a file of ratings alone, a comma is a decimal mark unless the header has one too."""
-    top = next(read_rows(block, sep), None)
+    top = next(split_lines(block, sep), None)
     has_wide_header = top and len(top.fields) > 1 and not all(map(is_number, top.fields))
     return sep if has_wide_header and sep == "," else "\t"
 
 
-def _count_titles(rows: list[Row], sep: str) -> int:
+def _count_titles(rows: list[SplitLine], sep: str) -> int:
+    """How many lines of titles or notes precede the table."""
     width = commonest(row.filled for row in reversed(rows))
     named = [_count_names(row.fields) for row in rows[:MAX_TITLE_ROWS]]
     header = named.index(max(named))
@@ -176,7 +175,8 @@ def _count_names(fields: list[str]) -> int:
     return count if count > 1 else count_meanings(name for name in fields if len(name) > 1)
 
 
-def _is_header(rows: list[Row]) -> bool:
+def _is_header(rows: list[SplitLine]) -> bool:
+    """Whether the first row is a header: it has known names, or is unlike the rows below."""
     top = rows[0].fields
     if _count_names(top) or _numbers_the_columns(rows) or _numbers_places(rows):
         return True
@@ -190,8 +190,8 @@ def _is_header(rows: list[Row]) -> bool:
     return False
 
 
-def _numbers_places(rows: list[Row]) -> bool:
-    """`user_id,1,2,3`, or `top_1,top_2` above ids that are not spelt so."""
+def _numbers_places(rows: list[SplitLine]) -> bool:
+    """Whether the first row numbers a list's positions, as in `user_id,1,2,3` or `top_1,top_2`."""
     first, last = rows[0].fields[0], rows[0].fields[-1]
     if last.isdigit():
         return is_id_name(first) or (len(first) > 1 and meant_by(first) in ("user", "id"))
@@ -201,8 +201,8 @@ def _numbers_places(rows: list[Row]) -> bool:
     return is_unlike and numbers[:2] in (["0", "1"], ["1", "2"])
 
 
-def _numbers_the_columns(rows: list[Row]) -> bool:
-    """pandas writes `0,1,2` above columns that have no names. User 0's first row may read so."""
+def _numbers_the_columns(rows: list[SplitLine]) -> bool:
+    """Whether the first row is pandas' default header `0,1,2`, and not a row of user 0."""
     top, *below = (row.fields for row in rows)
     numbers = top[1:] if top[0] == "" else top
     some_columns = sorted({*map(str, range(2 * len(top)))} & {*numbers}, key=int)
@@ -220,15 +220,18 @@ def _numbers_the_columns(rows: list[Row]) -> bool:
     return top[0] == "" or any(is_unlike) or not (goes_on or below[0][1:] == top[1:])
 
 
-def _lacks_filler(top: Row, rows: list[Row]) -> bool:
-    """A sample whose rows stop where the prediction is to go."""
+def _lacks_filler(top: SplitLine, rows: list[SplitLine]) -> bool:
+    """Whether the header names a prediction column that every row leaves out."""
     last = top.fields[-1]
     names_prediction = meant_by(last) in ("rating", "prediction") or is_list_name(last)
     are_short = all(len(row.fields) == top.filled - 1 for row in rows)
     return are_short and (names_prediction or top.filled == 2)
 
 
-def _fit_header(path: Path, top: Row, rows: list[Row], width: int, sep: str) -> tuple[str, ...]:
+def _fit_header(
+    path: Path, top: SplitLine, rows: list[SplitLine], width: int, sep: str
+) -> tuple[str, ...]:
+    """The header with exactly `width` names. Rows that are wider than it are refused."""
     names = top.fields
     # R writes row numbers and gives them no name. A separator at each row's end is no column.
     is_wider = max(row.filled for row in rows) == top.filled + 1
@@ -255,9 +258,9 @@ _OPENS_A_LIST = r"\[[^\]]*"
 _COMMENT = r"^(([#%]+|//)( |$)|```)"
 
 
-def are_lines(first: Block, sep: str | None, *, likely: bool) -> bool:
-    """Whether the rows differ in width as no table's do. If lists are `likely`, less will do."""
-    rows = _sample_rows(first, separator_of(first, sep))
+def are_lines(first: TextBlock, sep: str | None, *, likely: bool) -> bool:
+    """Whether rows vary in width as users' lists of items do. `likely` asks for less evidence."""
+    rows = sample_rows(without_marked_lines(first), separator_of(first, sep))
     if len(rows) > 1 and _is_ragged_header(rows):
         if rows[0].filled > 2:
             return False
@@ -276,25 +279,17 @@ def are_lines(first: Block, sep: str | None, *, likely: bool) -> bool:
 
 
 def open_lines(file: TextFile, sep: str | None) -> BatchStream:
-    """Two columns: each line's first field, and the rest of it."""
+    """Open text of varying width as two columns: each line's first field, and the rest."""
     first = next(file.blocks())
     sep = separator_of(first, sep)
-    rows = _sample_rows(first, sep)
+    rows = sample_rows(without_marked_lines(first), sep)
     top = rows[0] if rows and _is_ragged_header(rows) else None
     is_wide = sep == " " or any(row.filled > 2 for row in rows)
-    form = f"{SEPARATORS.get(sep, repr(sep))}, {'a' if top else 'no'} header"
-    batches, verbatim = (
-        partial(_ragged_batches, file, sep, top, is_wide),
-        partial(file.whole, verbatim=True),
-    )
-    return BatchStream(str(file.path), form, batches, "ragged", sep, verbatim)
+    batches = partial(_ragged_batches, file, sep, top, is_wide)
+    return BatchStream(str(file.path), _form(sep, top), batches, "ragged", sep, file)
 
 
-def _sample_rows(first: Block, sep: str) -> list[Row]:
-    return list(islice(read_rows(without_marked_lines(first), sep), SAMPLE_ROWS))
-
-
-def _is_ragged_header(rows: Sequence[Row]) -> bool:
+def _is_ragged_header(rows: Sequence[SplitLine]) -> bool:
     top = rows[0].fields
     if any(map(is_number, top)):
         return False
@@ -303,11 +298,13 @@ def _is_ragged_header(rows: Sequence[Row]) -> bool:
     return stands_out or count_meanings(name for name in top[:2] if len(name) > 1) > 0
 
 
-def _ragged_batches(file: TextFile, sep: str, top: Row | None, is_wide: bool) -> Iterator[Batch]:
+def _ragged_batches(
+    file: TextFile, sep: str, top: SplitLine | None, is_wide: bool
+) -> Iterator[Batch]:
     between = "[ \t]" if sep == " " else re.escape(sep).replace("\\\t", "\t")
     pattern = f'^(?:"(?P<quoted>[^"]*)"|(?P<bare>.*?))(?:{between}(?P<rest>.*))?$'
     for block in file.blocks():
-        lines = pc.utf8_trim(pc.split_pattern(pa.array([block.text]), "\n").flatten(), " ")
+        lines = pc.utf8_trim(lines_of(block.text), " ")
         numbers = block.first_line + np.arange(len(lines))
         is_blank = pc.equal(pc.utf8_trim(lines, f"{sep} \t"), "")
         skipped = np.asarray(pc.or_(is_blank, pc.match_substring_regex(lines, _COMMENT)))
@@ -328,7 +325,7 @@ _DIGITS_KEPT = 15
 
 
 def open_workbook(path: Path, name: str | None = None, *, grid: bool = False) -> BatchStream:
-    """The sheet of that name, or the only one that has anything in it."""
+    """Read an .xlsx sheet as CSV text: the one called `name`, or the only one with data."""
     with library_errors(path, "an .xlsx workbook"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They are about styles and extensions.
         check_room(str(path), 5 * unpacked_size(path))

@@ -4,7 +4,7 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,6 @@ import scipy.sparse
 
 from svdstack.errors import InputError
 from svdstack.io.formats import (
-    Array,
     Batch,
     BatchStream,
     Text,
@@ -37,24 +36,24 @@ from svdstack.memory import check_room
 
 BATCH_ROWS = 250_000
 _MOST_FIELDS = 64
-"""A record with more has data for its keys, as in `{"item 7": 4, "item 31": 5}`."""
+"""A record with more fields has ids for keys, as in `{"item 7": 4, "item 31": 5}`."""
 
-NamedArrays = list[tuple[str, Array]]
+NamedArrays = list[tuple[str, pa.Array]]
 
 
 def open_frame(
     frame: Any, name: str, form: str = "in memory", *, keyed: bool = False
 ) -> BatchStream:
-    """Of pandas, where a named index counts as columns, or of a library that speaks Arrow."""
-    if not isinstance(frame, pd.DataFrame):
+    """Open a pandas frame, whose named index counts as columns, or any Arrow-compatible one."""
+    if isinstance(frame, pd.DataFrame):
+        if any(level is not None and level not in frame.columns for level in frame.index.names):
+            frame = frame.reset_index(allow_duplicates=True)
+        check_width(name, frame.shape[1])
+        columns = [(str(label), from_pandas(column)) for label, column in frame.items()]
+    else:
         with library_errors(name, "an Arrow table"):
             table = pa.table(frame.collect() if hasattr(frame, "collect") else frame)
             columns = _columns_of(table, _range_index(table.schema, len(table), keyed))
-        return BatchStream(name, form, lambda: iter([batch_of(columns, name)]))
-    if any(level is not None and level not in frame.columns for level in frame.index.names):
-        frame = frame.reset_index(allow_duplicates=True)
-    check_width(name, frame.shape[1])
-    columns = [(str(label), from_pandas(column)) for label, column in frame.items()]
     return BatchStream(name, form, lambda: iter([batch_of(columns, name)]))
 
 
@@ -72,10 +71,10 @@ def open_parquet(path: Path, *, keyed: bool = False) -> BatchStream:
     return BatchStream(str(path), "Parquet", batches, "parquet")
 
 
-def _range_index(schema: Any, n_rows: int, keyed: bool) -> dict[str, range]:
-    """pandas keeps an index of evenly spaced numbers in the metadata alone.
+def _range_index(schema: pa.Schema, n_rows: int, keyed: bool) -> dict[str, range]:
+    """Recover a RangeIndex, which pandas saves in the metadata and not as a column.
 
-    One with no name matters only in a `keyed` table, which is about users or items.
+    An unnamed one is kept only for a `keyed` table: a side table, whose index may hold its ids.
     """
     for index in (schema.pandas_metadata or {}).get("index_columns", ()):
         if isinstance(index, dict):
@@ -86,8 +85,10 @@ def _range_index(schema: Any, n_rows: int, keyed: bool) -> dict[str, range]:
     return {}
 
 
-def _columns_of(table: Any, index: dict[str, range], rows_before: int = 0) -> NamedArrays:
-    """An index that pandas saved without a name gets none, as in its CSV files."""
+def _columns_of(
+    table: pa.Table | pa.RecordBatch, index: dict[str, range], rows_before: int = 0
+) -> NamedArrays:
+    """The index, and then the columns. An unnamed pandas index gets the name "", as in CSV."""
     rows = np.arange(rows_before, rows_before + len(table)) if index else 0
     columns = [(name, pa.array(r.start + r.step * rows)) for name, r in index.items()]
     names = ("" if name.startswith("__index_level_") else name for name in table.schema.names)
@@ -95,6 +96,7 @@ def _columns_of(table: Any, index: dict[str, range], rows_before: int = 0) -> Na
 
 
 def batch_of(columns: NamedArrays, name: str, rows_before: int = 0, progress: float = 1.0) -> Batch:
+    """A batch with nested records flattened. The names 0, 1, 2, ... count as no header."""
     flat = [part for label, column in columns for part in _flattened(str(label).strip(), column)]
     check_width(name, len(flat))
     labels = tuple(label for label, _ in flat)
@@ -103,7 +105,7 @@ def batch_of(columns: NamedArrays, name: str, rows_before: int = 0, progress: fl
     return Batch(None if numbered else labels, [column for _, column in flat], place, progress)
 
 
-def _flattened(name: str, column: Array) -> NamedArrays:
+def _flattened(name: str, column: pa.Array) -> NamedArrays:
     """A column for each field of a record, named as `events.item`. Lists stay lists."""
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     kind = column.type
@@ -130,11 +132,11 @@ def _flattened(name: str, column: Array) -> NamedArrays:
     return lists
 
 
-def is_list(column: Array) -> bool:
+def is_list(column: pa.Array) -> bool:
     return bool(pa.types.is_list(column.type) or pa.types.is_large_list(column.type))
 
 
-def from_pandas(column: pd.Series) -> Array:
+def from_pandas(column: pd.Series) -> pa.Array:
     if isinstance(column.dtype, pd.PeriodDtype):
         column = column.dt.start_time
     elif column.dtype.kind == "m":
@@ -145,8 +147,8 @@ def from_pandas(column: pd.Series) -> Array:
     return from_python(column.astype(object).where(column.notna(), None).tolist())
 
 
-def from_python(cells: Sequence[Any]) -> Array:
-    """Values of mixed types become text."""
+def from_python(cells: Sequence[Any]) -> pa.Array:
+    """An Arrow array of any Python values. Values of mixed types become text."""
     kinds = set(map(type, cells))
     if dict in kinds:
         records = [cell for cell in cells if type(cell) is dict]
@@ -173,8 +175,8 @@ def _entries(record: dict[Any, Any]) -> list[dict[str, Any]]:
     return [{"key": key, "value": value} for key, value in record.items()]
 
 
-def as_text(column: Array) -> Text:
-    """With an empty text for what is missing."""
+def as_text(column: pa.Array) -> Text:
+    """Any column as trimmed text. Missing values become ""."""
     if pa.types.is_dictionary(column.type):
         return as_text(column.dictionary).take(column.indices).fill_null("")
     try:
@@ -187,19 +189,19 @@ def as_text(column: Array) -> Text:
     return pc.utf8_trim_whitespace(text.fill_null(""))
 
 
-def _texts(cells: Iterable[Any]) -> Text:
+def _texts(cells: Iterable[object]) -> Text:
     # JSON and Python can hold half a character, which has no UTF-8.
     return pa.array([_text(cell).encode(errors="replace") for cell in cells], pa.large_string())
 
 
-def _text(cell: Any) -> str:
+def _text(cell: object) -> str:
     if isinstance(cell, dict | list | bool):
         return json.dumps(cell, default=str, skipkeys=True)
     return "" if cell is None else str(cell)
 
 
-def are_whole(values: Array) -> bool:
-    """And so small that none can have been rounded."""
+def are_whole(values: pa.Array) -> bool:
+    """Whether all floats are integers, and small enough not to have been rounded."""
     exact = 2.0 ** (53 if values.type == pa.float64() else 24)
     whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), exact))
     return bool(pc.all(whole).as_py())
@@ -211,18 +213,17 @@ _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, s
 
 
 def is_json(start: str) -> bool:
-    """An id in braces or brackets, such as a GUID, does not make a file JSON."""
+    """Whether text starts as JSON does. An id in braces, such as a GUID, does not count."""
     starts = r'(\[\s*)?\{\s*"|\[\s*\[|\[\s*\]\s*$|\[(?=.*,).*\][ \t\r]*\n\s*\['
     return re.match(starts, start.lstrip()) is not None
 
 
 def open_json(file: TextFile, *, keyed: bool = False) -> BatchStream:
-    """In a `keyed` table, which is about users or items, the keys or the index are its ids."""
+    """Open JSON lines or one document. In a `keyed` table (a side table), keys are its ids."""
     in_lines = re.match(r"[{\[].*[}\]][ \t\r]*\n\s*[{\[]", file.start().lstrip()) is not None
     form = "JSON lines" if in_lines else "JSON"
     batches = partial(_json_lines, file) if in_lines else partial(_json_document, file, keyed)
-    verbatim = partial(file.whole, verbatim=True)
-    return BatchStream(str(file.path), form, batches, "json", ",", verbatim)
+    return BatchStream(str(file.path), form, batches, "json", file=file)
 
 
 def _json_lines(file: TextFile) -> Iterator[Batch]:
@@ -266,7 +267,7 @@ def _json_batch(
 
 
 def _records_in(content: dict[str, Any], keyed: bool) -> Sequence[Any]:
-    """The forms that pandas and APIs write, and objects whose keys are users or row ids."""
+    """A JSON object's rows: from pandas' orients, an API's envelope, or keys that are ids."""
     values = list(content.values())
     arrays = [value for value in values if isinstance(value, list)]
     of_records = [array for array in arrays if array and isinstance(array[0], dict)]
@@ -302,11 +303,11 @@ def _records_in(content: dict[str, Any], keyed: bool) -> Sequence[Any]:
     return _with_keys(inner, records) if keyed else records
 
 
-def _with_keys(keys: Iterable[Any], records: Sequence[Any], name: str = "") -> list[Any]:
+def _with_keys(keys: Iterable[object], records: Sequence[Any], name: str = "") -> list[Any]:
     return [{name: key} | record for key, record in zip(keys, records, strict=True)]
 
 
-def _are_ids(keys: dict[str, Any]) -> bool:
+def _are_ids(keys: Collection[str]) -> bool:
     return all(re.search(r"\d", key) for key in keys) and not count_meanings(keys)
 
 
@@ -324,7 +325,7 @@ _BYTES_PER_ENTRY = 40
 
 
 def entries_of(matrix: Any, first_id: int = 0) -> pd.DataFrame:
-    """A row for each stored entry, in the order of the matrix's `data`."""
+    """A sparse matrix as a row for each stored entry, in the order of its `data`."""
     if matrix.ndim != 2:
         raise InputError(f"A sparse matrix must be users by items, not of shape {matrix.shape}.")
     entries = matrix.tocoo()
@@ -339,9 +340,8 @@ def open_npz(path: Path) -> BatchStream:
         if hasattr(matrix, "check_format"):  # Converting trusts the indices.
             matrix.check_format(full_check=True)
         entries = entries_of(matrix)
-    return replace(
-        open_frame(entries, str(path), "a sparse matrix, with ids from 0"), syntax="matrix"
-    )
+    stream = open_frame(entries, str(path), "a sparse matrix, with ids from 0")
+    return replace(stream, syntax="matrix")
 
 
 def open_matrix_market(file: TextFile) -> BatchStream:
@@ -353,9 +353,8 @@ def open_matrix_market(file: TextFile) -> BatchStream:
             raise ValueError(f"its size line promises {n_entries:,} entries")
         check_room(str(file.path), _BYTES_PER_ENTRY * n_entries)
         entries = entries_of(scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(content))), 1)
-    return replace(
-        open_frame(entries, str(file.path), "Matrix Market, with ids from 1"), syntax="matrix"
-    )
+    stream = open_frame(entries, str(file.path), "Matrix Market, with ids from 1")
+    return replace(stream, syntax="matrix")
 
 
 def unpacked_size(path: Path) -> int:

@@ -1,10 +1,7 @@
 """Giving every column of a table its role: by the flags first, then names, then values."""
 
-import re
+from collections.abc import Mapping, Sequence
 from itertools import chain
-
-import numpy as np
-import pandas as pd
 
 from svdstack.data.ids import IdMap
 from svdstack.errors import InputError, did_you_mean
@@ -16,20 +13,24 @@ from svdstack.io.numeric_columns import are_numbers, are_ratings
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions, columns_flag
 from svdstack.io.schema import from_values, of_lists
 from svdstack.io.schema.roles import (
+    BOTH_IDS,
     GRID_ADVICE,
+    OWNER_ROLES,
     PREDICTIONS,
     SIDES,
+    UNTRAINED,
     UNUSED,
+    NameHints,
     Schema,
     TrainingInfo,
     by_names,
     by_position,
     claims_of,
+    hints_from_training,
     is_unnamed,
     looks_like_grid,
     named_columns,
-    told_by_test,
-    told_by_training,
+    names_in_flags,
 )
 from svdstack.io.table import RawTable
 
@@ -37,7 +38,6 @@ IMPLICIT_ADVICE = (
     "To learn from who touched what, give a list metric such as --metric map@10, or --implicit to "
     "judge given pairs. Beside real ratings it can serve as --history."
 )
-UNTRAINED = TrainingInfo()
 TRAINING_ONLY = "only the training file has it"
 
 
@@ -52,53 +52,51 @@ def resolve(
     by_place: bool = False,
     has_ratings: bool = False,
 ) -> Schema:
-    """`known` is what the training file says. For that file itself, `test` and `sample` speak.
+    """Give each column of a table its role. Files, frames and arrays all come through here.
 
-    With `by_place`, ids under unknown names go by their order, as they do with no header. With
-    `has_ratings`, the last column is an estimator's `y`.
+    `known` describes the training file. When `table` is that file, `test` and `sample` give hints
+    instead. With `by_place`, ids under unknown names are taken in their order, as they are with no
+    header. With `has_ratings`, the last column is an estimator's `y`.
     """
-    schema = Schema(table, purpose, options)
+    schema = Schema(table, purpose, options, known)
     if has_ratings:
-        schema.give(table.width - 1, "rating", "it is y")
-    if purpose in ("user features", "item features"):
-        find_key(schema, known, purpose.removesuffix(" features"))
-        return schema
+        schema.assign(table.width - 1, "rating", "it is y")
     if purpose == "solution" and "usage" in (names := [*map(plain, table.header or ())]):
-        schema.give(names.index("usage"), "usage", "its name")
+        schema.assign(names.index("usage"), "usage", "its name")
     lists = known.list_length is not None
-    asks_lists = lists and purpose in ("test", *PREDICTIONS)
+    is_for_lists = lists and purpose in ("test", *PREDICTIONS)
     unnamed = is_unnamed(table, options)
     # `V3` may be the rating in one file and the time in another.
-    told = {} if unnamed else dict(told_by_training(known))
+    hints = {} if unnamed else hints_from_training(known)
     if by_position(schema):
-        told = {name: entry for name, entry in told.items() if entry[0] == "context"}
-        for claim in claims_of(schema, told).get("context", ()):
-            schema.give(claim.at, "context", claim.why)
-        from_values.split_row_id(schema, known)
-        of_lists.mark_lists(schema, known)
+        hints = {name: entry for name, entry in hints.items() if entry[0] == "context"}
+        for claim in claims_of(schema, hints).get("context", ()):
+            schema.assign(claim.at, "context", claim.why)
+        from_values.split_row_id(schema)
+        of_lists.mark_lists(schema)
     elif table.stream.syntax == "blocks":
         from_values.in_blocks(schema)
-    elif _is_ragged(table) and not (asks_lists and table.header):
-        of_lists.user_or_sequence(schema, known)
-        of_lists.mark_lists(schema, known, expected=True)
+    elif _is_ragged(table) and not (is_for_lists and table.header):
+        of_lists.user_or_sequence(schema)
+        of_lists.mark_lists(schema, expected=True)
     else:
         if purpose in ("train", "any") and not unnamed:
-            told |= told_by_test(schema, test, sample, lists)
-        by_names(schema, told, known)
+            hints |= hints_from_test(schema, test, sample, lists)
+        by_names(schema, hints)
         if not table.header and purpose in ("test", "history"):
-            from_values.find_index_by_ids(schema, known)
-        if not asks_lists:
-            _by_values(schema, known, by_place=by_place)
-        elif not (unnamed and purpose in ("test", "solution") and _like(schema, known)):
-            if schema.has("user_item", "item_user"):
-                from_values.split_row_id(schema, known)
-            of_lists.by_list_values(schema, known)
-    if asks_lists and purpose in PREDICTIONS:
-        of_lists.find_user_in_key(schema, known)
+            from_values.find_index_by_ids(schema)
+        if not is_for_lists:
+            _by_values(schema, by_place=by_place)
+        elif not (unnamed and purpose in ("test", "solution") and _assign_as_in_training(schema)):
+            if schema.has(*BOTH_IDS):
+                from_values.split_row_id(schema)
+            of_lists.by_list_values(schema)
+    if is_for_lists and purpose in PREDICTIONS:
+        of_lists.find_user_in_key(schema)
     _drop_what_is_not_wanted(schema)
     if purpose == "solution":
         _check_is_unweighted(schema)
-    if not asks_lists:
+    if not is_for_lists:
         _check_pairs(schema)
     if purpose in ("train", "any"):
         _find_context(schema, test or sample)
@@ -106,19 +104,20 @@ def resolve(
 
 
 def sides_by_names_in(test: RawTable, training: Schema) -> None:
-    """Where the training file does not say which id is the user, the test file's header may."""
+    """Swap the training file's user and item if the test file's named columns say so."""
     named, places = Schema(test, "test", training.options), [training.at(side) for side in SIDES]
     claims = claims_of(named, {})
     if None in places or training.has_lists or not claims.keys() >= {*SIDES}:
         return
     for side in SIDES:
-        named.give(claims[side][0].at, side, "")
+        named.assign(claims[side][0].at, side, "")
     first, named.certain = named.at("user"), False
-    users, items = (IdMap(training.table.columns[at or 0].distinct.to_pandas()) for at in places)
-    from_values.check_sides(named, TrainingInfo(users, items))
+    users, items = (IdMap(training.columns[at or 0].distinct.to_pandas()) for at in places)
+    named.known = TrainingInfo(users, items)
+    from_values.check_sides(named)
     if named.at("user") != first:
         for at, side in zip(places, SIDES[::-1], strict=True):
-            training.give(at or 0, side, f"it holds the {side}s of {test.name}")
+            training.assign(at or 0, side, f"it holds the {side}s of {test.name}")
 
 
 def _is_ragged(table: RawTable) -> bool:
@@ -126,57 +125,58 @@ def _is_ragged(table: RawTable) -> bool:
     return table.stream.syntax == "ragged" or is_json
 
 
-def _like(schema: Schema, known: TrainingInfo) -> bool:
-    """Whether the training file's order of columns serves."""
-    if found := from_values.like_training(schema, known):
-        from_values.check_sides(schema, known)
-        of_lists.mark_lists(schema, known)
+def _assign_as_in_training(schema: Schema) -> bool:
+    """Assign the roles in the training file's order, if that fits. Returns whether it did."""
+    if found := from_values.like_training(schema):
+        from_values.check_sides(schema)
+        of_lists.mark_lists(schema)
     return found
 
 
-def _by_values(schema: Schema, known: TrainingInfo, *, by_place: bool) -> None:
+def _by_values(schema: Schema, *, by_place: bool) -> None:
+    """Assign the roles that are still open, by what the columns hold."""
     table, purpose, options = schema.table, schema.purpose, schema.options
     unnamed = is_unnamed(table, options)
     if not table.header:
         from_values.find_row_numbers(schema)
-    if not schema.has(*SIDES, "user_item", "item_user", "id"):
-        if _like(schema, known):
+    if not schema.has("item", *OWNER_ROLES):
+        if _assign_as_in_training(schema):
             return
         _find_row_id(schema, unnamed)
     if purpose == "any" and table.width == 2 and schema.has("user"):
         for at in schema.all_of("rating"):  # A sample calls its lists `prediction`.
             if not are_ratings(table.columns[at].examples):
-                schema.give(at, "item", "the only column left")
-    from_values.split_row_id(schema, known)
+                schema.assign(at, "item", "the only column left")
+    from_values.split_row_id(schema)
     if not (purpose in PREDICTIONS and (schema.has("id") or table.width == 1)):
-        from_values.find_ids(schema, known, by_place=by_place or unnamed)
-        from_values.check_sides(schema, known)
+        from_values.find_ids(schema, by_place=by_place or unnamed)
+        from_values.check_sides(schema)
     if unnamed and purpose == "folds" and schema.free():
-        schema.give(schema.free()[0], "fold", "its place")
+        schema.assign(schema.free()[0], "fold", "its place")
     elif unnamed and not (purpose == "history" and not options.implicit):
         from_values.rating_and_time(schema)
     elif not unnamed:
         from_values.find_time(schema, by_place=by_place)
     from_values.find_rating(schema, needed=_needs_rating(schema))
     if options.implicit or table.width == 2:
-        of_lists.mark_lists(schema, known)
+        of_lists.mark_lists(schema)
 
 
 def _find_row_id(schema: Schema, unnamed: bool) -> None:
-    """A table may name its rows by one id, or by none."""
-    columns, free = schema.table.columns, schema.free()
+    """With no user or item column, find the column that identifies each row, if any."""
+    columns, free = schema.columns, schema.free()
     predicts = schema.purpose in PREDICTIONS
     if predicts and schema.table.width == 1 and free and are_ratings(columns[0].examples):
-        schema.give(0, "rating", "the only column")
+        schema.assign(0, "rating", "the only column")
     elif predicts and schema.has("index") and len(free) + schema.has("rating") == 1:
-        schema.give(schema.all_of("index")[0], "id", "its name")
+        schema.assign(schema.all_of("index")[0], "id", "its name")
     elif schema.has("rating") and len(free) == 1:
-        schema.give(free[0], "id", "the only column left")
+        schema.assign(free[0], "id", "the only column left")
     elif free and (unnamed or predicts):
         are_both = bool(from_values.halves_pattern(columns[free[0]].examples))
         rest = [columns[at].examples for at in free[1:]]
         if (are_both or (rest and predicts)) and len(rest) < 2 and all(map(are_numbers, rest)):
-            schema.give(free[0], "id", "its place")
+            schema.assign(free[0], "id", "its place")
 
 
 def _needs_rating(schema: Schema) -> bool:
@@ -201,13 +201,13 @@ def _drop_what_is_not_wanted(schema: Schema) -> None:
     )
     for what, why, applies in reasons:
         for at in schema.all_of(what) if applies else ():
-            schema.give(at, UNUSED, why)
+            schema.assign(at, UNUSED, why)
 
 
 def _check_is_unweighted(solution: Schema) -> None:
     for at in solution.free():
         name = solution.name_of(at)
-        if plain(name).endswith("weight") and not solution.table.columns[at].is_constant:
+        if plain(name).endswith("weight") and not solution.columns[at].is_constant:
             raise InputError(
                 f"{solution.table.name} weighs its rows by {shown(name)}, and no metric here does. "
                 f"To score them all alike, give --columns skip={name}."
@@ -215,8 +215,9 @@ def _check_is_unweighted(solution: Schema) -> None:
 
 
 def _check_pairs(schema: Schema) -> None:
+    """Refuse a table of pairs that lacks a role, or that seems to be something else."""
     table, purpose, options = schema.table, schema.purpose, schema.options
-    trains, spare = purpose in ("train", "any"), schema.free()
+    trains = purpose in ("train", "any")
     texts = [cells.examples for cells in table.columns[:200]] if not table.header else []
     is_grid = trains and looks_like_grid(table)
     if is_grid and table.width > 5 and 0 < len({*chain(*texts)}) <= from_values.MOST_STEPS:
@@ -224,26 +225,27 @@ def _check_pairs(schema: Schema) -> None:
     is_prose = table.stream.sep == " " and table.width > 2 and texts
     if is_prose and not any(map(str.isdigit, "".join(chain(*texts)))):
         raise InputError(f"{table.name} has words and no numbers: it is text, not a table.")
-    if (
-        schema.has_lists
-        and not schema.has("rating")
-        and purpose == "train"
-        and not options.implicit
-    ):
+    trains_on_ratings = purpose == "train" and not options.implicit
+    if trains_on_ratings and schema.has_lists and not schema.has("rating"):
         raise InputError(f"{table.name} has lists of items and no ratings. {LINES_ADVICE}")
     if schema.has_lists and not schema.has("user") and purpose not in PREDICTIONS:
         for at in schema.all_of("id"):
-            schema.give(at, "user", "the lists are for these")
+            schema.assign(at, "user", "the lists are for these")
     lacking = [] if schema.has_lists and not schema.has("user") else schema.lacking_sides()
     if purpose == "folds" and (lacking or not schema.has("fold")):
         raise InputError(f"{table.name} needs the columns user, item and fold.")
     names_rows = schema.has("id") or table.width == 1 or table.stream.syntax == "blocks"
     if lacking and not (purpose in PREDICTIONS and names_rows):
         raise schema.unclear("which columns hold the user and the item")
-    if purpose in ("train", "any"):
+    if trains:
         from_values.check_ratings_are_no_ids(schema)
-    if schema.has("rating") or not _needs_rating(schema):
-        return
+    if _needs_rating(schema) and not schema.has("rating"):
+        _require_rating(schema)
+
+
+def _require_rating(schema: Schema) -> None:
+    """Take a sample's one empty column for the rating, or else say why there is none."""
+    table, purpose, options, spare = schema.table, schema.purpose, schema.options, schema.free()
     if purpose == "train" and not spare and options.implicit:
         raise InputError(f"{table.name} has no ratings, so drop --liked-from.")
     if purpose == "train" and not spare:
@@ -254,7 +256,7 @@ def _check_pairs(schema: Schema) -> None:
         )
     empty = [at for at in range(table.width) if at not in schema.roles and schema.name_of(at)]
     if purpose == "sample" and not spare and len(empty) == 1:
-        schema.give(empty[0], "rating", "the only column left")
+        schema.assign(empty[0], "rating", "the only column left")
     elif table.header and not spare:
         raise InputError(
             f"{table.name} has no column for a rating, only {shown(', '.join(table.header))}. "
@@ -265,15 +267,15 @@ def _check_pairs(schema: Schema) -> None:
         raise schema.unclear("which column holds the rating", advice)
 
 
-def _find_context(schema: Schema, asked: RawTable | None) -> None:
-    """Any other column that the test file has too, unless --context names some."""
+def _find_context(schema: Schema, tested: RawTable | None) -> None:
+    """Mark as context the other columns that the test file has too, unless --context names some."""
     table, options = schema.table, schema.options
-    ours, theirs = named_columns(table), named_columns(asked)
-    is_as_wide = asked and asked.width >= table.width - 1 - schema.has("index")
-    if asked and is_as_wide and is_unnamed(asked, options):
+    ours, theirs = named_columns(table), named_columns(tested)
+    is_as_wide = tested and tested.width >= table.width - 1 - schema.has("index")
+    if tested and is_as_wide and is_unnamed(tested, options):
         theirs = ours  # It may have the same columns, which its own schema will show.
     for name in options.context_names or ():
-        for one, has in ((table, ours), (asked, theirs)):
+        for one, has in ((table, ours), (tested, theirs)):
             if one and plain(name) not in has:
                 close = did_you_mean(name, one.header or ())
                 raise InputError(f"--context: {one.name} has no column {shown(name)}.{close}")
@@ -282,98 +284,94 @@ def _find_context(schema: Schema, asked: RawTable | None) -> None:
         is_repeat = any(plain(schema.name_of(n)) == plain(name) for n in schema.all_of("context"))
         if options.context_names is not None or is_index_name(name) or is_repeat:
             continue
-        if plain(name) in theirs or (options.context is True and not asked):
-            schema.give(at, "context", "both files have it" if asked else "a further column")
-        elif asked and not options.implicit:
-            schema.give(at, UNUSED, TRAINING_ONLY)
+        if plain(name) in theirs or (options.context is True and not tested):
+            schema.assign(at, "context", "both files have it" if tested else "a further column")
+        elif tested and not options.implicit:
+            schema.assign(at, UNUSED, TRAINING_ONLY)
 
 
-_ROW_NUMBER_NAMES = ("position", "pos", "no", "nr", "n", "sno", "srno", "serial", "rank", "line")
-_MEASURES = "(rank|ranking|popularity|price|year|^age|^count)$"
+_FEW_WORDS = 40
 
 
-def find_key(schema: Schema, known: TrainingInfo, side: str) -> None:
-    """It is the one that is named for the ids, or else the one that holds them."""
-    table, other_side = schema.table, "item" if side == "user" else "user"
-    # A name such as `col` says nothing about another file.
-    told = {n: e for n, e in told_by_training(known).items() if (meaning_of(n) or ("", 0))[1] < 2}
-    claims = claims_of(schema, told)
-    numbering = [
-        at
-        for at, name in enumerate(table.header or ())
-        if is_index_name(name)
-        or (plain(name) in _ROW_NUMBER_NAMES and table.columns[at].counts_rows())
+def hints_from_test(
+    schema: Schema, test: RawTable | None, sample: RawTable | None, lists: bool
+) -> NameHints:
+    """What the test file's and the sample's headers say about the training file's columns."""
+    flagged = names_in_flags(schema)
+    ours = {n: cells for n, cells in named_columns(schema.table).items() if n not in flagged}
+    tested, shape = named_columns(test or sample), named_columns(sample)
+    ids = [plain(name) for name in schema.table.header or () if is_id_name(name)]
+    hints = _ids_of_lists(ours, ids, shape or tested) if lists else _ids_among_context(ours, ids)
+    if schema.options.needs_ratings and not lists and not schema.options.train_ratings:
+        hints |= _target_column(ours, ids, tested, shape, has_test=test is not None)
+    taken = {meaning for meaning, _ in flagged.values()}
+    return {name: entry for name, entry in hints.items() if entry[0] not in taken}
+
+
+def _ids_of_lists(
+    ours: Mapping[str, Cells], ids: Sequence[str], shape: Mapping[str, Cells]
+) -> NameHints:
+    """The sample's first column names the user, and its other columns are named after the item."""
+    key, *others = list(shape) or [""]
+    hints = {}
+    is_id = key in ids or meant_by(key) in ("user", "")
+    if key in ours and is_id and meant_by(key) != "item" and not ours[key].is_unique:
+        hints[key] = "user", "the lists are for these"
+    stems = {name.rstrip("0123456789").removesuffix("list").removesuffix("s") for name in others}
+    items = [name for name in ours if name in stems and meant_by(name) in ("item", "")]
+    if len(items) == 1 and len(stems) == 1 and items != [key]:
+        hints[items[0]] = "item", "the lists are named after it"
+    return hints if all(len({*ours[name].examples}) > 2 for name in hints) else {}
+
+
+def _ids_among_context(ours: Mapping[str, Cells], ids: Sequence[str]) -> NameHints:
+    """Prefer an id such as `question_id` to a `course` that has only a few different words."""
+    unclaimed = [name for name in ids if name in ours and not meaning_of(name)]
+    for side in SIDES:
+        claims = [name for name in ours if meant_by(name) == side]
+        if len(claims) == len(unclaimed) == 1 and claims[0] not in (side, *ids):
+            words, codes = ours[claims[0]], ours[unclaimed[0]]
+            are_words = not any(map(str.isdigit, "".join(words.examples)))
+            is_few = 3 * len(words.distinct) < min(len(codes.distinct), _FEW_WORDS)
+            if are_words and is_few and not codes.is_unique:
+                return {unclaimed[0]: (side, "its name, beside a column of a few words")}
+    return {}
+
+
+def _target_column(
+    ours: Mapping[str, Cells],
+    id_names: Sequence[str],
+    tested: Mapping[str, Cells],
+    sample: Mapping[str, Cells],
+    *,
+    has_test: bool,
+) -> NameHints:
+    """The rating is the column that the sample names, or else the one that the test file lacks."""
+    meanings = {name: meaning_of(name) or ("", 0) for name in ours}
+    lacked = [
+        name
+        for name, cells in ours.items()
+        if meanings[name][0] in ("", "rating", "prediction")
+        and name not in id_names
+        and are_ratings(cells.examples)
     ]
-    found = _count_known_ids(schema, known, side, numbering)
-    named = [claim for claim in claims.get(side, ()) if claim.doubt <= 1]
-    named = [claim for claim in named if claim.doubt <= 0 or claim.at in found]
-    if named:
-        key, why = named[0].at, named[0].why
-    else:
-        key, why = _holding_ids(schema, side, found, numbering), f"it holds known {side}s"
-    if not named and re.search(_MEASURES, plain(schema.name_of(key))):
-        raise InputError(
-            f"{table.name} has no column that is named for the {side}s, and {table.title(key)} "
-            f"may match their ids by chance. Add the ids, or give --columns {side}=NAME."
-        )
-    if any(claim.at == key and claim.doubt < 4 for claim in claims.get(other_side, ())):
-        raise InputError(
-            f"{table.name} was given as --{side}-features, but its ids are {table.title(key)}. "
-            f"Did you mean --{other_side}-features?"
-        )
-    if not table.header and table.columns[0].counts_rows():
-        numbering = [0]
-    for at in numbering:
-        schema.give(at, "index", "it numbers the rows")
-    for claim in claims.get("-", ()):
-        schema.give(claim.at, "-", claim.why)
-    schema.give(key, side, why)
-    for at in schema.free():
-        schema.give(at, "feature", f"it describes the {side}")
-
-
-def _holding_ids(schema: Schema, side: str, found: dict[int, int], numbering: list[int]) -> int:
-    columns = schema.table.columns
-    # Row numbers match many numeric ids by chance, so they give way to any fair rival.
-    numbering = [at for at in numbering if _may_be_row_numbers(columns[at])]
-    best = max((n / 2 if at in numbering else n for at, n in found.items()), default=0)
-    rivals = [at for at, n in found.items() if n >= 0.8 * best]
-    rivals = [at for at in rivals if not re.search(_MEASURES, plain(schema.name_of(at)))] or rivals
-    rivals = [at for at in rivals if at not in numbering] or rivals
-    rivals = rivals or [next((at for at in range(len(columns)) if at not in numbering), 0)]
-    meanings = {at: meant_by(schema.name_of(at)) for at in rivals}
-    key, *others = sorted(rivals, key=lambda at: (meanings[at] != side, meanings[at] != "id"))
-    if columns[key].counts_rows() and meanings[key] != side:
-        for at in others:
-            name = schema.name_of(at)
-            is_an_id = is_id_name(name) or plain(name).endswith(("ref", "key", "code"))
-            if is_an_id and columns[at].is_unique and not columns[at].counts_rows():
-                raise InputError(
-                    f"{schema.table.name}: cannot tell whether {schema.table.title(key)} or "
-                    f"{schema.table.title(at)} holds the {side}s. Give --columns {side}=NAME."
-                )
-    return key
-
-
-def _may_be_row_numbers(cells: Cells) -> bool:
-    """An index of text or of large numbers was set on purpose."""
-    return not cells.examples or any(
-        t.isdecimal() and float(t) <= len(cells) for t in cells.examples
-    )
-
-
-def _count_known_ids(
-    schema: Schema, known: TrainingInfo, side: str, numbering: list[int]
-) -> dict[int, int]:
-    """For each column that may be the ids. An age may match some of them by chance."""
-    columns: dict[int, Cells] = dict(enumerate(schema.table.columns))
-    first = next((at for at in columns if at not in numbering), 0)
-    enough = min(0.9 * len(schema.table), len(columns[first].distinct))
-    found = {}
-    for at, cells in columns.items():
-        if len(cells.distinct) >= enough and np.mean([*map(len, cells.examples), 0]) < 200:
-            texts = list(pd.Index(cells.distinct.to_pandas()))
-            n_found = round(known.share(side, texts) * len(texts))
-            if n_found and (at <= first or 2 * n_found >= min(len(texts), len(known.ids(side)))):
-                found[at] = n_found
-    return found
+    if len(in_sample := [name for name in lacked if name in sample]) > 1 and has_test:
+        in_sample = [name for name in in_sample if name not in tested or tested[name].is_constant]
+    if len(in_sample) == 1 and (has_test or sample[in_sample[0]].is_constant):
+        return {in_sample[0]: ("rating", "the sample names it")}
+    lacked = [name for name in lacked if name not in tested or tested[name].is_constant]
+    # A column that is always the same in the test file may be filler, or a sparse flag.
+    absent = [n for n in lacked if n not in tested or not are_ratings(tested[n].examples)]
+    lacked = absent or lacked
+    # A test file may hold its answers. But a rating that is fixed for each item describes it.
+    named = [name for name in ours if meanings[name][0] == "rating"]
+    ids = [ours[name] for name in ours if meanings[name][0] in SIDES or name in id_names]
+    answers = [n for n in named if n in lacked or not any(map(ours[n].depends_only_on, ids))]
+    if answers:
+        lacked = [name for name in lacked if name in answers]
+        surest = min(meanings[name][1] for name in answers)
+        if surest == 0 and not {"target", "label", "y"} & {*lacked}:
+            return {}
+    if len(lacked) == 1 and ours.keys() & tested.keys():
+        return {lacked[0]: ("rating", "the test file lacks it")}
+    return {}

@@ -1,4 +1,4 @@
-"""A submission in the sample's layout, with one number for each test row."""
+"""Submissions in the sample's layout: where the predictions go, and a number for each test row."""
 
 from __future__ import annotations
 
@@ -32,28 +32,28 @@ _JSON_TOKEN = re.compile(r'"((?:[^"\\]|\\.)*)"(\s*:)?|([-+.\w]+)|\[\s*\]')
 _FENCE = re.compile(r"(?m)^(\ufeff?)```.*(\r\n|\r|\n|\Z)")
 
 _GapSpan = tuple[int, int, int, str]
-"""Where its row starts, where it starts and ends, and a separator that the row lacks."""
+"""Offsets of a gap's row, of its start and of its end, and any separator to add before it."""
 
 
 def template_of(
     schema: Schema, gaps: Mapping[int, str], *, to_end: bool = False
 ) -> tuple[Template, Positions, list[str]]:
-    """The table as it is written, with gaps for the columns of `gaps`, which gives their types.
+    """The table's text, with gaps in the columns of `gaps`, which maps them to their Arrow types.
 
-    Also each gap's number among all that the rows have in turn, and some of the text that it
-    replaces. With `to_end`, the last gap takes the rest of its line.
+    Also returns each gap's index when they are counted row by row, and some of the texts that the
+    gaps replace. With `to_end`, the last gap takes the rest of its line.
     """
     table, stream = schema.table, schema.table.stream
     columns, places = _columns(table, gaps), sorted(gaps)
     if table.width == 1 and count_meanings(re.split("[,;\t]", schema.name_of(0))) > 1:
         raise InputError(f"{table.name} has each whole line in quotes. Use the original file.")
-    if stream.verbatim is None:
+    if stream.file is None:
         cells = [None if at in gaps else c.text(" ") for at, c in enumerate(table.columns)]
         cells += [None] * (len(columns) - len(cells))
         template = Template.of_columns(cells, len(table), columns, header=bool(table.header))
         template = replace(template, suffix=".parquet" if stream.syntax == "parquet" else ".csv")
         return template, np.arange(len(template)), []
-    text = stream.verbatim()
+    text = stream.file.whole(verbatim=True)
     if stream.syntax == "json":
         found = _json_gaps(text, table, places)
     else:
@@ -90,6 +90,7 @@ def _columns(table: RawTable, gaps: Mapping[int, str]) -> ColumnTypes:
 
 
 def type_of(cells: Cells) -> str:
+    """A column's type as `ColumnTypes` writes it."""
     kind = "int64" if pa.types.is_integer(cells.values.type) else "string"
     if cells.declared is not None and not cells.is_category:
         kind = str(cells.declared)
@@ -135,31 +136,25 @@ def _delimited_gaps(
 
 
 def _json_gaps(text: str, table: RawTable, places: Sequence[int]) -> list[_GapSpan]:
-    """The text is read again with a number in place of each value, so any form will do."""
+    """Find the gaps by parsing a copy in which every value is replaced by its token's number."""
     spans: list[tuple[int, int]] = []
 
     def numbered(token: re.Match[str]) -> str:
         if token[2]:
             return token[0]
         is_empty_list = token.lastindex is None
-        spans.append(
-            (token.start() + 1,) * 2 if is_empty_list else token.span(token.lastindex or 0)
-        )
+        inside = token.start() + 1
+        spans.append((inside, inside) if is_empty_list else token.span(token.lastindex or 0))
         return f"[{len(spans) - 1}]" if is_empty_list else str(len(spans) - 1)
 
     copy = TextInMemory(Path(table.name), text=_JSON_TOKEN.sub(numbered, text))
     columns = table_of(open_json(copy)).columns
     by_place = []
     for at in places:
-        cells = columns[at] if at < len(columns) else None
-        if (
-            cells is None
-            or not cells.members.holds_numbers
-            or len(table) not in (len(cells), len(cells.members))
-        ):
-            raise InputError(
-                f"{table.name}: give each of its rows a value where the prediction goes."
-            )
+        cells = columns[at] if at < len(columns) and columns[at].members.holds_numbers else None
+        if cells is None or len(table) not in (len(cells), len(cells.members)):
+            problem = "give each of its rows a value where the prediction goes."
+            raise InputError(f"{table.name}: {problem}")
         found = [spans[number] for number in cells.values.to_pylist()]
         if cells.lengths is not None and table.columns[at].is_list:
             lasts = cells.lengths.cumsum() - 1
@@ -172,7 +167,7 @@ def _json_gaps(text: str, table: RawTable, places: Sequence[int]) -> list[_GapSp
 
 
 MAX_STEPS = 1_001
-_TRUTHS = [
+_BOOLEAN_WORDS = [
     (case(no), case(yes))
     for no, yes in (("false", "true"), ("no", "yes"))
     for case in (str.lower, str.title, str.upper)
@@ -188,7 +183,7 @@ class RatingScale:
     high: float
     steps: Sequence[float] = ()
     spellings: Spellings = ()
-    """Empty if the ratings are too many to be levels."""
+    """How the training file writes each level. Empty if there are too many levels."""
 
     @staticmethod
     def of(ratings: Floats, *, rounded: bool, spellings: Spellings = ()) -> RatingScale:
@@ -216,6 +211,7 @@ class RatingScale:
         return pc.coalesce(spelt.take(found), number_text(values))
 
     def snap(self, values: Floats) -> Floats:
+        """Round to the nearest step, if there are steps."""
         if not self.steps:
             return values
         steps = np.array(self.steps, np.float32)
@@ -223,14 +219,15 @@ class RatingScale:
 
 
 YES_OR_NO = RatingScale(0, 1, (), ((0.0, "0"), (1.0, "1")))
-"""For given pairs, where the training file has no levels."""
+"""The scale of interactions, whose pairs are true or false."""
 
 
 @stored("RatingTemplate")
 @dataclass(frozen=True, eq=False)
 class RatingTemplate:
+    """Writes one prediction for each test row into a sample's layout."""
+
     text: Template
-    """With a gap for each test row."""
     scale: RatingScale
     decimal: str = "."
     as_levels: bool = False
@@ -242,7 +239,7 @@ class RatingTemplate:
         return len(self.text)
 
     def holding(self, submits: Submits, scale: RatingScale) -> RatingTemplate:
-        """A copy that writes what a metric scores: numbers on this scale, levels or chances."""
+        """A copy that writes what a metric scores: numbers on `scale`, levels or probabilities."""
         scale = RatingScale(0, 1) if submits == "probability" else scale
         if self.truths and scale.levels.tolist() == [0, 1]:
             scale = replace(scale, spellings=tuple(zip((0.0, 1.0), self.truths, strict=True)))
@@ -253,7 +250,7 @@ class RatingTemplate:
         return self.text.write(self.texts(predictions), path)
 
     def texts(self, predictions: ArrayLike) -> Text:
-        """What goes in the gaps."""
+        """The predictions as the text that fills the gaps."""
         values = np.asarray(predictions, np.float32)
         self._check_values(values)
         written = self.scale.spell if self.as_levels else number_text
@@ -275,7 +272,7 @@ class RatingTemplate:
 def plain_template(
     users: pd.Categorical, items: pd.Categorical, scale: RatingScale
 ) -> RatingTemplate:
-    """`user,item,rating`."""
+    """The layout `user,item,rating`."""
     columns = ("user", type_of_ids(users)), ("item", type_of_ids(items)), ("rating", "int64/double")
     text = Template.of_columns([id_text(users), id_text(items), None], len(users), columns)
     return RatingTemplate(text, scale)
@@ -285,15 +282,14 @@ def template_like(rows: ParsedRows, scale: RatingScale) -> RatingTemplate:
     """The table's own layout, with predictions in its rating column or else after the last."""
     schema, table = rows.schema, rows.schema.table
     if table.stream.syntax == "blocks":
-        has_returns = table.stream.verbatim and "\r\n" in table.stream.verbatim()
-        return RatingTemplate(
-            _in_blocks(id_text(rows.items), "\r\n" if has_returns else "\n"), scale
-        )
+        has_returns = table.stream.file and "\r\n" in table.stream.file.whole(verbatim=True)
+        line_end = "\r\n" if has_returns else "\n"
+        return RatingTemplate(_in_blocks(id_text(rows.items), line_end), scale)
     if table.stream.syntax == "matrix" and schema.purpose == "sample":
         raise InputError(
             f"{table.name} is a sparse matrix, and none is written. Give it as --test."
         )
-    if table.source_rows is not None and table.stream.verbatim and table.stream.syntax != "json":
+    if table.source_rows is not None and table.stream.file and table.stream.syntax != "json":
         raise InputError(f"{table.name} has lists of items, and so no place for each prediction.")
     gap = next(iter(schema.all_of("rating")), table.width)
     cells = schema.cells("rating")
@@ -301,12 +297,12 @@ def template_like(rows: ParsedRows, scale: RatingScale) -> RatingTemplate:
     text = template_of(schema, {gap: f"{declared or 'int64'}/double/bool"})[0]
     has_commas = any(re.fullmatch(r"-?\d+,\d+", value) for value in filler)
     is_told = schema.options.decimal == "," and text.sep != ","
-    truths = next((words for words in _TRUTHS if filler and {*filler} <= {*words}), ())
+    truths = next((words for words in _BOOLEAN_WORDS if filler and {*filler} <= {*words}), ())
     return RatingTemplate(text, scale, "," if has_commas or is_told else ".", truths=truths)
 
 
 def _in_blocks(items: Text, line_end: str) -> Template:
-    """The Netflix Prize's: a heading for each run of an item, and then bare predictions."""
+    """The Netflix Prize's layout: a heading for each run of an item, and then bare predictions."""
     starts = np.append(True, np.asarray(pc.not_equal(items[1:], items[:-1])))
     before = pc.if_else(pa.array(starts), joined([items, f":{line_end}"]), "")
     return Template("", before, pa.repeat(line_end, len(items)), "lines", suffix=".txt")

@@ -1,4 +1,4 @@
-"""A submission of a list for each user."""
+"""A submission with a list of items for each user, in the sample's layout."""
 
 from __future__ import annotations
 
@@ -21,10 +21,9 @@ from svdstack.data.stored import stored
 from svdstack.errors import InputError, counted
 from svdstack.io.formats import Text, shown
 from svdstack.io.id_columns import BRACKETED, QUOTED, items_in
-from svdstack.io.matching import items_of, places_in_keys
 from svdstack.io.names import is_number
 from svdstack.io.numeric_columns import read_numbers
-from svdstack.io.rows import one_item_a_row
+from svdstack.io.schema.of_lists import explode_lists, items_of, places_in_keys
 from svdstack.io.schema.roles import Schema
 from svdstack.io.submission import template_of, type_of
 from svdstack.io.writing import Template, joined, number_text, quoted, type_of_ids
@@ -35,6 +34,8 @@ CANDIDATES_ADVICE = (
 )
 _SPARE_MARKS = (" ", "|", ";", "\t")
 _ITEMS_AT_ONCE = 1_000_000
+Quoting = Literal["", "python", "json", "csv", "csv if needed"]
+_QUOTING: dict[str, Quoting] = {"'": "python", '"': "json", "": ""}
 
 
 @stored("ListSpelling")
@@ -45,8 +46,8 @@ class ListStyle:
     mark: str = " "
     opening: str = ""
     closing: str = ""
-    quoting: Literal["", "python", "json", "csv", "csv if needed"] = ""
-    """Of each item."""
+    quoting: Quoting = ""
+    """How each item is quoted."""
 
     def quoted(self, items: Text) -> Text:
         if self.quoting == "csv":
@@ -60,6 +61,8 @@ class ListStyle:
 @stored("TopListTemplate")
 @dataclass(frozen=True, eq=False)
 class ListTemplate:
+    """Writes lists into a sample's layout, in which each gap takes a list or one item."""
+
     text: Template
     items: Text
     """The items that a list may hold, by code."""
@@ -67,22 +70,22 @@ class ListTemplate:
     fewest: Codes
     """The least length of each user's list. It is below `length` if they saw nearly all items."""
     owners: Codes
-    """For each gap, whose list it takes."""
+    """For each gap, the number of the user whose list fills it."""
     style: ListStyle = ListStyle()
     places: Codes | None = None
-    """If each gap takes one item, its place in the list."""
+    """If each gap takes one item, that item's position in the list."""
     a_row_each: bool = False
     """Whether each item has a row of its own, which is left out if the list is too short."""
     fixed: Text | None = None
-    """What some gaps take in place of an item: its score or its rank."""
+    """For gaps that take a rank or a score and not an item, that number."""
     digits: int = 0
-    """The width of the sample's items, if they have zeros that the training file has lost."""
+    """The width to pad numeric items to, if the training file has lost their leading zeros."""
 
     def __len__(self) -> int:
         return len(self.fewest)
 
     def of_length(self, length: int) -> ListTemplate:
-        """For another metric's lists, where the sample's layout allows."""
+        """A copy for lists of another length, if the sample's layout allows that."""
         if length != self.length and self.places is not None:
             raise InputError(
                 f"The sample is for lists of {self.length}. Give a metric with @{self.length}."
@@ -90,16 +93,15 @@ class ListTemplate:
         return replace(self, length=length, fewest=self.fewest.clip(max=length))
 
     def write(self, lists: ArrayLike, path: Path) -> Path:
-        """A row of item codes for each user, -1 for none. On any error `path` is left as it was."""
+        """Write each user's item codes, padded with -1. An error leaves `path` as it was."""
         codes = np.asarray(lists, np.int32)
         self._check_lists(codes)
         step = _ITEMS_AT_ONCE // self.length
         blocks = [slice(start, start + step) for start in range(0, len(self.text), step)]
         padded = pc.utf8_lpad(self.items, self.digits, "0")
         items = self.style.quoted(pc.if_else(pc.utf8_is_digit(self.items), padded, self.items))
-        return self.text.write(
-            pa.chunked_array([self._texts(codes, items, b) for b in blocks]), path
-        )
+        texts = pa.chunked_array([self._texts(codes, items, gaps) for gaps in blocks])
+        return self.text.write(texts, path)
 
     def _texts(self, lists: Codes, items: Text, gaps: slice) -> Text:
         if self.places is not None:
@@ -133,23 +135,23 @@ class ListTemplate:
 
 
 def plain_lists(
-    users: Text, items: Text, length: int, fewest: Codes, notes: list[str]
-) -> ListTemplate:
-    """`user,items`, with spaces unless an id has one."""
-    mark = _spare_mark(items)
+    users: Text, items: Text, length: int, fewest: Codes
+) -> tuple[ListTemplate, list[str]]:
+    """The layout `user,items`, with the items separated by spaces unless an id has one."""
+    mark, notes = _spare_mark(items), []
     if mark != " ":
         example = shown(_holding(items, " "))
         notes.append(f"Items are separated by {mark!r}, since ids such as {example} have spaces")
     columns = ("user", type_of_ids(users)), ("items", mark + type_of_ids(items))
     text = Template.of_columns([users, None], len(users), columns)
     owners = np.arange(len(users), dtype=np.int32)
-    return ListTemplate(text, items, length, fewest, owners, ListStyle(mark))
+    return ListTemplate(text, items, length, fewest, owners, ListStyle(mark)), notes
 
 
 def lists_like(
-    sample: Schema, owners: Codes, items: Text, length: int, fewest: Codes, notes: list[str]
-) -> ListTemplate:
-    """In the sample's layout. `owners` says whose list each of its rows is for."""
+    sample: Schema, owners: Codes, items: Text, length: int, fewest: Codes
+) -> tuple[ListTemplate, list[str]]:
+    """The sample's layout, and notes on it. `owners` says whose list each of its rows is for."""
     table, places = sample.table, sample.all_of("item")
     if not places:
         raise InputError(
@@ -160,8 +162,8 @@ def lists_like(
     _check_is_split(sample, filler[: 2 * length], items)
     _check_first_row_is_no_header(sample, items)
     digits = _lost_zeros(sample, filler, items)
-    empty = ListTemplate(Template("", items, items), items, length, fewest, owners, digits=digits)
-    is_text = table.stream.syntax in ("delimited", "ragged") and table.stream.verbatim
+    blank = ListTemplate(Template("", items, items), items, length, fewest, owners, digits=digits)
+    is_text = table.stream.syntax in ("delimited", "ragged") and table.stream.file
     has_one_row_each = np.bincount(owners).max() == 1
     is_last = places == [table.width - 1] and has_one_row_each
     if is_text and (
@@ -169,20 +171,20 @@ def lists_like(
         or (is_last and table.stream.sep == " ")
         or (len(places) not in (1, length) and not table.header)
     ):
-        return _to_the_lines_end(sample, empty, notes)
+        return _to_the_lines_end(sample, blank)
     if len(places) > 1:
-        return _a_column_each(sample, empty)
+        return _a_column_each(sample, blank), []
     if sample.has_lists or (length > 1 and has_one_row_each):
         spare = [table.columns[at] for at in sample.free() if not sample.name_of(at)]
         if any(pc.is_in(cells.distinct, items).true_count for cells in spare):
             raise sample.unclear("which columns hold the items")
-        return _in_one_cell(sample, empty, notes)
-    return _a_row_each(sample, empty)
+        return _in_one_cell(sample, blank)
+    return _a_row_each(sample, blank), []
 
 
 def _check_first_row_is_no_header(sample: Schema, items: Text) -> None:
-    """Where ids are words, only the known items show that unknown words are names."""
-    listed, table = one_item_a_row(sample).cells("item"), sample.table
+    """Refuse a first row that looks like a header: its item is the only unknown one, and a word."""
+    listed, table = explode_lists(sample).cells("item"), sample.table
     if table.header or table.stream.syntax == "json" or listed is None or len(table) < 3:
         return
     is_known = np.asarray(pc.is_in(listed.text(), items))
@@ -193,7 +195,7 @@ def _check_first_row_is_no_header(sample: Schema, items: Text) -> None:
 
 
 def _check_is_split(sample: Schema, filler: pd.Index, items: Text) -> None:
-    """Refuse filler such as `31:0.5`: a known item, with a mark that no item's id has."""
+    """Refuse sample items such as `31:0.5`: a known item, joined to something else."""
     for text in filler:
         parts, marks = re.split(r"\W+", text), re.findall(r"\W", text)
         if not marks or is_number(text) or all(_holding(items, mark) for mark in marks):
@@ -206,58 +208,60 @@ def _check_is_split(sample: Schema, filler: pd.Index, items: Text) -> None:
             )
 
 
-def _in_one_cell(sample: Schema, empty: ListTemplate, notes: list[str]) -> ListTemplate:
+def _in_one_cell(sample: Schema, blank: ListTemplate) -> tuple[ListTemplate, list[str]]:
+    """The layout in which one cell holds a whole list."""
     at = sample.all_of("item")[0]
-    cells, mark = sample.table.columns[at], sample.roles[at].mark
+    cells, mark = sample.columns[at], sample.roles[at].mark
     if cells.is_list and sample.table.stream.syntax != "json":
-        mark = _spare_mark(empty.items)
+        mark = _spare_mark(blank.items)
         text, order, _ = template_of(sample, {at: mark + type_of(cells.members)})
-        return replace(empty, text=text, owners=empty.owners[order], style=ListStyle(mark))
+        return replace(blank, text=text, owners=blank.owners[order], style=ListStyle(mark)), []
     text, order, filler = template_of(sample, {at: type_of(cells) if cells.is_list else "string"})
     filler = filler if cells.is_list else cells.examples
-    style = _style_of(filler, "," if cells.is_list else mark or " ", sample, empty, notes)
-    if cells.is_list and (type_of_ids(empty.items) != "int64" or empty.digits):
+    style, notes = _style_of(filler, "," if cells.is_list else mark or " ", sample, blank.length)
+    if cells.is_list and (type_of_ids(blank.items) != "int64" or blank.digits):
         style = replace(style, quoting="json")
-    if not style.quoting and (clash := _holding(empty.items, style.mark.strip() or style.mark[0])):
+    if not style.quoting and (clash := _holding(blank.items, style.mark.strip() or style.mark[0])):
         raise InputError(
             f"The item {shown(clash)} has {style.mark!r} in it, which is what separates the items "
             f"in {sample.table.name}. Give a sample with another mark, or a column for each item."
         )
-    return replace(empty, text=text, owners=empty.owners[order], style=style)
+    return replace(blank, text=text, owners=blank.owners[order], style=style), notes
 
 
-def _to_the_lines_end(sample: Schema, empty: ListTemplate, notes: list[str]) -> ListTemplate:
-    """Each item is a field, and no header says how many there are."""
+def _to_the_lines_end(sample: Schema, blank: ListTemplate) -> tuple[ListTemplate, list[str]]:
+    """The layout in which the items are the remaining fields of a line, however many."""
     at, sep = sample.all_of("item")[0], sample.table.stream.sep
     text, _, filler = template_of(sample, {at: "string"}, to_end=True)
     mark = sample.roles[at].mark
     is_one_field = mark != sep or all(re.fullmatch(r'"[^"]*"', cell) for cell in filler)
     if mark and is_one_field and not any(re.match(BRACKETED, cell) for cell in filler):
-        return _in_one_cell(sample, empty, notes)
-    style = _style_of(filler, mark or sep, sample, empty, notes)
+        return _in_one_cell(sample, blank)
+    style, notes = _style_of(filler, mark or sep, sample, blank.length)
     all_quoted = all(cell.startswith('"') for cell in filler)
     style = replace(style, quoting=style.quoting or ("csv" if all_quoted else "csv if needed"))
-    return replace(empty, text=text, style=style)
+    return replace(blank, text=text, style=style), notes
 
 
-def _a_column_each(sample: Schema, empty: ListTemplate) -> ListTemplate:
+def _a_column_each(sample: Schema, blank: ListTemplate) -> ListTemplate:
+    """The layout with a column for each position of the list."""
     table, places = sample.table, sample.all_of("item")
-    if len(places) != empty.length:
+    if len(places) != blank.length:
         raise InputError(
             f"{table.name} has columns for {len(places)} items, and the metric scores "
-            f"{empty.length}. Give the metric the competition's length, as in map@{len(places)}."
+            f"{blank.length}. Give the metric the competition's length, as in map@{len(places)}."
         )
     text, order, _ = template_of(sample, {at: type_of(table.columns[at]) for at in places})
     rows, columns = np.divmod(order, len(places))
     # Names that were sorted as text put item_10 before item_2.
     numbers = [re.sub(r"\D", "", sample.name_of(at)).zfill(9) for at in places]
     ranks = np.argsort(np.argsort(numbers, kind="stable")).astype(np.int32)
-    return replace(empty, text=text, owners=empty.owners[rows], places=ranks[columns])
+    return replace(blank, text=text, owners=blank.owners[rows], places=ranks[columns])
 
 
-def _a_row_each(sample: Schema, empty: ListTemplate) -> ListTemplate:
-    """A row's place is its rank or its score, or else its turn. Filler there is replaced."""
-    table, length, counts = sample.table, empty.length, np.bincount(empty.owners)
+def _a_row_each(sample: Schema, blank: ListTemplate) -> ListTemplate:
+    """The layout with a row for each item. Its rank, score or order gives its position."""
+    table, length, counts = sample.table, blank.length, np.bincount(blank.owners)
     if (counts != length).any():
         has = counted(counts[counts != length][0], "row")
         raise InputError(
@@ -266,16 +270,14 @@ def _a_row_each(sample: Schema, empty: ListTemplate) -> ListTemplate:
         )
     item, numbers = sample.all_of("item")[0], {}
     for at in sample.all_of("rank", "rating"):
-        values = np.nan_to_num(read_numbers(table.columns[at], table, sample.options.decimal))
+        values = read_numbers(table.columns[at], table, sample.options.decimal, np.float64)
+        values = np.nan_to_num(values)
         numbers[at] = values if at == sample.at("rank") else -values
-    filler = [
-        at
-        for at in numbers
-        if pd.MultiIndex.from_arrays([empty.owners, numbers[at]]).has_duplicates
-    ]
+    with_owners = {at: pd.MultiIndex.from_arrays([blank.owners, numbers[at]]) for at in numbers}
+    filler = [at for at in numbers if with_owners[at].has_duplicates]
     real = [values for at, values in numbers.items() if at not in filler]
     by = pd.Series(real[0] if real else places_in_keys(sample))
-    places = by.groupby(empty.owners).rank(method="first").to_numpy(np.int32) - 1
+    places = np.asarray(by.groupby(blank.owners).rank(method="first") - 1, np.int32)
     gaps, fixed = {item: type_of(table.columns[item])}, {item: pa.nulls(len(table), pa.string())}
     for at in filler:
         is_rank = at == sample.at("rank")
@@ -285,9 +287,9 @@ def _a_row_each(sample: Schema, empty: ListTemplate) -> ListTemplate:
     row, column = np.divmod(order, len(gaps))
     written = pa.concat_arrays([fixed[at] for at in sorted(fixed)])
     return replace(
-        empty,
+        blank,
         text=text,
-        owners=empty.owners[row],
+        owners=blank.owners[row],
         places=places[row],
         a_row_each=True,
         fixed=written.take(column * len(table) + row) if filler else None,
@@ -295,9 +297,9 @@ def _a_row_each(sample: Schema, empty: ListTemplate) -> ListTemplate:
 
 
 def _style_of(
-    filler: Sequence[str], mark: str, sample: Schema, empty: ListTemplate, notes: list[str]
-) -> ListStyle:
-    """How the sample's longest list is written."""
+    filler: Sequence[str], mark: str, sample: Schema, length: int
+) -> tuple[ListStyle, list[str]]:
+    """The brackets, quotes and separator of the sample's longest list, and notes on the lists."""
     cell, lists = max(filler, key=len, default=""), items_in(filler, mark)
     are_ranks = all({*one} == {*map(str, range(1, len(one) + 1))} for one in lists)
     if are_ranks and (len({*map(len, lists)} - {0}) > 1 or len({*map(tuple, lists)}) > 2):
@@ -305,10 +307,11 @@ def _style_of(
             f"{sample.table.name} holds ranks, such as {shown(filler[0])}, and not items. "
             + CANDIDATES_ADVICE
         )
-    if (n_items := len(items_in([cell], mark)[0])) not in (0, 1, empty.length):
+    notes = []
+    if (n_items := len(items_in([cell], mark)[0])) not in (0, 1, length):
         notes.append(
             f"The lists in {sample.table.name} have {n_items} items, and those of the submission "
-            f"have the metric's {empty.length}"
+            f"have the metric's {length}"
         )
     opening = closing = quote = ""
     if re.match(BRACKETED, cell) and (found := re.fullmatch(r"(?s)(.\s*)(.*?)(\s*.)", cell)):
@@ -321,7 +324,7 @@ def _style_of(
         mark = between[0]
     elif opening:
         mark = ", "
-    return ListStyle(mark, opening, closing, "python" if quote == "'" else "json" if quote else "")
+    return ListStyle(mark, opening, closing, _QUOTING[quote]), notes
 
 
 def _lost_zeros(sample: Schema, filler: pd.Index, items: Text) -> int:
@@ -339,6 +342,7 @@ def _lost_zeros(sample: Schema, filler: pd.Index, items: Text) -> int:
 
 
 def _spare_mark(items: Text) -> str:
+    """A separator that no item's id contains."""
     if mark := next((mark for mark in _SPARE_MARKS if not _holding(items, mark)), None):
         return mark
     raise InputError(
@@ -347,5 +351,5 @@ def _spare_mark(items: Text) -> str:
 
 
 def _holding(items: Text, mark: str) -> str:
-    """The first item that has this mark in it, if any."""
+    """The first item whose id contains `mark`, or ""."""
     return str(next(iter(items.filter(pc.match_substring(items, mark))[:1].to_pylist()), ""))

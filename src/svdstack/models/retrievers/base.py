@@ -20,7 +20,7 @@ from svdstack.ensemble.output import Output
 from svdstack.ensemble.retrieval import Depth, TopLists
 from svdstack.errors import InputError
 from svdstack.features.outliers import winsorised
-from svdstack.io.duplicates import allows_seen
+from svdstack.io.duplicates import decide_allow_seen
 from svdstack.io.estimator_input import (
     as_positives,
     check_no_times_are_taken_for_counts,
@@ -151,7 +151,7 @@ class RetrievalEstimator(Model):
         users, items, data, layout = self._encoded(frame, counts, tables, options)
         rows, retriever = data.ratings, self.train(data)
         options = ReadOptions(implicit=True, allow_seen=allow_seen)
-        allow_seen = self.proposes_only_seen or allows_seen(rows, len(rows), None, options, [])
+        allow_seen = self.proposes_only_seen or decide_allow_seen(rows, len(rows), None, options)[0]
         model = Ensemble(
             users,
             items,
