@@ -77,7 +77,7 @@ def test_columns_can_be_named_or_declined(rows):
     assert list(skipping.test.context) == list(KINDS)[1:]
 
 
-def asked_digests_count_context_only_where_there_is_any(rows):
+def test_digests_count_context_only_where_there_is_any(rows):
     def digests(loaded):
         return loaded.fit_digest, loaded.asked_digest
 

@@ -86,7 +86,7 @@ def spelling_key(text: pd.Series) -> pd.Series:
 
 
 def one_spelling(text: pd.Series, counts: NDArray[np.intp] | int = 1) -> pd.Series:
-    """Give categories that differ only in spelling their commonest one. `counts` weighs the rows."""
+    """Give categories that differ only in spelling their commonest one. `counts` weighs rows."""
     rows = pd.DataFrame(
         {"key": spelling_key(text).to_numpy(), "text": text.to_numpy(), "n": counts}
     )

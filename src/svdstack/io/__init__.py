@@ -1,1 +1,1 @@
-"""The organiser's files in, and submissions out."""
+"""Reading a competition's files, and writing submissions. `loading.py` is the way in."""

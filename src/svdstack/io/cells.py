@@ -112,7 +112,7 @@ class Cells:
             return as_text(values.dictionary), values.indices.to_numpy()
         labels = pc.unique(values)
         codes = np.empty(len(values), _narrowest(0, len(labels) + 1))
-        # In parts, to spare memory. Each hashes the labels again.
+        # Encode in parts to save memory, but large ones, since each hashes the labels again.
         step = max(BATCH_ROWS, 4 * len(labels))
         for start in range(0, len(values), step):
             codes[start : start + step] = pc.index_in(values[start : start + step], labels)
@@ -306,7 +306,7 @@ def _typed(text: Text) -> pa.Array | None:
     """Text as numbers or times, if that keeps its spelling. `007` and `4.50` stay text."""
     for kind in (pa.int64(), pa.float64(), pa.timestamp("s")):
         with suppress(pa.ArrowInvalid):
-            text[:8].cast(kind)  # A cast that fails still takes its time.
+            text[:8].cast(kind)  # Try a few first: a cast that fails is as slow as any.
             if pa.types.is_integer(kind):
                 return _integers(text)
             # For a few distinct values, a dictionary is smaller still.

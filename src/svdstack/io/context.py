@@ -138,7 +138,7 @@ def as_column(raw: RawColumn, cell_format: CellFormat) -> Column:
         members = members_of(labels, cell_format.mark or "|")
         labels = members.groupby(level=0).agg("|".join).astype("str")
     elif cell_format.kind == "category":
-        # A trip through pandas turns 7 into 7.0, and TRUE into true.
+        # Saving through pandas turns 7 into 7.0, and TRUE into true.
         labels = labels.mask(labels.str.lower().isin(["true", "false"]), labels.str.lower())
         labels = pd.Series(comparable(pd.Index(labels)), labels.index)
         labels = one_spelling(labels, raw.counts()[labels.index])

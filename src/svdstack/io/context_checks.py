@@ -156,7 +156,7 @@ def why_not_in_test(
     counts, new = known.value_counts(), levels[~levels.isin(known.unique())]
     if len(new) <= len(levels) / 2 or (counts == 1).sum() > len(known) / 4:
         return None
-    # A recoded column keeps its number of levels. Later weeks or campaigns are far fewer.
+    # A recoded column has as many levels as before. Really new ones, such as weeks, are fewer.
     n_expected = (counts * len(levels) >= 2 * len(known)).sum()
     if len(counts) > _FEW_LEVELS or 2 * levels.nunique() <= n_expected:
         return f"mostly new values in {file}"
@@ -200,7 +200,7 @@ def _changed(name: str, fault: str, theirs: str, ours: Column, file: str) -> Inp
 ALLOW_MISSING = "--allow-missing-columns (allow_missing_columns=True in Python)"
 _IMPLAUSIBLE = 1e-6
 _LEAST_GAPS = 0.05
-"""Any cell may be empty with this chance, so that up to four rows are never refused for it."""
+"""The least chance assumed for an empty cell. With it, up to four empty rows always pass."""
 _MANY_ROWS = 20
 
 
@@ -213,7 +213,7 @@ class ColumnProfile:
     levels: NDArray[np.int64] | None = None
     """The hashes of its values, if they are categories or lists."""
     new_levels: float = 1.0
-    """The share of the values that no other row has, and so the chance that the next is new."""
+    """The share of values that occur once, which estimates the chance of a new value."""
 
     @staticmethod
     def of(column: Column) -> "ColumnProfile":

@@ -20,7 +20,7 @@ _NOTABLE_SHARE = 0.05
 _STRAY_ROWS = 4
 _NEARLY_ALL = 0.95
 _ABOUT_AS_OFTEN = 0.8
-_MOMENTS = 60  # seconds
+_BURST_SECONDS = 60
 _OUTCOMES = {
     "last": "the later rating wins",
     "first": "the earlier rating wins",
@@ -81,7 +81,7 @@ def _keep_repeats(
     ours, theirs = keys[: len(rows)], keys[len(rows) :]
     twins = np.bincount(ours)[ours] > 1
     agree = pd.Series(repeated.values).groupby(ours).transform("nunique").to_numpy() == 1
-    # Equal rows are no copies if the test has its share of them, and their ratings may differ.
+    # Equal rows are real repeats if the test has such rows too, and their ratings vary.
     are_natural = np.isin(theirs, ours[twins]).mean() >= twins.sum() / len(ratings) / 2
     are_copies = twins.any() and (not are_natural or agree[twins].mean() > _NEARLY_ALL)
     leaders = np.arange(len(ratings), dtype=np.int32)
@@ -115,7 +115,7 @@ def _bursts(rated: Pairs, test: Pairs) -> tuple[Positions, Positions]:
     def runs(pairs: Pairs) -> tuple[Positions, Positions]:
         assert pairs.times is not None
         rows, starts = find_repeats(pairs)
-        begins = np.diff(pairs.times[rows], prepend=-np.inf) > _MOMENTS
+        begins = np.diff(pairs.times[rows], prepend=-np.inf) > _BURST_SECONDS
         begins[starts] = True
         return rows, begins.cumsum()
 
@@ -165,15 +165,15 @@ def count_trained_on(test: Pairs, answers: Floats, trained: Ratings) -> int:
     """How many test rows are also training rows, with the same rating. 0 if it may be chance."""
     if not (known := are_among(test, trained.pairs)).any():
         return 0
-    asked = Ratings(test, answers).take(known)
-    both = Ratings.joined(asked, trained.take(are_among(trained.pairs, asked.pairs)))
+    tested = Ratings(test, answers).take(known)
+    both = Ratings.joined(tested, trained.take(are_among(trained.pairs, tested.pairs)))
     keys = same_rows(both.pairs)
     whole = pd.MultiIndex.from_arrays([keys, both.values])
-    n_alike = np.isin(keys[: len(asked)], keys[len(asked) :]).sum()
-    n_same = int(whole[: len(asked)].isin(whole[len(asked) :]).sum())
+    n_alike = np.isin(keys[: len(tested)], keys[len(tested) :]).sum()
+    n_same = int(whole[: len(tested)].isin(whole[len(tested) :]).sum())
     is_notable = n_same >= min(len(test), max(10, len(test) / 100))
     # Where pairs are rated again and again, some earlier rating is bound to be the same.
-    n_earlier = np.isin(keys[len(asked) :], keys[: len(asked)]).sum()
+    n_earlier = np.isin(keys[len(tested) :], keys[: len(tested)]).sum()
     is_telling = n_same > _NEARLY_ALL * n_alike and n_earlier <= 2 * n_alike
     return n_same if is_notable and is_telling else 0
 
@@ -279,7 +279,7 @@ def decide_allow_seen(
 def _once_if_copied(rows: Ratings) -> Ratings:
     """Undo a file that holds every row twice or more, whose copies would pass for repeat visits."""
     if rows.pairs.times is not None:
-        return rows  # A copy then has its row's time, and so its visit and its fold.
+        return rows  # A copy then shares its row's time, so it is in the same visit and fold.
     repeated, starts = find_repeats(rows.pairs)
     if len(repeated) < len(rows) or len(starts) < _MANY_PAIRS:
         return rows

@@ -47,7 +47,7 @@ _UNRATED = ReadOptions(implicit=True, context=False)
 
 
 def encode_pairs(X: Any, model: TrainingInfo, required: RequiredColumns = NONE_REQUIRED) -> Pairs:
-    """Rows to predict, in a trained model's codes."""
+    """Encode rows to predict in a trained model's codes, and check their columns."""
     frame = as_frame(X, model.layout.names)
     if not len(frame):
         return Pairs.empty().with_columns(context_like({}, model, 0))

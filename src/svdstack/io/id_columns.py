@@ -28,7 +28,7 @@ _SUMMARY = (
 _WITH_EXPONENT = r"^\d([.,]\d+)?[eE]\+\d+$"
 _LOST = r"^#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)$"
 _PRINTED = r"^(?:[\w.]*[(\[]|b?')+(.*?)[',)\]]+$"
-"""An id as Python prints what held it, such as `b'7'`, `tensor(7)` or `(7,)`."""
+"""Matches an id inside a Python repr, such as `b'7'`, `tensor(7)` or `(7,)`."""
 
 # The ways in which saving a file may change every id in a column.
 _CHANGES: tuple[Callable[[pd.Index], pd.Index], ...] = (

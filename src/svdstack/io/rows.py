@@ -247,7 +247,7 @@ def _with_second_file(schema: Schema) -> Schema:
         )
     alone = Schema(replace(second, columns=named), "train", schema.options)
     alone.assign(0, "rating", "")
-    _read_ratings(alone)  # So that a message names that file's line.
+    _read_ratings(alone)  # Checked apart, so that a message names a line of that file.
     return schema.with_column(named[0], "rating", "--train-ratings")
 
 

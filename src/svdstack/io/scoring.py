@@ -262,7 +262,7 @@ def _lists_in(given: Schema, answers: Schema, users: IdMap, items: IdMap, length
     if (ranks := listed.whole_numbers("rank")) is not None:
         rows = np.argsort(ranks, kind="stable")
     elif listed.ratings is not None:
-        # Ties go by id, since a file's order may follow its answers.
+        # Ties are broken by id, since the order of the rows may give the answers away.
         rows = np.lexsort((every_item.labels.argsort().argsort()[codes], -listed.ratings))
         rows = rows[~pd.Index(pair_keys(owners, codes)[rows]).duplicated()]
     else:

@@ -131,7 +131,7 @@ _MEASURES = "(rank|ranking|popularity|price|year|^age|^count)$"
 def _find_key(schema: Schema, side: str) -> None:
     """Assign the id column: the one that is named for the ids, or else the one that holds them."""
     table, other_side = schema.table, "item" if side == "user" else "user"
-    # A name such as `col` says nothing about another file.
+    # A vague name such as `col` may mean something else here than in the training file.
     hints = {
         n: e
         for n, e in hints_from_training(schema.known).items()
@@ -175,7 +175,7 @@ def _find_key(schema: Schema, side: str) -> None:
 def _holding_ids(schema: Schema, side: str, found: dict[int, int], numbering: list[int]) -> int:
     """The column that holds the most known ids. `found` has each column's count."""
     columns = schema.columns
-    # Row numbers match many numeric ids by chance, so they give way to any fair rival.
+    # Row numbers match many numeric ids by chance, so their matches count half.
     numbering = [at for at in numbering if _may_be_row_numbers(columns[at])]
     best = max((n / 2 if at in numbering else n for at, n in found.items()), default=0)
     rivals = [at for at, n in found.items() if n >= 0.8 * best]

@@ -264,7 +264,7 @@ def _with_answers(
 
 
 def find_keys(wanted: Keys, given: Keys) -> Positions:
-    """The row of `given` for each of `wanted`, or UNKNOWN. A key's repeats are paired in order."""
+    """For each of `wanted`, its position in `given`, or UNKNOWN. Repeats are paired in order."""
     if np.array_equal(wanted, given):
         return np.arange(len(wanted))
     order = np.argsort(given, kind="stable")

@@ -296,7 +296,7 @@ def _find_marker(ratings: Floats) -> float | None:
     if len(levels) < 4:
         return None
     shares, span = counts / counts.sum(), levels[-2] - levels[1]
-    # Counts and skewed ratings fall away from their zero. A scale has a hump of its own.
+    # Counts get steadily rarer from 0 up. A marker is a spike beside the ratings' own peak.
     is_spike = counts[0] > 1.5 * counts[1] and counts[2:].max() > counts[1] and shares[0] >= 0.02
     is_scale = len(levels) <= _MOST_STEPS + 1
     is_stars = is_scale or (levels[1] == 1 and levels[-1] in (5, 10))  # Means have finer steps.
@@ -307,7 +307,7 @@ def _find_marker(ratings: Floats) -> float | None:
         return -1.0
     for at, gap in ((-1, levels[-1] - levels[-2]), (0, levels[1] - levels[0])):
         is_far = gap > 3 * (span + levels[2] - levels[1])
-        # As surveys write it: a 9 after a scale that is in use up to its end.
+        # Surveys code "no answer" as 9 or 99, well beyond a scale whose top level is in use.
         is_code = abs(levels[at]) in _CODES and is_scale and gap >= 3 * np.sort(np.diff(levels))[-2]
         is_code = is_code and min(counts[at], counts[1 if at == 0 else -2]) >= _FEW_ROWS
         if shares[at] > _RARE and counts[at] > 1 and (is_far or is_code):
@@ -377,8 +377,6 @@ def _with_only(training: TrainingSet, kept: Mask) -> TrainingSet:
 
 
 def _first_seen_first(ids: IdMap, used: Codes) -> tuple[IdMap, Codes]:
-    """The ids in the order of `used` and then the rest, and each old code's new one."""
-    firsts = np.full(len(ids), len(used))
-    np.minimum.at(firsts, used, np.arange(len(used)))
-    order = np.argsort(firsts, kind="stable")
+    """Renumber ids in order of first use, unused ones last. Also maps old codes to new ones."""
+    order = pd.unique(np.append(pd.unique(used), np.arange(len(ids))))
     return IdMap(ids.labels[order]), np.argsort(order).astype(np.int32)

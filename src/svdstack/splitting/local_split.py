@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, cast, get_args
 
 import numpy as np
 import pandas as pd
@@ -89,9 +89,9 @@ def write_local_competition(
             "item": pd.Categorical.from_codes(pairs.items, competition.items.labels),
         }
 
-    def further(pairs: Pairs) -> dict[str, CsvColumn]:
-        untimed = pairs.times is None or competition.timing == "order"
-        columns: dict[str, CsvColumn] = {} if untimed else {"timestamp": pairs.times}
+    def other_columns(pairs: Pairs) -> dict[str, CsvColumn]:
+        times = None if competition.timing == "order" else pairs.times
+        columns: dict[str, CsvColumn] = {} if times is None else {"timestamp": times}
         for name, column in pairs.context.items():
             taken = plain(name) in ("user", "item", "rating", "timestamp")
             columns[f"{name} (context)" if taken else name] = _written(column)
@@ -99,8 +99,8 @@ def write_local_competition(
 
     filler = np.full(len(test), np.quantile(train.values, 0.5, method="lower"), np.float32)
     tables = {
-        "train": ids(train.pairs) | {"rating": train.values} | further(train.pairs),
-        "test": ids(test.pairs) | further(test.pairs),
+        "train": ids(train.pairs) | {"rating": train.values} | other_columns(train.pairs),
+        "test": ids(test.pairs) | other_columns(test.pairs),
         "sample_submission": ids(test.pairs) | {"rating": filler},
         "solution": ids(test.pairs) | {"rating": test.values},
     }
@@ -109,7 +109,7 @@ def write_local_competition(
         if np.all(competition.ratings.values == 1):
             del tables["train"]["rating"]
     if len(competition.history):
-        tables["history"] = ids(competition.history) | further(competition.history)
+        tables["history"] = ids(competition.history) | other_columns(competition.history)
     paths = {name: folder / f"{name}.csv" for name in tables}
     if not overwrite and (taken := [path for path in paths.values() if path.exists()]):
         raise InputError(f"{taken[0]} exists. Choose another --out, or replace it with --force.")
@@ -139,14 +139,17 @@ def _for_lists(
     filler = template.style.mark.join(competition.items.labels[popular])
     return {
         "test": {"user": users},
-        "sample_submission": {"user": users, "items": pd.Categorical([filler] * len(users))},
+        "sample_submission": {
+            "user": users,
+            "items": pd.Categorical(np.full(len(users), filler, object)),
+        },
         "solution": ids(positives),
     }
 
 
-def _written(column: Column) -> Any:
+def _written(column: Column) -> CsvColumn:
     """A context column as it is to be written, with dates as text."""
     if column.kind != "date":
-        return column.values
+        return cast(CsvColumn, column.values)
     dates = pd.Categorical(pd.to_datetime(column.values, unit="s"))
     return pd.Categorical.from_codes(dates.codes, dates.categories.astype("str"))

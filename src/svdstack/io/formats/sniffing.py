@@ -266,7 +266,7 @@ def are_lines(first: TextBlock, sep: str | None, *, likely: bool) -> bool:
             return False
         del rows[0]
         if likely and len({row.fields[0] for row in rows if row.filled > 3}) == len(rows):
-            return True  # One name stands above all of a user's items.
+            return True  # The header has one name for all of a user's items.
     if likely and rows and all(re.fullmatch(_OPENS_A_LIST, "".join(r.fields[1:2])) for r in rows):
         return True
     # Separators at a row's end, with nothing between them, do not make it wider.
@@ -327,7 +327,7 @@ _DIGITS_KEPT = 15
 def open_workbook(path: Path, name: str | None = None, *, grid: bool = False) -> BatchStream:
     """Read an .xlsx sheet as CSV text: the one called `name`, or the only one with data."""
     with library_errors(path, "an .xlsx workbook"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # They are about styles and extensions.
+        warnings.simplefilter("ignore")  # openpyxl warns about styles and extensions.
         check_room(str(path), 5 * unpacked_size(path))
         cells = pd.read_excel(
             path, [name] if name else None, header=None, dtype=object, na_filter=False
@@ -346,5 +346,5 @@ def open_workbook(path: Path, name: str | None = None, *, grid: bool = False) ->
 
 def _cell_text(cell: Any) -> str:
     if isinstance(cell, int) and abs(cell) >= 10**_DIGITS_KEPT:
-        return f"{cell:.{_DIGITS_KEPT - 1}E}"  # Rounded, and so of no use as an id.
+        return f"{cell:.{_DIGITS_KEPT - 1}E}"  # Excel has rounded it, so it must fail as an id.
     return "#N/A" if pd.isna(cell) else str(cell).replace("\r", "")

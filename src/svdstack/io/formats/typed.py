@@ -80,7 +80,7 @@ def _range_index(schema: pa.Schema, n_rows: int, keyed: bool) -> dict[str, range
         if isinstance(index, dict):
             numbers = range(index["start"], index["stop"], index["step"])
             matters = index["name"] or (keyed and numbers != range(n_rows))
-            if matters and len(numbers) == n_rows:  # The metadata outlives a filter.
+            if matters and len(numbers) == n_rows:  # Filtering leaves the metadata stale.
                 return {index["name"] or "": numbers}
     return {}
 
@@ -171,7 +171,7 @@ def from_python(cells: Sequence[Any]) -> pa.Array:
     return pa.LargeListArray.from_arrays(ends, _texts(one for cell in lists for one in cell))
 
 
-def _entries(record: dict[Any, Any]) -> list[dict[str, Any]]:
+def _entries(record: dict[object, object]) -> list[dict[str, object]]:
     return [{"key": key, "value": value} for key, value in record.items()]
 
 
@@ -190,7 +190,7 @@ def as_text(column: pa.Array) -> Text:
 
 
 def _texts(cells: Iterable[object]) -> Text:
-    # JSON and Python can hold half a character, which has no UTF-8.
+    # A lone surrogate, which JSON and Python strings may hold, has no UTF-8 form.
     return pa.array([_text(cell).encode(errors="replace") for cell in cells], pa.large_string())
 
 
@@ -337,7 +337,7 @@ def open_npz(path: Path) -> BatchStream:
     with library_errors(path, "a sparse matrix that scipy.sparse.save_npz wrote to .npz"):
         check_room(str(path), 4 * unpacked_size(path))
         matrix = scipy.sparse.load_npz(path)
-        if hasattr(matrix, "check_format"):  # Converting trusts the indices.
+        if hasattr(matrix, "check_format"):  # SciPy converts without checking bounds.
             matrix.check_format(full_check=True)
         entries = entries_of(matrix)
     stream = open_frame(entries, str(path), "a sparse matrix, with ids from 0")

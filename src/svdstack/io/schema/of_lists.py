@@ -76,7 +76,7 @@ def user_or_sequence(schema: Schema) -> None:
 
 
 def by_list_values(schema: Schema) -> None:
-    """Finish the roles of a test file, a sample, a submission or a solution, for a list metric."""
+    """Assign the open roles of a test file, sample, submission or solution of a list task."""
     table = schema.table
     for at in schema.free():
         if is_rank_name(schema.name_of(at)):

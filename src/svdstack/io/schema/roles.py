@@ -293,7 +293,7 @@ def claims_of(schema: Schema, hints: NameHints) -> dict[str, list[Claim]]:
             (what, why), doubt = hints[key], BY_ANOTHER_TABLE
         elif claim:
             (what, doubt), why = claim, "its name"
-            # Beside `item_id` a `place_id` is context, and so it is beside `item`.
+            # `item_id` and `item` outrank a name such as `place_id`, which is then context.
             doubt = -1 if key in ("userid", "itemid") else 2 * doubt + (key != what)
             doubt = 0 if key in SIDES else doubt
         else:
