@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import svdstack
 from svdstack.errors import InputError
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
@@ -134,3 +135,18 @@ def test_context_with_an_items_name_is_not_the_item(item, other, values):
 def test_the_target_may_be_filler_in_the_test_file(filler):
     train = ROWS.assign(level=N % 3)
     assert_read(load_competition(train, train.assign(marks=filler)))
+
+
+def test_context_that_is_left_out_is_shown_as_unused_in_every_table():
+    train = ROWS.assign(level=1)
+    tables = svdstack.inspect(train=train, test=train[[*IDS, "level"]]).tables
+    assert [table.columns[-1].role for table in tables] == ["not used", "not used"]
+
+
+def test_a_side_table_has_its_own_description_if_its_name_is_part_of_another(tmp_path):
+    paths = [tmp_path / "quiz.csv", tmp_path / "quiz.csv.gz"]
+    for path, column in zip(paths, ("topic", "length"), strict=True):
+        pd.DataFrame({"item": 100 + N[:6], column: N[:6] % 2}).to_csv(path, index=False)
+    train = ROWS.set_axis(["user", "item", "rating"], axis=1)
+    tables = svdstack.inspect(train=train, item_features=paths).tables[1:]
+    assert [table.description.partition(": ")[0] for table in tables] == [*map(str, paths)]

@@ -22,7 +22,7 @@ UNITS = ("day numbers", *_TICKS)
 
 
 def find_unit(numbers: Seconds, moment: float | None = None) -> str:
-    """The unit that puts numeric times nearest to `moment`, or else the one that fits their size."""
+    """The unit that puts numeric times nearest to `moment`, or else that fits their size."""
     if moment is not None:
         middle = np.median(np.nan_to_num(numbers, posinf=0, neginf=0), keepdims=True)
         return min(UNITS, key=lambda unit: abs(to_seconds(middle, unit)[0] - moment))
