@@ -1,7 +1,6 @@
 """Times in seconds since 1970: from numbers in any unit, from dates, or from the rows' order."""
 
 import re
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -41,7 +40,6 @@ def to_seconds(numbers: Seconds, unit: str) -> Seconds:
     return numbers / ticks_a_second if ticks_a_second > 1 else numbers
 
 
-DateOrder = Literal["dmy", "mdy"]
 DATE_START = (
     r"^(\d{1,4}[-/.年]\d\d?[-/.月]\d|\d\d?[- ][A-Za-z]{3,9}[- ,]+\d\d"
     r"|([A-Z][a-z]{2,8}\.?|\d\d?) \d\d?, \d{4}"
@@ -65,15 +63,11 @@ _RESPELLINGS = (
 """Patterns and their replacements, applied in turn, that bring dates nearer to ISO 8601."""
 
 
-def find_date_order(text: pa.Array) -> DateOrder | None:
-    """Whether the day or the month is first, if any date shows it, as 19/9/2005 does."""
+def find_date_order(text: pa.Array) -> str | None:
+    """`dmy` or `mdy`, if any date shows whether its day is first, as 19/9/2005 does."""
     text = text.filter(pc.match_substring_regex(text, YEAR_LAST))
     above_12 = r"(1[3-9]|[23]\d)[-/.]"
-    signs: dict[str, DateOrder] = {
-        f"^{above_12}": "dmy",
-        rf"^\d\d?[-/.]{above_12}": "mdy",
-        r"^\d\d?\.": "dmy",
-    }
+    signs = {f"^{above_12}": "dmy", rf"^\d\d?[-/.]{above_12}": "mdy", r"^\d\d?\.": "dmy"}
     shown = (o for sign, o in signs.items() if pc.match_substring_regex(text, sign).true_count)
     return next(shown, None)
 

@@ -378,5 +378,5 @@ def _with_only(training: TrainingSet, kept: Mask) -> TrainingSet:
 
 def _first_seen_first(ids: IdMap, used: Codes) -> tuple[IdMap, Codes]:
     """Renumber ids in order of first use, unused ones last. Also maps old codes to new ones."""
-    order = pd.unique(np.append(pd.unique(used), np.arange(len(ids))))
+    order = pd.unique(np.append(pd.unique(used), np.arange(len(ids)))).astype(np.intp)
     return IdMap(ids.labels[order]), np.argsort(order).astype(np.int32)
