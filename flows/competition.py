@@ -31,7 +31,7 @@ class ItemMean(RegressorMixin, BaseEstimator):
 MODELS = [
     "svdpp",
     "svdpp-dual",
-    # What you set stays as it is, and the other parameters are tuned.
+    # The parameters that you set are kept, and the others are tuned.
     Member("small-svdpp", SVDPlusPlus(n_factors=8)),
     Member("item-mean", ItemMean(), search_space={"shrinkage": (0, 100)}),
 ]

@@ -22,9 +22,9 @@ CAUTION = svdstack.Metric("caution", caution, higher_is_better=False, submits="n
 
 
 def with_features(train, test):
-    """Any column that both frames have is context. Make them without the ratings.
+    """Add a column to both frames, which makes it context. It must not use the ratings.
 
-    svdstack adds means of the ratings by such columns itself, out of fold.
+    svdstack adds their target encodings itself, out of fold.
     """
     both = pd.concat([train, test], keys=["train", "test"])
     popularity = both.groupby("item")["user"].transform("size")

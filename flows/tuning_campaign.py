@@ -17,8 +17,8 @@ def campaign(train, test):
     # The test pairs count as looked at, so the studies are only reused with the same test file.
     data = {"train": train, "test": test}
     survey = svdstack.tune(**data, models=MODELS, trials=FIRST_TRIALS)
-    info = sorted(survey.models, key=lambda member: member.cv_rmse)
-    finalists = [member.name for member in info[:FINALISTS]]
+    best_first = sorted(survey.models, key=lambda member: member.cv_rmse)
+    finalists = [member.name for member in best_first[:FINALISTS]]
     return svdstack.run(**data, models=finalists, trials=FINAL_TRIALS)
 
 

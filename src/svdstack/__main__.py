@@ -1,4 +1,4 @@
-"""Where the command starts. It imports next to nothing, so that Ctrl-C is clean from the first."""
+"""The command's entry point. It handles Ctrl-C before any slow import, to show no traceback."""
 
 import os
 import signal
@@ -13,10 +13,10 @@ def main() -> None:
         interrupted = True
         raise KeyboardInterrupt
 
-    # A background job is started with the signal ignored, and stays so.
+    # A background job is started with SIGINT ignored, and should keep ignoring it.
     listening = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     if listening:
-        signal.signal(signal.SIGINT, lambda *_: os._exit(130))  # There is nothing to put away yet.
+        signal.signal(signal.SIGINT, lambda *_: os._exit(130))  # Nothing needs cleaning up yet.
     from svdstack.cli.main import main as command
 
     try:

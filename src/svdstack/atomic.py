@@ -16,8 +16,8 @@ _watchers: ContextVar[tuple[Watcher, ...]] = ContextVar("watchers", default=())
 def atomic_path(path: Path, *, private: bool = False) -> Iterator[Path]:
     """Yield a temporary path beside `path`, and rename it to `path` if the block succeeds.
 
-    The new file is no more open to other accounts than any that it replaces, and a `private` one
-    is closed to them.
+    The new file gives other accounts no more access than the file that it replaces. If it is
+    `private`, it gives them none.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
@@ -41,7 +41,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def watched(watcher: Watcher) -> Iterator[None]:
-    """Meanwhile, call `watcher(temporary path, path)` just before each file appears."""
+    """Within the block, call `watcher(temporary path, path)` just before each rename."""
     token = _watchers.set((*_watchers.get(), watcher))
     try:
         yield

@@ -9,7 +9,7 @@ class InputError(ValueError):
     """A file, setting or argument cannot be used. The message says which, and what to do."""
 
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of the frames, which are ours and not the user's."""
+        """IPython shows this in place of the traceback, which would be of no use to the user."""
         return [f"{type(self).__name__}: {self}"]
 
 
@@ -30,6 +30,6 @@ def counted(number: SupportsInt, noun: str) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing."""
+    """A sentence that suggests the closest known word, or an empty string if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""

@@ -23,7 +23,7 @@ from typing import Any
 
 
 def digest(*parts: object) -> str:
-    """A name for whatever is made from these parts."""
+    """A hash of these values, for use as a cache key."""
     text = json.dumps(parts, sort_keys=True, default=repr)
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
@@ -39,38 +39,38 @@ _CODE_PARTS = ("code", "consts", "names", "varnames", "argcount", "flags", "exce
 
 
 def fingerprint(thing: object) -> str:
-    """The same in any process, until the thing's values or the code behind it change.
+    """A hash of a user's regressor or function that changes only if its values or code do.
 
-    The user's own code counts as it is loaded, with the globals that it uses, and so do their
-    modules' files and all that those import. An installed library counts by its version.
+    It covers the user's code as it is loaded, the globals that this uses, the files of the user's
+    modules and all that those import. An installed library contributes only its version.
     """
     digest = hashlib.blake2b(digest_size=16)
-    describer = _Describer(SimpleNamespace(write=digest.update))
+    pickler = _ContentPickler(SimpleNamespace(write=digest.update))
     try:
-        describer.dump(thing)
-        describer.dump((sorted(describer.files.values()), set(map(_version, describer.libraries))))
+        pickler.dump(thing)
+        pickler.dump((sorted(pickler.files.values()), set(map(_version, pickler.libraries))))
     except Exception:  # Pickling runs other people's code, which may raise anything.
         return uuid.uuid4().hex  # There is no telling whether it changed, so reuse nothing.
     return digest.hexdigest()
 
 
-class _Describer(pickle.Pickler):
-    """Pickles code by its content, where a pickle would only name it. Nothing reads the result."""
+class _ContentPickler(pickle.Pickler):
+    """Pickles code by its content, not by its name. The output is only hashed, never loaded."""
 
     def __init__(self, file: Any) -> None:
         super().__init__(file, protocol=4)
-        self.fast = True  # Or else it would matter whether two equal values are one object.
+        self.fast = True  # No memo, so it does not matter whether equal values are one object.
         self.files: dict[str, bytes] = {}
         self.libraries: set[str] = set()
         self._seen: dict[int, tuple[int, object]] = {}
 
     def persistent_id(self, thing: Any) -> object:
-        """What stands for the thing, or None if its pickle will do."""
+        """A value to pickle in place of `thing`, or None to pickle it as usual."""
         if type(thing) in _PLAIN:
             return None
         if id(thing) in self._seen:
             return "seen", self._seen[id(thing)][0]
-        if hasattr(thing, "__dict__"):  # Only these can lead back to themselves.
+        if hasattr(thing, "__dict__"):  # Only such objects can be part of a cycle.
             self._seen[id(thing)] = len(self._seen), thing
         match thing:
             case set() | frozenset():
@@ -108,13 +108,13 @@ class _Describer(pickle.Pickler):
         if not self._is_users(scope):
             return scope["__name__"], code.co_qualname, "<" in code.co_qualname and given
         self._follow_imports(code, scope.get("__package__"))
-        names = {name for part in _nested(code) for name in part.co_names}
-        loaded = {step.argval for step in _steps(code) if step.opname == "LOAD_GLOBAL"}
+        names = {name for part in _code_objects(code) for name in part.co_names}
+        loaded = {step.argval for step in _instructions(code) if step.opname == "LOAD_GLOBAL"}
         used = {name: scope[name] for name in sorted(loaded & scope.keys())}
         return code, given, vars(function), used, self._attributes(used, names, set())
 
     def _attributes(self, values: Mapping[str, Any], names: set[str], seen: set[int]) -> list[Any]:
-        """What code with these names can reach through those values that are the user's modules."""
+        """The attributes with these `names` in any of the user's modules among `values`."""
         reached: list[Any] = []
         for value in values.values():
             if isinstance(value, ModuleType) and id(value) not in seen:
@@ -128,7 +128,7 @@ class _Describer(pickle.Pickler):
         module = sys.modules.get(kind.__module__)
         if module and not self._is_users(vars(module)):
             return kind.__module__, kind.__qualname__
-        # Python and libraries keep their own notes on a class, and add some as it is used.
+        # Python and libraries store bookkeeping on a class, some of it only once it is used.
         body = {
             name: value
             for name, value in vars(kind).items()
@@ -137,13 +137,13 @@ class _Describer(pickle.Pickler):
         return kind.__qualname__, kind.__bases__, body
 
     def _is_users(self, scope: Mapping[str, Any]) -> bool:
-        """Whether these are the globals of the user's own code. Notes the file or the library."""
+        """Whether these globals are the user's own code. Also records their file or library."""
         name = scope.get("__name__", "__main__")
         if name == "__main__":
-            return True  # The rest of a script or a notebook has no bearing.
-        return self._note(name, scope.get("__file__"), scope.get("__package__"))
+            return True  # Its file is left out: the rest of a script or notebook is irrelevant.
+        return self._record_module(name, scope.get("__file__"), scope.get("__package__"))
 
-    def _note(self, module: str, file: str | None, package: str | None) -> bool:
+    def _record_module(self, module: str, file: str | None, package: str | None) -> bool:
         top = module.partition(".")[0]
         if _is_installed(top, file):
             self.libraries.add(top)
@@ -155,29 +155,29 @@ class _Describer(pickle.Pickler):
         return True
 
     def _follow_imports(self, code: CodeType, package: str | None) -> None:
-        """Also those inside functions, which may not have run yet."""
+        """Record every module that the code imports, even in functions that have not run yet."""
         for name in _imported(code, package):
             for module, spec in _specs(name):
                 parent = module if spec.submodule_search_locations else module.rpartition(".")[0]
-                if not self._note(module, spec.origin, parent):
+                if not self._record_module(module, spec.origin, parent):
                     break
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from _code_objects(constant)
 
 
-def _steps(code: CodeType) -> list[dis.Instruction]:
-    steps = (step for part in _nested(code) for step in dis.get_instructions(part))
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    steps = (step for part in _code_objects(code) for step in dis.get_instructions(part))
     return [step for step in steps if step.opname != "EXTENDED_ARG"]
 
 
 def _imported(code: CodeType, package: str | None) -> Iterator[str]:
     """The names that its import statements ask for, each of which may be a module."""
-    steps = _steps(code)
+    steps = _instructions(code)
     for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname == "IMPORT_NAME" and (package or not level.argval):
             module = resolve_name("." * level.argval + step.argval, package)

@@ -12,9 +12,10 @@ from svdstack.errors import InputError
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-# The limit, the use, and the part of the use that is only cached files: versions 2 and 1.
-_UNIFIED = ("memory.max", "memory.current", ("inactive_file", "active_file"))
-_LEGACY = (
+# For each version of cgroups: the files with the limit and the usage, and the entries of
+# memory.stat that count cached files, which can be evicted.
+_CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
+_CGROUP_V1 = (
     "memory.limit_in_bytes",
     "memory.usage_in_bytes",
     ("total_inactive_file", "total_active_file"),
@@ -22,7 +23,7 @@ _LEGACY = (
 
 
 def available_memory() -> int:
-    """In bytes: the least that the machine, a container and `ulimit -v` leave."""
+    """The free bytes under the tightest limit: the machine's, a cgroup's or `ulimit -v`."""
     rooms = [psutil.virtual_memory().available, *_room_in_cgroups()]
     if hasattr(psutil, "RLIMIT_AS"):
         process = psutil.Process()
@@ -33,7 +34,7 @@ def available_memory() -> int:
 
 
 def check_room(name: str, needed: float, available: int | None = None) -> None:
-    """Refuse to read what would not fit."""
+    """Refuse to read a file that needs more bytes than are free."""
     available = available_memory() if available is None else available
     if needed > available:
         raise InputError(
@@ -44,7 +45,7 @@ def check_room(name: str, needed: float, available: int | None = None) -> None:
 
 @contextmanager
 def refusing_what_does_not_fit(name: str) -> Iterator[None]:
-    """For when an estimate was too low. Trying again would not help, so it is bad input."""
+    """Report a MemoryError while reading as bad input, since trying again would not help."""
     try:
         yield
     except MemoryError:
@@ -54,13 +55,13 @@ def refusing_what_does_not_fit(name: str) -> Iterator[None]:
 
 
 def return_freed_memory() -> None:
-    """glibc holds on to freed arrays of middling size, where the next step's may not fit."""
+    """Make glibc return freed memory to the system. It keeps that of medium-sized arrays."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """A limit may be set on the process's own group, or on any above it."""
+    """The bytes left under the limit of the process's cgroup, and of each cgroup above it."""
     try:
         memberships = [line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()]
     except OSError:
@@ -69,7 +70,7 @@ def _room_in_cgroups() -> Iterator[int]:
         if controllers and "memory" not in controllers.split(","):
             continue
         root = _CGROUPS / "memory" if controllers else _CGROUPS
-        limit, use, cached = _LEGACY if controllers else _UNIFIED
+        limit, use, cached = _CGROUP_V1 if controllers else _CGROUP_V2
         own = Path(path.lstrip("/"))
         for group in (root / part for part in (own, *own.parents)):
             with suppress(OSError, ValueError):  # No such group here, or its limit is "max".

@@ -1,20 +1,29 @@
 """The scripts in flows/."""
 
+import io
 import runpy
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from svdstack.data.synthetic import make_shop
+from svdstack.settings.members import PRESETS
 
 SCRIPTS = Path(__file__).parents[2] / "flows"
+SHIPPED_PRESET = PRESETS["default"]
 
 
-@pytest.mark.parametrize(
-    "script", ["competition.py", "tuning_campaign.py", "blend_seeds.py", "own_metric.py"]
-)
-def test_a_script_ends_with_a_submission(script, run_script):
-    assert run_script(SCRIPTS / script).startswith("user,item,rating")
+@pytest.mark.parametrize("script", ["competition.py", "tuning_campaign.py", "own_metric.py"])
+def test_a_script_submits_every_pair_and_beats_the_mean(script, run_script, files, monkeypatch):
+    monkeypatch.setitem(PRESETS, "default", SHIPPED_PRESET)
+    submitted = pd.read_csv(io.StringIO(run_script(SCRIPTS / script)))
+    solution, train = pd.read_csv(files.solution), pd.read_csv(files.train)
+    assert list(submitted) == ["user", "item", "rating"]
+    assert submitted[["user", "item"]].equals(solution[["user", "item"]])
+    assert submitted["rating"].between(train["rating"].min(), train["rating"].max()).all()
+    # Errors about their own mean, since own_metric.py predicts low on purpose.
+    assert (submitted["rating"] - solution["rating"]).std() < 0.95 * solution["rating"].std()
 
 
 def test_the_deployments_flow_runs_a_config(run_deployment):

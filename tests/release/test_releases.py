@@ -17,6 +17,7 @@ import pandas as pd
 import pytest
 
 import svdstack
+from examples import pages_of
 from releases import RELEASES, source_of
 from svdstack.data.synthetic import make_shop
 from svdstack.results.runs import FinishedRun
@@ -108,9 +109,12 @@ def ratings_in(path):
     return pd.read_csv(path)["rating"].to_numpy()
 
 
-def test_every_flag_and_every_key_of_json_is_still_offered(use, enter):
+def test_every_documented_flag_and_key_of_json_is_still_offered(use, enter, pytestconfig):
     enter(RELEASES[-1])
-    before, offered = json.loads(use(RELEASES[-1]).offered.read_text()), USAGE["offered"]()
+    pages = [page for release in RELEASES for page in pages_of(source_of(release, pytestconfig))]
+    manuals = "\n\n".join(page.read_text("utf-8") for page in pages)
+    before = USAGE["documented"](json.loads(use(RELEASES[-1]).offered.read_text()), manuals)
+    offered = USAGE["offered"]()
     assert {"run --fold-file", "demo --json"} < set(before["flags"])
     assert ".compare7.cv.significant" in before["json"]
     lost = {kind: sorted(set(names) - offered[kind]) for kind, names in before.items()}

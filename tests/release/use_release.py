@@ -1,12 +1,13 @@
 """Uses svdstack as a user of a release did. It runs on that release's source, in a workspace.
 
-What it leaves in the folder, and its `offered.json`, are what later code is held to.
+Later code must open what it leaves in the folder, and offer the documented part of `offered.json`.
 """
 
 import contextlib
 import io
 import json
 import pickle
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -43,7 +44,7 @@ TUNED = "mlruns/runs/tuned/competition.toml"
 COMMANDS = [
     f"run {TUNED}",
     f"tune {TUNED}",
-    "train time-svdpp --train train.csv --test test.csv --factors 4 --epochs 3 --folds 2",
+    "train time-svdpp --train train.csv --test test.csv --factors 4 --set n_epochs=3 --folds 2",
     "demo --models time-svdpp --trials 0 --workspace .",
     "blend tuned train-4",
     "leaderboard",
@@ -85,6 +86,17 @@ def flags():
 def offered():
     answers = {line.split()[0] + str(n): answer(line.split()) for n, line in enumerate(COMMANDS)}
     return {"flags": flags(), "json": key_paths(answers)}
+
+
+def documented(offered, manual):
+    """The flags that the manual spells out, and the keys that it names where it says `--json`."""
+    spellings = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", manual))
+    on_json = " ".join(part for part in manual.split("\n\n") if "--json" in part)
+    keys = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", on_json))))
+    return {
+        "flags": {flag for flag in offered["flags"] if flag.split()[1] in spellings},
+        "json": {path for path in offered["json"] if path.rpartition(".")[2] in keys},
+    }
 
 
 def served(model, name):

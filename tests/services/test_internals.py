@@ -20,7 +20,7 @@ def find(module, name):
     try:
         return attrgetter(name)(import_module(module))
     except (ImportError, AttributeError) as error:
-        pytest.fail(f"{module}.{name} has moved, so services/*_internals.py must follow: {error}")
+        pytest.fail(f"{module}.{name} has moved, so services/ must follow: {error}")
 
 
 @pytest.mark.parametrize(

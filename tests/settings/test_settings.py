@@ -9,7 +9,7 @@ from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import RMSE
 from svdstack.metrics.registry import find_metric
 from svdstack.models.parameters import Choice, Integers, Uniform
-from svdstack.settings.members import PRESETS
+from svdstack.settings.members import IMPLICIT_PRESETS, PRESETS
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config, to_toml
 
@@ -57,12 +57,23 @@ def test_time_limits(text, seconds):
     assert Settings.of({"time_limit": text}).time_limit == seconds
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset_is_valid(preset):
-    assert [c.name for c in recipes(preset=preset)] == [
-        *PRESETS[preset].members,
-        *PRESETS[preset].extras,
-    ]
+@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize(
+    ("task", "presets"),
+    [
+        ({}, PRESETS),
+        ({"metric": "map@10"}, IMPLICIT_PRESETS),
+        ({"implicit": True}, IMPLICIT_PRESETS),
+    ],
+    ids=["ratings", "lists", "pairs"],
+)
+def test_every_preset_makes_its_members_with_their_pins(name, task, presets):
+    preset = presets[name]
+    pins = {**preset.members, **{member: extra.pins for member, extra in preset.extras.items()}}
+    made = recipes(preset=name, **task)
+    assert [recipe.name for recipe in made] == list(pins)
+    for recipe in made:
+        assert pins[recipe.name].items() <= recipe.estimator.get_params().items()
 
 
 def test_flags_win_over_the_file_whose_paths_are_its_own(tmp_path):
@@ -145,7 +156,7 @@ def test_only_models_that_use_their_seed_are_trained_for_each():
     assert [len(recipe.seeds) for recipe in made] == [1, 3, 1, 3]
 
 
-def test_a_subclass_of_a_ranker_is_refused_before_any_training():
+def test_a_subclass_of_a_retriever_is_refused_before_any_training():
     class Mine(EASE):
         pass
 

@@ -101,12 +101,10 @@ def _inspect_model(file: Path, as_json: bool) -> None:
     _show_facts({name.replace("_", " "): _fact(value) for name, value in facts.items()})
 
 
-def _fact(value: Any) -> str:
+def _fact(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(map(_fact, value)) or "none"
-    return (
-        f"{value:,g}" if isinstance(value, float) else f"{value:,}" if type(value) is int else value
-    )
+    return format(value, {float: ",g", int: ","}.get(type(value), ""))
 
 
 @with_options(

@@ -25,7 +25,7 @@ from svdstack.storage.workspace import Workspace
 if TYPE_CHECKING:
     from svdstack.storage.records import Run
 
-RUN_OPTIONS = [name for name in RUN_SETTINGS if name != "search"]  # Only TOML and Python have it.
+RUN_OPTIONS = [name for name in RUN_SETTINGS if name != "search"]  # `search` has no flag.
 _NOT_FOR_TRAIN = ("preset", "models", "trials", "time_limit", "save_model", "scheduler")
 _SUBMITS = {"mean": "a number", "list": "K items for each user"}
 Config = Annotated[
@@ -200,7 +200,7 @@ def leaderboard(
     as_json: Json = False,
 ) -> None:
     """List the runs, best first, or one run's members."""
-    from svdstack.results.runs import attach_public_score, entry, standings
+    from svdstack.results.runs import attach_public_score, leaderboard_entry, standings
     from svdstack.storage.records import find_run
 
     folder = Workspace.at(workspace)
@@ -208,7 +208,7 @@ def leaderboard(
         found = find_run(folder, run)
         if public_score is not None:
             attach_public_score(found, public_score, TerminalProgress().warn)
-        show_run(found, as_json, **entry(found))
+        show_run(found, as_json, **leaderboard_entry(found))
         if found.record.public_score is not None and not as_json:
             typer.echo(f"{'public':<10}  {found.record.public_score}")
     elif public_score is not None:
@@ -222,12 +222,7 @@ def leaderboard(
 
 
 @with_options("workspace")
-def compare(
-    first: RunKey,
-    second: RunKey,
-    workspace: Path = Path(),
-    as_json: Json = False,
-) -> None:
+def compare(first: RunKey, second: RunKey, workspace: Path = Path(), as_json: Json = False) -> None:
     """Show what differs in two runs, and whether the gap in their scores is more than noise."""
     from svdstack.results import api
 
@@ -238,8 +233,8 @@ def compare(
         rest = {"differences": found.differences, "notes": found.notes}
         typer.echo(json.dumps({"runs": [run.summary() for run in runs], **rest, **verdicts}))
         return
-    _show_sides("what differs", runs, found.differences)
-    _show_sides(
+    _show_side_by_side("what differs", runs, found.differences)
+    _show_side_by_side(
         " / ".join(dict.fromkeys(r.record.metric.title for r in runs)), runs, _scores(*runs)
     )
     typer.echo(found)
@@ -248,7 +243,7 @@ def compare(
 @with_options("workspace")
 def ui(
     port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="By default 5000, or else a free one.")
+        int | None, typer.Option(min=1, max=65535, help="By default 5000, or any free port.")
     ] = None,
     browser: Annotated[bool, typer.Option(help="Open the page, if in a terminal.")] = True,
     workspace: Path = Path(),
@@ -305,18 +300,18 @@ def _scores(*runs: Run) -> dict[str, tuple[str, ...]]:
     }
 
 
-def _show_sides(title: str, runs: tuple[Run, Run], rows: dict[str, Any]) -> None:
+def _show_side_by_side(title: str, runs: tuple[Run, Run], rows: dict[str, Any]) -> None:
     if not rows:
         typer.echo(f"{title}: none\n")
         return
-    # The space keeps a run's name from being taken for the title, whatever it is.
+    # The leading space keeps the keys distinct, even if a run's name equals the title.
     names = [f" {run.name}" for run in runs]
     cells = ([key, *map(_cell, sides)] for key, sides in rows.items())
     show_table([dict(zip([title, *names], row, strict=True)) for row in cells])
     typer.echo()
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, list):
         return textwrap.fill(", ".join(map(_cell, value)), 44, break_on_hyphens=False)
     if isinstance(value, float):

@@ -15,7 +15,6 @@ from rich.table import Column, Table
 
 from svdstack.errors import counted
 from svdstack.jobs.progress import Pace, Progress
-from svdstack.results.runs import has_blend, member_rows_as_text
 from svdstack.storage.paths import shortest
 
 if TYPE_CHECKING:
@@ -25,6 +24,8 @@ SECONDS_BETWEEN_LINES = 15
 
 
 class TerminalProgress(Progress):
+    """Shows a bar on a terminal, and plain lines anywhere else."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bars = bars.Progress(
@@ -74,6 +75,8 @@ class TerminalProgress(Progress):
 
 
 def show_run(run: Run, as_json: bool, **more_json: object) -> None:
+    from svdstack.results.runs import has_blend, member_rows_as_text
+
     if as_json:
         typer.echo(json.dumps(run.summary() | more_json))
         return
@@ -100,7 +103,7 @@ def show_table(rows: Sequence[Mapping[str, str]], bold_last: bool = False) -> No
     if not console.is_terminal:
         console.width = 200
     width = sum(2 + max(len(name), *(len(row.get(name, "")) for row in rows)) for name in names)
-    # In a narrow terminal the headings take two lines, before any cell has to.
+    # In a narrow terminal, wrap the headings so that the cells need not wrap.
     first, *others = (name.replace(" ", "\n") if width > console.width else name for name in names)
     table = Table(
         Column(first, overflow="fold"),

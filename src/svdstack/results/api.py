@@ -1,4 +1,4 @@
-"""The commands that train nothing, as Python functions. Reading flags are keywords."""
+"""The commands that train nothing, as Python functions."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def leaderboard(workspace: Folder = ".") -> pd.DataFrame:
 
 
 def compare(first: Run | str, second: Run | str, workspace: Folder | None = None) -> Comparison:
-    """What differs in two runs, and the paired gap: the second's score less the first's."""
+    """What differs in two runs, and the paired gap: the second's score minus the first's."""
     from svdstack.results import comparison
 
     homes = [run.workspace.root for run in (first, second) if isinstance(run, Run)]

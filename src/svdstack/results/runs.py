@@ -3,33 +3,26 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from rich.filesize import decimal
+
 from svdstack.errors import InputError
-from svdstack.services.environment import go_offline
+from svdstack.services.environment import go_offline, users_mlflow
 from svdstack.storage.paths import shortest
-from svdstack.storage.records import Run, all_runs
+from svdstack.storage.records import Run, Scored, all_runs
 from svdstack.storage.workspace import Workspace
 
-if TYPE_CHECKING:  # A run starts its server before it imports these.
+if TYPE_CHECKING:  # These are slow to import, and a run starts its server first.
     import optuna
     import pandas as pd
 
 
-from typing import TYPE_CHECKING
-
-from rich.filesize import decimal
-
-if TYPE_CHECKING:
-    from svdstack.storage.records import Run, Scored
-
-
 class FinishedRun(Run):
-    """In a notebook it displays as its table."""
+    """What `run`, `tune` and `blend` return. A notebook displays it as its table."""
 
     @staticmethod
     def of(run: Run) -> FinishedRun:
@@ -45,7 +38,7 @@ class FinishedRun(Run):
         """user, item, fold, rating, a column for each member, and blend. Ids are text.
 
         Members give expected ratings, and `blend` is what would be submitted. For lists a row is
-        a candidate, `rating` says whether it came true, and `blend` is its place in the list.
+        a candidate, `rating` says whether it is a positive, and `blend` is its place in the list.
         """
         from svdstack.results.frames import out_of_fold_frame
 
@@ -63,11 +56,11 @@ class FinishedRun(Run):
 
         return copies(self.workspace, [member for member in self.models if member.study])
 
-    def show_report(self, height: int = 700) -> Inline:
+    def show_report(self, height: int = 700) -> InlinePage:
         """The report, for a notebook to display."""
         if not (self.report and self.report.is_file()):
             raise InputError(f"The report of run {self.name} is gone. Run it again.")
-        return Inline(self.report.read_text("utf-8"), height)
+        return InlinePage(self.report.read_text("utf-8"), height)
 
     def _repr_html_(self) -> str:
         import pandas as pd
@@ -79,8 +72,8 @@ class FinishedRun(Run):
 
 
 @dataclass(frozen=True, repr=False)
-class Inline:
-    """A whole page, in a frame that keeps its styles from the notebook's."""
+class InlinePage:
+    """A whole page, in a frame that keeps its styles apart from the notebook's."""
 
     page: str
     height: int
@@ -94,7 +87,7 @@ _STYLES = {"candidates' recall": ".3f", "weight": ".2f", "trials": "d", "seconds
 
 
 def member_rows(run: Run) -> list[dict[str, Any]]:
-    """None is an empty cell, and a column of nothing else is left out. Sizes are in bytes."""
+    """A row for each member, best first, and one for the blend. Empty columns are left out."""
     record, title = run.record, run.record.metric.title
 
     def scores(name: str, scored: Scored) -> dict[str, Any]:
@@ -129,18 +122,18 @@ def has_blend(run: Run) -> bool:
 
 
 def member_rows_as_text(run: Run) -> list[dict[str, str]]:
-    """The same as text."""
+    """`member_rows`, with each cell formatted for display."""
 
-    def cell(name: str, value: Any) -> str:
+    def cell(name: str, value: float | str | None) -> str:
         if value is None or isinstance(value, str):
             return value or ""
-        return decimal(value) if name == "size" else format(value, _STYLES.get(name, ".4f"))
+        return decimal(int(value)) if name == "size" else format(value, _STYLES.get(name, ".4f"))
 
     return [{name: cell(name, value) for name, value in row.items()} for row in member_rows(run)]
 
 
 def standings(workspace: Workspace) -> list[dict[str, Any]]:
-    """Best first among runs that share folds and a metric, and the latest run's group first."""
+    """The leaderboard: runs grouped by folds and metric, latest group first, then best first."""
     runs = all_runs(workspace)
     groups = list(dict.fromkeys(run.record.validation for run in reversed(runs)))
 
@@ -149,10 +142,12 @@ def standings(workspace: Workspace) -> list[dict[str, Any]]:
         return run.cv_score is None, group, run.record.metric.loss(run.cv_score)
 
     runs.sort(key=standing)
-    return [entry(run) | {"folds": groups.index(run.record.validation) + 1} for run in runs]
+    return [
+        leaderboard_entry(run) | {"folds": groups.index(run.record.validation) + 1} for run in runs
+    ]
 
 
-def entry(run: Run) -> dict[str, Any]:
+def leaderboard_entry(run: Run) -> dict[str, Any]:
     """A run's summary, with its cost. `fit_seconds` counts reused fits too."""
     record = run.record
     return run.summary() | {
@@ -168,20 +163,21 @@ def entry(run: Run) -> dict[str, Any]:
 
 
 def attach_public_score(run: Run, score: float, warn: Callable[[str], None]) -> None:
-    """This takes no lock: nothing else rewrites a finished run, and another may be training."""
+    """Save the score with the run. It takes no lock, so another run may train meanwhile."""
     if not math.isfinite(score):
         raise InputError(f"--public-score must be a finite number, not {score}.")
     if run.submission is None:
         raise InputError(f"Run {run.name} wrote no submission, so it cannot have a public score.")
     run.record.public_score = score
     run.save()
-    if trouble := _mirror(run, score):
+    if trouble := _log_public_score(run, score):
         warn(f"The score is saved with the run, but not in MLflow: {trouble}")
 
 
-def _mirror(run: Run, score: float) -> str | None:
-    database = run.workspace.mlruns / "mlflow.db"
-    if not (database.exists() or os.environ.get("MLFLOW_TRACKING_URI")):
+def _log_public_score(run: Run, score: float) -> str | None:
+    """Log the score in MLflow. Return the reason if that fails."""
+    database = run.workspace.mlflow_database
+    if not (database.exists() or users_mlflow()):
         return f"there is no {database}, and MLFLOW_TRACKING_URI is not set."
     go_offline()
     from mlflow import MlflowClient

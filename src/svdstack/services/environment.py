@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 from svdstack.services import prefect_internals
 
 HOST = "127.0.0.1"
-# Here and in QUIET, the user's own values win.
+# The variables of OFFLINE and QUIET are set only if the user has not set them.
 OFFLINE = {
     "DO_NOT_TRACK": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
@@ -38,6 +38,7 @@ QUIET = dict.fromkeys(_LOGGERS, "CRITICAL")
 
 
 def users_mlflow() -> str:
+    """The tracking address that the user has set, or an empty string."""
     return os.environ.get("MLFLOW_TRACKING_URI", "")
 
 
@@ -52,13 +53,13 @@ def mlflow_is_elsewhere(own_database: Path) -> bool:
 
 
 def go_offline() -> None:
-    """Switch off telemetry and log lines for good, in a process of our own, before any import."""
+    """Switch off telemetry and log lines for the whole process. Call it before their imports."""
     os.environ.update(_unset(OFFLINE | QUIET))
     logging.getLogger(prefect_internals.EVENTS_LOGGER).setLevel(logging.ERROR)
 
 
 class Shared:
-    """A change to the whole process, which the first run to need it makes and the last undoes."""
+    """A process-wide change that concurrent runs share: the first makes it, the last undoes it."""
 
     def __init__(self, change: Callable[[], Iterator[None]]) -> None:
         self._change = contextmanager(change)
@@ -79,7 +80,7 @@ class Shared:
 
 @Shared
 def offline() -> Iterator[None]:
-    """No telemetry meanwhile. If that imports Prefect, it gets the user's settings afterwards."""
+    """Switch off telemetry. If Prefect is imported meanwhile, it rereads its settings after."""
     imported = "prefect.context" in sys.modules
     with variables(_unset(OFFLINE)):
         yield
@@ -93,9 +94,9 @@ def offline() -> Iterator[None]:
 
 @Shared
 def quiet() -> Iterator[None]:
-    """No log lines from Prefect or MLflow meanwhile."""
+    """Silence the loggers of Prefect and MLflow."""
     names = {name for unset in _unset(QUIET) for name in _LOGGERS[unset]}
-    # A logger made here would pass for the caller's own when MLflow is imported later.
+    # Do not create MLflow's logger early: `logging_kept` would take it for the caller's.
     loggers = [logging.getLogger(name) for name in names - ({"mlflow"} - sys.modules.keys())]
     levels = {logger: logger.level for logger in loggers}
     for logger in loggers:
@@ -119,7 +120,7 @@ def _loopback_direct() -> Iterator[None]:
 
 
 def unproxied(url: str) -> AbstractContextManager[object]:
-    """If the address is this machine's own, no proxy comes between meanwhile."""
+    """Bypass any proxy within the block, if the address is on loopback."""
     return _loopback_direct if url.startswith(f"http://{HOST}:") else ExitStack()
 
 
@@ -151,7 +152,7 @@ def logging_kept() -> Iterator[None]:
         for logger, (level, *others) in states.items():
             logger.setLevel(level)
             logger.handlers, logger.propagate, logger.disabled = others  # type: ignore[assignment]
-        for handler in consoles:  # The caller's own flows are still to be heard.
+        for handler in consoles:  # Keep Prefect's console log for the caller's own flows.
             logging.getLogger("prefect").addHandler(handler)
 
 
@@ -163,7 +164,10 @@ SECONDS_FOR_AN_ANSWER = 15.0
 
 
 def why_unreachable(url: str) -> str | None:
-    """None if anything answers: a refusal, a rate limit and a doubtful certificate all count."""
+    """Why nothing answers at this address, or None if anything does, even with an error.
+
+    The libraries' own clients take minutes to give up on a server.
+    """
     import requests
 
     try:
@@ -181,25 +185,29 @@ def why_unreachable(url: str) -> str | None:
 
 
 def mlflow_unreachable(uri: str) -> str | None:
-    """Also None for a store that is not behind HTTP."""
+    """Why MLflow's server does not answer. None if it does, or if the store is not HTTP."""
     if not uri.startswith(("http://", "https://")):
         return None
     return why_unreachable(f"{uri.rstrip('/')}/api/2.0/mlflow/experiments/get?experiment_id=0")
 
 
 def without_secrets(url: str) -> str:
-    """An address as it may be shown and recorded."""
+    """The address without its password and query, so that it can be shown and recorded."""
     scheme, mark, rest = url.partition("?")[0].partition("://")
     return scheme + mark + (rest.rpartition("@")[2] if urlsplit(url).netloc else rest)
 
 
-def start_child(module: str, *arguments: Any, **options: Any) -> subprocess.Popen[bytes]:
+def start_child(module: str, *arguments: str | Path, **options: Any) -> subprocess.Popen[bytes]:
+    """Run a module in a child process, which must end when its standard input closes.
+
+    This process holds the other end, which closes even on kill -9.
+    """
     return subprocess.Popen(
         # With -P, a module in the user's folder cannot stand in for a library's.
         [sys.executable, "-P", "-m", module, *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        # Ctrl-C is for the flow, and not for it. Each system heeds one of these.
+        # A process group of its own keeps Ctrl-C from it: one option for POSIX, one for Windows.
         process_group=0,
         creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         **options,
@@ -207,7 +215,7 @@ def start_child(module: str, *arguments: Any, **options: Any) -> subprocess.Pope
 
 
 def pipes_to_parent() -> tuple[BinaryIO, BinaryIO]:
-    """In the child: its input and output, moved to where no library reads or prints.
+    """In a child: its standard input and output, moved to descriptors that no library uses.
 
     On Windows, loading a library hangs while another thread waits on standard input itself.
     """

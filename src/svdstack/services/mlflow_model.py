@@ -27,45 +27,6 @@ _PACKAGE = Path(__file__).parents[1]
 _WHEEL = "Wheel-Version: 1.0\nGenerator: svdstack\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
-def own_requirement(model_folder: Path, portable: bool) -> str:
-    """Where this svdstack came from: by name alone, pip could fetch somebody else's package.
-
-    No other machine has this one's folders, so a `portable` model gets a wheel in place of a path.
-    """
-    installed = distribution("svdstack")
-    origin = json.loads(installed.read_text("direct_url.json") or "{}")
-    if portable and origin.get("url", "").startswith("file:"):
-        return _write_wheel(model_folder / "wheels").relative_to(model_folder).as_posix()
-    if vcs := origin.get("vcs_info"):
-        return f"svdstack @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-    return f"svdstack @ {origin['url']}" if origin else f"svdstack=={installed.version}"
-
-
-def _write_wheel(folder: Path) -> Path:
-    """Of the installed files, since building one needs the source tree and a package index."""
-    installed = distribution("svdstack")
-    stem = f"svdstack-{installed.version}"
-    files = {
-        path.relative_to(_PACKAGE.parent).as_posix(): path.read_bytes()
-        for path in sorted(_PACKAGE.rglob("*"))
-        if path.is_file() and "__pycache__" not in path.parts
-    }
-    files[f"{stem}.dist-info/METADATA"] = (installed.read_text("METADATA") or "").encode()
-    files[f"{stem}.dist-info/WHEEL"] = _WHEEL.encode()
-    record = f"{stem}.dist-info/RECORD"
-    lines = [f"{name},sha256={_hash(content)},{len(content)}\n" for name, content in files.items()]
-    files[record] = "".join([*lines, f"{record},,\n"]).encode()
-    folder.mkdir()
-    with zipfile.ZipFile(path := folder / f"{stem}-py3-none-any.whl", "w") as wheel:
-        for name, content in files.items():
-            wheel.writestr(name, content, zipfile.ZIP_DEFLATED)
-    return path
-
-
-def _hash(content: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
-
-
 NAME = "model"
 _ENTRY = Path(__file__).with_name("mlflow_entry.py")
 _BLEND = "blend.svdstack"
@@ -78,7 +39,7 @@ def log_model(
     client: MlflowClient,
     run_id: str,
 ) -> str | None:
-    """Afterwards `runs:/<run_id>/model` loads it. Gives its folder, if the workspace has that."""
+    """Log the model as `runs:/<run_id>/model`. Return its folder, if that is in the workspace."""
     experiment = client.get_run(run_id).info.experiment_id
     logged = client.create_logged_model(experiment, NAME, source_run_id=run_id)
     model = Model(run_id=run_id, model_id=logged.model_id, signature=signature)
@@ -107,8 +68,8 @@ def log_model(
 def signature_of(columns: Iterable[tuple[str, bool, bool]], length: int | None) -> ModelSignature:
     """Each column is a name, whether it is required, and whether it can only be text.
 
-    The others take any type, since a fixed one would have MLflow refuse either whole-number times
-    or dates, and ids either as numbers or as text. Lists have a row out for each item.
+    The other columns take any type, since MLflow would otherwise refuse either numbers or dates
+    as times, and either numbers or text as ids. A model of lists returns a row for each item.
     """
     anything = AnyType()  # type: ignore[no-untyped-call]
     inputs = Schema(
@@ -123,7 +84,7 @@ def signature_of(columns: Iterable[tuple[str, bool, bool]], length: int | None) 
 
 
 def _write(model: Model, folder: Path, model_file: Path, link: bool, portable: bool) -> None:
-    """What `pyfunc.save_model` writes, without its copy and its scan of the installed packages."""
+    """Write what `pyfunc.save_model` would, without its slow scan of packages and its copy."""
     folder.mkdir(parents=True, exist_ok=True)
     if not (link and _linked(model_file, folder / _BLEND)):
         shutil.copyfile(model_file, folder / _BLEND)
@@ -149,3 +110,42 @@ def _linked(source: Path, target: Path) -> bool:
     except OSError:  # another file system, or one without hard links
         return False
     return True
+
+
+def own_requirement(model_folder: Path, portable: bool) -> str:
+    """The requirement for this svdstack, by origin: by name, pip could fetch another package.
+
+    A local path means nothing on another machine, so a `portable` model gets a wheel instead.
+    """
+    installed = distribution("svdstack")
+    origin = json.loads(installed.read_text("direct_url.json") or "{}")
+    if portable and origin.get("url", "").startswith("file:"):
+        return _write_wheel(model_folder / "wheels").relative_to(model_folder).as_posix()
+    if vcs := origin.get("vcs_info"):
+        return f"svdstack @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    return f"svdstack @ {origin['url']}" if origin else f"svdstack=={installed.version}"
+
+
+def _write_wheel(folder: Path) -> Path:
+    """Zip the installed files as a wheel. A real build needs the source and a package index."""
+    installed = distribution("svdstack")
+    stem = f"svdstack-{installed.version}"
+    files = {
+        path.relative_to(_PACKAGE.parent).as_posix(): path.read_bytes()
+        for path in sorted(_PACKAGE.rglob("*"))
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    files[f"{stem}.dist-info/METADATA"] = (installed.read_text("METADATA") or "").encode()
+    files[f"{stem}.dist-info/WHEEL"] = _WHEEL.encode()
+    record = f"{stem}.dist-info/RECORD"
+    lines = [f"{name},sha256={_hash(content)},{len(content)}\n" for name, content in files.items()]
+    files[record] = "".join([*lines, f"{record},,\n"]).encode()
+    folder.mkdir()
+    with zipfile.ZipFile(path := folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+        for name, content in files.items():
+            wheel.writestr(name, content, zipfile.ZIP_DEFLATED)
+    return path
+
+
+def _hash(content: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()

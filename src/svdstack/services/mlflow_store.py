@@ -1,5 +1,10 @@
-"""Where MLflow keeps the runs: the user's server, or the workspace's database, kept usable."""
+"""Where MLflow keeps the runs: the user's server, or the workspace's database.
 
+The database is created, migrated, replaced if damaged and updated when the workspace moves. That
+takes some of MLflow's private names, and tests/services/test_internals.py fails if they change.
+"""
+
+import itertools
 import logging
 import os
 import sqlite3
@@ -32,6 +37,7 @@ from svdstack.storage.paths import added_umask
 from svdstack.storage.records import RunRecord
 from svdstack.storage.workspace import Workspace
 
+_log = logging.getLogger("svdstack")
 VERSION_TABLE = "alembic_version"
 ARTIFACT_COLUMNS = {
     "experiments": "artifact_location",
@@ -42,7 +48,7 @@ ARTIFACT_COLUMNS = {
 
 @cache
 def known_schemas() -> list[str]:
-    """The versions that this MLflow can migrate from. The first is the one that it works with."""
+    """The schema versions that this MLflow can migrate from. The first is its current one."""
     from alembic.script import ScriptDirectory
     from mlflow.store import db_migrations
 
@@ -51,7 +57,7 @@ def known_schemas() -> list[str]:
 
 
 def load_database_code() -> None:
-    """What MLflow would import on first opening a database."""
+    """Import now what MLflow would import on first opening a database."""
     import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
 
     known_schemas()
@@ -69,25 +75,8 @@ def upgrade_schema(uri: str) -> None:
 
 
 def disconnect(client: Any) -> None:
-    """MLflow keeps its connections for good, even to a file that is then moved or deleted."""
+    """Close the client's connections, which MLflow keeps even if the file is moved or deleted."""
     client._tracking_client.store.engine.dispose()
-
-
-def artifact_roots(connection: sqlite3.Connection) -> set[str]:
-    rows = connection.execute(f"SELECT {ARTIFACT_COLUMNS['experiments']} FROM experiments")
-    return {root for (root,) in rows if root}
-
-
-def move_artifacts(connection: sqlite3.Connection, old: str, new: str) -> None:
-    for table, column in ARTIFACT_COLUMNS.items():
-        connection.execute(
-            f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-            f"WHERE substr({column}, 1, length(:old)) = :old",
-            {"old": old, "new": new},
-        )
-
-
-_log = logging.getLogger("svdstack")
 
 
 def experiment_name() -> str:
@@ -110,7 +99,7 @@ def tracking_uri(workspace: Workspace, warn: Callable[[str], None] = _log.warnin
 
 
 def find_experiment(client: MlflowClient) -> Experiment | None:
-    """`mlflow.set_experiment` sets MLFLOW_EXPERIMENT_ID, which means nothing in another store."""
+    """By name, or in the user's own store by the id that `mlflow.set_experiment` has set."""
     if users_mlflow() and (number := os.environ.get("MLFLOW_EXPERIMENT_ID")):
         return client.get_experiment(number)
     return client.get_experiment_by_name(experiment_name())
@@ -134,7 +123,7 @@ def experiment_id(client: MlflowClient, workspace: Workspace) -> str:
 
 
 def log_record_file(client: MlflowClient, workspace: Workspace, record: RunRecord) -> None:
-    """run.json. Its notes may quote the data, and so stay in the workspace."""
+    """Log run.json. Its notes may quote the data, so they are not sent to another server."""
     if mlflow_is_elsewhere(workspace.mlflow_database):
         record = record.model_copy(update={"notes": []})
     with added_umask(workspace.umask()):
@@ -190,6 +179,11 @@ def _follow_move(workspace: Workspace) -> None:
     """MLflow stores absolute paths, which a moved or copied workspace has to rewrite."""
     here = artifact_uri(workspace)
     with connect(workspace.mlflow_database) as connection, connection:
-        for root in artifact_roots(connection) - {here}:
-            if root.endswith("/mlruns/artifacts"):
-                move_artifacts(connection, root, here)
+        roots = connection.execute("SELECT artifact_location FROM experiments").fetchall()
+        moved = {old for (old,) in roots if old and old.endswith("/mlruns/artifacts")} - {here}
+        for old, (table, column) in itertools.product(moved, ARTIFACT_COLUMNS.items()):
+            connection.execute(
+                f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                f"WHERE substr({column}, 1, length(:old)) = :old",
+                {"old": old, "new": here},
+            )

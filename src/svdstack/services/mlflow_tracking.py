@@ -25,9 +25,9 @@ from svdstack.services.environment import mlflow_unreachable, users_mlflow
 from svdstack.storage.records import MemberRecord, RunRecord, Scored, Trial, ranked
 from svdstack.storage.workspace import Workspace
 
-KIND = "svdstack.kind"
+KIND_TAG = "svdstack.kind"
 RUNS_PER_PAGE = 1000
-_ORIGIN = "svdstack.origin"
+_ORIGIN_TAG = "svdstack.origin"
 _FACTS = {"weight", "dual_gain", "tuning_gain", "seconds", "tuning_seconds", "nbytes", "trials"}
 Steps = tuple[str, Iterable[tuple[int, float | None]]]
 
@@ -39,6 +39,11 @@ class ModelColumn(NamedTuple):
 
 
 class Mirror:
+    """Writes a run to MLflow: a parent run, a child for each member, and under that its trials.
+
+    Its methods import MLflow themselves, since they may run in another process.
+    """
+
     def __init__(self, workspace: Workspace, warn: Callable[[str], None]) -> None:
         self._workspace, self._warn = workspace, warn
         self._own_database = not users_mlflow()
@@ -47,7 +52,7 @@ class Mirror:
         self._children: dict[str, str] = {}
 
     def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        """As a `MirrorProcess` is called."""
+        """Call one of its methods, through the same interface as `MirrorProcess`."""
         return method(self, *arguments)
 
     def connect(self) -> None:
@@ -60,12 +65,12 @@ class Mirror:
 
     def open(self, record: RunRecord) -> str:
         """Start the parent run, and give its id."""
-        self._ranking, self._metric = record.metric, record.metric.slug
+        self._metric_info, self._metric = record.metric, record.metric.slug
         self._run_id = self._create(record.name, record.kind, {})
         return self._run_id
 
     def end_abandoned(self) -> None:
-        """We hold the workspace's lock, so any other run from here that is still open has ended."""
+        """Close this workspace's other open runs. We hold its lock, so they were killed."""
         find = partial(
             self._client.search_runs, [self._experiment], "attributes.status = 'RUNNING'"
         )
@@ -73,7 +78,7 @@ class Mirror:
         while pages[-1].token:  # All are read first, since ending a run would shift the pages.
             pages.append(find(max_results=RUNS_PER_PAGE, page_token=pages[-1].token))
         for run in itertools.chain(*pages):
-            run_id, origin = run.info.run_id, run.data.tags.get(_ORIGIN)
+            run_id, origin = run.info.run_id, run.data.tags.get(_ORIGIN_TAG)
             from_here = origin == self._origin or (origin and self._own_database)
             if from_here and run_id != self._run_id:
                 saved = self._workspace.runs / str(run.info.run_name) / "run.json"
@@ -94,12 +99,12 @@ class Mirror:
         )
 
     def log_scores(self, scores: Mapping[str, float]) -> None:
-        """Each as `<name>_<metric>`."""
+        """Log each score as `<name>_<metric>`."""
         self._log(self._run_id, {}, {f"{name}_{self._metric}": x for name, x in scores.items()})
 
     def log_trial(self, member: str, trial: Trial) -> None:
         tags = {"mlflow.parentRunId": self._child(member), "svdstack.state": trial.state}
-        # The table cuts names short, so what tells trials apart comes first.
+        # MLflow's table truncates names, so the number and the score come first.
         outcome = f"{trial.score:.4f}" if trial.state == "complete" else trial.state
         run_id = self._create(f"#{trial.number} {outcome} {member}", "trial", tags)
         metrics = {f"trial_{self._metric}": trial.score, "seconds": trial.seconds}
@@ -107,11 +112,11 @@ class Mirror:
         self._end(run_id, trial.seconds, "FAILED" if trial.state == "failed" else "FINISHED")
 
     def log_member(self, member: MemberRecord, trials: Sequence[Trial]) -> None:
-        """Trials stay under the run that made them. Here is the best score after each."""
+        """Log a member, with its best score after each trial, reused trials included."""
         best = [
             (trial.number, leader.score)
             for trial in trials
-            for leader in ranked(trials[: trial.number + 1], self._ranking)[:1]
+            for leader in ranked(trials[: trial.number + 1], self._metric_info)[:1]
         ]
         run_id = self._child(member.name)
         self._log(
@@ -127,7 +132,7 @@ class Mirror:
     def log_model(
         self, model_file: Path, columns: Sequence[ModelColumn], length: int | None
     ) -> str | None:
-        """It takes these columns. Given a length, it makes lists."""
+        """Log a model that takes these columns. With a `length`, it returns lists."""
         from svdstack.services.mlflow_model import log_model, signature_of
 
         signature = signature_of(columns, length)
@@ -171,13 +176,13 @@ class Mirror:
         return self._children[member]
 
     def _create(self, name: str, kind: str, tags: dict[str, str]) -> str:
-        tags = tags | {KIND: kind, _ORIGIN: self._origin}
+        tags = tags | {KIND_TAG: kind, _ORIGIN_TAG: self._origin}
         info = self._client.create_run(self._experiment, tags=tags, run_name=name).info
         self._started[info.run_id] = info.start_time
         return str(info.run_id)
 
     def _end(self, run_id: str, seconds: float, status: str) -> None:
-        """Its duration is what its fits cost, and not how long its entry was open."""
+        """End a run with the time of its fits as its duration."""
         self._client.set_terminated(
             run_id, status, self._started.pop(run_id) + round(1e3 * seconds)
         )
@@ -207,7 +212,7 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 SLOW_SECONDS = 1.0
-"""A write that took longer than this to fail met a lock or a dead server, as the next would."""
+"""A write that takes longer to fail has met a lock or a dead server, so writes are paused."""
 SECONDS_BETWEEN_PROBES = 10.0
 _runs = itertools.count()
 
@@ -216,9 +221,9 @@ _runs = itertools.count()
 def mirroring(
     workspace: Workspace, warn: Callable[[str], None]
 ) -> Iterator[Mirror | MirrorProcess]:
-    """A process for it, if that spares a program's first run the import of MLflow.
+    """Open a mirror: in a child process if that spares a program's first run the import of MLflow.
 
-    A program that runs again does better to import it once. A server of the user's may need
+    Later runs import it here, once. So does a run with a server of the user's, which may need
     credentials that only this process has.
     """
     if next(_runs) or "mlflow" in sys.modules or users_mlflow():
@@ -230,7 +235,7 @@ def mirroring(
 
 
 class Tracker:
-    """Writes in order, on a thread of its own.
+    """Calls a mirror's methods in order, on a background thread.
 
     MLflow only mirrors the record, so a write that fails costs a warning and nothing else. MLflow's
     own retries wait out a rate limit, but a server that no longer answers is not waited for.
@@ -240,7 +245,7 @@ class Tracker:
         self, mirror: Mirror | MirrorProcess, record: RunRecord, warn: Callable[[str], None]
     ) -> None:
         self._call, self._warn, self._uri = mirror.call, warn, users_mlflow()
-        self._run_id, self._warned, self._resting_until = "", False, 0.0
+        self._run_id, self._warned, self._paused_until = "", False, 0.0
         self._given_up = False
         if self._uri:
             try:
@@ -285,7 +290,7 @@ class Tracker:
         return None
 
     def wait(self) -> None:
-        """Until everything queued so far is written."""
+        """Wait until everything queued so far is written."""
         self.result(self._queue(lambda: None))
 
     def _queue(self, write: Callable[[], T]) -> Future[T | None]:
@@ -306,14 +311,14 @@ class Tracker:
         self._run_id = self._call(Mirror.open, record)
 
     def _attempt(self, write: Callable[[], T]) -> T | None:
-        if (started := time.monotonic()) < self._resting_until or self._given_up:
+        if (started := time.monotonic()) < self._paused_until or self._given_up:
             return None
         try:
             return write()
         except Exception as error:
             # Waiting as long for each of hundreds of writes would hold up the end of the run.
             if (spent := time.monotonic() - started) > SLOW_SECONDS:
-                self._resting_until = time.monotonic() + 10 * spent
+                self._paused_until = time.monotonic() + 10 * spent
             self._warn_once(_reason(error))
             return None
 
@@ -325,18 +330,20 @@ class Tracker:
 
 
 def _reason(error: Exception) -> str:
-    """Without the SQL or the web page that may follow."""
+    """The error's first line, without the SQL or the web page that may follow."""
     return textwrap.shorten(str(error).partition("\n")[0], 300) or type(error).__name__
 
 
 class MirrorProcess:
+    """A `Mirror` in a child process, which imports MLflow while this one does other work."""
+
     def __init__(self, workspace: Workspace, warn: Callable[[str], None]) -> None:
         self._warn = warn
         variables = environment.OFFLINE | environment.QUIET | os.environ
         self._process = environment.start_child(__name__, workspace.root, env=variables)
 
     def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        """`method(mirror, *arguments)`, over there."""
+        """Call a method of the child's `Mirror`, and wait for its result."""
         assert self._process.stdout
         try:
             _send(self._process.stdin, (method.__name__, arguments))
@@ -361,7 +368,7 @@ def _send(pipe: Any, message: object) -> None:
 
 
 def _listen(pipe: BinaryIO, calls: queue.SimpleQueue[Any]) -> None:
-    """On a thread of its own, so that no write goes on once the workspace's lock is free."""
+    """Queue the calls. Exit as soon as the parent ends, since it then holds no lock."""
     try:
         while True:
             calls.put(pickle.load(pipe))
@@ -373,7 +380,7 @@ def main() -> None:
     incoming, outgoing = environment.pipes_to_parent()
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=[incoming, calls], daemon=True).start()
-    gc.set_threshold(100_000)  # The imports make no garbage, and looking for some slows them.
+    gc.set_threshold(100_000)  # Collecting garbage would only slow the imports.
     from svdstack.services.mlflow_store import load_database_code
 
     load_database_code()

@@ -1,4 +1,4 @@
-"""MLflow's pages for a workspace, served from this very process so that none can outlive it."""
+"""MLflow's pages for a workspace, served by this process so that no server can outlive it."""
 
 import json
 import logging
@@ -15,16 +15,17 @@ from typing import Any
 from svdstack.atomic import PARTIAL_SUFFIX
 from svdstack.errors import InputError
 from svdstack.services.environment import HOST, users_mlflow, without_secrets
-from svdstack.services.mlflow_tracking import KIND
+from svdstack.services.mlflow_tracking import KIND_TAG
 from svdstack.storage.records import all_runs
 from svdstack.storage.workspace import Workspace
 
 USUAL_PORT = 5000
 _VIEW = "svdstack"
+# Private to MLflow: tests/services/test_internals.py fails if they change.
 STORE_VARIABLE = "_MLFLOW_SERVER_FILE_STORE"
 ARTIFACTS_VARIABLE = "_MLFLOW_SERVER_ARTIFACT_ROOT"
-# The first two lines close the panel of MLflow's assistant, which is not served, and its menus
-# for GenAI. A shared view is forgotten on reload, so ours is made the browser's own.
+# These localStorage keys are private to MLflow. The first two close its assistant, which is not
+# served, and its GenAI menus. The last stores our view, since a shared one is lost on reload.
 _LANDING = """<!doctype html><script>
 localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
 localStorage.setItem("mlflow.workflowType_v1", '"machine_learning"');
@@ -40,40 +41,45 @@ def serve(workspace: Workspace, port: int | None, announce: Callable[[str, str],
     """Announce the address of the runs table, and serve it until interrupted.
 
     `announce` gets the address to show, and one that is safe on a browser's command line.
-    If MLFLOW_TRACKING_URI is a server, that has the runs, and its address is all there is to give.
+    If MLFLOW_TRACKING_URI is a server, only announce the address of its table.
     """
     from svdstack.services.mlflow_store import artifact_uri
 
     if not users_mlflow() and not workspace.mlflow_database.exists():
         raise InputError(f"There are no runs in {workspace.root} yet.")
     if users_mlflow().startswith(("http://", "https://")):
-        uri, number = _share_view(workspace)
-        url = f"{without_secrets(uri).rstrip('/')}{_table(number)}&viewStateShareKey={_VIEW}"
+        uri, experiment_id = _share_view(workspace)
+        server_address = without_secrets(uri).rstrip("/")
+        url = f"{server_address}{_table_address(experiment_id)}&viewStateShareKey={_VIEW}"
         announce(url, url)
         return
     with _listen(port) as listener:
         from werkzeug.serving import make_server
 
-        uri, number = _share_view(workspace)
+        uri, experiment_id = _share_view(workspace)
         app = flask_app(uri, artifact_uri(workspace))
         app.add_url_rule(
-            "/runs", "runs", lambda: landing_page(number, _view(workspace), _table(number))
+            "/runs",
+            "runs",
+            lambda: landing_page(
+                experiment_id, _table_view(workspace), _table_address(experiment_id)
+            ),
         )
         warnings.filterwarnings("ignore", module="mlflow")
         for name in ("werkzeug", "mlflow.server.handlers"):  # The pages show what goes wrong.
             logging.getLogger(name).setLevel(logging.CRITICAL)
         token, port = secrets.token_urlsafe(), listener.getsockname()[1]
-        guarded = _requiring(token, f"svdstack-{port}", app)
+        guarded = _requiring_token(token, f"svdstack-{port}", app)
         server = make_server(HOST, 0, guarded, threaded=True, fd=listener.fileno())
         url = f"http://{HOST}:{port}/runs?token={token}"
         with _redirect_to(url, workspace) as page:
             announce(url, page.as_uri())
             server.serve_forever()
-    raise KeyboardInterrupt  # The only way out of serve_forever, which swallows it.
+    raise KeyboardInterrupt  # serve_forever returns only on Ctrl-C, which it swallows.
 
 
-def _requiring(token: str, cookie: str, app: Any) -> Any:
-    """Every account on this machine can reach the port. A browser keeps the token as a cookie."""
+def _requiring_token(token: str, cookie: str, app: Any) -> Any:
+    """Demand the token, since every local account can reach the port. A cookie then keeps it."""
     from werkzeug.wrappers import Request, Response
 
     @Request.application
@@ -91,7 +97,7 @@ def _requiring(token: str, cookie: str, app: Any) -> Any:
 
 @contextmanager
 def _redirect_to(url: str, workspace: Workspace) -> Iterator[Path]:
-    """A page that only this account can read. A sandboxed browser cannot read one in /tmp."""
+    """A private page that redirects to `url`. It avoids /tmp, which sandboxed browsers lack."""
     folder = workspace.mlruns if os.access(workspace.mlruns, os.W_OK) else None
     handle, name = tempfile.mkstemp(f"{PARTIAL_SUFFIX}.html", "ui-", folder)
     try:
@@ -111,29 +117,29 @@ def _listen(port: int | None) -> socket.socket:
         return socket.create_server((HOST, 0))
 
 
-def _table(experiment: str) -> str:
+def _table_address(experiment: str) -> str:
     return f"/#/experiments/{experiment}/runs?workflowType=machine_learning"
 
 
-def _view(workspace: Workspace) -> dict[str, object]:
-    """MLflow's own view of the table shows no scores, and is full of trials."""
+def _table_view(workspace: Workspace) -> dict[str, object]:
+    """A view of the runs table that shows the scores and hides the trials."""
     metrics = dict.fromkeys(run.record.metric.slug for run in reversed(all_runs(workspace)))
     scores = [f"{rows}_{metric}" for metric in metrics or ["rmse"] for rows in ("cv", "test")]
     columns = [
         *(f"metrics.`{name}`" for name in (*scores, "public_score", "weight")),
         *(f"params.`{name}`" for name in ("validation", "preset", "seed")),
     ]
-    return {"searchFilter": f"tags.`{KIND}` != 'trial'", "selectedColumns": columns}
+    return {"searchFilter": f"tags.`{KIND_TAG}` != 'trial'", "selectedColumns": columns}
 
 
 def _share_view(workspace: Workspace) -> tuple[str, str]:
-    """Keep the view with the experiment. Gives the store's address and the experiment's id."""
+    """Store the view with the experiment. Return the store's address and the experiment's id."""
     from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
 
     from svdstack.services.mlflow_store import experiment_name, find_experiment, tracking_uri
 
-    view = json.dumps(_view(workspace))
+    view = json.dumps(_table_view(workspace))
     try:
         client = MlflowClient(uri := tracking_uri(workspace))
         if (experiment := find_experiment(client)) is None:
@@ -141,11 +147,11 @@ def _share_view(workspace: Workspace) -> tuple[str, str]:
                 f"MLflow has no experiment {experiment_name()} yet. "
                 "MLFLOW_EXPERIMENT_NAME chooses another."
             )
-        number = experiment.experiment_id
-        client.set_experiment_tag(number, f"mlflow.sharedViewState.{_VIEW}", view)
+        experiment_id = experiment.experiment_id
+        client.set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{_VIEW}", view)
     except MlflowException as error:
         raise InputError(f"MLflow cannot read the runs: {error}") from None
-    return uri, number
+    return uri, experiment_id
 
 
 def flask_app(uri: str, artifacts: str) -> Any:

@@ -11,11 +11,11 @@ from typing import Any
 
 RUNS_TABLE = "flow_run"
 EVENTS_LOGGER = "EventsWorker"
-"""It is outside the tree of Prefect's other loggers."""
+"""This logger is not a child of `prefect`, so it needs its own level."""
 
 
 def create_app() -> Any:
-    """The API, with the fewest services beside it."""
+    """Prefect's API, with as few background services as possible."""
     from prefect.server.api import admin, events, flow_runs, flows, server
 
     # A router is built when a request is first tried against it, so those of a run go in front.
@@ -43,7 +43,7 @@ def create_tables(database: Path) -> None:
 
 
 def flush_events() -> None:
-    """Prefect's event sender keeps its first address for good unless it is stopped."""
+    """Send the queued events and stop the sender, which would otherwise keep its first address."""
     if "prefect.context" in sys.modules:
         from prefect.events.worker import EventsWorker
 
@@ -64,7 +64,7 @@ def stop_reporting(client: Any) -> None:
 
 
 def reread_settings() -> None:
-    """Prefect reads the environment and the user's profile when it is imported, and not again."""
+    """Make Prefect read the environment and the user's profile again, as it does on import."""
     from prefect.context import refresh_global_settings_context
 
     with warnings.catch_warnings(action="ignore"):  # that its home cannot be made
@@ -73,7 +73,7 @@ def reread_settings() -> None:
 
 @contextmanager
 def handlers_hidden() -> Iterator[None]:
-    """Prefect's import closes every log handler, and a file opened with "w" then stays closed."""
+    """Hide the caller's log handlers from Prefect's import, which would close them all."""
     handlers = logging._handlerList  # type: ignore[attr-defined]
     hidden, handlers[:] = handlers[:], []
     try:

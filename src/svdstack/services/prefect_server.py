@@ -40,21 +40,44 @@ from svdstack.services.prefect_internals import (
 )
 from svdstack.services.sqlite_files import connect, is_damaged, sqlite_uri, with_journals
 
-# Prefect insists on SQLite's write-ahead log, whose shared memory these cannot be trusted with.
+# Prefect always uses SQLite's write-ahead log, which is unsafe on network file systems.
 _REMOTE = ("9p", "afs", "beegfs", "ceph", "cifs", "fuse.", "gpfs", "lustre", "nfs", "smb", "vboxsf")
 
 
+SECONDS_TO_START = 180
+SECONDS_TO_STOP = 12
+_SECONDS_BEFORE_EXIT = 10
+
+# The private server only has to record flow runs and task runs.
+_BARE_SERVER = {
+    "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "",
+    "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
+    "PREFECT_SERVER_EVENTS_STREAM_OUT_ENABLED": "false",
+    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
+    # The server writes only one more batch of task runs as it ends, so one must hold them all.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1000000",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_READ_BATCH_SIZE": "100",
+    "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
+    "PREFECT_SERVER_UI_ENABLED": "false",
+}
+
+
 def usable_database(home: Path, say: Callable[[str], None]) -> Path | None:
-    """A sound database, or the place for a new one. None if this folder cannot have either."""
+    """The path of the private server's database, or None if it must use a temporary one.
+
+    No run resumes from it, so a damaged database is simply replaced.
+    """
     if _file_system(home).startswith(_REMOTE):
         return None
-    database = home / version("prefect") / "prefect.db"  # so that none ever needs migrating
+    database = home / version("prefect") / "prefect.db"  # Each version has its own: no migration.
     try:
         if is_damaged(database, RUNS_TABLE):
             say(f"{database} was damaged, and is replaced. It held only the history of the flows.")
             database.unlink()
         if database.exists():
-            with connect(database) as connection:  # A write, which a lock would make fail.
+            with connect(database) as connection:  # This write fails if it is locked.
                 connection.execute("PRAGMA user_version = 0")
         else:
             for journal in with_journals(database):
@@ -71,65 +94,11 @@ def _file_system(folder: Path) -> str:
     return next((kinds[path] for path in (folder, *folder.parents) if path in kinds), "")
 
 
-_SECONDS_BEFORE_EXIT = 10.0
-
-
-def main() -> None:
-    listener = socket.create_server((HOST, 0))
-    print(listener.getsockname()[1], flush=True)
-    pipe, _ = pipes_to_parent()
-    if token := pipe.readline().decode().strip():
-        os.environ["PREFECT_SERVER_API_AUTH_STRING"] = token
-    threading.Thread(target=_stop_with_parent, args=[pipe], daemon=True).start()
-    gc.disable()  # The imports make no garbage, and looking for some slows them.
-    import sqlalchemy.orm
-    import uvicorn
-
-    database = Path(sys.argv[1])
-    if not database.exists():
-        with atomic_path(database) as partial:
-            create_tables(partial)
-    app = create_app()
-    sqlalchemy.orm.configure_mappers()  # now, while the parent is still importing
-    gc.freeze()
-    gc.enable()
-    config = uvicorn.Config(app, log_level="error", timeout_keep_alive=3600)
-    uvicorn.Server(config).run([listener])
-
-
-def _stop_with_parent(pipe: BinaryIO) -> None:
-    pipe.readline()
-    for folder in sys.argv[2:]:
-        shutil.rmtree(folder, ignore_errors=True)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_SECONDS_BEFORE_EXIT)
-    os._exit(1)
-
-
-SECONDS_TO_START = 180
-SECONDS_TO_STOP = 12
-
-# The private server only has to record flow runs and task runs.
-_BARE_SERVER = {
-    "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "",
-    "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
-    "PREFECT_SERVER_EVENTS_STREAM_OUT_ENABLED": "false",
-    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
-    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
-    # As it ends, the server writes only one more batch of tasks, which must therefore be all.
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1000000",
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_READ_BATCH_SIZE": "100",
-    "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
-    "PREFECT_SERVER_UI_ENABLED": "false",
-}
-
-
 class LocalServer:
     """A Prefect server on loopback that ends when this process does, however that happens."""
 
     def __init__(self, home: Path, database: Path | None, token: str = "") -> None:
-        """Without a database it has a temporary one, on a local disk. Clients need any `token`."""
+        """With no `database` it uses a temporary one. If there is a `token`, clients need it."""
         self.home, self.database, self.token = home, database, token
         self._lock = threading.Lock()
         self._log = home / "server.log"
@@ -152,17 +121,17 @@ class LocalServer:
                 env=inherited | environment.OFFLINE | environment.QUIET | _BARE_SERVER | own,
             )
         assert self._process.stdin and self._process.stdout  # noqa: PT018
-        # Through the pipe, since a list of processes can show arguments and variables.
+        # The token goes through the pipe, since `ps` can show arguments and variables.
         self._process.stdin.write(f"{token}\n".encode())
         self._process.stdin.flush()
         if not (port := self._process.stdout.readline()):
             raise OSError(f"Prefect's server did not start. See {self._log}.")
         self.port = int(port)
         self.url = f"http://{HOST}:{self.port}/api"
-        # The socket already listens, so this waits in line. It is what Prefect's client asks first.
-        self._greeting = http.client.HTTPConnection(HOST, self.port, timeout=SECONDS_TO_START)
+        # This request queues until the server is up, and warms the route that Prefect asks first.
+        self._first_request = http.client.HTTPConnection(HOST, self.port, timeout=SECONDS_TO_START)
         headers = {"Authorization": f"Basic {base64.b64encode(token.encode()).decode()}"}
-        self._greeting.request("GET", "/api/admin/version", headers=headers)
+        self._first_request.request("GET", "/api/admin/version", headers=headers)
 
     def serves(self, home: Path, database: Path | None) -> bool:
         same = (self.home, self.database) == (home, database)
@@ -170,16 +139,16 @@ class LocalServer:
 
     def wait(self) -> None:
         """Block until it has answered."""
-        with self._lock, closing(self._greeting):
+        with self._lock, closing(self._first_request):
             try:
-                if self._greeting.sock:
-                    self._greeting.getresponse().read()
+                if self._first_request.sock:
+                    self._first_request.getresponse().read()
             except OSError as error:
                 raise OSError(f"Prefect's server did not start. See {self._log}.") from error
 
     def stop(self) -> None:
-        """Let it write what it has been told, and end."""
-        self._greeting.close()
+        """Let it write what it has received, and then end."""
+        self._first_request.close()
         # Closing the pipe is not enough, since a fork of this process may hold it open.
         line = b"\n" if self._process.poll() is None else None
         try:
@@ -192,7 +161,7 @@ class LocalServer:
         self._process.wait()
 
 
-class _Servers:
+class _ServerPool:
     """Keeps the last server, so that only a process's first run in a workspace waits for one."""
 
     def __init__(self) -> None:
@@ -231,7 +200,7 @@ class _Servers:
             self._idle = None
 
 
-_servers = _Servers()
+_servers = _ServerPool()
 _importing = threading.Lock()
 
 
@@ -249,7 +218,7 @@ def booting(home: Path, say: Callable[[str], None]) -> Iterator[LocalServer | No
 
 @contextmanager
 def libraries(server: LocalServer | None, with_mlflow: bool) -> Iterator[None]:
-    """Import Prefect and MLflow with no trace in the caller's logging or home, and hush them."""
+    """Import and silence Prefect and MLflow, leaving the caller's logging and home as they are."""
     home = {"PREFECT_HOME": str(server.home)} if server and "PREFECT_HOME" not in os.environ else {}
     with (
         _importing,
@@ -292,7 +261,7 @@ def connected(server: LocalServer | None) -> Iterator[None]:
 
 
 def leave_if_lost(server: LocalServer | None) -> bool:
-    """As a flow ends: whether its API is gone, in which case Prefect tries no more to reach it."""
+    """If the API no longer answers as a flow ends, stop Prefect's retries and return True."""
     from prefect import settings
     from prefect.context import FlowRunContext
 
@@ -321,6 +290,43 @@ def _trouble_with_api() -> Exception | None:
 def _inside_a_flow() -> bool:
     context = sys.modules.get("prefect.context")
     return bool(context and (context.FlowRunContext.get() or context.TaskRunContext.get()))
+
+
+def main() -> None:
+    """The server's process. Its arguments are the database, and any folder to remove at the end.
+
+    It prints its port at once. The first line of its input is the token that clients must show.
+    A second line, or the end of the input, stops it.
+    """
+    listener = socket.create_server((HOST, 0))
+    print(listener.getsockname()[1], flush=True)
+    pipe, _ = pipes_to_parent()
+    if token := pipe.readline().decode().strip():
+        os.environ["PREFECT_SERVER_API_AUTH_STRING"] = token
+    threading.Thread(target=_stop_with_parent, args=[pipe], daemon=True).start()
+    gc.disable()  # Collecting garbage would only slow the imports.
+    import sqlalchemy.orm
+    import uvicorn
+
+    database = Path(sys.argv[1])
+    if not database.exists():
+        with atomic_path(database) as partial:
+            create_tables(partial)
+    app = create_app()
+    sqlalchemy.orm.configure_mappers()  # now, while the parent is still importing
+    gc.freeze()
+    gc.enable()
+    config = uvicorn.Config(app, log_level="error", timeout_keep_alive=3600)
+    uvicorn.Server(config).run([listener])
+
+
+def _stop_with_parent(pipe: BinaryIO) -> None:
+    pipe.readline()
+    for folder in sys.argv[2:]:
+        shutil.rmtree(folder, ignore_errors=True)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_SECONDS_BEFORE_EXIT)
+    os._exit(1)
 
 
 if __name__ == "__main__":

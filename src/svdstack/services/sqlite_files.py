@@ -1,4 +1,4 @@
-"""What can be told of a library's SQLite file before that library opens it."""
+"""Checking and migrating the SQLite files of Prefect, MLflow and Optuna."""
 
 import itertools
 import os
@@ -20,7 +20,7 @@ def connect(database: Path) -> closing[sqlite3.Connection]:
 
 
 def is_damaged(database: Path, table: str) -> bool:
-    """Or lacks that table, as an empty file does. Other trouble, such as a lock, is raised."""
+    """Whether the file is corrupt or lacks this table. Other errors, such as a lock, are raised."""
     if not database.exists():
         return False
     try:
@@ -34,9 +34,9 @@ def is_damaged(database: Path, table: str) -> bool:
 
 
 def migrate_copy(database: Path, migrate: Callable[[Path], None]) -> Path:
-    """On a copy, since a migration that stops half-way leaves a database that never opens.
+    """Migrate a copy and swap it in, since an interrupted migration ruins a database.
 
-    Gives the name under which the original is kept.
+    Return the path at which the original is kept.
     """
     with atomic_path(database) as partial:
         with connect(database) as original, connect(partial) as copy:
@@ -54,13 +54,13 @@ def unused_name(database: Path, label: str) -> Path:
 
 
 def with_journals(database: Path) -> list[Path]:
-    """Those that exist. SQLite would replay an old journal into a new file of the same name."""
+    """The database's files that exist. SQLite would replay a stale journal into a new database."""
     paths = (Path(f"{database}{ending}") for ending in ("-journal", "-wal", "-shm", ""))
     return [path for path in paths if path.exists()]
 
 
 def sqlite_uri(path: Path, driver: str = "sqlite") -> str:
-    """SQLAlchemy reads escapes in a path only from 2.1 on, so it is asked which form it takes."""
+    """The file's address for SQLAlchemy, which reads escapes in a path only from version 2.1."""
     plain = f"{driver}:///{path}"
     escaped = plain.replace("%", "%25").replace("?", "%3F")
     if escaped == plain:

@@ -11,7 +11,7 @@ from svdstack.errors import InputError
 
 @dataclass(frozen=True)
 class Span:
-    """Whole numbers if both ends are, and the parameter is not a real number."""
+    """A range to search. It holds integers if both ends do, unless the parameter is a float."""
 
     low: float
     high: float
@@ -27,7 +27,7 @@ def parse_ranges(member: str, written: Mapping[str, Any]) -> Ranges:
 
 
 def _parse(name: str, values: Any) -> Span | list[Any]:
-    # Optuna's distributions are taken too, by their attributes.
+    # Optuna's distributions are recognised by their attributes, to avoid importing it.
     if hasattr(values, "choices"):
         values = list(values.choices)
     elif hasattr(values, "low"):
@@ -55,7 +55,7 @@ def _parse(name: str, values: Any) -> Span | list[Any]:
 
 @dataclass(frozen=True)
 class Member:
-    """A regressor over raw (user, item[, time]) rows, under a name of its own in the blend.
+    """A model of your own choice for the blend: a named regressor of (user, item[, time]) rows.
 
     `search_space` maps a parameter to a `(low, high)` range, to `{"low":, "high":, "log":}` or to
     a list of choices. With None, one of svdstack's estimators is tuned in the parameters left at
@@ -81,7 +81,7 @@ class Member:
 
 
 def check_name(name: str) -> str:
-    """Names become file names and MLflow keys."""
+    """Refuse a name that could not be a file's name or an MLflow key."""
     if not isinstance(name, str) or not re.fullmatch(r"\w([\w.-]{0,78}\w)?", name):
         raise InputError(
             f"{name!r} cannot be a name. Use up to 80 letters and digits, with . - _ between them."
@@ -100,9 +100,10 @@ Trait = Literal[
     "ratings",
     "repeats",
 ]
-"""What a competition may have. "Levels to choose" are a few, under a metric that wants no mean.
+"""A property of a competition that brings further members into a preset.
 
-The last two are of interactions: ratings come with them, or a list may hold what a user has had.
+"levels to choose": there are few rating levels, and the metric does not ask for the mean.
+"ratings": the interactions come with ratings. "repeats": a list may hold items already seen.
 """
 
 
@@ -114,11 +115,11 @@ class Extra(NamedTuple):
 
 
 class TuningPolicy(NamedTuple):
-    """On much data trials are dear, and go only to the members whose tuning moves the blend."""
+    """From this many rows up trials are slow, so only the members that gain most are tuned."""
 
     from_rows: int
     tuned: Mapping[str, Mapping[str, object]]
-    """Each with what is pinned for it, where the user has not."""
+    """The members to tune, each with parameters that are pinned unless the user has set them."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ class Preset:
     folds: int
     extras: Mapping[str, Extra] = field(default_factory=dict)
     probe_from: int | None = None
-    """From so many rows up, one holdout takes the place of the folds."""
+    """From this many rows up, one holdout replaces the folds."""
     tuning_policy: TuningPolicy | None = None
 
 
@@ -188,7 +189,7 @@ PRESETS = {
             "bayesian-svdpp": {"n_epochs": 240},
             "autoencoder-dual": {},
             "bayesian-probit": {"n_epochs": 240},
-            # It is its own dual, so this is a second chain, with more factors.
+            # This model is symmetric, so its dual is a second Gibbs chain, with more factors.
             "bayesian-svdpp-dual": {"n_factors": 63, "n_epochs": 120},
             "time-svdpp": {},
             "knn-dual": {},
@@ -206,12 +207,12 @@ _WITH_INTERACTIONS = {
     "repeat": Extra(("repeats",)),
     "content": Extra(("side tables",)),
 }
-_RANKERS: Mapping[str, Mapping[str, object]] = {"slim": {}, "rp3beta": {}, "item-knn-dual": {}}
+_RETRIEVERS: Mapping[str, Mapping[str, object]] = {"slim": {}, "rp3beta": {}, "item-knn-dual": {}}
 _UNTUNED_SOFTMAX = {"learning_rate": 0.5, "temperature": 0.1, "hidden": 0.5, "tied": False}
 
 IMPLICIT_PRESETS = {
     "fast": Preset(
-        {**_RANKERS, "als": {"n_factors": 64}},
+        {**_RETRIEVERS, "als": {"n_factors": 64}},
         trials=0,
         folds=3,
         extras={**_WITH_INTERACTIONS, "svdpp-dual": Extra(("ratings",))},
@@ -219,7 +220,7 @@ IMPLICIT_PRESETS = {
     ),
     "default": Preset(
         {
-            **_RANKERS,
+            **_RETRIEVERS,
             "als": {},
             "graph-svd": {"n_factors": 256},
             "svdpp-rank": _UNTUNED_SOFTMAX,
@@ -233,7 +234,7 @@ IMPLICIT_PRESETS = {
     ),
     "best": Preset(
         {
-            **_RANKERS,
+            **_RETRIEVERS,
             "als": {},
             "graph-svd": {"n_factors": 256},
             "svdpp-rank": {},

@@ -14,12 +14,21 @@ from svdstack.settings.members import Member, Span, parse_ranges
 from svdstack.settings.settings import INPUTS, Settings
 
 _PATHS = (*INPUTS, "out", "save", "workspace")
-# These say where a run happens, and change none of its results.
-_PLACES = ("out", "save", "force", "upload_model", "name", "workspace", "threads", "scheduler")
+# These change none of a run's results, so the file that repeats the run leaves them out.
+_NOT_REPEATED = (
+    "out",
+    "save",
+    "force",
+    "upload_model",
+    "name",
+    "workspace",
+    "threads",
+    "scheduler",
+)
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The file's settings, with its paths taken from its own folder."""
+    """The file's settings, with relative paths resolved against the file's folder."""
     try:
         written = tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
@@ -43,7 +52,7 @@ def read_config(path: Path) -> dict[str, Any]:
 def to_toml(settings: Settings) -> str:
     """The file that repeats a run, with a comment for what only Python can give."""
     given = settings.flat()
-    fields = {key: value for key, value in settings.described().items() if key not in _PLACES}
+    fields = {key: value for key, value in settings.described().items() if key not in _NOT_REPEATED}
     in_python = [
         key for key in INPUTS if not all(isinstance(s, Path) for s in listed(given.get(key)))
     ]
@@ -62,8 +71,8 @@ def to_toml(settings: Settings) -> str:
     return comments + tomli_w.dumps(fields)
 
 
-def _for_toml(value: Any) -> Any:
-    """TOML has no null."""
+def _for_toml(value: object) -> object:
+    """Drop every None, since TOML has no null."""
     if isinstance(value, dict):
         return {key: _for_toml(part) for key, part in value.items() if part is not None}
     return [part for part in value if part is not None] if isinstance(value, list) else value

@@ -27,8 +27,8 @@ from svdstack.storage.paths import (
 from svdstack.storage.records import Run, RunKind, all_runs
 from svdstack.storage.workspace import FOLDERS, Workspace
 
-_CLAIMS = "unfinished"
-"""In a run's folder, until it ends: an empty file for each file that it has put under its name."""
+_MARKERS = "unfinished"
+"""A folder in an unfinished run's folder, with a marker for each result that it has written."""
 _CHANGE_NO_RESULT = {"force", "name", "scheduler", "threads", "upload_model", "workspace"}
 
 
@@ -50,24 +50,27 @@ def free_name(
 ) -> str:
     """The wanted name, or else a numbered one, under which no file would be overwritten.
 
-    The files of an interrupted run do not count for the command that resumes it.
+    The command that resumes an interrupted run may overwrite that run's files.
     """
+    names: Iterator[str]
     if wanted:
         names = itertools.chain([wanted], (f"{wanted}-{n}" for n in itertools.count(2)))
     else:
         stem = preset if kind == "run" else kind
         finished = len(list(workspace.runs.glob("*/run.json")))
-        names = itertools.chain(f"{stem}-{n}" for n in itertools.count(finished + 1))
+        names = (f"{stem}-{n}" for n in itertools.count(finished + 1))
 
     def is_free(name: str) -> bool:
-        claims = workspace.runs / name / _CLAIMS
-        if any(is_within(path, claims.parent) for path in inputs) or _clashes(
+        markers = workspace.runs / name / _MARKERS
+        if any(is_within(path, markers.parent) for path in inputs) or _clashes(
             workspace, name, settings
         ):
             return False
         return all(
-            claims.is_dir() and path.is_file() and (claims / _claim(path, kind, settings)).exists()
-            for path in _files(workspace, name)
+            markers.is_dir()
+            and path.is_file()
+            and (markers / _marker(path, kind, settings)).exists()
+            for path in _files_named(workspace, name)
             if os.path.lexists(path)
         )
 
@@ -76,23 +79,23 @@ def free_name(
 
 @contextmanager
 def resumable(run: Run) -> Iterator[None]:
-    """Let the same command take the run up again, under its name, if it ends early."""
-    workspace, claims = run.workspace, run.folder / _CLAIMS
+    """Mark the results that the run writes, so that the same command may resume under its name."""
+    workspace, markers = run.workspace, run.folder / _MARKERS
 
-    def claim(written: Path, path: Path) -> None:
+    def mark(written: Path, path: Path) -> None:
         named = path.name.startswith(f"{run.name}.")
         if named and path.parent in (workspace.models, workspace.submissions):
-            claims.mkdir(parents=True, exist_ok=True)
-            (claims / _claim(written, run.record.kind, run.record.settings)).touch()
+            markers.mkdir(parents=True, exist_ok=True)
+            (markers / _marker(written, run.record.kind, run.record.settings)).touch()
 
     try:
-        with watched(claim):
+        with watched(mark):
             yield
     except Exception as error:
         if not isinstance(error, InputError) and workspace.cached_files():
             error.add_note("Finished fits are kept: put that right, and the same command resumes.")
         raise
-    shutil.rmtree(claims, ignore_errors=True)
+    shutil.rmtree(markers, ignore_errors=True)
 
 
 def _clashes(workspace: Workspace, name: str, settings: Mapping[str, Any]) -> bool:
@@ -107,13 +110,13 @@ def _clashes(workspace: Workspace, name: str, settings: Mapping[str, Any]) -> bo
     return any(given and is_same(given, own) for given, own in taken)
 
 
-def _claim(file: Path, kind: RunKind, settings: Mapping[str, Any]) -> str:
-    """By content, so that a file which the user has edited or replaced since is theirs."""
+def _marker(file: Path, kind: RunKind, settings: Mapping[str, Any]) -> str:
+    """A marker's name. It covers the content, so it no longer matches once the file is edited."""
     command = {key: value for key, value in settings.items() if key not in _CHANGE_NO_RESULT}
     return digest(kind, command, file_digest(file))
 
 
-def _files(workspace: Workspace, name: str) -> list[Path]:
+def _files_named(workspace: Workspace, name: str) -> list[Path]:
     record = workspace.runs / name / "run.json"
     models = model_path(workspace, name), tuned_settings_path(workspace, name)
     submissions = (path for path in workspace.submissions.glob(f"{name}.*") if path.stem == name)
@@ -122,9 +125,10 @@ def _files(workspace: Workspace, name: str) -> list[Path]:
 
 @dataclass(frozen=True)
 class WrittenFiles:
-    """An empty file for each, named by a digest of the setting, the path and the content.
+    """The files that svdstack wrote for --out and --save, and so may replace.
 
-    So a file that the user has edited, replaced or copied since is the user's.
+    Each has an empty marker file, named by a digest of the setting, the path and the content. A
+    file that has been edited, replaced or copied since has no marker, and counts as the user's.
     """
 
     folder: Path
@@ -141,19 +145,22 @@ class WrittenFiles:
         return WrittenFiles(Path(cache, "svdstack", "outputs"))
 
     def add(self, setting: str, path: Path, content: Path) -> None:
-        """Just before `content` is renamed to `path`, so that no interruption comes between."""
+        """Record the file `content`, just before it is renamed to `path`."""
         with suppress(OSError):  # With a read-only home, the next command will need --force.
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._entry(setting, path, content).touch()
+            self._marker_path(setting, path, content).touch()
 
     def has(self, setting: str, path: Path) -> bool:
+        # Older workspaces have no markers, so the runs' records are consulted too.
         with suppress(OSError):
-            return self._entry(setting, path, path).exists() or bool(self.run_of(setting, path))
+            return self._marker_path(setting, path, path).exists() or bool(
+                self.run_of(setting, path)
+            )
         return False
 
     def run_of(self, setting: str, path: Path) -> Run | None:
-        """The latest run that was given this path, and whose record shows the file to be its."""
-        with suppress(InputError):  # A damaged record shows nothing.
+        """The latest run that was given this path and, by its record, wrote this very file."""
+        with suppress(InputError):  # A damaged record proves nothing.
             for run in reversed(all_runs(self.workspace) if self.workspace else []):
                 its = run.submission if setting == "out" else run.model_file
                 given = run.record.settings.get(setting)
@@ -161,14 +168,14 @@ class WrittenFiles:
                     return run
         return None
 
-    def _entry(self, setting: str, path: Path, content: Path) -> Path:
+    def _marker_path(self, setting: str, path: Path, content: Path) -> Path:
         place = path.parent.resolve() / path.name
         name = self.workspace.relative(place) if self.workspace else str(place)
         return self.folder / digest(setting, name, file_digest(content))
 
 
 def _wrote(run: Run, setting: str, path: Path) -> bool:
-    """A record has its model file's digest. Of a submission there is MLflow's copy, or its age."""
+    """Compare a model with its recorded digest, and a submission with MLflow's copy or run time."""
     if setting == "save":
         return file_digest(path) == run.record.digests.get("model")
     copy = run.workspace.mlruns / "artifacts" / run.run_id / "artifacts" / path.name

@@ -14,7 +14,7 @@ from svdstack.errors import InputError
 
 
 def shortest(path: Path) -> Path:
-    """The path as a person in the current folder would write it."""
+    """The path relative to the current folder if it is inside that, for messages."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
@@ -32,13 +32,13 @@ def is_same(one: Path, other: Path) -> bool:
 
 
 def is_within(path: Path, folder: Path) -> bool:
-    """Whether the path is that folder or in it. A link counts where it is and where it leads."""
+    """Whether the path is that folder or inside it. For a link, either it or its target may be."""
     places = Path(os.path.realpath(path)), Path(os.path.realpath(path.parent))
     return any(is_same(part, folder) for place in places for part in (place, *place.parents))
 
 
 def check_writable(path: Path, flag: str) -> None:
-    """Refuse now a file that could not be written after the training."""
+    """Refuse, before any training, a file that could not be written."""
     if path.exists() and not path.is_file():
         raise InputError(f"{flag}: {path} is not a file. Give the name of a file.")
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
@@ -55,9 +55,9 @@ _umasks: list[int] = []
 
 
 def umask_for(inputs: Iterable[Path], outputs: Sequence[Path]) -> int:
-    """The permissions that files at `outputs` must lack, to be no more open than the inputs.
+    """The umask that hides `outputs` from every account that cannot read the inputs.
 
-    A closed folder around an input counts, unless it is around all the outputs too.
+    A private folder makes an input private, unless that folder holds all the outputs too.
     """
     places = [path.resolve() for path in outputs]
     groups = set(map(_group_of_new_file, places))
@@ -74,14 +74,14 @@ def umask_for(inputs: Iterable[Path], outputs: Sequence[Path]) -> int:
 
 
 def umask_of(mode: int) -> int:
-    """All the permissions of those who can neither read this file nor enter this folder."""
+    """The umask that shuts out the group or others, if this mode denies them access."""
     needed = 0o111 if stat.S_ISDIR(mode) else 0o444
     return sum(accounts for accounts in (_GROUP, _OTHERS) if not mode & needed & accounts)
 
 
 @contextmanager
 def added_umask(mask: int) -> Iterator[None]:
-    """Add to the process's umask meanwhile. That also binds SQLite, MLflow and child processes."""
+    """Tighten the process's umask within the block. SQLite, MLflow and child processes obey it."""
     with _lock:
         if not _umasks:
             _umasks.append(os.umask(0o077))
@@ -112,20 +112,20 @@ def _group_of_new_file(path: Path) -> int:
     return folder.st_gid if inherits else os.getegid()
 
 
-_HEADING = "# Written by svdstack, whose files here are made from your data."
+_OUR_HEADING = "# Written by svdstack, whose files here are made from your data."
 
 
 def create_ignored(folder: Path) -> None:
     """Create a folder that git ignores as a whole. One that exists is left as it is."""
     if not folder.exists():
-        write_text(folder / ".gitignore", f"{_HEADING}\n*\n")
+        write_text(folder / ".gitignore", f"{_OUR_HEADING}\n*\n")
 
 
 def add_to_gitignore(folder: Path, patterns: Iterable[str]) -> bool:
-    """Have git ignore just these in a folder. False if its .gitignore is the user's to write."""
+    """Add patterns to a folder's .gitignore. Return False, adding none, if the user wrote it."""
     file = folder / ".gitignore"
-    lines = file.read_text("utf-8", "replace").splitlines() if file.exists() else [_HEADING]
-    if lines[:1] != [_HEADING]:
+    lines = file.read_text("utf-8", "replace").splitlines() if file.exists() else [_OUR_HEADING]
+    if lines[:1] != [_OUR_HEADING]:
         return False
     wanted = dict.fromkeys(f"/{pattern}" for pattern in (".gitignore", *patterns))
     if "*" not in lines and (missing := [line for line in wanted if line not in lines]):

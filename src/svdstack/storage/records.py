@@ -34,6 +34,8 @@ Curve = list[tuple[int, float]]
 
 @dataclass(frozen=True)
 class Trial:
+    """One set of parameters that the tuner tried, and how it did."""
+
     number: int
     params: dict[str, Any]
     state: Literal["complete", "pruned", "failed"]
@@ -51,14 +53,14 @@ def ranked(trials: Iterable[Trial], info: MetricInfo) -> list[Trial]:
 
 
 class Scored(BaseModel):
-    """A member, or a run's blend."""
+    """The scores of a member, or of a run's blend."""
 
     name: str
     cv_score: float | None = None
     """The run's metric over all held-out ratings. After `tune` alone, the best trial's score."""
     test_score: float | None = None
     cv_rmse: float | None = None
-    """Of the expected ratings, whatever the metric."""
+    """The RMSE of the expected ratings, whatever the run's metric."""
     test_rmse: float | None = None
     candidate_recall: float | None = None
     """Under a list metric: the share of held-out positives that were among its candidates."""
@@ -66,15 +68,15 @@ class Scored(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_format_1(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """It had no metric but RMSE."""
+    def _upgrade_format_1(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Records of format 1 have no scores but the RMSEs."""
         return {"cv_score": fields.get("cv_rmse"), "test_score": fields.get("test_rmse")} | fields
 
 
 class MemberRecord(Scored):
     weight: float | None = None
     seconds: float = 0.0
-    """What its folds and its refit took when they were trained, in this run or an earlier one."""
+    """The time spent training its folds and its refit, in this run or in an earlier one."""
     tuning_seconds: float = 0.0
     nbytes: int | None = None
     params: dict[str, Any] = Field(default_factory=dict)
@@ -87,21 +89,21 @@ class MemberRecord(Scored):
     inputs: list[str] = Field(default_factory=list)
     """The members whose predictions it reads."""
     candidates: str | None = None
-    """If it predicts other members' candidates, their digest."""
+    """For a re-ranker, the digest of the candidates that it scored."""
     importances: dict[str, float] = Field(default_factory=dict)
-    """The shares of its main features."""
+    """For each of its main features, that feature's share of the trees' gain."""
     dual_gain: float | None = None
     """For a dual whose primal is a member: how much their blend improves on the primal."""
 
 
 class Timings(BaseModel):
-    """Wall-clock seconds. What `total` has beyond the others is orchestration."""
+    """Wall-clock seconds. The part of `total` that the others leave is orchestration."""
 
     total: float = 0.0
     reading: float = 0.0
     """Importing the numerical libraries, reading the files and splitting them."""
     training: float = 0.0
-    """While at least one fit was running."""
+    """The time during which at least one fit was running."""
     finishing: float = 0.0
     """Stacking, and writing the submission, the model and the predictions."""
     fits: int = 0
@@ -113,7 +115,7 @@ class Timings(BaseModel):
 
 
 class RunRecord(Scored):
-    """Paths are relative to the workspace, unless the file is outside it."""
+    """The content of run.json. Paths are relative to the workspace, if they are inside it."""
 
     format: int = FORMAT
     kind: RunKind
@@ -150,7 +152,7 @@ class Run:
     workspace: Workspace
     record: RunRecord
     own_metric: Metric | None = field(default=None, compare=False)
-    """A record cannot hold a user's function, so the run that Python returns does."""
+    """The user's own metric, if the run was made in this process. A record cannot store it."""
 
     def __repr__(self) -> str:
         score = f"cv_{self.record.metric.slug}={self.cv_score}"
@@ -222,7 +224,7 @@ class Run:
         return stored and stored.with_name("folds.csv")
 
     def known_metric(self) -> Metric | None:
-        """None if it was a user's own, in another process."""
+        """The run's metric, or None if it was a user's function that this process lacks."""
         with suppress(InputError):
             found = self.own_metric or find_metric(self.metric)
             return found if found.info == self.record.metric else None

@@ -82,11 +82,11 @@ class Workspace:
         return self.features / "cache", self.models / "cache"
 
     def cached_files(self) -> list[Path]:
-        """Those that svdstack wrote, and none that somebody else put beside them."""
+        """The cache's own files, leaving out any that the user has put in its folders."""
         return [path for cache in self.caches for path in cache.glob("[0-9a-f]" * 32 + ".fit")]
 
     def relative(self, path: Path) -> str:
-        """How a record names a file, so that the workspace can move. `root / name` undoes it."""
+        """The path as records store it: relative to the root if inside, so the folder can move."""
         return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
 
     def keeps_for_itself(self, path: Path) -> bool:
@@ -100,12 +100,12 @@ class Workspace:
         )
 
     def umask(self) -> int:
-        """What earlier runs have kept from other accounts. Later ones read what those stored."""
+        """The umask of earlier runs. Later runs keep it, since they reuse what those stored."""
         exists = self._format_file.exists()
         return umask_of(self._format_file.stat().st_mode) if exists else 0
 
     def restrict(self, mask: int) -> None:
-        """Close what earlier runs left more open, since this one will reuse it and add to it."""
+        """Take these permissions from earlier runs' files, which this run reuses and adds to."""
         if not mask & ~self.umask():
             return
         try:
@@ -115,7 +115,7 @@ class Workspace:
                 ):
                     if found != self._format_file:
                         remove_permissions([found, *found.rglob("*")], mask)
-            remove_permissions([self._format_file], mask)  # last, since it says that all is done
+            remove_permissions([self._format_file], mask)  # Last, since umask() reads its mode.
         except PermissionError as error:
             raise InputError(
                 f"{error.filename} is open to accounts that cannot read the inputs, and is not "
@@ -123,7 +123,7 @@ class Workspace:
             ) from None
 
     def keep_out_of_git(self, run_name: str) -> None:
-        """For folders that were there before, in which git must still see the user's own files."""
+        """Have git ignore svdstack's files in folders that may hold the user's files too."""
         for folder, patterns in self._own_patterns(run_name).items():
             demos = _DEMOS if folder == "features" else ()
             if not add_to_gitignore(self.root / folder, [*patterns, *demos]):
@@ -166,7 +166,7 @@ class Workspace:
         return self.mlruns / "svdstack.json"
 
     def _stored_format(self) -> int | None:
-        """None also if the file is damaged. Runs and model files have formats of their own."""
+        """The workspace's format version, or None if its file is missing or damaged."""
         try:
             return int(json.loads(self._format_file.read_bytes())["format"])
         except (OSError, ValueError, KeyError, TypeError):
@@ -183,7 +183,7 @@ class Workspace:
         """Clear away what a killed command was writing, SQLite's journals included."""
         for folder in FOLDERS:
             for parent, children, names in os.walk(self.root / folder):
-                children[:] = set(children) - {"artifacts"}  # MLflow's, and by far the most folders
+                children[:] = set(children) - {"artifacts"}  # MLflow's many folders have none.
                 for name in names:
                     if PARTIAL_SUFFIX in name:
                         Path(parent, name).unlink(missing_ok=True)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,11 +29,11 @@ class Axis:
     low: float
     high: float
     ticks: list[tuple[float, str]]
-    """Each one's value and label."""
+    """The value and the label of each tick."""
 
     @staticmethod
     def over(values: Sequence[float], steps: int = 4, whole: bool = False) -> Axis:
-        """At most about so many steps of 1, 2 or 5 times a power of ten."""
+        """Cover the values in about `steps` steps, each 1, 2 or 5 times a power of ten."""
         low, high = min(values), max(values)
         rough = max(high - low, abs(high) * 1e-4) / steps or 1.0
         power = 10.0 ** math.floor(math.log10(rough))
@@ -95,7 +95,7 @@ def confusion(levels: Floats, truth: Floats, submitted: Floats) -> Confusion | N
 
 
 def calibration(levels: Floats, truth: Floats, probabilities: Floats) -> Chart:
-    """In groups of equal size, the share of the higher level against its mean chance."""
+    """The calibration curve: for equal-sized bins, the positive rate by mean probability."""
     groups = np.array_split(
         np.argsort(probabilities, kind="stable"), min(_GROUPS, len(probabilities))
     )
@@ -107,10 +107,12 @@ def calibration(levels: Floats, truth: Floats, probabilities: Floats) -> Chart:
     return Chart.of(ideal, Series("blend", points), x=axis, y=axis)
 
 
-HEAD = 0.01
+HEAD_SHARE = 0.01
 
 
 class Coverage(NamedTuple):
+    """The catalogue coverage and the popularity bias of a set of lists."""
+
     coverage: float
     """The share of the items that are in some list."""
     head: float
@@ -119,11 +121,11 @@ class Coverage(NamedTuple):
     """The median number of interactions that a listed item has."""
 
 
-def coverage_of(lists: NDArray[Any], popularity: NDArray[np.intp]) -> Coverage:
+def coverage_of(lists: NDArray[np.integer], popularity: NDArray[np.intp]) -> Coverage:
     listed = lists[lists >= 0]
     if not len(listed):
         return Coverage(0.0, 0.0, 0.0)
-    head = np.argsort(-popularity, kind="stable")[: max(1, round(HEAD * len(popularity)))]
+    head = np.argsort(-popularity, kind="stable")[: max(1, round(HEAD_SHARE * len(popularity)))]
     return Coverage(
         len(np.unique(listed)) / len(popularity),
         float(np.isin(listed, head).mean()),
@@ -132,7 +134,7 @@ def coverage_of(lists: NDArray[Any], popularity: NDArray[np.intp]) -> Coverage:
 
 
 MAX_ROWS = 200_000
-"""Correlations are taken on about so many rows, which fixes them to the digits shown."""
+"""Correlations use about this many rows, which is enough for the digits shown."""
 _LOWER_ENDS = (1, 3, 10, 30, 100, 300, 1000)
 MIN_GROUP = 50
 """A group with fewer rows joins its neighbour, since its score would be mostly noise."""
@@ -145,11 +147,11 @@ class Breakdown:
     labels: list[str]
     rows: list[int]
     scores: list[list[float]]
-    """For each set of predictions, that of each group."""
+    """For each set of predictions, its score in each group."""
 
 
 def correlations(predictions: Sequence[Floats], truth: Floats) -> NDArray[np.float64]:
-    """Of the errors. Errors that never vary correlate with nothing."""
+    """The correlations between the members' errors. A constant error has correlation 0."""
     rows = slice(None, None, -(-len(truth) // MAX_ROWS))
     with np.errstate(invalid="ignore", divide="ignore"):
         matrix = np.corrcoef([theirs[rows] - truth[rows] for theirs in predictions])
@@ -171,22 +173,24 @@ def support(
     return counts
 
 
-def by_support(counts: NDArray[np.intp], score: Callable[[Any], list[float]]) -> Breakdown:
-    """`score` takes the rows of a group, and scores each set of predictions on them."""
+def by_support(
+    counts: NDArray[np.intp], score: Callable[[NDArray[np.intp]], list[float]]
+) -> Breakdown:
+    """Group rows by their count. `score` takes a group's rows, and scores each prediction set."""
     histogram = np.bincount(counts)
     starts = [int(counts.min())]
     for start in _LOWER_ENDS:
         if min(histogram[starts[-1] : start].sum(), histogram[start:].sum()) >= MIN_GROUP:
             starts.append(start)
     groups = (np.digitize(np.arange(len(histogram)), starts) - 1)[counts]
-    members = [np.flatnonzero(groups == group) for group in range(len(starts))]
-    scores = np.transpose([score(rows) for rows in members]).tolist()
+    by_group = [np.flatnonzero(groups == group) for group in range(len(starts))]
+    scores = np.transpose([score(rows) for rows in by_group]).tolist()
     labels = [f"{a}–{b - 1}" if b > a + 1 else str(a) for a, b in itertools.pairwise(starts)]
-    return Breakdown([*labels, f"{starts[-1]}+"], list(map(len, members)), scores)
+    return Breakdown([*labels, f"{starts[-1]}+"], list(map(len, by_group)), scores)
 
 
 MIN_TRIALS = 8
-"""With fewer, the best quarter is a single trial, and importances say nothing."""
+"""With fewer trials, the best quarter is a single one, and importances mean nothing."""
 
 
 @dataclass(frozen=True)
@@ -202,7 +206,7 @@ class TuningPanel:
 def tuning_panels(
     workspace: Workspace, members: Sequence[MemberRecord], info: MetricInfo
 ) -> list[TuningPanel]:
-    """For each member with a complete trial, from the trials that its run used."""
+    """A panel for each member with a complete trial, from the trials that its run used."""
     from svdstack.tuning.studies import copies, hushed
 
     studies = copies(workspace, members)
@@ -223,9 +227,11 @@ def _tuning_panel(
     if not complete:
         return None
     numbers, values = zip(*complete, strict=True)
-    records = list(itertools.accumulate(values, partial(min, key=info.loss)))
+    best_so_far = list(itertools.accumulate(values, partial(min, key=info.loss)))
     ends = [*numbers[1:], trials[-1].number]
-    stairs = [(n, best) for *span, best in zip(numbers, ends, records, strict=True) for n in span]
+    stairs = [
+        (n, best) for *span, best in zip(numbers, ends, best_so_far, strict=True) for n in span
+    ]
     # A few wild trials would flatten the rest, so the axis stops short of the worst quarter.
     shown = sorted((value for _, value in complete + pruned), key=info.loss)
     history = Chart.of(
@@ -235,12 +241,12 @@ def _tuning_panel(
         y=Axis.over([values[0], *shown[: len(shown) - len(shown) // 4]]),
     )
     failed = len(trials) - len(complete) - len(pruned)
-    best = trials[numbers[values.index(records[-1])]]
+    best = trials[numbers[values.index(best_so_far[-1])]]
     return TuningPanel(member, history, best, len(pruned), failed, _importances(trials, info))
 
 
 def _importances(trials: list[FrozenTrial], info: MetricInfo) -> dict[str, float]:
-    """PED-ANOVA sets the best trials against all. Pruned and failed ones count as not the best."""
+    """PED-ANOVA compares the best trials with all. Pruned and failed trials rank last."""
     import optuna
     from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
     from optuna.trial import TrialState

@@ -10,6 +10,7 @@ import pytest
 import svdstack
 from svdstack import InputError
 from svdstack.jobs.progress import Progress
+from svdstack.storage.outputs import NamedOutputs
 from svdstack.storage.records import Run
 from svdstack.storage.workspace import Workspace
 
@@ -126,6 +127,11 @@ def test_another_runs_files_are_kept_or_their_loss_is_announced(here, command):
     run(name="second", save="best.svdstack")
     done = command("train", "biased-svd", "--train", "train.csv", "--save", "best.svdstack")
     assert "no longer be the model file of run second" in done.stderr
+
+
+def test_the_root_folder_is_no_place_for_a_submission():
+    with pytest.raises(InputError, match="is not a file"):
+        NamedOutputs({"out": Path("/")}, inputs=[], force=True).check()
 
 
 def test_an_interrupted_run_replaces_its_own_files(here, monkeypatch):
