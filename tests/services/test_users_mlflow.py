@@ -123,7 +123,7 @@ def test_an_upload_is_announced_and_needs_nothing_of_this_machine(server, run, t
     if ours.endswith(".whl"):  # It is, unless svdstack came from a repository's address.
         install = ["install", "--no-index", "--no-deps", "--no-compile", "--target", tmp_path, ours]
         subprocess.run([sys.executable, "-m", "pip", "-q", *install], cwd=folder, check=True)
-        assert (tmp_path / "svdstack/models/blend.py").is_file()
+        assert (tmp_path / "svdstack/storage/model_file.py").is_file()
         assert "__pycache__" not in "".join(zipfile.ZipFile(folder / ours).namelist())
 
 

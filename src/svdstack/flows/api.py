@@ -111,34 +111,44 @@ def train(
 def demo(*, progress: Progress | bool = True, **settings: Any) -> tuple[FinishedRun, float | None]:
     """Run a synthetic competition. For ratings, also return the best test RMSE that is possible."""
     given = Settings.of(settings)
-    folder = given.workspace / "features" / f"svdstack-{'shop' if given.list_length else 'demo'}"
-    roles = ("train", "test", *(() if given.list_length else ("sample_submission", "history")))
+    if given.list_length:
+        name, roles, pins, write = "shop", ["train", "test"], {}, _write_shop
+    else:
+        roles = ["train", "test", "sample_submission", *["history"] * _reads_history(given)]
+        name, pins, write = "demo", _demo_pins(given), _write_ratings
+    folder = given.workspace / "features" / f"svdstack-{name}"
     files = {role: folder / f"{role}.csv" for role in roles}
-    if given.models and "history" in files and not _reads_history(given):
-        del files["history"]
-    own = {"name": "demo", "trials": min(4, given.n_trials), "set": _demo_pins(given)}
-    checked = Settings.of(own, files, settings)
-    floors = []
+    own = {"name": "demo", "trials": min(4, given.n_trials), "set": pins}
+    checked, noise_floor = Settings.of(own, files, settings), None
 
     def prepare(journal: Progress) -> Inputs:
-        from svdstack.data.synthetic import make_demo, make_shop, write_tables
         from svdstack.flows import preparing
 
+        nonlocal noise_floor
         with tempfile.TemporaryDirectory() as scratch:
-            if given.list_length:
-                paths = [Path(scratch, path.name) for path in files.values()]
-                write_tables(dict(zip(paths, make_shop(), strict=True)))
-            else:
-                made = make_demo()
-                answered = made.test.assign(rating=made.solution["rating"])
-                replace(made, test=answered).write(Path(scratch))
-                floors.append(made.noise_floor)
+            noise_floor = write(Path(scratch))
             _copy_demo_files(Path(scratch), folder, given)
         journal.note(f"This competition is synthetic. Its files are in {shortest(folder)}.")
         return preparing.prepare("run", checked, journal)
 
     run = launch("run", checked, progress, prepare, also_read=[folder / "solution.csv"])
-    return run, next(iter(floors), None)
+    return run, noise_floor
+
+
+def _write_shop(folder: Path) -> float | None:
+    from svdstack.data.synthetic import make_shop, write_tables
+
+    train, test = make_shop()
+    write_tables({folder / "train.csv": train, folder / "test.csv": test})
+    return None
+
+
+def _write_ratings(folder: Path) -> float | None:
+    from svdstack.data.synthetic import make_demo
+
+    made = make_demo()
+    replace(made, test=made.test.assign(rating=made.solution["rating"])).write(folder)
+    return made.noise_floor
 
 
 def _copy_demo_files(made: Path, folder: Path, settings: Settings) -> None:
@@ -155,6 +165,8 @@ def _copy_demo_files(made: Path, folder: Path, settings: Settings) -> None:
 
 
 def _reads_history(settings: Settings) -> bool:
+    if not settings.models:  # Every preset has a member that does.
+        return True
     from svdstack.jobs.foreign import reads_history
     from svdstack.jobs.recipes import recipes_for
 
@@ -164,7 +176,7 @@ def _reads_history(settings: Settings) -> bool:
 def _demo_pins(settings: Settings) -> dict[str, dict[str, float]]:
     """Pin few factors and epochs, which suit the demo's little data and compile fewer kernels."""
     preset = settings.chosen_preset
-    if settings.models or settings.list_length:
+    if settings.models:
         return {}
     # Pinning an extra member adds it to the run, so pin only those that would join anyway.
     metric = settings.chosen_metric()

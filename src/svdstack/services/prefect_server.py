@@ -21,11 +21,8 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO
-
-import psutil
 
 from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
@@ -69,6 +66,8 @@ def usable_database(home: Path, say: Callable[[str], None]) -> Path | None:
 
     No run resumes from it, so a damaged database is simply replaced.
     """
+    from importlib.metadata import version  # Not at the top, where the child would wait for it.
+
     if _file_system(home).startswith(_REMOTE):
         return None
     database = home / version("prefect") / "prefect.db"  # Each version has its own: no migration.
@@ -89,6 +88,8 @@ def usable_database(home: Path, say: Callable[[str], None]) -> Path | None:
 
 
 def _file_system(folder: Path) -> str:
+    import psutil
+
     kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     folder = folder.resolve()
     return next((kinds[path] for path in (folder, *folder.parents) if path in kinds), "")
