@@ -44,7 +44,7 @@ _STANDINGS = "name", "kind", "metric", "cv_score", "test_score", "public_score",
 
 
 def leaderboard(workspace: Folder = ".") -> pd.DataFrame:
-    """The workspace's runs, best first. CV scores compare only within one number in `folds`."""
+    """The workspace's runs, best first. CV scores compare only where `folds` is equal."""
     entries = standings(Workspace.at(Path(workspace)))
     rows = [entry | {"members": len(entry["models"])} for entry in entries]
     frame = pd.DataFrame(rows, columns=[*_STANDINGS, "members", "fit_seconds", "started"])

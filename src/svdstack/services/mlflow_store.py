@@ -99,7 +99,7 @@ def tracking_uri(workspace: Workspace, warn: Callable[[str], None] = _log.warnin
 
 
 def find_experiment(client: MlflowClient) -> Experiment | None:
-    """By name, or in the user's own store by the id that `mlflow.set_experiment` has set."""
+    """Find it by name or, in the user's own store, by the id from `mlflow.set_experiment`."""
     if users_mlflow() and (number := os.environ.get("MLFLOW_EXPERIMENT_ID")):
         return client.get_experiment(number)
     return client.get_experiment_by_name(experiment_name())

@@ -357,7 +357,7 @@ class MirrorProcess:
         return value
 
     def close(self) -> None:
-        """Each write was complete when it was answered, so there is nothing to wait for."""
+        """Kill the child. Each write was complete when it was answered, so none is lost."""
         with suppress(BrokenPipeError), self._process:
             self._process.kill()
 
@@ -368,7 +368,7 @@ def _send(pipe: Any, message: object) -> None:
 
 
 def _listen(pipe: BinaryIO, calls: queue.SimpleQueue[Any]) -> None:
-    """Queue the calls. Exit as soon as the parent ends, since it then holds no lock."""
+    """Queue the calls. Exit when the parent does, since that frees the workspace's lock."""
     try:
         while True:
             calls.put(pickle.load(pipe))

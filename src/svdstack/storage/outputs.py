@@ -175,7 +175,10 @@ class WrittenFiles:
 
 
 def _wrote(run: Run, setting: str, path: Path) -> bool:
-    """Compare a model with its recorded digest, and a submission with MLflow's copy or run time."""
+    """Whether the run wrote this file. A submission has no digest, so MLflow's copy tells.
+
+    Without that copy, the file must date from while the run was going on.
+    """
     if setting == "save":
         return file_digest(path) == run.record.digests.get("model")
     copy = run.workspace.mlruns / "artifacts" / run.run_id / "artifacts" / path.name

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes, Floats
+from svdstack.arrays import Codes, Floats, Submitted
 from svdstack.metrics.metric import MetricInfo
 from svdstack.storage.records import MemberRecord
 from svdstack.storage.workspace import Workspace
@@ -121,8 +121,8 @@ class Coverage(NamedTuple):
     """The median number of interactions that a listed item has."""
 
 
-def coverage_of(lists: NDArray[np.integer], popularity: NDArray[np.intp]) -> Coverage:
-    listed = lists[lists >= 0]
+def coverage_of(lists: Submitted, popularity: NDArray[np.intp]) -> Coverage:
+    listed = lists[lists >= 0].astype(np.intp)
     if not len(listed):
         return Coverage(0.0, 0.0, 0.0)
     head = np.argsort(-popularity, kind="stable")[: max(1, round(HEAD_SHARE * len(popularity)))]
@@ -174,19 +174,19 @@ def support(
 
 
 def by_support(
-    counts: NDArray[np.intp], score: Callable[[NDArray[np.intp]], list[float]]
+    counts: NDArray[np.intp], score: Callable[[NDArray[np.bool_]], list[float]]
 ) -> Breakdown:
-    """Group rows by their count. `score` takes a group's rows, and scores each prediction set."""
+    """Group rows by their count. `score` takes a group's mask, and scores each prediction set."""
     histogram = np.bincount(counts)
     starts = [int(counts.min())]
     for start in _LOWER_ENDS:
         if min(histogram[starts[-1] : start].sum(), histogram[start:].sum()) >= MIN_GROUP:
             starts.append(start)
     groups = (np.digitize(np.arange(len(histogram)), starts) - 1)[counts]
-    by_group = [np.flatnonzero(groups == group) for group in range(len(starts))]
+    by_group = [groups == group for group in range(len(starts))]
     scores = np.transpose([score(rows) for rows in by_group]).tolist()
     labels = [f"{a}–{b - 1}" if b > a + 1 else str(a) for a, b in itertools.pairwise(starts)]
-    return Breakdown([*labels, f"{starts[-1]}+"], list(map(len, by_group)), scores)
+    return Breakdown([*labels, f"{starts[-1]}+"], [int(rows.sum()) for rows in by_group], scores)
 
 
 MIN_TRIALS = 8
