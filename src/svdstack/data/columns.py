@@ -17,6 +17,7 @@ from svdstack.data.stored import MAY_BE_NAN, Sizes, require, stored
 ColumnKind = Literal["category", "number", "date", "list", "text", "estimate", "part"]
 """The last two come from no file: a member's out-of-fold predictions, and each row's fold."""
 RowSelection = NDArray[np.bool_] | NDArray[np.integer] | slice
+Values = NDArray[np.floating] | NDArray[np.int8] | NDArray[np.int16] | pd.Categorical
 
 PART = "<part>"
 """The name of the column that holds each row's fold."""
@@ -40,16 +41,16 @@ def members_among(columns: Mapping[str, Column]) -> list[str]:
 @dataclass(frozen=True, eq=False)
 class Column:
     kind: ColumnKind
-    values: Annotated[Any, MAY_BE_NAN]
-    """Floats for numbers, and seconds since 1970 for dates. For the other kinds a Categorical of
-    text, in which a list is written `a|b`. NaN is a missing value."""
+    values: Annotated[Values, MAY_BE_NAN]
+    """Floats for numbers and estimates, seconds since 1970 for dates, and integers for parts. The
+    others have a Categorical of text, in which a list is written `a|b`. NaN is a missing value."""
     mark: str = ""
     """How it was written: a decimal mark, a date's order, or what separated a list's members."""
 
     @staticmethod
     def joined(parts: Sequence[Column]) -> Column:
-        values = [part.values for part in parts]
-        join: Any = union_categoricals if isinstance(values[0], pd.Categorical) else np.concatenate
+        values: Any = [part.values for part in parts]  # all of one type, which mypy cannot know
+        join = union_categoricals if isinstance(values[0], pd.Categorical) else np.concatenate
         return Column(parts[0].kind, join(values), parts[0].mark)
 
     def blank(self, n_rows: int) -> Column:
@@ -57,9 +58,9 @@ class Column:
         if isinstance(self.values, pd.Categorical):
             missing = pd.Categorical.from_codes(np.full(n_rows, -1), dtype=self.values.dtype)
             return Column(self.kind, missing)
-        return Column(
-            self.kind, np.full(n_rows, -1 if self.kind == "part" else np.nan, self.values.dtype)
-        )
+        if self.kind == "part":
+            return Column(self.kind, np.full(n_rows, -1, np.int16))
+        return Column(self.kind, np.full(n_rows, np.nan, self.numbers.dtype))
 
     @property
     def is_read(self) -> bool:
@@ -73,7 +74,7 @@ class Column:
         return cast(NDArray[np.floating], self.values)
 
     @property
-    def labels(self) -> pd.Categorical[str]:
+    def labels(self) -> pd.Categorical:
         """The values of a column of categories, lists or texts."""
         assert isinstance(self.values, pd.Categorical)
         return self.values

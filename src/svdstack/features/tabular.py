@@ -77,7 +77,7 @@ class Tabulator:
 
     @property
     def parts(self) -> NDArray[np.integer]:
-        """The part of each known row. Rows marked TRAIN_ONLY only ever feed others' features."""
+        """The part of each known row. The trees do not train on those in TRAIN_ONLY."""
         return np.asarray(self.known.pairs.context[PART].values)
 
     def tabulate(self, pairs: Pairs, expected: Floats) -> tuple[list[str], Floats]:
@@ -101,13 +101,7 @@ class Tabulator:
 
     def _features(self, pairs: Pairs, expected: Floats, part: int) -> Features:
         if self.crosses:
-            others = self.parts != part
-            source = (
-                self._of_all_known
-                if others.all()
-                else self._rating_features(self.known.take(others))
-            )
-            for name, values in source.features(pairs, expected):
+            for name, values in self._without(part).features(pairs, expected):
                 yield name, values.astype(np.float32)
         for name, values in row_features(pairs, self.kinds, self.known.pairs.times is not None):
             yield name, values.astype(float).clip(-1e38, 1e38)
@@ -121,11 +115,15 @@ class Tabulator:
             for name in members:
                 yield name, pairs.context[name].numbers - (expected if self.crosses else 0)
 
+    def _without(self, part: int) -> RatingFeatures:
+        others = self.parts != part
+        return self._of_all_known if others.all() else self._source(self.known.take(others))
+
     @cached_property
     def _of_all_known(self) -> RatingFeatures:
-        return self._rating_features(self.known)
+        return self._source(self.known)
 
-    def _rating_features(self, known: Ratings) -> RatingFeatures:
+    def _source(self, known: Ratings) -> RatingFeatures:
         return RatingFeatures(known.transposed() if self.turned else known, self.crosses, self.bars)
 
     def check(self, sizes: Sizes) -> None:

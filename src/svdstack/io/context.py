@@ -106,7 +106,7 @@ def choose_context(
 def describe_context(context: Mapping[str, Column], left_out: Mapping[str, str]) -> str:
     def kind(column: Column) -> str:
         is_category = column.kind == "category"
-        return f"category of {len(column.values.categories):,}" if is_category else column.kind
+        return f"category of {len(column.labels.categories):,}" if is_category else column.kind
 
     used = ", ".join(f"{shown(name)} ({kind(column)})" for name, column in context.items())
     unused = ", ".join(f"{shown(name)} ({why})" for name, why in left_out.items())

@@ -49,20 +49,20 @@ def context_like(
 def _numbers_like(raw: RawColumn, cell_format: CellFormat, known: Column) -> Column:
     """Parse numbers in the format that reads most of them, and puts most in the training range."""
     usual = as_column(raw, cell_format)
-    values = known.values[:: 1 + len(known.values) // 100_000]
+    values = known.numbers[:: 1 + len(known.numbers) // 100_000]
     if np.isnan(values).all():
         return usual
     low, middle, high = np.nanquantile(values, [0, 0.5, 1])
 
-    def fit(numbers: Doubles) -> tuple[int, int]:
+    def fit(numbers: NDArray[np.floating]) -> tuple[int, int]:
         return np.isfinite(numbers).sum(), ((numbers >= low) & (numbers <= high)).sum()
 
-    if fit(usual.values)[1] == raw.count_filled():
+    if fit(usual.numbers)[1] == raw.count_filled():
         return usual
     others = _other_parsings(raw, cell_format, middle, is_flag=(low, high) == (0, 1))
-    best = max([usual.values, *others], key=fit)
+    best = max([usual.numbers, *others], key=fit)
     # A row or two beyond the range is no reason to doubt how they are written.
-    is_better = fit(best)[0] > fit(usual.values)[0] or raw.count_filled() >= _FEW_ROWS
+    is_better = fit(best)[0] > fit(usual.numbers)[0] or raw.count_filled() >= _FEW_ROWS
     return replace(usual, values=best) if is_better else usual
 
 
@@ -74,7 +74,8 @@ def _other_parsings(
     are_dates = labels.str.match(DATE_START).mean() > 0.5
     marks = ("", "dmy", "mdy") if are_dates else (".", ",")
     for mark in marks:
-        numbers = as_column(raw, CellFormat("date" if are_dates else "number", mark)).values
+        column = as_column(raw, CellFormat("date" if are_dates else "number", mark))
+        numbers = np.asarray(column.values, np.float64)
         if are_dates == (cell_format.kind == "date"):
             yield numbers
         elif cell_format.kind == "date":  # A spreadsheet's day numbers, or JSON's milliseconds.
@@ -96,9 +97,9 @@ def _levels_like(raw: RawColumn, cell_format: CellFormat, known: Column) -> Colu
     ):
         cell_format = CellFormat("list", list_mark(raw.labels()) or cell_format.mark)
     column = replace(as_column(raw, cell_format), mark=known.mark)
-    ours, levels = pd.Series(known.values.categories), pd.Series(column.values.categories).copy()
-    hashes = hashes_of(known.values.categories)
-    if not (new := ~np.isin(hashes_of(column.values.categories), hashes)).any():
+    ours, levels = pd.Series(known.labels.categories), pd.Series(column.labels.categories).copy()
+    hashes = hashes_of(known.labels.categories)
+    if not (new := ~np.isin(hashes_of(column.labels.categories), hashes)).any():
         return column
     by_key, bare = ours.set_axis(_loose_key(ours)), _loose_key(levels[new])
     spellings = [bare.map(by_key[~by_key.index.duplicated()]), levels[new].str.rstrip(".,;:")]
@@ -115,7 +116,7 @@ def _levels_like(raw: RawColumn, cell_format: CellFormat, known: Column) -> Colu
         found = found[np.isin(hashes_of(pd.Index(found)), hashes)]
         levels[found.index], new[found.index] = found, False
     places, distinct = pd.factorize(levels, sort=True)
-    codes = np.append(places, -1)[column.values.codes]
+    codes = np.append(places, -1)[column.labels.codes]
     return replace(column, values=pd.Categorical.from_codes(codes, pd.Index(distinct, dtype="str")))
 
 
@@ -217,7 +218,7 @@ class ColumnProfile:
 
     @staticmethod
     def of(column: Column) -> "ColumnProfile":
-        missing = pd.isna(column.values)
+        missing = np.asarray(pd.isna(column.values))
         if column.kind not in ("category", "list") or missing.all():
             return ColumnProfile(float(missing.mean()))
         levels, counts = np.unique(column.hashes()[~missing], return_counts=True)
@@ -263,7 +264,7 @@ class ColumnCheck:
             column, counts = context[name], self._counts[name]
             counts["rows"] += len(column.values)
             counts["filled"] += given[plain(name)].count_filled()
-            counts["read"] += int(pd.notna(column.values).sum())
+            counts["read"] += int(np.sum(pd.notna(column.values)))
             if usual.levels is not None:
                 counts["known"] += int(np.isin(column.hashes(), usual.levels).sum())
 

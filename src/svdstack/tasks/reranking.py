@@ -68,8 +68,9 @@ class InteractionHoldout(Holdout):
 
     def _out_of_fold(self, source: FeatureSource) -> dict[str, Column]:
         by_fold = self.by_fold(lambda known, pairs: source.fit(known)(pairs))
+        gather = self.rows.gather
         return {
-            name: replace(first, values=self.rows.gather([one.pop(name).values for one in by_fold]))
+            name: replace(first, values=gather([one.pop(name).numbers for one in by_fold]))
             for name, first in list(by_fold[0].items())
         }
 
