@@ -109,7 +109,7 @@ def test_the_output_cannot_be_an_input_nor_the_model_a_table(command, finished, 
 
 
 def test_recommend_gives_the_same_rows_in_every_form(command, finished, files, out, monkeypatch):
-    monkeypatch.setattr("svdstack.ensemble.ensemble._PAIRS_AT_ONCE", 2000)
+    monkeypatch.setattr("svdstack.ensemble.retrieval.ROWS_AT_ONCE", 2000)
     expected = svdstack.load(finished.model_file).recommend(n=3)
     printed = command("recommend", finished.model_file, "-n", 3).stdout
     done = command("recommend", finished.model_file, "-n", 3, "--out", out, "--json")

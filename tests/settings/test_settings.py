@@ -5,13 +5,13 @@ from svdstack import EASE, InputError, Member, SVDPlusPlus
 from svdstack.data.synthetic import make_shop
 from svdstack.io.loading import load_competition
 from svdstack.jobs.recipes import applicable, recipes_for
-from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import RMSE
 from svdstack.metrics.registry import find_metric
 from svdstack.models.parameters import Choice, Integers, Uniform
 from svdstack.settings.members import IMPLICIT_PRESETS, PRESETS
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config, to_toml
+from svdstack.tasks.task import make_task
 
 
 def recipes(**settings):
@@ -109,14 +109,13 @@ def test_a_members_search_space_takes_plain_values_and_optunas():
 
 
 def test_a_model_that_cannot_apply_is_skipped_in_a_preset_and_refused_by_name(files):
-    untimed, lines = load_competition(files.solution), []
-    evaluator = Evaluator(RMSE, untimed.ratings.values)
-    kept = applicable(recipes(preset="fast"), untimed, evaluator, lines.append)
+    untimed, lines = make_task(load_competition(files.solution), RMSE), []
+    kept = applicable(recipes(preset="fast"), untimed, lines.append)
     assert "time-svdpp-dual" not in [recipe.name for recipe in kept]
     (line,) = lines
     assert line.startswith("time-svdpp-dual is skipped")
     with pytest.raises(InputError, match="time-svdpp cannot be used"):
-        applicable(recipes(models="svd,time-svdpp"), untimed, evaluator, lines.append)
+        applicable(recipes(models="svd,time-svdpp"), untimed, lines.append)
 
 
 def test_a_members_own_seed_wins_even_if_it_is_the_default():
@@ -137,7 +136,7 @@ def test_a_preset_takes_the_members_that_suit_the_data(reviews, columns, two_lev
     train, test = (part[["user", "item", *columns, "rating"]] for part in reviews)
     train = train.assign(rating=1 * (train["rating"] > 3)) if two_levels else train
     data = load_competition(train, test.drop(columns="rating"))
-    kept = applicable(recipes(), data, Evaluator(RMSE, data.ratings.values), print)
+    kept = applicable(recipes(), make_task(data, RMSE), print)
     assert [r.name for r in kept if r.name not in PRESETS["default"].members] == joining
 
 
@@ -146,8 +145,8 @@ def test_a_preset_takes_the_members_that_suit_the_data(reviews, columns, two_lev
 )
 def test_a_test_that_comes_later_changes_only_what_is_not_pinned(pins, trend):
     data = load_competition(make_shop(100, 80)[0], lists=10)
-    evaluator = Evaluator(find_metric("map@10"), data.ratings.values)
-    (recipe,) = applicable(recipes(models="popularity", set=pins), data, evaluator, print)
+    task = make_task(data, find_metric("map@10"))
+    (recipe,) = applicable(recipes(models="popularity", set=pins), task, print)
     assert recipe.estimator.trend == trend
 
 
