@@ -45,4 +45,4 @@ def test_joining_keeps_the_columns_that_every_part_has(frame):
 
 def test_further_columns_are_stored(frame, tmp_path):
     archive.write(tmp_path / "pairs", pairs_of(frame))
-    assert_holds(archive.read(tmp_path / "pairs", (Pairs, Column)), frame)
+    assert_holds(archive.read(tmp_path / "pairs"), frame)

@@ -1,14 +1,12 @@
-"""Holdouts of interactions, the false pairs that are drawn beside them, and what trees read."""
+"""Holdouts of interactions, and the negatives that are sampled beside them."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from fitting import folds_of, splitter_of
-from svdstack.data.interactions import Pairs, Ratings
 from svdstack.data.repeats import pair_keys
 from svdstack.data.synthetic import make_shop
-from svdstack.features.interaction_features import InteractionFeatures
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 
@@ -78,17 +76,3 @@ def test_false_pairs_are_drawn_as_the_tests_were(rows, by_popularity, share):
     known, asked = (pair_keys(p.users, p.items) for p in (data.ratings.pairs, judged.rows.pairs))
     assert (np.isin(asked, known) == judged.rows.values).all()
     assert not len(data.dataset().history)
-
-
-def test_habits_count_and_date_what_a_user_has_had():
-    pairs = Pairs(np.int32([0, 0, 0, 1]), np.int32([0, 0, 1, 0]), np.float64([0, 30, 40, 10]))
-    habits = InteractionFeatures(Ratings(pairs, np.ones(4, np.float32)), repeats=True)
-    columns = habits.columns(Pairs(np.int32([0, 1, -1]), np.int32([0, 1, 0])))
-    expected = {
-        "times had": [2, 0, 0],
-        "time since had": [0.25, np.nan, np.nan],
-        "user: count": np.log([4, 2, 1]),
-        "item: mean age": [2 / 3, 0, 2 / 3],
-    }
-    for name, values in expected.items():
-        np.testing.assert_allclose(columns[name].values, values, rtol=1e-3)

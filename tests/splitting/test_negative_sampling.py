@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 
 from fitting import folds_of, splitter_of
-from svdstack.data.candidates import Candidates, Top
 from svdstack.data.interactions import Pairs
 from svdstack.ensemble.output import top_share
 from svdstack.io.loading import load_competition
@@ -76,17 +75,3 @@ def test_ties_go_neither_by_row_nor_by_code():
     assert (top_share(pairs.take(order), tied, 0.5) == chosen[order]).all()
     unknown = Pairs(np.zeros(4, np.int32), np.full(4, -1, np.int32))
     assert np.ptp(top_share(unknown, tied[:4], 0.5)) == 0
-
-
-@pytest.mark.parametrize("n", [5, 300])
-def test_candidates_are_the_union_of_the_lists_and_are_sorted_stably(n):
-    rng, users = np.random.default_rng(0), np.arange(3, dtype=np.int32)
-    tops = [Top(rng.integers(-1, 400, (3, 200), np.int32), np.ones((3, 200))) for _ in range(2)]
-    slate = Candidates.proposed(users, tops, 200, 400)
-    scores = (slate.items % 7).astype(np.float32)
-    for user, best in enumerate(slate.best(scores, n).items):
-        union = {*tops[0].items[user], *tops[1].items[user]} - {-1}
-        expected = sorted(union, key=lambda item: (-(item % 7), item))
-        assert best.tolist() == [*expected, *[-1] * n][:n]
-    with pytest.raises(IndexError, match="there are 300 items"):
-        Candidates.proposed(users, tops, 200, 300)

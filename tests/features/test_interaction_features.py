@@ -1,0 +1,20 @@
+"""The re-ranker's features from past interactions."""
+
+import numpy as np
+
+from svdstack.data.interactions import Pairs, Ratings
+from svdstack.features.interaction_features import InteractionFeatures
+
+
+def test_they_count_and_date_what_a_user_has_had():
+    pairs = Pairs(np.int32([0, 0, 0, 1]), np.int32([0, 0, 1, 0]), np.float64([0, 30, 40, 10]))
+    features = InteractionFeatures(repeats=True).fit(Ratings(pairs, np.ones(4, np.float32)))
+    columns = features(Pairs(np.int32([0, 1, -1]), np.int32([0, 1, 0])))
+    expected = {
+        "times had": [2, 0, 0],
+        "time since had": [0.25, np.nan, np.nan],
+        "user: count": np.log([4, 2, 1]),
+        "item: mean age": [2 / 3, 0, 2 / 3],
+    }
+    for name, values in expected.items():
+        np.testing.assert_allclose(columns[name].values, values, rtol=1e-3)
