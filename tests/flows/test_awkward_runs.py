@@ -11,7 +11,7 @@ from svdstack.data.candidates import ItemFilter
 from svdstack.data.queries import Histories
 from svdstack.data.synthetic import make_shop
 from svdstack.ensemble.members import Role
-from svdstack.features.tabular import Describer
+from svdstack.features.rating_statistics import RatingFeatures
 from svdstack.features.target_encoding import ITEM, USER
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
@@ -180,8 +180,11 @@ def test_in_order_gives_test_rows_the_time_features_of_held_out_ones(small_demo)
     held, shares = folds_of(data).held_out(0), []
     sides = (data.ratings.take(~held), data.ratings.pairs.take(held)), (data.ratings, data.test)
     for known, asked in sides:
-        describer = Describer(known, ((USER,), (ITEM,)), np.float32([5]))
-        features = dict(describer.describe(asked, np.zeros(len(asked), np.float32)))
+        features = dict(
+            RatingFeatures(known, ((USER,), (ITEM,)), np.float32([5])).features(
+                asked, np.zeros(len(asked), np.float32)
+            )
+        )
         shares.append(np.mean(features["user: count within the same second"] > 0))
     assert shares == [0, 0]
 

@@ -177,7 +177,6 @@ def predict_test(
             stacked.ready_made,
             (lambda name: holdout.plain_output(by_name[name])) if stacked.stacker else None,
             lambda name, block: files[name].add(block) if name in files else None,
-            runtime.journal.advance,
             usable_threads(settings.threads or -1),
         )
         results = task.test.predict(final.model, how)
@@ -190,7 +189,7 @@ def predict_test(
     asked = data.fit_digest, data.asked_digest, data.answers_digest, repr(data.implicit)
     versions = KEY_VERSION, stacker.VERSION, decision_fitting.VERSION, bool(stacked.stacker)
     key = digest("test", versions, asked, keys, task.metric.key, task.test.digest, len(unstored))
-    with runtime.finishing("Predicting the test", 1):
+    with runtime.finishing("Predicting the test"):
         is_repeatable = all(member.key for member in stacked.members)
         return runtime.dispatcher.cache.remembered(
             key if is_repeatable else None, predict, is_stored

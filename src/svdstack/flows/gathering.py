@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from svdstack.arrays import Codes
 from svdstack.data.candidates import Top
 from svdstack.data.digests import digest_of
-from svdstack.ensemble.members import Fitted, Role
-from svdstack.ensemble.retrieval import TopLists
+from svdstack.ensemble.members import Fitted, Retriever
+from svdstack.ensemble.retrieval import Depth
 from svdstack.errors import InputError, counted, did_you_mean
 from svdstack.fingerprints import file_digest
 from svdstack.flows.outside_members import check_out_of_fold
@@ -27,7 +28,7 @@ from svdstack.storage.model_file import load
 from svdstack.storage.records import MemberRecord, Run, all_runs, find_run
 from svdstack.storage.workspace import Workspace
 from svdstack.tasks.holdout import Holdout
-from svdstack.tasks.task import Task, checked_task
+from svdstack.tasks.task import checked_task
 
 Outside = tuple[str, Any, Any]
 """Another tool's member: its name, its out-of-fold predictions and its test predictions."""
@@ -54,7 +55,8 @@ def gather(
     notes: list[str] = []
     runs = _named(workspace, keys) if keys else _latest_and_its_like(workspace, notes)
     lead = _with_the_organisers_layout(runs, notes)
-    data = _with_every_item(lead.competition(), runs)
+    others = (run for run in runs if run.record.digests["data"] != lead.record.digests["data"])
+    data = lead.competition().with_items_of(run.competition() for run in others)
     if settings.out and data.template is None:
         raise InputError(f"--out needs pairs to predict, and run {lead.name} had none.")
     if settings.out and data.template is not None:
@@ -69,9 +71,9 @@ def gather(
 
     members, origins = _stored_members(runs, lead, data, settings.save_model and not outside)
     members = _picked(members, settings)
-    if isinstance(task.retrieval, TopLists):
-        members = _on_the_same_candidates(members, origins, task, holdout, settings, notes)
-    if outside and Role.RETRIEVER not in task.unusable:
+    if task.depth:
+        members = _on_the_same_candidates(members, origins, task.depth, holdout, settings, notes)
+    if outside and task.has_retrievers:
         raise InputError("Other tools' predictions can be blended for ratings, not interactions.")
     ours = list(members)
     for name, held_out, test in outside:
@@ -111,23 +113,12 @@ def _metric(settings: Settings, runs: list[Run], notes: list[str]) -> Metric:
     return metric
 
 
-def _with_every_item(data: Competition, runs: list[Run]) -> Competition:
-    """Side tables add items that lists may hold, so runs on the same rows can differ in them."""
-    if not data.target_users:
-        return data
-    items = data.items
-    for run in runs:
-        if run.record.digests["data"] != data.fit_digest:
-            items = items.extend(run.competition().items.labels)[0]
-    return data if len(items) == len(data.items) else data.with_items(items)
-
-
 def _item_codes(data: Competition, run: Run) -> Codes | None:
     """For each item's code in this run's lists, and then for -1, the code that `data` has.
 
     None if the run's codes hold as they are.
     """
-    if not data.target_users or run.record.digests["data"] == data.fit_digest:
+    if run.record.digests["data"] == data.fit_digest:
         return None
     codes = data.items.encode(run.competition().items.labels)
     return None if (codes == np.arange(len(codes))).all() else np.append(codes, np.int32(-1))
@@ -144,12 +135,13 @@ def _stored_members(
     models = {
         key: fitted for run in runs if with_models for key, fitted in _models(run, lead, data)
     }
+    by_name = {run.name: run for run in runs}
     plain = [record.name for _, record in origins.values()]
     names = {
         key: record.name if plain.count(record.name) == 1 else f"{run.name}.{record.name}"
         for key, (run, record) in origins.items()
     }
-    members, codes = [], {run.name: _item_codes(data, run) for run in runs}
+    members, codes = [], cache(lambda name: _item_codes(data, by_name[name]))
     for key, (run, record) in origins.items():
         renamed = {member.name: names[member.predictions] for member in run.models}
         inputs = [renamed.get(name, f"{run.name}.{name}") for name in record.inputs]
@@ -157,7 +149,7 @@ def _stored_members(
             update={"name": names[key], "inputs": inputs, "test_score": None, "test_rmse": None}
         )
         held_out, test = stored = run.member_predictions(record)
-        if (recode := codes[run.name]) is not None:
+        if isinstance(test, Top) and (recode := codes(run.name)) is not None:
             held_out, test = (
                 Top(recode[one.items], one.scores) if isinstance(one, Top) else one
                 for one in stored
@@ -181,7 +173,7 @@ def _picked(members: list[CrossValidated], settings: Settings) -> list[CrossVali
 def _on_the_same_candidates(
     members: list[CrossValidated],
     origins: dict[str, Run],
-    task: Task,
+    depth: Depth,
     holdout: Holdout,
     settings: Settings,
     notes: list[str],
@@ -191,8 +183,8 @@ def _on_the_same_candidates(
     if not retrievers:
         raise InputError("A blend of lists needs a member that proposes items. Pick one too.")
     tops = [one.out_of_fold for one in retrievers if isinstance(one.out_of_fold, Top)]
-    if any(top.items.shape[1] != cast(TopLists, task.retrieval).depth.kept for top in tops):
-        raise InputError(f"Those lists are not as deep as {task.metric.name} needs. Run again.")
+    if any(top.items.shape[1] != depth.kept for top in tops):
+        raise InputError(f"Those lists are not as deep as {holdout.metric.name} needs. Run again.")
     ours = {member.record.predictions for member in retrievers}
     n_rows = len(holdout.with_candidates(out_of_fold(retrievers)).rows)
 
@@ -263,7 +255,7 @@ def _difference(one: Run, other: Run) -> str | None:
 def _models(run: Run, lead: Run, data: Competition) -> list[tuple[str | None, Fitted]]:
     """The run's fitted members by their predictions, if they use the lead's codes for ids."""
     path, is_alike = run.model_file, run.record.digests["data"] == lead.record.digests["data"]
-    if not (path and path.is_file()) or (data.implicit and not is_alike):
+    if not (path and path.is_file()):
         return []
     if file_digest(path) != run.record.digests["model"]:
         return []  # A file that the user named has been replaced by another run's since.
@@ -271,7 +263,7 @@ def _models(run: Run, lead: Run, data: Competition) -> list[tuple[str | None, Fi
     fitted, sides = model.members, ((model.users, data.users), (model.items, data.items))
     # A run without the history or a side table may well have the same codes.
     if not is_alike and (
-        any(member.columns_read for member in fitted.values())
+        any(member.columns_read or isinstance(member, Retriever) for member in fitted.values())
         or not all(theirs.labels.equals(ours.labels) for theirs, ours in sides)
     ):
         return []

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from importlib.util import find_spec
 
-from svdstack.ensemble.members import Role
 from svdstack.errors import InputError
 from svdstack.flows.values import Inputs
 from svdstack.io.competition import Competition
@@ -84,8 +83,8 @@ def _check_inputs_are_used(task: Task, recipes: list[Recipe], settings: Settings
     """Refuses what was given and no member reads. Context that was only found gets a note."""
     ours = [recipe.estimator for recipe in recipes if is_ours(recipe.estimator)]
     names = ", ".join(recipe.name for recipe in recipes)
-    data, has_retrievers = task.competition, Role.RETRIEVER not in task.unusable
-    reader = "content" if has_retrievers else "bayesian-svdpp"
+    data = task.competition
+    reader = "content" if task.has_retrievers else "bayesian-svdpp"
     if not any(estimator.reads_side_features for estimator in ours):
         for side in ("user", "item"):
             if getattr(data, f"{side}_features"):
@@ -94,7 +93,7 @@ def _check_inputs_are_used(task: Task, recipes: list[Recipe], settings: Settings
                     "boosted among the --models."
                 )
     # Among interactions, history is more rows, which every member learns from.
-    has_history = settings.history is not None and not has_retrievers
+    has_history = settings.history is not None and not task.has_retrievers
     if has_history and not any(reads_history(recipe.estimator) for recipe in recipes):
         raise InputError(
             f"--history is not used by {names}. Drop it, or name svdpp among the --models."

@@ -61,9 +61,9 @@ class Runtime:
         run.save()
 
     @contextmanager
-    def finishing(self, title: str, total: float | None = None) -> Iterator[None]:
+    def finishing(self, title: str) -> Iterator[None]:
         """A stage after the training, whose time is the product's and not orchestration's."""
-        self.journal.stage(title, total)
+        self.journal.stage(title)
         started = time.time()
         yield
         self.opening.timings.finishing += time.time() - started

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -25,6 +26,7 @@ from svdstack.data.interactions import (
 )
 from svdstack.data.resemblance import Timing
 from svdstack.data.stored import stored
+from svdstack.fingerprints import digest
 from svdstack.io.submission import RatingTemplate
 from svdstack.io.submission.lists import ListTemplate
 
@@ -109,9 +111,18 @@ class Competition:
         own, rest = self.ratings.take(slice(n_own)), self.ratings.pairs.take(slice(n_own, None))
         return replace(self, ratings=own, history=rest, n_history=0)
 
-    def with_items(self, items: IdMap) -> Competition:
-        """For lists: with a catalogue that begins with its own, and goes on."""
-        assert isinstance(self.template, ListTemplate)
+    def with_items_of(self, others: Iterable[Competition]) -> Competition:
+        """With any further items that the lists of these competitions may hold, after its own.
+
+        Side tables add items, so competitions with the same rows can differ in them.
+        """
+        if not isinstance(self.template, ListTemplate):
+            return self
+        items = self.items
+        for other in others:
+            items = items.extend(other.items.labels)[0]
+        if len(items) == len(self.items):
+            return self
         template = replace(self.template, items=pa.array(items.labels.tolist(), pa.string()))
         return replace(self, items=items, n_items=len(items), template=template)
 
@@ -120,6 +131,11 @@ class Competition:
         """So that no fit depends on the order of the test's rows, even in how its sums round."""
         assert self.test is not None
         return self.test.take(np.lexsort((self.test.items, self.test.users)))
+
+    @property
+    def digests(self) -> dict[str, str]:
+        named = {"ratings": self.ratings_digest, "data": self.fit_digest, "test": self.test_digest}
+        return named | ({"positives": digest(repr(self.implicit))} if self.implicit else {})
 
     @cached_property
     def ratings_digest(self) -> str:

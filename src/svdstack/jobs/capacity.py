@@ -1,7 +1,6 @@
 """What this machine's memory has room for: how many fits at once, and how long lists."""
 
 from svdstack.ensemble.members import Role
-from svdstack.ensemble.retrieval import TopLists
 from svdstack.errors import InputError
 from svdstack.io.competition import Competition
 from svdstack.jobs.foreign import is_ours
@@ -22,9 +21,9 @@ def check_candidates_fit(task: Task, recipes: list[Recipe], n_folds: int) -> Non
 
     The test's users do not count, since they are answered a block at a time.
     """
-    if not (n_folds and isinstance(task.retrieval, TopLists)):
+    if not (n_folds and task.depth):
         return
-    data, depth, length = task.competition, task.retrieval.depth, task.metric.length
+    data, depth, length = task.competition, task.depth, task.metric.length
     roles = [recipe.role for recipe in recipes]
     n_lists, n_retrievers = (
         min(n_folds * data.n_users, most_lists(length)),

@@ -144,7 +144,6 @@ def recipes_for(settings: Settings, use_preset: bool) -> list[Recipe]:
 def applicable(recipes: list[Recipe], task: Task, skip: Callable[[str], None]) -> list[Recipe]:
     """Those that can be used for this task, each with its whole search space. A named one must."""
     kept, reasons, data = [], [], {role: task.training_data(role) for role in Role}
-    has_retrievers = Role.RETRIEVER not in task.unusable
     for recipe in recipes:
         if recipe.when and not task.traits.intersection(recipe.when):
             continue
@@ -155,7 +154,7 @@ def applicable(recipes: list[Recipe], task: Task, skip: Callable[[str], None]) -
             continue
         if recipe.role is Role.RETRIEVER and task.competition.timing != "mixed":
             recipe = recipe.preferring(recipe.estimator.for_later_rows(data[recipe.role]))
-        if has_retrievers and recipe.role is not Role.RETRIEVER:
+        if task.has_retrievers and recipe.role is not Role.RETRIEVER:
             recipe = replace(recipe, space={})  # Its rows will depend on the retrievers' tuning.
         elif is_ours(recipe.estimator):
             own = recipe.estimator.search_space(data[recipe.role]).items()
@@ -164,7 +163,7 @@ def applicable(recipes: list[Recipe], task: Task, skip: Callable[[str], None]) -
         kept.append(recipe)
     if not kept:
         raise InputError(" ".join(["There is no model to train.", *reasons]))
-    if has_retrievers and not any(recipe.role is Role.RETRIEVER for recipe in kept):
+    if task.has_retrievers and not any(recipe.role is Role.RETRIEVER for recipe in kept):
         names = ", ".join(registry.named(Role.RETRIEVER))
         raise InputError(" ".join([f"Interactions need one of these models: {names}.", *reasons]))
     for reason in reasons:

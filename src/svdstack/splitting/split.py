@@ -76,11 +76,7 @@ class Split:
     @property
     def digests(self) -> dict[str, str]:
         """For a run's record. They say which runs can be blended and compared."""
-        data = self.competition
-        named = {"ratings": data.ratings_digest, "data": data.fit_digest, "test": data.test_digest}
-        if data.implicit:
-            named["positives"] = digest(repr(data.implicit))
-        return named | ({"folds": self.folds.digest} if self.folds else {})
+        return self.competition.digests | ({"folds": self.folds.digest} if self.folds else {})
 
 
 class Splitter(Protocol):

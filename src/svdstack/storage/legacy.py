@@ -18,8 +18,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-import svdstack
-import svdstack.models.registry
 from svdstack.arrays import Bounds, Codes
 from svdstack.data.archive import Builders
 from svdstack.data.ids import IdMap
@@ -38,6 +36,7 @@ from svdstack.io.submission import RatingScale, RatingTemplate
 from svdstack.io.submission.lists import ListStyle, ListTemplate
 from svdstack.io.writing import Template, joined
 from svdstack.metrics.decision_rules import Mean
+from svdstack.models.registry import MODELS
 from svdstack.models.retrievers.scoring import HistoryWeights
 
 _PICKLED_MODULES = re.compile(
@@ -98,13 +97,13 @@ def as_ensemble(state: Mapping[str, Any]) -> Ensemble | None:
     )
 
 
-def _retriever(kind: type, history: SimpleNamespace | None = None, **state: object) -> object:
+def _retriever(kind: type, /, history: SimpleNamespace | None = None, **state: object) -> object:
     """A retriever held a copy of every user's history, which the model's rows also give."""
     weights = {"weights": HistoryWeights(history.recency)} if history else {}
     return _from_fields(kind, **state, **weights)
 
 
-def _from_fields(kind: type, **state: object) -> object:
+def _from_fields(kind: type, /, **state: object) -> object:
     """Leaves out what the class no longer has, and what a pickle held only as a cache."""
     return kind(**{one.name: state[one.name] for one in fields(kind) if one.name in state})
 
@@ -174,8 +173,9 @@ class PickledModules(Loader):
 def _pickled_class(name: str) -> type:
     if not name.lstrip("_")[:1].isupper():
         raise AttributeError(name)
-    if name in (*svdstack.__all__, "IdMap"):
-        return getattr(svdstack, name, IdMap)
+    for unchanged in (IdMap, *(type(model()) for model in MODELS.values())):
+        if unchanged.__name__ == name:
+            return unchanged
     tag = _TAG_OF_PICKLED_CLASS.get(name, name)
     kind = {tag: kind for kind, tag in TAGS.items()}.get(tag)
     if kind and not fields(kind):  # Its pickle has no state.

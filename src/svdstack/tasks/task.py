@@ -52,6 +52,15 @@ class Task:
     unusable: Mapping[Role, str] = field(default_factory=dict)
     """The roles that no member can have in it, each with the reason."""
 
+    @property
+    def depth(self) -> Depth | None:
+        """How long a list each retriever gives, if the rows are retrieved and not given."""
+        return self.retrieval.depth if isinstance(self.retrieval, TopLists) else None
+
+    @property
+    def has_retrievers(self) -> bool:
+        return Role.RETRIEVER not in self.unusable
+
     def hold_out(self, folds: Folds | None) -> Holdout:
         return self.holdout_of(Split(self.competition, folds))
 

@@ -39,16 +39,13 @@ class TestPass:
     """Gives a member's output, if the members are to be scored on their own."""
     keep: Callable[[str, Prediction], None] = lambda member, predictions: None
     """Is given each member's predictions, a block at a time and in order."""
-    advance: Callable[[float], None] = lambda share: None
     threads: int = 1
 
     def map(self, work: Callable[[T], R], blocks: Sequence[T]) -> Iterator[R]:
         """In order, and with no more results in memory than there are threads."""
         with ThreadPoolExecutor(self.threads) as pool:
             for start in range(0, len(blocks), self.threads):
-                for result in pool.map(work, blocks[start : start + self.threads]):
-                    yield result
-                    self.advance(1 / len(blocks))
+                yield from pool.map(work, blocks[start : start + self.threads])
 
 
 @stored("TestResults")
