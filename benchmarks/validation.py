@@ -13,8 +13,8 @@ import pandas as pd
 
 import svdstack
 from svdstack.io.loading import load_competition
-from svdstack.splitting.local_split import choose_test_rows
-from svdstack.splitting.split import RatingSplitter
+from svdstack.splitting.splitters import RatingSplitter
+from svdstack.tasks.local_split import choose_test_rows
 
 TEST_SETS = {
     "random": "random",

@@ -22,12 +22,12 @@ from svdstack.data.ids import known_or_last
 from svdstack.data.interactions import summarise
 from svdstack.data.stored import stored
 from svdstack.ensemble.members import Scorer
-from svdstack.models.estimator import Estimator, OneStep
+from svdstack.models.estimator import RatingEstimator, OneStep
 from svdstack.models.parameters import Positive, Uniform, with_settings
 
 
 @with_settings
-class ItemMean(Estimator):
+class ItemMean(RatingEstimator):
     """Each item's mean rating, shrunk towards the overall mean.
 
     Settings:

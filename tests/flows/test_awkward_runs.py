@@ -13,9 +13,9 @@ from svdstack.data.synthetic import make_shop
 from svdstack.ensemble.members import Role
 from svdstack.features.rating_statistics import RatingFeatures
 from svdstack.features.target_encoding import ITEM, USER
+from svdstack.flows import preparing
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
-from svdstack.jobs import capacity
 from svdstack.metrics.registry import find_metric
 from svdstack.models.retrievers.repeat import Repeat
 from svdstack.tasks.task import make_task
@@ -141,7 +141,7 @@ def test_long_lists_are_scored_for_fewer_users_or_refused(run, monkeypatch):
         < len(make_task(data, find_metric("recall@1000")).hold_out(folds_of(data)).lists)
         < 1_400
     )
-    monkeypatch.setattr(capacity, "available_memory", lambda: 200_000_000)
+    monkeypatch.setattr(preparing, "available_memory", lambda: 200_000_000)
     with pytest.raises(InputError, match="lists of 1,000 items needs about"):
         run(many, metric="recall@1000")
 

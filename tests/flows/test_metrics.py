@@ -136,7 +136,7 @@ def test_seeds_are_averaged_and_shared_with_runs_of_those_seeds(files, workspace
     first, second, mean = (run.predictions() for run in (*ones, both))
     assert not np.array_equal(first.test, second.test)
     np.testing.assert_allclose(mean.out_of_fold, (first.out_of_fold + second.out_of_fold) / 2, 1e-6)
-    assert both.record.timings.fits == 2  # The refits, this time kept for the model file.
+    assert both.record.timings.fits == 0
     assert np.array_equal(
         svdstack.load(both.model_file).predict(pd.read_csv(files.test)), mean.test
     )

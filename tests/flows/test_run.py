@@ -60,7 +60,8 @@ def test_the_record_and_its_arrays_load_again(finished, files):
     assert run.record == finished.record
     truth = run.competition().ratings.values
     for member in [*run.models, None]:
-        errors = run.member_predictions(member).out_of_fold - truth
+        stored = run.member_predictions(member) if member else run.predictions()
+        errors = stored.out_of_fold - truth
         assert np.sqrt(np.mean(errors**2)) == pytest.approx((member or run).cv_rmse)
     exported = pd.read_csv(run.folds_file)
     assert exported[["user", "item"]].equals(pd.read_csv(files.train)[["user", "item"]])

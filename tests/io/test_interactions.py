@@ -11,7 +11,7 @@ from svdstack import InputError
 from svdstack.data.synthetic import make_shop
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
-from svdstack.splitting.split import Split
+from svdstack.splitting.splitters import Split
 
 DAY = 86_400
 

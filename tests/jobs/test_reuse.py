@@ -33,7 +33,7 @@ def test_a_repeat_reuses_the_stacker_and_saves_the_same_model(finished, quick, u
         return {path: path.stat().st_mtime_ns for path in Workspace.at(used).cached_files()}
 
     before = written()
-    assert sum(b'"Stacking"' in path.read_bytes() for path in before) == 1
+    assert sum(b'"StackerFit"' in path.read_bytes() for path in before) == 1
     again = svdstack.run(**quick, workspace=used)
     assert written() == before
     assert [m.weight for m in again.models] == [m.weight for m in finished.models]

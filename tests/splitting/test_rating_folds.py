@@ -8,10 +8,9 @@ from fitting import folds_of
 from svdstack.errors import InputError
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
-from svdstack.splitting import splitters as splits
-from svdstack.splitting.fold_file import read_folds, write_folds
-from svdstack.splitting.folds import TRAIN_ONLY
-from svdstack.splitting.local_split import choose_test_rows
+from svdstack.splitting import schemes as splits
+from svdstack.splitting.folds import TRAIN_ONLY, read_folds, write_folds
+from svdstack.tasks.local_split import choose_test_rows
 
 
 @pytest.fixture(scope="module")

@@ -13,14 +13,7 @@ from scipy.sparse import csr_array
 
 from svdstack.arrays import Bounds, Codes, Floats, Seconds
 from svdstack.data.columns import Column, ColumnKind, RowSelection
-from svdstack.data.stored import (
-    MAY_BE_NAN,
-    Sizes,
-    require,
-    shaped,
-    stored,
-    within,
-)
+from svdstack.data.stored import MAY_BE_NAN, Sizes, require, shaped, stored, within
 
 T = TypeVar("T")
 

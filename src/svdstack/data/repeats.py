@@ -1,6 +1,6 @@
 """Pairs that occur more than once, and whether users return to items that they have."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from svdstack.arrays import Codes
 from svdstack.data.interactions import Pairs
 
+G = TypeVar("G", bound=np.generic)
 Keys = NDArray[np.int64]
 """One integer for each row, equal for rows that are to be treated as one."""
 
@@ -79,20 +80,18 @@ def find_repeats(pairs: Pairs) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     return rows[order], np.searchsorted(keys[order], repeated)
 
 
-def keep_together(
-    pairs: Pairs, groups: NDArray[np.integer] | NDArray[np.bool_], *, by_time: bool = False
-) -> bool:
-    """Give all rows of a repeated pair the group of its last row. Returns whether any changed.
+def keep_together(pairs: Pairs, groups: NDArray[G], *, by_time: bool = False) -> NDArray[G]:
+    """The groups, with all rows of a repeated pair in that of its last row.
 
-    `groups` is changed in place. With `by_time`, only a pair's rows of the same time go together.
+    With `by_time`, only a pair's rows of the same time go together.
     """
     rows, starts = find_repeats(pairs)
     if by_time and pairs.times is not None:
         starts = np.union1d(starts, np.flatnonzero(np.diff(pairs.times[rows])) + 1)
     ends = np.append(starts[1:], len(rows))[: len(starts)]
-    before = groups[rows]
+    groups = groups.copy()
     groups[rows] = np.repeat(groups[rows[ends - 1]], ends - starts)
-    return not np.array_equal(before, groups[rows])
+    return groups
 
 
 class Repeats(NamedTuple):

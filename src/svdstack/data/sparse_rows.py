@@ -11,14 +11,7 @@ from scipy.sparse import csr_array, sparray
 
 from svdstack.arrays import Codes, Floats, Indices, Offsets, Sparse
 from svdstack.data.interactions import Dataset, Ratings
-from svdstack.data.stored import (
-    Sizes,
-    require,
-    shaped,
-    single_precision,
-    stored,
-    within,
-)
+from svdstack.data.stored import Sizes, require, shaped, single_precision, stored, within
 from svdstack.kernels import sorting
 
 _MOST_FEATURES = 2**24

@@ -16,14 +16,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from svdstack.arrays import Doubles, Floats
-from svdstack.data.stored import (
-    Sizes,
-    ascending,
-    require,
-    shaped,
-    stored,
-    within,
-)
+from svdstack.data.stored import Sizes, ascending, require, shaped, stored, within
 from svdstack.metrics.evaluator import MAX_LEVELS
 
 _MAX_ROWS = 150_000

@@ -8,14 +8,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array, hstack
 
 from svdstack.data.interactions import SideFeatures
-from svdstack.data.text import (
-    as_numbers,
-    cleaned,
-    find_format,
-    list_mark,
-    members_of,
-    one_spelling,
-)
+from svdstack.data.text import as_numbers, cleaned, find_format, list_mark, members_of, one_spelling
 
 QUANTILE_BINS = 8
 MAX_CATEGORIES = 2_000

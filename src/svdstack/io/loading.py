@@ -13,27 +13,15 @@ from svdstack.errors import counted
 from svdstack.io.competition import Competition
 from svdstack.io.context import describe_context
 from svdstack.io.context_checks import context_like
-from svdstack.io.duplicates import (
-    count_trained_on,
-    settle_interactions,
-    settle_ratings,
-)
+from svdstack.io.duplicates import count_trained_on, settle_interactions, settle_ratings
 from svdstack.io.options import DEFAULT_OPTIONS, ReadOptions, listed, options_for
 from svdstack.io.rows import Note, TableRoles, check_some_are_known, explain, read_rows
 from svdstack.io.schema import resolve
 from svdstack.io.schema.roles import TrainingInfo
 from svdstack.io.side_tables import read_side_tables
 from svdstack.io.table import RawTable, TableSource, TableSources, read_tables
-from svdstack.io.test_set import (
-    read_test,
-    useless_in_test,
-    with_target_users,
-)
-from svdstack.io.training_set import (
-    TrainingSet,
-    keep_positives,
-    read_training_set,
-)
+from svdstack.io.test_set import read_test, useless_in_test, with_target_users
+from svdstack.io.training_set import TrainingSet, keep_positives, read_training_set
 from svdstack.memory import refusing_what_does_not_fit
 
 

@@ -21,7 +21,7 @@ from svdstack.data.interactions import Dataset, Pairs, Ratings
 from svdstack.ensemble.members import Scorer
 from svdstack.errors import InputError
 from svdstack.metrics.metric import TrainingScale, from_scale, to_scale
-from svdstack.models.estimator import Model
+from svdstack.models.estimator import Estimator
 from svdstack.tasks.stage import Stage
 
 _SECRET_NAME = re.compile(r"(?i)secret|passw|credential|(key|token|auth|pass|pwd?|pin|login)(_|$)")
@@ -30,11 +30,11 @@ _OPTION = re.compile(r"[a-z_:]{1,24}|l[12]")
 
 def is_ours(estimator: Any) -> bool:
     """A subclass from elsewhere is not: a model file could not be loaded without its code."""
-    return isinstance(estimator, Model) and type(estimator).__module__.startswith("svdstack.")
+    return isinstance(estimator, Estimator) and type(estimator).__module__.startswith("svdstack.")
 
 
 def reads_history(regressor: Any) -> bool:
-    if isinstance(regressor, Model):
+    if isinstance(regressor, Estimator):
         return regressor.reads_history
     return bool(has_fit_parameter(regressor, "history"))
 

@@ -36,16 +36,7 @@ from svdstack.kernels.sgd_schedule import (
     write_y,
 )
 from svdstack.kernels.threads import Team, barrier, flush_denormals, restore_float_mode
-from svdstack.kernels.vectors import (
-    LANES,
-    LINE,
-    dot,
-    load,
-    load_line,
-    prefetch,
-    store,
-    store_line,
-)
+from svdstack.kernels.vectors import LANES, LINE, dot, load, load_line, prefetch, store, store_line
 
 _PER_LINE = np.uint32(LANES // 2)  # rows of the time effects' table
 

@@ -13,7 +13,7 @@ from svdstack.data.sparse_rows import SparseRows, implicit_sets
 from svdstack.kernels import sparse_layers
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import aligned_zeros, padded, width_of
-from svdstack.models.estimator import Estimator, Trainer
+from svdstack.models.estimator import RatingEstimator, Trainer
 from svdstack.models.parameters import (
     Count,
     FactorCount,
@@ -34,7 +34,7 @@ _DECODER_RATE = 0.2  # of the learning rate: its inputs are dense, where the enc
 
 
 @with_settings
-class Autoencoder(Estimator):
+class Autoencoder(RatingEstimator):
     """A denoising autoencoder over each user's ratings. The dual encodes each item's.
 
         r̂_ui = b_ui + v_i·tanh(b + |R(u)|^-½ Σ (r_uj − b_uj) x_j + |N(u)|^-½ Σ y_j)

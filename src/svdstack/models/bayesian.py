@@ -24,7 +24,7 @@ from svdstack.models.bayesian_distributions import (
     normals,
     prior_features,
 )
-from svdstack.models.estimator import Estimator, Trainer
+from svdstack.models.estimator import RatingEstimator, Trainer
 from svdstack.models.parameters import Count, with_settings
 from svdstack.models.svd.factors import Embedding, Factors
 from svdstack.models.svd.time_effects import Term, TimeEffects, time_terms
@@ -35,7 +35,7 @@ _SWEEPS_PER_NOISE_DRAW = 3  # the noise weights settle much sooner than the vect
 
 
 @with_settings
-class BayesianSVDPlusPlus(Estimator):
+class BayesianSVDPlusPlus(RatingEstimator):
     """SVD++ with implicit feedback on both sides, by Gibbs sampling. It learns its own penalties.
 
         r_ui ~ N(b_u + b_i + p_u·q_i + time effects, 1 / (α a_u a_i))

@@ -78,7 +78,7 @@ class OneStep(Generic[F]):
 
 
 @with_settings
-class Model(BaseEstimator, ABC):  # type: ignore[misc]
+class Estimator(BaseEstimator, ABC):  # type: ignore[misc]
     """A scikit-learn estimator over raw (user, item[, time]) rows.
 
     A model is a dataclass of settings with a `trainer`. The annotations say which values are valid.
@@ -250,7 +250,7 @@ class Model(BaseEstimator, ABC):  # type: ignore[misc]
 
 
 @with_settings
-class Estimator(RegressorMixin, Model):  # type: ignore[misc]
+class RatingEstimator(RegressorMixin, Estimator):  # type: ignore[misc]
     """A model that predicts ratings: a scikit-learn regressor.
 
     Settings:
@@ -346,7 +346,7 @@ class _EarlyStopping:
     """Watches a random part of the training ratings, which the trainer sees only as history."""
 
     def __init__(
-        self, data: Dataset, settings: Estimator, metric: Metric, rng: np.random.Generator
+        self, data: Dataset, settings: RatingEstimator, metric: Metric, rng: np.random.Generator
     ) -> None:
         self.evaluator, size = Evaluator(metric, data.ratings.values), len(data.ratings)
         if size < 2:
@@ -373,6 +373,6 @@ class _EarlyStopping:
 
 
 @cache
-def _validators(model: type[Model]) -> dict[str, TypeAdapter[Any]]:
+def _validators(model: type[Estimator]) -> dict[str, TypeAdapter[Any]]:
     hints = get_type_hints(model, include_extras=True)
     return {field.name: TypeAdapter(hints[field.name]) for field in dataclasses.fields(model)}

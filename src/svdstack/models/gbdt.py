@@ -25,7 +25,7 @@ from svdstack.ensemble.members import Role, Scorer
 from svdstack.features.tabular import Tabulator
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.trees import sum_leaves
-from svdstack.models.estimator import Estimator, Trainer
+from svdstack.models.estimator import RatingEstimator, Trainer
 from svdstack.models.parameters import Count, NonNegative, with_settings
 from svdstack.splitting.folds import TRAIN_ONLY
 
@@ -38,7 +38,7 @@ _VALIDATE_EVERY = 7  # The re-ranker validates on one user in so many.
 
 
 @with_settings
-class BoostedTrees(Estimator):
+class BoostedTrees(RatingEstimator):
     """Gradient-boosted trees on target encodings, times, context and side tables.
 
         r̂_ui = b_ui + Σ f_t(x_ui)

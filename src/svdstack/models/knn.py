@@ -13,18 +13,11 @@ from svdstack.arrays import Codes, Floats
 from svdstack.data.ids import known_or_last
 from svdstack.data.interactions import Dataset, Pairs, Ratings
 from svdstack.data.sparse_rows import SparseRows
-from svdstack.data.stored import (
-    LARGEST_WEIGHT,
-    Sizes,
-    require,
-    shaped,
-    stored,
-    within,
-)
+from svdstack.data.stored import LARGEST_WEIGHT, Sizes, require, shaped, stored, within
 from svdstack.ensemble.members import Scorer
 from svdstack.kernels.neighbours import average_residuals, find_neighbours
 from svdstack.kernels.threads import Threads
-from svdstack.models.estimator import Estimator, Trainer
+from svdstack.models.estimator import RatingEstimator, Trainer
 from svdstack.models.parameters import (
     MAX_FACTORS,
     Choice,
@@ -42,7 +35,7 @@ _MAX_PER_USER = 1000  # ratings of one user that count towards similarities, whi
 
 
 @with_settings
-class Neighbours(Estimator):
+class Neighbours(RatingEstimator):
     """Item-based nearest neighbours on the residuals of a factor model. The dual is user-based.
 
         r̂_ui = b_ui + Σ s_ij (r_uj − b_uj) / (damping × s̄ + Σ s_ij)

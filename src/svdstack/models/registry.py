@@ -7,7 +7,7 @@ from svdstack.ensemble.members import Role
 from svdstack.errors import InputError, did_you_mean
 from svdstack.models.autoencoder import Autoencoder
 from svdstack.models.bayesian import BayesianSVDPlusPlus
-from svdstack.models.estimator import Model
+from svdstack.models.estimator import Estimator
 from svdstack.models.gbdt import BoostedTrees
 from svdstack.models.knn import Neighbours
 from svdstack.models.retrievers.als import ALS
@@ -29,7 +29,7 @@ from svdstack.models.svd.estimators import (
 )
 from svdstack.models.text_ridge import TextRidge
 
-MODELS: dict[str, Callable[..., Model]] = {
+MODELS: dict[str, Callable[..., Estimator]] = {
     "svd": SVD,
     "rsvd": RSVD,
     "biased-svd": BiasedSVD,
@@ -58,7 +58,7 @@ MODELS: dict[str, Callable[..., Model]] = {
 DUAL = "-dual"
 
 
-def create(name: str) -> Model:
+def create(name: str) -> Estimator:
     """The model of this name at its defaults. The suffix `-dual` gives its dual."""
     primal = name.removesuffix(DUAL)
     if primal not in MODELS:

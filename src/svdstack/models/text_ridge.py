@@ -15,12 +15,12 @@ from svdstack.data.interactions import Dataset, Pairs, Ratings, summarise
 from svdstack.data.stored import Sizes, require, shaped, stored
 from svdstack.ensemble.members import Scorer
 from svdstack.features.tfidf import Vocabulary
-from svdstack.models.estimator import Estimator, OneStep, Trainer
+from svdstack.models.estimator import OneStep, RatingEstimator, Trainer
 from svdstack.models.parameters import Count, Positive, Range, Uniform, with_settings
 
 
 @with_settings
-class TextRidge(Estimator):
+class TextRidge(RatingEstimator):
     """Ridge regression on the words of a row's text columns, such as a review.
 
         r̂_ui = μ + b_u + b_i + w·x

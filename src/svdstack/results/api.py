@@ -24,16 +24,16 @@ from svdstack.settings.settings import (
     with_keywords,
 )
 from svdstack.settings.toml_file import read_config
-from svdstack.splitting.local_split import (
+from svdstack.storage.outputs import check_is_no_input
+from svdstack.storage.paths import added_umask, check_writable, create_ignored, umask_for
+from svdstack.storage.records import Run, find_run
+from svdstack.storage.workspace import Workspace
+from svdstack.tasks.local_split import (
     LocalFiles,
     SplitBy,
     choose_test_rows,
     write_local_competition,
 )
-from svdstack.storage.outputs import check_is_no_input
-from svdstack.storage.paths import added_umask, check_writable, create_ignored, umask_for
-from svdstack.storage.records import Run, find_run
-from svdstack.storage.workspace import Workspace
 
 if TYPE_CHECKING:
     from svdstack.results.comparison import Comparison

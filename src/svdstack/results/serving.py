@@ -20,12 +20,7 @@ from svdstack.io.context_checks import NONE_REQUIRED, ColumnCheck
 from svdstack.io.estimator_input import pairs_of
 from svdstack.io.formats import Text
 from svdstack.io.options import ReadOptions
-from svdstack.io.rows import (
-    ParsedRows,
-    are_some_known,
-    check_some_are_known,
-    read_rows,
-)
+from svdstack.io.rows import ParsedRows, are_some_known, check_some_are_known, read_rows
 from svdstack.io.schema import resolve
 from svdstack.io.schema.roles import Schema
 from svdstack.io.submission import YES_OR_NO, RatingScale, plain_template

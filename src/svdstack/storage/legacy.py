@@ -67,6 +67,13 @@ def builders(format_number: int) -> Builders:
     }
 
 
+def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
+    """A run.json of format 1 had no scores but the RMSEs, for the run and for each member."""
+    scores = {"cv_score": record.get("cv_rmse"), "test_score": record.get("test_rmse")}
+    members = [upgraded_record(member) for member in record.get("members", [])]
+    return scores | record | ({"members": members} if members else {})
+
+
 def as_ensemble(state: Mapping[str, Any]) -> Ensemble | None:
     """From what a model file held up to format 3, if these are its fields."""
     if not {"users", "items", "ratings", "members", "stacker", "layout"} <= state.keys():
@@ -173,9 +180,9 @@ class PickledModules(Loader):
 def _pickled_class(name: str) -> type:
     if not name.lstrip("_")[:1].isupper():
         raise AttributeError(name)
-    for unchanged in (IdMap, *(type(model()) for model in MODELS.values())):
-        if unchanged.__name__ == name:
-            return unchanged
+    unchanged: list[type] = [IdMap, *(type(model()) for model in MODELS.values())]
+    if same := next((kind for kind in unchanged if kind.__name__ == name), None):
+        return same
     tag = _TAG_OF_PICKLED_CLASS.get(name, name)
     kind = {tag: kind for kind, tag in TAGS.items()}.get(tag)
     if kind and not fields(kind):  # Its pickle has no state.

@@ -25,8 +25,7 @@ from svdstack.ensemble.members import Prediction
 from svdstack.errors import InputError
 from svdstack.fingerprints import file_digest
 from svdstack.io.competition import Competition
-from svdstack.splitting.fold_file import write_folds
-from svdstack.splitting.folds import Folds
+from svdstack.splitting.folds import Folds, write_folds
 from svdstack.storage import legacy
 from svdstack.storage.workspace import Workspace
 

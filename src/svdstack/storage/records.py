@@ -10,7 +10,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field
 
 from svdstack.atomic import write_text
 from svdstack.errors import InputError, did_you_mean
@@ -65,12 +65,6 @@ class Scored(BaseModel):
     candidate_recall: float | None = None
     """Under a list metric: the share of held-out positives that were among its candidates."""
     predictions: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _upgrade_format_1(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Records of format 1 have no scores but the RMSEs."""
-        return {"cv_score": fields.get("cv_rmse"), "test_score": fields.get("test_rmse")} | fields
 
 
 class MemberRecord(Scored):
@@ -305,6 +299,10 @@ def find_run(workspace: Workspace, key: str) -> Run:
 def _read(path: Path) -> RunRecord:
     try:
         fields = json.loads(path.read_bytes())
+        if fields["format"] < FORMAT:
+            from svdstack.storage.legacy import upgraded_record
+
+            fields = upgraded_record(fields)
         if fields["format"] <= FORMAT:
             # The folder names the run, so that renaming or copying it does no harm.
             return RunRecord.model_validate(fields | {"name": path.parent.name})

@@ -15,7 +15,7 @@ from svdstack.ensemble.members import Prediction, Role
 from svdstack.ensemble.output import Output
 from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import Metric
-from svdstack.splitting.split import Split
+from svdstack.splitting.splitters import Split
 from svdstack.tasks.answers import Answers
 from svdstack.tasks.stage import HeldOutRows, Parts, Stage
 

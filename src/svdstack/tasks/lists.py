@@ -25,8 +25,8 @@ from svdstack.errors import InputError
 from svdstack.metrics.evaluator import score_lists
 from svdstack.metrics.metric import MAX_LENGTH, Metric
 from svdstack.metrics.registry import list_metric
-from svdstack.splitting.split import Split
-from svdstack.splitting.splitters import MOST_LISTS
+from svdstack.splitting.schemes import MOST_LISTS
+from svdstack.splitting.splitters import Split
 from svdstack.tasks.answers import ListAnswers
 from svdstack.tasks.reranking import CandidateValidation, InteractionHoldout, histories_without
 from svdstack.tasks.stage import HeldOutRows, PerProcess, Stage, TrainingData, Validation

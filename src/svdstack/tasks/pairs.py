@@ -19,7 +19,7 @@ from svdstack.ensemble.retrieval import PairScores
 from svdstack.io.submission import YES_OR_NO
 from svdstack.metrics.decision_fitting import HeldOutEstimates, fit_calibration
 from svdstack.metrics.evaluator import Evaluator, gain
-from svdstack.splitting.split import PairSplitter
+from svdstack.splitting.splitters import PairSplitter
 from svdstack.tasks.answers import RowAnswers
 from svdstack.tasks.reranking import InteractionHoldout, histories_without
 from svdstack.tasks.stage import HeldOutRows, PerProcess, RowValidation, Stage

@@ -19,7 +19,7 @@ from svdstack.ensemble.stages import with_predictions
 from svdstack.io.submission import RatingScale
 from svdstack.metrics.evaluator import Evaluator, gain
 from svdstack.splitting.folds import PROBE_FROM
-from svdstack.splitting.split import Split
+from svdstack.splitting.splitters import Split
 from svdstack.tasks.answers import RowAnswers
 from svdstack.tasks.holdout import Holdout
 from svdstack.tasks.stage import HeldOutRows, Parts, RowValidation, Stage, TrainingData

@@ -19,7 +19,7 @@ from svdstack.ensemble.stages import with_predictions
 from svdstack.features.interaction_features import FeatureSource
 from svdstack.io.competition import Competition
 from svdstack.splitting.folds import Folds
-from svdstack.splitting.split import Split
+from svdstack.splitting.splitters import Split
 from svdstack.tasks.holdout import Holdout
 from svdstack.tasks.stage import HeldOutRows, Parts, RowValidation, Stage, TrainingData
 

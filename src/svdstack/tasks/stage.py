@@ -21,7 +21,7 @@ from svdstack.ensemble.members import Fitted, Prediction
 from svdstack.fingerprints import digest
 from svdstack.memory import return_freed_memory
 from svdstack.metrics.metric import RMSE, Metric
-from svdstack.splitting.split import Split
+from svdstack.splitting.splitters import Split
 
 KEY_VERSION = 1
 """Part of every fit's key. Raising it makes every cached fit and study be made again."""

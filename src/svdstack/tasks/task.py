@@ -23,7 +23,7 @@ from svdstack.metrics.metric import Metric
 from svdstack.models.bayesian import MAX_PROBIT_LEVELS
 from svdstack.settings.members import Trait
 from svdstack.splitting.folds import Folds
-from svdstack.splitting.split import ListSplitter, PairSplitter, RatingSplitter, Split, Splitter
+from svdstack.splitting.splitters import ListSplitter, PairSplitter, RatingSplitter, Split, Splitter
 from svdstack.tasks.answers import ListAnswers, RowAnswers
 from svdstack.tasks.holdout import Holdout
 from svdstack.tasks.lists import ListHoldout, validate_lists

@@ -10,13 +10,7 @@ from svdstack.data.times import DATE_START
 from svdstack.errors import InputError
 from svdstack.io.cells import Cells
 from svdstack.io.formats import shown
-from svdstack.io.names import (
-    is_count_name,
-    is_id_name,
-    is_label_name,
-    is_time_name,
-    plain,
-)
+from svdstack.io.names import is_count_name, is_id_name, is_label_name, is_time_name, plain
 from svdstack.io.numeric_columns import are_labels, are_ratings, follow_pattern, looks_like_times
 from svdstack.io.options import columns_flag
 from svdstack.io.schema.roles import (

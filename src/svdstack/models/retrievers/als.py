@@ -22,10 +22,7 @@ from svdstack.models.retrievers.base import (
     by_item,
     by_user,
 )
-from svdstack.models.retrievers.scoring import (
-    InnerProduct,
-    ItemVectors,
-)
+from svdstack.models.retrievers.scoring import InnerProduct, ItemVectors
 
 _STEPS = 3  # of conjugate gradients for each vector in each sweep
 _STEPS_FROM_ZERO = 12  # for a query's vector

@@ -31,7 +31,7 @@ from svdstack.kernels.threads import Threads
 from svdstack.metrics.evaluator import score_lists
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.metrics.registry import list_metric
-from svdstack.models.estimator import Model, OnEpoch, OneStep
+from svdstack.models.estimator import Estimator, OnEpoch, OneStep
 from svdstack.models.parameters import Count, Range, Uniform, with_settings
 from svdstack.models.retrievers.scoring import HistoryWeights
 
@@ -54,7 +54,7 @@ class RetrieverTrainer(Protocol):
 
 
 @with_settings
-class RetrievalEstimator(Model):
+class RetrievalEstimator(Estimator):
     """A model of interactions. Every row of its data is a positive, and a row's value is a count.
 
     In the formulas h_j is the weight of item j in the history that asks: log2(1 + count), faded

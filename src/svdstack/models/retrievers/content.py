@@ -23,10 +23,7 @@ from svdstack.models.retrievers.base import (
     by_item,
     too_slow,
 )
-from svdstack.models.retrievers.scoring import (
-    SparseProduct,
-    cosines,
-)
+from svdstack.models.retrievers.scoring import SparseProduct, cosines
 from svdstack.models.retrievers.similarity import AsymmetricCosine
 
 

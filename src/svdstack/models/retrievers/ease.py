@@ -24,9 +24,7 @@ from svdstack.models.retrievers.base import (
     Weight,
     discounted,
 )
-from svdstack.models.retrievers.scoring import (
-    ItemToItem,
-)
+from svdstack.models.retrievers.scoring import ItemToItem
 
 MAX_SIDE = 16_000
 """Of the matrix that is inverted: 1 GB, and about a minute of one core."""

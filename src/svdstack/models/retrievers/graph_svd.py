@@ -24,10 +24,7 @@ from svdstack.models.retrievers.base import (
     pairs_within,
     too_slow,
 )
-from svdstack.models.retrievers.scoring import (
-    ItemVectors,
-    SummedVectors,
-)
+from svdstack.models.retrievers.scoring import ItemVectors, SummedVectors
 from svdstack.models.retrievers.similarity import AsymmetricCosine, nearest_items
 
 _ROUNDS = 3  # of subspace iteration, each with two products

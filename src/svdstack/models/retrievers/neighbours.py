@@ -26,11 +26,7 @@ from svdstack.models.retrievers.base import (
     pairs_within,
     too_slow,
 )
-from svdstack.models.retrievers.scoring import (
-    ItemToItem,
-    SparseProduct,
-    cosines,
-)
+from svdstack.models.retrievers.scoring import ItemToItem, SparseProduct, cosines
 from svdstack.models.retrievers.similarity import AsymmetricCosine, Similarity, nearest_items
 
 

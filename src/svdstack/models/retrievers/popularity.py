@@ -15,9 +15,7 @@ from svdstack.kernels.threads import Threads
 from svdstack.kernels.top_k import ScoreKeys, first_not_excluded
 from svdstack.models.parameters import Range, Uniform, with_settings
 from svdstack.models.retrievers.base import OneStepEstimator, Weight
-from svdstack.models.retrievers.scoring import (
-    KernelRetriever,
-)
+from svdstack.models.retrievers.scoring import KernelRetriever
 
 _LOWEST = -60.0  # of an exponent, so that an old item's score stays above 0 in 32 bits
 

@@ -12,9 +12,7 @@ from svdstack.data.sparse_rows import SparseRows
 from svdstack.kernels.threads import Threads
 from svdstack.models.parameters import Range, Uniform, with_settings
 from svdstack.models.retrievers.base import Exponent, OneStepEstimator, by_item
-from svdstack.models.retrievers.scoring import (
-    ItemToItem,
-)
+from svdstack.models.retrievers.scoring import ItemToItem
 
 _PRIOR_USERS = 10  # who come back to every item as often as users do on the whole
 

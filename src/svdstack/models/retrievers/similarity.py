@@ -9,11 +9,7 @@ import numpy as np
 
 from svdstack.arrays import Codes
 from svdstack.data.sparse_rows import SparseRows
-from svdstack.data.stored import (
-    Sizes,
-    stored,
-    within,
-)
+from svdstack.data.stored import Sizes, stored, within
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.top_k import NO_KEY, best_products, in_order
 

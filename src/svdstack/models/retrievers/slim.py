@@ -13,12 +13,7 @@ from svdstack.data.stored import stored
 from svdstack.kernels.linear_algebra import regress_rows
 from svdstack.kernels.threads import Threads
 from svdstack.models.parameters import Choice, Range, Uniform, with_settings
-from svdstack.models.retrievers.base import (
-    PositiveWeight,
-    Weight,
-    discounted,
-    too_slow,
-)
+from svdstack.models.retrievers.base import PositiveWeight, Weight, discounted, too_slow
 from svdstack.models.retrievers.neighbours import NeighbourhoodEstimator
 from svdstack.models.retrievers.similarity import AsymmetricCosine, nearest_items
 

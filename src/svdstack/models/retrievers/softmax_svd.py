@@ -25,10 +25,7 @@ from svdstack.models.parameters import (
     with_settings,
 )
 from svdstack.models.retrievers.base import RetrievalEstimator, RetrieverTrainer, by_item, by_user
-from svdstack.models.retrievers.scoring import (
-    ItemVectors,
-    SummedVectors,
-)
+from svdstack.models.retrievers.scoring import ItemVectors, SummedVectors
 
 _TUNED_ROWS = 250_000
 _BATCH = 256  # users who share their negatives

@@ -13,7 +13,7 @@ from svdstack.arrays import Floats
 from svdstack.data.interactions import Dataset
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import padded
-from svdstack.models.estimator import Estimator, Trainer
+from svdstack.models.estimator import RatingEstimator, Trainer
 from svdstack.models.parameters import (
     Choice,
     Count,
@@ -30,7 +30,7 @@ from svdstack.models.svd.trainers import Rates
 
 
 @with_settings
-class SVD(Estimator):
+class SVD(RatingEstimator):
     """Matrix factorisation with no penalty. Only small starting factors and few epochs limit it.
 
         r̂_ui = p_u·q_i

@@ -16,15 +16,7 @@ from numpy.typing import NDArray
 from svdstack.arrays import Codes, Floats, Seconds
 from svdstack.data.interactions import Dataset, Pairs
 from svdstack.data.repeats import starts_of_runs
-from svdstack.data.stored import (
-    LARGEST_WEIGHT,
-    MAY_BE_NAN,
-    Sizes,
-    require,
-    shaped,
-    stored,
-    within,
-)
+from svdstack.data.stored import LARGEST_WEIGHT, MAY_BE_NAN, Sizes, require, shaped, stored, within
 from svdstack.data.times import DAY
 
 _WINDOWS = (120.0, 1_200.0, DAY, 14 * DAY, 180 * DAY)

@@ -70,7 +70,7 @@ def choose_test_rows(
         n_more = min(len(others), round(in_test.sum() * (1 / new_user_share - 1)))
         in_test[rng.choice(others, n_more, replace=False)] = True
     if competition.has_repeats and not (competition.implicit and competition.implicit.allow_seen):
-        keep_together(pairs, in_test)
+        in_test = keep_together(pairs, in_test)
     if in_test.all() or not in_test.any():
         raise InputError(f"These ratings are too few to split --by {by}.")
     return in_test
