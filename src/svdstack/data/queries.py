@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import coo_array
 
 from svdstack.arrays import Bounds, Codes, Floats, Indices, Offsets, Seconds
 from svdstack.data.interactions import Ratings
@@ -61,6 +62,32 @@ class ItemCounts(NamedTuple):
     """For each entry, 1 + how many of the history's interactions came after the last with it."""
 
 
+class Sequences(NamedTuple):
+    """Each history's interactions, repeats included, from the latest back.
+
+    Those of one time make one step, as the items of a basket do. Within it they are in order of
+    code, so that nothing depends on the order of a file. With no times, a history is one step.
+    """
+
+    starts: Offsets
+    items: Codes
+    steps_back: Codes
+    """0 for the history's last step, 1 for the one before, and so on."""
+    times: Seconds
+    """All 0 if there are none."""
+
+    @property
+    def owners(self) -> Codes:
+        """The number of each interaction's history."""
+        return np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), np.diff(self.starts))
+
+    def weighted(self, weights: Floats, n_items: int) -> SparseRows:
+        """A row for each history, with each item's sum of `weights`. Items beyond are left out."""
+        kept = (self.items < n_items) & (weights != 0)
+        entries = weights[kept], (self.owners[kept], self.items[kept])
+        return SparseRows.of(coo_array(entries, (len(self.starts) - 1, n_items)))
+
+
 @dataclass(frozen=True, eq=False)
 class Queries:
     """Requests for items. Every retriever answers these, for trained and new users alike."""
@@ -97,14 +124,33 @@ class Queries:
         """A row for each query, with the items of its history."""
         return self.counts().rows
 
-    def _count(self, clipped_to: Bounds | None) -> ItemCounts:
+    @cached_property
+    def interactions(self) -> tuple[Codes, Indices]:
+        """For each interaction of each history: its query's number, and its row in `histories`."""
         owners, at = self.histories.positions(self.history_codes)
+        times = self.histories.rows.pairs.times
+        if times is None or self.times is None:
+            return owners, at
+        in_time = ~(times[at] > self.times[owners])
+        return owners[in_time], at[in_time]
+
+    @cached_property
+    def sequences(self) -> Sequences:
+        (owners, at), pairs = self.interactions, self.histories.rows.pairs
+        times = np.zeros(len(at)) if pairs.times is None else pairs.times[at]
+        order = np.lexsort((pairs.items[at], -times, owners))  # `owners` is sorted already.
+        starts = np.searchsorted(owners, np.arange(len(self) + 1))
+        steps = np.cumsum(np.diff(times[order], prepend=0) != 0, dtype=np.int32)
+        return Sequences(
+            starts, pairs.items[at][order], steps - steps[starts[owners]], times[order]
+        )
+
+    def _count(self, clipped_to: Bounds | None) -> ItemCounts:
+        owners, at = self.interactions
         rows, n_items, times = self.histories.rows, self.histories.n_items, np.empty(0)
         if rows.pairs.times is not None:
             times = np.asarray(rows.pairs.times[at], np.float64)
             order = np.argsort(-times, kind="stable")
-            if self.times is not None:
-                order = order[~(times > self.times[owners])[order]]
             owners, at, times = owners[order], at[order], times[order]
         values = rows.values[at] if clipped_to is None else rows.values[at].clip(*clipped_to)
         (starts, items, counts), distances = merge_repeats(

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from svdstack.arrays import Mask
 from svdstack.data.interactions import Dataset, Implicit, Pairs
-from svdstack.data.queries import Histories
+from svdstack.data.queries import Histories, Sequences
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.times import places_within
 from svdstack.ensemble.ensemble import Ensemble
@@ -223,6 +223,12 @@ def by_user(data: Dataset) -> SparseRows:
 def _counts(data: Dataset) -> SparseRows:
     users = np.arange(data.n_users, dtype=np.int32)
     return Histories(data.ratings, data.n_items).queries(users).counts().rows
+
+
+def sequences(data: Dataset) -> Sequences:
+    """Every user's interactions in order. Get it by `data.derived`, so that fits share it."""
+    users = np.arange(data.n_users, dtype=np.int32)
+    return Histories(data.ratings, data.n_items).queries(users).sequences
 
 
 def by_item(data: Dataset) -> SparseRows:
