@@ -226,8 +226,8 @@ def predict(
     inputs = model_file, pairs, ratings, sample_submission
     with _writing(out, force, *inputs), TerminalProgress() as progress:
         progress.stage("Predicting")
-        blend, _ = open_model(model_file, ratings, options, progress.note)
-        counts = predict_file(blend, pairs, out, sample_submission, options)
+        ensemble, _ = open_model(model_file, ratings, options, progress.note)
+        counts = predict_file(ensemble, pairs, out, sample_submission, options)
     if as_json:
         typer.echo(json.dumps({"out": str(out), **asdict(counts)}))
     else:
@@ -263,9 +263,11 @@ def recommend(
 
     out, options = out and out.expanduser(), ReadOptions(**reading)
     with _writing(out, force, model_file, ratings):
-        blend, folded_in = open_model(model_file, ratings, options, TerminalProgress().note)
+        ensemble, folded_in = open_model(model_file, ratings, options, TerminalProgress().note)
         users = list(dict.fromkeys(user)) if user else folded_in
-        blocks = blend.recommend_in_blocks(users, n, item, fallback, options.allow_missing_columns)
+        blocks = ensemble.recommend_in_blocks(
+            users, n, item, fallback, options.allow_missing_columns
+        )
         # An unknown user is refused with the first block, so compute that before any output.
         blocks = itertools.chain([next(blocks)], blocks)
         if out:
@@ -273,7 +275,7 @@ def recommend(
         if as_json:
             sys.stdout.writelines(_json_text(blocks))
         elif out:
-            n_rows = _count_with_progress(blocks, len(users or blend.users))
+            n_rows = _count_with_progress(blocks, len(users or ensemble.users))
             typer.echo(f"{out}: {n_rows:,} recommendations")
         elif users and sys.stdout.isatty():
             _show_frames(blocks, "There is no unrated item left to recommend.")
@@ -291,8 +293,8 @@ def similar(
     from svdstack.io.writing import csv_text
     from svdstack.results.serving import open_model
 
-    blend, _ = open_model(model_file, None, ReadOptions(), TerminalProgress().note)
-    found = blend.similar_items(item, n)
+    ensemble, _ = open_model(model_file, None, ReadOptions(), TerminalProgress().note)
+    found = ensemble.similar_items(item, n)
     if as_json:
         typer.echo(json.dumps({"similar": found.to_dict("records")}))
     elif sys.stdout.isatty():

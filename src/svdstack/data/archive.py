@@ -29,7 +29,7 @@ _MANIFEST = "svdstack.json"
 _MAX_GROWTH = 50  # We do not compress, but a user may have, and equal arrays are stored once.
 
 Builders = dict[str, Callable[..., object]]
-"""By tag, what makes an object from its stored fields."""
+"""For each tag, the function that builds an object from its stored fields."""
 
 
 def write(path: Path, value: object, *, private: bool = False) -> None:
@@ -44,7 +44,7 @@ def write_to(target: Path | IO[bytes], value: object) -> None:
 
 
 def is_archive(path: Path) -> bool:
-    """By its content, or if that is damaged by its name."""
+    """Whether the file is an archive, judged by its content, or by its name if it is damaged."""
     with (
         suppress(OSError, ValueError, NotImplementedError, zipfile.BadZipFile),
         zipfile.ZipFile(path) as file,
@@ -54,7 +54,7 @@ def is_archive(path: Path) -> bool:
 
 
 def read(source: Path | bytes, earlier: Callable[[int], Builders] = lambda _: {}) -> Any:
-    """`earlier` gives, for a format's number, what to build for tags that have changed since."""
+    """Load an archive. Given its format number, `earlier` returns builders for outdated tags."""
     if isinstance(source, Path) and not source.is_file():
         raise InputError(f"{source}: no such file.")
     name = name_of(source)

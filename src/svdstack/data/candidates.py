@@ -60,7 +60,7 @@ class ItemFilter:
 
     allow_seen: bool = True
     allowed: Mask | None = None
-    """By code, the only items that any list may hold."""
+    """A mask over item codes: the only items that any list may hold."""
 
     def barred(self, queries: Queries) -> SparseRows:
         """A row for each query, with the items that are left out of its list alone."""
@@ -118,7 +118,7 @@ class Candidates:
 
     @property
     def users(self) -> Codes:
-        """Of the queries that have a row."""
+        """The user of each query that has a row."""
         return self.pairs.users[self.starts[:-1][np.diff(self.starts) > 0]]
 
     @property

@@ -15,7 +15,7 @@ from sklearn.utils import murmurhash3_32
 from svdstack.data.stored import MAY_BE_NAN, Sizes, require, stored
 
 ColumnKind = Literal["category", "number", "date", "list", "text", "estimate", "part"]
-"""The last two come from no file: a member's out-of-fold predictions, and each row's fold."""
+"""`estimate` (a member's out-of-fold predictions) and `part` (the fold) come from no file."""
 RowSelection = NDArray[np.bool_] | NDArray[np.integer] | slice
 Values = NDArray[np.floating] | NDArray[np.int8] | NDArray[np.int16] | pd.Categorical
 
@@ -87,7 +87,7 @@ class Column:
         return np.append(hashes_of(self.labels.categories), -1).take(np.asarray(self.labels.codes))
 
     def redacted(self) -> Column:
-        """With each label replaced by its hash, and all free texts by one and the same."""
+        """A copy with each label replaced by its hash, and all free text by one placeholder."""
         if not isinstance(self.values, pd.Categorical):
             return self
         used = self.values.remove_unused_categories()

@@ -26,7 +26,7 @@ class Pairs:
     users: Codes
     items: Codes
     times: Annotated[Seconds | None, MAY_BE_NAN] = None
-    """Since 1970. Only ratings that were folded in without one have NaN."""
+    """Seconds since 1970. Only ratings that were folded in without a time have NaN."""
     context: dict[str, Column] = field(default_factory=dict)
 
     @staticmethod
@@ -133,7 +133,7 @@ class Dataset:
     """All the rated pairs, if a fold of them is held out. What is chosen by the data's size is
     chosen by theirs, so that the folds and the refit get the same model."""
     negative_rate: float | None = None
-    """If the rows are candidates, rated 1 or 0: the share of the zeros that it was given."""
+    """If the rows are candidates labelled 1 or 0, the share of the negatives that was sampled."""
     graded: bool = False
     """Whether the values of interactions say how much each was liked, and are no counts."""
     clipped_to: Bounds | None = None
@@ -233,7 +233,7 @@ class Implicit:
     allow_seen: bool = False
     """A user's list may hold items that they already have."""
     positive_share: float | None = None
-    """Of each user's test pairs, by the organiser's word."""
+    """The share of each user's test pairs that are positive, if the organiser states it."""
 
 
 @stored("Audience")
@@ -252,23 +252,23 @@ class TargetUsers:
 @stored("Mixture")
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """What a test file's pairs seem to be made of."""
+    """An estimate of how a test file's positive and negative pairs were sampled."""
 
     share: float
-    """Of true pairs."""
+    """The share of the pairs that are positive."""
     by_popularity: bool
     n_pairs: int
     group: int | None
     """How many pairs each user has, if all have the same number."""
     is_told: bool
     weights: NDArray[np.float64] | None = None
-    """Each item's chance in a false pair, if that is not simply even or by popularity."""
+    """Each item's probability as a negative, if that is neither uniform nor by popularity."""
     pool: NDArray[np.bool_] | None = None
     """The items that the test's pairs are limited to, if they are."""
     source: Literal["drawn", "new items", "rated"] = "drawn"
-    """With `new items` no pair's item has a row, and with `rated` a false pair is one disliked."""
+    """`new items`: no test item occurs in training. `rated`: negatives are disliked items."""
     how: str = ""
-    """Those three in words, if any is set."""
+    """`weights`, `pool` and `source` in words, if any is set."""
 
     @property
     def n_positives(self) -> float:
@@ -283,6 +283,6 @@ class SampledPairs(NamedTuple):
     """Held-out positives among drawn negatives, as the test's pairs seem to be."""
 
     rows: Ratings
-    """With the values 1 and 0, sorted by fold, then user, then item."""
+    """The pairs labelled 1 or 0, sorted by fold, then user, then item."""
     folds: Codes
     reason: str

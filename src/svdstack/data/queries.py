@@ -15,7 +15,7 @@ from svdstack.data.sparse_rows import SparseRows, group_by
 from svdstack.kernels.sorting import merge_repeats
 
 QUERIES_AT_ONCE = 2048
-"""How many have their histories, vectors or neighbours in memory together."""
+"""How many queries have their histories, vectors or neighbours in memory together."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +114,7 @@ class Queries:
         return [slice(start, start + step) for start in range(0, max(1, len(self)), step)]
 
     def counts(self, clipped_to: Bounds | None = None) -> ItemCounts:
-        """With each interaction's own count clipped first, if a model's training data was."""
+        """Each history's item counts, with every interaction first clipped to `clipped_to`."""
         if clipped_to not in self._counts:
             self._counts[clipped_to] = self._count(clipped_to)
         return self._counts[clipped_to]

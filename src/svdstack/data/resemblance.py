@@ -21,7 +21,7 @@ class Resemblance:
     cold: dict[str, float] = field(default_factory=dict)
     """For `user` and `item`, the share of test rows whose id has no rating."""
     extra_cold: dict[str, float] = field(default_factory=dict)
-    """The same beyond what a random holdout has, since it too takes some ids' only rating."""
+    """`cold` minus the share in a random holdout, which also takes some ids' only rating."""
     later_overall: bool = False
     later_for_each_user: bool = False
 
@@ -45,7 +45,7 @@ class Resemblance:
 
 
 def compare_to_training(test: Pairs | None, rated: Pairs) -> Resemblance:
-    """`rated` must use the codes from 0 up with no gap, as a competition's ratings do."""
+    """Compare the test pairs with `rated`, whose codes must run from 0 with no gap."""
     if test is None:
         return Resemblance()
     cold, extra_cold = {}, {}
@@ -64,7 +64,7 @@ def compare_to_training(test: Pairs | None, rated: Pairs) -> Resemblance:
 
 
 def timing_of(test: Pairs, rated: Pairs) -> Timing:
-    """From the users and the times alone."""
+    """When the test rows happened relative to training, judged by users and times alone."""
     if test.times is None or rated.times is None:
         return "unknown"
     overall, for_each_user = _lateness(test, rated)

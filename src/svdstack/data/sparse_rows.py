@@ -29,7 +29,7 @@ class SparseRows:
 
     @staticmethod
     def of(matrix: sparray | NDArray[np.floating] | tuple[int, int]) -> SparseRows:
-        """From anything that SciPy's `csr_array` takes."""
+        """Build from anything that SciPy's `csr_array` takes."""
         rows = csr_array(matrix)
         columns = rows.indices.astype(np.int32, copy=False)
         values = rows.data.astype(np.float32, copy=False)
@@ -37,7 +37,7 @@ class SparseRows:
 
     @staticmethod
     def of_table(columns: NDArray[np.integer], values: Floats, n_columns: int) -> SparseRows:
-        """From the columns and values of equally long rows. Entries of 0 are dropped."""
+        """Build from the columns and values of equally long rows. Entries of 0 are dropped."""
         kept = values != 0
         starts = _starts(kept.sum(axis=1))
         return SparseRows(starts, columns[kept].astype(np.int32), values[kept], n_columns)
@@ -75,7 +75,7 @@ class SparseRows:
 
     @property
     def matrix(self) -> csr_array:
-        """For reading only: it shares these arrays, and some of SciPy's methods sort in place."""
+        """A SciPy view. Only read it: it shares these arrays, and SciPy may sort in place."""
         small = len(self.columns) < 2**31  # SciPy would otherwise widen a copy of the columns
         starts = self.starts.astype(np.int32) if small else self.starts
         return csr_array((self.values, self.columns, starts), shape=self.shape)
@@ -103,7 +103,7 @@ class SparseRows:
         return np.asarray(self.sizes.clip(min=1) ** float(power), np.float32)
 
     def scaled(self, rows: Floats | None = None, columns: Floats | None = None) -> SparseRows:
-        """With each row, and each column, multiplied by its factor."""
+        """A copy with each row, and each column, multiplied by its factor."""
         values = self.values if rows is None else self.values * np.repeat(rows, self.sizes)
         return replace(self, values=values if columns is None else values * columns[self.columns])
 

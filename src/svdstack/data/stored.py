@@ -60,7 +60,7 @@ class PublicName:
 
 
 LARGEST_WEIGHT = 1e6
-"""In standard units. Training stops as diverged well before that."""
+"""The limit on a stored weight, in standard deviations. Training diverges well before it."""
 
 
 class Sizes(NamedTuple):
@@ -77,7 +77,7 @@ class Sizes(NamedTuple):
 
 
 def checked_parts(value: Any, hint: Any, where: str, gaps: bool = False) -> list[Any]:
-    """All that `value` is made of, parts before wholes. ValueError unless it fits `hint`."""
+    """`value` and all that it nests, children first. Raises ValueError unless it fits `hint`."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
         return checked_parts(value, arguments[0], where, MAY_BE_NAN in arguments)

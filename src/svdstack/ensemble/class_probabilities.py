@@ -32,12 +32,12 @@ class ClassProbabilities:
     knots: Doubles
     """Where the effect of the estimate may bend."""
     rates: Doubles
-    """Of the levels, among all ratings."""
+    """Each level's share of all the ratings."""
     weights: Doubles
     """(terms, levels)"""
 
     def __call__(self, estimates: Floats, histograms: Floats) -> Floats:
-        """einsum, unlike BLAS, gives a row the same bits in any company."""
+        """Each row's level probabilities. With einsum, unlike BLAS, batching changes no bit."""
         logits = np.einsum("nt,tl->nl", self.terms(estimates, histograms), self.weights)
         return np.asarray(softmax(logits, axis=1), np.float32)
 
@@ -60,7 +60,7 @@ class ClassProbabilities:
 
 
 def are_learnable(n_levels: int, n_rows: int) -> bool:
-    """With two levels the estimate is itself the chance. With many, the terms get too many."""
+    """Whether the levels and rows are in range. With two levels the estimate is the chance."""
     return 2 < n_levels <= 21 and 400 * n_levels <= n_rows <= 10_000_000
 
 

@@ -48,7 +48,7 @@ class Ensemble(Stages):
 
     @property
     def implicit(self) -> Implicit | None:
-        """None if it predicts ratings."""
+        """The settings for implicit feedback, or None if the model predicts ratings."""
         return self.feedback.implicit
 
     @property
@@ -63,7 +63,7 @@ class Ensemble(Stages):
 
     @cached_property
     def known(self) -> TrainingInfo:
-        """What later rows are read by."""
+        """The training data's ids and layout, by which new rows are read."""
         return TrainingInfo.of_model(self.users, self.items, self.layout, self.ratings.pairs)
 
     @cached_property
@@ -87,7 +87,7 @@ class Ensemble(Stages):
         return self.predict_codes(encode_pairs(X, self.known, required))
 
     def predict_codes(self, pairs: Pairs) -> Doubles:
-        """The same for pairs that are already encoded with `users` and `items`."""
+        """`predict` for pairs that are already encoded with `users` and `items`."""
         if self._has_only_order and TIME in self._columns_read:
             pairs = replace(pairs, times=np.full(len(pairs), TEST_TIME))
         return self.decide(pairs, self.estimate(pairs)).astype(np.float64)
@@ -175,7 +175,7 @@ class Ensemble(Stages):
         return self._factors(member)[0]
 
     def item_factors(self, member: str | None = None) -> pd.DataFrame:
-        """The same for items. `user_factors` has the formula."""
+        """A row for each item's id: `bias`, and then the factors. See `user_factors`."""
         return self._factors(member)[1]
 
     def fold_in(self, X: Any, y: Any = None) -> Self:

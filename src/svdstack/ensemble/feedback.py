@@ -28,7 +28,7 @@ _MARGIN_OF_LEVELS, _MARGIN = 0.01, 0.1
 class Change(NamedTuple):
     added: Ratings
     removed: Mask
-    """For each of the model's rows."""
+    """Marks the model's rows that are replaced."""
 
 
 @stored("ExplicitFeedback")
@@ -81,7 +81,7 @@ class ImplicitFeedback:
         return self.implicit.allow_seen
 
     def as_counts(self, rows: Ratings) -> Ratings:
-        """What retrievers learn from. Any rating shows a choice, and a high one counts for more."""
+        """The rows as counts for retrievers. Any rating counts, and a high one counts for more."""
         if (liked_from := self.implicit.liked_from) is None:
             return rows
         return replace(rows, values=np.where(rows.values >= liked_from, _LIKED, np.float32(1)))
@@ -112,7 +112,7 @@ class ImplicitFeedback:
         return Change(summed(Ratings.joined(old.take(merged), added)), removed | merged)
 
     def dated(self, rows: Ratings, latest_time: float) -> Ratings:
-        """Recency needs a time for every row, so these count as the latest."""
+        """The rows with unknown times set to the latest, since recency needs a time for each."""
         if rows.pairs.times is None:
             return rows
         return replace(rows, pairs=replace(rows.pairs, times=np.full(len(rows), latest_time)))

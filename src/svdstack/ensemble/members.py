@@ -87,7 +87,7 @@ class Scorer(Fitted, ABC):
         raise NotImplementedError
 
     def factors(self, users: Codes, items: Codes) -> FactorTables | None:
-        """If it is a factor model."""
+        """The users' and the items' factors, or None if this is no factor model."""
         return None
 
 
@@ -107,7 +107,7 @@ class Retriever(Fitted, ABC):
     def similar(self, item: int) -> Floats: ...
 
     def factors(self, queries: Queries, items: Codes) -> FactorTables | None:
-        """If it is a factor model."""
+        """The users' and the items' factors, or None if this is no factor model."""
         return None
 
     @property
@@ -226,7 +226,7 @@ def average_predictions(seeds: Sequence[Prediction]) -> Prediction:
 
 
 def average(predictions: Sequence[Floats]) -> Floats:
-    """Summed in 64 bits, so that it never leaves the range of what is averaged."""
+    """The mean, summed in 64 bits so that it never leaves the range of its inputs."""
     if len(predictions) == 1:
         return predictions[0]
     return np.asarray(np.mean(predictions, axis=0, dtype=np.float64), np.float32)

@@ -28,9 +28,9 @@ class Output:
     submits: Submits = "mean"
     decision: Decision = field(default_factory=Mean)
     probabilities: ClassProbabilities | None = None
-    """If the decision needs them."""
+    """The model of each level's probability, if the decision rule needs one."""
     positive_share: float | None = None
-    """If set, this share of each user's rows get 1, the best, and the others 0."""
+    """If set, this share of each user's rows, the highest scored, get 1 and the others 0."""
 
     def decide(
         self,
@@ -39,7 +39,7 @@ class Output:
         histograms: Callable[[Pairs], Floats] | None = None,
         folds: NDArray[np.int8] | None = None,
     ) -> Floats:
-        """`histograms` are for the class probabilities. A share is taken within each of `folds`."""
+        """The values to submit. `positive_share` applies within each of `folds`, if given."""
         if self.positive_share:
             return top_share(pairs, estimates, self.positive_share, folds)
         if not (self.probabilities and histograms):

@@ -22,7 +22,7 @@ _LISTED_AT_ONCE = 2**17  # items in one retriever's lists, for a block of querie
 _MOST_KEPT = 30_000_000  # items in one retriever's lists for all of a test's users
 
 Retrievers = Mapping[str, Retriever | Top]
-"""By name: the model, or the lists that it has already given for these queries."""
+"""Each retriever by name: its model, or its precomputed lists for these queries."""
 
 
 @stored("Depth")
@@ -31,13 +31,13 @@ class Depth:
     """How long a list each retriever is asked for."""
 
     proposed: int
-    """So many of its best items become candidates."""
+    """How many of a retriever's best items become candidates."""
     kept: int
-    """So many have a score from it. It gives all others 0."""
+    """How many of a retriever's best items keep their score. All others score 0."""
 
     @staticmethod
     def of(length: int, n_queries: int) -> Depth:
-        """For final lists of this length. It is less for very many, to bound the time and disk."""
+        """The depth for final lists of this length. Very many queries get less, to bound cost."""
         room = _MOST_KEPT // max(1, n_queries)
         proposed = int(np.clip(room // 2, length + length // 2, max(40, 2 * length)))
         return Depth(proposed, int(np.clip(room, proposed, 3 * proposed)))
@@ -73,7 +73,7 @@ def rank_features(candidates: Candidates, tops: Mapping[str, Top]) -> dict[str, 
 
 class Retrieval(ABC):
     scale: ClassVar[Bounds | None]
-    """Of what the ensemble then estimates. None leaves it to the members."""
+    """The range of the ensemble's estimates, or None if it is the members' own."""
 
     @abstractmethod
     def retrieve(
@@ -85,12 +85,12 @@ class Retrieval(ABC):
     def score(
         self, retrievers: Retrievers, queries: Queries, given: Candidates, item_filter: ItemFilter
     ) -> Retrieved:
-        """The same for rows that were given, and not retrieved."""
+        """The retrievers' scores of given rows, in place of retrieved candidates."""
 
     def score_alone(
         self, retrievers: Retrievers, queries: Queries, given: Candidates, item_filter: ItemFilter
     ) -> Retrieved:
-        """`score` for one member with no stacker, whose scores need compare with no others."""
+        """`score` for a single member with no stacker, whose scores need no common scale."""
         return self.score(retrievers, queries, given, item_filter)
 
     @abstractmethod

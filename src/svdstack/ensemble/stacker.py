@@ -26,14 +26,14 @@ _PENALTIES = (3.0, 10.0, 30.0, 100.0, 300.0, 1e3, 3e3, 1e4)
 _BLOCK = 2**14
 _ROWS_PER_COEFFICIENT = 10
 _LEAST_UNIT, _MUTED = 0.02, 1e9
-"""A meta-feature that varies less than this mostly tells the folds apart, and gets that unit."""
+"""A meta-feature with less spread mostly tells the folds apart, so it is divided by `_MUTED`."""
 
 
 class _Penalties(NamedTuple):
     constant: float
-    """On the weights that every row has."""
+    """The ridge penalty on the weights that all rows share."""
     varying: float
-    """On how they change with the contexts."""
+    """The ridge penalty on how the weights vary with the meta-features."""
 
 
 @stored("Stacker")
@@ -54,11 +54,11 @@ class RidgeStacker:
     """(contexts, signals). A plain stacker has zeros in all but the first row and the cold rows."""
     trained_on: TrainingScale = "linear"
     shares: Doubles | None = None
-    """Of the members in the average, if they are not equal."""
+    """The members' weights in the average, if they are not equal."""
 
     @staticmethod
     def of_one(member: int, n_members: int, scale: Bounds) -> RidgeStacker:
-        """One that passes this member's predictions on as they are."""
+        """A stacker that passes this member's predictions on unchanged."""
         ones, shares = np.ones(2 * N_PROFILE_COLUMNS, np.float32), np.eye(n_members)[member]
         zeros = np.zeros((len(ones) + 2, n_members + 2))
         return RidgeStacker(scale, 0.0, 1.0, ones, ones, zeros, "linear", shares)
@@ -71,7 +71,7 @@ class RidgeStacker:
         return int(self.shares.argmax())
 
     def estimate(self, predictions: Floats, meta: Floats) -> Floats:
-        """Before clipping. einsum, unlike BLAS, gives a row the same bits in any company."""
+        """The blend before clipping. With einsum, unlike BLAS, batching changes no bit."""
         out = np.empty(len(predictions), np.float32)
         for rows in _blocks(len(out)):
             contexts, signals = self._terms(predictions[rows], meta[rows])
@@ -104,14 +104,14 @@ class RidgeStacker:
 @stored("StackerFit")
 @dataclass(frozen=True, eq=False)
 class StackerFit:
-    """A stacker, and what it makes of rows that it did not learn from."""
+    """A fitted stacker, and its out-of-fold estimates."""
 
     stacker: RidgeStacker
     weights: NDArray[np.float64]
     """Each member's weight for a typical pair."""
     cv_predictions: Floats
     scores: dict[str, float]
-    """Those of the stackers that were tried, by name."""
+    """The score of each stacker that was tried, by name."""
 
 
 class _Fit(NamedTuple):
@@ -148,7 +148,7 @@ def fit_stacker(
     grams = [_gram(blank, predictions[rows], meta[rows], truth[rows]) for rows in rows_of]
 
     def fit(contexts: list[int], choices: list[_Penalties]) -> _Fit:
-        """With the best of these penalties."""
+        """Fit the ridge with the best of these penalties."""
         regressions = [_Regression(sum(grams, -gram), shape, contexts) for gram in grams]
         fits = {pair: [one.solve(*pair) for one in regressions] for pair in choices}
         best = min(fits, key=lambda pair: sum(map(_squared_error, fits[pair], grams)))

@@ -33,10 +33,10 @@ class ScoredBlock:
     by_member: dict[str, Floats]
     """Each member's prediction for each candidate."""
     estimates: Floats
-    """The stacker's, before clipping."""
+    """The stacker's estimates, before clipping."""
 
     def prediction(self, member: str) -> Prediction:
-        """In the form that a run stores, and that can come back ready-made."""
+        """A member's predictions, in the form that a run stores and that `ready` takes."""
         return self.retrieved.tops.get(member, self.by_member[member])
 
 
@@ -71,7 +71,7 @@ class Stages:
         return self.retrieval.scale or (self.stacker or next(scorers)).scale
 
     def queries(self, users: Codes) -> Queries:
-        """For these users with their own histories, at the latest training time."""
+        """Queries for these users with their own histories, at the latest training time."""
         return self._histories.queries(users, self._latest_time)
 
     def score_queries(

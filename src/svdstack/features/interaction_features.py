@@ -15,15 +15,15 @@ from svdstack.data.repeats import Keys, among, pair_keys
 from svdstack.data.stored import stored
 
 _LATELY = {"twentieth": 0.05, "fifth": 0.2}
-"""Shares of the interactions, the latest."""
+"""The windows for recent popularity, as the latest share of all the interactions."""
 
 Features = Callable[[Pairs], dict[str, Column]]
-"""Gives named columns for rows."""
+"""A function from rows to their feature columns, by name."""
 
 
 class FeatureSource(Protocol):
     def fit(self, known: Ratings) -> Features:
-        """For a fold's rows, `known` is the training data without that fold."""
+        """Fit the features on `known`: for a fold's rows, the training data without that fold."""
 
 
 @stored("InteractionFeatures")
@@ -32,7 +32,7 @@ class InteractionFeatures:
     """How many interactions the user and the item have, and how recent those are."""
 
     repeats: bool
-    """Also how often, and how long ago, the user had the item."""
+    """Whether to add how often, and how long ago, the user had the item."""
 
     def fit(self, known: Ratings) -> Features:
         return _Statistics(known, self.repeats).columns

@@ -60,7 +60,7 @@ class Profiles:
         )
 
     def fold_in(self, new: Ratings, trained_on: Ratings) -> Profiles:
-        """With the profiles of the users in `new` recomputed from it. No other changes."""
+        """A copy with the profiles of the users in `new` recomputed from it."""
         theirs = _profile(new.pairs.users, _standardised(new.values, trained_on.values))
         users = self.users[rows_to_grow(len(self.users), len(theirs))]
         users[new.pairs.users] = theirs[new.pairs.users]

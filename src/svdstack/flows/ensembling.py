@@ -115,7 +115,7 @@ def _starting_shares(
 
 @step
 def decide(stacked: Stacked, holdout: Holdout, task: Task, runtime: Runtime) -> Final:
-    """Put the ensemble together, with what scores best for an estimate: a median, a level, ..."""
+    """Build the ensemble with the decision rule that scores best: a median, a level, ..."""
     members = {one.record.name: one.fitted or Fitted() for one in stacked.members}
     inputs = {m.record.name: tuple(m.record.inputs) for m in stacked.members if m.record.inputs}
     model, predicted = task.ensemble(members, inputs, stacked.stacker), stacked.out_of_fold

@@ -143,7 +143,7 @@ def gather(
 
 
 def _metric(settings: Settings, runs: list[Run], notes: list[str]) -> Metric:
-    """The one that was asked for, or else the first run's."""
+    """The metric that was asked for, or else the first run's."""
     first = runs[0]
     if not (metric := settings.chosen_metric() or first.known_metric()):
         raise InputError(
@@ -156,7 +156,7 @@ def _metric(settings: Settings, runs: list[Run], notes: list[str]) -> Metric:
 
 
 def _item_codes(data: Competition, run: Run) -> Codes | None:
-    """For each item's code in this run's lists, and then for -1, the code that `data` has.
+    """A table from this run's item codes to those of `data`. Its last entry keeps -1 as -1.
 
     None if the run's codes hold as they are.
     """
@@ -220,7 +220,7 @@ def _on_the_same_candidates(
     settings: Settings,
     notes: list[str],
 ) -> list[CrossValidated]:
-    """Without the members that scored the candidates of another set of retrievers."""
+    """The members, except those that scored the candidates of other retrievers."""
     retrievers = [member for member in members if isinstance(member.out_of_fold, Top)]
     if not retrievers:
         raise InputError("A blend of lists needs a member that proposes items. Pick one too.")
@@ -245,7 +245,7 @@ def _on_the_same_candidates(
 
 
 def _with_the_organisers_layout(runs: list[Run], notes: list[str]) -> Run:
-    """The run whose submission the blend's resembles: the first of those that were told most."""
+    """The run whose submission layout the blend copies: the first that knew most about it."""
     told = [tuple(bool(run.record.settings.get(key)) for key in _OF_THE_LAYOUT) for run in runs]
     lead = runs[told.index(max(told))]
     if len(set(told)) > 1:

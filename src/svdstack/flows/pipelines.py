@@ -29,7 +29,7 @@ def run_flow(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
 
 @pipeline
 def tune_flow(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
-    """Only the first role's trials. A later run on the same data and folds picks them up."""
+    """Tune the first role's members. A later run on the same data and folds reuses the trials."""
     holdout, role = split(inputs, settings, runtime), inputs.roles[0]
     recipes, _ = inputs.of_role(role, settings)
     tuned = tune(recipes, make_stage(holdout, role, []), settings, runtime, then_train=False)
@@ -39,7 +39,7 @@ def tune_flow(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
 
 @pipeline
 def train_flow(settings: Settings, inputs: Inputs, runtime: Runtime) -> Run:
-    """One model as it is set, with no tuning and no stacker."""
+    """Train one model with the given parameters, with no tuning and no stacker."""
     task = inputs.task
     holdout = split(inputs, settings, runtime) if settings.wants_folds else task.hold_out(None)
     stage = make_stage(holdout, inputs.roles[0], [])

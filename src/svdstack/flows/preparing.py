@@ -71,7 +71,7 @@ def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
 
 
 def _worth_tuning(data: Competition, settings: Settings) -> Mapping[str, Mapping[str, object]]:
-    """If only some are, in a run that leaves its members and their tuning to the preset."""
+    """The members that the preset tunes on large data, or {} if tuning is not limited to some."""
     tuning_policy = settings.chosen_preset.tuning_policy
     asked = settings.trials is not None or settings.models or settings.search
     return (
@@ -170,7 +170,7 @@ def check_candidates_fit(task: Task, recipes: list[Recipe], n_folds: int) -> Non
 def fits_in_memory(
     data: Competition, recipes: list[Recipe], n_folds: int, held_out: int, tuned: bool
 ) -> int:
-    """How many of the hungriest fit can run at once. Refuses if not even one can."""
+    """How many fits of the largest member memory holds at once. Refuses if it is none."""
     n_ratings = len(data.ratings)
     needs = {
         recipe.name: (largest(recipe) if tuned else recipe.estimator).memory(

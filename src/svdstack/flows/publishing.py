@@ -44,25 +44,25 @@ def record(
     runtime: Runtime,
 ) -> Run:
     """Score the members and the blend, and store what `blend` and `compare` will need."""
-    workspace, blend = runtime.workspace, final.stacked
+    workspace, stacked = runtime.workspace, final.stacked
     with runtime.finishing("Recording the run"):
-        fields = _scores(holdout, final.submitted, blend.out_of_fold, tested.results.scores)
+        fields = _scores(holdout, final.submitted, stacked.out_of_fold, tested.results.scores)
         own_scores, data = dict(fields), holdout.split.competition
         if folds := holdout.split.folds:
             # MLflow's comparison plots whichever metric was logged first.
-            runtime.tracker.submit(Mirror.log_scores, {"cv": fields["cv_score"]} | blend.tried)
+            runtime.tracker.submit(Mirror.log_scores, {"cv": fields["cv_score"]} | stacked.tried)
             submitted = Predictions(final.submitted, tested.results.submitted)
             fields["predictions"] = store_submitted(workspace, submitted)
             fields["competition"] = store_competition(workspace, data)
             fields["folds"] = store_folds(workspace, data, folds)
         fields["members"] = members = []
-        for member in blend.members:
+        for member in stacked.members:
             name, own, found = member.record.name, member.out_of_fold, dict(own_scores)
-            if blend.stacker:
+            if stacked.stacker:
                 tests = tested.results.member_scores.get(name, {})
                 found = _scores(holdout, holdout.submitted(own), own, tests)
             found["predictions"] = tested.files.get(name, member.record.predictions)
-            found["dual_gain"] = _dual_gain(name, blend, holdout)
+            found["dual_gain"] = _dual_gain(name, stacked, holdout)
             members.append(member.record.model_copy(update=found))
             runtime.tracker.submit(Mirror.log_member, members[-1], member.trials)
         _warn_if_no_better_than_a_constant(fields, holdout, task, runtime)
@@ -71,14 +71,14 @@ def record(
         if model_file:
             fields["model_file"] = workspace.relative(model_file)
             fields["digests"] = holdout.split.digests | {"model": file_digest(model_file)}
-    _save_tuned({m.record.name: m.tuned for m in blend.members if m.trials}, settings, runtime)
+    _save_tuned({m.record.name: m.tuned for m in stacked.members if m.trials}, settings, runtime)
     return _run(fields, holdout, runtime)
 
 
 def _scores(
     holdout: Holdout, submitted: Submitted, expected: Prediction, test: dict[str, float]
 ) -> dict[str, Any]:
-    """As fields of a record."""
+    """The cross-validation and test scores, by their names in a run's record."""
     held_out = holdout.scores(submitted, expected) if holdout.split.folds else {}
     return held_out | {f"test_{name}": score for name, score in test.items()}
 
@@ -137,19 +137,19 @@ def _what_is_sent(run: Run, settings: Settings) -> str:
     return f"{server} gets only the scores, the settings and the report.{also}"
 
 
-def _model_columns(blend: Ensemble) -> list[ModelColumn]:
+def _model_columns(ensemble: Ensemble) -> list[ModelColumn]:
     """What the saved model takes, by the training file's names."""
-    layout = blend.layout
+    layout = ensemble.layout
     user, item, time = (*layout.names, *("user", "item", "time")[len(layout.names) :])
     ids = [
         # As a number, the id 007 would be taken for 7.
         ModelColumn(name, only_text=not known.labels.str.fullmatch(r"0|-?[1-9]\d*").all())
-        for name, known in ((user, blend.users), (item, blend.items))
+        for name, known in ((user, ensemble.users), (item, ensemble.items))
     ]
-    if blend.submits == "list":
+    if ensemble.submits == "list":
         return ids[:1]
     further = [*([] if layout.moment is None else [time]), *dict(layout.context)]
-    return ids + [ModelColumn(name, name in blend.required_columns) for name in further]
+    return ids + [ModelColumn(name, name in ensemble.required_columns) for name in further]
 
 
 def _run(fields: dict[str, Any], holdout: Holdout, runtime: Runtime) -> Run:
@@ -181,8 +181,8 @@ def _warn_if_no_better_than_a_constant(
         )
 
 
-def _dual_gain(name: str, blend: Stacked, holdout: Holdout) -> float | None:
-    columns = out_of_fold(blend.members)
+def _dual_gain(name: str, stacked: Stacked, holdout: Holdout) -> float | None:
+    columns = out_of_fold(stacked.members)
     if not name.endswith(DUAL) or (primal := columns.get(name.removesuffix(DUAL))) is None:
         return None
     return holdout.gain(columns[name], primal)

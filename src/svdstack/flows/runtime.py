@@ -23,7 +23,7 @@ from svdstack.tasks.stage import Stage
 from svdstack.tuning.budget import Budget
 
 step = task(cache_policy=NO_CACHE, persist_result=False)
-"""Fits are cached by their content. Prefect's own cache would hash all the data at every call."""
+"""Declares a Prefect task, with Prefect's cache off: it would hash all the data at every call."""
 
 
 class Runtime:
@@ -55,14 +55,14 @@ class Runtime:
         return Budget(settings.time_limit, started, stage, self.dispatcher)
 
     def save(self, run: Run) -> None:
-        """A folder without run.json is a run that did not finish."""
+        """Write run.json, which marks the run as finished."""
         run.record.run_id = self.tracker.run_id
         run.record.timings.total = time.time() - run.record.started.timestamp()
         run.save()
 
     @contextmanager
     def finishing(self, title: str) -> Iterator[None]:
-        """A stage after the training, whose time is the product's and not orchestration's."""
+        """Report a progress stage after training, and add its time to `timings.finishing`."""
         self.journal.stage(title)
         started = time.time()
         yield

@@ -38,7 +38,7 @@ def split(inputs: Inputs, settings: Settings, runtime: Runtime) -> Holdout:
 
 
 def make_stage(holdout: Holdout, role: Role, members: list[CrossValidated]) -> Stage:
-    """Only a stage that builds on earlier members takes work, and so is a step."""
+    """The stage for a role. It is a Prefect task only if it builds on earlier members."""
     return add_features(holdout, role, members) if members else holdout.stage(role, {})
 
 

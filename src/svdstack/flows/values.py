@@ -26,14 +26,14 @@ class CrossValidated:
     record: MemberRecord
     out_of_fold: Prediction
     fitted: Fitted | None = None
-    """Its refit on all the rows."""
+    """The member's model, refitted on all the rows."""
     test: Prediction | None = None
     """Its predictions for the test, if they were made elsewhere."""
     key: str | None = None
-    """Names its predictions for the cache. None if a repeat might give others."""
+    """The cache key of its predictions, or None if they are not reproducible."""
     trials: Sequence[Trial] = ()
     tuned: dict[str, Any] = field(default_factory=dict)
-    """The parameters that those trials chose."""
+    """The parameters that tuning chose."""
 
 
 def out_of_fold(members: Sequence[CrossValidated]) -> dict[str, Prediction]:
@@ -94,7 +94,7 @@ class Inputs:
     ) -> None:
         self.task = task
         self.folds = folds
-        """If a file or an earlier run says what they are."""
+        """The folds, if a file or an earlier run gave them."""
         self.used = used
         """The settings for the record, with what was decided for the user spelt out."""
         self.recipes, self.members = list(recipes), list(members)
@@ -103,11 +103,11 @@ class Inputs:
 
     @property
     def roles(self) -> list[Role]:
-        """Those that some recipe has, in the order in which they are trained."""
+        """The recipes' roles, in the order in which they are trained."""
         return [role for role in Role if any(recipe.role is role for recipe in self.recipes)]
 
     def of_role(self, role: Role, settings: Settings) -> tuple[list[Recipe], Settings]:
-        """Its recipes, and settings that leave the later roles their part of any time limit."""
+        """A role's recipes, and settings that leave later roles their part of any time limit."""
         n_later, limit = len(self.roles) - 1 - self.roles.index(role), settings.time_limit
         allowed = settings.model_copy(update={"time_limit": limit and limit * 0.75**n_later})
         return [recipe for recipe in self.recipes if recipe.role is role], allowed

@@ -42,9 +42,9 @@ class Competition:
     user_features: SideFeatures | None
     item_features: SideFeatures | None
     test: Pairs | None
-    """In the order of the submission's rows."""
+    """The test pairs, in the order of the submission's rows."""
     test_ratings: Floats | None
-    """For scoring only. None unless the test file has real answers."""
+    """The test's true ratings, if its file has them. Only scoring reads them."""
     template: RatingTemplate | ListTemplate | None
     test_pairs: bool
     """Whether pairs that are to be predicted count as looked at. Never for interactions."""
@@ -64,14 +64,14 @@ class Competition:
     implicit: Implicit | None = None
     """None if the ratings themselves are to be predicted."""
     target_users: TargetUsers | None = None
-    """Under a list metric. `test` is then None."""
+    """The users who get lists, under a list metric. `test` is then None."""
     timing: Timing = "unknown"
     """When the test's interactions happened."""
     n_history: int = 0
-    """Of interactions: the last so many rows of `ratings` are history, and never held out."""
+    """How many rows at the end of `ratings` are the history file's, and never held out."""
     time_format: str = ""
     held_out_with: Codes | None = None
-    """Where test pairs repeat training pairs, but not every row may: whose fold each shares."""
+    """For each row, the row whose fold it shares. Set if only some repeats may be split up."""
 
     @property
     def whole_pairs(self) -> bool:
@@ -80,7 +80,7 @@ class Competition:
 
     @property
     def layout(self) -> Layout:
-        """What a model of these ratings needs to read later rows, and to write levels, alike."""
+        """The training file's layout, by which a model reads new rows and writes levels."""
         return Layout.of(self.ratings.pairs, self.column_names, self.spellings, self.time_format)
 
     def dataset(self, held_out: NDArray[np.bool_] | None = None) -> Dataset:
@@ -104,7 +104,7 @@ class Competition:
         )
 
     def without_history(self) -> Competition:
-        """With only the training file's interactions in `ratings`, and the rest in `history`."""
+        """A copy with the training file's interactions in `ratings`, and the rest in `history`."""
         if not self.n_history:
             return self
         n_own = len(self.ratings) - self.n_history
@@ -112,7 +112,7 @@ class Competition:
         return replace(self, ratings=own, history=rest, n_history=0)
 
     def with_items_of(self, others: Iterable[Competition]) -> Competition:
-        """With any further items that the lists of these competitions may hold, after its own.
+        """A copy with the further items that these competitions' lists may hold, after its own.
 
         Side tables add items, so competitions with the same rows can differ in them.
         """
@@ -128,7 +128,7 @@ class Competition:
 
     @cached_property
     def _sorted_test(self) -> Pairs:
-        """So that no fit depends on the order of the test's rows, even in how its sums round."""
+        """The test pairs, sorted so that no fit depends on their order, even by rounding."""
         assert self.test is not None
         return self.test.take(np.lexsort((self.test.items, self.test.users)))
 
@@ -139,7 +139,7 @@ class Competition:
 
     @cached_property
     def ratings_digest(self) -> str:
-        """Of the rated rows alone: their ids, order and ratings."""
+        """A hash of the rated rows alone: their ids, order and ratings."""
         pairs = self.ratings.pairs
         return digest_of(
             self.users.head(pairs.users.max() + 1),
@@ -151,7 +151,7 @@ class Competition:
 
     @cached_property
     def fit_digest(self) -> str:
-        """Of everything that a fit may see."""
+        """A hash of everything that a fit may see."""
         history = self.history
         if self.test_pairs and self.test is not None:
             history = Pairs.joined(history, self.test)
@@ -169,7 +169,7 @@ class Competition:
 
     @cached_property
     def test_digest(self) -> str:
-        """Of the test rows' ids, order and times. Runs that share it can be blended."""
+        """A hash of the test rows' ids, order and times. Runs that share it can be blended."""
         if self.target_users is not None:
             return digest_of(IdMap(self.users.decode(self.target_users.users)))
         if self.test is None:
@@ -179,13 +179,13 @@ class Competition:
 
     @cached_property
     def asked_digest(self) -> str:
-        """Of all that the test rows tell a model: that, and their context."""
+        """A hash of `test_digest` and the test rows' context."""
         context = _context_parts(self.test) if self.test else []
         return digest_of(self.test_digest, *context) if context else self.test_digest
 
     @cached_property
     def answers_digest(self) -> str:
-        """Of the test's answers, which only scoring sees."""
+        """A hash of the test's answers, which only scoring sees."""
         targets = self.target_users
         if targets and targets.answers:
             return digest_of(targets.answers.users, targets.answers.items, targets.grades)

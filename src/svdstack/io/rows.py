@@ -45,7 +45,7 @@ class ParsedRows:
     """A table's ids, ratings and times, with one row for each pair of user and item."""
 
     schema: Schema = field(repr=False)
-    """Of the table after its lists were expanded, so it has the same rows as these."""
+    """The table's schema after its lists were expanded, so it has the same rows as these."""
     ids: Mapping[str, pd.Categorical] = field(repr=False)
     """The columns `user`, `item` and `id` (a row's own id), as far as the table has them."""
     ratings: Floats | None
@@ -320,7 +320,7 @@ class TableRoles:
     columns: tuple[ColumnRole, ...]
 
     def without_context(self, reasons: Mapping[str, str]) -> "TableRoles":
-        """With the context columns that `reasons` names marked as not used."""
+        """A copy with the context columns that `reasons` names marked as not used."""
         columns = (
             ColumnRole(c.name, _NOT_USED, reasons[c.name])
             if c.role == "context" and c.name in reasons

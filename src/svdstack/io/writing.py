@@ -237,7 +237,7 @@ class Template:
         return Template(head, before, after, columns=columns)
 
     def escaped(self, texts: Text, gaps: slice = slice(None)) -> Text:
-        """Escape or quote texts as these gaps require, given any quotes around them."""
+        """Escape or quote the texts that fill these gaps (empty cells) of the template."""
         in_quotes = pc.ends_with(self.before[gaps], '"')
         if self.syntax != "json":
             inside = pc.replace_substring(texts, '"', '""')

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Cache:
-    """Only the process that holds the workspace's lock writes here."""
+    """Fits' results on disk. Only the process that holds the workspace's lock writes here."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._results, self._models = workspace.caches
@@ -25,7 +25,7 @@ class Cache:
         return self._result_path(job).exists()
 
     def get(self, job: Job, watched: tuple[str, ...]) -> Result | None:
-        """None if the job has to be run, which includes when its entry is damaged.
+        """The job's cached result, or None if its entry is missing or damaged.
 
         A fit serves every metric, but its curve only the one with the key `watched`.
         """
@@ -72,7 +72,7 @@ class Cache:
         return self._results / f"{job.key}.fit"
 
     def _pruned_path(self, job: Job, watched: tuple[str, ...]) -> Path:
-        """Where a fit is pruned depends on the bar. What a whole fit gives does not."""
+        """The path of a pruned result. Unlike a finished one, it depends on the pruning bar."""
         return self._results / f"{digest(job.key, job.bar, *watched)}.fit"
 
     def _model_path(self, job: Job) -> Path:

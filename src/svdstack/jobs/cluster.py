@@ -31,7 +31,7 @@ _LIBRARIES = ("numba", "numpy", "scikit-learn", "scipy")
 
 
 def _source_digest() -> str:
-    """Many commits share a version number. Line endings depend on the system that checked out."""
+    """A hash of the source, since commits share version numbers. It ignores line endings."""
     package = Path(__file__).parents[1]
     names = sorted(path.relative_to(package).as_posix() for path in package.rglob("*.py"))
     sources = b"".join((package / name).read_bytes().replace(b"\r\n", b"\n") for name in names)
@@ -42,7 +42,7 @@ INSTALLED = {
     "svdstack": f"{version('svdstack')} (source {_source_digest()})",
     **{name: ".".join(version(name).split(".")[:2]) for name in _LIBRARIES},
 }
-"""As of this import, so that a worker that has not restarted since an upgrade is found out."""
+"""The versions at import time, which expose a worker that has not restarted since an upgrade."""
 
 
 def difference(wanted: dict[str, str], found: dict[str, str]) -> str | None:
@@ -54,13 +54,13 @@ def difference(wanted: dict[str, str], found: dict[str, str]) -> str | None:
 
 @Shared
 def _one_thread() -> Iterator[None]:
-    """On a worker, while it holds any run's stage. It may have other users afterwards."""
+    """Limit a worker's BLAS and OpenMP to one thread, only while it holds some run's stage."""
     with threadpool_limits(1):
         yield
 
 
 class _HoldStage(WorkerPlugin):
-    """The scheduler gives this to every worker once, new and restarted ones included."""
+    """A plugin that sends a stage to every worker once, new and restarted ones included."""
 
     def __init__(self, stage: Stage, api_url: str) -> None:
         self.name = f"svdstack-{stage.token}"
@@ -80,7 +80,7 @@ class _HoldStage(WorkerPlugin):
 
 
 class _Runner(DaskTaskRunner):
-    """Prefect's own prefers any client that the caller has open to the address that it is given."""
+    """A runner with its own client. Prefect's would prefer any that the caller has open."""
 
     @cached_property
     def client(self) -> PrefectDaskClient:
@@ -93,7 +93,7 @@ class _Runner(DaskTaskRunner):
 
 
 class _Watch:
-    """Dask keeps a task for ever, in case a worker should come."""
+    """Raises once the cluster has lost every worker, where Dask would wait for ever."""
 
     def __init__(self, client: Any, address: str) -> None:
         self._client, self._address = client, address
@@ -144,7 +144,7 @@ def on_cluster(address: str, threads: int) -> Iterator[Workers]:
 
 def _check_workers(client: Any, url: str) -> None:
     def installed() -> dict[str, str]:
-        """A local function travels whole, and so also runs where svdstack is older or missing."""
+        """The worker's versions. Being local, this is pickled by value and needs no svdstack."""
         try:
             return dict(import_module("svdstack.jobs.cluster").INSTALLED)
         except (ImportError, AttributeError):

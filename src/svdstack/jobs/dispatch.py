@@ -31,14 +31,14 @@ def fit(job: Job, threads: int) -> Result:
 
 @dataclass(frozen=True)
 class Workers:
-    """This process's threads, or a cluster."""
+    """Where jobs run: on this process's threads, or on a cluster."""
 
     runner: Any
     """Prefect's task runner."""
     fits: int
-    """How many may run at once."""
+    """How many fits may run at once."""
     threads: int
-    """How many they have between them. Kernels spin while they wait, so this is never exceeded."""
+    """The most threads for all fits together. It is strict, since waiting kernels spin."""
     send: Callable[[Stage], None] | None = None
     """Gives a stage to workers in other processes."""
     watch: Callable[[], None] = lambda: None
@@ -54,7 +54,7 @@ class Workers:
 
 
 class Dispatcher(ExitStack):
-    """A context manager: leaving it stops any fit that is still running."""
+    """Runs jobs on the workers. Leaving it as a context manager stops any running fit."""
 
     def __init__(
         self, cache: Cache, workers: Workers, progress: Progress, timings: Timings
@@ -149,7 +149,7 @@ class Dispatcher(ExitStack):
 
 @contextmanager
 def _without_parameters() -> Iterator[None]:
-    """Prefect would send the calling flow's and task's, data and all, with every remote fit."""
+    """Keep Prefect from sending the calling flow's and task's parameters with each remote fit."""
     with ExitStack() as stack:
         for context in filter(None, (FlowRunContext.get(), TaskRunContext.get())):
             stack.enter_context(context.model_copy(update={"parameters": {}}))

@@ -29,7 +29,7 @@ _OPTION = re.compile(r"[a-z_:]{1,24}|l[12]")
 
 
 def is_ours(estimator: Any) -> bool:
-    """A subclass from elsewhere is not: a model file could not be loaded without its code."""
+    """Whether svdstack defines this class. A model file could not load an outside subclass."""
     return isinstance(estimator, Estimator) and type(estimator).__module__.startswith("svdstack.")
 
 
@@ -40,7 +40,7 @@ def reads_history(regressor: Any) -> bool:
 
 
 def params_of(regressor: Any, deep: bool = False) -> dict[str, Any]:
-    """With `deep`, as they are. Otherwise they are for the run's record, and hold no secrets."""
+    """The regressor's parameters: raw with `deep`, or else without secrets, for the record."""
     params = dict(regressor.get_params(deep=deep)) if hasattr(regressor, "get_params") else {}
     if deep or is_ours(regressor):
         return params
@@ -48,7 +48,7 @@ def params_of(regressor: Any, deep: bool = False) -> dict[str, Any]:
 
 
 def _harmless(name: str, value: Any) -> Any:
-    """Numbers and the words of options. Any other text or object may be, or hold, a credential."""
+    """The value as a record may show it. Only numbers and option words cannot be credentials."""
     if value is None or isinstance(value, bool):
         return value
     if not _SECRET_NAME.search(name):

@@ -30,7 +30,7 @@ Bar = tuple[tuple[int, float], ...]
 
 @dataclass(frozen=True)
 class Job:
-    """A pure function of its key, so it may be repeated, cached or run anywhere."""
+    """One fit and its predictions. The key decides the result, so it may be cached or repeated."""
 
     key: str
     label: str
@@ -42,7 +42,7 @@ class Job:
     with_context: bool = False
     """Whether somebody else's regressor gets the context columns."""
     bar: Bar | None = None
-    """A trial has one, even if it is empty, and needs a learning curve under its own metric."""
+    """The pruning thresholds. Every trial has them, even if empty, and records a curve."""
     deadline: float = math.inf
     """Stop at this `time.time()`."""
     allowance: float = math.inf
@@ -55,12 +55,12 @@ class Job:
 class Result:
     state: Literal["done", "pruned", "diverged", "late"] = "done"
     predictions: Prediction | None = None
-    """For the fold's held-out rows. A refit has the test's, if its model cannot be kept."""
+    """Predictions for the held-out rows, or for the test if a refit's model cannot be kept."""
     fitted: Fitted | None = None
-    """Of a refit."""
+    """The fitted model, if the job was a refit."""
     curve: Curve = field(default_factory=list)
     watched: tuple[str, ...] = ()
-    """The key of the metric that the curve is of."""
+    """The key of the metric that `curve` measures."""
     nbytes: int | None = None
     importances: dict[str, float] = field(default_factory=dict)
     error: str = ""
@@ -158,7 +158,7 @@ class _Fit:
                 raise _Stop
 
     def _projected_cost(self, n_epochs: int) -> float:
-        """Leaves out the first epoch, which may have compiled the kernels."""
+        """The whole fit's projected cost, ignoring the first epoch, which may compile kernels."""
         scale = n_epochs / (self._epochs - 1) if self._epochs > 1 else 1.0
         since = self._warm if self._epochs > 1 else self.result.started
         return (time.time() - since) * scale * self.threads

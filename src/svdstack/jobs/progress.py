@@ -26,7 +26,7 @@ class Progress:
         _log.info(title)
 
     def advance(self, amount: float) -> None:
-        """So many more units of the present stage are done."""
+        """Report that `amount` more units of the present stage are done."""
 
 
 class Journal(Progress):
@@ -67,7 +67,7 @@ class Pace:
         return min(1.0, self._done[-1] / self.total) if self.total else 0.0
 
     def time_left(self) -> str:
-        """By the later half of the work so far, since the first fits also compile kernels."""
+        """An estimate from the later half of the work so far: the first fits compile kernels."""
         if not self.total or not _KNOWN_FROM <= self.share < 1:
             return ""
         half = bisect.bisect_left(self._done, self._done[-1] / 2)

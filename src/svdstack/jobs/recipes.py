@@ -35,7 +35,7 @@ class Recipe:
 
     name: str
     place: int
-    """Among the run's members."""
+    """The member's position among the run's members."""
     estimator: Any
     code: object
     """What stands for the estimator's code in a key."""
@@ -47,7 +47,7 @@ class Recipe:
     """For each of the fits that are averaged, the seeds to change."""
     with_context: bool = False
     when: tuple[Trait, ...] = ()
-    """If any, it is used only where the competition has one of these."""
+    """If not empty, the member is used only where the competition has one of these traits."""
     named: bool = False
     """Whether the user named it, in --models or in its settings, so that it is never left out."""
     study: str | None = None
@@ -67,12 +67,12 @@ class Recipe:
         )
 
     def preferring(self, params: Mapping[str, Any]) -> Recipe:
-        """With those of these values whose parameters are not pinned."""
+        """A copy with these parameter values, except for parameters that are pinned."""
         free = {name: value for name, value in params.items() if name not in self.pinned}
         return replace(self, estimator=_with(self.estimator, free))
 
     def pinning(self, params: Mapping[str, Any]) -> Recipe:
-        """The same, and no search may change them."""
+        """`preferring`, with these parameters then pinned so that no search changes them."""
         return replace(self.preferring(params), pinned={*self.pinned, *params})
 
     def untuned(self) -> Recipe:
@@ -142,7 +142,7 @@ def recipes_for(settings: Settings, use_preset: bool) -> list[Recipe]:
 
 
 def applicable(recipes: list[Recipe], task: Task, skip: Callable[[str], None]) -> list[Recipe]:
-    """Those that can be used for this task, each with its whole search space. A named one must."""
+    """The recipes that suit this task, with their search spaces. An unfit named one raises."""
     kept, reasons, data = [], [], {role: task.training_data(role) for role in Role}
     for recipe in recipes:
         if recipe.when and not task.traits.intersection(recipe.when):
@@ -180,7 +180,7 @@ def _why_not(recipe: Recipe, task: Task, data: Dataset) -> str | None:
 
 
 def largest(recipe: Recipe) -> Any:
-    """Its estimator with each count, such as that of the factors, at the top of its range."""
+    """The recipe's estimator with each count, such as `n_factors`, at the top of its range."""
     counts = {name: r.high for name, r in recipe.space.items() if isinstance(r, Integers)}
     for name, r in recipe.space.items():
         if isinstance(r, Choice) and all(type(option) is int for option in r.options):
@@ -226,7 +226,7 @@ def _recipe(place: int, member: str | Member, settings: Settings, use_preset: bo
 
 
 def _further_seeds(estimator: Any, params: list[str], count: int) -> list[dict[str, int]]:
-    """Those after its own, so that runs with `--seed 1`, `--seed 2` and so on share the fits."""
+    """Each fit's seeds. They count up from the estimator's, so runs with near seeds share fits."""
     own = params_of(estimator, deep=True)
     numbers = [param for param in params if isinstance(own[param], int | np.integer)]
     return [

@@ -183,7 +183,7 @@ class _Pass(NamedTuple):
     shown: SparseRows
     looked: SparseRows
     errors: SparseRows
-    """Of the hidden ratings."""
+    """The errors on the hidden ratings."""
     hidden: Floats
     back: Floats
     """Minus the gradient at the hidden layer's input."""

@@ -99,7 +99,7 @@ class Estimator(BaseEstimator, ABC):  # type: ignore[misc]
     version: ClassVar[int] = 1
     """Raised whenever the same settings give other predictions, so that caches are not reused."""
     purpose: ClassVar[str] = ""
-    """What it is for, in a line."""
+    """A one-line description of what the model is for."""
     has_dual: ClassVar[bool] = True
     """Whether `dual` makes another model. Where it does not, it is ignored."""
     uses_seed: ClassVar[bool] = True
@@ -174,7 +174,7 @@ class Estimator(BaseEstimator, ABC):  # type: ignore[misc]
         return self._model().user_factors()
 
     def item_factors(self) -> pd.DataFrame:
-        """The same for items. Their biases include the mean rating."""
+        """A row for each item's id: `bias`, which includes the mean rating, then the factors."""
         return self._model().item_factors()
 
     def fold_in(self, X: Any, y: Any = None) -> Ensemble:
@@ -201,7 +201,7 @@ class Estimator(BaseEstimator, ABC):  # type: ignore[misc]
     def _encoded(
         self, X: Any, y: Any, tables: Mapping[str, Any], options: ReadOptions
     ) -> tuple[IdMap, IdMap, Dataset, Layout]:
-        """`tables` has `fit`'s history and side tables by name. One that is not read is refused."""
+        """Encode `fit`'s inputs. `tables` has the history and side tables; unused ones raise."""
         reader = "Content" if self.role is Role.RETRIEVER else "BayesianSVDPlusPlus"
         for name, table in tables.items():
             is_read = self.reads_history if name == "history" else self.reads_side_features
@@ -235,7 +235,7 @@ class Estimator(BaseEstimator, ABC):  # type: ignore[misc]
 
     @contextmanager
     def _training(self) -> Iterator[Threads]:
-        """A fit's threads. A divergence is worded for this model, even if an inner one diverged."""
+        """Yield a fit's threads. An inner model's divergence is reported as this model's."""
         try:
             with one_blas_thread, Threads(usable_threads(self.n_jobs)) as threads:
                 yield threads
@@ -265,7 +265,7 @@ class RatingEstimator(RegressorMixin, Estimator):  # type: ignore[misc]
 
     role: ClassVar[Role] = Role.SCORER
     transposes_for_dual: ClassVar[bool] = True
-    """If not, the trainer is given the data as it is, and makes the dual itself."""
+    """Whether the dual's trainer gets transposed data. If not, it makes the dual itself."""
 
     @abstractmethod
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer: ...

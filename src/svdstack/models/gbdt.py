@@ -250,7 +250,7 @@ class FittedBooster(Scorer):
     names: tuple[str, ...]
     """The names of the features."""
     mix: LogOddsBlend | None = None
-    """Only for a re-ranker. A rating is the plain sum of the baseline and the trees."""
+    """A re-ranker's log-odds blend. A rating is the plain sum of the baseline and the trees."""
     newcomers: Ratings | None = None
     """All the ratings of the users who were folded in. Only those users' features use them."""
 

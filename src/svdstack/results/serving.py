@@ -42,20 +42,20 @@ def open_model(
 ) -> tuple[Ensemble, list[str] | None]:
     """Load a model file and fold in any `ratings`. Return the model and the users folded in."""
     try:
-        blend = load(model_file)
+        ensemble = load(model_file)
     except InputError as error:
         if model_file.suffix == ".svdstack":
             raise
         raise InputError(f"{error} The model comes first, such as models/RUN.svdstack.") from error
     if ratings is None:
-        return blend, None
-    options = _as_trained(options, blend)
-    schema = resolve(read_table(ratings, "train", options), "train", options, blend.known)
-    table = read_rows(schema, blend.known)
+        return ensemble, None
+    options = _as_trained(options, ensemble)
+    schema = resolve(read_table(ratings, "train", options), "train", options, ensemble.known)
+    table = read_rows(schema, ensemble.known)
     say(table.description)
-    folded = blend.fold_in(_as_frame(table, blend.layout.names), table.ratings)
+    folded = ensemble.fold_in(_as_frame(table, ensemble.layout.names), table.ratings)
     say(f"Folded in {counted(len(table.users.categories), 'user')}.")
-    if unknown := np.count_nonzero(blend.items.encode(table.items) == UNKNOWN):
+    if unknown := np.count_nonzero(ensemble.items.encode(table.items) == UNKNOWN):
         say(f"Left out {counted(unknown, 'rating')} of items that the model does not know.")
     return folded, list(table.users.unique())
 
@@ -70,69 +70,71 @@ def _as_frame(rows: ParsedRows, names: Sequence[str]) -> pd.DataFrame:
 
 
 def describe_model(model_file: Path) -> dict[str, Any]:
-    blend, gives = load(model_file), {"mean": "ratings", "probability": "probabilities"}
-    required = blend.required
+    ensemble, gives = load(model_file), {"mean": "ratings", "probability": "probabilities"}
+    required = ensemble.required
     return {
         "kind": "model file",
-        "gives": gives.get(blend.submits, f"{blend.submits}s"),
-        "members": list(blend.members),
-        "users": len(blend.users),
-        "items": len(blend.items),
-        "training_rows": len(blend.ratings),
-        "scale": [float(blend.ratings.values.min()), float(blend.ratings.values.max())],
+        "gives": gives.get(ensemble.submits, f"{ensemble.submits}s"),
+        "members": list(ensemble.members),
+        "users": len(ensemble.users),
+        "items": len(ensemble.items),
+        "training_rows": len(ensemble.ratings),
+        "scale": [float(ensemble.ratings.values.min()), float(ensemble.ratings.values.max())],
         "columns": ["user", "item", *["time"] * bool(required.time), *required.context],
         "bytes": model_file.stat().st_size,
     }
 
 
-def _as_trained(options: ReadOptions, blend: Ensemble) -> ReadOptions:
+def _as_trained(options: ReadOptions, ensemble: Ensemble) -> ReadOptions:
     """Read the rows as interactions if the model was trained on interactions."""
-    return replace(options, implicit=blend.implicit is not None)
+    return replace(options, implicit=ensemble.implicit is not None)
 
 
 def predict_file(
-    blend: Ensemble,
+    ensemble: Ensemble,
     pairs: Path,
     out: Path,
     sample: Path | None,
     options: ReadOptions,
 ) -> PredictionCounts:
     """Write what a run would submit for these pairs. Plain text is written chunk by chunk."""
-    options = _as_trained(options, blend)
-    options = replace(options, ignore_times=options.ignore_times or blend.layout.moment is None)
-    predictor = _Predictor(blend, options)
+    options = _as_trained(options, ensemble)
+    options = replace(options, ignore_times=options.ignore_times or ensemble.layout.moment is None)
+    predictor = _Predictor(ensemble, options)
     scale, is_text = predictor.scale, format_of(out) in ("text", None)
-    if is_text and not (sample or options.test_layout or blend.needs_whole_users):
+    if is_text and not (sample or options.test_layout or ensemble.needs_whole_users):
         write_in_parts(predictor.in_chunks(pairs), out)
         return predictor.counts
     test = read_table(pairs, "test", options)
     shape = read_table(sample, "sample", options) if sample else None
-    rows, order, template, _ = read_test(test, shape, blend.known, scale, options)
+    rows, order, template, _ = read_test(test, shape, ensemble.known, scale, options)
     template.text.check_path(out)
     predictions = predictor.predict(rows)[order]
     predictor.columns.finish()
-    template.holding(blend.submits, scale).write(predictions, out)
+    template.holding(ensemble.submits, scale).write(predictions, out)
     return predictor.counts
 
 
 class _Predictor:
     """Predicts rows that were read from a file, and counts and checks them on the way."""
 
-    def __init__(self, blend: Ensemble, options: ReadOptions) -> None:
-        if options.round_to_scale and blend.submits == "probability":
+    def __init__(self, ensemble: Ensemble, options: ReadOptions) -> None:
+        if options.round_to_scale and ensemble.submits == "probability":
             raise InputError("This model gives probabilities. Drop --round-to-scale.")
-        self._blend, self._options = blend, options
+        self._blend, self._options = ensemble, options
         self.scale = RatingScale.of(
-            blend.ratings.values, rounded=options.round_to_scale, spellings=blend.layout.spellings
+            ensemble.ratings.values,
+            rounded=options.round_to_scale,
+            spellings=ensemble.layout.spellings,
         )
         if options.implicit:
-            self.scale = RatingScale(*blend.scale, (), YES_OR_NO.spellings)
+            self.scale = RatingScale(*ensemble.scale, (), YES_OR_NO.spellings)
         self.counts = PredictionCounts()
-        rated = blend.ratings.pairs
-        self._rated_users = _occurs(rated.users, len(blend.users))
-        self._rated_items = _occurs(rated.items, len(blend.items))
+        rated = ensemble.ratings.pairs
+        self._rated_users = _occurs(rated.users, len(ensemble.users))
+        self._rated_items = _occurs(rated.items, len(ensemble.items))
         self.columns = ColumnCheck(
-            NONE_REQUIRED if options.allow_missing_columns else blend.required
+            NONE_REQUIRED if options.allow_missing_columns else ensemble.required
         )
 
     def in_chunks(self, pairs: Path) -> Iterator[tuple[Template, Text]]:

@@ -32,7 +32,7 @@ _NEARLY_ALL = 0.95
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Throughout, the fold None holds out nothing: it is the refit on all the rows."""
+    """A competition with its folds. The fold None holds out nothing: it is for the refit."""
 
     competition: Competition
     folds: Folds | None
@@ -69,13 +69,13 @@ class Split:
         return self.competition.dataset(None if fold is None else self.hidden(fold))
 
     def digest(self, fold: int | None) -> str:
-        """Of all that is in `dataset(fold)`."""
+        """A hash of everything in `dataset(fold)`."""
         folds = self.folds.digest if self.folds and fold is not None else None
         return digest(self.competition.fit_digest, folds, fold)
 
     @property
     def digests(self) -> dict[str, str]:
-        """For a run's record. They say which runs can be blended and compared."""
+        """The hashes in a run's record, which say which runs can be blended and compared."""
         return self.competition.digests | ({"folds": self.folds.digest} if self.folds else {})
 
 
@@ -86,7 +86,7 @@ class Splitter(Protocol):
         """Folds that resemble the test. With `probe`, one holdout takes the place of K folds."""
 
     def complete(self, folds: Folds) -> Folds:
-        """Folds of the training file's rows, such as a user's own, with all that a run adds."""
+        """Add what a run needs to folds of the training file's rows, such as a user's own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +141,7 @@ class _InteractionSplitter(ABC):
 
 @dataclass(frozen=True, eq=False)
 class ListSplitter(_InteractionSplitter):
-    """Also chooses the users whose held-out lists are scored."""
+    """Splits interactions for top-N lists, and chooses the users whose lists are scored."""
 
     users: Codes
     length: int
@@ -164,7 +164,7 @@ class ListSplitter(_InteractionSplitter):
 
 @dataclass(frozen=True, eq=False)
 class PairSplitter(_InteractionSplitter):
-    """Also samples negatives for the held-out positives, as the test's seem to have been."""
+    """Splits interactions for given pairs, and samples negatives that resemble the test's."""
 
     pairs: Pairs
 
@@ -175,7 +175,7 @@ class PairSplitter(_InteractionSplitter):
 
     @cached_property
     def mixture(self) -> Mixture:
-        """What the test's pairs seem to be made of."""
+        """An estimate of how the test's positives and negatives were sampled."""
         rows, later = self.competition.ratings, self.competition.timing in ("later", "unknown")
         return refine_mixture(self._plain_mixture, self.pairs, rows, self.implicit, later=later)
 

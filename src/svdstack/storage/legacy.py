@@ -50,7 +50,7 @@ _TAG_OF_PICKLED_CLASS = {"Embedding": "Table", "RidgeStacker": "Stacker"}
 
 
 def builders(format_number: int) -> Builders:
-    """For an archive of this format: what to build for the tags that mean something else today."""
+    """The builders for this archive format's tags whose meaning has since changed."""
     if format_number >= 4:
         return {}
     return {
@@ -75,7 +75,7 @@ def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_ensemble(state: Mapping[str, Any]) -> Ensemble | None:
-    """From what a model file held up to format 3, if these are its fields."""
+    """The `Ensemble` for a model's fields up to format 3, or None if these are other fields."""
     if not {"users", "items", "ratings", "members", "stacker", "layout"} <= state.keys():
         return None
     submits, implicit = state.get("submits", "mean"), state.get("implicit")
@@ -105,18 +105,18 @@ def as_ensemble(state: Mapping[str, Any]) -> Ensemble | None:
 
 
 def _retriever(kind: type, /, history: SimpleNamespace | None = None, **state: object) -> object:
-    """A retriever held a copy of every user's history, which the model's rows also give."""
+    """Build a retriever without its old copy of the histories, which the model's rows give."""
     weights = {"weights": HistoryWeights(history.recency)} if history else {}
     return _from_fields(kind, **state, **weights)
 
 
 def _from_fields(kind: type, /, **state: object) -> object:
-    """Leaves out what the class no longer has, and what a pickle held only as a cache."""
+    """Build `kind`, without the fields that it has lost or that a pickle only cached."""
     return kind(**{one.name: state[one.name] for one in fields(kind) if one.name in state})
 
 
 def _clipping(member: Any, clipped_to: Bounds | None) -> Any:
-    """Those copies were of the winsorised counts."""
+    """Make a retriever clip counts, as its old copy of the histories was clipped."""
     if isinstance(member, AveragedRetriever):
         return replace(member, parts=tuple(_clipping(part, clipped_to) for part in member.parts))
     if isinstance(getattr(member, "weights", None), HistoryWeights):

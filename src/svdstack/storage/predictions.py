@@ -36,7 +36,7 @@ _PACKED = np.dtype([("items", np.int32), ("scores", np.float32)])
 
 class Predictions(NamedTuple, Generic[P]):
     out_of_fold: P
-    """For the held-out rows or lists, in their order."""
+    """Predictions for the held-out rows or lists, in their order."""
     test: P
 
 
@@ -137,7 +137,7 @@ def read_folds(path: Path) -> Folds:
 
 
 def _store_once(path: Path, write: Callable[[Path], object]) -> None:
-    """For a file that is slow to write: again only if it is no longer as it was written."""
+    """Write a file that is slow to make, unless it is already there and unchanged."""
     seal = path.with_name(f".{path.name}.digest")
     if not (path.exists() and seal.exists() and seal.read_bytes() == file_digest(path).encode()):
         write(path)

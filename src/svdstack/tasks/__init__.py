@@ -1,1 +1,1 @@
-"""A task and its parts. With `io`, the only place that asks which kind of task it is."""
+"""The kinds of task (ratings, given pairs and top-N lists), and the parts that make up each."""

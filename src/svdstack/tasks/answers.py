@@ -1,4 +1,4 @@
-"""The true answers of held-out or test rows, to score submissions by and to compare two."""
+"""Ground truth for held-out or test rows: it scores a submission, or compares two."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from svdstack.metrics.metric import RMSE, Metric, rmse
 
 CONFIDENCE = 0.95
 _ROWS_TO_SCORE = 10_000_000
-"""What a jackknife may score in all. It decides the number of groups."""
+"""The most rows that a jackknife may score in all. It decides the number of groups."""
 
 
 @dataclass(frozen=True)
 class Gap:
-    """The second score less the first, on the same rows, and its interval."""
+    """The second score minus the first, on the same rows, with its confidence interval."""
 
     gap: float
     low: float
@@ -47,17 +47,17 @@ class RowAnswers:
     truth: Ratings
     evaluator: Evaluator
     scale: RatingScale | None
-    """Of ratings. Their expected values get an RMSE too, whatever the metric."""
+    """The rating scale, if these are ratings. They then get an RMSE too, whatever the metric."""
 
     def scores(self, submitted: Submitted, expected: Prediction) -> dict[str, float]:
-        """By the ends of the names that a run's record has for them."""
+        """`score`, and for ratings `rmse`. A run's record puts `cv_` or `test_` before each."""
         scores = {"score": self.score_of(submitted)(slice(None))}
         if self.scale:
             scores["rmse"] = rmse(self.truth.values, self.scale.snap(np.asarray(expected)))
         return scores
 
     def score_of(self, submitted: Submitted) -> Callable[[Mask | slice], float]:
-        """Gives the score of any part of the rows."""
+        """A function that scores any subset of the rows."""
         truth, values = self.truth.values, np.asarray(submitted, np.float32)
         return lambda rows: self.evaluator.score(truth[rows], values[rows])
 
@@ -89,10 +89,10 @@ class RowAnswers:
 class ListAnswers:
     metric: Metric
     users: Sequence[Codes]
-    """Whose lists are scored, in each fold. The test is one fold."""
+    """The users whose lists are scored, in each fold. The test is one fold."""
     positives: Sequence[Pairs]
     grades: Doubles | None = None
-    """Of the test's positives, if some are more relevant than others."""
+    """The relevance of each of the test's positives, if it varies."""
 
     @property
     def owners(self) -> Codes:

@@ -24,7 +24,7 @@ V = TypeVar("V")
 
 @dataclass(frozen=True, eq=False)
 class Holdout(ABC):
-    """What is validated on, once there are folds. No fit is ever handed its answers."""
+    """The validation data of a task, given its folds. No fit is ever handed its answers."""
 
     split: Split
     metric: Metric
@@ -35,12 +35,12 @@ class Holdout(ABC):
     @property
     @abstractmethod
     def rows(self) -> HeldOutRows:
-        """What the re-ranker and the stacker learn from."""
+        """The held-out rows that the re-ranker and the stacker learn from."""
 
     @property
     @abstractmethod
     def stacking_parts(self) -> Parts:
-        """The folds of those rows in which the re-ranker and the stacker are cross-validated."""
+        """The folds of `rows` in which the re-ranker and the stacker are cross-validated."""
 
     @property
     @abstractmethod
@@ -53,7 +53,7 @@ class Holdout(ABC):
 
     @abstractmethod
     def stage(self, role: Role, members: Mapping[str, Prediction]) -> Stage:
-        """For the members of this role, given the out-of-fold predictions of earlier ones."""
+        """The stage for this role, given earlier members' out-of-fold predictions."""
 
     @abstractmethod
     def score(self, estimates: Floats) -> float:
@@ -61,7 +61,7 @@ class Holdout(ABC):
 
     @abstractmethod
     def plain_output(self, prediction: Prediction) -> Output:
-        """The output for such predictions that takes no learning out of fold."""
+        """The default `Output` for these predictions, with no cross-validated decision rule."""
 
     @abstractmethod
     def submitted(self, prediction: Prediction) -> Submitted:
@@ -69,16 +69,16 @@ class Holdout(ABC):
 
     @property
     def notes(self) -> list[str]:
-        """How the held-out rows came about."""
+        """Lines for the user on how the held-out rows were chosen."""
         return [self.split.folds.reason] if self.split.folds else []
 
     @property
     def decision_evaluator(self) -> Evaluator | None:
-        """If a decision rule is to be learnt out of fold, what scores the rules."""
+        """The evaluator that scores decision rules, or None if no rule is to be learnt."""
         return None
 
     def with_candidates(self, members: Mapping[str, Prediction]) -> Self:
-        """The holdout whose rows are what these members retrieved, where rows are not given."""
+        """A copy whose rows are these retrievers' candidates. Given rows stay as they are."""
         return self
 
     def column(self, prediction: Prediction) -> Floats:
@@ -86,7 +86,7 @@ class Holdout(ABC):
         return np.asarray(prediction)
 
     def rounded(self, submitted: Floats) -> Floats:
-        """To the steps of the rating scale, if that was asked for."""
+        """The values rounded to the steps of the rating scale, under --round-to-scale."""
         return submitted
 
     def by_row(self, submitted: Submitted) -> Floats:
@@ -94,12 +94,12 @@ class Holdout(ABC):
         return np.asarray(submitted, np.float32)
 
     def scores(self, submitted: Submitted, expected: Prediction) -> dict[str, float]:
-        """The fields of a run's record."""
+        """The cross-validation scores, by their names in a run's record."""
         scores = self.answers.scores(submitted, expected)
         return {f"cv_{name}": score for name, score in scores.items()}
 
     def gain(self, member: Prediction, other: Prediction) -> float | None:
-        """What one member adds to another, if there is a quick way to tell."""
+        """How much blending in `member` improves on `other`, or None if that is slow to tell."""
         return None
 
     def by_fold(self, features: Callable[[Ratings, Pairs], V]) -> list[V]:

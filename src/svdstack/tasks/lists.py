@@ -32,7 +32,7 @@ from svdstack.tasks.reranking import CandidateValidation, InteractionHoldout, hi
 from svdstack.tasks.stage import HeldOutRows, PerProcess, Stage, TrainingData, Validation
 
 TRIAL_LISTS, FEW_LISTS = 5_000, 2_000
-"""A trial scores no more in a fold, and takes further folds rather than score fewer."""
+"""The most lists that a trial scores in a fold, and about the fewest that it scores in all."""
 CURVE_LISTS = 1_500
 
 
@@ -114,7 +114,7 @@ class ListHoldout(InteractionHoldout):
         return super().scores(submitted, expected) | {"candidate_recall": float(recalls.mean())}
 
     def _sample(self, training: TrainingData) -> Stage:
-        """For trials: fewer users, and no more of a list than is scored."""
+        """A smaller stage for tuning: fewer users, and lists no longer than the metric's."""
         most, length = TRIAL_LISTS * self.split.n_folds, self.metric.length
         fewer = validate_lists(
             self.split, self.metric, self.feedback, self.target_users, length, most
@@ -130,7 +130,7 @@ class ListValidation(Validation[Retriever, Top]):
     length: int
     item_filter: ItemFilter
     queries: PerProcess[int, list[Queries]]
-    """A fold's, in blocks."""
+    """Gives a fold's queries, in blocks."""
 
     @cached_property
     def digest(self) -> str:
@@ -168,7 +168,7 @@ class ListValidation(Validation[Retriever, Top]):
         return float(self.answers.by_list(self.gather(by_fold).items).mean())
 
     def promise(self, member: Top, others: Sequence[Top]) -> float:
-        """Lists have no quick blend, so this is the member's own score."""
+        """The member's own score, since lists cannot be blended quickly."""
         return self.score_trial([member])
 
 
@@ -193,7 +193,7 @@ def validate_lists(
 def _positives(
     split: Split, fold: int, implicit: Implicit, targets: Codes, most_users: int
 ) -> Pairs:
-    """What a fold's lists should find, for a fixed sample of the users who are scored."""
+    """A fold's held-out positives, for a fixed sample of the users who are scored."""
     held, folds = split.held_out(fold), split.folds
     chosen = folds.scored_users if folds else None
     wanted = np.isin(held.pairs.users, targets if chosen is None else chosen)
@@ -234,7 +234,7 @@ def _queries(
 
 
 def _rated_rows(split: Split, fold: int | None) -> Dataset:
-    """For a model of ratings, a row of the history file was looked at, and has no rating."""
+    """The training data for models of ratings, in which the history file's rows are unrated."""
     data, n_rows = split.dataset(fold), len(split.competition.ratings)
     rows = np.arange(n_rows) if fold is None else np.flatnonzero(~split.hidden(fold))
     rated = rows < n_rows - split.competition.n_history

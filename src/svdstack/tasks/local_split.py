@@ -27,7 +27,7 @@ class LocalFiles:
     paths: dict[str, Path]
     train_rows: int
     test_rows: int
-    """For lists, the users."""
+    """The number of test rows, or for lists of test users."""
     notes: tuple[str, ...]
     """How the file was understood."""
 

@@ -27,7 +27,7 @@ from svdstack.tasks.stage import HeldOutRows, Parts, RowValidation, Stage, Train
 STACKING_FOLDS = 5
 TUNING_SAMPLE = 4_000_000
 TRIAL_ROWS = 20_000
-"""With fewer, a search mostly fits their noise."""
+"""About the fewest held-out rows that a trial scores. With fewer, tuning mostly fits noise."""
 CURVE_ROWS = 50_000
 
 

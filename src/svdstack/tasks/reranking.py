@@ -1,4 +1,4 @@
-"""What holdouts of interactions share: their rows came true or did not, and train the re-ranker."""
+"""What the holdouts of lists and of given pairs share: 0/1 rows that train the re-ranker."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class InteractionHoldout(Holdout):
 
     @cached_property
     def stacking_parts(self) -> Parts:
-        """By user, who may have the same candidates in several folds."""
+        """Folds grouped by user, since a user may have the same candidates in several folds."""
         n_users = len(self.split.competition.users)
         dealt = np.random.default_rng(0).permutation(n_users) % STACKING_FOLDS
         parts = np.asarray(dealt[self.rows.truth.pairs.users], np.int8)
@@ -48,7 +48,7 @@ class InteractionHoldout(Holdout):
         return TrainingData(self.split, partial(as_counts, self.feedback, self.split), "counts")
 
     def reranker_stage(self, members: Mapping[str, Prediction], known: Pairs) -> Stage:
-        """The re-ranker trains on the held-out rows, which are `known` with any columns so far."""
+        """The re-ranker's stage. `known` is the held-out rows, with any features so far."""
         truth, parts = self.rows.truth.values, self.stacking_parts
         for source in self.feature_sources:
             known = known.with_columns(self._out_of_fold(source))
@@ -76,7 +76,7 @@ class InteractionHoldout(Holdout):
 
 
 class CandidateValidation(RowValidation[Scorer]):
-    """For members that score what retrievers proposed. They are not tuned."""
+    """Validates the members that score retrieved candidates. Those members are not tuned."""
 
     def predict(self, fitted: Scorer, fold: int, threads: int = 1) -> Floats:
         rows, pairs = np.flatnonzero(self.rows.parts == fold), self.rows.truth.pairs
@@ -85,7 +85,7 @@ class CandidateValidation(RowValidation[Scorer]):
 
 
 def as_counts(feedback: Feedback, split: Split, fold: int | None) -> Dataset:
-    """What retrievers train on."""
+    """A fold's training data as interaction counts, which retrievers train on."""
     data, graded = (
         split.dataset(fold),
         bool(feedback.implicit and feedback.implicit.liked_from is not None),
@@ -94,7 +94,7 @@ def as_counts(feedback: Feedback, split: Split, fold: int | None) -> Dataset:
 
 
 def _with_sampled_negatives(rows: HeldOutRows, data: Competition, fold: int | None) -> Dataset:
-    """Nearly all rows are negatives, and a sample of those will do."""
+    """The re-ranker's training data without this fold: all positives, and sampled negatives."""
     true = rows.truth.values > 0
     rate = min(1.0, max(_FEWEST_NEGATIVES, _NEGATIVES_PER_POSITIVE * true.sum()) / np.sum(~true))
     drawn = true | (np.random.default_rng(0).random(len(true), np.float32) < rate)

@@ -26,7 +26,7 @@ from svdstack.splitting.splitters import Split
 KEY_VERSION = 1
 """Part of every fit's key. Raising it makes every cached fit and study be made again."""
 RATINGS_KEPT = 30_000_000
-"""Folds are kept laid out for the next fit until they hold this many ratings between them."""
+"""Folds' data sets stay cached until they hold this many ratings between them."""
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -38,7 +38,7 @@ Parts = NDArray[np.int8]
 
 
 class PerProcess(Generic[K, V]):
-    """Remembers a function's latest results, for all threads. A pickle takes none of them along."""
+    """A thread-safe cache of a function's latest results. A pickled copy starts empty."""
 
     def __init__(self, build: Callable[[K], V], room: int = sys.maxsize) -> None:
         self._build, self._room = build, room
@@ -62,7 +62,7 @@ class PerProcess(Generic[K, V]):
 
 
 class TrainingData:
-    """A `Dataset` for each fold, and for the fold None the one of the refit."""
+    """A `Dataset` for each fold. The fold None gives all the rows, for the refit."""
 
     def __init__(
         self, split: Split, build: Callable[[int | None], Dataset], variant: str = ""
@@ -79,7 +79,7 @@ class TrainingData:
         return digest(self.split.digest(fold), self._variant)
 
     def release(self) -> None:
-        """Free what was laid out for training."""
+        """Free the cached data sets."""
         self.dataset.clear()
         return_freed_memory()
 
@@ -111,16 +111,16 @@ class HeldOutRows:
 
 
 class Validation(ABC, Generic[F, P]):
-    """What a fold's fit, of the type F, is asked, and how its predictions P are scored."""
+    """What a fold's fitted model (type F) predicts, and how the predictions (P) are scored."""
 
     @property
     @abstractmethod
     def digest(self) -> str:
-        """Of what is asked."""
+        """A hash of the rows or queries to predict."""
 
     @abstractmethod
     def __len__(self) -> int:
-        """The rows or lists that are asked for, over all folds."""
+        """The number of rows or lists to predict, over all folds."""
 
     @abstractmethod
     def predict(self, fitted: F, fold: int, threads: int = 1) -> P: ...
@@ -135,20 +135,20 @@ class Validation(ABC, Generic[F, P]):
 
     @property
     def trial_folds(self) -> range:
-        """The first folds, which a trial is scored on. There are none if it cannot be tuned."""
+        """The first few folds, which a trial is scored on. Empty if the stage is not tuned."""
         return range(0)
 
     def score_trial(self, by_fold: Sequence[P]) -> float:
         raise NotImplementedError
 
     def promise(self, member: P, others: Sequence[P]) -> float:
-        """For a time limit: what a member seems to add to others, by the first fold."""
+        """An estimate, from the first fold, of what `member` adds to `others`. Higher is better."""
         return 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class RowValidation(Validation[F, Floats]):
-    """Fits predict held-out rows."""
+    """Validation in which each fit predicts its fold's held-out rows."""
 
     rows: HeldOutRows
 
@@ -169,29 +169,29 @@ class Stage:
 
     training: TrainingData
     validation: Validation[Any, Any]
-    """Of retrievers or of scorers, as the role is."""
+    """Its type arguments depend on the role: it validates retrievers or scorers."""
     metric: Metric
     fit_metric: Metric = RMSE
-    """What gives a fit its scale, and stops it early."""
+    """The metric that sets the scale to train on, and that scores early stopping."""
     test_rows: Pairs | None = None
-    """If they are known before any member is trained, as candidates are not."""
+    """The test's pairs. None for candidates, which are unknown until retrievers are trained."""
     inputs: tuple[str, ...] = ()
     """The members whose predictions are columns of its rows."""
     candidates: str | None = None
-    """If retrievers proposed its rows, their digest."""
+    """A hash of the stage's rows, if they are retrieved candidates."""
     why_not: str | None = None
-    """Why no member can be trained on it."""
+    """The reason, if no member can be trained on this stage."""
     smaller: Callable[[], Stage] | None = None
-    """Gives the same stage for a sample of the users, if that is what tuning takes."""
+    """Makes this stage for a sample of the users, if tuning is to use a sample."""
     token: str = field(default_factory=lambda: uuid.uuid4().hex, init=False)
-    """Jobs name it by this."""
+    """The id by which jobs refer to this stage."""
 
     @property
     def is_first(self) -> bool:
-        """Whether no member is trained before it, so that the run fails if it gives none."""
+        """Whether it builds on no earlier member. If such a stage trains none, the run fails."""
         return not (self.inputs or self.candidates)
 
     def digest(self, fold: int | None) -> str:
-        """Of all the data that a fit on this fold, and its predictions, depend on."""
+        """A hash of all the data that a fit on this fold, and its predictions, depend on."""
         asked = None if fold is None else self.validation.digest
         return digest(KEY_VERSION, self.training.digest(fold), asked, self.fit_metric.scale)

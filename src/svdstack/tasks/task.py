@@ -1,4 +1,4 @@
-"""A task is a value made of parts. Here are the few lines that choose them for each kind."""
+"""`Task`, and the functions that choose its parts for ratings, given pairs and lists."""
 
 from __future__ import annotations
 
@@ -48,9 +48,9 @@ class Task:
     feedback: Feedback = field(default_factory=ExplicitFeedback)
     retrieval: Retrieval = field(default_factory=AllItems)
     feature_sources: tuple[FeatureSource, ...] = ()
-    """Of the re-ranker's columns."""
+    """The sources of the re-ranker's features."""
     unusable: Mapping[Role, str] = field(default_factory=dict)
-    """The roles that no member can have in it, each with the reason."""
+    """The roles that no member can have in this task, each with the reason."""
 
     @property
     def depth(self) -> Depth | None:
@@ -77,7 +77,7 @@ class Task:
         inputs: dict[str, tuple[str, ...]],
         stacker: RidgeStacker | None,
     ) -> Ensemble:
-        """With the plain output. It keeps the rows' context only if some member reads it."""
+        """An `Ensemble` with the default output. It keeps context only if a member reads it."""
         data = self.competition
         if not any(member.reads_context for member in members.values()):
             pairs = replace(data.ratings.pairs, context={})
@@ -89,7 +89,7 @@ class Task:
 
     @cached_property
     def traits(self) -> set[Trait]:
-        """What it has, by which presets choose further members."""
+        """The properties of the data by which presets choose further members."""
         data, levels = self.competition, self.evaluator.levels
         pairs, n_levels = data.ratings.pairs, 0 if levels is None else len(levels)
         n_texts = sum(column.kind == "text" for column in pairs.context.values())

@@ -34,15 +34,15 @@ class TestPass:
     """How the test is sent through the ensemble."""
 
     ready: Mapping[str, Prediction] = field(default_factory=dict)
-    """For the whole test, the predictions of the members that need not be asked."""
+    """Precomputed predictions for the whole test, by member. Those members are not run."""
     outputs: Callable[[str], Output] | None = None
     """Gives a member's output, if the members are to be scored on their own."""
     keep: Callable[[str, Prediction], None] = lambda member, predictions: None
-    """Is given each member's predictions, a block at a time and in order."""
+    """Called with each member's predictions, a block at a time and in order."""
     threads: int = 1
 
     def map(self, work: Callable[[T], R], blocks: Sequence[T]) -> Iterator[R]:
-        """In order, and with no more results in memory than there are threads."""
+        """An ordered parallel map that holds at most one result per thread in memory."""
         with ThreadPoolExecutor(self.threads) as pool:
             for start in range(0, len(blocks), self.threads):
                 yield from pool.map(work, blocks[start : start + self.threads])
@@ -100,7 +100,7 @@ class TestRows:
 
     @property
     def digest(self) -> str:
-        """Of what decides the results, besides the data, the metric and the members."""
+        """A hash of what decides the results, besides the data, the metric and the members."""
         return digest_of(self.scale.steps)
 
 

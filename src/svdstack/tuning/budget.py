@@ -16,7 +16,7 @@ from svdstack.storage.records import ranked
 from svdstack.tasks.stage import Stage
 
 MARGIN = 1.3
-"""Fits take longer than their epochs: data is laid out first, and threads idle at the end."""
+"""A safety factor on a fit's time, for preparing data and for threads that idle at the end."""
 PROBING_SHARE = 0.35
 
 
@@ -26,7 +26,7 @@ class _Option(NamedTuple):
 
 
 class Budget:
-    """Without a limit, the deadline is infinite and everything is affordable."""
+    """Plans a run within its time limit. With no limit, everything is affordable."""
 
     def __init__(
         self, limit: float | None, started: float, stage: Stage, dispatcher: Dispatcher
@@ -70,7 +70,7 @@ class Budget:
         return self.deadline - cost / self._dispatcher.workers.threads
 
     def trimmed(self, recipes: list[Recipe]) -> list[Recipe]:
-        """Without the tuned settings that have turned out too slow for the time that is left."""
+        """The recipes without the tuned settings that are too slow for the time that is left."""
         if not self.limited:
             return recipes
         options = {recipe: self._options(recipe) for recipe in recipes}

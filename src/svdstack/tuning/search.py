@@ -24,15 +24,15 @@ from svdstack.tuning.studies import Study, open_storage
 class Search:
     stage: Stage
     share: float
-    """Of all the ratings, that the stage has."""
+    """The share of all the ratings that the stage has."""
     total: int
-    """The trials for each member."""
+    """The number of trials for each member."""
     seed: int
     dispatcher: Dispatcher
     on_trial: Callable[[str, Trial], None]
-    """Told of each new trial, and whose it is."""
+    """Called with the member's name and each new trial."""
     about: Mapping[str, object]
-    """What the data is."""
+    """A description of the data, which is stored with each study."""
 
     def run(
         self,
@@ -40,7 +40,7 @@ class Search:
         workspace: Workspace,
         deadline: Callable[[list[Recipe]], float],
     ) -> list[Recipe]:
-        """The recipes with their trials. `deadline` is asked before each round, as they stand."""
+        """The recipes with their trials. `deadline` is called on them before each round."""
         progress = self.dispatcher.progress
         with open_storage(workspace) as storage:
             studies = {r: self._study(storage, r) for r in recipes if r.space}

@@ -111,7 +111,7 @@ def _explained(path: Path, *kinds: type[Exception]) -> Iterator[None]:
 
 
 def copies(workspace: Workspace, members: Iterable[MemberRecord]) -> dict[str, optuna.Study]:
-    """In memory, so that nothing done to one can change what later runs find."""
+    """In-memory copies of the members' studies, so that no edit reaches later runs."""
     found = {}
     with open_storage(workspace) as storage:
         for member in members:
@@ -128,7 +128,7 @@ def copies(workspace: Workspace, members: Iterable[MemberRecord]) -> dict[str, o
 
 
 class Study:
-    """Only finished trials are stored, in order, so there is never a running one to repair."""
+    """A member's study. Only finished trials are stored, in order, so none needs repair."""
 
     def __init__(
         self,
@@ -148,7 +148,7 @@ class Study:
         self.trials = [_thaw(trial) for trial in self._stored.get_trials(deepcopy=False)]
 
     def describe(self, facts: Mapping[str, object]) -> None:
-        """For people who browse the database, where a study's name is mostly a hash."""
+        """Attach facts to the study for people who browse the database: its name is a hash."""
         for name in facts.keys() - self._stored.user_attrs.keys():
             self._stored.set_user_attr(name, facts[name])
 

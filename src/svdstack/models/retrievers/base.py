@@ -42,7 +42,7 @@ NeighbourCount = Annotated[int, Field(ge=1, le=5000)]
 
 _SCORE = list_metric("map", 10)
 MAX_TERMS = 1e11
-"""Of sparse sums in one fit, or in one list for every user: a few minutes of one core."""
+"""The most multiply-adds in one fit, or in lists for all users: a few minutes of one core."""
 
 
 class RetrieverTrainer(Protocol):
@@ -79,7 +79,7 @@ class RetrievalEstimator(Estimator):
 
     @abstractmethod
     def ranges(self, data: Dataset) -> dict[str, Range]:
-        """The search space but for `recency`."""
+        """The search space, apart from `recency`."""
 
     def is_slow(self, data: Dataset) -> bool:
         """Whether its trials would cost more than all other members' together."""
@@ -103,7 +103,7 @@ class RetrievalEstimator(Estimator):
         return None
 
     def memory(self, n_ratings: int, n_users: int, n_items: int) -> int:
-        """The interactions by user and by item. Each model adds its own."""
+        """The bytes of the interactions by user and by item. Each model adds its own."""
         return 40 * n_ratings + 40 * (n_users + n_items)
 
     def history_weights(self, data: Dataset) -> HistoryWeights:

@@ -27,7 +27,7 @@ from svdstack.models.retrievers.base import (
 from svdstack.models.retrievers.scoring import ItemToItem
 
 MAX_SIDE = 16_000
-"""Of the matrix that is inverted: 1 GB, and about a minute of one core."""
+"""The largest side of the matrix that is inverted: 1 GB, and about a minute of one core."""
 _TUNED_SIDE = 5_000
 _MAX_STEPS = 2e11  # items × interactions, for the weights when the users' side is inverted
 _BLOCK = 512  # rows of a square matrix that are worked on at once

@@ -96,7 +96,7 @@ class Spectrum(NamedTuple):
 
 
 def leading_axes(data: Dataset, n_factors: int) -> Spectrum:
-    """By subspace iteration. Its start is fixed, so that all fits on the data share the result."""
+    """The truncated SVD, by subspace iteration from a fixed start, so all fits can share it."""
     items = discounted(data, 1.0).scaled(rows=by_item(data).sizes_to(-0.5))
     shape = data.n_items, n_factors + PANEL - n_factors % -PANEL
     basis = np.random.default_rng(0).standard_normal(shape, np.float32)

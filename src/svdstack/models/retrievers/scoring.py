@@ -58,7 +58,7 @@ class HistoryWeights:
 
 @dataclass(frozen=True, eq=False)
 class KernelRetriever(Retriever):
-    """Keeps from its kernels, which check no bounds, every item that it was not trained with."""
+    """A retriever that hides unknown items from its kernels, which check no bounds."""
 
     @property
     @abstractmethod
@@ -91,7 +91,7 @@ class KernelRetriever(Retriever):
 
 
 def _in_blocks(queries: Queries) -> Iterator[tuple[slice, Queries]]:
-    """A few queries come back as they are, with the histories that they have already read."""
+    """The queries in blocks. A single block is not copied, so it keeps its cached histories."""
     if len(queries) <= QUERIES_AT_ONCE:
         return iter([(slice(0, len(queries)), queries)])
     return ((rows, queries.take(rows)) for rows in queries.blocks(QUERIES_AT_ONCE))
@@ -242,7 +242,7 @@ class SummedVectors(InnerProduct):
 
 
 def cosines(rows: SparseRows, row: int) -> Floats:
-    """Between one row and each of them."""
+    """The cosine similarity between one row and each of `rows`."""
     one = rows.dense_row(row)
     lengths = np.sqrt(rows.squares * (one @ one))
     return np.asarray(rows.matrix @ one / lengths.clip(1e-30))

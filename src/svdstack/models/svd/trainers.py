@@ -47,7 +47,7 @@ class Rates(NamedTuple):
     factors: float
     biases: float = 0
     implicit: float = 0
-    """Of x and y."""
+    """The learning rate of the implicit factors x and y."""
     implicit_decay: float = 1
     """1 − ηλ of x and y."""
 

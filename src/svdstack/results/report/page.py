@@ -49,7 +49,7 @@ _NO_CHARTS: dict[str, object] = {
 def render(
     run: Run, holdout: Holdout, members: Sequence[Prediction], blend: Submitted | None
 ) -> str:
-    """From the members' out-of-fold predictions, in the record's order, and the run's own."""
+    """Build the page from the run's out-of-fold predictions and its members', in record order."""
     record, scored = run.record, [m for m in run.models if m.cv_score is not None]
     is_blend = blend is not None and len(scored) > 1
     scores = [score for entry in [record, *scored] if (score := entry.cv_score) is not None]
@@ -120,7 +120,7 @@ def _searches(run: Run) -> Sequence[Any]:
 def _charts(
     run: Run, holdout: Holdout, members: Sequence[Prediction], blend: Submitted, is_blend: bool
 ) -> dict[str, object]:
-    """Those that are drawn from the out-of-fold predictions. Lists have others than rows have."""
+    """The charts of the out-of-fold predictions, which differ between lists and rows."""
     if holdout.split.folds is None:
         return {}
     by_name = dict(zip((member.name for member in run.models), members, strict=True))
