@@ -1,4 +1,4 @@
-"""Before the flow: read the files, and refuse what could not be trained on or would not fit."""
+"""Before the flow: read the files, and refuse a run that cannot train or exceeds the memory."""
 
 from __future__ import annotations
 
@@ -141,7 +141,7 @@ _BYTES_PER_CANDIDATE, _BYTES_FOR_TREES, _BYTES_PER_SCORE = 24, 48, 5
 
 
 def check_candidates_fit(task: Task, recipes: list[Recipe], n_folds: int) -> None:
-    """Refuses if the held-out lists, and the candidates that they make, would not fit.
+    """Refuse a run whose held-out lists and their candidates would not fit in memory.
 
     The test's users do not count, since they are answered a block at a time.
     """

@@ -27,7 +27,7 @@ class Cache:
     def get(self, job: Job, watched: tuple[str, ...]) -> Result | None:
         """The job's cached result, or None if its entry is missing or damaged.
 
-        A fit serves every metric, but its curve only the one with the key `watched`.
+        Predictions suit any metric. A curve is reused only if it measured the metric `watched`.
         """
         for path in (self._result_path(job), self._pruned_path(job, watched)):
             try:

@@ -209,7 +209,7 @@ def read_y(
 def write_y(
     stream: RatingStream, batch: int, shard: int, width: Width, implicit: ImplicitFactors
 ) -> None:
-    """y_j ← aⁿ y_j + |N(u)|^-½ c, user after user.
+    """y_j ← aⁿ y_j + |N(u)|^-½ c for each user, with aⁿ their decay and c their batch's change.
 
     The users did not see each other's changes, so what their c have in common would be applied
     `overlap` times over, and diverge on dense data. That excess is subtracted.
