@@ -23,6 +23,7 @@ from svdstack.models.registry import create
 
 RETRIEVERS = {name: {} for name in ("popularity", "slim", "slim-dual", "content")}
 RETRIEVERS |= {"als": {"n_factors": 16}, "graph-svd": {"n_factors": 16}}
+RETRIEVERS |= {"session-knn": {}, "basket-knn": {}}
 LEVELS = np.arange(1, 6, dtype=np.float32)
 
 
@@ -77,10 +78,14 @@ def specimens():
         "mode": Output("level", Mode(LEVELS, np.ones(len(LEVELS))), probabilities),
     }
     some = rows.loc[rows.index % 5 < 2, ["user", "item"]]
+    timed = some.assign(time=rows["time"])
     retrievers = {
         name: create(name)
         .set_params(**pins)
-        .fit(some, item_features=about if name == "content" else None)
+        .fit(
+            timed if name.endswith("-knn") else some,
+            item_features=about if name == "content" else None,
+        )
         .model_
         for name, pins in RETRIEVERS.items()
     }

@@ -16,11 +16,14 @@ if TYPE_CHECKING:
     from svdstack.models.knn import Neighbours
     from svdstack.models.retrievers.als import ALS
     from svdstack.models.retrievers.content import Content
+    from svdstack.models.retrievers.covisitation import Covisitation
     from svdstack.models.retrievers.ease import EASE
     from svdstack.models.retrievers.graph_svd import GraphSVD
     from svdstack.models.retrievers.neighbours import NearestItems, RP3Beta
     from svdstack.models.retrievers.popularity import Popularity
     from svdstack.models.retrievers.repeat import Repeat
+    from svdstack.models.retrievers.sequence_ridge import SequenceRidge
+    from svdstack.models.retrievers.session_knn import BasketKNN, SessionKNN
     from svdstack.models.retrievers.slim import SLIM
     from svdstack.models.retrievers.softmax_svd import SoftmaxSVD
     from svdstack.models.svd.estimators import (
@@ -44,10 +47,12 @@ __all__ = [
     "SVD",
     "AsymmetricSVD",
     "Autoencoder",
+    "BasketKNN",
     "BayesianSVDPlusPlus",
     "BiasedSVD",
     "BoostedTrees",
     "Content",
+    "Covisitation",
     "DivergenceError",
     "GraphSVD",
     "InputError",
@@ -59,6 +64,8 @@ __all__ = [
     "RP3Beta",
     "Repeat",
     "SVDPlusPlus",
+    "SequenceRidge",
+    "SessionKNN",
     "SoftmaxSVD",
     "TextRidge",
     "TimeSVDPlusPlus",
@@ -85,9 +92,12 @@ _MODULES = {
     "storage.model_file": ("load",),
     "models.retrievers.als": ("ALS",),
     "models.retrievers.content": ("Content",),
+    "models.retrievers.covisitation": ("Covisitation",),
     "models.retrievers.ease": ("EASE",),
     "models.retrievers.graph_svd": ("GraphSVD",),
     "models.retrievers.neighbours": ("NearestItems", "RP3Beta"),
+    "models.retrievers.sequence_ridge": ("SequenceRidge",),
+    "models.retrievers.session_knn": ("BasketKNN", "SessionKNN"),
     "models.retrievers.slim": ("SLIM",),
     "models.retrievers.popularity": ("Popularity",),
     "models.retrievers.repeat": ("Repeat",),

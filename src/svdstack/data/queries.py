@@ -84,7 +84,8 @@ class Sequences(NamedTuple):
     def weighted(self, weights: Floats, n_items: int) -> SparseRows:
         """A row for each history, with each item's sum of `weights`. Items beyond are left out."""
         kept = (self.items < n_items) & (weights != 0)
-        entries = weights[kept], (self.owners[kept], self.items[kept])
+        # In 64 bits, since the order in which SciPy adds up repeats depends on the other rows.
+        entries = weights[kept].astype(np.float64), (self.owners[kept], self.items[kept])
         return SparseRows.of(coo_array(entries, (len(self.starts) - 1, n_items)))
 
 

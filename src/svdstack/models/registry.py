@@ -12,11 +12,14 @@ from svdstack.models.gbdt import BoostedTrees
 from svdstack.models.knn import Neighbours
 from svdstack.models.retrievers.als import ALS
 from svdstack.models.retrievers.content import Content
+from svdstack.models.retrievers.covisitation import Covisitation
 from svdstack.models.retrievers.ease import EASE
 from svdstack.models.retrievers.graph_svd import GraphSVD
 from svdstack.models.retrievers.neighbours import NearestItems, RP3Beta
 from svdstack.models.retrievers.popularity import Popularity
 from svdstack.models.retrievers.repeat import Repeat
+from svdstack.models.retrievers.sequence_ridge import SequenceRidge
+from svdstack.models.retrievers.session_knn import BasketKNN, SessionKNN
 from svdstack.models.retrievers.slim import SLIM
 from svdstack.models.retrievers.softmax_svd import SoftmaxSVD
 from svdstack.models.svd.estimators import (
@@ -54,6 +57,10 @@ MODELS: dict[str, Callable[..., Estimator]] = {
     "svdpp-rank": SoftmaxSVD,
     "content": Content,
     "repeat": Repeat,
+    "covisitation": Covisitation,
+    "sequence-ridge": SequenceRidge,
+    "session-knn": SessionKNN,
+    "basket-knn": BasketKNN,
 }
 DUAL = "-dual"
 

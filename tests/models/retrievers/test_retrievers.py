@@ -30,7 +30,8 @@ def narrow(name, **params):
 
 def dataset(R):
     users, items = np.int32(np.nonzero(R))
-    return Dataset(Ratings(Pairs(users, items), np.ones(len(users), np.float32)), *R.shape)
+    times = np.float64((users + 7 * items) % 11)
+    return Dataset(Ratings(Pairs(users, items, times), np.ones(len(users), np.float32)), *R.shape)
 
 
 def everybody(R):

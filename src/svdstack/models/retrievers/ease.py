@@ -72,7 +72,7 @@ class EASE(OneStepEstimator):
             rows = hat(some)
             unexplained[some] = 1 - rows[:, some].diagonal()
             np.fill_diagonal(rows[:, some], 0)
-            parts.append(_largest(rows / scales, self.n_neighbours))
+            parts.append(largest(rows / scales, self.n_neighbours))
         links = SparseRows.stacked(*parts)
         links = links.scaled(scales, None if self.dual else 1 / unexplained.clip(1e-6))
         return ItemToItem(self.history_weights(data), links)
@@ -141,7 +141,7 @@ def _ridge_inverse(rows: SparseRows) -> Floats:
     return np.asarray(square)
 
 
-def _largest(rows: Floats, n: int) -> SparseRows:
+def largest(rows: Floats, n: int) -> SparseRows:
     """Each row's entries that are farther from 0 than its (n + 1)th."""
     n_columns = rows.shape[1]
     if n < n_columns:

@@ -15,7 +15,7 @@ import numpy as np
 from svdstack.arrays import Bounds, Codes, Floats, Mask, Offsets
 from svdstack.data.candidates import Candidates, ItemFilter, Top
 from svdstack.data.ids import known_or_last
-from svdstack.data.queries import QUERIES_AT_ONCE, Queries, with_items_below
+from svdstack.data.queries import QUERIES_AT_ONCE, Queries, Sequences, with_items_below
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.stored import Sizes, require, shaped, single_precision, stored, within
 from svdstack.ensemble.members import FactorTables, Retriever
@@ -54,6 +54,27 @@ class HistoryWeights:
 
     def check(self, sizes: Sizes) -> None:
         within("the histories' weights", 0, np.inf, self.recency, self.clipped_to)
+
+
+@stored("StepWeights")
+@dataclass(frozen=True, eq=False)
+class StepWeights:
+    """How much each item of a history weighs, by how many steps back it is. Repeats add up."""
+
+    by_step: Floats
+    """From the last step back. Earlier steps are not read."""
+
+    def of(self, queries: Queries) -> SparseRows:
+        return self.of_sequences(queries.sequences, queries.histories.n_items)
+
+    def of_sequences(self, histories: Sequences, n_items: int) -> SparseRows:
+        weights = np.pad(self.by_step, (0, 1))[histories.steps_back.clip(max=len(self.by_step))]
+        return histories.weighted(weights, n_items)
+
+    def check(self, sizes: Sizes) -> None:
+        require(self.by_step.ndim == 1, "the steps' weights are not a list")
+        within("the steps' weights", 0, 1, self.by_step)
+        single_precision(self.by_step)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +120,7 @@ def _in_blocks(queries: Queries) -> Iterator[tuple[slice, Queries]]:
 
 @dataclass(frozen=True, eq=False)
 class _FromHistory(KernelRetriever):
-    weights: HistoryWeights
+    weights: HistoryWeights | StepWeights
     links: SparseRows
     """A sparse matrix with a column for each item."""
 
