@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from svdstack.models.retrievers.neighbours import NearestItems, RP3Beta
     from svdstack.models.retrievers.popularity import Popularity
     from svdstack.models.retrievers.repeat import Repeat
+    from svdstack.models.retrievers.sasrec import SASRec
     from svdstack.models.retrievers.sequence_ridge import SequenceRidge
     from svdstack.models.retrievers.session_knn import BasketKNN, SessionKNN
     from svdstack.models.retrievers.slim import SLIM
@@ -63,6 +64,7 @@ __all__ = [
     "Popularity",
     "RP3Beta",
     "Repeat",
+    "SASRec",
     "SVDPlusPlus",
     "SequenceRidge",
     "SessionKNN",
@@ -101,6 +103,7 @@ _MODULES = {
     "models.retrievers.slim": ("SLIM",),
     "models.retrievers.popularity": ("Popularity",),
     "models.retrievers.repeat": ("Repeat",),
+    "models.retrievers.sasrec": ("SASRec",),
     "models.retrievers.softmax_svd": ("SoftmaxSVD",),
     "models.svd.estimators": (
         "RSVD",

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fitting import fit, folds_of
+from fitting import RETRIEVERS, fit, folds_of, quick_pins
 from svdstack.data.synthetic import make_shop
 from svdstack.ensemble.members import Role
 from svdstack.features.rating_statistics import meta_features
@@ -62,12 +62,10 @@ def test_in_the_meta_features(ratings):
     assert (before[1] == after[1]).all(axis=1).mean() < 0.1
 
 
-@pytest.mark.parametrize("name", [name for name in named(Role.RETRIEVER) if name != "content"])
+@pytest.mark.parametrize("name", [name for name in RETRIEVERS if name != "content"])
 def test_in_any_retriever(lists, name):
-    pins = {"n_factors": 16} if hasattr(create(name), "n_factors") else {}
-
     def unchanged(fold):
-        before, after = (fit(name, pins, one, fold).predictions for one in lists)
+        before, after = (fit(name, quick_pins(name), one, fold).predictions for one in lists)
         return np.array_equal(before.items, after.items) and np.array_equal(
             before.scores, after.scores
         )

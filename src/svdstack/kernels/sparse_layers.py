@@ -131,6 +131,7 @@ def target_gradients(
     width: Width,
     targets: Sparse,
     table: Floats,
+    biases: Floats,
     users: Floats,
     negative_odds: Floats,
     sharpness: np.float32,
@@ -140,10 +141,10 @@ def target_gradients(
 ) -> None:
     """Minus the gradients of Σ value × log(1 + negative_odds / odds), over each user's targets.
 
-    Here odds = exp(sharpness × (cosine − 1)), and `negative_odds` is their sum over the sampled
-    negatives. It fills `target_weights` with each target's coefficient, `user_descents` with the
-    targets' vectors summed by those, and `negative_weights` with the factor on each user's
-    negatives' odds. All three leave out a factor of `sharpness`.
+    Here odds = exp(sharpness × (cosine − 1) + bias), and `negative_odds` is their sum over the
+    sampled negatives. It fills `target_weights` with each target's coefficient, `user_descents`
+    with the targets' vectors summed by those, and `negative_weights` with the factor on each
+    user's negatives' odds. All three leave out a factor of `sharpness`.
     """
     last = np.uint64(max(len(targets[1]) - 1, 0))
     for user in range(len(users)):
@@ -151,7 +152,7 @@ def target_gradients(
         for n in entries(targets, user):
             prefetch(table, targets[1][min(n + np.uint64(_AHEAD), last)], width)
             item = load(table, targets[1][n], width)
-            odds = np.exp(sharpness * (dot(vector, item) - np.float32(1)))
+            odds = np.exp(sharpness * (dot(vector, item) - np.float32(1)) + biases[targets[1][n]])
             share = targets[2][n] / (odds + negative_odds[user])
             target_weights[n], shares = share * negative_odds[user], shares + share
             total = total + target_weights[n] * item

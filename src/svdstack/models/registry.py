@@ -18,10 +18,11 @@ from svdstack.models.retrievers.graph_svd import GraphSVD
 from svdstack.models.retrievers.neighbours import NearestItems, RP3Beta
 from svdstack.models.retrievers.popularity import Popularity
 from svdstack.models.retrievers.repeat import Repeat
+from svdstack.models.retrievers.sasrec import SASRec
 from svdstack.models.retrievers.sequence_ridge import SequenceRidge
 from svdstack.models.retrievers.session_knn import BasketKNN, SessionKNN
 from svdstack.models.retrievers.slim import SLIM
-from svdstack.models.retrievers.softmax_svd import SoftmaxSVD
+from svdstack.models.retrievers.softmax_svd import NEXT_STEP, SoftmaxSVD
 from svdstack.models.svd.estimators import (
     RSVD,
     SVD,
@@ -55,6 +56,8 @@ MODELS: dict[str, Callable[..., Estimator]] = {
     "als": ALS,
     "graph-svd": GraphSVD,
     "svdpp-rank": SoftmaxSVD,
+    "svdpp-next": partial(SoftmaxSVD, **NEXT_STEP),
+    "sasrec": SASRec,
     "content": Content,
     "repeat": Repeat,
     "covisitation": Covisitation,

@@ -9,23 +9,21 @@ import pytest
 from scipy.optimize import approx_fprime
 
 import retriever_twins as twins
+from fitting import RETRIEVERS, quick_pins
 from svdstack import ALS, SLIM, Content, InputError, Popularity, Repeat, SoftmaxSVD, load
 from svdstack.data.candidates import Candidates, ItemFilter
 from svdstack.data.interactions import Dataset, Pairs, Ratings
 from svdstack.data.queries import Histories, Queries
 from svdstack.data.synthetic import make_shop
-from svdstack.ensemble.members import Role
 from svdstack.models.parameters import Choice
-from svdstack.models.registry import create, named
+from svdstack.models.registry import create
 
-RETRIEVERS = named(Role.RETRIEVER)
 DUALS = [f"{name}-dual" for name in RETRIEVERS if create(name).has_dual]
 PERSONAL = [name for name in (*RETRIEVERS, *DUALS) if name not in ("popularity", "repeat")]
 
 
 def narrow(name, **params):
-    model = create(name)
-    return model.set_params(**({"n_factors": 16} if hasattr(model, "n_factors") else {}) | params)
+    return create(name).set_params(**quick_pins(name) | params)
 
 
 def dataset(R):
