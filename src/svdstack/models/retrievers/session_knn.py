@@ -18,7 +18,7 @@ from svdstack.kernels.top_k import NO_KEY, best_products, in_order
 from svdstack.models.parameters import Count, Integers, Range, Uniform, with_settings
 from svdstack.models.retrievers.base import Exponent, NeighbourCount, sequences
 from svdstack.models.retrievers.scoring import SparseProduct, cosines
-from svdstack.models.retrievers.sequential import Fraction, SequenceEstimator
+from svdstack.models.retrievers.sequential import Fraction, SequenceEstimator, Window
 
 
 @stored("NearestHistories")
@@ -112,6 +112,7 @@ class SessionKNN(HistoryNeighbours):
         beta: A score is divided by the item's number of sessions to this power.
     """
 
+    window: Window = 50
     fade: Exponent = 1.0
     backward: Fraction = 0.4
     beta: Fraction = 0.15
