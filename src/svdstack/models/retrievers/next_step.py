@@ -22,6 +22,7 @@ from svdstack.models.retrievers.base import by_item, by_user, sequences
 from svdstack.models.retrievers.scoring import ItemVectors, KernelRetriever
 
 _HIGHEST_LOGIT = 60.0  # so that a score, and a sum of scores, is finite in 32 bits
+_ROWS_OF_DENSE_ITEMS = 100
 _STRAY_REPEATS = 0.01  # of the interactions
 
 
@@ -69,6 +70,11 @@ def why_no_next_step(data: Dataset) -> str | None:
 def users_come_back(data: Dataset) -> bool:
     """If they do not, a history's own items are no use as negatives: no list will hold them."""
     return len(by_user(data).columns) < (1 - _STRAY_REPEATS) * len(data.ratings)
+
+
+def is_sparse(data: Dataset) -> bool:
+    """Whether items have so few rows each that a model must be held back from overfitting."""
+    return len(data.part_of or data.ratings) < _ROWS_OF_DENSE_ITEMS * data.n_items
 
 
 def ranges_from(firsts: Offsets, sizes: Offsets) -> Offsets:

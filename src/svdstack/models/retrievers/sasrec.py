@@ -24,7 +24,12 @@ from svdstack.data.stored import (
 from svdstack.kernels.threads import one_blas_thread
 from svdstack.models.parameters import Choice, Count, Range, Uniform, with_settings
 from svdstack.models.retrievers.base import Exponent, RetrievalEstimator, RetrieverTrainer
-from svdstack.models.retrievers.next_step import SoftmaxRetriever, Steps, why_no_next_step
+from svdstack.models.retrievers.next_step import (
+    SoftmaxRetriever,
+    Steps,
+    is_sparse,
+    why_no_next_step,
+)
 
 _TUNED_ROWS = 50_000
 _LONGEST = 1000
@@ -89,7 +94,8 @@ class SASRec(RetrievalEstimator):
         return len(data.ratings) > _TUNED_ROWS
 
     def for_later_rows(self, data: Dataset) -> dict[str, float]:
-        return {}
+        """The paper's dropout for sparse data."""
+        return {"dropout": 0.5} if is_sparse(data) else {}
 
     def ranges(self, data: Dataset) -> dict[str, Range]:
         return {

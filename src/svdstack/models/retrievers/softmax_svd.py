@@ -45,6 +45,7 @@ from svdstack.models.retrievers.next_step import (
     SoftmaxRetriever,
     Steps,
     centred,
+    is_sparse,
     ranges_from,
     sampled_negatives,
     training_steps,
@@ -55,7 +56,6 @@ from svdstack.models.retrievers.scoring import ItemVectors, SummedVectors
 
 _TUNED_ROWS = 250_000
 _WIDEST_WINDOW = 10_000
-_ROWS_TO_UNTIE = 100  # for each item
 _BATCH = 256  # users who share their negatives
 NEXT_STEP: dict[str, Any] = {
     "next_step": True,
@@ -132,7 +132,7 @@ class SoftmaxSVD(RetrievalEstimator):
             return super().for_later_rows(data)
         if users_come_back(data):  # A sharp softmax on tied vectors favours the history's items.
             return {"temperature": 0.07, "last_weight": 0.4, "popularity": 0.2}
-        return {"tied": len(data.part_of or data.ratings) < _ROWS_TO_UNTIE * data.n_items}
+        return {"tied": is_sparse(data)}
 
     def is_slow(self, data: Dataset) -> bool:
         return len(data.ratings) > _TUNED_ROWS
