@@ -119,9 +119,12 @@ def split(
     file: Annotated[Path, typer.Argument(help="A file of ratings.")],
     out: Annotated[Path, typer.Option(help="The folder to write to.")] = Path("competition"),
     by: Annotated[
-        Literal["random", "latest", "user-latest", "new-users"],
-        typer.Option(help="Which ratings make the test set."),
+        Literal["random", "latest", "user-latest", "next", "new-users"],
+        typer.Option("--by", "--split", help="Which ratings make the test set."),
     ] = "random",
+    horizon: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The test set is the last 7d, 12h or 2w.")
+    ] = None,
     test_share: Annotated[float, typer.Option(help="The test set's share of the ratings.")] = 0.1,
     new_user_share: Annotated[
         float,
@@ -136,7 +139,7 @@ def split(
     from svdstack.results import api
 
     settings |= {"test_share": test_share, "new_user_share": new_user_share}
-    written = api.split(file, out, by=by, seed=seed, force=force, **settings)
+    written = api.split(file, out, by=by, seed=seed, horizon=horizon, force=force, **settings)
     _show_notes(written.notes)
     paths = {name: str(path) for name, path in written.paths.items()}
     if as_json:
@@ -254,6 +257,10 @@ def recommend(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a CSV file.")] = None,
     force: Force = False,
     ratings: NewRatings = None,
+    history: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The histories of users or sessions to answer."),
+    ] = None,
     as_json: Json = False,
     **reading: Any,
 ) -> None:
@@ -262,7 +269,7 @@ def recommend(
     from svdstack.results.serving import open_model
 
     out, options = out and out.expanduser(), ReadOptions(**reading)
-    with _writing(out, force, model_file, ratings):
+    with _writing(out, force, model_file, ratings, history):
         ensemble, folded_in = open_model(model_file, ratings, options, TerminalProgress().note)
         users = list(dict.fromkeys(user)) if user else folded_in
         blocks = ensemble.recommend_in_blocks(

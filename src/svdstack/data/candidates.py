@@ -10,7 +10,7 @@ import numpy as np
 
 from svdstack.arrays import Codes, Floats, Mask, Offsets
 from svdstack.data.interactions import Pairs
-from svdstack.data.queries import Queries
+from svdstack.data.queries import Histories, Queries
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.stored import stored
 from svdstack.kernels import top_k as kernels
@@ -74,14 +74,14 @@ class ItemFilter:
             mask[: len(self.allowed)] = self.allowed[:n_items]
         return mask
 
-    def filled(self, lists: Codes, queries: Queries) -> Codes:
+    def filled(self, lists: Codes, queries: Queries, trained: Histories) -> Codes:
         """The lists, with any that are short filled up with the most popular items that pass."""
         lists, short = lists.copy(), np.flatnonzero(lists[:, -1] < 0)
         if len(short):
-            barred, histories = self.barred(queries.take(short)), queries.histories
-            spare = histories.most_popular[self.mask(histories.n_items)[histories.most_popular]]
+            barred = self.barred(queries.take(short))
+            spare = trained.most_popular[self.mask(trained.n_items)[trained.most_popular]]
             rows = barred.starts, barred.columns
-            kernels.fill_up(few := lists[short], rows, spare, histories.n_items)
+            kernels.fill_up(few := lists[short], rows, spare, trained.n_items)
             lists[short] = few
         return lists
 
@@ -124,6 +124,13 @@ class Candidates:
     @property
     def query_of_row(self) -> Codes:
         return np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), np.diff(self.starts))
+
+    def of_queries(self, first: int, last: int) -> Candidates:
+        """The rows of the queries from `first` up to, and not including, `last`."""
+        starts = self.starts[first : last + 1]
+        return Candidates(
+            starts - starts[0], self.pairs.take(slice(starts[0], starts[-1])), self.n_items
+        )
 
     def ranks_in(self, lists: Codes) -> Codes:
         """Where each row's item stands in its query's list, from 0, or -1 if it is not there."""

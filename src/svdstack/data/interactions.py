@@ -205,6 +205,8 @@ class Layout:
     spellings: Spellings = ()
     time_format: str = ""
     """How the times were written: their unit, the order of their dates, or `order` for none."""
+    ties_in_order: bool = False
+    """Whether a user's rows of one time count as one after another, and not as a basket."""
 
     @staticmethod
     def of(
@@ -247,6 +249,8 @@ class TargetUsers:
     """For scoring only: distinct positives. An item that training lacks has a code beyond all."""
     grades: NDArray[np.float64] | None = None
     """How relevant each of the `answers` is, if they differ. NDCG goes by them."""
+    histories: Ratings | None = None
+    """With --test-history, all that each has done by the time they ask. No fit sees it."""
 
 
 @stored("Mixture")

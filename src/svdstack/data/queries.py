@@ -24,6 +24,8 @@ class Histories:
 
     rows: Ratings
     n_items: int
+    ratings: Floats | None = None
+    """The rows' own ratings, if their values are counts that were made from those."""
 
     def queries(self, users: Codes, time: float | None = None) -> Queries:
         """A query for each of these users, with their own history. A new user's is empty."""

@@ -52,6 +52,11 @@ def starts_of_runs(keys: Keys) -> NDArray[np.bool_]:
     return np.append(True, keys[1:] != keys[:-1])[: len(keys)]
 
 
+def are_new(users: Codes, trained: Pairs) -> bool:
+    """Whether nearly all of these users have no training row."""
+    return bool(np.isin(users, trained.users, invert=True).mean() >= 0.95)
+
+
 def has_repeats(pairs: Pairs) -> bool:
     keys = pair_keys(pairs.users, pairs.items)
     keys.sort()

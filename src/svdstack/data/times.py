@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes, Seconds
+from svdstack.arrays import Codes, Offsets, Seconds
 
 DAY = 86_400
 LATEST = 1e11
@@ -126,6 +126,25 @@ def times_from_order(users: Codes) -> Seconds:
     if n_runs > np.count_nonzero(counts):
         return END * np.arange(1, len(users) + 1) / len(users)
     return np.asarray(END * (places_within(users) + 1) / counts[users])
+
+
+def with_ties_in_order(users: Codes, times: Seconds) -> Seconds:
+    """The times, moved by under a millisecond each so that a user's equal ones follow the rows."""
+    order = np.lexsort((times, users))
+    steps = step_numbers(users, times)[order]
+    moments, sizes = times[order][places_within(steps) == 0], np.bincount(steps)
+    gaps = np.diff(moments, append=np.inf)
+    gaps[np.diff(users[order][places_within(steps) == 0], append=-1) != 0] = np.inf
+    settled = np.empty(len(times))
+    settled[order] = times[order] + places_within(steps) * (gaps.clip(max=1e-3) / sizes)[steps]
+    return settled
+
+
+def step_numbers(users: Codes, times: Seconds) -> Offsets:
+    """A number for each step, which is a user's rows of one time. They count up in time."""
+    order, steps = np.lexsort((times, users)), np.zeros(len(users), np.int64)
+    steps[order[1:]] = np.cumsum((np.diff(users[order]) != 0) | (np.diff(times[order]) != 0))
+    return steps
 
 
 def places_within(groups: NDArray[np.integer]) -> NDArray[np.intp]:

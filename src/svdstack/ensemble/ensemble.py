@@ -17,6 +17,7 @@ from svdstack.arrays import Doubles
 from svdstack.data import archive
 from svdstack.data.columns import TIME, Column
 from svdstack.data.interactions import Implicit, Pairs
+from svdstack.data.queries import Queries
 from svdstack.data.stored import PublicName, Sizes, require, stored, within
 from svdstack.data.times import TEST_TIME
 from svdstack.ensemble.feedback import has_only_order, with_new_rows
@@ -27,6 +28,7 @@ from svdstack.errors import InputError
 from svdstack.features.tfidf import Vocabulary
 from svdstack.io.context_checks import ALLOW_MISSING, NONE_REQUIRED, ColumnProfile, RequiredColumns
 from svdstack.io.estimator_input import encode_pairs, encode_users, mark_items
+from svdstack.io.histories import complete_histories
 from svdstack.io.schema.roles import TrainingInfo
 from svdstack.metrics.metric import Submits
 
@@ -99,16 +101,23 @@ class Ensemble(Stages):
         items: Any = None,
         fallback: bool = False,
         allow_missing_columns: bool = False,
+        *,
+        history: Any = None,
     ) -> pd.DataFrame:
         """The best `n` new items for one user, several, or all, and among `items` if given.
 
         The columns are user, item, and a rating or score. An unknown user is an error, or with
         `fallback` gets the list of a user with no history.
 
+        `history` has rows of user or session, item and any time, in order. Its users are then the
+        ones who get a list, each from their own rows and from any that they had in training.
+
         Items are ranked as of the latest training time, by the members that read no context. A
         model with no such member refuses, unless `allow_missing_columns`.
         """
-        blocks = self.recommend_in_blocks(users, n, items, fallback, allow_missing_columns)
+        blocks = self.recommend_in_blocks(
+            users, n, items, fallback, allow_missing_columns, history=history
+        )
         return pd.concat(blocks, ignore_index=True)
 
     def recommend_in_blocks(
@@ -118,6 +127,8 @@ class Ensemble(Stages):
         items: Any = None,
         fallback: bool = False,
         allow_missing_columns: bool = False,
+        *,
+        history: Any = None,
     ) -> Iterator[pd.DataFrame]:
         """The rows of `recommend`, a few users at a time."""
         if not (self._context_free or allow_missing_columns):
@@ -128,13 +139,11 @@ class Ensemble(Stages):
             )
         if n < 1:
             raise InputError(f"The number of recommendations must be at least 1, not {n}.")
-        names, codes = self.users.labels, np.arange(len(self.users), dtype=np.int32)
-        if users is not None:
-            names, codes = encode_users(users, self.known, fallback)
+        model, names, queries = self._asked(users, fallback, history)
         allowed = None if items is None else mark_items(items, self.known)
         if self.feedback.advice_on_lists:
             _say_once(self.feedback.advice_on_lists)
-        n, queries, model = min(n, len(self.items)), self.queries(codes), self._for_lists
+        n, model = min(n, len(self.items)), model._for_lists
         for block in queries.blocks(self.retrieval.queries_at_once(n, len(self.items))):
             best = model.lists(model.score_queries(queries.take(block), n, allowed), n, allowed)
             rows, ranks = np.nonzero(best.items >= 0)
@@ -239,6 +248,25 @@ class Ensemble(Stages):
             require(part.scale[0] <= part.scale[1], "a rating scale is upside down")
             within("the ends of a scale", -_FLOAT_MAX, _FLOAT_MAX, part.scale)
         self.predict_codes(self.ratings.pairs.take(slice(1)))  # Do the parts fit together?
+
+    def _asked(self, users: Any, fallback: bool, history: Any) -> tuple[Self, pd.Index, Queries]:
+        """The model that answers, the ids of those who ask, and their queries."""
+        if history is None:
+            names, codes = self.users.labels, np.arange(len(self.users), dtype=np.int32)
+            if users is not None:
+                names, codes = encode_users(users, self.known, fallback)
+            return self, names, self.queries(codes)
+        if users is not None:
+            raise InputError("A history names its own users. Give it, or the users, and not both.")
+        ids, given = self.feedback.read(history, None, self.known, self.ratings)
+        codes = pd.unique(given.pairs.users)
+        if any(
+            isinstance(self.members[name], Scorer) for name in self.members.keys() - self.inputs
+        ):
+            folded = self.fold_in(history)  # Such a member keeps factors for each user.
+            return folded, ids.decode(codes), folded.queries(codes)
+        rows = complete_histories(given, codes, self.ratings, self.layout)
+        return self, ids.decode(codes), self.queries(codes, rows)
 
     def _factors(self, member: str | None) -> list[pd.DataFrame]:
         able = [name for name in self.members if self._factor_tables(name, 1, 1)]

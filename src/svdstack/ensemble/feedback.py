@@ -11,6 +11,7 @@ import pandas as pd
 from svdstack.arrays import Floats, Mask
 from svdstack.data.ids import UNKNOWN, IdMap
 from svdstack.data.interactions import Implicit, Layout, Ratings
+from svdstack.data.queries import Histories
 from svdstack.data.repeats import Keys
 from svdstack.data.stored import stored
 from svdstack.data.times import DAY, END, places_within, times_from_order
@@ -119,6 +120,10 @@ class ImplicitFeedback:
 
 
 Feedback = ExplicitFeedback | ImplicitFeedback
+
+
+def histories_of(rows: Ratings, feedback: Feedback, n_items: int) -> Histories:
+    return Histories(feedback.as_counts(rows), n_items, rows.values)
 
 
 def with_new_rows(

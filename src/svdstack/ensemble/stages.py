@@ -14,7 +14,7 @@ from svdstack.data.columns import TIME, Column, estimate_column
 from svdstack.data.ids import IdMap
 from svdstack.data.interactions import Layout, Pairs, Ratings
 from svdstack.data.queries import Histories, Queries
-from svdstack.ensemble.feedback import ExplicitFeedback, Feedback, latest_time
+from svdstack.ensemble.feedback import ExplicitFeedback, Feedback, histories_of, latest_time
 from svdstack.ensemble.members import Fitted, Prediction, Retriever, Scorer, average
 from svdstack.ensemble.output import Output
 from svdstack.ensemble.retrieval import ROWS_AT_ONCE, AllItems, Retrieval, Retrieved, rank_features
@@ -70,9 +70,11 @@ class Stages:
         scorers = (one for one in self.members.values() if isinstance(one, Scorer))
         return self.retrieval.scale or (self.stacker or next(scorers)).scale
 
-    def queries(self, users: Codes) -> Queries:
-        """Queries for these users with their own histories, at the latest training time."""
-        return self._histories.queries(users, self._latest_time)
+    def queries(self, users: Codes, histories: Ratings | None = None) -> Queries:
+        """For these users, with their training rows as their histories unless others are given."""
+        if histories is None:
+            return self._histories.queries(users, self._latest_time)
+        return histories_of(histories, self.feedback, len(self.items)).queries(users)
 
     def score_queries(
         self,
@@ -122,8 +124,12 @@ class Stages:
             best = block.retrieved.candidates.best(block.estimates, n)
         # What fills a list up has no score of its own, and must not seem to beat what has.
         lowest = np.minimum(best.scores.min(axis=1, keepdims=True), 0)
-        filled = ItemFilter(self.feedback.allow_seen, allowed).filled(best.items, block.queries)
+        filled = self.filled(best.items, block.queries, allowed)
         return Top(filled, np.where(best.items >= 0, best.scores, lowest))
+
+    def filled(self, lists: Codes, queries: Queries, allowed: Mask | None = None) -> Codes:
+        """The lists, with any that are short filled up with the most popular training items."""
+        return ItemFilter(self.feedback.allow_seen, allowed).filled(lists, queries, self._histories)
 
     def _retrievers(self, ready: Mapping[str, Prediction]) -> dict[str, Retriever | Top]:
         members = self.members | dict(ready)
@@ -141,7 +147,11 @@ class Stages:
         pairs, unclipped = retrieved.candidates.pairs, {}
         for name in sorted(asked, key=lambda name: name in self.inputs):
             if name not in made and isinstance(scorer := self.members[name], Scorer):
-                rows = self._with_features(retrieved, name, made) if name in self.inputs else pairs
+                rows = (
+                    self._with_features(queries, retrieved, name, made)
+                    if name in self.inputs
+                    else pairs
+                )
                 unclipped[name] = scorer.estimate(rows)
                 made[name] = unclipped[name].clip(*scorer.scale)
         if len(made) < len(self.members):
@@ -153,12 +163,14 @@ class Stages:
             (estimates,) = (made | unclipped).values()
         return ScoredBlock(queries, retrieved, made, _finite(estimates))
 
-    def _with_features(self, retrieved: Retrieved, name: str, made: dict[str, Floats]) -> Pairs:
+    def _with_features(
+        self, queries: Queries, retrieved: Retrieved, name: str, made: dict[str, Floats]
+    ) -> Pairs:
         read = {member: made[member] for member in self.inputs[name]}
         pairs = retrieved.candidates.pairs
         features = rank_features(retrieved.candidates, retrieved.tops)
         for columns_of in self._features:
-            features |= columns_of(pairs)
+            features |= columns_of(queries, retrieved.candidates)
         return with_predictions(pairs.with_columns(features), read)
 
     @property
@@ -184,7 +196,7 @@ class Stages:
 
     @cached_property
     def _histories(self) -> Histories:
-        return Histories(self.feedback.as_counts(self.ratings), len(self.items))
+        return histories_of(self.ratings, self.feedback, len(self.items))
 
     @cached_property
     def _features(self) -> list[Features]:

@@ -1,24 +1,26 @@
 """The re-ranker's features of a (user, item) pair: counts, recency and popularity."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes, Floats, Offsets
+from svdstack.arrays import Codes, Floats, Offsets, Seconds
+from svdstack.data.candidates import Candidates
 from svdstack.data.columns import Column
 from svdstack.data.ids import known_or_last
-from svdstack.data.interactions import Pairs, Ratings
-from svdstack.data.repeats import Keys, among, pair_keys
+from svdstack.data.interactions import Ratings
+from svdstack.data.queries import Queries
+from svdstack.data.repeats import among, pair_keys
 from svdstack.data.stored import stored
 
 _LATELY = {"twentieth": 0.05, "fifth": 0.2}
 """The windows for recent popularity, as the latest share of all the interactions."""
 
-Features = Callable[[Pairs], dict[str, Column]]
-"""A function from rows to their feature columns, by name."""
+Features = Callable[[Queries, Candidates], dict[str, Column]]
+"""Gives named columns for the candidates of these queries."""
 
 
 class FeatureSource(Protocol):
@@ -38,58 +40,76 @@ class InteractionFeatures:
         return _Statistics(known, self.repeats).columns
 
 
+def as_columns(features: Iterable[tuple[str, NDArray[np.number]]]) -> dict[str, Column]:
+    """In half precision: trees tell only 255 values apart, and there can be millions of rows."""
+    return {name: Column("number", values.astype(np.float16)) for name, values in features}
+
+
 class _Statistics:
+    """What is said of an item comes from the training data, and of a user from their history."""
+
     def __init__(self, known: Ratings, repeats: bool) -> None:
-        pairs = known.pairs
-        self._ages = None
-        if pairs.times is not None:  # from 0 for the latest to 1, so that folds compare
-            ages = (pairs.times.max() - pairs.times) / (np.ptp(pairs.times) or 1)
-            self._ages = ages.astype(np.float32)
-        self._users = dict(self._about(pairs.users, pairs.items, known.values))
-        self._items = dict(self._about(pairs.items, pairs.users, known.values))
-        self._had: tuple[Keys, dict[str, Floats]] | None = None
-        if repeats:
-            keys, groups = np.unique(pair_keys(pairs.users, pairs.items), return_inverse=True)
-            self._had = keys, dict(self._about_pairs(groups))
+        pairs, self._repeats, self._limits = known.pairs, repeats, {}
+        self._end = self._span = 1.0
+        if pairs.times is not None:
+            self._end, self._span = pairs.times.max(), np.ptp(pairs.times) or 1
+            ages = self._ages(pairs.times)
+            self._limits = {name: np.quantile(ages, share) for name, share in _LATELY.items()}
+        self._item_counts = np.bincount(pairs.items, minlength=pairs.items.max() + 2)
+        partners = np.bincount(pairs.users)[pairs.users]
+        self._items = dict(self._about(pairs.items, len(self._item_counts), partners, known))
 
-    def columns(self, pairs: Pairs) -> dict[str, Column]:
-        found: dict[str, Floats] = {}
-        sides = ("user", pairs.users, self._users), ("item", pairs.items, self._items)
-        for side, codes, about in sides:
-            at = known_or_last(codes, len(about["count"]))
-            found |= {f"{side}: {name}": values[at] for name, values in about.items()}
+    def columns(self, queries: Queries, candidates: Candidates) -> dict[str, Column]:
+        return as_columns(self._features(queries, candidates))
+
+    def _features(self, queries: Queries, candidates: Candidates) -> Iterator[tuple[str, Floats]]:
+        (owners, at), histories = queries.interactions, queries.histories
+        history = histories.rows.take(at)
+        if histories.ratings is not None:
+            history = replace(history, values=histories.ratings[at])
+        partners = self._item_counts[known_or_last(history.pairs.items, len(self._item_counts))]
+        users, asking = (
+            dict(self._about(owners, len(queries), partners, history)),
+            candidates.query_of_row,
+        )
+        items = known_or_last(candidates.pairs.items, len(self._item_counts))
+        sides = {"user": (users, asking), "item": (self._items, items)}
+        for side, (about, codes) in sides.items():
+            for name, values in about.items():
+                yield f"{side}: {name}", values[codes]
         for side, other in (("item", "user"), ("user", "item")):
-            usual = found[f"{other}: partners' count"]
-            found[f"{side}: count, less the {other}'s usual"] = found[f"{side}: count"] - usual
-        if self._had:
-            (had, about), keys = self._had, pair_keys(pairs.users, pairs.items)
+            (about, codes), (theirs, their_codes) = sides[side], sides[other]
+            usual = theirs["partners' count"][their_codes]
+            yield f"{side}: count, less the {other}'s usual", about["count"][codes] - usual
+        if self._repeats:
+            had, groups = np.unique(pair_keys(owners, history.pairs.items), return_inverse=True)
+            keys = pair_keys(asking, candidates.pairs.items)
             rows = np.where(among(keys, had), np.searchsorted(had, keys), -1)
-            found |= {name: values[rows] for name, values in about.items()}
-        # Trees tell only 255 values apart, and there can be millions of rows.
-        return {name: Column("number", found.pop(name).astype(np.float16)) for name in list(found)}
+            counts = np.bincount(groups, minlength=len(had) + 1)
+            yield "times had", counts.clip(max=2_000).astype(np.float32)[rows]
+            if history.pairs.times is not None:
+                least = np.full(len(counts), np.nan, np.float32)
+                np.fmin.at(least, groups, self._ages(history.pairs.times))
+                yield "time since had", least[rows]
 
-    def _about(self, codes: Codes, partners: Codes, values: Floats) -> Iterator[tuple[str, Floats]]:
-        """Each with a last entry for unknown codes."""
-        counts = np.bincount(codes, minlength=codes.max() + 2)
+    def _ages(self, times: Seconds) -> Floats:
+        """From 0 for the latest training row, or any later one, to 1, so that folds compare."""
+        return np.asarray(((self._end - times) / self._span).clip(0), np.float32)
+
+    def _about(
+        self, codes: Codes, n_codes: int, partners: Offsets, rows: Ratings
+    ) -> Iterator[tuple[str, Floats]]:
+        """Statistics of each code's rows. `partners` has, for each row, the other side's count."""
+        counts = np.bincount(codes, minlength=n_codes)
 
         def mean(each: NDArray[np.floating | np.bool_]) -> Floats:
-            sums = np.bincount(codes, each, len(counts))
+            sums = np.bincount(codes, each, n_codes)
             return np.asarray(sums / np.where(counts, counts, np.nan), np.float32)
 
         yield "count", np.log1p(counts).astype(np.float32)
-        yield "partners' count", mean(np.log1p(np.bincount(partners))[partners])
-        yield "mean value", mean(values)
-        if self._ages is not None:
-            yield "mean age", mean(self._ages)
-            for name, share in _LATELY.items():
-                is_late = self._ages <= np.quantile(self._ages, share)
-                yield f"share in the last {name}", mean(is_late)
-
-    def _about_pairs(self, groups: Offsets) -> Iterator[tuple[str, Floats]]:
-        """Each with a last entry for pairs that are new."""
-        counts = np.bincount(groups, minlength=groups.max() + 2)
-        yield "times had", counts.clip(max=2_000).astype(np.float32)
-        if self._ages is not None:
-            least = np.full(len(counts), np.nan, np.float32)
-            np.fmin.at(least, groups, self._ages)
-            yield "time since had", least
+        yield "partners' count", mean(np.log1p(partners))
+        yield "mean value", mean(rows.values)
+        if rows.pairs.times is not None:
+            yield "mean age", mean(ages := self._ages(rows.pairs.times))
+            for name, limit in self._limits.items():
+                yield f"share in the last {name}", mean(ages <= limit)

@@ -17,7 +17,7 @@ from svdstack.features.target_encoding import (
     USER,
     Cross,
     CrossKeys,
-    Features,
+    NamedValues,
     RowGroups,
     TargetEncoder,
 )
@@ -139,7 +139,7 @@ class RatingFeatures:
             for side, codes in (("user", known.pairs.users), ("item", known.pairs.items)):
                 self._timelines[side] = Timeline(codes, times, values)
 
-    def features(self, pairs: Pairs, expected: Floats) -> Features:
+    def features(self, pairs: Pairs, expected: Floats) -> NamedValues:
         """The target encodings, then the user's and the item's ratings around the row's time."""
         yield from self._encoder.features(pairs, expected)
         times = np.full(len(pairs), np.nan) if pairs.times is None else pairs.times
@@ -172,7 +172,7 @@ class Timeline:
 
     def features(
         self, codes: Codes, times: Seconds, expected: Floats, *, detailed: bool
-    ) -> Features:
+    ) -> NamedValues:
         """For values that are (rating, residual). `detailed` adds the windows below a month."""
         now = _keys(codes, times)
         first, last = (self._place((codes.astype(np.int64) + n) << _BITS) for n in (0, 1))

@@ -25,7 +25,7 @@ from svdstack.features.target_encoding import (
     MAX_CROSSES,
     USER,
     Cross,
-    Features,
+    NamedValues,
     choose_crosses,
     histogram_bars,
 )
@@ -99,7 +99,7 @@ class Tabulator:
             table[rows] = np.array([values for _, values in features], np.float32).T
         return names, table
 
-    def _features(self, pairs: Pairs, expected: Floats, part: int) -> Features:
+    def _features(self, pairs: Pairs, expected: Floats, part: int) -> NamedValues:
         if self.crosses:
             for name, values in self._without(part).features(pairs, expected):
                 yield name, values.astype(np.float32)
@@ -138,7 +138,7 @@ class Tabulator:
             require(about.ndim == 2 and len(about), "a side table is no table")
 
 
-def row_features(pairs: Pairs, kinds: dict[str, ColumnKind], has_times: bool) -> Features:
+def row_features(pairs: Pairs, kinds: dict[str, ColumnKind], has_times: bool) -> NamedValues:
     """The features that come from a row's own columns. A missing column gives NaN."""
     missing = np.full(len(pairs), np.nan)
     if has_times:
@@ -155,14 +155,14 @@ def row_features(pairs: Pairs, kinds: dict[str, ColumnKind], has_times: bool) ->
             )
 
 
-def _calendar_features(name: str, seconds: NDArray[np.floating]) -> Features:
+def _calendar_features(name: str, seconds: NDArray[np.floating]) -> NamedValues:
     days = seconds / DAY
     yield name, days
     yield f"{name}: hour", days % 1 * 24
     yield f"{name}: weekday", np.floor(days + 3) % 7
 
 
-def _text_features(name: str, column: Column) -> Features:
+def _text_features(name: str, column: Column) -> NamedValues:
     """Lengths and the like of a column of texts or lists, computed once for each distinct one."""
     used = column.labels.remove_unused_categories()
     texts = pd.Series(used.categories, dtype="str").str

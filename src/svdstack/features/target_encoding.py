@@ -22,7 +22,7 @@ from svdstack.data.times import DAY
 
 Cross = tuple[str, ...]
 """Names of context columns, or USER and ITEM."""
-Features = Iterator[tuple[str, NDArray[np.floating]]]
+NamedValues = Iterator[tuple[str, NDArray[np.floating]]]
 """The name and the values of each feature."""
 
 USER, ITEM = "<user>", "<item>"
@@ -59,7 +59,7 @@ class TargetEncoder:
         self._histograms = [side.histograms(bins, len(bars)) for side in sides]
         self._squares = [side.sums(self.residuals**2) for side in sides]
 
-    def features(self, pairs: Pairs, expected: Floats) -> Features:
+    def features(self, pairs: Pairs, expected: Floats) -> NamedValues:
         """Means come less the rating that is `expected` of the row, since trees cannot subtract."""
         keys = CrossKeys(pairs)
         found = {cross: groups.find(keys.of(cross)) for cross, groups in self._groups.items()}
@@ -183,7 +183,7 @@ class AdditiveEffects:
                 residuals -= step[groups.codes]
                 effects += step
 
-    def features(self, keys: CrossKeys, expected: Floats) -> Features:
+    def features(self, keys: CrossKeys, expected: Floats) -> NamedValues:
         sums = {owner: np.zeros_like(expected) for owner in ("user", "item", "pair", "context")}
         for cross, groups in self._groups.items():
             sums[_owner(cross)] += self._effects[cross][groups.find(keys.of(cross))]

@@ -82,7 +82,16 @@ _MUST_SHARE = {
     "test": "predict different test rows",
     "positives": "differ in --implicit, --liked-from, --allow-seen or --positive-share",
 }
-_OF_THE_DATA = (*SOURCES, *READ_OPTIONS, "test_pairs", "split", "folds", "fold_seed", "fold_file")
+_OF_THE_DATA = (
+    *SOURCES,
+    *READ_OPTIONS,
+    "test_pairs",
+    "split",
+    "horizon",
+    "folds",
+    "fold_seed",
+    "fold_file",
+)
 _OF_THE_LAYOUT = ("sample_submission", "test_layout", "round_to_scale")
 
 

@@ -18,6 +18,7 @@ from svdstack.metrics.metric import RMSE
 from svdstack.settings.settings import Settings
 from svdstack.splitting.folds import PROBE_FROM, PROBE_ROWS, check_split, read_folds
 from svdstack.splitting.schemes import most_lists
+from svdstack.splitting.sequential import check_horizon
 from svdstack.storage.records import RunKind
 from svdstack.tasks.stage import RATINGS_KEPT
 from svdstack.tasks.task import Task, checked_task
@@ -48,6 +49,7 @@ def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
         n_folds, held_out = folds.n_folds, n_ratings
     elif kind != "train" or settings.wants_folds:
         check_split(competition.ratings.pairs, settings.split, settings.n_folds)
+        check_horizon(competition, settings.horizon)
         probe = uses_a_probe(competition, settings)
         n_folds, held_out = (
             (1, min(PROBE_ROWS, n_ratings)) if probe else (settings.n_folds, n_ratings)

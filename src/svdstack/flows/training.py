@@ -29,7 +29,7 @@ def split(inputs: Inputs, settings: Settings, runtime: Runtime) -> Holdout:
     """Make folds that resemble the test file, unless some were given."""
     task, probe = inputs.task, uses_a_probe(inputs.task.competition, settings)
     folds = inputs.folds or task.splitter.split(
-        settings.split, settings.n_folds, settings.fold_seed, probe=probe
+        settings.split, settings.n_folds, settings.fold_seed, probe=probe, horizon=settings.horizon
     )
     holdout = task.hold_out(folds)
     for note in holdout.notes:

@@ -72,6 +72,7 @@ class Competition:
     time_format: str = ""
     held_out_with: Codes | None = None
     """For each row, the row whose fold it shares. Set if only some repeats may be split up."""
+    ties_in_order: bool = False
 
     @property
     def whole_pairs(self) -> bool:
@@ -81,7 +82,8 @@ class Competition:
     @property
     def layout(self) -> Layout:
         """The training file's layout, by which a model reads new rows and writes levels."""
-        return Layout.of(self.ratings.pairs, self.column_names, self.spellings, self.time_format)
+        layout = Layout.of(self.ratings.pairs, self.column_names, self.spellings, self.time_format)
+        return replace(layout, ties_in_order=self.ties_in_order)
 
     def dataset(self, held_out: NDArray[np.bool_] | None = None) -> Dataset:
         """What a fit may see when the ratings marked in `held_out` are to be predicted."""
@@ -171,7 +173,13 @@ class Competition:
     def test_digest(self) -> str:
         """A hash of the test rows' ids, order and times. Runs that share it can be blended."""
         if self.target_users is not None:
-            return digest_of(IdMap(self.users.decode(self.target_users.users)))
+            users, rows = self.target_users.users, self.target_users.histories
+            given = (
+                []
+                if rows is None
+                else [rows.pairs.users, rows.pairs.items, rows.pairs.times, rows.values]
+            )
+            return digest_of(IdMap(self.users.decode(users)), *given)
         if self.test is None:
             return digest_of(None)
         users, items = self.users.decode(self.test.users), self.items.decode(self.test.items)

@@ -108,10 +108,12 @@ def with_target_users(
     sample_table: RawTable | None,
     known: TrainingInfo,
     options: ReadOptions,
+    history: ParsedRows | None = None,
 ) -> tuple[Competition, list[Note]]:
     """Add the users who get a list, the submission's template, and any answers.
 
     Any items in the test file are answers, and nothing else depends on them or on their times.
+    With no test file, the users are those of any test `history`.
     """
     assert data.implicit is not None
     users, length, trained = known.users, known.list_length or 0, data.ratings.pairs
@@ -120,6 +122,9 @@ def with_target_users(
     if test:
         typed = _users_of(test)
         of_test = match_spelling(typed, users, "user", test.table.name)
+    elif history:
+        typed = list_owners(read_keys(history.schema, with_items=False))
+        of_test = match_spelling(typed, users, "user", history.name)
     tested = replace(known, users=IdMap().extend(of_test)[0])
     sample = resolve(sample_table, "sample", options, tested) if sample_table else None
     notes: list[Note] = []
@@ -139,12 +144,15 @@ def with_target_users(
             )
         if test.table.name != sample.table.name:
             _refuse_candidates(sample, named, test, of_test, length)
-    if not (test or sample):
+    if not (test or sample or history):
         notes.append(f"With no test file, all {len(users):,} users get a list")
     n_rows = np.bincount(trained.users, minlength=len(users))[codes]
-    if n_cold := int(np.count_nonzero(n_rows == 0)):
+    if (n_cold := int(np.count_nonzero(n_rows == 0))) and not history:
         notes.append(f"{n_cold:,} of the {counted(len(codes), 'user')} to list for have no history")
 
+    if history:
+        asking = users.encode(match_spelling(history.users, users, "user", history.name))
+        n_rows += np.bincount(asking[asking != UNKNOWN], minlength=len(users))[codes]
     n_allowed = len(known.items) - n_rows * (not data.implicit.allow_seen)
     fewest = np.clip(n_allowed, 0, length).astype(np.int32)
     items = pa.array(known.items.labels.to_numpy(object), pa.string())

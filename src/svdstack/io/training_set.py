@@ -12,7 +12,7 @@ from svdstack.arrays import Codes, Floats, Mask, Seconds
 from svdstack.data.ids import IdMap
 from svdstack.data.interactions import Layout, Pairs, Ratings, Spellings
 from svdstack.data.repeats import among, pair_keys
-from svdstack.data.times import times_from_order
+from svdstack.data.times import times_from_order, with_ties_in_order
 from svdstack.errors import InputError, counted
 from svdstack.io.context import RawColumn, choose_context, find_column
 from svdstack.io.names import is_count_name, plain
@@ -83,7 +83,11 @@ def read_training_set(
 
     known, ratings, history, more_notes = _encode(columns, masks, known, options)
     pairs, time_format = ratings.pairs, known.layout.time_format
-    if options.in_order:
+    settles_ties = options.in_order and options.implicit and pairs.times is not None
+    if settles_ties and pairs.times is not None:
+        pairs = replace(pairs, times=with_ties_in_order(pairs.users, pairs.times))
+        options = replace(options, in_order=False)  # From here on the times say it all.
+    elif options.in_order:
         if pairs.times is not None:
             raise InputError(
                 f"{name} has times, which already say what came when. Drop --in-order, or "
@@ -97,6 +101,7 @@ def read_training_set(
     if not options.implicit:
         scale = RatingScale.of(ratings.values, rounded=options.round_to_scale, spellings=spellings)
     layout = Layout.of(ratings.pairs, id_names, spellings, time_format)
+    layout = replace(layout, ties_in_order=settles_ties)
     known, left_out = replace(known, layout=layout, context=context), left_out | unshared
     notes += more_notes
     return TrainingSet(name, options, known, ratings, history, scale, left_out, tuple(notes))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from svdstack.arrays import Codes, Floats, Sparse
+from svdstack.arrays import Codes, Floats, Offsets, Sparse
 from svdstack.kernels.compiling import inlined, kernel
 from svdstack.kernels.vectors import LANES, LINE, Width, dot, load, prefetch, store, zeros
 
@@ -137,3 +137,20 @@ def regress_rows(
             for n in entries(weights, row):
                 for m in entries(predictors, weights[1][n]):
                     residual[np.uint32(predictors[1][m])] = 0
+
+
+@kernel
+def sparse_row_products(
+    left: Sparse, starts: Offsets, right: Sparse, rows: Codes, n_columns: int
+) -> Floats:
+    """Each row q of `left`, times each of the `rows[starts[q]:starts[q + 1]]` of `right`."""
+    dense, out = np.zeros(n_columns, np.float32), np.zeros(len(rows), np.float32)
+    for row in range(len(starts) - 1):
+        for n in entries(left, row):
+            dense[left[1][n]] = left[2][n]
+        for at in range(starts[row], starts[row + 1]):
+            for n in entries(right, rows[at]):
+                out[at] += dense[right[1][n]] * right[2][n]
+        for n in entries(left, row):
+            dense[left[1][n]] = 0
+    return out

@@ -153,13 +153,18 @@ class Estimator(BaseEstimator, ABC):  # type: ignore[misc]
         items: Any = None,
         fallback: bool = False,
         allow_missing_columns: bool = False,
+        *,
+        history: Any = None,
     ) -> pd.DataFrame:
         """The best `n` new items for these users, or for all, and among `items` if given.
 
         With `fallback`, an unknown user gets the list of one with no history. A model that reads
-        context refuses, unless `allow_missing_columns`.
+        context refuses, unless `allow_missing_columns`. With `history`, rows as for `fit`, the
+        lists are for its users or sessions.
         """
-        return self._model().recommend(users, n, items, fallback, allow_missing_columns)
+        return self._model().recommend(
+            users, n, items, fallback, allow_missing_columns, history=history
+        )
 
     def similar_items(self, item: Any, n: int = 10) -> pd.DataFrame:
         """The `n` items that are most like this one."""

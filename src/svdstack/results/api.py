@@ -108,6 +108,7 @@ def split(
     test_share: float = 0.1,
     new_user_share: float = 0.9,
     seed: int = 1234,
+    horizon: str | float | None = None,
     metric: str | Metric | None = None,
     force: bool = False,
     **reading: Any,
@@ -115,7 +116,11 @@ def split(
     """Turn ratings into a local competition. With a list metric, the test asks for lists."""
     metric = metric or ("map@10" if reading.get("implicit") else None)
     check_known(reading, READ_OPTIONS)
-    settings = Settings.of(reading, {"train": file, "metric": metric, "seed": seed})
+    settings = Settings.of(
+        reading, {"train": file, "metric": metric, "seed": seed, "horizon": horizon}
+    )
+    if horizon and by not in ("random", "latest"):
+        raise InputError(f"--horizon holds out the last period. Drop --by {by}.")
     folder = Path(out).expanduser()
     if settings.read.implicit and not settings.list_length:
         raise InputError("Interactions are split for lists. Give a --metric such as map@10.")
@@ -127,7 +132,7 @@ def split(
         check_is_no_input(path, "The split's file", inputs)
     train = settings.sources()[0]
     competition = load_competition(train, options=settings.read, lists=settings.list_length)
-    in_test = choose_test_rows(competition, by, test_share, new_user_share, seed)
+    in_test = choose_test_rows(competition, by, test_share, new_user_share, seed, settings.horizon)
     with added_umask(umask_for(inputs, paths)):
         create_ignored(folder)
         return write_local_competition(competition, in_test, folder, overwrite=force)

@@ -60,6 +60,15 @@ def open_model(
     return folded, list(table.users.unique())
 
 
+def read_history(model: Ensemble, path: Path, options: ReadOptions) -> pd.DataFrame:
+    """A file of histories, as `recommend` takes them."""
+    options = _as_trained(options, model)
+    schema = resolve(read_table(path, "history", options), "history", options, model.known)
+    rows = read_rows(schema, model.known)
+    frame = _as_frame(rows, model.layout.names)
+    return frame if rows.ratings is None else frame.assign(rating=rows.ratings)
+
+
 def _as_frame(rows: ParsedRows, names: Sequence[str]) -> pd.DataFrame:
     """The rows as an estimator takes them. `names` are the model's for user, item and time."""
     first: list[Any] = [rows.users, rows.items]

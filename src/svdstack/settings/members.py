@@ -249,3 +249,6 @@ IMPLICIT_PRESETS = {
     ),
 }
 """For lists, and for given pairs under `--implicit`."""
+
+SEQUENCE_PRESETS = dict(IMPLICIT_PRESETS)
+"""For lists of what comes next: with `--split next` or `--test-history`."""

@@ -32,6 +32,7 @@ from svdstack.metrics.registry import METRICS, find_metric
 from svdstack.settings.members import (
     IMPLICIT_PRESETS,
     PRESETS,
+    SEQUENCE_PRESETS,
     Member,
     Preset,
     check_name,
@@ -39,7 +40,15 @@ from svdstack.settings.members import (
 )
 from svdstack.storage.paths import shortest
 
-SOURCES = ("train", "test", "sample_submission", "history", "user_features", "item_features")
+SOURCES = (
+    "train",
+    "test",
+    "sample_submission",
+    "history",
+    "user_features",
+    "item_features",
+    "test_history",
+)
 INPUTS = (*SOURCES, "fold_file", "train_ratings")
 READ_OPTIONS = tuple(
     field.name
@@ -47,7 +56,9 @@ READ_OPTIONS = tuple(
     if field.name != "allow_missing_columns"  # Only predict and recommend take it.
 )
 Function = TypeVar("Function", bound=Callable[..., object])
-_DURATION = re.compile(r"(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.]+)s?)?")
+_DURATION = re.compile(
+    r"(?:([\d.]+)w)?(?:([\d.]+)d)?(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.]+)s?)?"
+)
 
 
 def _absolute(path: Path) -> Path:
@@ -80,9 +91,9 @@ def _seconds(value: object) -> object:
     if not isinstance(value, str):
         return value
     if not (match := _DURATION.fullmatch(value.replace(" ", ""))):
-        raise ValueError("write a time such as 90s, 10m or 1h30m")
-    hours, minutes, seconds = (float(part or 0) for part in match.groups())
-    return 3600 * hours + 60 * minutes + seconds
+        raise ValueError("write a time such as 90s, 10m, 1h30m or 7d")
+    weeks, days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
+    return 3600 * (24 * (7 * weeks + days) + hours) + 60 * minutes + seconds
 
 
 def _models(value: object) -> object:
@@ -96,7 +107,7 @@ Sources = Annotated[Any, AfterValidator(_sources)]
 """One table, or a list of tables that are joined."""
 Location = Annotated[Path, AfterValidator(_absolute)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+Duration = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
 Name = Annotated[str, AfterValidator(check_name)]
 Models = Annotated[list[str | InstanceOf[Member]], Field(min_length=1), BeforeValidator(_models)]
 ByModel = dict[str, dict[str, Any]]
@@ -135,6 +146,9 @@ class Settings(BaseModel):
     ] = "default"
 
     history: Annotated[Sources, _file_flag("Pairs that were looked at.", repeats=True)] = None
+    test_history: Annotated[
+        Source, _file_flag("What each test user or session has done so far. It is not trained on.")
+    ] = None
     user_features: Annotated[Sources, _file_flag("A table about users.", repeats=True)] = None
     item_features: Annotated[Sources, _file_flag("A table about items.", repeats=True)] = None
     test_pairs: Annotated[
@@ -159,7 +173,7 @@ class Settings(BaseModel):
         ByModel, Flag("For each model, the ranges to search in place of its own.", Panel.MODELS)
     ] = Field(default_factory=dict)
     time_limit: Annotated[
-        Seconds | None, Flag("Finish within 90s, 10m or 1h30m.", Panel.MODELS, "TIME", str)
+        Duration | None, Flag("Finish within 90s, 10m or 1h30m.", Panel.MODELS, "TIME", str)
     ] = None
     seed: Annotated[Seed, Flag("The seed of the models and the tuner.", Panel.MODELS, "N")] = 0
     seeds: Annotated[
@@ -170,14 +184,17 @@ class Settings(BaseModel):
         int | None, Field(ge=2, le=100), Flag("The number of folds.", Panel.VALIDATION, "K")
     ] = None
     split: Annotated[
-        Literal["auto", "random", "time", "user-latest", "user", "item"],
+        Literal["auto", "random", "time", "user-latest", "next", "user", "item"],
         Flag(
-            "auto (like the test file), random, time, user-latest, user or item.",
+            "auto (like the test file), random, time, user-latest, next, user or item.",
             Panel.VALIDATION,
             "HOW",
             str,
         ),
     ] = "auto"
+    horizon: Annotated[
+        Duration | None, Flag("Hold out the last 7d, 12h or 2w.", Panel.VALIDATION, "TIME", str)
+    ] = None
     fold_seed: Annotated[Seed, Flag("The seed of the folds.", Panel.VALIDATION, "N")] = 0
     fold_file: Annotated[
         Source, _file_flag("Your own folds: user,item,fold.", Panel.VALIDATION)
@@ -235,10 +252,12 @@ class Settings(BaseModel):
     def _consistent(self) -> Self:
         for name, ranges in self.search.items():
             parse_ranges(name, ranges)
-        if self.fold_file is not None and (self.folds or self.split != "auto"):
+        if self.fold_file is not None and (self.folds or self.horizon or self.split != "auto"):
             raise InputError(
-                "--fold-file already says what the folds are. Drop --folds and --split."
+                "--fold-file already says what the folds are. Drop --folds, --split and --horizon."
             )
+        if self.horizon and self.split not in ("auto", "time"):
+            raise InputError(f"--horizon holds out the last period. Drop --split {self.split}.")
         if self.save and not self.save_model:
             raise InputError("--save and --no-save-model contradict each other.")
         return self
@@ -249,6 +268,8 @@ class Settings(BaseModel):
 
     @property
     def chosen_preset(self) -> Preset:
+        if self.list_length and (self.split == "next" or self.test_history is not None):
+            return SEQUENCE_PRESETS[self.preset]
         presets = IMPLICIT_PRESETS if self.read.implicit or self.list_length else PRESETS
         return presets[self.preset]
 
@@ -268,7 +289,9 @@ class Settings(BaseModel):
     @property
     def wants_folds(self) -> bool:
         """Whether the user asked for folds. `train` makes none otherwise."""
-        return bool(self.folds) or self.fold_file is not None or self.split != "auto"
+        return (
+            bool(self.folds or self.horizon) or self.fold_file is not None or self.split != "auto"
+        )
 
     def flat(self) -> dict[str, Any]:
         """Every setting that has a value, by the name that `of` takes."""

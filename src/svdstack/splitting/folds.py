@@ -21,43 +21,10 @@ from svdstack.io.scoring import read_about, rows_of_pairs
 from svdstack.io.table import TableSource
 from svdstack.io.writing import CsvColumn, write_csv
 
-
-def write_folds(folds: Folds, competition: Competition, path: Path) -> Path:
-    """Export `user,item,fold` for other tools. The fold -1 is never held out."""
-    pairs = competition.ratings.pairs
-    columns: dict[str, CsvColumn] = {
-        "user": pd.Categorical.from_codes(pairs.users, competition.users.labels),
-        "item": pd.Categorical.from_codes(pairs.items, competition.items.labels),
-        "fold": folds.assignment,
-    }
-    return write_csv(columns, path)
-
-
-def read_folds(source: TableSource, competition: Competition) -> Folds:
-    """Folds from `user,item,fold`, matched by id and renumbered from 0 in their order."""
-    table = read_about(source, "folds", competition)
-    folds = table.whole_numbers("fold")
-    assert folds is not None
-    pairs = competition.ratings.pairs
-    given = folds[rows_of_pairs(table, competition, pairs)]
-    numbers = np.unique(given[given >= 0])
-    assignment = np.where(given < 0, TRAIN_ONLY, np.searchsorted(numbers, given)).astype(np.int8)
-    if len(numbers) > MAX_FOLDS or not are_usable(assignment, len(numbers)):
-        raise InputError(
-            f"{table.name} has {counted(len(numbers), 'fold')}. It needs 2 to {MAX_FOLDS}, or one "
-            "beside rows with the fold -1, which are never held out."
-        )
-    if competition.whole_pairs and (keep_together(pairs, assignment) != assignment).any():
-        raise InputError(f"{table.name} puts one pair in two folds, which would leak.")
-    return Folds(
-        assignment, len(numbers), "file", f"{counted(len(numbers), 'fold')} from {table.name}."
-    )
-
-
-Scheme = Literal["auto", "random", "time", "user-latest", "user", "item"]
+Scheme = Literal["auto", "random", "time", "user-latest", "next", "user", "item"]
 Assignment = NDArray[np.int8]
 
-BY_TIME = ("time", "user-latest")
+BY_TIME = ("time", "user-latest", "next", "horizon")
 TRAIN_ONLY = -1
 MAX_FOLDS = 100
 PROBE_FROM = 20_000_000
@@ -79,6 +46,9 @@ class Folds:
     """For lists, the users whose held-out lists are scored, if not just the test's."""
     mixture: Mixture | None = None
     """For given pairs, how the negatives are sampled, if not evenly or by popularity."""
+    cuts: Codes | None = None
+    """For lists of what comes next, the last row of each held-out query's history. Its answer is
+    that user's next step. A user may have several, and only the queries see their held-out rows."""
 
     def held_out(self, fold: int) -> Mask:
         return np.equal(self.assignment, fold)
@@ -87,7 +57,8 @@ class Folds:
     def digest(self) -> str:
         users = [] if self.scored_users is None else [self.scored_users]
         drawn = vars(self.mixture).values() if self.mixture else ()
-        return digest_of(self.assignment, *users, *drawn)
+        cuts = [] if self.cuts is None else [self.cuts]
+        return digest_of(self.assignment, *users, *drawn, *cuts)
 
 
 def check_split(pairs: Pairs, scheme: Scheme, n_folds: int) -> None:
@@ -158,3 +129,36 @@ def latest_of_each_user(
     held = np.zeros(len(pairs), bool)
     held[order[np.repeat(np.cumsum(counts) - 1, taken) - from_end]] = True
     return held
+
+
+def write_folds(folds: Folds, competition: Competition, path: Path) -> Path:
+    """Export `user,item,fold` for other tools. The fold -1 is never held out."""
+    pairs = competition.ratings.pairs
+    columns: dict[str, CsvColumn] = {
+        "user": pd.Categorical.from_codes(pairs.users, competition.users.labels),
+        "item": pd.Categorical.from_codes(pairs.items, competition.items.labels),
+        # As plain folds, the earlier periods would be predicted from the later ones.
+        "fold": one_holdout(folds.held_out(0)) if folds.scheme == "horizon" else folds.assignment,
+    }
+    return write_csv(columns, path)
+
+
+def read_folds(source: TableSource, competition: Competition) -> Folds:
+    """Folds from `user,item,fold`, matched by id and renumbered from 0 in their order."""
+    table = read_about(source, "folds", competition)
+    folds = table.whole_numbers("fold")
+    assert folds is not None
+    pairs = competition.ratings.pairs
+    given = folds[rows_of_pairs(table, competition, pairs)]
+    numbers = np.unique(given[given >= 0])
+    assignment = np.where(given < 0, TRAIN_ONLY, np.searchsorted(numbers, given)).astype(np.int8)
+    if len(numbers) > MAX_FOLDS or not are_usable(assignment, len(numbers)):
+        raise InputError(
+            f"{table.name} has {counted(len(numbers), 'fold')}. It needs 2 to {MAX_FOLDS}, or one "
+            "beside rows with the fold -1, which are never held out."
+        )
+    if competition.whole_pairs and (keep_together(pairs, assignment) != assignment).any():
+        raise InputError(f"{table.name} puts one pair in two folds, which would leak.")
+    return Folds(
+        assignment, len(numbers), "file", f"{counted(len(numbers), 'fold')} from {table.name}."
+    )

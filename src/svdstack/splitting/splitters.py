@@ -10,10 +10,19 @@ from typing import Protocol
 import numpy as np
 
 from svdstack.arrays import Codes, Mask
-from svdstack.data.interactions import Dataset, Implicit, Mixture, Pairs, Ratings, SampledPairs
+from svdstack.data.interactions import (
+    Dataset,
+    Implicit,
+    Mixture,
+    Pairs,
+    Ratings,
+    SampledPairs,
+    TargetUsers,
+)
+from svdstack.data.repeats import are_new
 from svdstack.fingerprints import digest
 from svdstack.io.competition import Competition
-from svdstack.splitting.folds import BY_TIME, TRAIN_ONLY, Assignment, Folds, Scheme
+from svdstack.splitting.folds import BY_TIME, PROBE_ROWS, TRAIN_ONLY, Assignment, Folds, Scheme
 from svdstack.splitting.negative_sampling import (
     find_mixture,
     held_out_positives,
@@ -22,12 +31,12 @@ from svdstack.splitting.negative_sampling import (
 )
 from svdstack.splitting.schemes import (
     TestDescription,
+    most_lists,
     split_interactions,
     split_ratings,
     users_to_score,
 )
-
-_NEARLY_ALL = 0.95
+from svdstack.splitting.sequential import hold_out_next, hold_out_periods, hold_out_sessions
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,12 +59,18 @@ class Split:
     def hidden(self, fold: int) -> Mask:
         """The rows that a fold's fits do not see: its own, and any history from their period."""
         hidden: Mask = self.assignment == fold
+        if self.folds and self.folds.scheme == "horizon":  # The folds before it are later periods.
+            hidden = (self.assignment >= 0) & (self.assignment <= fold)
         pairs, n_history = self.competition.ratings.pairs, self.competition.n_history
         if n_history and self.folds and self.folds.scheme in BY_TIME and pairs.times is not None:
             starts = np.full(pairs.users.max() + 1, np.inf)
             np.minimum.at(starts, pairs.users[hidden], pairs.times[hidden])
             rest = slice(-n_history, None)
-            start = starts.min() if self.folds.scheme == "time" else starts[pairs.users[rest]]
+            start = (
+                starts.min()
+                if self.folds.scheme in ("time", "horizon")
+                else starts[pairs.users[rest]]
+            )
             hidden[rest] = pairs.times[rest] >= start
         return hidden
 
@@ -81,7 +96,13 @@ class Split:
 
 class Splitter(Protocol):
     def split(
-        self, scheme: Scheme = "auto", n_folds: int = 5, seed: int = 0, *, probe: bool = False
+        self,
+        scheme: Scheme = "auto",
+        n_folds: int = 5,
+        seed: int = 0,
+        *,
+        probe: bool = False,
+        horizon: float | None = None,
     ) -> Folds:
         """Folds that resemble the test. With `probe`, one holdout takes the place of K folds."""
 
@@ -94,10 +115,21 @@ class RatingSplitter:
     competition: Competition
 
     def split(
-        self, scheme: Scheme = "auto", n_folds: int = 5, seed: int = 0, *, probe: bool = False
+        self,
+        scheme: Scheme = "auto",
+        n_folds: int = 5,
+        seed: int = 0,
+        *,
+        probe: bool = False,
+        horizon: float | None = None,
     ) -> Folds:
         data = self.competition
         pairs, whole = data.ratings.pairs, data.whole_pairs
+        if horizon:
+            return hold_out_periods(pairs, horizon)
+        if scheme == "next":
+            folds = hold_out_next(pairs, (data.test or pairs).users, PROBE_ROWS, seed, False)
+            return replace(folds, cuts=None)
         folds = split_ratings(
             pairs, data.test, scheme, n_folds, seed, probe=probe, whole_pairs=whole
         )
@@ -119,10 +151,18 @@ class _InteractionSplitter(ABC):
     def test(self) -> TestDescription: ...
 
     def split(
-        self, scheme: Scheme = "auto", n_folds: int = 5, seed: int = 0, *, probe: bool = False
+        self,
+        scheme: Scheme = "auto",
+        n_folds: int = 5,
+        seed: int = 0,
+        *,
+        probe: bool = False,
+        horizon: float | None = None,
     ) -> Folds:
         whole = self.competition.has_repeats and not self.implicit.allow_seen
         pairs = self.competition.without_history().ratings.pairs
+        if folds := self._sequential(pairs, scheme, seed, horizon):
+            return self.complete(folds)
         return self.complete(
             split_interactions(
                 pairs, self.test, scheme, n_folds, seed, probe=probe, whole_pairs=whole
@@ -133,25 +173,49 @@ class _InteractionSplitter(ABC):
         history = np.full(self.competition.n_history, TRAIN_ONLY, np.int8)
         return replace(folds, assignment=np.append(folds.assignment, history))
 
+    def _sequential(
+        self, pairs: Pairs, scheme: Scheme, seed: int, horizon: float | None
+    ) -> Folds | None:
+        """The holdout, if it is of what comes next."""
+        if horizon:
+            return hold_out_periods(pairs, horizon)
+        if scheme == "next":
+            return replace(
+                hold_out_next(pairs, self.test.users, PROBE_ROWS, seed, False), cuts=None
+            )
+        return None
+
     def _described(self, users: Codes, mixture: Mixture | None) -> TestDescription:
-        new = np.isin(users, self.competition.ratings.pairs.users, invert=True)
-        are_new = bool(new.mean() >= _NEARLY_ALL)
-        return TestDescription(users, self.competition.timing, mixture, are_new)
+        data = self.competition
+        return TestDescription(users, data.timing, mixture, are_new(users, data.ratings.pairs))
 
 
 @dataclass(frozen=True, eq=False)
 class ListSplitter(_InteractionSplitter):
     """Splits interactions for top-N lists, and chooses the users whose lists are scored."""
 
-    users: Codes
+    targets: TargetUsers
     length: int
 
     @cached_property
     def test(self) -> TestDescription:
-        return self._described(self.users, None)
+        return self._described(self.targets.users, None)
+
+    def _sequential(
+        self, pairs: Pairs, scheme: Scheme, seed: int, horizon: float | None
+    ) -> Folds | None:
+        histories, most = self.targets.histories, most_lists(self.length)
+        is_next = scheme == "next" or (scheme == "auto" and histories is not None)
+        if histories is not None and self.test.are_new and (is_next or horizon):
+            return hold_out_sessions(pairs, histories.pairs, most, seed, horizon)
+        if horizon:
+            return hold_out_periods(pairs, horizon, most)
+        return hold_out_next(pairs, self.targets.users, most, seed, True) if is_next else None
 
     def complete(self, folds: Folds) -> Folds:
         folds, rows = super().complete(folds), self.competition.ratings
+        if folds.cuts is not None:
+            return folds
         found, known = [], []
         for fold in range(folds.n_folds):
             kept = ~Split(self.competition, folds).hidden(fold)

@@ -91,6 +91,7 @@ class ListAnswers:
     users: Sequence[Codes]
     """The users whose lists are scored, in each fold. The test is one fold."""
     positives: Sequence[Pairs]
+    """For each fold. Their "users" are the numbers of its lists, since a user may have several."""
     grades: Doubles | None = None
     """The relevance of each of the test's positives, if it varies."""
 
@@ -121,7 +122,15 @@ class ListAnswers:
         for users, positives in zip(self.users, self.positives, strict=True):
             if start < len(lists):
                 theirs = lists[start : (start := start + len(users))]
-                scores.append(score_graded(self.metric, users, theirs, positives, self.grades))
+                scores.append(
+                    score_graded(
+                        self.metric,
+                        np.arange(len(users), dtype=np.int32),
+                        theirs,
+                        positives,
+                        self.grades,
+                    )
+                )
         return np.concatenate(scores)
 
     def gap(self, first: Submitted, second: Submitted) -> Gap | None:

@@ -7,17 +7,18 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from svdstack.arrays import UNBOUNDED, Bounds, Codes, Floats, Submitted
+from svdstack.arrays import UNBOUNDED, Bounds, Codes, Floats, Seconds, Submitted
 from svdstack.data.candidates import Candidates, ItemFilter, Top
 from svdstack.data.digests import digest_of
 from svdstack.data.interactions import Dataset, Implicit, Pairs, Ratings
-from svdstack.data.queries import QUERIES_AT_ONCE, Queries
-from svdstack.data.repeats import pair_keys, pairs_of
-from svdstack.ensemble.feedback import ImplicitFeedback
+from svdstack.data.queries import QUERIES_AT_ONCE, Histories, Queries
+from svdstack.data.repeats import among, pair_keys, pairs_of
+from svdstack.data.times import step_numbers
+from svdstack.ensemble.feedback import ImplicitFeedback, histories_of
 from svdstack.ensemble.members import Prediction, Retriever, Role
 from svdstack.ensemble.output import Output
 from svdstack.ensemble.retrieval import Depth, rank_features
@@ -51,11 +52,13 @@ class ListHoldout(InteractionHoldout):
 
     @cached_property
     def rows(self) -> HeldOutRows:
-        pairs = self.candidates.pairs
-        parts = self.answers.parts[self.candidates.query_of_row]
-        keys, truth = pair_keys(pairs.users, pairs.items), np.zeros(len(pairs), np.float32)
-        for fold, found in enumerate(self.answers.positives):
-            truth[parts == fold] = np.isin(keys[parts == fold], pair_keys(found.users, found.items))
+        pairs, lists = self.candidates.pairs, self.candidates.query_of_row
+        firsts, parts = self.lists.firsts, self.answers.parts[lists]
+        found = [
+            pair_keys(one.users + first, one.items)
+            for one, first in zip(self.answers.positives, firsts, strict=False)
+        ]
+        truth = among(pair_keys(lists, pairs.items), np.concatenate(found)).astype(np.float32)
         return HeldOutRows(Ratings(pairs, truth), parts, self.split.n_folds)
 
     @property
@@ -65,6 +68,10 @@ class ListHoldout(InteractionHoldout):
     @property
     def bounds(self) -> Bounds:
         return UNBOUNDED
+
+    def asked(self, fold: int) -> tuple[Queries, Candidates]:
+        first, last = self.lists.firsts[fold : fold + 2]
+        return self.lists.asked(fold).queries, self.candidates.of_queries(first, last)
 
     def with_candidates(self, members: Mapping[str, Prediction]) -> Self:
         tops = {name: one for name, one in members.items() if isinstance(one, Top)}
@@ -122,6 +129,13 @@ class ListHoldout(InteractionHoldout):
         return Stage(training, fewer, self.metric)
 
 
+class _FoldQueries(NamedTuple):
+    queries: Queries
+    blocks: list[Queries]
+    """The same queries. Each block keeps the histories that it has read, for the next fit."""
+    trained: Histories
+
+
 @dataclass(frozen=True, eq=False)
 class ListValidation(Validation[Retriever, Top]):
     """A list for each user who has a positive in a fold, so a user may have one in each."""
@@ -129,12 +143,18 @@ class ListValidation(Validation[Retriever, Top]):
     answers: ListAnswers
     length: int
     item_filter: ItemFilter
-    queries: PerProcess[int, list[Queries]]
-    """Gives a fold's queries, in blocks."""
+    times: Sequence[Seconds | None]
+    """When each fold's lists are asked for, if users' histories are cut."""
+    asked: PerProcess[int, _FoldQueries]
 
     @cached_property
     def digest(self) -> str:
-        return digest_of(self.answers.owners, self.answers.parts, self.length)
+        return digest_of(self.answers.owners, self.answers.parts, self.length, *self.times)
+
+    @property
+    def firsts(self) -> Codes:
+        """The number of each fold's first list, and then the number of all."""
+        return np.cumsum([0, *map(len, self.answers.users)], dtype=np.int32)
 
     def __len__(self) -> int:
         return sum(map(len, self.answers.users))
@@ -142,22 +162,25 @@ class ListValidation(Validation[Retriever, Top]):
     def predict(self, fitted: Retriever, fold: int, threads: int = 1) -> Top:
         top = partial(fitted.top, n=self.length, item_filter=self.item_filter)
         with ThreadPoolExecutor(threads) as pool:
-            return Top.joined(list(pool.map(top, self.queries(fold))))
+            return Top.joined(list(pool.map(top, self.asked(fold).blocks)))
 
     def gather(self, by_fold: Sequence[Top]) -> Top:
         return Top.joined([Top.empty(self.length), *by_fold])
 
     def filled(self, lists: Codes) -> Codes:
         """All folds' lists, with short ones filled up by each fold's own popular items."""
-        blocks = [some for fold in range(len(self.answers.users)) for some in self.queries(fold)]
-        theirs = np.split(lists, np.cumsum([len(some) for some in blocks], dtype=int))
-        return np.vstack([lists[:0], *map(self.item_filter.filled, theirs, blocks)])
+        by_fold = [self.asked(fold) for fold in range(len(self.answers.users))]
+        theirs = zip(np.split(lists, self.firsts[1:]), by_fold, strict=False)
+        filled = (self.item_filter.filled(some, one.queries, one.trained) for some, one in theirs)
+        return np.vstack([lists[:0], *filled])
 
     def curve_point(self, fitted: Retriever) -> float:
-        users, metric = self.answers.users[0], self.answers.metric
-        sample = self.queries(0)[0].histories.queries(users[:: math.ceil(len(users) / CURVE_LISTS)])
-        lists = fitted.top(sample, metric.length, self.item_filter).items
-        return float(score_lists(metric, sample.users, lists, self.answers.positives[0]).mean())
+        queries, metric = self.asked(0).queries, self.answers.metric
+        sample = np.arange(0, len(queries), math.ceil(len(queries) / CURVE_LISTS))
+        lists = fitted.top(queries.take(sample), metric.length, self.item_filter).items
+        return float(
+            score_lists(metric, sample.astype(np.int32), lists, self.answers.positives[0]).mean()
+        )
 
     @property
     def trial_folds(self) -> range:
@@ -176,18 +199,60 @@ def validate_lists(
     split: Split,
     metric: Metric,
     feedback: ImplicitFeedback,
-    users: Codes,
+    targets: Codes,
     length: int,
     most_lists: int = MOST_LISTS,
 ) -> ListValidation:
-    folds = range(split.n_folds)
-    positives = [
-        _positives(split, fold, feedback.implicit, users, most_lists // len(folds))
-        for fold in folds
-    ]
-    answers = ListAnswers(metric, [np.unique(one.users) for one in positives], positives)
-    queries = PerProcess(partial(_queries, feedback, split, answers))
-    return ListValidation(answers, length, ItemFilter(feedback.allow_seen), queries)
+    users, times, positives = [], [], []
+    for fold in range(split.n_folds):
+        when, most = None, most_lists // split.n_folds
+        if split.folds and split.folds.cuts is not None:
+            theirs, when, found = _after_cuts(split, split.folds.cuts, feedback.implicit, most)
+        else:
+            found = _positives(split, fold, feedback.implicit, targets, most)
+            theirs, numbers = np.unique(found.users, return_inverse=True)
+            found = replace(found, users=numbers.astype(np.int32))
+        if not len(found):
+            why = _why_empty(split.held_out(fold), feedback.implicit, split.competition.has_repeats)
+            raise InputError(f"A fold holds nothing that a list could find. {why}")
+        users.append(theirs)
+        times.append(when)
+        positives.append(found)
+    asked = PerProcess(partial(_fold_queries, feedback, split, users, times))
+    answers = ListAnswers(metric, users, positives)
+    return ListValidation(answers, length, ItemFilter(feedback.allow_seen), times, asked)
+
+
+def _after_cuts(
+    split: Split, cuts: Codes, implicit: Implicit, most: int
+) -> tuple[Codes, Seconds, Pairs]:
+    """For a sample of the cuts that have a positive: the users, the times, and the next steps."""
+    all_rows = split.competition.ratings
+    cuts = np.sort(np.random.default_rng(0).permutation(cuts)[:most])
+    theirs = np.flatnonzero(np.isin(all_rows.pairs.users, all_rows.pairs.users[cuts]))
+    theirs = theirs[theirs < len(all_rows) - split.competition.n_history]
+    rows, cuts = all_rows.take(theirs), np.searchsorted(theirs, cuts)
+    pairs, times = rows.pairs, rows.pairs.times
+    assert times is not None
+    steps = step_numbers(pairs.users, times)
+    cut_before = np.full(steps.max() + 2, -1, np.int32)
+    cut_before[steps[cuts] + 1] = np.arange(len(cuts))
+    wanted = cut_before[steps] >= 0
+    if implicit.liked_from is not None:
+        wanted &= rows.values >= implicit.liked_from
+    keys = np.unique(pair_keys(cut_before[steps[wanted]], pairs.items[wanted]))
+    if not implicit.allow_seen:  # No list could hold these.
+        users = pairs.users[cuts]
+        histories = Histories(all_rows.take(np.isin(all_rows.pairs.users, users)), 0)
+        owners, at = Queries(users, histories, users, times[cuts]).interactions
+        keys = np.setdiff1d(keys, pair_keys(owners, histories.rows.pairs.items[at]))
+    found = pairs_of(keys)
+    kept, numbers = np.unique(found.users, return_inverse=True)
+    return (
+        pairs.users[cuts[kept]],
+        times[cuts[kept]],
+        replace(found, users=numbers.astype(np.int32)),
+    )
 
 
 def _positives(
@@ -206,9 +271,6 @@ def _positives(
         kept = split.kept(fold).pairs
         kept = kept.take(np.isin(kept.users, held.pairs.users[wanted]))
         keys = np.setdiff1d(keys, pair_keys(kept.users, kept.items))
-    if not len(keys):
-        why = _why_empty(held, implicit, split.competition.has_repeats)
-        raise InputError(f"A fold holds nothing that a list could find. {why}")
     return pairs_of(keys)
 
 
@@ -226,11 +288,20 @@ def places_in_lists(candidates: Candidates, lists: Submitted) -> Floats:
     return np.where(ranks < 0, np.nan, ranks + 1).astype(np.float32)
 
 
-def _queries(
-    feedback: ImplicitFeedback, split: Split, answers: ListAnswers, fold: int
-) -> list[Queries]:
-    queries = histories_without(feedback, split, fold).queries(answers.users[fold])
-    return [queries.take(rows) for rows in queries.blocks(QUERIES_AT_ONCE)]
+def _fold_queries(
+    feedback: ImplicitFeedback,
+    split: Split,
+    users: Sequence[Codes],
+    times: Sequence[Seconds | None],
+    fold: int,
+) -> _FoldQueries:
+    histories = trained = histories_without(feedback, split, fold)
+    if times[fold] is not None:  # A history may hold held-out rows, up to its own time.
+        rows = split.competition.ratings
+        theirs = rows.take(np.isin(rows.pairs.users, users[fold]))
+        histories = histories_of(theirs, feedback, trained.n_items)
+    queries = Queries(users[fold], histories, users[fold], times[fold])
+    return _FoldQueries(queries, [*map(queries.take, queries.blocks(QUERIES_AT_ONCE))], trained)
 
 
 def _rated_rows(split: Split, fold: int | None) -> Dataset:

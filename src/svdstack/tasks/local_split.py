@@ -18,8 +18,9 @@ from svdstack.io.names import plain
 from svdstack.io.submission.lists import ListTemplate
 from svdstack.io.writing import CsvColumn, write_csv
 from svdstack.splitting.folds import ids_covering, latest_of_each_user, latest_overall
+from svdstack.splitting.sequential import check_horizon, hold_out_next, hold_out_periods
 
-SplitBy = Literal["random", "latest", "user-latest", "new-users"]
+SplitBy = Literal["random", "latest", "user-latest", "next", "new-users"]
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,9 @@ def choose_test_rows(
     test_share: float = 0.1,
     new_user_share: float = 0.9,
     seed: int = 1234,
+    horizon: float | None = None,
 ) -> NDArray[np.bool_]:
-    """Mark about `test_share` of the ratings as the test set."""
+    """Mark the test set: about `test_share` of the ratings, the next steps, or the last period."""
     competition = competition.without_history()
     pairs = competition.ratings.pairs
     size = int(test_share * len(pairs) + 1e-9) if 0 < test_share < 1 else 0
@@ -50,13 +52,18 @@ def choose_test_rows(
     if by not in get_args(SplitBy) or not 0 < new_user_share <= 1:
         ways = ", ".join(get_args(SplitBy))
         raise InputError(f"--by must be one of {ways}, and --new-user-share from 0 to 1.")
-    if by in ("latest", "user-latest") and pairs.times is None:
+    if by in ("latest", "user-latest", "next") and pairs.times is None:
         raise InputError(
             f"--by {by} needs a file with times. Name their column: --columns time=NAME."
         )
     rng = np.random.default_rng(seed)
     in_test = np.zeros(len(pairs), bool)
-    if by == "random":
+    if horizon:
+        check_horizon(competition, horizon)
+        in_test = hold_out_periods(pairs, horizon).held_out(0)
+    elif by == "next":
+        in_test = hold_out_next(pairs, pairs.users, len(pairs), seed, False).held_out(0)
+    elif by == "random":
         # The legacy generator, because published splits were made with it.
         in_test[np.random.RandomState(seed).permutation(len(pairs))[:size]] = True
     elif by == "latest":

@@ -12,7 +12,7 @@ from svdstack.arrays import Bounds, Floats
 from svdstack.data.candidates import Candidates, ItemFilter
 from svdstack.data.ids import known_or_last
 from svdstack.data.interactions import Pairs, Ratings, SampledPairs
-from svdstack.data.queries import Histories
+from svdstack.data.queries import Histories, Queries
 from svdstack.ensemble.members import Prediction, Retriever, Role
 from svdstack.ensemble.output import Output
 from svdstack.ensemble.retrieval import PairScores
@@ -52,6 +52,11 @@ class PairHoldout(InteractionHoldout):
     @property
     def decision_evaluator(self) -> Evaluator | None:
         return None if self._share else self._evaluator
+
+    def asked(self, fold: int) -> tuple[Queries, Candidates]:
+        histories = histories_without(self.feedback, self.split, fold)
+        given = Candidates.by_user(self.rows.of_fold(fold).pairs, histories.n_items)
+        return histories.queries(given.users), given
 
     def stage(self, role: Role, members: Mapping[str, Prediction]) -> Stage:
         if role is Role.RERANKER:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -9,11 +10,12 @@ from functools import cached_property, partial
 import numpy as np
 
 from svdstack.arrays import Floats
+from svdstack.data.candidates import Candidates
 from svdstack.data.columns import Column
 from svdstack.data.digests import digest_of
 from svdstack.data.interactions import Dataset, Pairs, Ratings
-from svdstack.data.queries import Histories
-from svdstack.ensemble.feedback import Feedback, ImplicitFeedback
+from svdstack.data.queries import Histories, Queries
+from svdstack.ensemble.feedback import Feedback, ImplicitFeedback, histories_of
 from svdstack.ensemble.members import Prediction, Scorer
 from svdstack.ensemble.stages import with_predictions
 from svdstack.features.interaction_features import FeatureSource
@@ -44,6 +46,10 @@ class InteractionHoldout(Holdout):
         enough = len(np.unique(parts)) == STACKING_FOLDS
         return parts if enough else (np.arange(len(parts)) % STACKING_FOLDS).astype(np.int8)
 
+    @abstractmethod
+    def asked(self, fold: int) -> tuple[Queries, Candidates]:
+        """A fold's queries, and its rows grouped by those."""
+
     def retriever_training(self) -> TrainingData:
         return TrainingData(self.split, partial(as_counts, self.feedback, self.split), "counts")
 
@@ -67,7 +73,8 @@ class InteractionHoldout(Holdout):
         return Stage(training, validation, self.metric, inputs=tuple(members), why_not=why_not)
 
     def _out_of_fold(self, source: FeatureSource) -> dict[str, Column]:
-        by_fold = self.by_fold(lambda known, pairs: source.fit(known)(pairs))
+        folds = range(self.split.n_folds)
+        by_fold = [source.fit(self.split.kept(fold))(*self.asked(fold)) for fold in folds]
         gather = self.rows.gather
         return {
             name: replace(first, values=gather([one.pop(name).numbers for one in by_fold]))
@@ -104,4 +111,4 @@ def _with_sampled_negatives(rows: HeldOutRows, data: Competition, fold: int | No
 
 
 def histories_without(feedback: ImplicitFeedback, split: Split, fold: int) -> Histories:
-    return Histories(feedback.as_counts(split.kept(fold)), split.competition.n_items)
+    return histories_of(split.kept(fold), feedback, split.competition.n_items)

@@ -6,6 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
+import numpy as np
+import pandas as pd
+
 from svdstack.data.interactions import Dataset, Implicit, Pairs, Ratings, TargetUsers
 from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.feedback import ExplicitFeedback, Feedback, ImplicitFeedback
@@ -15,6 +18,7 @@ from svdstack.ensemble.retrieval import AllItems, Depth, PairScores, Retrieval, 
 from svdstack.ensemble.stacker import RidgeStacker
 from svdstack.errors import InputError
 from svdstack.features.interaction_features import FeatureSource, InteractionFeatures
+from svdstack.features.sequence_features import SequenceFeatures, side_indicators
 from svdstack.io.competition import Competition
 from svdstack.io.submission import YES_OR_NO, RatingScale, RatingTemplate
 from svdstack.io.submission.lists import ListTemplate
@@ -152,13 +156,22 @@ def _given_pairs(data: Competition, metric: Metric, implicit: Implicit) -> Task:
 def _lists(data: Competition, metric: Metric, implicit: Implicit, targets: TargetUsers) -> Task:
     assert isinstance(data.template, ListTemplate)
     users, feedback = targets.users, ImplicitFeedback(implicit)
-    depth, features = (
-        Depth.of(metric.length, len(users)),
-        (InteractionFeatures(implicit.allow_seen),),
-    )
-    answers = (
-        ListAnswers(metric, [users], [targets.answers], targets.grades) if targets.answers else None
-    )
+    depth, answers = Depth.of(metric.length, len(users)), None
+    features: tuple[FeatureSource, ...] = (InteractionFeatures(implicit.allow_seen),)
+    if data.ratings.pairs.times is not None:
+        # A last row, with no values, stands for unknown items.
+        side = data.item_features and side_indicators(data.item_features, data.n_items + 1)
+        features += (SequenceFeatures(data.timing != "order", side),)
+    if targets.answers:
+        lists = pd.Index(users).get_indexer(pd.Index(targets.answers.users)).astype(np.int32)
+        positives = replace(targets.answers, users=lists).take(lists >= 0)
+        grades = None if targets.grades is None else targets.grades[lists >= 0]
+        answers = ListAnswers(metric, [users], [positives], grades)
+    unusable = {Role.SCORER: _NO_RATINGS} if implicit.liked_from is None else {}
+    if targets.histories is not None:
+        unusable.setdefault(
+            Role.SCORER, "it knows users by their ids, and cannot read --test-history"
+        )
 
     def holdout_of(split: Split) -> ListHoldout:
         lists = validate_lists(split, metric, feedback, users, depth.kept)
@@ -168,13 +181,20 @@ def _lists(data: Competition, metric: Metric, implicit: Implicit, targets: Targe
         data,
         metric,
         Evaluator(metric, YES_OR_NO.levels),
-        ListSplitter(data, implicit, users, data.template.length),
+        ListSplitter(data, implicit, targets, data.template.length),
         holdout_of,
-        TestQueries(users, answers, depth, data.n_items, data.template.of_length(metric.length)),
+        TestQueries(
+            users,
+            targets.histories,
+            answers,
+            depth,
+            data.n_items,
+            data.template.of_length(metric.length),
+        ),
         feedback,
         TopLists(depth),
         features,
-        {Role.SCORER: _NO_RATINGS} if implicit.liked_from is None else {},
+        unusable,
     )
 
 

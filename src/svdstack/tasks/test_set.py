@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from svdstack.arrays import Codes, Floats, Offsets, Submitted
-from svdstack.data.candidates import Candidates, ItemFilter, Top
+from svdstack.data.candidates import Candidates, Top
 from svdstack.data.digests import digest_of
-from svdstack.data.interactions import Pairs
+from svdstack.data.interactions import Pairs, Ratings
 from svdstack.data.stored import stored
 from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.members import Prediction
@@ -109,14 +109,15 @@ class TestQueries:
     """Users who each get a list. Only a few blocks' candidates are ever in memory."""
 
     users: Codes
+    histories: Ratings | None
+    """If they ask with more than their training rows."""
     answers: ListAnswers | None
     depth: Depth
     n_items: int
     template: ListTemplate
 
     def predict(self, model: Ensemble, how: TestPass) -> TestResults:
-        n, queries = self.template.length, model.queries(self.users)
-        item_filter = ItemFilter(model.feedback.allow_seen)
+        n, queries = self.template.length, model.queries(self.users, self.histories)
         starts = self._candidates(how.ready).starts if how.ready else None
         scored = list(model.members) if self.answers and how.outputs else []
 
@@ -130,7 +131,7 @@ class TestQueries:
         def own_lists(block: ScoredBlock, member: str) -> Codes:
             if not isinstance(made := block.prediction(member), Top):
                 made = block.retrieved.candidates.best(made, n)
-            return item_filter.filled(made.items[:, :n], block.queries)
+            return model.filled(made.items[:, :n], block.queries)
 
         def answer(rows: slice) -> tuple[slice, ScoredBlock, list[Codes]]:
             block = model.score_queries(queries.take(rows), n, ready=dict(ready(rows)))

@@ -13,6 +13,7 @@ from svdstack.data.interactions import Dataset, SideFeatures
 from svdstack.data.queries import Queries
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.stored import Sizes, require, shaped, stored
+from svdstack.features.sequence_features import side_indicators
 from svdstack.kernels.threads import Threads
 from svdstack.models.parameters import Range, Uniform, with_settings
 from svdstack.models.retrievers.base import (
@@ -80,26 +81,17 @@ class Content(OneStepEstimator):
     def why_not(self, data: Dataset) -> str | None:
         if not any(side and side.matrix.nnz for side in (data.user_features, data.item_features)):
             return "it needs a table of the users' or the items' features"
-        items = _indicators(data.item_features, data.n_items)
+        items = side_indicators(data.item_features, data.n_items)
         # A user's list visits all the items of each feature that any of their items has.
         visited = items.totals(items.transposed.sizes_to(1)[items.columns])
         n_terms = min(float(visited @ by_item(data).sizes), data.n_users * len(items.columns))
         return super().why_not(data) or too_slow(n_terms, "matching the features")
 
     def _tfidf(self, side: SideFeatures | None, n_rows: int) -> SparseRows:
-        indicators = _indicators(side, n_rows)
+        indicators = side_indicators(side, n_rows)
         rarities = np.log1p(n_rows * indicators.transposed.sizes_to(-1)) ** np.float32(self.rarity)
         weighed = indicators.scaled(columns=rarities)
         return weighed.scaled(weighed.squares.clip(1e-30) ** np.float32(-0.5))
-
-
-def _indicators(side: SideFeatures | None, n_rows: int) -> SparseRows:
-    """The side features without standardised numbers, which can be negative. Their bins remain."""
-    if side is None:
-        return SparseRows.empty(n_rows, 0)
-    signed = side.matrix.indices[side.matrix.data < 0]
-    rows = SparseRows.of(side.matrix[:, np.setdiff1d(np.arange(side.matrix.shape[1]), signed)])
-    return rows.take(np.arange(n_rows))
 
 
 @stored("FeatureLinks")
