@@ -173,13 +173,13 @@ class Competition:
     def test_digest(self) -> str:
         """A hash of the test rows' ids, order and times. Runs that share it can be blended."""
         if self.target_users is not None:
-            users, rows = self.target_users.users, self.target_users.histories
+            targets, rows = self.target_users.users, self.target_users.histories
             given = (
                 []
                 if rows is None
                 else [rows.pairs.users, rows.pairs.items, rows.pairs.times, rows.values]
             )
-            return digest_of(IdMap(self.users.decode(users)), *given)
+            return digest_of(IdMap(self.users.decode(targets)), *given)
         if self.test is None:
             return digest_of(None)
         users, items = self.users.decode(self.test.users), self.items.decode(self.test.items)

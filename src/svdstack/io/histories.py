@@ -36,7 +36,7 @@ def complete_histories(given: Ratings, users: Codes, trained: Ratings, layout: L
 
 def _after(moment: float, rows: Pairs) -> Seconds:
     """Times after this one, a second apart, in the order of each user's times or else rows."""
-    order = np.lexsort([rows.users] if rows.times is None else [rows.times, rows.users])
+    order = np.lexsort((np.zeros(len(rows)) if rows.times is None else rows.times, rows.users))
     times = np.empty(len(rows))
     times[order] = moment + 1 + places_within(rows.users[order])
     return times

@@ -231,7 +231,7 @@ def _after_cuts(
     cuts = np.sort(np.random.default_rng(0).permutation(cuts)[:most])
     theirs = np.flatnonzero(np.isin(all_rows.pairs.users, all_rows.pairs.users[cuts]))
     theirs = theirs[theirs < len(all_rows) - split.competition.n_history]
-    rows, cuts = all_rows.take(theirs), np.searchsorted(theirs, cuts)
+    rows, cuts = all_rows.take(theirs), np.searchsorted(theirs, cuts).astype(np.int32)
     pairs, times = rows.pairs, rows.pairs.times
     assert times is not None
     steps = step_numbers(pairs.users, times)

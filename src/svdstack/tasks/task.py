@@ -160,7 +160,7 @@ def _lists(data: Competition, metric: Metric, implicit: Implicit, targets: Targe
     features: tuple[FeatureSource, ...] = (InteractionFeatures(implicit.allow_seen),)
     if data.ratings.pairs.times is not None:
         # A last row, with no values, stands for unknown items.
-        side = data.item_features and side_indicators(data.item_features, data.n_items + 1)
+        side = side_indicators(data.item_features, data.n_items + 1) if data.item_features else None
         features += (SequenceFeatures(data.timing != "order", side),)
     if targets.answers:
         lists = pd.Index(users).get_indexer(pd.Index(targets.answers.users)).astype(np.int32)
