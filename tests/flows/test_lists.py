@@ -6,6 +6,9 @@ import mlflow.pyfunc
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OrdinalEncoder
+from sklearn.tree import ExtraTreeRegressor
 
 import svdstack
 from svdstack import InputError
@@ -150,6 +153,26 @@ def test_ratings_inform_lists_of_what_is_liked(small_demo, workspace):
     assert run.models[2].inputs == ["slim", "svdpp"]
     saved = svdstack.load(run.model_file).recommend(pairs_in(run)["user"].unique())
     assert saved["item"].tolist() == pairs_in(run)["item"].tolist()
+
+
+def test_a_users_regressor_scores_candidates_under_several_seeds(small_demo, workspace):
+    trees = svdstack.Member(
+        "trees",
+        make_pipeline(
+            OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1),
+            ExtraTreeRegressor(max_depth=4),
+        ),
+    )
+    settings = {
+        "train": small_demo.train[["user", "item", "rating"]],
+        "metric": "ndcg@5",
+        "liked_from": 4,
+    }
+    run = svdstack.run(
+        **settings, models=["rp3beta", trees], seeds=2, trials=0, folds=2, workspace=workspace
+    )
+    assert (pairs_in(run).groupby("user").size() == 5).all()
+    assert run.model_file is None
 
 
 def test_given_pairs(workspace, command, tmp_path):

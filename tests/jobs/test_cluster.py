@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 
 import svdstack
+from sessions import make_sessions
 from svdstack import InputError
 from svdstack.data.synthetic import make_shop
 from svdstack.jobs.progress import Progress
@@ -125,6 +126,8 @@ def test_trees_and_lists_on_a_cluster_give_the_local_submission(reviews, new_wor
     for settings in (
         {"train": reviews[0], "test": reviews[1], "models": "text-ridge,boosted", "folds": 2},
         {"train": bought, "test": later, "models": "slim,boosted", "metric": "map@5"},
+        {"train": make_sessions(1_500), "test_history": make_sessions(50, first=9_000)}
+        | {"in_order": True, "models": "covisitation,boosted", "metric": "mrr@5"},
     ):
         here, there = (
             svdstack.run(**settings, trials=1, scheduler=scheduler, workspace=new_workspace())

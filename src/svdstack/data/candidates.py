@@ -109,7 +109,7 @@ class Candidates:
 
     @staticmethod
     def by_user(pairs: Pairs, n_items: int) -> Candidates:
-        """Rows that are sorted by user, with one query for each user."""
+        """The rows as they stand, with a query for each run of one user."""
         firsts = np.flatnonzero(np.diff(pairs.users, prepend=pairs.users[:1] - 1))
         return Candidates(np.append(firsts, len(pairs)), pairs, n_items)
 

@@ -144,7 +144,8 @@ class Ensemble(Stages):
         if self.feedback.advice_on_lists:
             _say_once(self.feedback.advice_on_lists)
         n, model = min(n, len(self.items)), model._for_lists
-        for block in queries.blocks(self.retrieval.queries_at_once(n, len(self.items))):
+        n_allowed = len(self.items) if allowed is None else int(allowed.sum())
+        for block in queries.blocks(self.retrieval.queries_at_once(n, n_allowed)):
             best = model.lists(model.score_queries(queries.take(block), n, allowed), n, allowed)
             rows, ranks = np.nonzero(best.items >= 0)
             scores = best.scores[rows, ranks].astype(np.float64).clip(*self.scale)

@@ -108,11 +108,15 @@ class AllItems(Retrieval):
         self, retrievers: Retrievers, queries: Queries, n: int, item_filter: ItemFilter
     ) -> Retrieved:
         barred, n_items = item_filter.barred(queries), queries.histories.n_items
-        passes = np.tile(item_filter.mask(n_items), (len(queries), 1))
-        passes[np.repeat(np.arange(len(queries)), barred.sizes), barred.columns] = False
-        owners, items = passes.nonzero()
+        allowed = np.flatnonzero(item_filter.mask(n_items)).astype(np.int32)
+        places = np.full(n_items, len(allowed))  # Items that are not allowed share a spare column.
+        places[allowed] = np.arange(len(allowed))
+        passes = np.ones((len(queries), len(allowed) + 1), bool)
+        passes[np.repeat(np.arange(len(queries)), barred.sizes), places[barred.columns]] = False
+        passes = passes[:, :-1]
+        owners, columns = passes.nonzero()
         times = None if queries.times is None else queries.times[owners]
-        pairs = Pairs(queries.users[owners], items.astype(np.int32), times)
+        pairs = Pairs(queries.users[owners], allowed[columns], times)
         return Retrieved(Candidates(np.append(0, passes.sum(axis=1).cumsum()), pairs, n_items))
 
     def score(

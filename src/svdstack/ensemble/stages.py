@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -90,19 +90,21 @@ class Stages:
         return self._score(queries, retrieved, ready, self._context_free or [*self.members])
 
     def score_rows(self, pairs: Pairs, ready: Mapping[str, Prediction] = {}) -> ScoredBlock:
-        """Score given rows, which are sorted by user."""
+        """Score given rows. Each run of one user's rows is a query."""
         given = Candidates.by_user(pairs, len(self.items))
         queries, item_filter = self.queries(given.users), ItemFilter(self.feedback.allow_seen)
         score = self.retrieval.score if self.stacker else self.retrieval.score_alone
         retrieved = score(self._retrievers(ready), queries, given, item_filter)
         return self._score(queries, retrieved, ready, [*self.members])
 
-    @staticmethod
-    def blocks_of(pairs: Pairs) -> list[Offsets]:
+    def blocks_of(self, pairs: Pairs) -> Sequence[Offsets | slice]:
         """The rows for each call of `score_rows`. Even a few make two blocks, for two threads."""
-        order = np.argsort(pairs.users, kind="stable")
-        n_blocks = min(len(order), max(2, -(-len(order) // ROWS_AT_ONCE)))
-        return np.array_split(order, n_blocks) if n_blocks else []
+        step = max(1, min(ROWS_AT_ONCE, -(-len(pairs) // 2)))
+        blocks = [slice(start, start + step) for start in range(0, len(pairs), step)]
+        if not self._retrievers({}):
+            return blocks
+        order = np.argsort(pairs.users, kind="stable")  # A retriever then reads each history once.
+        return [order[rows] for rows in blocks]
 
     def estimate(self, pairs: Pairs, ready: Mapping[str, Floats] = {}) -> Floats:
         """The expected value of each row, in any order."""

@@ -177,7 +177,8 @@ def predict_test(
             stacked.ready_made,
             (lambda name: holdout.plain_output(by_name[name])) if stacked.stacker else None,
             lambda name, block: files[name].add(block) if name in files else None,
-            usable_threads(settings.threads or -1),
+            # A user's regressor may not be safe to ask from two threads at once.
+            1 if stacked.asks_foreign_models else usable_threads(settings.threads or -1),
         )
         results = task.test.predict(final.model, how)
         return Tested(results, {name: file.finish() for name, file in files.items()})

@@ -11,9 +11,9 @@ import numpy as np
 from sklearn.linear_model import LinearRegression
 
 from svdstack.arrays import Codes
-from svdstack.data.candidates import Top
+from svdstack.data.candidates import Candidates, Top
 from svdstack.data.digests import digest_of
-from svdstack.ensemble.members import Fitted, Retriever
+from svdstack.ensemble.members import Fitted, Prediction, Retriever
 from svdstack.ensemble.retrieval import Depth
 from svdstack.errors import InputError, counted, did_you_mean
 from svdstack.fingerprints import file_digest
@@ -236,12 +236,20 @@ def _on_the_same_candidates(
     tops = [one.out_of_fold for one in retrievers if isinstance(one.out_of_fold, Top)]
     if any(top.items.shape[1] != depth.kept for top in tops):
         raise InputError(f"Those lists are not as deep as {holdout.metric.name} needs. Run again.")
-    ours = {member.record.predictions for member in retrievers}
+    ours = _candidates([(one.out_of_fold, one.test) for one in retrievers], depth, holdout)
     n_rows = len(holdout.with_candidates(out_of_fold(retrievers)).rows)
 
+    @cache
+    def has_the_same(name: str) -> bool:
+        run = origins[name]
+        theirs = [run.member_predictions(one) for one in run.models if not one.candidates]
+        return _candidates(theirs, depth, holdout) == ours
+
     def is_usable(member: CrossValidated) -> bool:
-        theirs = {m.predictions for m in origins[member.record.name].models if not m.candidates}
-        return member in retrievers or (theirs == ours and len(member.out_of_fold) == n_rows)
+        # Lists of another length may have had another number of each retriever's items.
+        return member in retrievers or (
+            len(member.out_of_fold) == n_rows and has_the_same(member.record.name)
+        )
 
     if stale := [member.record.name for member in members if not is_usable(member)]:
         if settings.models:
@@ -251,6 +259,21 @@ def _on_the_same_candidates(
             )
         notes.append(f"Left out {', '.join(stale)}, which scored other members' candidates.")
     return list(filter(is_usable, members))
+
+
+def _candidates(
+    retrievers: Sequence[tuple[Prediction, Prediction | None]], depth: Depth, holdout: Holdout
+) -> list[str]:
+    """Digests of the candidates that these held-out lists and test lists make."""
+    digests = []
+    for side in zip(*retrievers, strict=True):
+        tops, n_items = (
+            [one for one in side if isinstance(one, Top)],
+            holdout.split.competition.n_items,
+        )
+        union = Candidates.union(np.zeros(len(tops[0]), np.int32), tops, depth.proposed, n_items)
+        digests.append(digest_of(union.starts, union.pairs.items))
+    return digests
 
 
 def _with_the_organisers_layout(runs: list[Run], notes: list[str]) -> Run:

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from svdstack.arrays import Submitted
-from svdstack.data.stored import TAGS, stored
+from svdstack.data.stored import stored
 from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.members import Fitted, Prediction, Role
 from svdstack.ensemble.stacker import RidgeStacker
+from svdstack.jobs.foreign import ForeignScorer
 from svdstack.jobs.recipes import Recipe
+from svdstack.kernels.threads import usable_threads
 from svdstack.settings.settings import Settings
 from svdstack.splitting.folds import Folds
 from svdstack.storage.records import MemberRecord, Trial
@@ -56,7 +58,13 @@ class Stacked:
 
     @property
     def can_be_saved(self) -> bool:
-        return all(type(member.fitted) in TAGS for member in self.members)
+        return all(member.fitted for member in self.members) and not self.asks_foreign_models
+
+    @property
+    def asks_foreign_models(self) -> bool:
+        """Whether a user's own regressor is among the fitted members, under any of its seeds."""
+        fits = (getattr(member.fitted, "parts", [member.fitted]) for member in self.members)
+        return any(isinstance(seeds[0], ForeignScorer) for seeds in fits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,5 +117,7 @@ class Inputs:
     def of_role(self, role: Role, settings: Settings) -> tuple[list[Recipe], Settings]:
         """A role's recipes, and settings that leave later roles their part of any time limit."""
         n_later, limit = len(self.roles) - 1 - self.roles.index(role), settings.time_limit
+        if limit:  # The test is predicted after all the training.
+            limit -= min(limit / 3, self.task.test.seconds / usable_threads(settings.threads or -1))
         allowed = settings.model_copy(update={"time_limit": limit and limit * 0.75**n_later})
         return [recipe for recipe in self.recipes if recipe.role is role], allowed

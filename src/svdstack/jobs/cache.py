@@ -8,7 +8,7 @@ from typing import TypeVar
 from svdstack.data import archive
 from svdstack.errors import InputError
 from svdstack.fingerprints import digest
-from svdstack.jobs.foreign import ForeignScorer
+from svdstack.jobs.foreign import ForeignScorer, is_ours
 from svdstack.jobs.job import Job, Result
 from svdstack.storage.workspace import Workspace
 
@@ -22,7 +22,10 @@ class Cache:
         self._results, self._models = workspace.caches
 
     def __contains__(self, job: Job) -> bool:
-        return self._result_path(job).exists()
+        has_model = (
+            job.fold is not None or not is_ours(job.estimator) or self._model_path(job).exists()
+        )
+        return has_model and self._result_path(job).exists()
 
     def get(self, job: Job, watched: tuple[str, ...]) -> Result | None:
         """The job's cached result, or None if its entry is missing or damaged.

@@ -41,8 +41,10 @@ class TestPass:
     """Called with each member's predictions, a block at a time and in order."""
     threads: int = 1
 
-    def map(self, work: Callable[[T], R], blocks: Sequence[T]) -> Iterator[R]:
+    def map(self, work: Callable[[T], R], blocks: Sequence[T], first: T) -> Iterator[R]:
         """An ordered parallel map that holds at most one result per thread in memory."""
+        if blocks and self.threads > 1:
+            work(first)  # One row or query, so that what members set up lazily is set up once.
         with ThreadPoolExecutor(self.threads) as pool:
             for start in range(0, len(blocks), self.threads):
                 yield from pool.map(work, blocks[start : start + self.threads])
@@ -75,13 +77,13 @@ class TestRows:
     template: RatingTemplate | None
 
     def predict(self, model: Ensemble, how: TestPass) -> TestResults:
-        def score(rows: Offsets) -> tuple[Offsets, ScoredBlock]:
+        def score(rows: Offsets | slice) -> tuple[Offsets | slice, ScoredBlock]:
             ready = {name: np.asarray(column)[rows] for name, column in how.ready.items()}
             return rows, model.score_rows(self.pairs.take(rows), ready)
 
         expected, *columns = np.empty((1 + len(model.members), len(self.pairs)), np.float32)
         members = dict(zip(model.members, columns, strict=True))
-        for rows, block in how.map(score, model.blocks_of(self.pairs)):
+        for rows, block in how.map(score, model.blocks_of(self.pairs), slice(0, 1)):
             expected[rows] = block.estimates.clip(*model.scale)
             for name, column in members.items():
                 column[rows] = block.by_member[name]
@@ -93,6 +95,11 @@ class TestRows:
                 alone[name] = self.answers.scores(own, column)
         scores = self.answers.scores(submitted, expected) if self.answers else {}
         return TestResults(submitted, scores, alone)
+
+    @property
+    def seconds(self) -> float:
+        """Roughly how long `predict` takes on one thread."""
+        return 1e-5 * len(self.pairs)
 
     def table(self, members: Mapping[str, Prediction], submitted: Submitted) -> PredictionTable:
         columns = {name: np.asarray(column) for name, column in members.items()}
@@ -143,12 +150,17 @@ class TestQueries:
 
         lists = np.empty((1 + len(scored), len(queries), n), np.int32)
         blocks = queries.blocks(model.retrieval.queries_at_once(n, self.n_items))
-        for rows, block, theirs in how.map(answer, blocks):
+        for rows, block, theirs in how.map(answer, blocks, slice(0, 1)):
             lists[:, rows] = theirs
             for name in model.members:
                 how.keep(name, block.prediction(name))
         scores, *alone = [self.answers.scores(one) if self.answers else {} for one in lists]
         return TestResults(lists[0].copy(), scores, dict(zip(scored, alone, strict=True)))
+
+    @property
+    def seconds(self) -> float:
+        """Roughly how long `predict` takes on one thread."""
+        return 1e-3 * len(self.users)
 
     def table(self, members: Mapping[str, Prediction], submitted: Submitted) -> PredictionTable:
         candidates = self._candidates(members)
