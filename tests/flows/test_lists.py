@@ -12,7 +12,7 @@ from sklearn.tree import ExtraTreeRegressor
 
 import svdstack
 from svdstack import InputError
-from svdstack.data.synthetic import make_shop
+from svdstack.data.synthetic import make_demo, make_shop
 from svdstack.flows.api import train as train_one
 
 QUICK = {
@@ -142,14 +142,14 @@ def test_a_shop_where_people_buy_again(workspace):
     assert any("seen items are allowed" in note for note in again.record.notes)
 
 
-def test_ratings_inform_lists_of_what_is_liked(small_demo, workspace):
-    test = small_demo.solution.assign(timestamp=small_demo.test["timestamp"])
-    settings = {"train": small_demo.train, "test": test, "metric": "ndcg@10", "liked_from": 4}
+def test_ratings_inform_lists_of_what_is_liked(workspace):
+    demo = make_demo(600, 120, ratings_per_user=40)
+    test = demo.solution.assign(timestamp=demo.test["timestamp"])
+    settings = {"train": demo.train, "test": test, "metric": "ndcg@10", "liked_from": 4}
     settings |= {"trials": 0, "folds": 2, "workspace": workspace}
     plain = svdstack.run(**settings, models="slim")
     run = svdstack.run(**settings, models="slim,svdpp,boosted", set={"svdpp.n_factors": 8})
-    quality = small_demo.train["rating"].groupby(small_demo.train["item"].astype(str)).mean()
-    assert quality[pairs_in(run)["item"]].mean() > quality[pairs_in(plain)["item"]].mean()
+    assert run.test_score > 1.1 * plain.test_score
     assert run.models[2].inputs == ["slim", "svdpp"]
     saved = svdstack.load(run.model_file).recommend(pairs_in(run)["user"].unique())
     assert saved["item"].tolist() == pairs_in(run)["item"].tolist()

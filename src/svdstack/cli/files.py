@@ -266,15 +266,18 @@ def recommend(
 ) -> None:
     """Give the best items that each user has not rated."""
     from svdstack.io.writing import csv_text, written_to
-    from svdstack.results.serving import open_model
+    from svdstack.results.serving import open_model, read_history
 
     out, options = out and out.expanduser(), ReadOptions(**reading)
     with _writing(out, force, model_file, ratings, history):
         ensemble, folded_in = open_model(model_file, ratings, options, TerminalProgress().note)
-        users = list(dict.fromkeys(user)) if user else folded_in
+        rows = None if history is None else read_history(ensemble, history, options)
+        users = list(dict.fromkeys(user)) if user else None if history else folded_in
         blocks = ensemble.recommend_in_blocks(
-            users, n, item, fallback, options.allow_missing_columns
+            users, n, item, fallback, options.allow_missing_columns, history=rows
         )
+        if rows is not None:
+            users = list(rows.iloc[:, 0].unique())
         # An unknown user is refused with the first block, so compute that before any output.
         blocks = itertools.chain([next(blocks)], blocks)
         if out:

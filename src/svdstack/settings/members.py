@@ -250,5 +250,37 @@ IMPLICIT_PRESETS = {
 }
 """For lists, and for given pairs under `--implicit`."""
 
-SEQUENCE_PRESETS = dict(IMPLICIT_PRESETS)
+_WITH_SEQUENCES = {**_WITH_INTERACTIONS, "basket-knn": Extra(("repeats",))}
+_SEQUENCE_RETRIEVERS: Mapping[str, Mapping[str, object]] = {
+    "sequence-ridge": {},
+    "session-knn": {},
+    "covisitation": {},
+    "rp3beta": {},
+}
+
+SEQUENCE_PRESETS = {
+    "fast": Preset(_SEQUENCE_RETRIEVERS, trials=0, folds=3, extras=_WITH_SEQUENCES),
+    "default": Preset(
+        {
+            **_SEQUENCE_RETRIEVERS,
+            "svdpp-next": {},
+            "boosted": {"learning_rate": 0.15, "reg": 200.0, "n_epochs": 2},
+        },
+        trials=8,
+        folds=5,
+        extras=_WITH_SEQUENCES,
+    ),
+    "best": Preset(
+        {
+            **_SEQUENCE_RETRIEVERS,
+            "svdpp-next": {},
+            "sasrec": {},
+            "slim": {},
+            "boosted": {"learning_rate": 0.08, "reg": 200.0, "n_epochs": 5},
+        },
+        trials=16,
+        folds=5,
+        extras=_WITH_SEQUENCES,
+    ),
+}
 """For lists of what comes next: with `--split next` or `--test-history`."""
