@@ -1,4 +1,4 @@
-"""Test scores, time and memory under metrics other than RMSE: labels, context and lists.
+"""Test scores, time and memory under metrics other than RMSE: labels, context, lists, sequences.
 
 python benchmarks/contests.py FOLDER [--preset best] [--cases frappe gowalla]
 """
@@ -31,6 +31,10 @@ CASES = {
     "ml-100k-liked": ("ml-100k", "--metric=ndcg@10 --liked-from=4 --split=random", ""),
     "cse258-read": ("cse258-read", "--metric=accuracy --implicit --positive-share=0.5", ""),
     "ncf-ml-1m": ("ncf-ml-1m", "--metric=auc --implicit", "hit@10 ndcg@10"),
+    "beauty": ("beauty", "--metric=ndcg@10 --split=next --in-order", "ndcg@10 hit@10"),
+    "ml-1m-next": ("ml-1m-next", "--metric=ndcg@10 --split=next --in-order", "ndcg@10 hit@10"),
+    "diginetica": ("diginetica", "--metric=mrr@20 --in-order", "mrr@20 hit@20"),
+    "tafeng": ("tafeng", "--metric=recall@10 --split=next --columns=time=order_number", ""),
 }
 
 

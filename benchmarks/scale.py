@@ -1,6 +1,6 @@
 """Time and memory on synthetic long-tailed ratings, up to the size of the Netflix Prize.
 
-python benchmarks/scale.py [--parts growth members context netflix recommend shop]
+python benchmarks/scale.py [--parts growth members context netflix recommend shop sessions]
 
 The largest part needs 16 GB of memory and 8 GB of temporary disk.
 """
@@ -98,8 +98,25 @@ def shop(folder: Path) -> None:
     command(what, folder, "run", *flags)
 
 
+def sessions(folder: Path) -> None:
+    """Sessions of eight events on average, as the events, sessions and items all grow tenfold."""
+    flags = "--train=train.csv", "--test-history=test.csv", "--metric=mrr@20", "--preset=fast"
+    costs = []
+    for n_events in (3_000_000, 30_000_000):
+        n_trained, n_tested = n_events // 8, n_events // 30
+        n_sessions = n_trained + n_tested
+        with (folder / "train.csv").open("w") as train, (folder / "test.csv").open("w") as test:
+            for n, rows in enumerate(purchases(8 * n_sessions, n_sessions, n_events // 60)):
+                rows[rows["user"] <= n_trained].to_csv(train, index=False, header=not n)
+                rows[rows["user"] > n_trained].to_csv(test, index=False, header=not n)
+        what = f"`run --preset fast`, {n_tested:,} new sessions from {n_events:,} events"
+        costs.append(command(what, folder, "run", *flags, f"--workspace={n_events}"))
+    print_row("30M ÷ 3M", *(f"{large / small:.1f}" for small, large in zip(*costs, strict=True)))
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, members, context, netflix, recommend, shop)}
+    every = growth, members, context, netflix, recommend, shop, sessions
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts))
     options = parser.parse_args()

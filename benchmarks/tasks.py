@@ -39,6 +39,10 @@ FILES = {
         "sample_submission": "sample_submission.csv",
     },
     "ncf-ml-1m": {"train": "ml-1m.train.rating.gz", "test": "test_pairs.csv.gz"},
+    "beauty": {"train": "train.csv.gz", "test": "test.csv", "item_features": "items.csv"},
+    "ml-1m-next": {"train": "train.csv.gz", "test": "test.csv"},
+    "diginetica": {"train": "train.csv.gz", "test_history": "test.csv.gz"},
+    "tafeng": {"train": "train.csv.gz", "test": "test.csv"},
 }
 RATING_TASKS = list(FILES)[:5]
 

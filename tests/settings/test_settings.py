@@ -8,7 +8,7 @@ from svdstack.jobs.recipes import applicable, recipes_for
 from svdstack.metrics.metric import RMSE
 from svdstack.metrics.registry import find_metric
 from svdstack.models.parameters import Choice, Integers, Uniform
-from svdstack.settings.members import IMPLICIT_PRESETS, PRESETS
+from svdstack.settings.members import IMPLICIT_PRESETS, PRESETS, SEQUENCE_PRESETS
 from svdstack.settings.settings import Settings
 from svdstack.settings.toml_file import read_config, to_toml
 from svdstack.tasks.task import make_task
@@ -64,8 +64,9 @@ def test_time_limits(text, seconds):
         ({}, PRESETS),
         ({"metric": "map@10"}, IMPLICIT_PRESETS),
         ({"implicit": True}, IMPLICIT_PRESETS),
+        ({"metric": "map@10", "split": "next"}, SEQUENCE_PRESETS),
     ],
-    ids=["ratings", "lists", "pairs"],
+    ids=["ratings", "lists", "pairs", "sequences"],
 )
 def test_every_preset_makes_its_members_with_their_pins(name, task, presets):
     preset = presets[name]
