@@ -79,13 +79,16 @@ def test_columns_can_be_named_or_declined(rows):
 
 def test_digests_count_context_only_where_there_is_any(rows):
     def digests(loaded):
-        return loaded.fit_digest, loaded.asked_digest
+        return loaded.fit_digest, loaded.test_and_context_digest
 
     bare = digests(load(rows[["user", "item", "rating"]]))
     assert digests(load(rows, context=False)) == bare
     assert not {*digests(load(rows))} & {*bare}
     later = load(rows.assign(weather=rows["weather"].where(rows.index < 299, "hail")))
-    assert (later.fit_digest, later.asked_digest != load(rows).asked_digest) == (
+    assert (
+        later.fit_digest,
+        later.test_and_context_digest != load(rows).test_and_context_digest,
+    ) == (
         load(rows).fit_digest,
         True,
     )

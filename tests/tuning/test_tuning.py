@@ -4,7 +4,7 @@ from optuna.trial import TrialState
 
 import svdstack
 from svdstack import BiasedSVD, Member
-from svdstack.jobs.job import curve_epochs, pruned_at, pruning_bar
+from svdstack.jobs.job import curve_epochs, pruned_at, pruning_thresholds
 from svdstack.metrics.metric import RMSE, MetricInfo
 from svdstack.models.parameters import Choice, Integers, Uniform
 from svdstack.services.sqlite_files import sqlite_uri
@@ -114,7 +114,7 @@ def test_the_pruning_rule(scores, points, higher_is_better):
         curve([1.2, 1.1, 1.0, 0.95, 0.92, 0.91, 0.9, 0.9]),
         MetricInfo("", higher_is_better),
     )
-    bar = pruning_bar([Trial(n, {}, "complete", 0.9, median, 0.0) for n in range(4)], info)
+    bar = pruning_thresholds([Trial(n, {}, "complete", 0.9, median, 0.0) for n in range(4)], info)
     assert pruned_at(curve(scores), bar, info) == points
 
 

@@ -255,7 +255,7 @@ class TargetUsers:
 
 @stored("Mixture")
 @dataclass(frozen=True, eq=False)
-class Mixture:
+class PairSampling:
     """An estimate of how a test file's positive and negative pairs were sampled."""
 
     share: float

@@ -76,21 +76,21 @@ class Sizes(NamedTuple):
         require(self.last_rated_user < n_users - 1 and n_items > 1, f"there are too few {what}")
 
 
-def checked_parts(value: Any, hint: Any, where: str, gaps: bool = False) -> list[Any]:
+def checked_parts(value: Any, hint: Any, where: str, allow_nan: bool = False) -> list[Any]:
     """`value` and all that it nests, children first. Raises ValueError unless it fits `hint`."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
         return checked_parts(value, arguments[0], where, MAY_BE_NAN in arguments)
     if origin in (Union, UnionType):
         hint = next((one for one in arguments if _is_a(value, one)), arguments[0])
-        return checked_parts(value, hint, where, gaps)
+        return checked_parts(value, hint, where, allow_nan)
     if not _is_a(value, hint):
         raise ValueError(f"{where} has the wrong type")
-    if not _is_finite(value, gaps):
+    if not _is_finite(value, allow_nan):
         raise ValueError(f"{where} is not finite")
     found = []
     for name, part, part_hint in _parts(value, arguments):
-        found += checked_parts(part, part_hint, f"{where}.{name}", gaps)
+        found += checked_parts(part, part_hint, f"{where}.{name}", allow_nan)
     return [*found, value]
 
 
@@ -115,9 +115,9 @@ def _is_a(value: Any, hint: Any) -> bool:
     return hint is Any or isinstance(value, origin or hint)
 
 
-def _is_finite(value: Any, gaps: bool) -> bool:
+def _is_finite(value: Any, allow_nan: bool) -> bool:
     if isinstance(value, np.ndarray) and value.dtype.kind == "f":
-        return bool(not np.isinf(value).any() if gaps else np.isfinite(value).all())
+        return bool(not np.isinf(value).any() if allow_nan else np.isfinite(value).all())
     return not isinstance(value, float) or math.isfinite(value)
 
 

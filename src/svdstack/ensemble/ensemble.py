@@ -20,10 +20,10 @@ from svdstack.data.interactions import Implicit, Pairs
 from svdstack.data.queries import Queries
 from svdstack.data.stored import PublicName, Sizes, require, stored, within
 from svdstack.data.times import TEST_TIME
+from svdstack.ensemble.encoded import EncodedEnsemble
 from svdstack.ensemble.feedback import has_only_order, with_new_rows
 from svdstack.ensemble.members import FactorTables, Retriever, Scorer
 from svdstack.ensemble.retrieval import AllItems
-from svdstack.ensemble.stages import Stages
 from svdstack.errors import InputError
 from svdstack.features.tfidf import Vocabulary
 from svdstack.io.context_checks import ALLOW_MISSING, NONE_REQUIRED, ColumnProfile, RequiredColumns
@@ -37,7 +37,7 @@ _FLOAT_MAX = float(np.finfo(np.float32).max)
 
 @stored("Ensemble")
 @dataclass(frozen=True, eq=False, repr=False)
-class Ensemble(Stages):
+class Ensemble(EncodedEnsemble):
     """Fitted members and the stacker that weighs them, or one member alone."""
 
     def __repr__(self) -> str:

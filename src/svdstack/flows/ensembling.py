@@ -187,7 +187,7 @@ def predict_test(
         return all(is_whole(workspace.root / path) for path in tested.files.values())
 
     data, keys = task.competition, [(m.record.name, m.key) for m in stacked.members]
-    asked = data.fit_digest, data.asked_digest, data.answers_digest, repr(data.implicit)
+    asked = data.fit_digest, data.test_and_context_digest, data.answers_digest, repr(data.implicit)
     versions = KEY_VERSION, stacker.VERSION, decision_fitting.VERSION, bool(stacked.stacker)
     key = digest("test", versions, asked, keys, task.metric.key, task.test.digest, len(unstored))
     with runtime.finishing("Predicting the test"):
@@ -202,7 +202,7 @@ def save_model(final: Final, settings: Settings, runtime: Runtime) -> Path | Non
     """Write the model file, if every member has a model to put in it."""
     if not (settings.save_model and final.stacked.can_be_saved):
         return None
-    path = settings.save or model_path(runtime.workspace, runtime.opening.name)
+    path = settings.save or model_path(runtime.workspace, runtime.record.name)
     with runtime.finishing("Saving the model"):
         final.model.write(path)
     return path
@@ -213,7 +213,7 @@ def submit(tested: Tested, task: Task, settings: Settings, runtime: Runtime) -> 
     """Write the submission, which is checked against the sample before it is put in place."""
     if (template := task.test.template) is None:
         return None
-    name = runtime.opening.name + template.text.suffix
+    name = runtime.record.name + template.text.suffix
     path = settings.out or runtime.workspace.submissions / name
     with runtime.finishing("Writing the submission"):
         template.write(tested.results.submitted, path)

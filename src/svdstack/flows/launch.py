@@ -126,7 +126,7 @@ def _launch(
         started = datetime.now(UTC)
         journal.stage("Reading")
         inputs = prepare(journal)
-        opening = RunRecord(
+        record = RunRecord(
             name=free_name(workspace, settings.name, kind, settings.preset, inputs.used, files),
             kind=kind,
             metric=inputs.task.metric.info,
@@ -134,19 +134,19 @@ def _launch(
             settings=inputs.used,
             versions={"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
         )
-        if settings.name and opening.name != settings.name:
-            journal.note(f"The name {settings.name} is taken, so this is {opening.name}.")
-        workspace.keep_out_of_git(opening.name)
+        if settings.name and record.name != settings.name:
+            journal.note(f"The name {settings.name} is taken, so this is {record.name}.")
+        workspace.keep_out_of_git(record.name)
         outputs.create_folders()
-        opening.timings.reading = time.time() - started.timestamp()
+        record.timings.reading = time.time() - started.timestamp()
         journal.stage("Starting Prefect and MLflow")
-        run = Run(workspace, opening)
+        run = Run(workspace, record)
         with resumable(run), running(run, settings, inputs, journal, api) as runtime:
             from svdstack.flows.pipelines import FLOWS
 
             flow = FLOWS[kind].with_options(
                 name=f"svdstack-{kind}",
-                flow_run_name=opening.name,
+                flow_run_name=record.name,
                 task_runner=runtime.dispatcher.workers.runner,
             )
             try:

@@ -153,15 +153,15 @@ def _model_columns(ensemble: Ensemble) -> list[ModelColumn]:
 
 
 def _run(fields: dict[str, Any], holdout: Holdout, runtime: Runtime) -> Run:
-    opening = runtime.opening
-    folds = {"folds": holdout.split.n_folds} if opening.kind in ("run", "tune") else {}
+    begun = runtime.record
+    folds = {"folds": holdout.split.n_folds} if begun.kind in ("run", "tune") else {}
     known = {
-        "settings": opening.settings | folds,
+        "settings": begun.settings | folds,
         "digests": holdout.split.digests,
         "notes": runtime.journal.notes,
         "cold_rows": holdout.split.competition.cold_rows,
     }
-    return Run(runtime.workspace, opening.model_copy(update=known | fields), holdout.metric)
+    return Run(runtime.workspace, begun.model_copy(update=known | fields), holdout.metric)
 
 
 def _warn_if_no_better_than_a_constant(
@@ -192,4 +192,4 @@ def _save_tuned(tuned: dict[str, Any], settings: Settings, runtime: Runtime) -> 
     """Write the run's settings with what the tuning chose pinned, and no trials."""
     if tuned:
         pinned = Settings.of(settings.flat(), {"set": tuned, "trials": 0})
-        write_text(tuned_settings_path(runtime.workspace, runtime.opening.name), to_toml(pinned))
+        write_text(tuned_settings_path(runtime.workspace, runtime.record.name), to_toml(pinned))

@@ -28,7 +28,7 @@ step = task(cache_policy=NO_CACHE, persist_result=False)
 
 class Runtime:
     # With slots and no dataclass fields, Prefect neither searches it nor sends it to its API.
-    __slots__ = ("api", "dispatcher", "journal", "opening", "outcome", "tracker", "workspace")
+    __slots__ = ("api", "dispatcher", "journal", "outcome", "record", "tracker", "workspace")
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Runtime:
         api: LocalServer | None = None,
     ) -> None:
         self.workspace = run.workspace
-        self.opening = run.record
+        self.record = run.record
         """The record as it stands before the flow: its name, its settings and its clock."""
         self.dispatcher, self.tracker, self.journal = dispatcher, tracker, journal
         self.api = api
@@ -51,7 +51,7 @@ class Runtime:
         return mlflow_is_elsewhere(self.workspace.mlflow_database)
 
     def budget(self, settings: Settings, stage: Stage) -> Budget:
-        started = self.opening.started.timestamp()
+        started = self.record.started.timestamp()
         return Budget(settings.time_limit, started, stage, self.dispatcher)
 
     def save(self, run: Run) -> None:
@@ -66,7 +66,7 @@ class Runtime:
         self.journal.stage(title)
         started = time.time()
         yield
-        self.opening.timings.finishing += time.time() - started
+        self.record.timings.finishing += time.time() - started
 
 
 Steps = Callable[[Settings, Inputs, Runtime], Run]

@@ -76,7 +76,7 @@ def tune(
     sample, folds = stage.smaller() if stage.smaller else stage, stage.training.split.folds
     if (share := sample.training.n_rows / stage.training.n_rows) < 1:
         runtime.journal.note(f"Tuning uses {share:.0%} of the users.")
-    train = runtime.opening.settings.get("train")
+    train = runtime.record.settings.get("train")
 
     def log(member: str, trial: Trial) -> None:
         runtime.tracker.submit(Mirror.log_trial, member, trial)

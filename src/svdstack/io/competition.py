@@ -186,7 +186,7 @@ class Competition:
         return digest_of(IdMap(users), IdMap(items), self.test.times)
 
     @cached_property
-    def asked_digest(self) -> str:
+    def test_and_context_digest(self) -> str:
         """A hash of `test_digest` and the test rows' context."""
         context = _context_parts(self.test) if self.test else []
         return digest_of(self.test_digest, *context) if context else self.test_digest

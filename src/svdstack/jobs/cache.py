@@ -27,17 +27,17 @@ class Cache:
         )
         return has_model and self._result_path(job).exists()
 
-    def get(self, job: Job, watched: tuple[str, ...]) -> Result | None:
+    def get(self, job: Job, curve_metric: tuple[str, ...]) -> Result | None:
         """The job's cached result, or None if its entry is missing or damaged.
 
-        Predictions suit any metric. A curve is reused only if it measured the metric `watched`.
+        Predictions suit any metric. A curve is reused only if it measured `curve_metric`.
         """
-        for path in (self._result_path(job), self._pruned_path(job, watched)):
+        for path in (self._result_path(job), self._pruned_path(job, curve_metric)):
             try:
                 result = Result(**archive.read(path))
-                if result.watched != watched and job.bar is not None:
+                if result.curve_metric != curve_metric and job.thresholds is not None:
                     continue
-                result.curve = list(result.curve) if result.watched == watched else []
+                result.curve = list(result.curve) if result.curve_metric == curve_metric else []
                 if result.state == "done" and result.predictions is None:
                     result.fitted = archive.read(self._model_path(job))
             except InputError:
@@ -51,7 +51,7 @@ class Cache:
         if result.fitted is not None:
             archive.write(self._model_path(job), result.fitted)
         pruned = result.state == "pruned"
-        path = self._pruned_path(job, result.watched) if pruned else self._result_path(job)
+        path = self._pruned_path(job, result.curve_metric) if pruned else self._result_path(job)
         archive.write(path, vars(result) | {"fitted": None, "started": 0.0})
 
     def remembered(
@@ -74,9 +74,9 @@ class Cache:
     def _result_path(self, job: Job) -> Path:
         return self._results / f"{job.key}.fit"
 
-    def _pruned_path(self, job: Job, watched: tuple[str, ...]) -> Path:
-        """The path of a pruned result. Unlike a finished one, it depends on the pruning bar."""
-        return self._results / f"{digest(job.key, job.bar, *watched)}.fit"
+    def _pruned_path(self, job: Job, curve_metric: tuple[str, ...]) -> Path:
+        """The path of a pruned result. Unlike a finished one, it depends on the thresholds."""
+        return self._results / f"{digest(job.key, job.thresholds, *curve_metric)}.fit"
 
     def _model_path(self, job: Job) -> Path:
         return self._models / f"{job.key}.fit"

@@ -24,7 +24,7 @@ from svdstack.tasks.stage import Stage
 
 CURVE_POINTS = 8
 
-Bar = tuple[tuple[int, float], ...]
+PruningThresholds = tuple[tuple[int, float], ...]
 """(point on the learning curve, the loss above which a trial stops there)"""
 
 
@@ -41,7 +41,7 @@ class Job:
     """The fold to hold out and predict. None is the refit on all the rows."""
     with_context: bool = False
     """Whether somebody else's regressor gets the context columns."""
-    bar: Bar | None = None
+    thresholds: PruningThresholds | None = None
     """The pruning thresholds. Every trial has them, even if empty, and records a curve."""
     deadline: float = math.inf
     """Stop at this `time.time()`."""
@@ -59,7 +59,7 @@ class Result:
     fitted: Fitted | None = None
     """The fitted model, if the job was a refit."""
     curve: Curve = field(default_factory=list)
-    watched: tuple[str, ...] = ()
+    curve_metric: tuple[str, ...] = ()
     """The key of the metric that `curve` measures."""
     nbytes: int | None = None
     importances: dict[str, float] = field(default_factory=dict)
@@ -115,7 +115,7 @@ class _Fit:
         self.job, self.threads = job, threads
         self.held = _held[job.stage]
         self.stage, self.metric = self.held.stage, self.held.stage.metric
-        self.result = Result(started=time.time(), watched=self.metric.key)
+        self.result = Result(started=time.time(), curve_metric=self.metric.key)
         self._epochs = 0
         self._warm = self.result.started
 
@@ -153,7 +153,7 @@ class _Fit:
             raise _Stop
         if epoch in curve_epochs(n_epochs):
             self._measure(epoch, snapshot)
-            if pruned_at(result.curve, job.bar or (), self.metric.info):
+            if pruned_at(result.curve, job.thresholds or (), self.metric.info):
                 result.state = "pruned"
                 raise _Stop
 
@@ -185,7 +185,7 @@ def curve_epochs(n_epochs: int) -> list[int]:
     return sorted({-(-point * n_epochs // CURVE_POINTS) for point in range(1, CURVE_POINTS + 1)})
 
 
-def pruning_bar(earlier: Iterable[Trial], info: MetricInfo) -> Bar:
+def pruning_thresholds(earlier: Iterable[Trial], info: MetricInfo) -> PruningThresholds:
     """The median of earlier curves at the same share of their epochs, from half-way on.
 
     Not sooner, because strongly regularised settings start slowly and often finish best.
@@ -198,15 +198,15 @@ def pruning_bar(earlier: Iterable[Trial], info: MetricInfo) -> Bar:
     return tuple((point, statistics.median(at)) for point, at in losses.items() if len(at) >= 3)
 
 
-def pruned_at(curve: Curve, bar: Bar, info: MetricInfo) -> int | None:
-    """How many points a curve has when the bar stops it, if it does.
+def pruned_at(curve: Curve, thresholds: PruningThresholds, info: MetricInfo) -> int | None:
+    """How many points a curve has when a threshold stops it, if it does.
 
-    A curve that is above the bar goes on while it falls fast enough to end below the bar's last.
+    A curve above a threshold goes on while it falls fast enough to end below the last one.
     """
-    for point, limit in bar:
+    for point, limit in thresholds:
         if point < len(curve):
             before, now = (info.loss(score) for _, score in curve[point - 1 : point + 1])
             hoped_for = now - max(before - now, 0.0) * (CURVE_POINTS - 1 - point)
-            if now > limit and hoped_for > bar[-1][1]:
+            if now > limit and hoped_for > thresholds[-1][1]:
                 return point + 1
     return None

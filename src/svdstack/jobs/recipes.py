@@ -110,7 +110,7 @@ class Recipe:
         if ours and self.params(tuned).get("early_stopping"):
             key += stage.fit_metric.key
         if not ours and fold is None:  # Its refit predicts the test rows.
-            key.append(stage.training.split.competition.asked_digest)
+            key.append(stage.training.split.competition.test_and_context_digest)
         label = f"{self.name}, {'all ratings' if fold is None else f'fold {fold}'}"
         estimator = _with(self.estimator, tuned)
         return Job(digest(*key), label, stage.token, estimator, fold, self.with_context, **how)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from svdstack.arrays import Codes, Mask
 from svdstack.data.digests import digest_of
-from svdstack.data.interactions import Mixture, Pairs
+from svdstack.data.interactions import Pairs, PairSampling
 from svdstack.data.repeats import keep_together
 from svdstack.errors import InputError, counted
 from svdstack.io.competition import Competition
@@ -44,7 +44,7 @@ class Folds:
     """A sentence for the user: what was held out, and why."""
     scored_users: Codes | None = None
     """For lists, the users whose held-out lists are scored, if not just the test's."""
-    mixture: Mixture | None = None
+    mixture: PairSampling | None = None
     """For given pairs, how the negatives are sampled, if not evenly or by popularity."""
     cuts: Codes | None = None
     """For lists of what comes next, the last row of each held-out query's history. Its answer is

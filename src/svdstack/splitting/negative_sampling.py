@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from svdstack.arrays import Codes, Doubles, Mask
-from svdstack.data.interactions import Implicit, Mixture, Pairs, Ratings, SampledPairs
+from svdstack.data.interactions import Implicit, Pairs, PairSampling, Ratings, SampledPairs
 from svdstack.data.repeats import Keys, among, distinct_pairs, pair_keys, pairs_of
 from svdstack.data.times import places_within
 from svdstack.errors import InputError
@@ -24,8 +24,8 @@ MOST_ROWS = 1_000_000
 """The most validation pairs, over all folds."""
 FEWEST_POSITIVES = 5_000
 """The fewest held-out positives to stack on, even if the test file has fewer."""
-_PLAIN_FIT_PAIRS = 1_000_000  # of the test, that `find_mixture` looks at
-_REFINED_FIT_PAIRS = 200_000  # and `refine_mixture`
+_PLAIN_FIT_PAIRS = 1_000_000  # of the test, that `find_sampling` looks at
+_REFINED_FIT_PAIRS = 200_000  # and `refine_sampling`
 _NEARLY_ALL = 0.95
 _FEW_USERS = 5
 _ROUNDS = 30  # of rejection sampling
@@ -39,7 +39,7 @@ _NARROW_POOL, _PAIRS_PER_ITEM = 0.8, 3
 def sample_negatives(
     ratings: Ratings,
     splits: Sequence[tuple[Mask, Mask]],
-    mixture: Mixture,
+    mixture: PairSampling,
     implicit: Implicit,
 ) -> SampledPairs:
     """Each fold's validation pairs: its positives, among negatives sampled as the test's were.
@@ -92,7 +92,9 @@ def held_out_positives(ratings: Ratings, held: Mask, kept: Mask, implicit: Impli
     return positives.take(~among(pair_keys(positives.users, positives.items), known))
 
 
-def _thinned(positives: Pairs, mixture: Mixture, n_folds: int, rng: np.random.Generator) -> Pairs:
+def _thinned(
+    positives: Pairs, mixture: PairSampling, n_folds: int, rng: np.random.Generator
+) -> Pairs:
     """A sample of the positives: as many for each user, or in all, as the test seems to have."""
     if not len(positives):
         return positives
@@ -112,7 +114,7 @@ def _thinned(positives: Pairs, mixture: Mixture, n_folds: int, rng: np.random.Ge
     )
 
 
-def _negative_weights(mixture: Mixture, pairs: Pairs, held: Mask) -> Doubles:
+def _negative_weights(mixture: PairSampling, pairs: Pairs, held: Mask) -> Doubles:
     """Each item's weight in the sampling of negatives."""
     if mixture.source == "new items":
         return np.asarray(np.bincount(pairs.items[held]) > 0, np.float64)
@@ -139,7 +141,7 @@ def _draw(
     return drawn
 
 
-def _reason(mixture: Mixture) -> str:
+def _reason(mixture: PairSampling) -> str:
     """The sentence that tells the user how the validation pairs were made."""
     if mixture.source == "rated":
         return (
@@ -155,7 +157,7 @@ def _reason(mixture: Mixture) -> str:
     )
 
 
-def find_mixture(test: Pairs, rated: Pairs, share: float | None = None) -> Mixture:
+def find_sampling(test: Pairs, rated: Pairs, share: float | None = None) -> PairSampling:
     """Estimate the test's share of positives, and whether its negatives follow popularity.
 
     Positives follow popularity, so the likeliest mixture of that and a uniform draw gives their
@@ -168,12 +170,12 @@ def find_mixture(test: Pairs, rated: Pairs, share: float | None = None) -> Mixtu
     found = shares[np.argmax(fits)]
     if by_popularity and share is None:
         found = 1 / max(unit, 2)
-    return Mixture(float(found), by_popularity, len(test), group, bool(share))
+    return PairSampling(float(found), by_popularity, len(test), group, bool(share))
 
 
-def refine_mixture(
-    plain: Mixture, test: Pairs, rated: Ratings, implicit: Implicit, *, later: bool
-) -> Mixture:
+def refine_sampling(
+    plain: PairSampling, test: Pairs, rated: Ratings, implicit: Implicit, *, later: bool
+) -> PairSampling:
     """`plain`, unless the test's items show that its negatives were sampled in another way.
 
     They may include items that training lacks, be limited to a pool of items, follow a power of

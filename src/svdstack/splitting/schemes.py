@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from svdstack.arrays import Codes, Doubles, Mask
-from svdstack.data.interactions import Mixture, Pairs
+from svdstack.data.interactions import Pairs, PairSampling
 from svdstack.data.repeats import has_repeats, keep_together
 from svdstack.data.resemblance import Resemblance, Timing, compare_to_training
 from svdstack.data.times import places_within
@@ -61,7 +61,7 @@ class TestDescription:
 
     users: Codes
     timing: Timing
-    mixture: Mixture | None
+    mixture: PairSampling | None
     """For given pairs, their share of positives and how their negatives were sampled."""
     are_new: bool = False
     """Whether nearly all the users have no interaction."""

@@ -13,8 +13,8 @@ from svdstack.arrays import Codes, Mask
 from svdstack.data.interactions import (
     Dataset,
     Implicit,
-    Mixture,
     Pairs,
+    PairSampling,
     Ratings,
     SampledPairs,
     TargetUsers,
@@ -24,9 +24,9 @@ from svdstack.fingerprints import digest
 from svdstack.io.competition import Competition
 from svdstack.splitting.folds import BY_TIME, PROBE_ROWS, TRAIN_ONLY, Assignment, Folds, Scheme
 from svdstack.splitting.negative_sampling import (
-    find_mixture,
+    find_sampling,
     held_out_positives,
-    refine_mixture,
+    refine_sampling,
     sample_negatives,
 )
 from svdstack.splitting.schemes import (
@@ -185,7 +185,7 @@ class _InteractionSplitter(ABC):
             )
         return None
 
-    def _described(self, users: Codes, mixture: Mixture | None) -> TestDescription:
+    def _described(self, users: Codes, mixture: PairSampling | None) -> TestDescription:
         data = self.competition
         return TestDescription(users, data.timing, mixture, are_new(users, data.ratings.pairs))
 
@@ -238,10 +238,10 @@ class PairSplitter(_InteractionSplitter):
         return self._described(self.pairs.users, drawn)
 
     @cached_property
-    def mixture(self) -> Mixture:
+    def mixture(self) -> PairSampling:
         """An estimate of how the test's positives and negatives were sampled."""
         rows, later = self.competition.ratings, self.competition.timing in ("later", "unknown")
-        return refine_mixture(self._plain_mixture, self.pairs, rows, self.implicit, later=later)
+        return refine_sampling(self._plain_sampling, self.pairs, rows, self.implicit, later=later)
 
     def complete(self, folds: Folds) -> Folds:
         return replace(super().complete(folds), mixture=self.mixture if self.mixture.how else None)
@@ -250,10 +250,10 @@ class PairSplitter(_InteractionSplitter):
         """The rows on which predictions for given pairs are validated."""
         split = Split(self.competition, folds)
         masks = [(folds.held_out(fold), ~split.hidden(fold)) for fold in range(folds.n_folds)]
-        mixture = folds.mixture or self._plain_mixture
+        mixture = folds.mixture or self._plain_sampling
         return sample_negatives(self.competition.ratings, masks, mixture, self.implicit)
 
     @cached_property
-    def _plain_mixture(self) -> Mixture:
+    def _plain_sampling(self) -> PairSampling:
         rated = self.competition.ratings.pairs
-        return find_mixture(self.pairs, rated, self.implicit.positive_share)
+        return find_sampling(self.pairs, rated, self.implicit.positive_share)

@@ -113,7 +113,13 @@ def store_competition(workspace: Workspace, data: Competition) -> str:
     layout = np.frombuffer(
         pickle.dumps((data.template, repr(data.layout))), np.uint8
     )  # to be hashed
-    parts = data.fit_digest, data.asked_digest, data.answers_digest, repr(data.implicit), layout
+    parts = (
+        data.fit_digest,
+        data.test_and_context_digest,
+        data.answers_digest,
+        repr(data.implicit),
+        layout,
+    )
     path = workspace.features / "data" / f"{digest_of(*parts)}.zip"
     _store_once(path, lambda path: archive.write(path, data))
     return workspace.relative(path)

@@ -30,7 +30,7 @@ from svdstack.splitting.schemes import MOST_LISTS
 from svdstack.splitting.splitters import Split
 from svdstack.tasks.answers import ListAnswers
 from svdstack.tasks.reranking import CandidateValidation, InteractionHoldout, histories_without
-from svdstack.tasks.stage import HeldOutRows, PerProcess, Stage, TrainingData, Validation
+from svdstack.tasks.stage import HeldOutRows, ProcessCache, Stage, TrainingData, Validation
 
 TRIAL_LISTS, FEW_LISTS = 5_000, 2_000
 """The most lists that a trial scores in a fold, and about the fewest that it scores in all."""
@@ -145,7 +145,7 @@ class ListValidation(Validation[Retriever, Top]):
     item_filter: ItemFilter
     times: Sequence[Seconds | None]
     """When each fold's lists are asked for, if users' histories are cut."""
-    asked: PerProcess[int, _FoldQueries]
+    asked: ProcessCache[int, _FoldQueries]
 
     @cached_property
     def digest(self) -> str:
@@ -190,7 +190,7 @@ class ListValidation(Validation[Retriever, Top]):
     def score_trial(self, by_fold: Sequence[Top]) -> float:
         return float(self.answers.by_list(self.gather(by_fold).items).mean())
 
-    def promise(self, member: Top, others: Sequence[Top]) -> float:
+    def estimated_gain(self, member: Top, others: Sequence[Top]) -> float:
         """The member's own score, since lists cannot be blended quickly."""
         return self.score_trial([member])
 
@@ -218,7 +218,7 @@ def validate_lists(
         users.append(theirs)
         times.append(when)
         positives.append(found)
-    asked = PerProcess(partial(_fold_queries, feedback, split, users, times))
+    asked = ProcessCache(partial(_fold_queries, feedback, split, users, times))
     answers = ListAnswers(metric, users, positives)
     return ListValidation(answers, length, ItemFilter(feedback.allow_seen), times, asked)
 

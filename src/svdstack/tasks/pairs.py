@@ -22,7 +22,7 @@ from svdstack.metrics.evaluator import Evaluator, gain
 from svdstack.splitting.splitters import PairSplitter
 from svdstack.tasks.answers import RowAnswers
 from svdstack.tasks.reranking import InteractionHoldout, histories_without
-from svdstack.tasks.stage import HeldOutRows, PerProcess, RowValidation, Stage
+from svdstack.tasks.stage import HeldOutRows, ProcessCache, RowValidation, Stage
 
 _ROWS_TO_CALIBRATE = 100_000
 
@@ -61,7 +61,7 @@ class PairHoldout(InteractionHoldout):
     def stage(self, role: Role, members: Mapping[str, Prediction]) -> Stage:
         if role is Role.RERANKER:
             return self.reranker_stage(members, self.rows.truth.pairs)
-        histories = PerProcess(partial(histories_without, self.feedback, self.split))
+        histories = ProcessCache(partial(histories_without, self.feedback, self.split))
         validation = _PairValidation(self.rows, self, histories)
         return Stage(self.retriever_training(), validation, self.metric)
 
@@ -105,7 +105,7 @@ class PairHoldout(InteractionHoldout):
 @dataclass(frozen=True, eq=False)
 class _PairValidation(RowValidation[Retriever]):
     holdout: PairHoldout
-    histories: PerProcess[int, Histories]
+    histories: ProcessCache[int, Histories]
 
     def predict(self, fitted: Retriever, fold: int, threads: int = 1) -> Floats:
         pairs, histories = self.rows.of_fold(fold).pairs, self.histories(fold)
@@ -129,5 +129,5 @@ class _PairValidation(RowValidation[Retriever]):
     def score_trial(self, by_fold: Sequence[Floats]) -> float:
         return self.holdout.score(self.gather(by_fold))
 
-    def promise(self, member: Floats, others: Sequence[Floats]) -> float:
+    def estimated_gain(self, member: Floats, others: Sequence[Floats]) -> float:
         return gain(member, others, self.rows.of_fold(0).values, self.holdout.answers.evaluator)

@@ -13,9 +13,9 @@ import numpy as np
 from svdstack.arrays import Bounds, Floats
 from svdstack.data.columns import PART, Column
 from svdstack.data.interactions import Pairs, Ratings
+from svdstack.ensemble.encoded import with_predictions
 from svdstack.ensemble.members import Prediction, Role, Scorer
 from svdstack.ensemble.output import Output
-from svdstack.ensemble.stages import with_predictions
 from svdstack.io.submission import RatingScale
 from svdstack.metrics.evaluator import Evaluator, gain
 from svdstack.splitting.folds import PROBE_FROM
@@ -158,7 +158,7 @@ class _RatingValidation(RowValidation[Scorer]):
         truth = [self.rows.truth.values[self.rows.parts == fold] for fold in range(len(by_fold))]
         return self.evaluator.score_estimates(np.concatenate(truth), np.concatenate(by_fold))
 
-    def promise(self, member: Floats, others: Sequence[Floats]) -> float:
+    def estimated_gain(self, member: Floats, others: Sequence[Floats]) -> float:
         return gain(member, others, self.rows.of_fold(0).values, self.evaluator)
 
     @cached_property

@@ -15,9 +15,9 @@ from svdstack.data.columns import Column
 from svdstack.data.digests import digest_of
 from svdstack.data.interactions import Dataset, Pairs, Ratings
 from svdstack.data.queries import Histories, Queries
+from svdstack.ensemble.encoded import with_predictions
 from svdstack.ensemble.feedback import Feedback, ImplicitFeedback, histories_of
 from svdstack.ensemble.members import Prediction, Scorer
-from svdstack.ensemble.stages import with_predictions
 from svdstack.features.interaction_features import FeatureSource
 from svdstack.io.competition import Competition
 from svdstack.splitting.folds import Folds

@@ -37,7 +37,7 @@ Parts = NDArray[np.int8]
 """The fold of each held-out row."""
 
 
-class PerProcess(Generic[K, V]):
+class ProcessCache(Generic[K, V]):
     """A thread-safe cache of a function's latest results. A pickled copy starts empty."""
 
     def __init__(self, build: Callable[[K], V], room: int = sys.maxsize) -> None:
@@ -54,7 +54,7 @@ class PerProcess(Generic[K, V]):
             return self._made[key]
 
     def __reduce__(self) -> tuple[type, tuple[Callable[[K], V], int]]:
-        return PerProcess, (self._build, self._room)
+        return ProcessCache, (self._build, self._room)
 
     def clear(self) -> None:
         with self._lock:
@@ -73,7 +73,7 @@ class TrainingData:
         self.folds: list[int | None] = [*range(split.n_folds), None]
         room = max(1, RATINGS_KEPT // self.n_rows)
         self.holds_every_fold = room >= len(self.folds)
-        self.dataset = PerProcess(build, room)
+        self.dataset = ProcessCache(build, room)
 
     def digest(self, fold: int | None) -> str:
         return digest(self.split.digest(fold), self._variant)
@@ -141,7 +141,7 @@ class Validation(ABC, Generic[F, P]):
     def score_trial(self, by_fold: Sequence[P]) -> float:
         raise NotImplementedError
 
-    def promise(self, member: P, others: Sequence[P]) -> float:
+    def estimated_gain(self, member: P, others: Sequence[P]) -> float:
         """An estimate, from the first fold, of what `member` adds to `others`. Higher is better."""
         return 0.0
 

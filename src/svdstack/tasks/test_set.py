@@ -14,11 +14,11 @@ from svdstack.data.candidates import Candidates, Top
 from svdstack.data.digests import digest_of
 from svdstack.data.interactions import Pairs, Ratings
 from svdstack.data.stored import stored
+from svdstack.ensemble.encoded import ScoredBlock
 from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.members import Prediction
 from svdstack.ensemble.output import Output
 from svdstack.ensemble.retrieval import Depth
-from svdstack.ensemble.stages import ScoredBlock
 from svdstack.io.submission import RatingScale, RatingTemplate
 from svdstack.io.submission.lists import ListTemplate
 from svdstack.tasks.answers import ListAnswers, RowAnswers

@@ -1,4 +1,4 @@
-"""Spending a time limit: first on the members that promise most, then on tuning them."""
+"""Spending a time limit: first on the members that should gain most, then on tuning them."""
 
 from __future__ import annotations
 
@@ -127,7 +127,7 @@ class Budget:
 
     def _most_promising(self, left: dict[Recipe, Prediction], kept: list[Prediction]) -> Recipe:
         """The best member first; after that, the one that adds most to the blend for its cost."""
-        gains = {r: self._stage.validation.promise(left[r], kept) for r in left}
+        gains = {r: self._stage.validation.estimated_gain(left[r], kept) for r in left}
         return max(left, key=lambda r: gains[r] / (max(r.cost, 1e-3) if kept else 1.0))
 
 

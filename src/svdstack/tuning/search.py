@@ -12,7 +12,7 @@ import numpy as np
 from svdstack.fingerprints import digest
 from svdstack.jobs.dispatch import Dispatcher
 from svdstack.jobs.foreign import params_of
-from svdstack.jobs.job import Result, pruned_at, pruning_bar
+from svdstack.jobs.job import Result, pruned_at, pruning_thresholds
 from svdstack.jobs.recipes import Recipe
 from svdstack.storage.records import Trial, ranked
 from svdstack.storage.workspace import Workspace
@@ -74,7 +74,9 @@ class Search:
     def _round(self, studies: dict[Recipe, Study], deadline: float) -> bool:
         """Run and record each study's next batch. False if the deadline came first."""
         stage, info, run = self.stage, self.stage.metric.info, self.dispatcher.run
-        bars = {r: pruning_bar(study.earlier_batches, info) for r, study in studies.items()}
+        thresholds = {
+            r: pruning_thresholds(study.earlier_batches, info) for r, study in studies.items()
+        }
         proposals = [
             (recipe, params)
             for recipe, study in studies.items()
@@ -82,11 +84,14 @@ class Search:
         ]
         firsts = run(
             stage,
-            [r.job(stage, 0, params, bar=bars[r], deadline=deadline) for r, params in proposals],
+            [
+                r.job(stage, 0, params, thresholds=thresholds[r], deadline=deadline)
+                for r, params in proposals
+            ],
         )
         for (recipe, _), first in zip(proposals, firsts, strict=True):
             # Judged here as well, so that a whole fit from the cache fares as a fresh one would.
-            if points := pruned_at(first.curve, bars[recipe], info):
+            if points := pruned_at(first.curve, thresholds[recipe], info):
                 first.state, first.curve = "pruned", first.curve[:points]
 
         more_folds = self.stage.validation.trial_folds[1:]

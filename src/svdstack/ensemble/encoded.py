@@ -41,7 +41,7 @@ class ScoredBlock:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Stages:
+class EncodedEnsemble:
     """The parts of an `Ensemble`, and all that it does with encoded ids.
 
     `ready` has, by name, ready-made predictions of members that need not be asked or have no model.
