@@ -67,6 +67,40 @@ def test_the_saved_model_and_the_command_give_the_runs_lists(run, model, command
     assert svdstack.blend(run).submission.read_bytes() == run.submission.read_bytes()
 
 
+def test_the_model_does_not_pass_a_test_session_off_as_known(model):
+    with pytest.raises(InputError, match="does not know user 's9000'"):
+        model.recommend("s9000")
+
+
+def test_its_own_folds_file_gives_the_same_holdout(run, workspace):
+    data = {"train": TRAIN, "test_history": HISTORY, "test": ANSWERS}
+    again = svdstack.run(**data, **QUICK, fold_file=run.folds_file, workspace=run.workspace.root)
+    assert (again.cv_score, again.record.timings.fits) == (run.cv_score, 0)
+
+    settings = QUICK | {"models": "covisitation", "set": {}, "split": "next"}
+    first = svdstack.run(train=TRAIN, **settings, workspace=workspace)
+    again = svdstack.run(train=TRAIN, **settings, fold_file=first.folds_file, workspace=workspace)
+    assert (again.cv_score, again.record.timings.fits) == (first.cv_score, 0)
+    starts = TRAIN.assign(fold=np.where(TRAIN["session"].duplicated(), -1, 0))
+    with pytest.raises(InputError, match="last steps or of whole sessions"):
+        svdstack.run(train=TRAIN, **settings, fold_file=starts, workspace=workspace)
+
+
+def test_lines_with_no_ids_get_the_same_lists(run, command, save, workspace):
+    def lines(rows):
+        items = rows.astype(str).groupby("session", sort=False)["item"]
+        return "\n".join(items.agg(" ".join)) + "\n"
+
+    train, history = save(lines(TRAIN), "train.txt"), save(lines(HISTORY), "history.txt")
+    files = {"train": train, "test_history": history, "columns": "items", "workspace": workspace}
+    done = svdstack.run(**files, **QUICK)
+    assert list(lists_in(done)) == [str(line) for line in range(1, 301)]
+    assert list(lists_in(done).values()) == list(lists_in(run).values())
+    said = command("recommend", done.model_file, "--history", history, "-n", 5)
+    served = lists_of(pd.read_csv(io.StringIO(said.stdout)))
+    assert list(served.values()) == list(lists_in(run).values())
+
+
 def test_a_list_does_not_depend_on_the_other_queries(run, model):
     """Beside each history stands one that goes on to its answer, as in the published splits."""
     some = HISTORY[HISTORY["session"] < "s9020"]

@@ -48,6 +48,15 @@ def test_next_is_the_last_basket_unless_the_rows_are_in_order(baskets, in_order)
     assert ("next item" if in_order else "next basket") in folds.reason
 
 
+def test_a_local_split_leaves_earlier_rows_of_the_answer_in_training(tmp_path):
+    rows = make_sessions(200)
+    rows = pd.concat([rows, rows[:1]]).sort_values("session", kind="stable")
+    files = svdstack.split(
+        rows, tmp_path, by="next", metric="mrr@5", in_order=True, allow_seen=False
+    )
+    assert len(pd.read_csv(files.paths["train"])) == len(rows) - 200
+
+
 def test_settled_ties_stay_before_the_next_time():
     times = 1.6e9 + np.array([0, 0, 0, 1e-4, 0, 0])
     settled = with_ties_in_order(np.int32([0, 0, 0, 0, 1, 1]), times)

@@ -259,7 +259,9 @@ def recommend(
     ratings: NewRatings = None,
     history: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The histories of users or sessions to answer."),
+        typer.Option(
+            metavar="FILE", help="Histories of the users or sessions to answer, in place of --user."
+        ),
     ] = None,
     as_json: Json = False,
     **reading: Any,
@@ -270,8 +272,9 @@ def recommend(
 
     out, options = out and out.expanduser(), ReadOptions(**reading)
     with _writing(out, force, model_file, ratings, history):
-        ensemble, folded_in = open_model(model_file, ratings, options, TerminalProgress().note)
-        rows = None if history is None else read_history(ensemble, history, options)
+        say = TerminalProgress().note
+        ensemble, folded_in = open_model(model_file, ratings, options, say)
+        rows = None if history is None else read_history(ensemble, history, options, say)
         users = list(dict.fromkeys(user)) if user else None if history else folded_in
         blocks = ensemble.recommend_in_blocks(
             users, n, item, fallback, options.allow_missing_columns, history=rows

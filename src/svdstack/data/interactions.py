@@ -207,6 +207,8 @@ class Layout:
     """How the times were written: their unit, the order of their dates, or `order` for none."""
     ties_in_order: bool = False
     """Whether a user's rows of one time count as one after another, and not as a basket."""
+    numbered_lines: bool = False
+    """Whether each line was a sequence with no user's id, so that its number stands for one."""
 
     @staticmethod
     def of(

@@ -43,9 +43,8 @@ def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
     n_ratings, used = len(competition.ratings), settings.described()
     folds, n_folds, held_out = None, 0, 0
     if settings.fold_file is not None:
-        folds = task.splitter.complete(
-            read_folds(settings.fold_file, competition.without_history())
-        )
+        folds = read_folds(settings.fold_file, competition.without_history())
+        folds = task.splitter.given(folds, settings.split, settings.fold_seed)
         n_folds, held_out = folds.n_folds, n_ratings
     elif kind != "train" or settings.wants_folds:
         check_split(competition.ratings.pairs, settings.split, settings.n_folds)

@@ -73,6 +73,7 @@ class Competition:
     held_out_with: Codes | None = None
     """For each row, the row whose fold it shares. Set if only some repeats may be split up."""
     ties_in_order: bool = False
+    numbered_lines: bool = False
 
     @property
     def whole_pairs(self) -> bool:
@@ -83,7 +84,7 @@ class Competition:
     def layout(self) -> Layout:
         """The training file's layout, by which a model reads new rows and writes levels."""
         layout = Layout.of(self.ratings.pairs, self.column_names, self.spellings, self.time_format)
-        return replace(layout, ties_in_order=self.ties_in_order)
+        return replace(layout, ties_in_order=self.ties_in_order, numbered_lines=self.numbered_lines)
 
     def dataset(self, held_out: NDArray[np.bool_] | None = None) -> Dataset:
         """What a fit may see when the ratings marked in `held_out` are to be predicted."""

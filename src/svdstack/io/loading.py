@@ -6,18 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from svdstack.arrays import Floats
-from svdstack.data.interactions import Pairs, Ratings, TargetUsers
-from svdstack.data.repeats import are_new
+from svdstack.data.interactions import Pairs, Ratings
 from svdstack.data.resemblance import timing_of
 from svdstack.data.times import END, TEST_TIME, times_from_order, with_ties_in_order
 from svdstack.errors import InputError, counted
 from svdstack.io.competition import Competition
 from svdstack.io.context import describe_context
 from svdstack.io.context_checks import context_like
-from svdstack.io.duplicates import are_among, count_trained_on, settle_interactions, settle_ratings
-from svdstack.io.formats import shown
-from svdstack.io.histories import complete_histories
-from svdstack.io.id_columns import match_spelling
+from svdstack.io.duplicates import count_trained_on, settle_interactions, settle_ratings
+from svdstack.io.histories import with_test_history, with_values
 from svdstack.io.options import DEFAULT_OPTIONS, ReadOptions, listed, options_for
 from svdstack.io.rows import Note, TableRoles, check_some_are_known, explain, read_rows
 from svdstack.io.schema import resolve
@@ -69,8 +66,10 @@ def load_competition(
         data, training, test_notes = _with_test_pairs(data, training, test, sample, known)
     settle = settle_interactions if options.implicit else settle_ratings
     data, repeat_notes = settle(data, training)
-    if lists:
-        data, test_notes = _with_test_queries(data, training, test, sample, asked_with, known)
+    if asked_with:
+        data, test_notes = with_test_history(data, training, test, sample, asked_with[0], known)
+    elif lists:
+        data, test_notes = with_target_users(data, test, sample, known, options)
     elif data.test is not None and not options.implicit:
         data, time_notes = _with_shared_times(data, data.test)
         test_notes += time_notes
@@ -121,6 +120,7 @@ def _without_test(
         spellings=known.layout.spellings,
         time_format=known.layout.time_format,
         ties_in_order=known.layout.ties_in_order,
+        numbered_lines=known.layout.numbered_lines,
         timing="order" if options.in_order else "unknown",
     ), [*notes, *user_notes, *item_notes]
 
@@ -137,71 +137,7 @@ def _as_interactions(pairs: Pairs, values: Floats | None, training: TrainingSet)
         times = (
             with_ties_in_order(pairs.users, times) if training.known.layout.ties_in_order else times
         )
-    return _with_values(Pairs(pairs.users, pairs.items, times), values, training)
-
-
-def _with_values(pairs: Pairs, values: Floats | None, training: TrainingSet) -> Ratings:
-    """A history's rows with their counts or ratings, and without those that are no positives."""
-    own, options, liked_from = training.ratings, training.options, training.options.liked_from
-    default = 1.0
-    if liked_from is not None:  # Seen, and not known to be liked.
-        lower = own.values[own.values < np.float32(liked_from)]
-        default = float(lower.max()) if len(lower) else liked_from - 1
-    filled = np.full(len(pairs), default, np.float32)
-    if values is not None and len(np.unique(values)) > 1:
-        filled = np.where(np.isnan(values) | (values == options.history_marker), filled, values)
-    rows = Ratings(pairs, filled)
-    return rows.take(filled > 0) if liked_from is None else rows
-
-
-def _with_test_queries(
-    data: Competition,
-    training: TrainingSet,
-    test: RawTable | None,
-    sample: RawTable | None,
-    test_history: Sequence[RawTable],
-    known: TrainingInfo,
-) -> tuple[Competition, list[Note]]:
-    """Add the users who get a list, with any histories that they ask with."""
-    options = training.options
-    if not test_history:
-        return with_target_users(data, test, sample, known, options)
-    rows = read_rows(schema := resolve(test_history[0], "history", options, known), known)
-    check_some_are_known(rows, known)
-    if data.ratings.pairs.times is None:
-        raise InputError(
-            "--test-history needs to know what came first. Give --in-order if each user's rows "
-            "are in time order, or name the time column with --columns time=NAME."
-        )
-    data, notes = with_target_users(data, test, sample, known, options, rows)
-    targets = data.target_users
-    assert targets
-    users = data.users.encode(match_spelling(rows.users, data.users, "user", rows.name))
-    if not np.isin(users, targets.users).any():
-        raise InputError(
-            f"{rows.name} has none of the users who get a list. It starts with "
-            f"{shown(rows.users[0])}, and they with {shown(data.users.labels[targets.users[0]])}."
-        )
-    pairs, n_own = data.ratings.pairs, len(data.ratings) - data.n_history
-    if data.timing == "order" and are_new(targets.users, pairs) and pairs.times is not None:
-        # The test's sessions follow the file's, so its later sessions are the more like them.
-        times = np.append(END * np.arange(1, n_own + 1) / n_own, pairs.times[n_own:])
-        data = replace(data, ratings=replace(data.ratings, pairs=replace(pairs, times=times)))
-    given = _with_values(
-        Pairs(users, data.items.encode(rows.items), rows.times), rows.ratings, training
-    )
-    histories = complete_histories(given, targets.users, data.ratings, data.layout)
-    n_cold = len(np.setdiff1d(targets.users, histories.pairs.users))
-    n_warm = counted(len(targets.users) - n_cold, "user")
-    said = f"The histories of {n_warm} are input to their own lists, and are not trained on"
-    notes = [rows.description, explain(schema, rows.description), *notes, said]
-    notes += [f"{n_cold:,} have no known item in theirs, and get popular items"] if n_cold else []
-    if targets.answers and are_among(targets.answers, histories.pairs).all():
-        notes.append("The test's items are not scored, since all are in its histories")
-        targets = TargetUsers(targets.users)
-    return replace(
-        data, target_users=replace(targets, histories=histories), cold_rows=n_cold
-    ), notes
+    return with_values(Pairs(pairs.users, pairs.items, times), values, training)
 
 
 def _with_test_pairs(

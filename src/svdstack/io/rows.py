@@ -63,6 +63,11 @@ class ParsedRows:
         return self.schema.table.name
 
     @property
+    def numbered_lines(self) -> bool:
+        """Whether the table names no users, so that each line's number stands for one."""
+        return any(role.why == "the line's number" for role in self.schema.roles.values())
+
+    @property
     def users(self) -> pd.Categorical:
         return self.ids["user"]
 

@@ -123,7 +123,7 @@ def with_target_users(
         typed = _users_of(test)
         of_test = match_spelling(typed, users, "user", test.table.name)
     elif history:
-        typed = list_owners(read_keys(history.schema, with_items=False))
+        typed = history.users if history.numbered_lines else _users_of(history.schema)
         of_test = match_spelling(typed, users, "user", history.name)
     tested = replace(known, users=IdMap().extend(of_test)[0])
     sample = resolve(sample_table, "sample", options, tested) if sample_table else None

@@ -101,7 +101,7 @@ def read_training_set(
     if not options.implicit:
         scale = RatingScale.of(ratings.values, rounded=options.round_to_scale, spellings=spellings)
     layout = Layout.of(ratings.pairs, id_names, spellings, time_format)
-    layout = replace(layout, ties_in_order=settles_ties)
+    layout = replace(layout, ties_in_order=settles_ties, numbered_lines=known.layout.numbered_lines)
     known, left_out = replace(known, layout=layout, context=context), left_out | unshared
     notes += more_notes
     return TrainingSet(name, options, known, ratings, history, scale, left_out, tuple(notes))
@@ -115,10 +115,11 @@ def _with_columns_of(rows: ParsedRows, known: TrainingInfo) -> TrainingInfo:
         return known
     filled = [at for at, cells in enumerate(schema.columns) if not cells.is_blank]
     order = [(schema.roles.get(at, (UNUSED,))[0], schema.name_of(at)) for at in filled]
-    if any(role.why == "the line's number" for role in schema.roles.values()):
+    if rows.numbered_lines:
         order = [("item", "")]
     moment = None if rows.times is None else float(rows.times[0])
-    return replace(known, order=order, layout=Layout(moment=moment, time_format=rows.time_format))
+    layout = Layout(moment=moment, time_format=rows.time_format, numbered_lines=rows.numbered_lines)
+    return replace(known, order=order, layout=layout)
 
 
 def _spellings(parts: Sequence[ParsedRows], masks: Sequence[Mask | slice]) -> Spellings:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from distributed import Client, KilledWorker, Worker, WorkerPlugin
+from distributed.comm import CommClosedError
 from prefect.settings import get_current_settings
 from prefect_dask.client import PrefectDaskClient
 from prefect_dask.task_runners import DaskTaskRunner
@@ -140,6 +141,10 @@ def on_cluster(address: str, threads: int) -> Iterator[Workers]:
             )
         except (CancelledError, KilledWorker) as error:
             raise ConnectionError(f"The Dask cluster at {address} lost a fit: {error}") from error
+        except OSError as error:
+            if not any(isinstance(one, CommClosedError) for one in (error, error.__cause__)):
+                raise
+            raise ConnectionError(f"The Dask scheduler at {address} is lost: {error}") from error
 
 
 def _check_workers(client: Any, url: str) -> None:

@@ -60,11 +60,14 @@ def open_model(
     return folded, list(table.users.unique())
 
 
-def read_history(model: Ensemble, path: Path, options: ReadOptions) -> pd.DataFrame:
+def read_history(
+    model: Ensemble, path: Path, options: ReadOptions, say: Callable[[str], None]
+) -> pd.DataFrame:
     """A file of histories, as `recommend` takes them."""
     options = _as_trained(options, model)
     schema = resolve(read_table(path, "history", options), "history", options, model.known)
     rows = read_rows(schema, model.known)
+    say(rows.description)
     frame = _as_frame(rows, model.layout.names)
     return frame if rows.ratings is None else frame.assign(rating=rows.ratings)
 

@@ -252,7 +252,8 @@ class Settings(BaseModel):
     def _consistent(self) -> Self:
         for name, ranges in self.search.items():
             parse_ranges(name, ranges)
-        if self.fold_file is not None and (self.folds or self.horizon or self.split != "auto"):
+        is_open = self.split == "auto" or (self.split == "next" and self.list_length)
+        if self.fold_file is not None and (self.folds or self.horizon or not is_open):
             raise InputError(
                 "--fold-file already says what the folds are. Drop --folds, --split and --horizon."
             )

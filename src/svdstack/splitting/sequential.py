@@ -3,6 +3,8 @@
 A step is a user's rows of one time: one item, or a basket.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from svdstack.arrays import Codes, Doubles, Mask, Offsets, Seconds
@@ -38,7 +40,7 @@ def hold_out_next(pairs: Pairs, targets: Codes, most_lists: int, seed: int, seve
     n_cuts = int(np.clip(room, 1, MOST_CUTS)) if several else 1
     start = np.maximum(firsts + 1, lasts + 1 - n_cuts)
     held = np.isin(pairs.users, users) & (steps >= start[pairs.users])
-    cuts = _a_row_of(steps, np.unique(steps[held]) - 1)
+    cuts = _cuts_before(steps, held, firsts[pairs.users])
     what = "next item" if len(cuts) == held.sum() else "next basket"
     again = f", up to {n_cuts} times each" if n_cuts > 1 else ""
     reason = f"One holdout of the {what} of {counted(len(users), 'user')}{again}."
@@ -57,26 +59,52 @@ def hold_out_sessions(
     count = max(1, int(np.searchsorted(sizes[latest_first].cumsum(), room)))
     if horizon:
         count = int(np.count_nonzero(starts[latest_first] > pairs.times.max() - horizon))
-    rows = np.flatnonzero(np.isin(pairs.users, latest_first[:count]))
-    steps, lengths, is_last = _steps_in_order(pairs.take(rows))
-    prefixes = np.flatnonzero(~is_last)
-    if not len(prefixes) or len(rows) == len(pairs):
+    held = np.isin(pairs.users, latest_first[:count])
+    cuts = _cuts_like(test, pairs, held, most_lists, seed)
+    if not len(cuts) or held.all():
         raise InputError(
             "The latest sessions cannot be held out and cut: they are all the rows, or have only "
             "one step each. Give another --horizon, or --split random."
         )
-    _, wanted, is_whole = _steps_in_order(test)
-    rng = np.random.default_rng(seed)
-    chosen = prefixes[_like(lengths[prefixes], wanted[is_whole], most_lists, rng)]
     reason = (
-        f"One holdout of the latest {counted(count, 'session')}, cut {len(chosen):,} times to the "
+        f"One holdout of the latest {counted(count, 'session')}, cut {len(cuts):,} times to the "
         "lengths of the test's histories, since the test's sessions are new."
     )
-    held = np.zeros(len(pairs), bool)
-    held[rows] = True
-    return Folds(
-        one_holdout(held), 1, "next", reason, cuts=rows[_a_row_of(steps, chosen)].astype(np.int32)
-    )
+    return Folds(one_holdout(held), 1, "next", reason, cuts=cuts)
+
+
+def with_cuts(folds: Folds, pairs: Pairs, test: Pairs | None, most_lists: int, seed: int) -> Folds:
+    """A user's own holdout, asked for a step at a time. `test` is the histories of new sessions."""
+    assert pairs.times is not None
+    steps, held = step_numbers(pairs.users, pairs.times), folds.held_out(0)
+    firsts, _ = _extremes(pairs.users, steps)
+    _, last_kept = _extremes(pairs.users, np.where(held, -1, steps))
+    if test is None:
+        cuts = _cuts_before(steps, held, firsts[pairs.users])
+    else:
+        cuts = _cuts_like(test, pairs, held, most_lists, seed)
+    if folds.n_folds > 1 or not len(cuts) or (steps <= last_kept[pairs.users])[held].any():
+        raise InputError(
+            "For what comes next, --fold-file must have one fold, of users' last steps or of whole "
+            "sessions, and the fold -1 for all other rows."
+        )
+    return replace(folds, scheme="next", cuts=cuts)
+
+
+def _cuts_before(steps: Offsets, held: Mask, first_steps: Doubles) -> Codes:
+    """A row of the step before each held-out one, unless that is its user's first."""
+    return _a_row_of(steps, np.unique(steps[held & (steps > first_steps)]) - 1)
+
+
+def _cuts_like(test: Pairs, pairs: Pairs, held: Mask, most: int, seed: int) -> Codes:
+    """Rows at which to cut the held-out sessions, for histories as long as the `test`'s."""
+    rows = np.flatnonzero(held)
+    steps, lengths, is_last = _steps_in_order(pairs.take(rows))
+    if not len(prefixes := np.flatnonzero(~is_last)):
+        return np.empty(0, np.int32)
+    _, wanted, is_whole = _steps_in_order(test)
+    chosen = _like(lengths[prefixes], wanted[is_whole], most, np.random.default_rng(seed))
+    return rows[_a_row_of(steps, prefixes[chosen])].astype(np.int32)
 
 
 def hold_out_periods(pairs: Pairs, horizon: float, most_lists: int = 0) -> Folds:

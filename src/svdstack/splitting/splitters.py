@@ -22,7 +22,15 @@ from svdstack.data.interactions import (
 from svdstack.data.repeats import are_new
 from svdstack.fingerprints import digest
 from svdstack.io.competition import Competition
-from svdstack.splitting.folds import BY_TIME, PROBE_ROWS, TRAIN_ONLY, Assignment, Folds, Scheme
+from svdstack.splitting.folds import (
+    BY_TIME,
+    PROBE_ROWS,
+    TRAIN_ONLY,
+    Assignment,
+    Folds,
+    Scheme,
+    check_split,
+)
 from svdstack.splitting.negative_sampling import (
     find_sampling,
     held_out_positives,
@@ -36,7 +44,12 @@ from svdstack.splitting.schemes import (
     split_ratings,
     users_to_score,
 )
-from svdstack.splitting.sequential import hold_out_next, hold_out_periods, hold_out_sessions
+from svdstack.splitting.sequential import (
+    hold_out_next,
+    hold_out_periods,
+    hold_out_sessions,
+    with_cuts,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,8 +119,8 @@ class Splitter(Protocol):
     ) -> Folds:
         """Folds that resemble the test. With `probe`, one holdout takes the place of K folds."""
 
-    def complete(self, folds: Folds) -> Folds:
-        """Add what a run needs to folds of the training file's rows, such as a user's own."""
+    def given(self, folds: Folds, scheme: Scheme = "auto", seed: int = 0) -> Folds:
+        """Add what a run needs to a user's own folds of the training file's rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +150,7 @@ class RatingSplitter:
             return folds
         return replace(folds, assignment=folds.assignment[data.held_out_with])
 
-    def complete(self, folds: Folds) -> Folds:
+    def given(self, folds: Folds, scheme: Scheme = "auto", seed: int = 0) -> Folds:
         return folds
 
 
@@ -168,6 +181,9 @@ class _InteractionSplitter(ABC):
                 pairs, self.test, scheme, n_folds, seed, probe=probe, whole_pairs=whole
             )
         )
+
+    def given(self, folds: Folds, scheme: Scheme = "auto", seed: int = 0) -> Folds:
+        return self.complete(folds)
 
     def complete(self, folds: Folds) -> Folds:
         history = np.full(self.competition.n_history, TRAIN_ONLY, np.int8)
@@ -211,6 +227,14 @@ class ListSplitter(_InteractionSplitter):
         if horizon:
             return hold_out_periods(pairs, horizon, most)
         return hold_out_next(pairs, self.targets.users, most, seed, True) if is_next else None
+
+    def given(self, folds: Folds, scheme: Scheme = "auto", seed: int = 0) -> Folds:
+        histories, pairs = self.targets.histories, self.competition.without_history().ratings.pairs
+        if scheme == "next" or histories is not None:
+            check_split(pairs, "next", n_folds=2)
+            sessions = histories.pairs if histories is not None and self.test.are_new else None
+            folds = with_cuts(folds, pairs, sessions, most_lists(self.length), seed)
+        return self.complete(folds)
 
     def complete(self, folds: Folds) -> Folds:
         folds, rows = super().complete(folds), self.competition.ratings

@@ -54,7 +54,7 @@ def choose_test_rows(
         raise InputError(f"--by must be one of {ways}, and --new-user-share from 0 to 1.")
     if by in ("latest", "user-latest", "next") and pairs.times is None:
         raise InputError(
-            f"--by {by} needs a file with times. Name their column: --columns time=NAME."
+            f"--by {by} needs times. Give --columns time=NAME, or --in-order for ordered rows."
         )
     rng = np.random.default_rng(seed)
     in_test = np.zeros(len(pairs), bool)
@@ -76,7 +76,10 @@ def choose_test_rows(
         others = np.flatnonzero(~in_test)
         n_more = min(len(others), round(in_test.sum() * (1 / new_user_share - 1)))
         in_test[rng.choice(others, n_more, replace=False)] = True
-    if competition.has_repeats and not (competition.implicit and competition.implicit.allow_seen):
+    may_return = (
+        horizon or by == "next" or (competition.implicit and competition.implicit.allow_seen)
+    )
+    if competition.has_repeats and not may_return:
         in_test = keep_together(pairs, in_test)
     if in_test.all() or not in_test.any():
         raise InputError(f"These ratings are too few to split --by {by}.")

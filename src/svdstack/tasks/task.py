@@ -9,6 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 import pandas as pd
 
+from svdstack.data.ids import IdMap
 from svdstack.data.interactions import Dataset, Implicit, Pairs, Ratings, TargetUsers
 from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.feedback import ExplicitFeedback, Feedback, ImplicitFeedback
@@ -86,6 +87,9 @@ class Task:
         if not any(member.reads_context for member in members.values()):
             pairs = replace(data.ratings.pairs, context={})
             data = replace(data, ratings=replace(data.ratings, pairs=pairs))
+        if data.target_users and data.target_users.histories is not None:
+            # The model does not keep the test's histories, so it must not seem to know their users.
+            data = replace(data, users=IdMap(data.users.labels[: data.n_users]))
         parts = Output(self.metric.submits), self.feedback, self.retrieval, self.feature_sources
         return Ensemble(
             data.users, data.items, data.ratings, members, stacker, data.layout, inputs, *parts

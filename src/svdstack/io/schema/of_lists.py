@@ -67,7 +67,7 @@ def user_or_sequence(schema: Schema) -> None:
     items = {*rest.members.distinct.to_pylist()}
     as_items = np.mean([text in items for text in first.examples])
     if len(schema.known.users):
-        is_sequence = dict(schema.known.order).keys() == {"item"}
+        is_sequence = schema.known.layout.numbered_lines
     else:
         is_sequence = not schema.table.header and not is_grouped and float(as_items) > 0.5
     is_sequence &= schema.purpose in ("train", "history", "any", "test")

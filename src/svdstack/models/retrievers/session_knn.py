@@ -101,7 +101,7 @@ class SessionKNN(HistoryNeighbours):
     the query's end. The score of item i is the neighbours' weighted mean of (1 + d)^−fade over
     their rows of i, where d is the number of steps from the shared item with the highest h_j.
 
-    Sources: V-SKNN in Ludewig and Jannach (2018), Evaluation of Session-based Recommendation
+    Source: V-SKNN in Ludewig and Jannach (2018), Evaluation of Session-based Recommendation
     Algorithms; Garg et al. (2019), Sequence and Time Aware Neighborhood for Session-based
     Recommendations: STAN.
 
