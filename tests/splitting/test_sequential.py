@@ -8,7 +8,7 @@ import svdstack
 from fitting import folds_of
 from sessions import cut_last, make_sessions
 from svdstack import InputError
-from svdstack.data.synthetic import make_shop
+from svdstack.data.synthetic import make_shop, purchases
 from svdstack.data.times import with_ties_in_order
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
@@ -95,6 +95,13 @@ def test_new_sessions_hold_out_the_latest_whole_and_cut_them_to_the_tests_length
     theirs = test.groupby("session").size()
     shares = [one.value_counts(normalize=True).sort_index() for one in (ours, theirs)]
     np.testing.assert_allclose(*shares, atol=0.03)
+
+
+def test_long_sessions_that_overlap_in_time_still_give_many_cuts():
+    rows = pd.concat(purchases(40_000, 5_000, 800))
+    train, test = rows[rows["user"] <= 4_500], rows[rows["user"] > 4_500]
+    cuts = folds_of(load_competition(train, test_history=test, lists=5)).cuts
+    assert len(cuts) > 500
 
 
 def test_a_period_is_predicted_only_from_the_rows_before_it(tmp_path):

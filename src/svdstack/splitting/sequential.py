@@ -21,6 +21,7 @@ MOST_PERIODS = 3
 _SHARE_OF_STEPS = 0.03  # that a user loses to further cuts
 _SHARE_OF_SESSIONS, _SHARE_IN_PERIODS = 0.1, 0.25  # of the rows
 _SHORT_OF = 0.1  # the share of the test's lengths that the cuts may have too few of
+_FEWEST_CUTS = 300  # With fewer, their noise does more harm than their lengths.
 
 
 def hold_out_next(pairs: Pairs, targets: Codes, most_lists: int, seed: int, several: bool) -> Folds:
@@ -52,13 +53,14 @@ def hold_out_sessions(
 ) -> Folds:
     """Hold out whole late sessions, and cut them to the lengths of the `test`'s histories."""
     assert pairs.times is not None
-    starts, _ = _extremes(pairs.users, pairs.times)
-    latest_first, sizes = np.argsort(-starts, kind="stable"), np.bincount(pairs.users)
+    # By their ends, since the sessions that start last are cut short by the end of the log.
+    _, ends = _extremes(pairs.users, pairs.times)
+    latest_first, sizes = np.argsort(-ends, kind="stable"), np.bincount(pairs.users)
     latest_first = latest_first[sizes[latest_first] > 0]
     room = min(_SHARE_OF_SESSIONS * len(pairs), 2 * most_lists)
     count = max(1, int(np.searchsorted(sizes[latest_first].cumsum(), room)))
     if horizon:
-        count = int(np.count_nonzero(starts[latest_first] > pairs.times.max() - horizon))
+        count = int(np.count_nonzero(ends[latest_first] > pairs.times.max() - horizon))
     held = np.isin(pairs.users, latest_first[:count])
     cuts = _cuts_like(test, pairs, held, most_lists, seed)
     if not len(cuts) or held.all():
@@ -170,6 +172,7 @@ def _like(lengths: Offsets, wanted: Offsets, most: int, rng: np.random.Generator
     shares = shares * usable / shares[usable].sum()
     sizes = available[usable] / shares[usable]
     size = np.quantile(sizes, _SHORT_OF, weights=shares[usable], method="inverted_cdf")
+    size = max(size, _FEWEST_CUTS)
     order = order[np.argsort(ours[order], kind="stable")]
     return np.sort(
         order[places_within(ours[order]) < np.ceil(min(size, most) * shares)[ours[order]]]
