@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from svdstack.arrays import Mask
 from svdstack.data.ids import UNKNOWN, IdMap, comparable
 from svdstack.errors import InputError
 from svdstack.io.cells import Cells, as_categorical
@@ -100,24 +101,30 @@ def match_spelling(ids: pd.Categorical, known: IdMap, side: str, name: str) -> p
     ours, respelt = comparable(known.labels), labels
     for change in _CHANGES:
         theirs, keys = change(labels), change(ours)
-        if theirs.equals(labels) == keys.equals(ours) or not theirs[new].isin(keys).any():
+        if theirs.equals(labels) == keys.equals(ours) or not _are_in(theirs[new], keys).any():
             continue
-        if (doubled := keys.duplicated(keep=False) & keys.isin(theirs[new])).any():
+        if (doubled := keys.duplicated(keep=False) & _are_in(keys, theirs[new])).any():
             first, second = ours[keys == keys[doubled][0]][:2]
             raise InputError(
                 f"{name}: the {side} {shown(labels[theirs == keys[doubled][0]][0])} may be "
                 f"{shown(first)} or {shown(second)}. Use the original files, or dtype=str."
             )
         twins = pd.Series(ours.to_numpy(), keys)[~keys.duplicated()].reindex(theirs)
-        found = new & twins.notna().to_numpy() & ~twins.isin(labels).to_numpy()
+        found = new & twins.notna().to_numpy() & ~_are_in(pd.Index(twins), labels)
         respelt, new = respelt.where(~found, twins.to_numpy()), new & ~found
         if change is _CHANGES[0] and len(widths := {*ours[ours.str.isdigit()].str.len()}) == 1:
             padded = respelt.str.zfill(widths.pop())  # New ids have lost their zeros too.
             respelt = respelt.where(~(new & respelt.str.isdigit() & theirs.equals(labels)), padded)
-    _refuse_near_misses(labels[new], ours[~ours.isin(respelt)], new.all(), side, name)
+    _refuse_near_misses(labels[new], ours[~_are_in(ours, respelt)], new.all(), side, name)
     if respelt is labels:
         return ids
     return as_categorical(pa.array(respelt.to_numpy(object), pa.large_string()), ids.codes)
+
+
+def _are_in(ids: pd.Index, others: pd.Index) -> Mask:
+    """`ids.isin(others)`, which in pandas is a Python loop over the `others`."""
+    ours, theirs = (pa.array(texts.astype("str"), pa.large_string()) for texts in (ids, others))
+    return np.asarray(pc.is_in(ours, theirs, skip_nulls=True), bool)
 
 
 def original_spelling(typed: pd.Categorical, known: pd.Categorical) -> pd.Categorical:
@@ -161,7 +168,7 @@ def _refuse_near_misses(
     if any(ids.str.fullmatch(r"\d{15}0+").mean() > 0.9 for ids in (new, unmatched)):
         ways.append((rounded[0], rounded[1]))
     for theirs, ours in ways:
-        twins = np.flatnonzero(theirs.isin(ours))
+        twins = np.flatnonzero(_are_in(theirs, ours))
         if len(twins) >= max(3, len(new) / 3):
             twin = unmatched[ours == theirs[twins[0]]][0]
             raise InputError(
