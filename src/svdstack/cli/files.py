@@ -111,7 +111,7 @@ def _fact(value: object) -> str:
     *_TEXT_OPTIONS,
     *_TIME_OPTIONS,
     *("train_ratings", "history_marker", "rating_scale", "drop_bad_ratings", "grid", "duplicates"),
-    *("implicit", "liked_from", "allow_seen", "in_order"),
+    *("implicit", "liked_from", "allow_seen", "in_order", "target_event"),
     context=Flag("Further columns to write to train and test.", metavar="LIST", parse_as=str),
     metric=Flag("With a list metric, the test asks for lists.", Panel.LISTS, "NAME"),
 )
@@ -151,7 +151,7 @@ def split(
     _show_facts(paths)
 
 
-@with_options("metric", *_TEXT_OPTIONS, "submission_columns", "liked_from")
+@with_options("metric", *_TEXT_OPTIONS, "submission_columns", "liked_from", "target_event")
 def score(
     submission: Annotated[Path, typer.Argument(help="The predictions.")],
     solution: Annotated[Path, typer.Argument(help="The true ratings of the same rows.")],

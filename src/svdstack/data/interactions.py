@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from svdstack.arrays import Bounds, Codes, Floats, Seconds
+from svdstack.arrays import Bounds, Codes, Floats, Mask, Seconds
 from svdstack.data.columns import Column, ColumnKind, RowSelection
 from svdstack.data.stored import MAY_BE_NAN, Sizes, require, shaped, stored, within
 
 T = TypeVar("T")
+TARGET_EVENT = 1
+"""With several kinds of event, a row's value is the number of its kind. This is the target's."""
 
 
 @stored("Pairs")
@@ -138,6 +140,8 @@ class Dataset:
     """Whether the values of interactions say how much each was liked, and are no counts."""
     clipped_to: Bounds | None = None
     """The range to which the values were clipped, if they had outliers."""
+    events: Codes | None = None
+    """The kind of event of each of `ratings`, if there are several kinds."""
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
     _lock: threading.RLock = field(default_factory=threading.RLock, init=False, repr=False)
 
@@ -165,6 +169,7 @@ def _transpose(data: Dataset) -> Dataset:
         data.negative_rate,
         data.graded,
         data.clipped_to,
+        data.events,
     )
 
 
@@ -209,6 +214,8 @@ class Layout:
     """Whether a user's rows of one time count as one after another, and not as a basket."""
     numbered_lines: bool = False
     """Whether each line was a sequence with no user's id, so that its number stands for one."""
+    event: str = ""
+    """The name of the column of events, if there was one."""
 
     @staticmethod
     def of(
@@ -230,7 +237,7 @@ class Layout:
 @stored("Implicit")
 @dataclass(frozen=True)
 class Implicit:
-    """The training rows are positives. Their values are counts, or with `liked_from` ratings."""
+    """The training rows are interactions. Their values are counts, ratings or kinds of event."""
 
     liked_from: float | None = None
     """Only ratings from this one up are positives."""
@@ -238,6 +245,22 @@ class Implicit:
     """A user's list may hold items that they already have."""
     positive_share: float | None = None
     """The share of each user's test pairs that are positive, if the organiser states it."""
+    events: tuple[str, ...] = field(default=(), repr=False)
+    """The kinds of event, numbered from TARGET_EVENT. Stored digests hash the repr."""
+
+    @property
+    def has_counts(self) -> bool:
+        return self.liked_from is None and not self.events
+
+    def positives(self, values: Floats) -> Mask:
+        """Marks the rows that can be answers."""
+        if self.liked_from is None:
+            return self.seen(values)
+        return values >= np.float32(self.liked_from)
+
+    def seen(self, values: Floats) -> Mask:
+        """Marks the rows that make their item seen."""
+        return np.equal(values, TARGET_EVENT) if self.events else np.ones(len(values), bool)
 
 
 @stored("Audience")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from svdstack.arrays import Bounds, Codes, Floats, Indices, Offsets, Seconds
-from svdstack.data.interactions import Ratings
+from svdstack.data.interactions import TARGET_EVENT, Ratings
 from svdstack.data.sparse_rows import SparseRows, group_by
 from svdstack.kernels.sorting import merge_repeats
 
@@ -26,6 +27,8 @@ class Histories:
     n_items: int
     ratings: Floats | None = None
     """The rows' own ratings, if their values are counts that were made from those."""
+    events: Codes | None = None
+    """The rows' kinds of event, if there are several. Only the target kind makes an item seen."""
 
     def queries(self, users: Codes, time: float | None = None) -> Queries:
         """A query for each of these users, with their own history. A new user's is empty."""
@@ -102,7 +105,7 @@ class Queries:
     """For each query, the user code under which `histories` has its interactions."""
     times: Seconds | None = None
     """When each is asked. Later interactions are no part of its history. None is after them all."""
-    _counts: dict[Bounds | None, ItemCounts] = field(default_factory=dict, init=False, repr=False)
+    _counts: dict[Hashable, ItemCounts] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.users)
@@ -116,16 +119,26 @@ class Queries:
         step = max(1, min(most, -(-len(self) // 2)))
         return [slice(start, start + step) for start in range(0, max(1, len(self)), step)]
 
-    def counts(self, clipped_to: Bounds | None = None) -> ItemCounts:
-        """Each history's item counts, with every interaction first clipped to `clipped_to`."""
-        if clipped_to not in self._counts:
-            self._counts[clipped_to] = self._count(clipped_to)
-        return self._counts[clipped_to]
+    def counts(
+        self, clipped_to: Bounds | None = None, by_event: tuple[float, ...] = ()
+    ) -> ItemCounts:
+        """Each history's item counts, with every interaction first clipped to `clipped_to`.
 
-    @property
+        `by_event` has what each kind of event counts for, by its number. The last is for all later.
+        """
+        if (clipped_to, by_event) not in self._counts:
+            self._counts[clipped_to, by_event] = self._count(clipped_to, by_event)
+        return self._counts[clipped_to, by_event]
+
+    @cached_property
     def seen(self) -> SparseRows:
-        """A row for each query, with the items of its history."""
-        return self.counts().rows
+        """A row for each query, with the items that its history has made seen."""
+        if (events := self.histories.events) is None:
+            return self.counts().rows
+        owners, at = self.interactions
+        kept, items = events[at] == TARGET_EVENT, self.histories.rows.pairs.items[at]
+        entries = np.ones(kept.sum(), np.float32), (owners[kept], items[kept])
+        return SparseRows.of(coo_array(entries, (len(self), self.histories.n_items)))
 
     @cached_property
     def interactions(self) -> tuple[Codes, Indices]:
@@ -148,7 +161,7 @@ class Queries:
             starts, pairs.items[at][order], steps - steps[starts[owners]], times[order]
         )
 
-    def _count(self, clipped_to: Bounds | None) -> ItemCounts:
+    def _count(self, clipped_to: Bounds | None, by_event: tuple[float, ...]) -> ItemCounts:
         owners, at = self.interactions
         rows, n_items, times = self.histories.rows, self.histories.n_items, np.empty(0)
         if rows.pairs.times is not None:
@@ -156,6 +169,8 @@ class Queries:
             order = np.argsort(-times, kind="stable")
             owners, at, times = owners[order], at[order], times[order]
         values = rows.values[at] if clipped_to is None else rows.values[at].clip(*clipped_to)
+        if by_event and self.histories.events is not None:
+            values = np.array(by_event, np.float32).take(self.histories.events[at], mode="clip")
         (starts, items, counts), distances = merge_repeats(
             *group_by(owners, len(self)), rows.pairs.items[at], values, times, n_items
         )

@@ -63,6 +63,8 @@ class EncodedEnsemble:
     feature_sources: tuple[FeatureSource, ...] = ()
     profiles: Profiles | None = None
     """The stacker's meta-features, if fold-in has made them differ from those of `ratings`."""
+    allowed: Mask | None = None
+    """Marks the only items that a list holds, unless a call names others."""
 
     @property
     def scale(self) -> Bounds:
@@ -84,7 +86,7 @@ class EncodedEnsemble:
         ready: Mapping[str, Prediction] = {},
     ) -> ScoredBlock:
         """Retrieve the candidates for lists of `n` items, among those `allowed`, and score them."""
-        item_filter = ItemFilter(self.feedback.allow_seen, allowed)
+        item_filter = self._filter(allowed)
         retrieved = self.retrieval.retrieve(self._retrievers(ready), queries, n, item_filter)
         # A retrieved row has no context, so the others' mean replaces members that read some.
         return self._score(queries, retrieved, ready, self._context_free or [*self.members])
@@ -131,7 +133,10 @@ class EncodedEnsemble:
 
     def filled(self, lists: Codes, queries: Queries, allowed: Mask | None = None) -> Codes:
         """The lists, with any that are short filled up with the most popular training items."""
-        return ItemFilter(self.feedback.allow_seen, allowed).filled(lists, queries, self._histories)
+        return self._filter(allowed).filled(lists, queries, self._histories)
+
+    def _filter(self, allowed: Mask | None) -> ItemFilter:
+        return ItemFilter(self.feedback.allow_seen, self.allowed if allowed is None else allowed)
 
     def _retrievers(self, ready: Mapping[str, Prediction]) -> dict[str, Retriever | Top]:
         members = self.members | dict(ready)

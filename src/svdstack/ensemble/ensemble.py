@@ -18,7 +18,7 @@ from svdstack.data import archive
 from svdstack.data.columns import TIME, Column
 from svdstack.data.interactions import Implicit, Pairs
 from svdstack.data.queries import Queries
-from svdstack.data.stored import PublicName, Sizes, require, stored, within
+from svdstack.data.stored import PublicName, Sizes, require, shaped, stored, within
 from svdstack.data.times import TEST_TIME
 from svdstack.ensemble.encoded import EncodedEnsemble
 from svdstack.ensemble.feedback import has_only_order, with_new_rows
@@ -66,7 +66,8 @@ class Ensemble(EncodedEnsemble):
     @cached_property
     def known(self) -> TrainingInfo:
         """The training data's ids and layout, by which new rows are read."""
-        return TrainingInfo.of_model(self.users, self.items, self.layout, self.ratings.pairs)
+        known = TrainingInfo.of_model(self.users, self.items, self.layout, self.ratings.pairs)
+        return replace(known, events=self.implicit.events if self.implicit else ())
 
     @cached_property
     def required(self) -> RequiredColumns:
@@ -107,7 +108,8 @@ class Ensemble(EncodedEnsemble):
         """The best `n` new items for one user, several, or all, and among `items` if given.
 
         The columns are user, item, and a rating or score. An unknown user is an error, or with
-        `fallback` gets the list of a user with no history.
+        `fallback` gets the list of a user with no history. Without `items`, any --candidates of
+        the run still hold.
 
         `history` has rows of user or session, item and any time, in order. Its users are then the
         ones who get a list, each from their own rows and from any that they had in training.
@@ -241,6 +243,7 @@ class Ensemble(EncodedEnsemble):
         for ids in (self.users, self.items):
             require(not ids.labels.hasnans, "an id is missing")
             require(ids.labels.is_unique, "an id is given twice")
+        shaped("the allowed items", (len(self.items),), self.allowed)
         require(len(self.members) == 1 or self.stacker, "the members have no stacker")
         scorers = [one for one in self.members.values() if isinstance(one, Scorer)]
         retrieves = len(scorers) < len(self.members)
@@ -266,7 +269,7 @@ class Ensemble(EncodedEnsemble):
         ):
             folded = self.fold_in(history)  # Such a member keeps factors for each user.
             return folded, ids.decode(codes), folded.queries(codes)
-        rows = complete_histories(given, codes, self.ratings, self.layout)
+        rows = complete_histories(given, codes, self.ratings, self.known)
         return self, ids.decode(codes), self.queries(codes, rows)
 
     def _factors(self, member: str | None) -> list[pd.DataFrame]:

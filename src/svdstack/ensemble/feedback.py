@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pandas as pd
 
-from svdstack.arrays import Floats, Mask
+from svdstack.arrays import Codes, Floats, Mask
 from svdstack.data.ids import UNKNOWN, IdMap
 from svdstack.data.interactions import Implicit, Layout, Ratings
 from svdstack.data.queries import Histories
@@ -17,7 +17,7 @@ from svdstack.data.stored import stored
 from svdstack.data.times import DAY, END, places_within, times_from_order
 from svdstack.errors import InputError
 from svdstack.features.target_encoding import ITEM, USER, CrossKeys
-from svdstack.io.estimator_input import as_positives, encode_new_ratings
+from svdstack.io.estimator_input import as_positives, encode_new_events, encode_new_ratings
 from svdstack.io.schema.roles import TrainingInfo
 
 _LIKED = np.float32(3)  # as a count, which retrievers damp to twice the weight of a single one
@@ -83,11 +83,15 @@ class ImplicitFeedback:
 
     def as_counts(self, rows: Ratings) -> Ratings:
         """The rows as counts for retrievers. Any rating counts, and a high one counts for more."""
+        if self.implicit.events:  # Each retriever weighs the kinds in its own way.
+            return replace(rows, values=np.ones_like(rows.values))
         if (liked_from := self.implicit.liked_from) is None:
             return rows
         return replace(rows, values=np.where(rows.values >= liked_from, _LIKED, np.float32(1)))
 
     def read(self, X: Any, y: Any, known: TrainingInfo, old: Ratings) -> tuple[IdMap, Ratings]:
+        if self.implicit.events:
+            return encode_new_events(X, known)
         liked_from = self.implicit.liked_from
         users, given = encode_new_ratings(*as_positives(X, y, known, liked_from), known)
         if liked_from is not None:
@@ -98,8 +102,8 @@ class ImplicitFeedback:
         return users, given
 
     def change(self, given: Ratings, old: Ratings, timed: bool) -> Change:
-        are_counts = self.implicit.liked_from is None
-        keeps_rows = self.allow_seen or _has_repeats(old)
+        are_counts = self.implicit.has_counts
+        keeps_rows = self.allow_seen or self.implicit.events or _has_repeats(old)
         if not (are_counts or keeps_rows):
             return replacing(latest(given), old, timed=False)
         if timed:
@@ -123,7 +127,12 @@ Feedback = ExplicitFeedback | ImplicitFeedback
 
 
 def histories_of(rows: Ratings, feedback: Feedback, n_items: int) -> Histories:
-    return Histories(feedback.as_counts(rows), n_items, rows.values)
+    return Histories(feedback.as_counts(rows), n_items, rows.values, events_of(rows, feedback))
+
+
+def events_of(rows: Ratings, feedback: Feedback) -> Codes | None:
+    """Each row's kind of event, if there are several kinds."""
+    return rows.values.astype(np.int32) if feedback.implicit and feedback.implicit.events else None
 
 
 def with_new_rows(

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes, Floats
+from svdstack.arrays import Codes, Floats, Mask
 from svdstack.data.digests import digest_of
 from svdstack.data.ids import IdMap
 from svdstack.data.interactions import (
@@ -74,6 +74,13 @@ class Competition:
     """For each row, the row whose fold it shares. Set if only some repeats may be split up."""
     ties_in_order: bool = False
     numbered_lines: bool = False
+    event_column: str = ""
+    allowed: Mask | None = None
+    """Marks the only items that a list may hold, if --candidates names them."""
+
+    @cached_property
+    def allows_only_new_items(self) -> bool:
+        return self.allowed is not None and not self.allowed[self.ratings.pairs.items].any()
 
     @property
     def whole_pairs(self) -> bool:
@@ -84,7 +91,12 @@ class Competition:
     def layout(self) -> Layout:
         """The training file's layout, by which a model reads new rows and writes levels."""
         layout = Layout.of(self.ratings.pairs, self.column_names, self.spellings, self.time_format)
-        return replace(layout, ties_in_order=self.ties_in_order, numbered_lines=self.numbered_lines)
+        return replace(
+            layout,
+            ties_in_order=self.ties_in_order,
+            numbered_lines=self.numbered_lines,
+            event=self.event_column,
+        )
 
     def dataset(self, held_out: NDArray[np.bool_] | None = None) -> Dataset:
         """What a fit may see when the ratings marked in `held_out` are to be predicted."""
@@ -127,7 +139,10 @@ class Competition:
         if len(items) == len(self.items):
             return self
         template = replace(self.template, items=pa.array(items.labels.tolist(), pa.string()))
-        return replace(self, items=items, n_items=len(items), template=template)
+        allowed = self.allowed
+        if allowed is not None:
+            allowed = np.pad(allowed, (0, len(items) - len(allowed)))
+        return replace(self, items=items, n_items=len(items), template=template, allowed=allowed)
 
     @cached_property
     def _sorted_test(self) -> Pairs:
@@ -168,6 +183,7 @@ class Competition:
         if self.implicit is not None:
             parts += [self.implicit.liked_from, self.implicit.allow_seen]
             parts += [self.n_history] if self.n_history else []
+            parts += self.implicit.events
         return digest_of(*parts, *ids, self.test_pairs, *_context_parts(self.ratings.pairs))
 
     @cached_property
@@ -180,7 +196,8 @@ class Competition:
                 if rows is None
                 else [rows.pairs.users, rows.pairs.items, rows.pairs.times, rows.values]
             )
-            return digest_of(IdMap(self.users.decode(targets)), *given)
+            only = [] if self.allowed is None else [IdMap(self.items.labels[self.allowed])]
+            return digest_of(IdMap(self.users.decode(targets)), *given, *only)
         if self.test is None:
             return digest_of(None)
         users, items = self.users.decode(self.test.users), self.items.decode(self.test.items)

@@ -212,11 +212,16 @@ def settle_interactions(data: Competition, training: TrainingSet) -> tuple[Compe
     own = training.ratings if options.duplicates else _once_if_copied(training.ratings)
     if (times := len(training.ratings) // len(own)) > 1:
         notes.append(f"Every row is there {times} times, so the copies are dropped (--duplicates)")
-    history = without_copies(data.ratings.take(slice(len(training.ratings), None)), own.pairs)
+    implicit = Implicit(options.liked_from, False, options.positive_share, training.known.events)
+    history = data.ratings.take(slice(len(training.ratings), None))
+    history = without_copies(history, own, bool(implicit.events))
     if len(history):
         notes.append(f"{len(history):,} rows of history are trained on, and never held out")
     rows = Ratings.joined(own, history) if len(history) else own
-    allow_seen, reason = decide_allow_seen(rows, len(own), data.test, options)
+    n_own = len(own)
+    if implicit.events:
+        rows, n_own = rows.take(implicit.seen(rows.values)), int(implicit.seen(own.values).sum())
+    allow_seen, reason = decide_allow_seen(rows, n_own, data.test, options)
     notes += reason
     if not allow_seen and data.test is not None and answers is not None:
         leaked = are_among(data.test.take(answers > 0), rows.pairs)
@@ -227,10 +232,12 @@ def settle_interactions(data: Competition, training: TrainingSet) -> tuple[Compe
                 "file, and so are not held out. The test is not scored, unless --allow-seen says "
                 "that they are returns"
             )
+    if options.duplicates and implicit.events:
+        raise InputError("--duplicates would merge a pair's kinds of event. Drop it.")
     if options.duplicates:
         settled, reason = settle_ratings(replace(data, test=None), training)
         own, notes = settled.ratings, notes + reason
-    elif own.pairs.times is None and not allow_seen and options.liked_from is None:
+    elif own.pairs.times is None and not allow_seen and implicit.has_counts:
         repeated, starts = find_repeats(own.pairs)
         own = merge_repeats(own, repeated, starts, "sum")
         if len(starts):
@@ -241,7 +248,7 @@ def settle_interactions(data: Competition, training: TrainingSet) -> tuple[Compe
         ratings=Ratings.joined(own, history) if len(history) else own,
         test_ratings=answers,
         n_history=len(history),
-        implicit=Implicit(options.liked_from, allow_seen, options.positive_share),
+        implicit=replace(implicit, allow_seen=allow_seen),
         has_repeats=has_repeats(own.pairs),
         test_repeats=True,
     ), notes

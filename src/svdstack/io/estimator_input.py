@@ -77,6 +77,14 @@ def encode_new_ratings(X: Any, y: Any, model: TrainingInfo) -> tuple[IdMap, Rati
     return users, Ratings(pairs_of(rows, codes, model.items.encode(rows.items), model), values)
 
 
+def encode_new_events(X: Any, model: TrainingInfo) -> tuple[IdMap, Ratings]:
+    """`encode_new_ratings` for a model of several kinds of event."""
+    rows = read_later_rows(as_frame(X, model.layout.names), model)
+    users, codes = model.users.extend(rows.users)
+    pairs = pairs_of(rows, codes, model.items.encode(rows.items), model)
+    return users, Ratings(pairs, rows.kinds_of_event(model))
+
+
 def pairs_of(rows: ParsedRows, users: Codes, items: Codes, model: TrainingInfo) -> Pairs:
     """The rows under the given codes, with their context parsed as in training."""
     context = context_like(rows.context, model, len(users))

@@ -7,7 +7,7 @@ import pandas as pd
 
 from svdstack.arrays import Codes, Floats, Mask, Offsets, Seconds
 from svdstack.data.ids import UNKNOWN, IdMap
-from svdstack.data.interactions import Layout, Pairs, Ratings, TargetUsers
+from svdstack.data.interactions import Pairs, Ratings, TargetUsers
 from svdstack.data.repeats import are_new
 from svdstack.data.times import END, places_within, with_ties_in_order
 from svdstack.errors import InputError, counted
@@ -68,10 +68,9 @@ def with_test_history(
         # The test's sessions follow the file's, so its later sessions are the more like them.
         times = np.append(END * np.arange(1, n_own + 1) / n_own, pairs.times[n_own:])
         data = replace(data, ratings=replace(data.ratings, pairs=replace(pairs, times=times)))
-    given = with_values(
-        Pairs(users, data.items.encode(rows.items), rows.times), rows.ratings, training
-    )
-    histories = complete_histories(given, targets.users, data.ratings, data.layout)
+    values = rows.kinds_of_event(known) if known.events else rows.ratings
+    given = with_values(Pairs(users, data.items.encode(rows.items), rows.times), values, training)
+    histories = complete_histories(given, targets.users, data.ratings, known)
     n_cold = len(np.setdiff1d(targets.users, histories.pairs.users))
     n_warm = counted(len(targets.users) - n_cold, "user")
     said = f"The histories of {n_warm} are input to their own lists, and are not trained on"
@@ -79,7 +78,9 @@ def with_test_history(
     if n_trained := np.count_nonzero(np.isin(targets.users, pairs.users)):
         notes.append(f"For {n_trained:,} of them, training rows of the same id are part of it")
     notes += [f"{n_cold:,} have no known item in theirs, and get popular items"] if n_cold else []
-    if targets.answers and are_among(targets.answers, histories.pairs).all():
+    assert data.implicit
+    had = histories.pairs.take(data.implicit.seen(histories.values))
+    if targets.answers and are_among(targets.answers, had).all():
         notes.append("The test's items are not scored, since all are in its histories")
         targets = TargetUsers(targets.users)
     targets = replace(targets, histories=histories)
@@ -103,6 +104,8 @@ def _with_names(rows: ParsedRows, names: pd.Index | None, n_lines: int, first: i
 
 def with_values(pairs: Pairs, values: Floats | None, training: TrainingSet) -> Ratings:
     """A history's rows with their counts or ratings, and without those that are no positives."""
+    if training.known.events and values is not None:
+        return Ratings(pairs, values)
     own, options, liked_from = training.ratings, training.options, training.options.liked_from
     default = 1.0
     if liked_from is not None:  # Seen, and not known to be liked.
@@ -115,14 +118,16 @@ def with_values(pairs: Pairs, values: Floats | None, training: TrainingSet) -> R
     return rows.take(filled > 0) if liked_from is None else rows
 
 
-def complete_histories(given: Ratings, users: Codes, trained: Ratings, layout: Layout) -> Ratings:
+def complete_histories(
+    given: Ratings, users: Codes, trained: Ratings, known: TrainingInfo
+) -> Ratings:
     """All that these users have done when they ask: their training rows, and then the given ones.
 
     Unknown items are left out, and so are training rows that are given again, or that come after
     the user's last given row.
     """
     given = given.take(np.isin(given.pairs.users, users) & (given.pairs.items != UNKNOWN))
-    own = trained.take(np.isin(trained.pairs.users, users))
+    own, layout = trained.take(np.isin(trained.pairs.users, users)), known.layout
     asked, are_real = given.pairs, given.pairs.times is not None and layout.time_format != "order"
     if trained.pairs.times is None:
         asked = replace(asked, times=None)
@@ -131,7 +136,7 @@ def complete_histories(given: Ratings, users: Codes, trained: Ratings, layout: L
     elif layout.ties_in_order:
         asked = replace(asked, times=with_ties_in_order(asked.users, asked.times))
     if are_real or own.pairs.times is None:
-        own = without_copies(own, asked)
+        own = without_copies(own, Ratings(asked, given.values), bool(known.events))
     else:
         own = own.take(~_given_again(own.pairs, asked))
     if own.pairs.times is not None and asked.times is not None:

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from svdstack.arrays import Floats
-from svdstack.data.interactions import Pairs, Ratings
+from svdstack.data.interactions import TARGET_EVENT, Pairs, Ratings
 from svdstack.data.resemblance import timing_of
 from svdstack.data.times import END, TEST_TIME, times_from_order, with_ties_in_order
 from svdstack.errors import InputError, counted
+from svdstack.io.allowed_items import column_of_items, with_allowed_items
 from svdstack.io.competition import Competition
 from svdstack.io.context import describe_context
 from svdstack.io.context_checks import context_like
@@ -35,6 +36,7 @@ def load_competition(
     user_features: TableSources = None,
     item_features: TableSources = None,
     test_history: TableSource | None = None,
+    candidates: TableSource | None = None,
     *,
     options: ReadOptions = DEFAULT_OPTIONS,
     test_pairs: bool = True,
@@ -49,6 +51,12 @@ def load_competition(
     options = options_for(options, lists)
     if test_history is not None and not lists:
         raise InputError("--test-history is for lists. Give a --metric such as mrr@20.")
+    if candidates is not None and not lists:
+        raise InputError(
+            "--candidates is for lists: give a --metric such as ndcg@10 or gauc. For any other "
+            "metric, give the file as --test."
+        )
+    offered = next(iter(read_tables(candidates, "test", options)), None)
     asked_with = read_tables(test_history, "history", options)
     test = next(iter(read_tables(test, "test", options)), None)
     sample = next(iter(read_tables(sample_submission, "sample", options)), None)
@@ -59,7 +67,10 @@ def load_competition(
     training = read_training_set(listed(train), options, lists, test, sample, others)
     training = keep_positives(training) if options.implicit else training
 
-    data, side_notes = _without_test(training, histories, of_users, of_items)
+    data, training, side_notes = _without_test(training, histories, of_users, of_items)
+    if offered and (at := column_of_items(offered, options)) is not None:
+        data, more_notes = with_allowed_items(data, offered, at, training)
+        side_notes += more_notes
     known, test_notes = replace(training.known, users=data.users, items=data.items), list[Note]()
     data = replace(data, test_pairs=test_pairs and not options.implicit)
     if not lists and (test or sample):
@@ -88,8 +99,11 @@ def _without_test(
     histories: Sequence[RawTable],
     of_users: Sequence[RawTable],
     of_items: Sequence[RawTable],
-) -> tuple[Competition, list[Note]]:
-    """The training rows with their history and side features. Repeats are not settled yet."""
+) -> tuple[Competition, TrainingSet, list[Note]]:
+    """The training rows with their history and side features. Repeats are not settled yet.
+
+    The training set gains any kinds of event that only the history has.
+    """
     known, options, notes = training.known, training.options, list[Note]()
     seen: list[tuple[Pairs, Floats | None]] = [(training.history, None)]
     for table in histories:
@@ -97,11 +111,14 @@ def _without_test(
         check_some_are_known(rows, known)
         notes += [rows.description, explain(schema, rows.description)]
         known, pairs = known.extended(rows.users, rows.items)
-        seen.append((replace(pairs, times=rows.times), rows.ratings))
+        values = rows.kinds_of_event(known) if known.events else rows.ratings
+        seen.append((replace(pairs, times=rows.times), values))
+        known = replace(known, events=rows.events)
+    training = replace(training, known=replace(training.known, events=known.events))
     more = [_as_interactions(*part, training) for part in seen] if options.implicit else []
     users, about_users, user_notes = read_side_tables(of_users, "user", known, options)
     items, about_items, item_notes = read_side_tables(of_items, "item", known, options)
-    return Competition(
+    data = Competition(
         users=users,
         items=items,
         ratings=Ratings.joined(training.ratings, *more) if any(more) else training.ratings,
@@ -122,7 +139,9 @@ def _without_test(
         ties_in_order=known.layout.ties_in_order,
         numbered_lines=known.layout.numbered_lines,
         timing="order" if options.in_order else "unknown",
-    ), [*notes, *user_notes, *item_notes]
+        event_column=known.layout.event,
+    )
+    return data, training, [*notes, *user_notes, *item_notes]
 
 
 def _as_interactions(pairs: Pairs, values: Floats | None, training: TrainingSet) -> Ratings:
@@ -194,6 +213,8 @@ def _test_answers(
         return None, [f"The ratings in {name} are filler, and are not scored"]
     if n_missing:
         return None, [f"{name} has {counted(n_missing, 'row')} with no rating, so it is not scored"]
+    if training.known.events:
+        return (values == TARGET_EVENT).astype(np.float32), []
     if options.implicit:
         if options.liked_from is None and values.min() <= 0 < values.max():
             return (values > 0).astype(np.float32), []

@@ -109,6 +109,18 @@ def is_time_name(name: str) -> bool:
     )
 
 
+def is_event_name(name: str) -> bool:
+    """Whether it suggests kinds of event, as `behavior_type` does."""
+    events = "event|behaviou?r|action|interaction|activity"
+    return re.fullmatch(f"(?:{events})(?:type|kind|name)?|btag|type", plain(name)) is not None
+
+
+def is_event_word(text: str) -> bool:
+    """Whether it is what logs call a kind of event, as `add_to_cart` is."""
+    words = "pv|views?|viewed|clicks?|cart|basket|buy|purchase|orders?|transaction|fav|wishlist"
+    return re.search(f"(?:{words})(?:s|e?d|ou?rite)?$", plain(text)) is not None
+
+
 def is_rank_name(name: str) -> bool:
     return plain(name) in ("rank", "ranking", "position", "pos")
 

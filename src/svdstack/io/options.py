@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
+from pydantic import BeforeValidator
+
 from svdstack.errors import InputError
 from svdstack.flags import Flag, Panel
 
@@ -123,6 +125,11 @@ class ReadOptions:
     in_order: Annotated[bool, Flag("Each user's training rows are in time order.", Panel.LISTS)] = (
         False
     )
+    target_event: Annotated[
+        str | None,
+        Flag("Learn from all kinds of event, and predict this one.", Panel.LISTS, "VALUE"),
+        BeforeValidator(lambda value: str(value) if isinstance(value, int) else value),
+    ] = None
     positive_share: Annotated[
         float | None, Flag("This share of each user's test pairs is positive.", Panel.LISTS, "X")
     ] = None
@@ -147,6 +154,10 @@ class ReadOptions:
             )
         if self.liked_from is not None and not math.isfinite(self.liked_from):
             raise InputError(f"--liked-from must be a rating, not {self.liked_from}.")
+        if self.liked_from is not None and self.target_event is not None:
+            raise InputError(
+                "--liked-from and --target-event both say what a positive is. Drop one."
+            )
         if self.time_format and "%" not in self.time_format and self.time_format not in TIME_UNITS:
             raise InputError(
                 f"--time-format must be a pattern such as %d/%m/%Y, or one of "
@@ -237,6 +248,7 @@ def options_for(options: ReadOptions, lists: int | None) -> ReadOptions:
     given = {
         "--liked-from": options.liked_from is not None,
         "--allow-seen": options.allow_seen,
+        "--target-event": options.target_event is not None,
         "--positive-share": options.positive_share is not None,
     }
     if not implicit:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from svdstack.arrays import Doubles, Floats, Mask, Seconds
 from svdstack.data.ids import UNKNOWN
-from svdstack.data.interactions import Spellings
+from svdstack.data.interactions import TARGET_EVENT, Spellings
 from svdstack.errors import InputError, counted
 from svdstack.io.cells import Cells, CellsBuilder, Positions
 from svdstack.io.context import RawColumn
@@ -21,6 +21,7 @@ from svdstack.io.id_columns import match_spelling, read_ids
 from svdstack.io.names import is_count_name
 from svdstack.io.numeric_columns import read_numbers, read_times, spellings_of
 from svdstack.io.options import columns_flag
+from svdstack.io.schema.events import number_events
 from svdstack.io.schema.of_lists import explode_lists
 from svdstack.io.schema.roles import (
     BOTH_IDS,
@@ -54,6 +55,8 @@ class ParsedRows:
     time_format: str
     description: str
     """How the table was understood, in one line."""
+    events: tuple[str, ...] = ()
+    """The kinds of event known so far, if the table has any. `ratings` are then their numbers."""
 
     def __len__(self) -> int:
         return len(self.schema.table)
@@ -104,11 +107,22 @@ class ParsedRows:
             raise table.error(row, f"the {what} {shown(cells[row])} is not a whole number.")
         return numbers
 
+    def kinds_of_event(self, known: TrainingInfo) -> Floats:
+        """The number of each row's kind of event. A table that does not say is refused."""
+        if not self.events or self.ratings is None:
+            raise InputError(
+                f"{self.name} has no column with kinds of event such as {shown(known.events[0])}. "
+                "Add one, or name it with --columns event=NAME."
+            )
+        return self.ratings
+
     def positives(self) -> Positions:
-        """The rows that are answers: not rated below --liked-from, and not marked 0 or less."""
+        """The rows that are answers: of the target event, liked, or not marked 0 or less."""
         values, liked_from = self.ratings, self.schema.options.liked_from
         if values is None or np.isnan(values).all():
             return np.arange(len(self))
+        if self.events:
+            return np.flatnonzero(values == TARGET_EVENT)
         is_rated = liked_from is not None and not np.isin(values, (0, 1)).all()
         return np.flatnonzero(values >= values.dtype.type(liked_from) if is_rated else values > 0)
 
@@ -135,7 +149,9 @@ def read_rows(
     if n_source_rows and not n_rows and not may_have_no_items:
         raise NoRowsError(f"{schema.table.name} has only empty lists of items.")
     schema, ratings = _read_ratings(schema)
-    ids = read_keys(schema, known)
+    ids, events = read_keys(schema, known), schema.known.events * schema.has("event")
+    if events:
+        events, ratings = number_events(schema, events)
     release_memory(n_rows)
     times, time_format = None, ""
     if cells := schema.cells("time"):
@@ -147,7 +163,7 @@ def read_rows(
         said += f", ratings from {second_file}"
     if n_dropped := n_rows - len(schema.table):
         said += f"; {counted(n_dropped, 'row')} with a bad rating dropped"
-    return ParsedRows(schema, ids, ratings, times, time_format, said)
+    return ParsedRows(schema, ids, ratings, times, time_format, said, events)
 
 
 def are_some_known(rows: ParsedRows, known: TrainingInfo) -> bool:

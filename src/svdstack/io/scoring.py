@@ -21,6 +21,7 @@ from svdstack.io.id_columns import match_spelling
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
 from svdstack.io.rows import ParsedRows, describe, list_owners, read_keys, read_rows
 from svdstack.io.schema import resolve
+from svdstack.io.schema.events import event_key
 from svdstack.io.schema.of_lists import explode_lists, items_of, places_in_keys, rows_with_items
 from svdstack.io.schema.roles import ITEM_ROLES, OWNER_ROLES, UNTRAINED, Schema, TrainingInfo
 from svdstack.io.table import RawTable, TableSource, read_table
@@ -219,9 +220,11 @@ def _resolve_both(
     submission: RawTable, solution: RawTable, options: ReadOptions, length: int
 ) -> tuple[Schema, Schema]:
     """Resolve the submission and the solution. Each one's ids help to split the other's lists."""
-    answers = resolve(solution, "solution", options, TrainingInfo(list_length=length))
-    given = resolve(submission, "submission", options, _known_from(answers, length))
-    answers = resolve(solution, "solution", options, _known_from(given, length))
+    events = () if options.target_event is None else (event_key(options.target_event),)
+    blank = TrainingInfo(list_length=length, events=events)
+    answers = resolve(solution, "solution", options, blank)
+    given = resolve(submission, "submission", options, _known_from(answers, blank))
+    answers = resolve(solution, "solution", options, _known_from(given, blank))
     if answers.has(*OWNER_ROLES):
         return given, answers
     if given.has(*OWNER_ROLES):
@@ -229,10 +232,10 @@ def _resolve_both(
     return given, answers.with_column(Cells(pa.array(np.arange(len(solution)))), "user", "its row")
 
 
-def _known_from(schema: Schema, length: int) -> TrainingInfo:
+def _known_from(schema: Schema, blank: TrainingInfo) -> TrainingInfo:
     keys = read_keys(schema, with_items=False)
     users = IdMap(list_owners(keys).categories) if keys else IdMap()
-    return TrainingInfo(users, IdMap(items_of(schema)), list_length=length)
+    return replace(blank, users=users, items=IdMap(items_of(schema)))
 
 
 def _lists_in(given: Schema, answers: Schema, users: IdMap, items: IdMap, length: int) -> Codes:

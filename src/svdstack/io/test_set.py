@@ -153,7 +153,8 @@ def with_target_users(
     if history:
         asking = users.encode(match_spelling(history.users, users, "user", history.name))
         n_rows += np.bincount(asking[asking != UNKNOWN], minlength=len(users))[codes]
-    n_allowed = len(known.items) - n_rows * (not data.implicit.allow_seen)
+    n_items = len(known.items) if data.allowed is None else data.allowed.sum()
+    n_allowed = n_items - n_rows * (not data.implicit.allow_seen)
     fewest = np.clip(n_allowed, 0, length).astype(np.int32)
     items = pa.array(known.items.labels.to_numpy(object), pa.string())
     if sample:
@@ -165,7 +166,8 @@ def with_target_users(
 
     targets, timing = TargetUsers(codes), data.timing
     if test and test.has(*ITEM_ROLES):
-        targets, answer_notes = _with_answers(targets, test, replace(known, users=users), trained)
+        seen = trained.take(data.implicit.seen(data.ratings.values))
+        targets, answer_notes = _with_answers(targets, test, replace(known, users=users), seen)
         notes += answer_notes
     elif test and test.has("time") and not options.in_order:
         rows = read_rows(test, known)

@@ -10,15 +10,17 @@ import pandas as pd
 
 from svdstack.arrays import Codes, Floats, Mask, Seconds
 from svdstack.data.ids import IdMap
-from svdstack.data.interactions import Layout, Pairs, Ratings, Spellings
+from svdstack.data.interactions import TARGET_EVENT, Layout, Pairs, Ratings, Spellings
 from svdstack.data.repeats import among, pair_keys
 from svdstack.data.times import times_from_order, with_ties_in_order
 from svdstack.errors import InputError, counted
 from svdstack.io.context import RawColumn, choose_context, find_column
+from svdstack.io.formats import shown
 from svdstack.io.names import is_count_name, plain
 from svdstack.io.options import ReadOptions
 from svdstack.io.rows import Note, ParsedRows, explain, read_rows
 from svdstack.io.schema import IMPLICIT_ADVICE, TRAINING_ONLY, resolve, sides_by_names_in
+from svdstack.io.schema.events import check_has_no_events, event_key
 from svdstack.io.schema.roles import UNUSED, TrainingInfo, check_names_exist
 from svdstack.io.submission import YES_OR_NO, RatingScale
 from svdstack.io.table import RawTable, TableSource, read_table, release_memory
@@ -54,6 +56,8 @@ def read_training_set(
     """Read and join the training files. The competition's other tables help to interpret them."""
     beside = [*filter(None, (test, sample)), *others]
     known, parts, notes = TrainingInfo(list_length=list_length), list[ParsedRows](), list[Note]()
+    if options.target_event is not None:
+        known = replace(known, events=(event_key(options.target_event),))
     for source in sources:
         table = read_table(source, "train", options)
         if not parts:
@@ -61,7 +65,12 @@ def read_training_set(
         schema = resolve(table, "train", options, known, test=test, sample=sample)
         if not parts and not schema.certain and test:
             sides_by_names_in(test, schema)
+        if options.implicit and not known.events:
+            check_has_no_events(schema)
         parts.append(rows := read_rows(schema, known, beside))
+        if known.events:
+            rows.kinds_of_event(known)
+            known = replace(known, events=rows.events)
         notes += [rows.description, explain(schema, rows.description)]
         if rows.ratings is not None:
             check_all_are_ratings(rows.ratings, rows.schema.table, options)
@@ -102,6 +111,7 @@ def read_training_set(
         scale = RatingScale.of(ratings.values, rounded=options.round_to_scale, spellings=spellings)
     layout = Layout.of(ratings.pairs, id_names, spellings, time_format)
     layout = replace(layout, ties_in_order=settles_ties, numbered_lines=known.layout.numbered_lines)
+    layout = replace(layout, event=known.layout.event)
     known, left_out = replace(known, layout=layout, context=context), left_out | unshared
     notes += more_notes
     return TrainingSet(name, options, known, ratings, history, scale, left_out, tuple(notes))
@@ -119,7 +129,8 @@ def _with_columns_of(rows: ParsedRows, known: TrainingInfo) -> TrainingInfo:
         order = [("item", "")]
     moment = None if rows.times is None else float(rows.times[0])
     layout = Layout(moment=moment, time_format=rows.time_format, numbered_lines=rows.numbered_lines)
-    return replace(known, order=order, layout=layout)
+    event = "".join(map(schema.name_of, schema.all_of("event")))
+    return replace(known, order=order, layout=replace(layout, event=event))
 
 
 def _spellings(parts: Sequence[ParsedRows], masks: Sequence[Mask | slice]) -> Spellings:
@@ -155,7 +166,7 @@ def _encode(
         values = np.ones(len(pairs), np.float32) if values is None else values[rated]
         own = Ratings(replace(pairs, times=None if times is None else times[rated]), values)
         if joined is not None and not options.needs_ratings:
-            own = without_copies(own, joined.pairs.take(joined.values > 0))
+            own = without_copies(own, joined.take(joined.values > 0), bool(known.events))
         if len(own) < len(pairs):
             notes.append(f"{counted(len(pairs) - len(own), 'row')} of an earlier file came again")
         joined = own if joined is None else Ratings.joined(joined, own)
@@ -204,15 +215,19 @@ def rated_rows(rows: ParsedRows, history_marker: float | None) -> Mask | slice:
     return np.asarray(rated)
 
 
-def without_copies(more: Ratings, own: Pairs) -> Ratings:
-    """`more` without the rows that `own` has too. A copy of a held-out row would leak it."""
+def without_copies(more: Ratings, own: Ratings, are_events: bool) -> Ratings:
+    """`more` without the rows that `own` has too. A copy of a held-out row would leak it.
+
+    If the values are kinds of event, a row of another kind is no copy.
+    """
     if not len(more):
         return more
-    both = Pairs.joined(own, more.pairs)
-    keys = pair_keys(both.users, both.items)
-    if both.times is not None:
-        pair, moment = (np.unique(part, return_inverse=True)[1] for part in (keys, both.times))
-        keys = pair_keys(pair.astype(np.int32), moment.astype(np.int32))
+    both = Ratings.joined(own, more)
+    keys = pair_keys(both.pairs.users, both.pairs.items)
+    for column in (both.pairs.times, both.values if are_events else None):
+        if column is not None:
+            one, other = (np.unique(part, return_inverse=True)[1] for part in (keys, column))
+            keys = pair_keys(one.astype(np.int32), other.astype(np.int32))
     return more.take(~among(keys[len(own) :], np.sort(keys[: len(own)])))
 
 
@@ -322,8 +337,18 @@ def _find_marker(ratings: Floats) -> float | None:
 
 
 def keep_positives(training: TrainingSet) -> TrainingSet:
-    """Drop interactions whose label or count is 0 or less. With --liked-from, all rows stay."""
+    """Drop interactions whose label or count is 0 or less. Of ratings and events, all stay."""
     rows, values, notes = training.ratings, training.ratings.values, list(training.notes)
+    if kinds := training.known.events:
+        counts = np.bincount(values.astype(np.intp), minlength=TARGET_EVENT + 1)[TARGET_EVENT:]
+        found = ", ".join(f"{shown(k)} ({n:,})" for k, n in zip(kinds, counts, strict=True) if n)
+        if not counts[0]:
+            raise InputError(
+                f"--target-event {shown(kinds[0])} never occurs in {training.name}. Its events "
+                f"are {found}."
+            )
+        notes.append(f"Events: {found}. Only the first is an answer, or makes an item seen")
+        return replace(training, notes=tuple(notes))
     if (liked_from := training.options.liked_from) is not None:
         if not (n_liked := np.count_nonzero(values >= np.float32(liked_from))):
             raise InputError(

@@ -174,8 +174,11 @@ def applicable(recipes: list[Recipe], task: Task, skip: Callable[[str], None]) -
 def _why_not(recipe: Recipe, task: Task, data: Dataset) -> str | None:
     if recipe.role in task.unusable or not is_ours(recipe.estimator):
         return task.unusable.get(recipe.role)
-    if getattr(recipe.estimator, "proposes_only_seen", False) and not task.feedback.allow_seen:
+    if getattr(recipe.estimator, "proposes_only_seen", False) and "repeats" not in task.traits:
         return "it proposes only seen items, which are barred without --allow-seen"
+    is_collaborative = recipe.role is Role.RETRIEVER and not recipe.estimator.reads_side_features
+    if is_collaborative and task.competition.allows_only_new_items:
+        return "all the candidates are new items, which it cannot score"
     return cast(str | None, recipe.estimator.why_not(data))
 
 

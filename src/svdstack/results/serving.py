@@ -3,7 +3,7 @@
 Nothing here needs a workspace, Prefect, MLflow or Optuna.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from svdstack.arrays import Floats
 from svdstack.data.ids import UNKNOWN
+from svdstack.data.interactions import Layout
 from svdstack.ensemble.ensemble import Ensemble
 from svdstack.errors import InputError, counted
 from svdstack.io.context_checks import NONE_REQUIRED, ColumnCheck
@@ -53,7 +54,7 @@ def open_model(
     schema = resolve(read_table(ratings, "train", options), "train", options, ensemble.known)
     table = read_rows(schema, ensemble.known)
     say(table.description)
-    folded = ensemble.fold_in(_as_frame(table, ensemble.layout.names), table.ratings)
+    folded = ensemble.fold_in(_as_frame(table, ensemble.layout), table.ratings)
     say(f"Folded in {counted(len(table.users.categories), 'user')}.")
     if unknown := np.count_nonzero(ensemble.items.encode(table.items) == UNKNOWN):
         say(f"Left out {counted(unknown, 'rating')} of items that the model does not know.")
@@ -68,16 +69,18 @@ def read_history(
     schema = resolve(read_table(path, "history", options), "history", options, model.known)
     rows = read_rows(schema, model.known)
     say(rows.description)
-    frame = _as_frame(rows, model.layout.names)
-    return frame if rows.ratings is None else frame.assign(rating=rows.ratings)
+    frame = _as_frame(rows, model.layout)
+    return frame if rows.ratings is None or rows.events else frame.assign(rating=rows.ratings)
 
 
-def _as_frame(rows: ParsedRows, names: Sequence[str]) -> pd.DataFrame:
-    """The rows as an estimator takes them. `names` are the model's for user, item and time."""
+def _as_frame(rows: ParsedRows, layout: Layout) -> pd.DataFrame:
+    """The rows as an estimator takes them, under the model's names."""
     first: list[Any] = [rows.users, rows.items]
     first += [] if rows.times is None else [pd.to_datetime(rows.times, unit="s")]
-    names = [*names, *("user", "item", "time")[len(names) :]]
+    names = [*layout.names, *("user", "item", "time")[len(layout.names) :]]
     further = {name: np.asarray(column.text) for name, column in rows.context.items()}
+    if (events := rows.schema.cells("event")) is not None:
+        further[layout.event or "event"] = np.asarray(events.categorical())
     return pd.DataFrame(dict(zip(names, first, strict=False)) | further)
 
 

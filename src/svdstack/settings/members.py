@@ -103,7 +103,7 @@ Trait = Literal[
 """A property of a competition that brings further members into a preset.
 
 "levels to choose": there are few rating levels, and the metric does not ask for the mean.
-"ratings": the interactions come with ratings. "repeats": a list may hold items already seen.
+"ratings": the interactions come with ratings. "repeats": a list may hold its history's items.
 """
 
 

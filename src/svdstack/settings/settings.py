@@ -48,6 +48,7 @@ SOURCES = (
     "user_features",
     "item_features",
     "test_history",
+    "candidates",
 )
 INPUTS = (*SOURCES, "fold_file", "train_ratings")
 READ_OPTIONS = tuple(
@@ -148,6 +149,9 @@ class Settings(BaseModel):
     history: Annotated[Sources, _file_flag("Pairs that were looked at.", repeats=True)] = None
     test_history: Annotated[
         Source, _file_flag("What each test user or session has done so far. It is not trained on.")
+    ] = None
+    candidates: Annotated[
+        Source, _file_flag("The only items to list, or each user's or group's own to put in order.")
     ] = None
     user_features: Annotated[Sources, _file_flag("A table about users.", repeats=True)] = None
     item_features: Annotated[Sources, _file_flag("A table about items.", repeats=True)] = None

@@ -26,6 +26,7 @@ Assignment = NDArray[np.int8]
 
 BY_TIME = ("time", "user-latest", "next", "horizon")
 TRAIN_ONLY = -1
+ALWAYS_ALLOWED, NEVER_ALLOWED = -1, -2
 MAX_FOLDS = 100
 PROBE_FROM = 20_000_000
 """From this many ratings on, one holdout of PROBE_ROWS is as reliable as K folds."""
@@ -49,6 +50,9 @@ class Folds:
     cuts: Codes | None = None
     """For lists of what comes next, the last row of each held-out query's history. Its answer is
     that user's next step. A user may have several, and only the queries see their held-out rows."""
+    item_folds: Assignment | None = None
+    """If lists hold only some items: for each item, the fold in which it stands for a new one and
+    is allowed, or else ALWAYS_ALLOWED or NEVER_ALLOWED."""
 
     def held_out(self, fold: int) -> Mask:
         return np.equal(self.assignment, fold)
@@ -57,8 +61,8 @@ class Folds:
     def digest(self) -> str:
         users = [] if self.scored_users is None else [self.scored_users]
         drawn = vars(self.mixture).values() if self.mixture else ()
-        cuts = [] if self.cuts is None else [self.cuts]
-        return digest_of(self.assignment, *users, *drawn, *cuts)
+        more = [part for part in (self.cuts, self.item_folds) if part is not None]
+        return digest_of(self.assignment, *users, *drawn, *more)
 
 
 def check_split(pairs: Pairs, scheme: Scheme, n_folds: int) -> None:

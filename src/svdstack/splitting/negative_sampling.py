@@ -63,7 +63,7 @@ def sample_negatives(
             wanted = np.floor(
                 counts * (1 / mixture.share - 1) + rng.uniform(1e-6, 1 - 1e-6, len(users))
             )
-            seen = pairs.take(np.isin(pairs.users, users))
+            seen = pairs.take(np.isin(pairs.users, users) & implicit.seen(ratings.values))
             excluded = np.sort(pair_keys(seen.users, seen.items))
             weights = _negative_weights(mixture, pairs, held)
             negatives = _draw(np.repeat(users, wanted.astype(np.intp)), weights, excluded, rng)
@@ -82,12 +82,10 @@ def sample_negatives(
 def held_out_positives(ratings: Ratings, held: Mask, kept: Mask, implicit: Implicit) -> Pairs:
     """The distinct held-out pairs that are liked, and are new to their users if they must be."""
     pairs = ratings.pairs
-    if implicit.liked_from is not None:
-        held = held & (ratings.values >= np.float32(implicit.liked_from))
-    positives = distinct_pairs(pairs.take(held))
+    positives = distinct_pairs(pairs.take(held & implicit.positives(ratings.values)))
     if implicit.allow_seen:
         return positives
-    seen = pairs.take(kept & np.isin(pairs.users, positives.users))
+    seen = pairs.take(kept & implicit.seen(ratings.values) & np.isin(pairs.users, positives.users))
     known = np.sort(pair_keys(seen.users, seen.items))
     return positives.take(~among(pair_keys(positives.users, positives.items), known))
 

@@ -5,7 +5,7 @@ They make folds that resemble the test file, so that the local score predicts th
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -125,14 +125,42 @@ def split_interactions(
     *,
     probe: bool = False,
     whole_pairs: bool = False,
+    answers: Mask | None = None,
 ) -> Folds:
     """Assign interactions to folds: at random, each user's latest, the last period, or by id.
 
     `time`, `user-latest` and `probe` give one holdout. The first two ignore `whole_pairs`, which
-    keeps the rows of a repeated pair in one fold.
+    keeps the rows of a repeated pair in one fold. `answers` marks the rows of the target event.
     """
     check_split(pairs, scheme, n_folds)
     scheme, why = _scheme_for(pairs, target) if scheme == "auto" else (scheme, _ASKED)
+    if answers is not None and scheme in ("random", "user-latest"):
+        folds = _split(pairs.take(answers), target, scheme, why, n_folds, seed, probe, whole_pairs)
+        return _with_other_events(folds, pairs, answers)
+    return _split(pairs, target, scheme, why, n_folds, seed, probe, whole_pairs)
+
+
+def _with_other_events(folds: Folds, pairs: Pairs, answers: Mask) -> Folds:
+    """Folds of the `answers` as folds of all rows. What follows a user's latest is held out too."""
+    assignment = np.full(len(pairs), TRAIN_ONLY, np.int8)
+    assignment[answers] = folds.assignment
+    if folds.scheme in BY_TIME and pairs.times is not None:
+        starts, held = np.full(pairs.users.max() + 1, np.inf), assignment == 0
+        np.minimum.at(starts, pairs.users[held], pairs.times[held])
+        assignment[~answers & (pairs.times >= starts[pairs.users])] = 0
+    return replace(folds, assignment=assignment)
+
+
+def _split(
+    pairs: Pairs,
+    target: TestDescription,
+    scheme: Scheme,
+    why: str,
+    n_folds: int,
+    seed: int,
+    probe: bool,
+    whole_pairs: bool,
+) -> Folds:
     if scheme in ("user", "item"):
         return split_ratings(
             pairs, None, scheme, n_folds, seed, probe=probe, whole_pairs=whole_pairs, why=why

@@ -24,11 +24,23 @@ _SHORT_OF = 0.1  # the share of the test's lengths that the cuts may have too fe
 _FEWEST_CUTS = 300  # With fewer, their noise does more harm than their lengths.
 
 
-def hold_out_next(pairs: Pairs, targets: Codes, most_lists: int, seed: int, several: bool) -> Folds:
-    """Hold out the last step of the test's users. With `several`, more where the users are few."""
+def hold_out_next(
+    pairs: Pairs,
+    targets: Codes,
+    most_lists: int,
+    seed: int,
+    several: bool,
+    answers: Mask | None = None,
+) -> Folds:
+    """Hold out the last step of the test's users. With `several`, more where the users are few.
+
+    If only some rows can be `answers`, it is the last step that has one, and all after it.
+    """
     assert pairs.times is not None
     steps = step_numbers(pairs.users, pairs.times)
     firsts, lasts = _extremes(pairs.users, steps)
+    if answers is not None:
+        (_, lasts), several = _extremes(pairs.users, np.where(answers, steps, -1)), False
     able = np.flatnonzero(lasts > firsts)
     users = np.intersect1d(able, targets)
     users = np.random.default_rng(seed).permutation(users if len(users) >= FEWEST_USERS else able)
@@ -41,8 +53,9 @@ def hold_out_next(pairs: Pairs, targets: Codes, most_lists: int, seed: int, seve
     n_cuts = int(np.clip(room, 1, MOST_CUTS)) if several else 1
     start = np.maximum(firsts + 1, lasts + 1 - n_cuts)
     held = np.isin(pairs.users, users) & (steps >= start[pairs.users])
-    cuts = _cuts_before(steps, held, firsts[pairs.users])
-    what = "next item" if len(cuts) == held.sum() else "next basket"
+    asked = held if answers is None else held & answers
+    cuts = _cuts_before(steps, asked, firsts[pairs.users])
+    what = "next item" if len(cuts) == asked.sum() else "next basket"
     again = f", up to {n_cuts} times each" if n_cuts > 1 else ""
     reason = f"One holdout of the {what} of {counted(len(users), 'user')}{again}."
     return Folds(one_holdout(held), 1, "next", reason, cuts=cuts)

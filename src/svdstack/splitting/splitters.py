@@ -23,6 +23,7 @@ from svdstack.data.repeats import are_new
 from svdstack.fingerprints import digest
 from svdstack.io.competition import Competition
 from svdstack.splitting.folds import (
+    ALWAYS_ALLOWED,
     BY_TIME,
     PROBE_ROWS,
     TRAIN_ONLY,
@@ -37,6 +38,7 @@ from svdstack.splitting.negative_sampling import (
     refine_sampling,
     sample_negatives,
 )
+from svdstack.splitting.new_items import with_new_items
 from svdstack.splitting.schemes import (
     TestDescription,
     most_lists,
@@ -70,7 +72,7 @@ class Split:
         return self.folds.assignment if self.folds else np.full(len(rows), TRAIN_ONLY, np.int8)
 
     def hidden(self, fold: int) -> Mask:
-        """The rows that a fold's fits do not see: its own, and any history from their period."""
+        """The rows that a fold's fits do not see: its own, its period's and its new items'."""
         hidden: Mask = self.assignment == fold
         if self.folds and self.folds.scheme == "horizon":  # The folds before it are later periods.
             hidden = (self.assignment >= 0) & (self.assignment <= fold)
@@ -85,7 +87,15 @@ class Split:
                 else starts[pairs.users[rest]]
             )
             hidden[rest] = pairs.times[rest] >= start
+        if self.folds and self.folds.item_folds is not None:
+            hidden |= self.folds.item_folds[pairs.items] == fold
         return hidden
+
+    def allowed(self, fold: int) -> Mask | None:
+        """Marks the items that this fold's lists may hold, if not all."""
+        if self.folds is None or self.folds.item_folds is None:
+            return None
+        return np.isin(self.folds.item_folds, (fold, ALWAYS_ALLOWED))
 
     def kept(self, fold: int) -> Ratings:
         return self.competition.ratings.take(~self.hidden(fold))
@@ -172,20 +182,33 @@ class _InteractionSplitter(ABC):
         probe: bool = False,
         horizon: float | None = None,
     ) -> Folds:
-        whole = self.competition.has_repeats and not self.implicit.allow_seen
-        pairs = self.competition.without_history().ratings.pairs
-        if folds := self._sequential(pairs, scheme, seed, horizon):
-            return self.complete(folds)
-        return self.complete(
-            split_interactions(
-                pairs, self.test, scheme, n_folds, seed, probe=probe, whole_pairs=whole
-            )
+        whole, pairs = self.competition.has_repeats and not self.implicit.allow_seen, self._pairs
+        folds = self._sequential(pairs, scheme, seed, horizon) or split_interactions(
+            pairs,
+            self.test,
+            scheme,
+            n_folds,
+            seed,
+            probe=probe,
+            whole_pairs=whole,
+            answers=self._answers,
         )
+        return self.complete(folds, seed)
 
     def given(self, folds: Folds, scheme: Scheme = "auto", seed: int = 0) -> Folds:
-        return self.complete(folds)
+        return self.complete(folds, seed)
 
-    def complete(self, folds: Folds) -> Folds:
+    @property
+    def _pairs(self) -> Pairs:
+        return self.competition.without_history().ratings.pairs
+
+    @property
+    def _answers(self) -> Mask | None:
+        """Marks those of `_pairs` that are of the target event, if there are several kinds."""
+        values = self.competition.without_history().ratings.values
+        return self.implicit.positives(values) if self.implicit.events else None
+
+    def complete(self, folds: Folds, seed: int) -> Folds:
         history = np.full(self.competition.n_history, TRAIN_ONLY, np.int8)
         return replace(folds, assignment=np.append(folds.assignment, history))
 
@@ -196,9 +219,8 @@ class _InteractionSplitter(ABC):
         if horizon:
             return hold_out_periods(pairs, horizon)
         if scheme == "next":
-            return replace(
-                hold_out_next(pairs, self.test.users, PROBE_ROWS, seed, False), cuts=None
-            )
+            folds = hold_out_next(pairs, self.test.users, PROBE_ROWS, seed, False, self._answers)
+            return replace(folds, cuts=None)
         return None
 
     def _described(self, users: Codes, mixture: PairSampling | None) -> TestDescription:
@@ -226,24 +248,30 @@ class ListSplitter(_InteractionSplitter):
             return hold_out_sessions(pairs, histories.pairs, most, seed, horizon)
         if horizon:
             return hold_out_periods(pairs, horizon, most)
-        return hold_out_next(pairs, self.targets.users, most, seed, True) if is_next else None
+        if is_next:
+            return hold_out_next(pairs, self.targets.users, most, seed, True, self._answers)
+        return None
 
     def given(self, folds: Folds, scheme: Scheme = "auto", seed: int = 0) -> Folds:
-        histories, pairs = self.targets.histories, self.competition.without_history().ratings.pairs
+        histories, pairs = self.targets.histories, self._pairs
         if scheme == "next" or histories is not None:
             check_split(pairs, "next", n_folds=2)
             sessions = histories.pairs if histories is not None and self.test.are_new else None
             folds = with_cuts(folds, pairs, sessions, most_lists(self.length), seed)
-        return self.complete(folds)
+        return self.complete(folds, seed)
 
-    def complete(self, folds: Folds) -> Folds:
-        folds, rows = super().complete(folds), self.competition.ratings
+    def complete(self, folds: Folds, seed: int) -> Folds:
+        if self.competition.allowed is not None:
+            folds = with_new_items(folds, self._pairs, self.competition.allowed, seed)
+        folds, rows = super().complete(folds, seed), self.competition.ratings
         if folds.cuts is not None:
             return folds
-        found, known = [], []
+        split, found, known = Split(self.competition, folds), [], []
         for fold in range(folds.n_folds):
-            kept = ~Split(self.competition, folds).hidden(fold)
+            kept = ~split.hidden(fold)
             positives = held_out_positives(rows, folds.held_out(fold), kept, self.implicit)
+            if (allowed := split.allowed(fold)) is not None:
+                positives = positives.take(allowed[positives.items])
             found.append(np.unique(positives.users))
             known.append(np.unique(rows.pairs.users[kept]))
         scored, said = users_to_score(found, known, self.test, self.length)
@@ -267,8 +295,9 @@ class PairSplitter(_InteractionSplitter):
         rows, later = self.competition.ratings, self.competition.timing in ("later", "unknown")
         return refine_sampling(self._plain_sampling, self.pairs, rows, self.implicit, later=later)
 
-    def complete(self, folds: Folds) -> Folds:
-        return replace(super().complete(folds), mixture=self.mixture if self.mixture.how else None)
+    def complete(self, folds: Folds, seed: int) -> Folds:
+        mixture = self.mixture if self.mixture.how else None
+        return replace(super().complete(folds, seed), mixture=mixture)
 
     def with_negatives(self, folds: Folds) -> SampledPairs:
         """The rows on which predictions for given pairs are validated."""

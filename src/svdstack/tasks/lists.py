@@ -10,19 +10,22 @@ from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.sparse import coo_array
 
-from svdstack.arrays import UNBOUNDED, Bounds, Codes, Floats, Seconds, Submitted
+from svdstack.arrays import UNBOUNDED, Bounds, Codes, Floats, Mask, Seconds, Submitted
 from svdstack.data.candidates import Candidates, ItemFilter, Top
 from svdstack.data.digests import digest_of
 from svdstack.data.interactions import Dataset, Implicit, Pairs, Ratings
 from svdstack.data.queries import QUERIES_AT_ONCE, Histories, Queries
 from svdstack.data.repeats import among, pair_keys, pairs_of
+from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.times import step_numbers
 from svdstack.ensemble.feedback import ImplicitFeedback, histories_of
 from svdstack.ensemble.members import Prediction, Retriever, Role
 from svdstack.ensemble.output import Output
 from svdstack.ensemble.retrieval import Depth, rank_features
 from svdstack.errors import InputError
+from svdstack.io.competition import Competition
 from svdstack.metrics.evaluator import score_lists
 from svdstack.metrics.metric import MAX_LENGTH, Metric
 from svdstack.metrics.registry import list_metric
@@ -142,7 +145,7 @@ class ListValidation(Validation[Retriever, Top]):
 
     answers: ListAnswers
     length: int
-    item_filter: ItemFilter
+    item_filters: Sequence[ItemFilter]
     times: Sequence[Seconds | None]
     """When each fold's lists are asked for, if users' histories are cut."""
     asked: ProcessCache[int, _FoldQueries]
@@ -160,7 +163,7 @@ class ListValidation(Validation[Retriever, Top]):
         return sum(map(len, self.answers.users))
 
     def predict(self, fitted: Retriever, fold: int, threads: int = 1) -> Top:
-        top = partial(fitted.top, n=self.length, item_filter=self.item_filter)
+        top = partial(fitted.top, n=self.length, item_filter=self.item_filters[fold])
         with ThreadPoolExecutor(threads) as pool:
             return Top.joined(list(pool.map(top, self.asked(fold).blocks)))
 
@@ -170,14 +173,14 @@ class ListValidation(Validation[Retriever, Top]):
     def filled(self, lists: Codes) -> Codes:
         """All folds' lists, with short ones filled up by each fold's own popular items."""
         by_fold = [self.asked(fold) for fold in range(len(self.answers.users))]
-        theirs = zip(np.split(lists, self.firsts[1:]), by_fold, strict=False)
-        filled = (self.item_filter.filled(some, one.queries, one.trained) for some, one in theirs)
+        theirs = zip(np.split(lists, self.firsts[1:]), by_fold, self.item_filters, strict=False)
+        filled = (rule.filled(some, one.queries, one.trained) for some, one, rule in theirs)
         return np.vstack([lists[:0], *filled])
 
     def curve_point(self, fitted: Retriever) -> float:
         queries, metric = self.asked(0).queries, self.answers.metric
         sample = np.arange(0, len(queries), math.ceil(len(queries) / CURVE_LISTS))
-        lists = fitted.top(queries.take(sample), metric.length, self.item_filter).items
+        lists = fitted.top(queries.take(sample), metric.length, self.item_filters[0]).items
         return float(
             score_lists(metric, sample.astype(np.int32), lists, self.answers.positives[0]).mean()
         )
@@ -203,7 +206,7 @@ def validate_lists(
     length: int,
     most_lists: int = MOST_LISTS,
 ) -> ListValidation:
-    users, times, positives = [], [], []
+    users, times, positives, filters = [], [], [], []
     for fold in range(split.n_folds):
         when, most = None, most_lists // split.n_folds
         if split.folds and split.folds.cuts is not None:
@@ -213,14 +216,15 @@ def validate_lists(
             theirs, numbers = np.unique(found.users, return_inverse=True)
             found = replace(found, users=numbers.astype(np.int32))
         if not len(found):
-            why = _why_empty(split.held_out(fold), feedback.implicit, split.competition.has_repeats)
+            why = _why_empty(split.held_out(fold), feedback.implicit, split.competition)
             raise InputError(f"A fold holds nothing that a list could find. {why}")
         users.append(theirs)
         times.append(when)
         positives.append(found)
+        filters.append(ItemFilter(feedback.allow_seen, split.allowed(fold)))
     asked = ProcessCache(partial(_fold_queries, feedback, split, users, times))
     answers = ListAnswers(metric, users, positives)
-    return ListValidation(answers, length, ItemFilter(feedback.allow_seen), times, asked)
+    return ListValidation(answers, length, filters, times, asked)
 
 
 def _after_cuts(
@@ -235,15 +239,21 @@ def _after_cuts(
     pairs, times = rows.pairs, rows.pairs.times
     assert times is not None
     steps = step_numbers(pairs.users, times)
-    cut_before = np.full(steps.max() + 2, -1, np.int32)
-    cut_before[steps[cuts] + 1] = np.arange(len(cuts))
-    wanted = cut_before[steps] >= 0
-    if implicit.liked_from is not None:
-        wanted &= rows.values >= implicit.liked_from
-    keys = np.unique(pair_keys(cut_before[steps[wanted]], pairs.items[wanted]))
+    answers = _can_be_listed(rows, split, 0, implicit)
+    following = steps[cuts] + 1
+    if implicit.events:  # Other kinds may come first, or the target never.
+        with_target, firsts = np.unique(steps[answers], return_index=True)
+        found_at = np.searchsorted(with_target, following)
+        is_theirs = np.append(pairs.users[answers][firsts], -1)[found_at] == pairs.users[cuts]
+        following = np.where(is_theirs, np.append(with_target, -1)[found_at], -1)
+    entries = np.ones(answers.sum(), np.float32), (steps[answers], pairs.items[answers])
+    by_step = SparseRows.of(coo_array(entries, (steps.max() + 1, split.competition.n_items)))
+    wanted = by_step.take(following)
+    keys = pair_keys(np.repeat(np.arange(len(cuts), dtype=np.int32), wanted.sizes), wanted.columns)
     if not implicit.allow_seen:  # No list could hold these.
         users = pairs.users[cuts]
-        histories = Histories(all_rows.take(np.isin(all_rows.pairs.users, users)), 0)
+        is_seen = np.isin(all_rows.pairs.users, users) & implicit.seen(all_rows.values)
+        histories = Histories(all_rows.take(is_seen), 0)
         owners, at = Queries(users, histories, users, times[cuts]).interactions
         keys = np.setdiff1d(keys, pair_keys(owners, histories.rows.pairs.items[at]))
     found = pairs_of(keys)
@@ -262,22 +272,32 @@ def _positives(
     held, folds = split.held_out(fold), split.folds
     chosen = folds.scored_users if folds else None
     wanted = np.isin(held.pairs.users, targets if chosen is None else chosen)
-    if implicit.liked_from is not None:
-        wanted &= held.values >= implicit.liked_from
+    wanted &= _can_be_listed(held, split, fold, implicit)
     users = np.random.default_rng(fold).permutation(np.unique(held.pairs.users[wanted]))
     wanted &= np.isin(held.pairs.users, users[:most_users])
     keys = np.unique(pair_keys(held.pairs.users[wanted], held.pairs.items[wanted]))
     if not implicit.allow_seen:  # No list could hold these.
-        kept = split.kept(fold).pairs
-        kept = kept.take(np.isin(kept.users, held.pairs.users[wanted]))
+        rows = split.kept(fold)
+        theirs = np.isin(rows.pairs.users, held.pairs.users[wanted])
+        kept = rows.pairs.take(theirs & implicit.seen(rows.values))
         keys = np.setdiff1d(keys, pair_keys(kept.users, kept.items))
     return pairs_of(keys)
 
 
-def _why_empty(held: Ratings, implicit: Implicit, has_repeats: bool) -> str:
+def _can_be_listed(rows: Ratings, split: Split, fold: int, implicit: Implicit) -> Mask:
+    """Marks the positives whose items are allowed in this fold's lists."""
+    positives, allowed = implicit.positives(rows.values), split.allowed(fold)
+    return positives if allowed is None else positives & allowed[rows.pairs.items]
+
+
+def _why_empty(held: Ratings, implicit: Implicit, data: Competition) -> str:
+    if implicit.events and not implicit.positives(held.values).any():
+        return "None of its rows is of the --target-event. Try another --split or --horizon."
+    if data.allowed is not None:
+        return "Too few rows have the items of --candidates. Try fewer --folds or another --split."
     if implicit.liked_from is not None and held.values.max() < np.float32(implicit.liked_from):
         return "None of its ratings reaches --liked-from. Lower that, or try another --split."
-    if not implicit.allow_seen and has_repeats:
+    if not implicit.allow_seen and data.has_repeats:
         return "Its users already had those items. Give --allow-seen, or another --split."
     return "There are too few interactions for so many --folds."
 

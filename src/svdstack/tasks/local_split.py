@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from svdstack.data.columns import Column
-from svdstack.data.interactions import Pairs, Ratings
+from svdstack.data.interactions import TARGET_EVENT, Pairs, Ratings
 from svdstack.data.repeats import distinct_pairs, keep_together
 from svdstack.errors import InputError
 from svdstack.io.competition import Competition
@@ -57,12 +57,14 @@ def choose_test_rows(
             f"--by {by} needs times. Give --columns time=NAME, or --in-order for ordered rows."
         )
     rng = np.random.default_rng(seed)
-    in_test = np.zeros(len(pairs), bool)
+    in_test, implicit, answers = np.zeros(len(pairs), bool), competition.implicit, None
+    if implicit and implicit.events:
+        answers = implicit.positives(competition.ratings.values[: len(pairs)])
     if horizon:
         check_horizon(competition, horizon)
         in_test = hold_out_periods(pairs, horizon).held_out(0)
     elif by == "next":
-        in_test = hold_out_next(pairs, pairs.users, len(pairs), seed, False).held_out(0)
+        in_test = hold_out_next(pairs, pairs.users, len(pairs), seed, False, answers).held_out(0)
     elif by == "random":
         # The legacy generator, because published splits were made with it.
         in_test[np.random.RandomState(seed).permutation(len(pairs))[:size]] = True
@@ -76,10 +78,10 @@ def choose_test_rows(
         others = np.flatnonzero(~in_test)
         n_more = min(len(others), round(in_test.sum() * (1 / new_user_share - 1)))
         in_test[rng.choice(others, n_more, replace=False)] = True
-    may_return = (
-        horizon or by == "next" or (competition.implicit and competition.implicit.allow_seen)
-    )
-    if competition.has_repeats and not may_return:
+    may_return = horizon or by == "next" or (implicit and implicit.allow_seen)
+    if answers is not None and by == "random" and not horizon:  # Other kinds stay in training.
+        in_test &= answers
+    elif competition.has_repeats and not may_return and answers is None:
         in_test = keep_together(pairs, in_test)
     if in_test.all() or not in_test.any():
         raise InputError(f"These ratings are too few to split --by {by}.")
@@ -116,7 +118,10 @@ def write_local_competition(
     }
     if competition.implicit:
         tables |= _for_lists(competition, train, test, ids)
-        if np.all(competition.ratings.values == 1):
+        if kinds := competition.implicit.events:
+            numbers = train.values.astype(np.intp) - TARGET_EVENT
+            tables["train"]["event"] = pd.Categorical(np.array(kinds, object)[numbers])
+        if kinds or np.all(competition.ratings.values == 1):
             del tables["train"]["rating"]
     if len(competition.history):
         tables["history"] = ids(competition.history) | other_columns(competition.history)
@@ -138,10 +143,7 @@ def _for_lists(
     assert competition.implicit
     template = competition.template
     assert isinstance(template, ListTemplate)
-    liked_from = competition.implicit.liked_from
-    positives = distinct_pairs(
-        test.pairs if liked_from is None else test.pairs.take(test.values >= liked_from)
-    )
+    positives = distinct_pairs(test.pairs.take(competition.implicit.positives(test.values)))
     if not len(positives):
         raise InputError("No row of the test set is a positive. Give a larger --test-share.")
     users = pd.Categorical.from_codes(np.unique(positives.users), competition.users.labels)

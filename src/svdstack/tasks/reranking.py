@@ -16,7 +16,7 @@ from svdstack.data.digests import digest_of
 from svdstack.data.interactions import Dataset, Pairs, Ratings
 from svdstack.data.queries import Histories, Queries
 from svdstack.ensemble.encoded import with_predictions
-from svdstack.ensemble.feedback import Feedback, ImplicitFeedback, histories_of
+from svdstack.ensemble.feedback import Feedback, ImplicitFeedback, events_of, histories_of
 from svdstack.ensemble.members import Prediction, Scorer
 from svdstack.features.interaction_features import FeatureSource
 from svdstack.io.competition import Competition
@@ -97,7 +97,8 @@ def as_counts(feedback: Feedback, split: Split, fold: int | None) -> Dataset:
         split.dataset(fold),
         bool(feedback.implicit and feedback.implicit.liked_from is not None),
     )
-    return replace(data, ratings=feedback.as_counts(data.ratings), graded=graded)
+    events = events_of(data.ratings, feedback)
+    return replace(data, ratings=feedback.as_counts(data.ratings), graded=graded, events=events)
 
 
 def _with_sampled_negatives(rows: HeldOutRows, data: Competition, fold: int | None) -> Dataset:

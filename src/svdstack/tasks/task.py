@@ -18,6 +18,7 @@ from svdstack.ensemble.output import Output
 from svdstack.ensemble.retrieval import AllItems, Depth, PairScores, Retrieval, TopLists
 from svdstack.ensemble.stacker import RidgeStacker
 from svdstack.errors import InputError
+from svdstack.features.event_features import EventFeatures
 from svdstack.features.interaction_features import FeatureSource, InteractionFeatures
 from svdstack.features.sequence_features import SequenceFeatures, side_indicators
 from svdstack.io.competition import Competition
@@ -90,9 +91,19 @@ class Task:
         if data.target_users and data.target_users.histories is not None:
             # The model does not keep the test's histories, so it must not seem to know their users.
             data = replace(data, users=IdMap(data.users.labels[: data.n_users]))
-        parts = Output(self.metric.submits), self.feedback, self.retrieval, self.feature_sources
         return Ensemble(
-            data.users, data.items, data.ratings, members, stacker, data.layout, inputs, *parts
+            data.users,
+            data.items,
+            data.ratings,
+            members,
+            stacker,
+            data.layout,
+            inputs,
+            Output(self.metric.submits),
+            self.feedback,
+            self.retrieval,
+            self.feature_sources,
+            allowed=data.allowed,
         )
 
     @cached_property
@@ -111,7 +122,7 @@ class Task:
             and self.metric.submits != "mean",
             "side tables": bool(data.user_features or data.item_features),
             "ratings": bool(data.implicit) and Role.SCORER not in self.unusable,
-            "repeats": self.feedback.allow_seen,
+            "repeats": self.feedback.allow_seen or bool(data.implicit and data.implicit.events),
         }
         return {trait for trait in has if has[trait]}
 
@@ -142,7 +153,7 @@ def _ratings(data: Competition, metric: Metric, rounded: bool) -> Task:
 def _given_pairs(data: Competition, metric: Metric, implicit: Implicit) -> Task:
     evaluator, feedback = Evaluator(metric, YES_OR_NO.levels), ImplicitFeedback(implicit)
     splitter = PairSplitter(data, implicit, data.test or Pairs.empty())
-    retrieval, features = PairScores(Depth.of(1, 1)), (InteractionFeatures(implicit.allow_seen),)
+    retrieval, features = PairScores(Depth.of(1, 1)), _counting(implicit)
     return Task(
         data,
         metric,
@@ -161,7 +172,7 @@ def _lists(data: Competition, metric: Metric, implicit: Implicit, targets: Targe
     assert isinstance(data.template, ListTemplate)
     users, feedback = targets.users, ImplicitFeedback(implicit)
     depth, answers = Depth.of(metric.length, len(users)), None
-    features: tuple[FeatureSource, ...] = (InteractionFeatures(implicit.allow_seen),)
+    features = _counting(implicit)
     if data.ratings.pairs.times is not None:
         # A last row, with no values, stands for unknown items.
         side = side_indicators(data.item_features, data.n_items + 1) if data.item_features else None
@@ -200,6 +211,13 @@ def _lists(data: Competition, metric: Metric, implicit: Implicit, targets: Targe
         features,
         unusable,
     )
+
+
+def _counting(implicit: Implicit) -> tuple[FeatureSource, ...]:
+    """The features that every task on interactions has."""
+    if implicit.events:
+        return InteractionFeatures(repeats=True), EventFeatures(implicit.events)
+    return (InteractionFeatures(implicit.allow_seen),)
 
 
 def _test_rows(

@@ -11,7 +11,7 @@ from svdstack.io.formats.sniffing import LINES_ADVICE
 from svdstack.io.names import is_id_name, is_index_name, is_number, meaning_of, meant_by, plain
 from svdstack.io.numeric_columns import are_numbers, are_ratings
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions, columns_flag
-from svdstack.io.schema import from_values, of_lists
+from svdstack.io.schema import events, from_values, of_lists
 from svdstack.io.schema.roles import (
     BOTH_IDS,
     GRID_ADVICE,
@@ -72,6 +72,7 @@ def resolve(
         hints = {name: entry for name, entry in hints.items() if entry[0] == "context"}
         for claim in claims_of(schema, hints).get("context", ()):
             schema.assign(claim.at, "context", claim.why)
+        events.find_event_column(schema)
         from_values.split_row_id(schema)
         of_lists.mark_lists(schema)
     elif table.stream.syntax == "blocks":
@@ -83,6 +84,7 @@ def resolve(
         if purpose in ("train", "any") and not unnamed:
             hints |= hints_from_test(schema, test, sample, lists)
         by_names(schema, hints)
+        events.find_event_column(schema)
         if not table.header and purpose in ("test", "history"):
             from_values.find_index_by_ids(schema)
         if not is_for_lists:
@@ -195,6 +197,7 @@ def _drop_what_is_not_wanted(schema: Schema) -> None:
         ("time", "empty", times is not None and times.is_blank),
         ("time", "only the pairs count", only_pairs),
         ("rating", "only the pairs count", only_pairs),
+        ("rating", "only the kind of event counts", schema.has("event") and options.target_event),
         ("rating", "--train-ratings", purpose == "train" and options.train_ratings),
         ("rating", "filler", purpose == "any" and is_filler),
         ("fold", "it is for --fold-file", purpose not in ("folds", "submission")),

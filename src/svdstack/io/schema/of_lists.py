@@ -298,7 +298,7 @@ def explode_lists(schema: Schema, n_known_users: int = 0) -> Schema:
     def flat(at: int, cells: Cells) -> Cells:
         if at in places:
             return items
-        if mark and at in schema.all_of("rating", "time") and not cells.holds_numbers:
+        if mark and at in schema.all_of("rating", "time", "event") and not cells.holds_numbers:
             cells = min(
                 cells, split_cells(cells, mark), key=lambda c: not _have_equal_lengths(c, lists)
             )

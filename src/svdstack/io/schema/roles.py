@@ -31,7 +31,10 @@ from svdstack.io.numeric_columns import looks_like_times, may_be_times
 from svdstack.io.options import Purpose, ReadOptions, columns_flag, given_columns
 from svdstack.io.table import RawTable
 
-MEANINGS = ("user", "item", "rating", "time", "user_item", "item_user", "id", "rank", "fold")
+MEANINGS = (
+    *("user", "item", "rating", "time", "event"),
+    *("user_item", "item_user", "id", "rank", "fold"),
+)
 """What `--columns` can say. A column may also be `context`, an `index`, `usage` or UNUSED."""
 UNUSED = "-"
 SIDES = ("user", "item")
@@ -73,6 +76,8 @@ class TrainingInfo:
     context: Mapping[str, Column] = field(default_factory=dict)
     list_length: int | None = None
     """The number of items to recommend, if the task is to make lists."""
+    events: tuple[str, ...] = ()
+    """The kinds of event so far, the target first."""
 
     @staticmethod
     def of_model(
@@ -80,6 +85,7 @@ class TrainingInfo:
     ) -> TrainingInfo:
         names = {plain(name): "context" for name, _ in layout.context}
         names |= dict(zip(map(plain, layout.names), ("user", "item", "time"), strict=False))
+        names |= {plain(layout.event): "event"} if layout.event else {}
         return TrainingInfo(users, items, layout, names, context=rows.context if rows else {})
 
     def ids(self, side: str) -> IdMap:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ from svdstack.ensemble.members import Retriever, Role
 from svdstack.ensemble.output import Output
 from svdstack.ensemble.retrieval import Depth, TopLists
 from svdstack.errors import InputError
+from svdstack.features.event_features import conversion_by_kind
 from svdstack.features.outliers import winsorised
 from svdstack.io.duplicates import decide_allow_seen
 from svdstack.io.estimator_input import (
@@ -63,12 +65,15 @@ class RetrievalEstimator(Estimator):
     Settings:
         recency: With times, an interaction weighs (its distance from the end of the history) to
             the power −recency when that history asks for a list. Training ignores it.
+        conversion: With `--target-event`, an event counts for its kind's conversion rate to this
+            power, in training and in a history. With 0, all kinds count alike.
         n_epochs: Not used, since the model is computed in one step.
         dual: Not used, since the model has no dual.
     """
 
     n_epochs: Count = 1
     recency: Exponent = 0.0
+    conversion: Exponent = 0.4
 
     role: ClassVar[Role] = Role.RETRIEVER
     has_dual: ClassVar[bool] = False
@@ -79,7 +84,7 @@ class RetrievalEstimator(Estimator):
 
     @abstractmethod
     def ranges(self, data: Dataset) -> dict[str, Range]:
-        """The search space, apart from `recency`."""
+        """The search space, apart from `recency` and `conversion`."""
 
     def is_slow(self, data: Dataset) -> bool:
         """Whether its trials would cost more than all other members' together."""
@@ -88,8 +93,12 @@ class RetrievalEstimator(Estimator):
     def search_space(self, data: Dataset) -> dict[str, Range]:
         if self.is_slow(data):
             return {}
-        timed = data.ratings.pairs.times is not None
-        return self.ranges(data) | ({"recency": Uniform(0, 1.5)} if timed else {})
+        space = self.ranges(data)
+        if data.ratings.pairs.times is not None:
+            space["recency"] = Uniform(0, 1.5)
+        if data.events is not None:
+            space["conversion"] = Uniform(0, 1.2)
+        return space
 
     def for_later_rows(self, data: Dataset) -> dict[str, float]:
         """The settings to start from where the test follows the training rows in time."""
@@ -107,14 +116,25 @@ class RetrievalEstimator(Estimator):
         return 40 * n_ratings + 40 * (n_users + n_items)
 
     def history_weights(self, data: Dataset) -> HistoryWeights:
-        return HistoryWeights(float(self.recency), data.clipped_to)
+        return HistoryWeights(float(self.recency), data.clipped_to, self._by_event(data))
+
+    def _by_event(self, data: Dataset) -> tuple[float, ...]:
+        """What each kind of event counts for. The mean is 1, so that penalties keep their scale."""
+        if data.events is None:
+            return ()
+        weights = data.derived(conversion_by_kind) ** self.conversion
+        return tuple((weights / weights[data.events].mean()).tolist())
 
     def train(
         self, data: Dataset, on_epoch: OnEpoch | None = None, metric: Metric = RMSE
     ) -> Retriever:
         self._check_usable(data)
+        data = winsorised(data)
+        if data.events is not None:
+            counts = np.array(self._by_event(data), np.float32)[data.events]
+            data = replace(data, ratings=replace(data.ratings, values=counts))
         with self._training() as threads:
-            trainer = self.trainer(winsorised(data), np.random.default_rng(self.random_state))
+            trainer = self.trainer(data, np.random.default_rng(self.random_state))
             for epoch in range(1, self.n_epochs + 1):
                 trainer.advance(threads)
                 if on_epoch:

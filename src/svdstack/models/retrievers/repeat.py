@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from svdstack.data.interactions import Dataset
+from svdstack.data.interactions import TARGET_EVENT, Dataset
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.kernels.threads import Threads
 from svdstack.models.parameters import Range, Uniform, with_settings
@@ -23,7 +23,8 @@ class Repeat(OneStepEstimator):
 
     The score of item i is h_i × (the share of its users who came back to it)^loyalty. Coming back
     is a count above one, or under `--liked-from` a second row. It proposes only seen items, and so
-    cannot be used where those are barred.
+    cannot be used where those are barred. With `--target-event` it proposes all that the user has
+    touched, and the share is of those who went on to the target event.
 
     Source: the personal top frequency baseline, as in Li et al. (2023), A Next Basket
     Recommendation Reality Check.
@@ -40,8 +41,10 @@ class Repeat(OneStepEstimator):
     purpose = "What the user has had before, where seen items are allowed."
 
     def build(self, data: Dataset, threads: Threads) -> ItemToItem:
-        once_each = replace(data.ratings, values=np.ones_like(data.ratings.values))
-        items = by_item(replace(data, ratings=once_each) if data.graded else data)
+        counts = np.ones_like(data.ratings.values) if data.graded else data.ratings.values
+        if data.events is not None:  # So that a pair has a count above 1 if it has the target.
+            counts = np.where(data.events == TARGET_EVENT, np.float32(2), np.float32(1e-6))
+        items = by_item(replace(data, ratings=replace(data.ratings, values=counts)))
         returns = items.totals((items.values > 1).astype(np.float32))
         usual = (returns.sum() + 1) / (len(items.values) + 1)
         shares = (returns + _PRIOR_USERS * usual) / (items.sizes + _PRIOR_USERS)

@@ -43,17 +43,19 @@ class HistoryWeights:
     recency: float = 0.0
     clipped_to: Bounds | None = None
     """The range of an interaction's count, if the training data had outliers."""
+    by_event: tuple[float, ...] = ()
+    """What each kind of event counts for, as `Queries.counts` takes it."""
 
     def of(self, queries: Queries) -> SparseRows:
         """Recency moves weight among a history's items, and leaves their total as it is."""
-        rows, distances = queries.counts(self.clipped_to)
+        rows, distances = queries.counts(self.clipped_to, self.by_event)
         if not self.recency:
             return rows
         faded = replace(rows, values=rows.values * distances ** np.float32(-self.recency))
         return faded.scaled(rows.totals(rows.values) / rows.totals(faded.values).clip(1e-30))
 
     def check(self, sizes: Sizes) -> None:
-        within("the histories' weights", 0, np.inf, self.recency, self.clipped_to)
+        within("the histories' weights", 0, np.inf, self.recency, self.clipped_to, self.by_event)
 
 
 @stored("StepWeights")
