@@ -23,6 +23,7 @@ from svdstack.models.registry import create
 
 RETRIEVERS = {name: {} for name in ("popularity", "slim", "slim-dual", "content")}
 RETRIEVERS |= {"als": {"n_factors": 16}, "graph-svd": {"n_factors": 16}}
+RETRIEVERS |= {"content-als": {"n_factors": 16}}
 RETRIEVERS |= {"session-knn": {}, "basket-knn": {}}
 LEVELS = np.arange(1, 6, dtype=np.float32)
 
@@ -36,6 +37,7 @@ def rows_with_context(pairs):
         price=n % 7 / 2,
         opened=[f"2020-01-{13 + at % 5}" for at in n],
         tags=np.where(n % 4, "a|b", "c"),
+        emb=[[0.1 + at % 3, 0.3 + at % 5] for at in n],
         review=[f"it is worth {'a lot' if at % 2 else 'little'}, says no. {at}" for at in n],
     )
 
@@ -45,6 +47,7 @@ def specimens():
     rows = rows_with_context([(user, item) for user in range(10) for item in range(12)])
     truth = LEVELS[rows.index % 2 * 2 + rows["user"] % 3]
     about = pd.DataFrame({"item": range(12), "genre": ["a", "b"] * 6})
+    about["emb"] = [[0.1 + item / 7, 0.3 * (item % 4)] for item in range(12)]
     users, items, data, layout = encode_training(
         rows, truth, None, None, about, ReadOptions(context=True)
     )
@@ -84,7 +87,7 @@ def specimens():
         .set_params(**pins)
         .fit(
             timed if name.endswith("-knn") else some,
-            item_features=about if name == "content" else None,
+            item_features=about if "content" in name else None,
         )
         .model_
         for name, pins in RETRIEVERS.items()

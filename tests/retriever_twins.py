@@ -74,3 +74,27 @@ def softmax_loss(inputs, outputs, shown, hidden, negatives, temperature):
     user = inputs[shown].sum(axis=0)
     odds = np.exp(outputs @ user / np.linalg.norm(user) / temperature)
     return np.log1p(odds[negatives].sum() / odds[hidden]).sum()
+
+
+def content_by_vectors(R, vectors, model):
+    """With no categories, no text and fewer items than it keeps neighbours."""
+    centred = vectors - vectors.mean(axis=0)
+    unit = centred / np.linalg.norm(centred, axis=1, keepdims=True)
+    alike = _off_diagonal(unit @ unit.T).clip(0) ** model.power
+    counts = 1 + R.sum(axis=0)
+    prior = (counts / counts.max()) ** model.popularity
+    return model.text_weight * R / R.sum(axis=1, keepdims=True) @ alike * prior
+
+
+def content_als(R, factors, content, model):
+    """From ALS's factors of the items, and a row of content for each."""
+    known = R.any(axis=0)
+    targets = factors[known] / np.linalg.norm(factors[known], axis=1, keepdims=True)
+    design = np.column_stack([np.ones(len(content)), content])
+    penalties = np.diag([0, *[model.map_penalty] * content.shape[1]])
+    weights = np.linalg.solve(
+        design[known].T @ design[known] + penalties, design[known].T @ targets
+    )
+    mapped, counts = design @ weights, 1 + R.sum(axis=0)
+    prior = (counts / counts.max()) ** model.popularity
+    return als_users(R, factors, model) @ (prior * mapped.T / np.linalg.norm(mapped, axis=1))

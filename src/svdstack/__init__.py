@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from svdstack.models.knn import Neighbours
     from svdstack.models.retrievers.als import ALS
     from svdstack.models.retrievers.content import Content
+    from svdstack.models.retrievers.content_als import ContentALS
     from svdstack.models.retrievers.covisitation import Covisitation
     from svdstack.models.retrievers.ease import EASE
     from svdstack.models.retrievers.graph_svd import GraphSVD
@@ -53,6 +54,7 @@ __all__ = [
     "BiasedSVD",
     "BoostedTrees",
     "Content",
+    "ContentALS",
     "Covisitation",
     "DivergenceError",
     "GraphSVD",
@@ -94,6 +96,7 @@ _MODULES = {
     "storage.model_file": ("load",),
     "models.retrievers.als": ("ALS",),
     "models.retrievers.content": ("Content",),
+    "models.retrievers.content_als": ("ContentALS",),
     "models.retrievers.covisitation": ("Covisitation",),
     "models.retrievers.ease": ("EASE",),
     "models.retrievers.graph_svd": ("GraphSVD",),

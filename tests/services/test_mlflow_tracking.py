@@ -43,7 +43,7 @@ class Listener(Progress):
     def warn(self, text):
         self.warnings.append(text)
 
-    def stage(self, title, total=None):
+    def stage(self, title, total=None, unit="fit"):
         if title == "Stacking":
             self._on_stacking()
 

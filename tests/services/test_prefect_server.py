@@ -184,7 +184,7 @@ from svdstack.jobs.progress import Progress
 from svdstack.services import environment
 
 class Saboteur(Progress):
-    def stage(self, title, total=None):
+    def stage(self, title, total=None, unit="fit"):
         for child in psutil.Process().children() if title == "Stacking" else ():
             if "svdstack.services.prefect_server" in child.cmdline():
                 child.send_signal(how)

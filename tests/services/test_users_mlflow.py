@@ -63,7 +63,7 @@ class AtStacking(Progress):
     def __init__(self, act):
         self._act = act
 
-    def stage(self, title, total=None):
+    def stage(self, title, total=None, unit="fit"):
         if title == "Stacking":
             self._act()
 

@@ -130,7 +130,7 @@ def test_a_members_own_seed_wins_even_if_it_is_the_default():
         ([], False, []),
         ([], True, ["bayesian-probit"]),
         (["place"], False, ["boosted"]),
-        (["review"], False, ["text-ridge", "boosted"]),
+        (["review"], False, ["text-ridge", "half-ridge", "low-ridge", "boosted"]),
     ],
 )
 def test_a_preset_takes_the_members_that_suit_the_data(reviews, columns, two_levels, joining):

@@ -148,7 +148,7 @@ def test_an_interrupted_run_replaces_its_own_files(here, monkeypatch):
 
 def test_a_file_that_appears_during_the_run_is_kept(here):
     class Meddler(Progress):
-        def stage(self, title, total=None):
+        def stage(self, title, total=None, unit="fit"):
             if title == "Stacking":
                 Path("late.csv").write_text("mine")
 

@@ -62,7 +62,7 @@ def test_in_the_meta_features(ratings):
     assert (before[1] == after[1]).all(axis=1).mean() < 0.1
 
 
-@pytest.mark.parametrize("name", [name for name in RETRIEVERS if name != "content"])
+@pytest.mark.parametrize("name", [name for name in RETRIEVERS if "content" not in name])
 def test_in_any_retriever(lists, name):
     def unchanged(fold):
         before, after = (fit(name, quick_pins(name), one, fold).predictions for one in lists)

@@ -56,13 +56,13 @@ class TerminalProgress(Progress):
     def warn(self, text: str) -> None:
         self._console.print(text, style="yellow", soft_wrap=True)
 
-    def stage(self, title: str, total: float | None = None) -> None:
+    def stage(self, title: str, total: float | None = None, unit: str = "fit") -> None:
         for task_id in self._bars.task_ids:
             self._bars.remove_task(task_id)
         self._bars.add_task(title, total=total, left="")
         self._last_line, self._pace = time.monotonic(), Pace(total)
         if self._bars.disable and total:
-            typer.echo(f"{title}: {counted(round(total), 'fit')}", err=True)
+            typer.echo(f"{title}: {counted(round(total), unit)}", err=True)
 
     def advance(self, amount: float) -> None:
         (task,) = self._bars.tasks

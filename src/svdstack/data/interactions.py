@@ -118,6 +118,8 @@ class SideFeatures:
     matrix: csr_array
     groups: Codes
     """For each column of the matrix, the number of the file's column that it came from."""
+    columns: tuple[Column, ...] = ()
+    """The table's text and vectors, from which each model makes the features that suit it."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.sparse import csr_array, hstack
 
+from svdstack.data.columns import Column
 from svdstack.data.interactions import SideFeatures
 from svdstack.data.text import as_numbers, cleaned, find_format, list_mark, members_of, one_spelling
 
@@ -15,12 +16,16 @@ MAX_CATEGORIES = 2_000
 MAX_DEVIATIONS = 3.0
 
 
-def side_by_side(blocks: Sequence[csr_array]) -> SideFeatures:
-    """Join the matrices that `encode_column` gave for a table's columns."""
+def side_by_side(blocks: Sequence[csr_array], columns: Sequence[Column] = ()) -> SideFeatures:
+    """Join the matrices that `encode_column` gave for a table's columns.
+
+    `columns` are the table's text and vectors.
+    """
     widths = np.array([block.shape[1] for block in blocks])
     # Columns that gave nothing get no number, so that the groups are 0, 1, 2, ... with no gap.
     groups = np.repeat(np.arange(np.count_nonzero(widths), dtype=np.int32), widths[widths > 0])
-    return SideFeatures(csr_array(hstack(blocks, format="csr", dtype=np.float32)), groups)
+    matrix = csr_array(hstack(blocks, format="csr", dtype=np.float32))
+    return SideFeatures(matrix, groups, tuple(columns))
 
 
 def encode_column(

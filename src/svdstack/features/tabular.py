@@ -6,7 +6,7 @@ computed from the ratings of the other parts only, so no row's answer leaks into
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,7 @@ from svdstack.data.ids import known_or_last
 from svdstack.data.interactions import Dataset, Pairs, Ratings, SideFeatures
 from svdstack.data.stored import Sizes, require, stored
 from svdstack.data.times import DAY
+from svdstack.features.content import vectors_for_trees
 from svdstack.features.rating_statistics import RatingFeatures
 from svdstack.features.target_encoding import (
     ITEM,
@@ -29,6 +30,7 @@ from svdstack.features.target_encoding import (
     choose_crosses,
     histogram_bars,
 )
+from svdstack.features.vectors import Projection, for_trees
 
 N_PARTS = 5  # for data that comes with no folds
 MAX_SIDE_FEATURES = 40
@@ -52,6 +54,8 @@ class Tabulator:
     """From the side tables: a row for each code, and a last one for all that are unknown."""
     turned: bool = False
     """Whether it was fitted on transposed data, so that rows are transposed to match."""
+    projections: dict[str, Projection] = field(default_factory=dict)
+    """For each context column that has vectors."""
 
     @staticmethod
     def of(data: Dataset, *, target_encoding: bool = True) -> Tabulator:
@@ -69,6 +73,11 @@ class Tabulator:
             {name: column.kind for name, column in pairs.context.items() if column.is_read},
             _side_table(data.user_features, data.n_users),
             _side_table(data.item_features, data.n_items),
+            projections={
+                name: for_trees(name, column)
+                for name, column in data.ratings.pairs.context.items()
+                if column.vectors is not None
+            },
         )
 
     def transposed(self) -> Tabulator:
@@ -105,6 +114,9 @@ class Tabulator:
                 yield name, values.astype(np.float32)
         for name, values in row_features(pairs, self.kinds, self.known.pairs.times is not None):
             yield name, values.astype(float).clip(-1e38, 1e38)
+        for name, projection in self.projections.items():
+            for values in projection(pairs.context, len(pairs)).T:
+                yield f"{name}: vector", values
         for side, codes in (("user", pairs.users), ("item", pairs.items)):
             about = self.about_users if side == "user" else self.about_items
             for values in about[known_or_last(codes, len(about))].T:
@@ -200,11 +212,11 @@ def _usable_parts(pairs: Pairs) -> NDArray[np.int16]:
 
 
 def _side_table(side: SideFeatures | None, n_codes: int) -> Floats:
-    """The commonest side features as a dense table, with a last row for unknown codes."""
+    """The commonest side features and the vectors, with a last row for unknown codes."""
     if side is None:
         return np.empty((1, 0), np.float32)
     counts = np.bincount(side.matrix.indices, minlength=side.matrix.shape[1])
     commonest = np.sort(np.argsort(-counts, kind="stable")[:MAX_SIDE_FEATURES])
     table = np.zeros((n_codes + 1, len(commonest)), np.float32)
     table[: side.matrix.shape[0]] = side.matrix[:, commonest].toarray()
-    return table
+    return np.hstack([table, *vectors_for_trees(side, n_codes + 1)])

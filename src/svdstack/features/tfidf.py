@@ -5,6 +5,7 @@ A token is a word, or one character in a script that puts no spaces between word
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -41,26 +42,28 @@ class Vocabulary:
     """Each term's inverse document frequency."""
     by_script: bool = False
     """Whether tokens depend on the script. In older models each run of letters is one."""
+    stem: int = 0
+    """If not 0, the terms are each word's first so many letters, and there are no pairs."""
 
     @staticmethod
-    def learn(name: str, column: Column) -> tuple[Vocabulary, csr_array] | None:
+    def learn(name: str, column: Column, stem: int = 0) -> tuple[Vocabulary, csr_array] | None:
         """The terms of two or more texts, and the column's tf-idf. None if there is no term."""
         texts = column.labels.remove_unused_categories()
-        counter = _counter(by_script=True, min_df=2, max_features=MAX_TERMS)
+        counter = _counter(True, stem, min_df=2, max_features=MAX_TERMS)
         try:
             counts = counter.fit_transform([*texts.categories, ""])
         except ValueError:
             return None
         rarity = 1 + np.log(counts.shape[0] / (1 + np.bincount(counts.indices)))
-        terms = _hashes(counter.get_feature_names_out())
-        vocabulary = Vocabulary(name, terms, rarity.astype(np.float32), by_script=True)
+        terms = hashes_of_texts(counter.get_feature_names_out())
+        vocabulary = Vocabulary(name, terms, rarity.astype(np.float32), by_script=True, stem=stem)
         return vocabulary, vocabulary._rows(counts, texts.codes)
 
     def hashed(self) -> Vocabulary:
         """The same vocabulary with no readable term."""
         if isinstance(self.terms, np.ndarray):
             return self
-        return replace(self, terms=_hashes(self.terms.to_pylist()))
+        return replace(self, terms=hashes_of_texts(self.terms.to_pylist()))
 
     def weigh(self, column: Column) -> csr_array:
         """The tf-idf matrix: a row of length one for each text, and of zeros for a missing one."""
@@ -71,9 +74,9 @@ class Vocabulary:
         return self._rows(vstack(counts, format="csr"), used.codes)
 
     def _count(self, texts: list[str]) -> csr_array:
-        terms = list(map(_counter(self.by_script).build_analyzer(), texts))
+        terms = list(map(_counter(self.by_script, self.stem).build_analyzer(), texts))
         codes, distinct = pd.factorize(np.fromiter(chain.from_iterable(terms), object))
-        columns = self._index.get_indexer(pd.Index(_hashes(distinct)))[codes]
+        columns = self._index.get_indexer(pd.Index(hashes_of_texts(distinct)))[codes]
         rows, known = np.repeat(np.arange(len(texts)), list(map(len, terms))), columns >= 0
         ones = np.ones(known.sum(), np.float32)
         return csr_array((ones, (rows[known], columns[known])), (len(texts), len(self.rarity)))
@@ -96,13 +99,20 @@ class Vocabulary:
         within("the terms' rarities", 0, 100, self.rarity)
 
 
-def _hashes(terms: Iterable[str]) -> NDArray[np.int64]:
-    digests = b"".join(blake2b(term.encode(), digest_size=8).digest() for term in terms)
+def hashes_of_texts(texts: Iterable[str]) -> NDArray[np.int64]:
+    digests = b"".join(blake2b(text.encode(), digest_size=8).digest() for text in texts)
     return np.frombuffer(digests, "<i8").astype(np.int64)
 
 
-def _counter(by_script: bool, **options: int) -> CountVectorizer:
+def _counter(by_script: bool, stem: int, **options: int) -> CountVectorizer:
     pattern = _token_pattern() if by_script else r"\w+(?:'\w+)?|[!?]"
+    if stem:
+        words = re.compile(pattern).findall
+        return CountVectorizer(
+            analyzer=lambda text: [word[:stem] for word in words(text.lower())],
+            dtype=np.float32,
+            **options,
+        )
     return CountVectorizer(token_pattern=pattern, ngram_range=(1, 2), dtype=np.float32, **options)
 
 

@@ -86,6 +86,7 @@ _OF_THE_DATA = (
     *SOURCES,
     *READ_OPTIONS,
     "test_pairs",
+    "text_model",
     "split",
     "horizon",
     "folds",

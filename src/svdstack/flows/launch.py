@@ -59,7 +59,7 @@ class NotebookProgress(Progress):
     def warn(self, text: str) -> None:
         self.note(f"Warning: {text}")
 
-    def stage(self, title: str, total: float | None = None) -> None:
+    def stage(self, title: str, total: float | None = None, unit: str = "fit") -> None:
         self._title, self._pace = title, Pace(total)
         self._draw()
 

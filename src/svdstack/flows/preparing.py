@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from importlib.util import find_spec
 
+from svdstack.data.text_model import check_is_installed
 from svdstack.ensemble.members import Role
 from svdstack.errors import InputError
 from svdstack.flows.values import Inputs
@@ -13,6 +14,8 @@ from svdstack.io.loading import load_competition
 from svdstack.jobs.foreign import is_ours, reads_history
 from svdstack.jobs.progress import Progress
 from svdstack.jobs.recipes import Recipe, applicable, largest, recipes_for
+from svdstack.jobs.text_vectors import with_text_vectors
+from svdstack.kernels.threads import usable_threads
 from svdstack.memory import available_memory
 from svdstack.metrics.metric import RMSE
 from svdstack.settings.settings import Settings
@@ -20,6 +23,7 @@ from svdstack.splitting.folds import PROBE_FROM, PROBE_ROWS, check_split, read_f
 from svdstack.splitting.schemes import most_lists
 from svdstack.splitting.sequential import check_horizon
 from svdstack.storage.records import RunKind
+from svdstack.storage.workspace import Workspace
 from svdstack.tasks.stage import RATINGS_KEPT
 from svdstack.tasks.task import Task, checked_task
 
@@ -28,6 +32,14 @@ def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
     recipes = recipes_for(settings, use_preset=kind != "train")
     metric, rounded = settings.chosen_metric() or RMSE, settings.read.round_to_scale
     competition = _read(settings)
+    if settings.text_model:
+        workspace, threads = (
+            Workspace.at(settings.workspace),
+            usable_threads(settings.threads or -1),
+        )
+        competition = with_text_vectors(
+            competition, settings.text_model, workspace, progress, threads
+        )
     task = checked_task(competition, metric, rounded)
     notes = list(competition.notes)
     if not settings.metric and (hint := task.evaluator.hint()):
@@ -124,6 +136,8 @@ def _read(settings: Settings) -> Competition:
         raise InputError("--out needs pairs to predict: give --test or --sample-submission.")
     if settings.scheduler and not find_spec("prefect_dask"):
         raise InputError("--scheduler needs Dask: pip install 'svdstack[dask]'.")
+    if settings.text_model:
+        check_is_installed()
     data = load_competition(
         *settings.sources(),
         options=settings.read,

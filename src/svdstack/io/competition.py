@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from svdstack.arrays import Codes, Floats, Mask
+from svdstack.data.columns import Column
 from svdstack.data.digests import digest_of
 from svdstack.data.ids import IdMap
 from svdstack.data.interactions import (
@@ -179,6 +180,7 @@ class Competition:
             parts.append(side and side.groups)
             if side:
                 parts += [side.matrix.indptr, side.matrix.indices, side.matrix.data]
+                parts += [part for column in side.columns for part in _column_parts(column)]
         ids = self.users.head(self.n_users), self.items.head(self.n_items)
         if self.implicit is not None:
             parts += [self.implicit.liked_from, self.implicit.allow_seen]
@@ -221,9 +223,12 @@ class Competition:
 def _context_parts(pairs: Pairs) -> list[Any]:
     parts: list[Any] = []
     for name, column in pairs.context.items():
-        parts += [name, column.kind]
-        if isinstance(column.values, np.ndarray):
-            parts.append(column.values)
-        else:
-            parts += [IdMap(column.values.categories), column.values.codes]
+        parts += [name, *_column_parts(column)]
     return parts
+
+
+def _column_parts(column: Column) -> list[Any]:
+    if isinstance(column.values, np.ndarray):
+        return [column.kind, column.values]
+    encoded = [column.text_model.name, column.vectors] if column.text_model else []
+    return [column.kind, IdMap(column.values.categories), column.values.codes, *encoded]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,7 @@ from svdstack.data.text import (
     unspaced_length,
 )
 from svdstack.data.times import DAY
+from svdstack.data.vectors import holds_vectors, numbered_vectors, vector_column
 from svdstack.io.cells import Cells, Positions
 from svdstack.io.formats import shown
 from svdstack.io.names import is_id_name, meant_by, plain
@@ -105,25 +107,33 @@ def choose_context(
 
 def describe_context(context: Mapping[str, Column], left_out: Mapping[str, str]) -> str:
     def kind(column: Column) -> str:
+        if column.kind == "vector" and column.vectors is not None:
+            return f"vector of {column.vectors.shape[1]:,}"
         is_category = column.kind == "category"
         return f"category of {len(column.labels.categories):,}" if is_category else column.kind
 
-    used = ", ".join(f"{shown(name)} ({kind(column)})" for name, column in context.items())
+    said = {name: f"{shown(name)} ({kind(column)})" for name, column in context.items()}
+    for first, *rest in numbered_vectors(context):
+        said[first] = f"{shown(first)} to {shown(rest[-1])} (vector of {len(rest) + 1:,})"
+        said = {name: text for name, text in said.items() if name not in rest}
+    used = ", ".join(said.values())
     unused = ", ".join(f"{shown(name)} ({why})" for name, why in left_out.items())
     return f"Context: {used or 'none'}" + (f"; not used: {unused}" if unused else "")
 
 
 def _joined(name: str, parts: Sequence[RawColumn], options: ReadOptions) -> Column:
     """Parse and join the files' parts. Each file may write numbers and dates in its own way."""
-    formats = [_find_format(name, raw, options) for raw in parts]
+    formats = [format_of_column(name, raw, options) for raw in parts]
     if len(parts) == 1 or {cell_format.kind for cell_format in formats} in ({"number"}, {"date"}):
-        return Column.joined(list(map(as_column, parts, formats)))
+        return Column.joined(list(map(partial(as_column, name=name), parts, formats)))
     whole = RawColumn(union_categoricals([raw.text for raw in parts]), parts[0].typed_as)
-    return as_column(whole, _find_format(name, whole, options))
+    return as_column(whole, format_of_column(name, whole, options), name)
 
 
-def as_column(raw: RawColumn, cell_format: CellFormat) -> Column:
+def as_column(raw: RawColumn, cell_format: CellFormat, name: str = "") -> Column:
     """Parse a column in the given format. Each distinct text is converted once."""
+    if cell_format.kind == "vector":
+        return vector_column(name, raw.text)
     labels = raw.labels()
     if cell_format.kind in ("number", "date"):
         own = (
@@ -149,7 +159,10 @@ def as_column(raw: RawColumn, cell_format: CellFormat) -> Column:
     return Column(cell_format.kind, values, cell_format.mark)
 
 
-def _find_format(name: str, raw: RawColumn, options: ReadOptions) -> CellFormat:
+def format_of_column(name: str, raw: RawColumn, options: ReadOptions) -> CellFormat:
+    """What a column holds, judged by its name and its cells."""
+    if holds_vectors(name, pd.Series(raw.text.categories)):
+        return CellFormat("vector")
     labels = raw.labels()
     decimal = "." if raw.typed_as == "number" else options.decimal
     cell_format = find_format(labels, decimal, options.date_order)

@@ -37,13 +37,30 @@ def context_like(
     for (name, kind), mark in zip(layout.context, marks, strict=True):
         raw, cell_format = find_column(raw_columns, name, n_rows), CellFormat(kind, mark)
         known = trained.context.get(name)
-        if known is None or kind == "text":
-            context[name] = as_column(raw, cell_format)
+        if known is not None and known.vectors is not None:
+            context[name] = _vectors_like(name, as_column(raw, cell_format, name), known)
+        elif known is None or kind == "text":
+            context[name] = as_column(raw, cell_format, name)
         elif kind in ("number", "date"):
             context[name] = _numbers_like(raw, cell_format, known)
         else:
             context[name] = _levels_like(raw, cell_format, known)
     return context
+
+
+def _vectors_like(name: str, column: Column, known: Column) -> Column:
+    """Encode text with the training rows' text model, and hold vectors to their length."""
+    assert known.vectors is not None
+    if model := known.text_model:
+        return replace(column, vectors=model.encode([*column.labels.categories]), text_model=model)
+    if column.vectors is None or not len(column.vectors):
+        return replace(column, vectors=known.vectors[:0])
+    if (length := column.vectors.shape[1]) != known.vectors.shape[1]:
+        raise InputError(
+            f"The vectors of the column {shown(name)} are of unequal length: they had "
+            f"{known.vectors.shape[1]:,} numbers in training, and have {length:,} in these rows."
+        )
+    return column
 
 
 def _numbers_like(raw: RawColumn, cell_format: CellFormat, known: Column) -> Column:

@@ -7,12 +7,22 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
+from svdstack.arrays import Doubles, Floats
+from svdstack.data.columns import Column
 from svdstack.data.ids import UNKNOWN, IdMap
 from svdstack.data.interactions import SideFeatures
-from svdstack.data.text import cleaned, list_mark
+from svdstack.data.text import CellFormat, as_numbers, cleaned, list_mark
+from svdstack.data.vectors import (
+    are_one_vector,
+    column_of,
+    holds_vectors,
+    numbered_runs,
+    vector_column,
+)
 from svdstack.errors import InputError
 from svdstack.features.side_features import encode_column, merge_rows_by_id, side_by_side
 from svdstack.io.cells import Cells
+from svdstack.io.context import RawColumn, as_column, format_of_column
 from svdstack.io.formats import shown
 from svdstack.io.id_columns import match_spelling, read_ids
 from svdstack.io.names import is_id_name, is_index_name, meaning_of, meant_by, plain
@@ -25,6 +35,7 @@ from svdstack.io.table import RawTable
 _FEATURE_NAMES = ("col", "feature", "featureid")
 """Names of the middle column in a table of (id, feature, value) triples."""
 _MOST_NAMED = 8
+_JUDGED_ROWS = 20_000
 
 
 def read_side_tables(
@@ -42,12 +53,14 @@ def read_side_tables(
         ids, frame = _feature_texts(schema, side, ids)
         names = sorted(plain(schema.name_of(at)) for at in schema.all_of("feature"))
         groups.setdefault((*names, "" if all(names) else str(number)), []).append((schema, frame))
-    blocks, notes = [], list[Note]()
+    blocks, columns, notes = [], [], list[Note]()
     for parts in groups.values():
-        encoded, description = _encoded(parts, side, len(ids))
+        encoded, kept, description = _encoded(parts, side, len(ids))
         blocks += encoded
+        columns += kept
         notes += [description, *(explain(schema, description) for schema, _ in parts)]
-    return ids, side_by_side(blocks) if any(block.shape[1] for block in blocks) else None, notes
+    has_any = columns or any(block.shape[1] for block in blocks)
+    return ids, side_by_side(blocks, columns) if has_any else None, notes
 
 
 def _feature_texts(schema: Schema, side: str, ids: IdMap) -> tuple[IdMap, pd.DataFrame]:
@@ -93,8 +106,8 @@ def _has_units(schema: Schema, key: int, known: IdMap) -> bool:
 
 def _encoded(
     parts: Sequence[tuple[Schema, pd.DataFrame]], side: str, n_ids: int
-) -> tuple[list[csr_array], str]:
-    """A matrix for each column of a table that came in `parts`, and a line that describes them."""
+) -> tuple[list[csr_array], list[Column], str]:
+    """A table that came in `parts`: each column's matrix, text and vectors, and a description."""
     schema, blocks = parts[0][0], {}
     known, formats = schema.known.ids(side), (schema.options.decimal, schema.options.date_order)
 
@@ -102,24 +115,83 @@ def _encoded(
         return sorted(one.all_of("feature"), key=lambda at: plain(one.name_of(at)))
 
     frame = pd.concat(texts[by_name(one)].set_axis(by_name(schema), axis=1) for one, texts in parts)
+    kept = _vector_columns(schema, frame, n_ids)
+    in_vectors = {at for run in kept for at in run}
     for at in schema.all_of("feature"):
         name = schema.name_of(at)
+        if at in in_vectors:
+            blocks[at] = csr_array((n_ids, 0))
+            continue
         is_category = schema.columns[at].is_category or ":token" in name
         is_category |= plain(name) in _FEATURE_NAMES
         cells = merge_rows_by_id(frame[at], *formats, is_category=is_category)
         blocks[at] = encode_column(cells, n_ids, *formats)
-    unused = [schema.table.title(at) for at, block in blocks.items() if not block.shape[1]]
+        if not is_category and (text := _text_column(name, frame[at], n_ids, schema.options)):
+            kept[at,] = text
+    used = {at for run in kept for at in run} | {at for at in blocks if blocks[at].shape[1]}
+    unused = [schema.table.title(at) for at in blocks if at not in used]
     n_known = np.count_nonzero(frame.index.unique() < len(known))
     description = (
         f"{' and '.join(one.table.name for one, _ in parts)}: {len(frame):,} rows, joined on "
         f"{schema.table.title(schema.all_of(side)[0])}, for {n_known:,} of {len(known):,} known "
-        f"{side}s; {sum(block.shape[1] for block in blocks.values()):,} features from "
-        f"{len(blocks) - len(unused)} of {len(blocks)} columns"
+        f"{side}s"
     )
+    n_features = sum(block.shape[1] for block in blocks.values())
+    if n_features or unused:
+        n_giving = sum(block.shape[1] > 0 for block in blocks.values())
+        description += f"; {n_features:,} features from {n_giving} of {len(blocks)} columns"
     if unused:
         more = ", ..." if len(unused) > _MOST_NAMED else ""
         description += f" (none from {', '.join(unused[:_MOST_NAMED])}{more})"
-    return list(blocks.values()), description
+    for run, column in kept.items():
+        titles = " to ".join(map(schema.table.title, dict.fromkeys([run[0], run[-1]])))
+        held = "text" if column.vectors is None else f"vectors of {column.vectors.shape[1]:,}"
+        description += f"; {held} in {titles}"
+    return list(blocks.values()), list(kept.values()), description
+
+
+def _vector_columns(
+    schema: Schema, frame: pd.DataFrame, n_ids: int
+) -> dict[tuple[int, ...], Column]:
+    """The table's vectors by code, under the positions of the columns that hold them."""
+    names = {at: schema.name_of(at) or str(at) for at in schema.all_of("feature")}
+    tables: dict[tuple[int, ...], Floats] = {}
+    for at, name in names.items():
+        if not schema.columns[at].holds_numbers and holds_vectors(name, frame[at]):
+            tables[at,] = vector_column(name, pd.Categorical(frame[at])).row_vectors()
+    number = CellFormat("number", schema.options.decimal or ".")
+    for run in numbered_runs(names):
+        table = np.column_stack([as_numbers(frame[at].str.strip(), number) for at in run])
+        if are_one_vector(names[run[0]], table):
+            _check_are_whole(table, schema, run)
+            tables[tuple(run)] = table.astype(np.float32)
+    columns = {}
+    for held_in, vectors in tables.items():
+        means = pd.DataFrame(vectors, frame.index).dropna().groupby(level=0).mean()
+        rows = means.index.get_indexer(pd.RangeIndex(n_ids))
+        if (column := column_of(means.to_numpy(np.float32), rows)).labels.categories.size > 1:
+            columns[held_in] = column
+    return columns
+
+
+def _check_are_whole(table: Doubles, schema: Schema, run: list[int]) -> None:
+    lengths = np.isfinite(table).sum(axis=1)
+    if len(short := lengths[(lengths > 0) & (lengths < len(run))]):
+        raise InputError(
+            f"The vectors of {schema.table.name}, from {schema.table.title(run[0])} to "
+            f"{schema.table.title(run[-1])}, are of unequal length: one has {short[0]:,} of the "
+            f"{len(run):,} numbers. Give all the same length, and leave a missing one empty."
+        )
+
+
+def _text_column(name: str, cells: pd.Series, n_ids: int, options: ReadOptions) -> Column | None:
+    """The column by code, if it is free text. An id's several texts are joined."""
+    some = cells[:: 1 + len(cells) // _JUDGED_ROWS]
+    if format_of_column(name, RawColumn(pd.Categorical(some)), options).kind != "text":
+        return None
+    if not cells.index.is_unique:
+        cells = cleaned(cells).groupby(level=0).agg(lambda texts: " ".join(sorted({*texts})))
+    return as_column(RawColumn(pd.Categorical(cells.reindex(range(n_ids)))), CellFormat("text"))
 
 
 _ROW_NUMBER_NAMES = ("position", "pos", "no", "nr", "n", "sno", "srno", "serial", "rank", "line")

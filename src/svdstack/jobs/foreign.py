@@ -105,7 +105,7 @@ def _frame(users: IdMap, items: IdMap, with_context: bool, pairs: Pairs) -> pd.D
     if pairs.times is not None:
         columns["time"] = pairs.times
     for name, column in pairs.context.items() if with_context else ():
-        values = pd.Series(column.values)
+        values = pd.Series(column.written)
         is_text = values.dtype.kind != "f"
         columns[name] = values.astype("str").where(values.notna()) if is_text else values
     return pd.DataFrame(columns)

@@ -21,7 +21,7 @@ class Progress:
         """One line on something that was asked for and will not happen."""
         _log.warning(text)
 
-    def stage(self, title: str, total: float | None = None) -> None:
+    def stage(self, title: str, total: float | None = None, unit: str = "fit") -> None:
         """A stage begins, of `total` units of work if that is known. It ends the one before."""
         _log.info(title)
 
@@ -44,8 +44,8 @@ class Journal(Progress):
         self.notes.append(text)
         self._shown.warn(text)
 
-    def stage(self, title: str, total: float | None = None) -> None:
-        self._shown.stage(title, total)
+    def stage(self, title: str, total: float | None = None, unit: str = "fit") -> None:
+        self._shown.stage(title, total, unit)
 
     def advance(self, amount: float) -> None:
         self._shown.advance(amount)

@@ -19,6 +19,8 @@ from scipy.special import gammaln, ndtr, ndtri
 from svdstack.arrays import Codes, Doubles, Floats, Offsets, Sparse
 from svdstack.data.interactions import Dataset, summarise
 from svdstack.data.sparse_rows import implicit_sets
+from svdstack.features.content import ContentFeatures
+from svdstack.features.vectors import principal_axes
 from svdstack.kernels.gibbs import draw_feature_weights, look_up, slice_latents, weighted_sums
 from svdstack.kernels.sorting import count_codes
 from svdstack.kernels.vectors import aligned_zeros, padded, width_of
@@ -29,6 +31,8 @@ RELAXATION = 0.6
 _SHAPES = np.geomspace(4, 500, 30)  # below 4, a few very consistent users would outweigh the rest
 _ROWS_FOR_CUTS = 10_000
 _QUANTILES = (np.arange(2**16) + 0.5) / 2**16
+_MOST_TERMS, _MOST_COMPONENTS = 2_000, 64
+_MOSTLY = 0.9
 _NORMALS = ndtri(_QUANTILES).astype(np.float32)
 _EXPONENTIALS = -np.log(_QUANTILES).astype(np.float32)
 
@@ -270,6 +274,9 @@ def prior_features(data: Dataset, implicit: bool) -> PriorFeatures:
         blocks.append(csr_array(side.matrix, copy=True))
         blocks[-1].resize(len(rated), side.matrix.shape[1])
         groups.append(2 + side.groups)
+        for block in data.derived(_content_blocks):
+            blocks.append(block)
+            groups.append(np.full(block.shape[1], 1 + np.concatenate(groups).max()))
     matrix = hstack([block.astype(np.float32) for block in blocks], format="csr")
     by_column = matrix[rated].tocsc()
     n_own = blocks[0].shape[1] + blocks[1].shape[1]
@@ -287,6 +294,21 @@ def prior_features(data: Dataset, implicit: bool) -> PriorFeatures:
         blocks[0].shape[1],
         np.concatenate(groups).astype(np.int32),
     )
+
+
+def _content_blocks(data: Dataset) -> list[csr_array]:
+    """The users' commonest terms, and their vectors' principal components: a group for each."""
+    content = ContentFeatures.of(data.user_features, data.n_users + 1)
+    counts = np.bincount(content.terms.indices, minlength=content.terms.shape[1])
+    commonest = np.sort(np.argsort(-counts, kind="stable")[:_MOST_TERMS])
+    # Where nearly all have ratings, so many more weights only slow the chain down.
+    n_rated = np.count_nonzero(
+        count_codes((data.part_of or data.ratings.pairs).users, data.n_users)
+    )
+    blocks = [content.terms[:, commonest]] if n_rated <= _MOSTLY * data.n_users else []
+    if (vectors := content.vectors).size:
+        blocks.append(csr_array(vectors @ principal_axes(vectors, _MOST_COMPONENTS).T))
+    return [block for block in blocks if block.nnz]
 
 
 def _wishart(rows: Floats, root: Doubles) -> Doubles:

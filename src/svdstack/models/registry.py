@@ -12,6 +12,7 @@ from svdstack.models.gbdt import BoostedTrees
 from svdstack.models.knn import Neighbours
 from svdstack.models.retrievers.als import ALS
 from svdstack.models.retrievers.content import Content
+from svdstack.models.retrievers.content_als import ContentALS
 from svdstack.models.retrievers.covisitation import Covisitation
 from svdstack.models.retrievers.ease import EASE
 from svdstack.models.retrievers.graph_svd import GraphSVD
@@ -47,6 +48,8 @@ MODELS: dict[str, Callable[..., Estimator]] = {
     "text-ridge": TextRidge,
     "body-ridge": partial(TextRidge, texts="body"),
     "title-ridge": partial(TextRidge, texts="title"),
+    "half-ridge": partial(TextRidge, low_share=0.5),
+    "low-ridge": partial(TextRidge, low_share=0.15),
     "boosted": BoostedTrees,
     "popularity": Popularity,
     "rp3beta": RP3Beta,
@@ -59,6 +62,7 @@ MODELS: dict[str, Callable[..., Estimator]] = {
     "svdpp-next": partial(SoftmaxSVD, **NEXT_STEP),
     "sasrec": SASRec,
     "content": Content,
+    "content-als": ContentALS,
     "repeat": Repeat,
     "covisitation": Covisitation,
     "sequence-ridge": SequenceRidge,

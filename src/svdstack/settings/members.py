@@ -97,6 +97,8 @@ Trait = Literal[
     "two levels",
     "levels to choose",
     "side tables",
+    "new items",
+    "vectors",
     "ratings",
     "repeats",
 ]
@@ -104,6 +106,7 @@ Trait = Literal[
 
 "levels to choose": there are few rating levels, and the metric does not ask for the mean.
 "ratings": the interactions come with ratings. "repeats": a list may hold its history's items.
+"new items": the items' side table has some that no row has. "vectors": the context has some.
 """
 
 
@@ -148,9 +151,15 @@ _SGD_AND_NEIGHBOURS: Mapping[str, Mapping[str, object]] = {
 }
 _UNTUNED_AUTOENCODER = {"n_factors": 128, "reg": 5.0, "decoder_reg": 35.0}
 _WITH_TEXT = {
-    "text-ridge": Extra(("text",)),
+    "text-ridge": Extra(("text", "vectors")),
     "body-ridge": Extra(("several texts",), {"reg": 1.0, "bias_reg": 10.0}),
     "title-ridge": Extra(("several texts",), {"reg": 1.0, "bias_reg": 10.0}),
+}
+_UNTUNED_RIDGE = {"reg": 2.0, "bias_reg": 10.0, "vector_weight": 0.5}
+_MORE_WITH_TEXT = {
+    **_WITH_TEXT,
+    "half-ridge": Extra(("text",), _UNTUNED_RIDGE),
+    "low-ridge": Extra(("text",), _UNTUNED_RIDGE),
 }
 
 PRESETS = {
@@ -178,7 +187,7 @@ PRESETS = {
         folds=5,
         extras={
             "bayesian-probit": Extra(("two levels", "levels to choose")),
-            **_WITH_TEXT,
+            **_MORE_WITH_TEXT,
             "boosted": Extra(("context", "times"), {"learning_rate": 0.08, "n_epochs": 4}),
         },
         tuning_policy=TuningPolicy(500_000, {"knn": {"n_factors": 64}}),
@@ -198,7 +207,7 @@ PRESETS = {
         },
         trials=16,
         folds=5,
-        extras=_WITH_TEXT,
+        extras=_MORE_WITH_TEXT,
     ),
 }
 
@@ -207,6 +216,7 @@ _WITH_INTERACTIONS = {
     "repeat": Extra(("repeats",)),
     "content": Extra(("side tables",)),
 }
+_WITH_LISTS = {**_WITH_INTERACTIONS, "content-als": Extra(("new items",))}
 _RETRIEVERS: Mapping[str, Mapping[str, object]] = {"slim": {}, "rp3beta": {}, "item-knn-dual": {}}
 _UNTUNED_SOFTMAX = {"learning_rate": 0.5, "temperature": 0.1, "hidden": 0.5, "tied": False}
 
@@ -215,7 +225,7 @@ IMPLICIT_PRESETS = {
         {**_RETRIEVERS, "als": {"n_factors": 64}},
         trials=0,
         folds=3,
-        extras={**_WITH_INTERACTIONS, "svdpp-dual": Extra(("ratings",))},
+        extras={**_WITH_LISTS, "svdpp-dual": Extra(("ratings",))},
         probe_from=50_000,
     ),
     "default": Preset(
@@ -229,7 +239,7 @@ IMPLICIT_PRESETS = {
         },
         trials=8,
         folds=5,
-        extras={**_WITH_INTERACTIONS, "bayesian-svdpp": Extra(("ratings",))},
+        extras={**_WITH_LISTS, "bayesian-svdpp": Extra(("ratings",))},
         probe_from=150_000,
     ),
     "best": Preset(
@@ -244,7 +254,7 @@ IMPLICIT_PRESETS = {
         },
         trials=16,
         folds=5,
-        extras={**_WITH_INTERACTIONS, "bayesian-svdpp": Extra(("ratings",))},
+        extras={**_WITH_LISTS, "bayesian-svdpp": Extra(("ratings",))},
         probe_from=500_000,
     ),
 }

@@ -88,6 +88,11 @@ def _sources(value: object) -> object:
     return sources if len(sources) > 1 else next(iter(sources), None)
 
 
+def _name_or_folder(value: object) -> object:
+    is_folder = isinstance(value, str) and value and _absolute(Path(value)).is_dir()
+    return str(_absolute(Path(str(value)))) if is_folder or isinstance(value, Path) else value
+
+
 def _seconds(value: object) -> object:
     if not isinstance(value, str):
         return value
@@ -158,6 +163,10 @@ class Settings(BaseModel):
     test_pairs: Annotated[
         bool, Flag("Count test pairs as looked at. On by default.", Panel.DATA)
     ] = True
+    text_model: Annotated[
+        Annotated[str, Field(min_length=1), BeforeValidator(_name_or_folder)] | None,
+        Flag("Encode text with this sentence-transformers model.", Panel.DATA, "NAME|DIR"),
+    ] = None
     read: Annotated[ReadOptions, AfterValidator(_with_absolute_paths)] = ReadOptions()
 
     models: Annotated[

@@ -46,6 +46,8 @@ def read_config(path: Path) -> dict[str, Any]:
             fields[key] = path.parent / Path(fields[key]).expanduser()
         elif isinstance(fields.get(key), list):
             fields[key] = [path.parent / Path(str(one)).expanduser() for one in fields[key]]
+    if isinstance(model := fields.get("text_model"), str) and (path.parent / model).is_dir():
+        fields["text_model"] = path.parent / model
     return fields
 
 

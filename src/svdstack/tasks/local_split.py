@@ -162,6 +162,6 @@ def _for_lists(
 def _written(column: Column) -> CsvColumn:
     """A context column as it is to be written, with dates as text."""
     if column.kind != "date":
-        return cast(CsvColumn, column.values)
+        return cast(CsvColumn, column.written)
     dates = pd.Categorical(pd.to_datetime(column.values, unit="s"))
     return pd.Categorical.from_codes(dates.codes, dates.categories.astype("str"))

@@ -21,6 +21,7 @@ from svdstack.errors import InputError
 from svdstack.features.event_features import EventFeatures
 from svdstack.features.interaction_features import FeatureSource, InteractionFeatures
 from svdstack.features.sequence_features import SequenceFeatures, side_indicators
+from svdstack.features.vectors import vector_columns
 from svdstack.io.competition import Competition
 from svdstack.io.submission import YES_OR_NO, RatingScale, RatingTemplate
 from svdstack.io.submission.lists import ListTemplate
@@ -121,6 +122,8 @@ class Task:
             "levels to choose": 2 <= n_levels <= MAX_PROBIT_LEVELS
             and self.metric.submits != "mean",
             "side tables": bool(data.user_features or data.item_features),
+            "new items": bool(data.item_features) and len(np.unique(pairs.items)) < data.n_items,
+            "vectors": bool(vector_columns(pairs.context)),
             "ratings": bool(data.implicit) and Role.SCORER not in self.unusable,
             "repeats": self.feedback.allow_seen or bool(data.implicit and data.implicit.events),
         }

@@ -56,7 +56,7 @@ def shop():
 def fitted(request, shop):
     bought = shop[0].groupby("item")["user"].agg(lambda users: "|".join(f"u{u}" for u in users))
     sides = {"item_features": bought.rename("tags").reset_index()}
-    sides = sides if request.param == "content" else {}
+    sides = sides if "content" in request.param else {}
     return narrow(request.param).fit(shop[0], **sides), sides
 
 
@@ -111,7 +111,7 @@ def test_a_softmax_step_descends_the_twins_loss(R):
     np.testing.assert_allclose(moved, expected, atol=0.01)
 
 
-@pytest.mark.parametrize("name", [name for name in (*RETRIEVERS, *DUALS) if name != "content"])
+@pytest.mark.parametrize("name", [name for name in (*RETRIEVERS, *DUALS) if "content" not in name])
 def test_the_top_is_the_best_of_all_scores_and_ties_go_by_code(name, R):
     R = np.hstack([R, R[:, :8]])
     retriever, allowed = narrow(name).train(dataset(R)), np.arange(48) % 7 > 0
@@ -125,7 +125,7 @@ def test_the_top_is_the_best_of_all_scores_and_ties_go_by_code(name, R):
     assert (np.diff(top.items)[tied] > 0).all()
 
 
-@pytest.mark.parametrize("name", [name for name in (*RETRIEVERS, *DUALS) if name != "content"])
+@pytest.mark.parametrize("name", [name for name in (*RETRIEVERS, *DUALS) if "content" not in name])
 def test_a_history_is_answered_as_its_user_is_and_only_up_to_its_time(name, shop):
     model = narrow(name, recency=0.7).fit(shop[0]).model_
     (retriever,), rows, user = model.members.values(), model.ratings, np.int32([4])

@@ -56,7 +56,7 @@ class ALS(RetrievalEstimator):
     purpose = "Weighted factors, for sparse clicks."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> RetrieverTrainer:
-        return _Trainer(self, data, rng)
+        return ALSTrainer(self, data, rng)
 
     def ranges(self, data: Dataset) -> dict[str, Range]:
         return {
@@ -70,7 +70,7 @@ class ALS(RetrievalEstimator):
         return super().memory(n_ratings, n_users, n_items) + tables
 
 
-class _Trainer:
+class ALSTrainer:
     """Keeps the factors rotated so that the fixed side's Gram matrix is diagonal.
 
     Rotating both sides alike changes no score and no penalty. A step of conjugate gradients then
