@@ -151,7 +151,7 @@ def split(
     _show_facts(paths)
 
 
-@with_options("metric", *_TEXT_OPTIONS, "submission_columns", "liked_from", "target_event")
+@with_options("metric", *_TEXT_OPTIONS, "submission_columns", "liked_from", "target_event", "group")
 def score(
     submission: Annotated[Path, typer.Argument(help="The predictions.")],
     solution: Annotated[Path, typer.Argument(help="The true ratings of the same rows.")],
@@ -219,18 +219,22 @@ def predict(
     sample_submission: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write in this file's layout.")
     ] = None,
+    history: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The histories of the candidates' users.")
+    ] = None,
     as_json: Json = False,
     **reading: Any,
 ) -> None:
-    """Predict a file of pairs with a saved model."""
-    from svdstack.results.serving import open_model, predict_file
+    """Predict a file of pairs with a saved model, or put its candidates in order."""
+    from svdstack.results.serving import open_model, predict_file, read_history
 
     out, options = out.expanduser(), ReadOptions(**reading)
-    inputs = model_file, pairs, ratings, sample_submission
+    inputs = model_file, pairs, ratings, sample_submission, history
     with _writing(out, force, *inputs), TerminalProgress() as progress:
         progress.stage("Predicting")
         ensemble, _ = open_model(model_file, ratings, options, progress.note)
-        counts = predict_file(ensemble, pairs, out, sample_submission, options)
+        rows = None if history is None else read_history(ensemble, history, options, progress.note)
+        counts = predict_file(ensemble, pairs, out, sample_submission, options, rows)
     if as_json:
         typer.echo(json.dumps({"out": str(out), **asdict(counts)}))
     else:

@@ -24,7 +24,7 @@ from svdstack.data.ids import IdMap
 from svdstack.data.stored import TAGS
 from svdstack.errors import InputError
 
-FORMAT = 4
+FORMAT = 5
 _MANIFEST = "svdstack.json"
 _MAX_GROWTH = 50  # We do not compress, but a user may have, and equal arrays are stored once.
 

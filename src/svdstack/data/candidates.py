@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from svdstack.arrays import Codes, Floats, Mask, Offsets
 from svdstack.data.interactions import Pairs
@@ -93,6 +94,8 @@ class Candidates:
     starts: Offsets
     pairs: Pairs
     n_items: int
+    shown: Pairs | None = None
+    """If the rows are logged ones, all that were shown in their period, these included."""
 
     @staticmethod
     def union(users: Codes, tops: Sequence[Top], depth: int, n_items: int) -> Candidates:
@@ -110,8 +113,12 @@ class Candidates:
     @staticmethod
     def by_user(pairs: Pairs, n_items: int) -> Candidates:
         """The rows as they stand, with a query for each run of one user."""
-        firsts = np.flatnonzero(np.diff(pairs.users, prepend=pairs.users[:1] - 1))
-        return Candidates(np.append(firsts, len(pairs)), pairs, n_items)
+        return Candidates(run_starts(pairs.users), pairs, n_items)
+
+    @staticmethod
+    def by_group(pairs: Pairs, n_items: int) -> Candidates:
+        """The same with a query for each run of one user and one group."""
+        return Candidates(run_starts(pairs.users, pairs.groups), pairs, n_items)
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -159,3 +166,25 @@ class Candidates:
             at = start + np.argsort(-scores[start:end], kind="stable")[:n]
             top.items[row, : len(at)], top.scores[row, : len(at)] = items[at], scores[at]
         return top
+
+
+def queries_for(
+    pairs: Pairs, histories: Histories, time: float | None = None
+) -> tuple[Queries, Candidates]:
+    """A query at `time` for each run of one user's rows. A logged row asks at its own time."""
+    if pairs.groups is None or pairs.times is None or histories.rows.pairs.times is None:
+        given = Candidates.by_user(pairs, histories.n_items)
+        return histories.queries(given.users, time), given
+    # Rows that follow their user's whole history share one query.
+    times = np.minimum(pairs.times, histories.last_times(pairs.users))
+    given = Candidates(run_starts(pairs.users, times), pairs, histories.n_items)
+    return Queries(given.users, histories, given.users, times[given.starts[:-1]]), given
+
+
+def run_starts(first: NDArray[np.number], *others: NDArray[np.number] | None) -> Offsets:
+    """Where each run of rows that agree in all these columns starts, and where the last ends."""
+    is_first = np.arange(len(first)) == 0
+    for column in (first, *others):
+        if column is not None:
+            is_first[1:] |= column[1:] != column[:-1]
+    return np.append(np.flatnonzero(is_first), len(first))

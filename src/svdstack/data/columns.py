@@ -16,13 +16,21 @@ from svdstack.arrays import Floats
 from svdstack.data.stored import MAY_BE_NAN, Sizes, require, stored
 from svdstack.data.text_model import TextModel
 
-ColumnKind = Literal["category", "number", "date", "list", "text", "vector", "estimate", "part"]
-"""`estimate` (a member's out-of-fold predictions) and `part` (the fold) come from no file."""
+ColumnKind = Literal[
+    "category", "number", "date", "list", "text", "vector", "estimate", "part", "group"
+]
+"""`estimate` (a member's out-of-fold predictions), `part` (the fold) and `group` are no context."""
 RowSelection = NDArray[np.bool_] | NDArray[np.integer] | slice
-Values = NDArray[np.floating] | NDArray[np.int8] | NDArray[np.int16] | pd.Categorical
+Values = (
+    NDArray[np.floating] | NDArray[np.int8] | NDArray[np.int16] | NDArray[np.int32] | pd.Categorical
+)
 
 PART = "<part>"
 """The name of the column that holds each row's fold."""
+GROUP = "<group>"
+"""The name of the column that numbers the groups of rows that were shown together."""
+NO_GROUP = -1
+"""The group of a row of history, which was not shown among others."""
 TIME = "<time>"
 """Stands for the rows' times among the names of columns."""
 _MEMBER = "member: "
@@ -75,12 +83,14 @@ class Column:
             return replace(self, values=missing)
         if self.kind == "part":
             return Column(self.kind, np.full(n_rows, -1, np.int16))
+        if self.kind == "group":
+            return Column(self.kind, np.full(n_rows, NO_GROUP, np.int32))
         return Column(self.kind, np.full(n_rows, np.nan, self.numbers.dtype))
 
     @property
     def is_read(self) -> bool:
         """Whether it was read from the input, and not added by a run."""
-        return self.kind not in ("estimate", "part")
+        return self.kind not in ("estimate", "part", "group")
 
     @property
     def numbers(self) -> NDArray[np.floating]:
@@ -143,6 +153,8 @@ class Column:
         fits = self.values.dtype.kind == "f" if self.kind in ("number", "date") else is_text
         if self.kind == "part":
             fits = self.values.dtype == np.int16
+        if self.kind == "group":
+            fits = self.values.dtype == np.int32
         require(fits, f"a column does not hold values of the kind {self.kind!r}")
         if self.kind == "vector" or self.text_model:
             require(self.vectors is not None and self.vectors.ndim == 2, "vectors are missing")

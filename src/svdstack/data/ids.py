@@ -48,6 +48,11 @@ class IdMap:
         sure = ~numbers.duplicated(keep=False) & ~numbers.isin(self._keys)
         return pd.Series(padded[sure], numbers[sure])
 
+    @cached_property
+    def hashes(self) -> NDArray[np.uint64]:
+        """An order of the ids that follows neither a file's rows nor the ids' own values."""
+        return pd.util.hash_array(self._keys.to_numpy(object), categorize=False)
+
     def with_zeros(self, numbers: pd.Index[str]) -> pd.Index[str]:
         """Restore the leading zeros of ids that were held as numbers."""
         if not len(self._padded):

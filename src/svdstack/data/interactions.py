@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from svdstack.arrays import Bounds, Codes, Floats, Mask, Seconds
-from svdstack.data.columns import Column, ColumnKind, RowSelection
+from svdstack.data.columns import GROUP, Column, ColumnKind, RowSelection
+from svdstack.data.ids import IdMap
 from svdstack.data.stored import MAY_BE_NAN, Sizes, require, shaped, stored, within
 
 T = TypeVar("T")
@@ -49,6 +50,14 @@ class Pairs:
 
     def __len__(self) -> int:
         return len(self.users)
+
+    @property
+    def groups(self) -> Codes | None:
+        """For candidates that were shown together, each row's group. Two users' may be equal."""
+        return np.asarray(self.context[GROUP].values, np.int32) if GROUP in self.context else None
+
+    def in_groups(self, groups: NDArray[np.integer]) -> Pairs:
+        return self.with_columns({GROUP: Column("group", groups.astype(np.int32))})
 
     def take(self, rows: RowSelection) -> Pairs:
         times = None if self.times is None else self.times[rows]
@@ -101,6 +110,12 @@ class Ratings:
 
     def take(self, rows: RowSelection) -> Ratings:
         return Ratings(self.pairs.take(rows), self.values[rows])
+
+    def interactions(self) -> Ratings:
+        """The rows without any candidates that were shown and not chosen."""
+        if self.pairs.groups is None:
+            return self
+        return Ratings(replace(self.pairs, context={}), self.values).take(self.values > 0)
 
     def transposed(self) -> Ratings:
         return Ratings(self.pairs.transposed(), self.values)
@@ -218,16 +233,19 @@ class Layout:
     """Whether each line was a sequence with no user's id, so that its number stands for one."""
     event: str = ""
     """The name of the column of events, if there was one."""
+    group: str = ""
+    """The name of the column that says which candidates were shown together, if there was one."""
 
     @staticmethod
     def of(
         pairs: Pairs, names: tuple[str, ...] = (), spellings: Spellings = (), time_format: str = ""
     ) -> Layout:
+        context = {name: column for name, column in pairs.context.items() if column.is_read}
         return Layout(
             names[: 2 if pairs.times is None else 3],
             None if pairs.times is None else float(pairs.times[0]),
-            tuple((name, column.kind) for name, column in pairs.context.items()),
-            tuple(column.mark for column in pairs.context.values()),
+            tuple((name, column.kind) for name, column in context.items()),
+            tuple(column.mark for column in context.values()),
             spellings,
             "" if pairs.times is None else time_format,
         )
@@ -278,6 +296,29 @@ class TargetUsers:
     """How relevant each of the `answers` is, if they differ. NDCG goes by them."""
     histories: Ratings | None = None
     """With --test-history, all that each has done by the time they ask. No fit sees it."""
+
+
+CountedRows = Literal["all", "earlier", "none"]
+"""Which of the rows to be put in order count as shown, for the features of the others."""
+
+
+@stored("TestGroups")
+@dataclass(frozen=True, eq=False)
+class TestGroups:
+    """The groups of candidates that are to be put in order."""
+
+    ids: IdMap
+    """The groups' ids, or with no --group the users'. The test's pairs have their codes."""
+    column: str
+    """The name of their column, or "" if each user's candidates are one group."""
+    in_training: bool
+    """Whether the training rows are in such groups too, which a fold must keep whole."""
+    counted: CountedRows
+    answers: Pairs | None = None
+    """For scoring only: distinct positives, with each one's group in place of its user."""
+    grades: NDArray[np.float64] | None = None
+    histories: Ratings | None = None
+    """With --test-history, all that each user has done. No fit sees it."""
 
 
 @stored("Mixture")

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from svdstack.arrays import Bounds, Codes, Floats, Indices, Offsets, Seconds
+from svdstack.data.ids import known_or_last
 from svdstack.data.interactions import TARGET_EVENT, Ratings
 from svdstack.data.sparse_rows import SparseRows, group_by
 from svdstack.kernels.sorting import merge_repeats
@@ -42,6 +43,18 @@ class Histories:
     @cached_property
     def most_popular(self) -> Codes:
         return np.argsort(-self.popularity, kind="stable").astype(np.int32)
+
+    def last_times(self, users: Codes) -> Seconds:
+        """The time of each of these users' last interaction, or -inf if they have none."""
+        return self._last_times[known_or_last(users, len(self._last_times))]
+
+    @cached_property
+    def _last_times(self) -> Seconds:
+        pairs = self.rows.pairs
+        assert pairs.times is not None
+        times = np.full(pairs.users.max(initial=0) + 2, -np.inf)
+        np.fmax.at(times, pairs.users, pairs.times)
+        return times
 
     def positions(self, users: Codes) -> tuple[Codes, Indices]:
         """For each of these users' interactions: its user's place in `users`, and its row."""

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from svdstack.arrays import Bounds, Codes, Floats, Mask, Offsets
-from svdstack.data.candidates import Candidates, ItemFilter, Top
+from svdstack.data.candidates import ItemFilter, Top, queries_for, run_starts
 from svdstack.data.columns import TIME, Column, estimate_column
 from svdstack.data.ids import IdMap
 from svdstack.data.interactions import Layout, Pairs, Ratings
@@ -20,7 +21,7 @@ from svdstack.ensemble.output import Output
 from svdstack.ensemble.retrieval import ROWS_AT_ONCE, AllItems, Retrieval, Retrieved, rank_features
 from svdstack.ensemble.stacker import RidgeStacker
 from svdstack.errors import InputError
-from svdstack.features.interaction_features import Features, FeatureSource
+from svdstack.features.interaction_features import Features, FeatureSource, columns_from
 from svdstack.features.rating_statistics import Histograms, Profiles
 
 
@@ -38,6 +39,10 @@ class ScoredBlock:
     def prediction(self, member: str) -> Prediction:
         """A member's predictions, in the form that a run stores and that `ready` takes."""
         return self.retrieved.tops.get(member, self.by_member[member])
+
+
+RowScorer = Callable[[Offsets | slice, Mapping[str, Prediction]], ScoredBlock]
+"""Takes the rows to score, and any members' ready-made predictions for all the rows."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,29 +96,45 @@ class EncodedEnsemble:
         # A retrieved row has no context, so the others' mean replaces members that read some.
         return self._score(queries, retrieved, ready, self._context_free or [*self.members])
 
-    def score_rows(self, pairs: Pairs, ready: Mapping[str, Prediction] = {}) -> ScoredBlock:
-        """Score given rows. Each run of one user's rows is a query."""
-        given = Candidates.by_user(pairs, len(self.items))
-        queries, item_filter = self.queries(given.users), ItemFilter(self.feedback.allow_seen)
+    def row_scorer(self, pairs: Pairs, histories: Ratings | None = None) -> RowScorer:
+        """A function that scores some of these rows: one of `blocks_of(pairs)` at a time.
+
+        Their users ask with their training rows, unless other `histories` are given.
+        """
+        n_items = max(len(self.items), int(pairs.items.max(initial=0)) + 1)
+        known = self._histories
+        if histories is not None or n_items > known.n_items:
+            rows = self.ratings if histories is None else histories
+            known = histories_of(rows, self.feedback, n_items)
         score = self.retrieval.score if self.stacker else self.retrieval.score_alone
-        retrieved = score(self._retrievers(ready), queries, given, item_filter)
-        return self._score(queries, retrieved, ready, [*self.members])
+
+        def scored(rows: Offsets | slice, ready: Mapping[str, Prediction]) -> ScoredBlock:
+            theirs = {name: np.asarray(column)[rows] for name, column in ready.items()}
+            queries, given = queries_for(pairs.take(rows), known, self._latest_time)
+            given, item_filter = replace(given, shown=pairs), ItemFilter(self.feedback.allow_seen)
+            retrieved = score(self._retrievers(theirs), queries, given, item_filter)
+            return self._score(queries, retrieved, theirs, [*self.members])
+
+        return scored
 
     def blocks_of(self, pairs: Pairs) -> Sequence[Offsets | slice]:
-        """The rows for each call of `score_rows`. Even a few make two blocks, for two threads."""
+        """The rows to score at once. Even a few make two blocks, for two threads."""
         step = max(1, min(ROWS_AT_ONCE, -(-len(pairs) // 2)))
         blocks = [slice(start, start + step) for start in range(0, len(pairs), step)]
+        if pairs.groups is not None:  # These are in order already, and no group may be cut.
+            starts = run_starts(pairs.users, pairs.groups)
+            ends = starts[np.searchsorted(starts, [rows.start for rows in blocks])]
+            return [slice(*bounds) for bounds in pairwise(np.union1d(ends, [len(pairs)]))]
         if not self._retrievers({}):
             return blocks
         order = np.argsort(pairs.users, kind="stable")  # A retriever then reads each history once.
         return [order[rows] for rows in blocks]
 
-    def estimate(self, pairs: Pairs, ready: Mapping[str, Floats] = {}) -> Floats:
-        """The expected value of each row, in any order."""
-        out = np.empty(len(pairs), np.float32)
+    def estimate(self, pairs: Pairs, histories: Ratings | None = None) -> Floats:
+        """The expected value of each row. They may be in any order, unless they are in groups."""
+        out, score = np.empty(len(pairs), np.float32), self.row_scorer(pairs, histories)
         for rows in self.blocks_of(pairs):
-            theirs = {name: column[rows] for name, column in ready.items()}
-            out[rows] = self.score_rows(pairs.take(rows), theirs).estimates
+            out[rows] = score(rows, {}).estimates
         return out.clip(*self.scale)
 
     def decide(self, pairs: Pairs, estimates: Floats) -> Floats:
@@ -174,11 +195,10 @@ class EncodedEnsemble:
         self, queries: Queries, retrieved: Retrieved, name: str, made: dict[str, Floats]
     ) -> Pairs:
         read = {member: made[member] for member in self.inputs[name]}
-        pairs = retrieved.candidates.pairs
-        features = rank_features(retrieved.candidates, retrieved.tops)
-        for columns_of in self._features:
-            features |= columns_of(queries, retrieved.candidates)
-        return with_predictions(pairs.with_columns(features), read)
+        candidates = retrieved.candidates
+        pairs = candidates.pairs.with_columns(rank_features(candidates, retrieved.tops))
+        candidates = replace(candidates, pairs=with_predictions(pairs, read))
+        return candidates.pairs.with_columns(columns_from(self._features, queries, candidates))
 
     @property
     def _sole_member(self) -> str | None:
@@ -194,6 +214,9 @@ class EncodedEnsemble:
 
     @cached_property
     def _columns_read(self) -> frozenset[str]:
+        if self.ratings.pairs.groups is not None:  # The re-ranker's features read them all.
+            timed = [] if self.ratings.pairs.times is None else [TIME]
+            return frozenset([*dict(self.layout.context), *timed] if self.inputs else [])
         members = self.members.values() if self.feedback.has_context else ()
         return frozenset(name for one in members for name in one.columns_read)
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from svdstack.arrays import Doubles
+from svdstack.arrays import Doubles, Floats
 from svdstack.data import archive
 from svdstack.data.columns import TIME, Column
 from svdstack.data.interactions import Implicit, Pairs
@@ -23,13 +23,21 @@ from svdstack.data.times import TEST_TIME
 from svdstack.ensemble.encoded import EncodedEnsemble
 from svdstack.ensemble.feedback import has_only_order, with_new_rows
 from svdstack.ensemble.members import FactorTables, Retriever, Scorer
-from svdstack.ensemble.retrieval import AllItems
+from svdstack.ensemble.retrieval import AllItems, GroupScores
 from svdstack.errors import InputError
 from svdstack.features.tfidf import Vocabulary
-from svdstack.io.context_checks import ALLOW_MISSING, NONE_REQUIRED, ColumnProfile, RequiredColumns
-from svdstack.io.estimator_input import encode_pairs, encode_users, mark_items
+from svdstack.io.candidates import GivenCandidates, read_candidates
+from svdstack.io.context_checks import (
+    ALLOW_MISSING,
+    NONE_REQUIRED,
+    ColumnCheck,
+    ColumnProfile,
+    RequiredColumns,
+)
+from svdstack.io.estimator_input import as_frame, encode_pairs, encode_users, mark_items, schema_of
 from svdstack.io.histories import complete_histories
-from svdstack.io.schema.roles import TrainingInfo
+from svdstack.io.options import ReadOptions
+from svdstack.io.schema.roles import Schema, TrainingInfo
 from svdstack.metrics.metric import Submits
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)
@@ -54,6 +62,11 @@ class Ensemble(EncodedEnsemble):
         return self.feedback.implicit
 
     @property
+    def orders_groups(self) -> bool:
+        """Whether it was trained to put given candidates in order."""
+        return isinstance(self.retrieval, GroupScores)
+
+    @property
     def needs_whole_users(self) -> bool:
         """Whether a row's prediction depends on the same user's other rows."""
         return self.output.positive_share is not None
@@ -67,7 +80,8 @@ class Ensemble(EncodedEnsemble):
     def known(self) -> TrainingInfo:
         """The training data's ids and layout, by which new rows are read."""
         known = TrainingInfo.of_model(self.users, self.items, self.layout, self.ratings.pairs)
-        return replace(known, events=self.implicit.events if self.implicit else ())
+        events = self.implicit.events if self.implicit else ()
+        return replace(known, events=events, orders=self.orders_groups)
 
     @cached_property
     def required(self) -> RequiredColumns:
@@ -84,10 +98,47 @@ class Ensemble(EncodedEnsemble):
 
         That is a rating, or under another metric a level or a probability. New ids get the
         cold-start rule. Rows without the `required_columns` are refused, unless
-        `allow_missing_columns` accepts worse predictions.
+        `allow_missing_columns` accepts worse predictions. A model that puts candidates in order
+        gives the scores of `rank`, one for each candidate.
         """
+        if self.orders_groups:
+            given, scores = self.score_candidates(self._schema(X), None, allow_missing_columns)
+            return scores[given.row_of_entry].astype(np.float64)
         required = NONE_REQUIRED if allow_missing_columns else self.required
         return self.predict_codes(encode_pairs(X, self.known, required))
+
+    def rank(
+        self, candidates: Any, history: Any = None, allow_missing_columns: bool = False
+    ) -> pd.DataFrame:
+        """Each group's candidates from the best down: group, user, item, rank and score.
+
+        `candidates` is a table like the file of --candidates, and `history` like that of
+        --test-history. Give a period's groups in one call, since what they show counts as shown.
+        """
+        if not self.orders_groups:
+            raise InputError(
+                "This model was not trained on --candidates. Use predict or recommend."
+            )
+        given, scores = self.score_candidates(
+            self._schema(candidates), history, allow_missing_columns
+        )
+        return given.ranked(scores)
+
+    def score_candidates(
+        self, schema: Schema, history: Any, allow_missing_columns: bool
+    ) -> tuple[GivenCandidates, Floats]:
+        """Read a table of candidates, and score each distinct one."""
+        given = read_candidates(schema, self.known, logged=self.ratings.pairs.groups is not None)
+        check = ColumnCheck(NONE_REQUIRED if allow_missing_columns else self.required)
+        rows, pairs, histories = given.entries, given.pairs, None
+        context = {name: raw.take(given.entry_of_row) for name, raw in rows.context.items()}
+        check.add(rows.times is not None, context, pairs.context)
+        check.finish()
+        if history is not None:
+            known = replace(self.known, users=given.users, items=given.items)
+            _, had = self.feedback.read(history, None, known, self.ratings)
+            histories = complete_histories(had, pairs.users, self.ratings, known)
+        return given, self.estimate(pairs, histories)
 
     def predict_codes(self, pairs: Pairs) -> Doubles:
         """`predict` for pairs that are already encoded with `users` and `items`."""
@@ -252,6 +303,10 @@ class Ensemble(EncodedEnsemble):
             require(part.scale[0] <= part.scale[1], "a rating scale is upside down")
             within("the ends of a scale", -_FLOAT_MAX, _FLOAT_MAX, part.scale)
         self.predict_codes(self.ratings.pairs.take(slice(1)))  # Do the parts fit together?
+
+    def _schema(self, candidates: Any) -> Schema:
+        options = ReadOptions(implicit=True, ignore_times=self.layout.moment is None)
+        return schema_of(as_frame(candidates, self.layout.names), "test", options, self.known)
 
     def _asked(self, users: Any, fallback: bool, history: Any) -> tuple[Self, pd.Index, Queries]:
         """The model that answers, the ids of those who ask, and their queries."""

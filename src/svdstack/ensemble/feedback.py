@@ -83,6 +83,7 @@ class ImplicitFeedback:
 
     def as_counts(self, rows: Ratings) -> Ratings:
         """The rows as counts for retrievers. Any rating counts, and a high one counts for more."""
+        rows = rows.interactions()
         if self.implicit.events:  # Each retriever weighs the kinds in its own way.
             return replace(rows, values=np.ones_like(rows.values))
         if (liked_from := self.implicit.liked_from) is None:
@@ -127,6 +128,7 @@ Feedback = ExplicitFeedback | ImplicitFeedback
 
 
 def histories_of(rows: Ratings, feedback: Feedback, n_items: int) -> Histories:
+    rows = rows.interactions()
     return Histories(feedback.as_counts(rows), n_items, rows.values, events_of(rows, feedback))
 
 

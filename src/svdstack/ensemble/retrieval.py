@@ -199,6 +199,17 @@ class PairScores(_ByRetrievers):
         return Retrieved(given, scores)
 
 
+@stored("GroupScores")
+@dataclass(frozen=True)
+class GroupScores(PairScores):
+    """The same for candidates that are put in order. No estimate is clipped, so that none tie."""
+
+    length: int
+    """The metric's K, to which a sample may cut the lists."""
+
+    scale: ClassVar[Bounds] = UNBOUNDED
+
+
 def _squashed(
     retriever: Retriever, queries: Queries, given: Candidates, item_filter: ItemFilter
 ) -> Floats:

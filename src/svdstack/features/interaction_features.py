@@ -20,7 +20,7 @@ _LATELY = {"twentieth": 0.05, "fifth": 0.2}
 """The windows for recent popularity, as the latest share of all the interactions."""
 
 Features = Callable[[Queries, Candidates], dict[str, Column]]
-"""Gives named columns for the candidates of these queries."""
+"""Gives named columns for the candidates of these queries, which have the earlier sources'."""
 
 
 class FeatureSource(Protocol):
@@ -37,7 +37,39 @@ class InteractionFeatures:
     """Whether to add how often, and how long ago, the user had the item."""
 
     def fit(self, known: Ratings) -> Features:
-        return _Statistics(known, self.repeats).columns
+        return _Statistics(known.interactions(), self.repeats).columns
+
+
+@stored("PopularityAmong")
+@dataclass(frozen=True, eq=False)
+class PopularityAmong:
+    """An item's count among the test's users, who may be of one market or be the more active."""
+
+    users: Codes
+
+    def fit(self, known: Ratings) -> Features:
+        pairs = known.interactions().pairs
+        counts = np.bincount(pairs.items, minlength=pairs.items.max() + 2)
+        theirs = np.bincount(pairs.items[np.isin(pairs.users, self.users)], minlength=len(counts))
+        about = {"count": np.log1p(theirs), "share": theirs / (counts + 1)}
+
+        def columns(queries: Queries, candidates: Candidates) -> dict[str, Column]:
+            items = known_or_last(candidates.pairs.items, len(counts))
+            return as_columns((f"item: {n} among the test's users", about[n][items]) for n in about)
+
+        return columns
+
+
+def columns_from(
+    sources: Iterable[Features], queries: Queries, candidates: Candidates
+) -> dict[str, Column]:
+    """The columns that these fitted sources give, one after another."""
+    columns: dict[str, Column] = {}
+    for source in sources:
+        columns |= source(
+            queries, replace(candidates, pairs=candidates.pairs.with_columns(columns))
+        )
+    return columns
 
 
 def as_columns(features: Iterable[tuple[str, NDArray[np.number]]]) -> dict[str, Column]:

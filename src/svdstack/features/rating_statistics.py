@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -161,10 +162,18 @@ class Timeline:
         sums = values[order].cumsum(axis=0, dtype=np.float64)
         self._keys, self._totals = keys[order], np.vstack([np.zeros(values.shape[1]), sums])
 
-    def around(self, codes: Codes, times: Seconds, seconds: int) -> tuple[Codes, Codes]:
+    def around(self, codes: Codes, times: Seconds, seconds: float) -> tuple[Codes, Codes]:
         """Where each code's rows that are within `seconds` of its time start and end."""
         earliest, latest = _keys(codes, times - seconds), _keys(codes, times + seconds)
         return self._place(earliest), self._place(latest + 1)
+
+    def seconds_to(self, places: Codes, codes: Codes, times: Seconds) -> Doubles:
+        """How long after its time each code's row at this place came. NaN if it is another's."""
+        if not len(self._keys):
+            return np.full(len(codes), np.nan)
+        keys = self._keys.take(places, mode="clip")
+        exists = (places >= 0) & (places < len(self._keys)) & (keys >> _BITS == codes)
+        return np.where(exists, keys - _keys(codes, times), np.nan)
 
     def sums(self, start: Codes, end: Codes) -> Doubles:
         """The sum of each column of the values, over the rows from `start` up to `end`."""
@@ -177,14 +186,11 @@ class Timeline:
         now = _keys(codes, times)
         first, last = (self._place((codes.astype(np.int64) + n) << _BITS) for n in (0, 1))
         before, after = self._place(now), self._place(now + 1)
-
-        def seconds_to(places: Codes, exists: NDArray[np.bool_]) -> NDArray[np.float64]:
-            return np.where(exists, self._keys.take(places, mode="clip") - now, np.nan)
-
-        yield "time since the first rating", -seconds_to(first, last > first)
-        yield "time until the last rating", seconds_to(last - 1, last > first)
-        yield "time since the rating before", -seconds_to(before - 1, before > first)
-        yield "time until the next rating", seconds_to(after, last > after)
+        seconds_to = partial(self.seconds_to, codes=codes, times=times)
+        yield "time since the first rating", -seconds_to(first)
+        yield "time until the last rating", seconds_to(last - 1)
+        yield "time since the rating before", -seconds_to(before - 1)
+        yield "time until the next rating", seconds_to(after)
         yield "ratings before", np.asarray(before - first, float)
         yield "place in the history", ((before + after) / 2 - first + 0.5) / (last - first + 1)
         windows = WINDOWS if detailed else ["a month"]

@@ -40,7 +40,7 @@ class SequenceFeatures:
     """A row of side values for each item."""
 
     def fit(self, known: Ratings) -> Features:
-        fitted = _Fitted(self, known)
+        fitted = _Fitted(self, known.interactions())
         return lambda queries, candidates: as_columns(fitted.features(queries, candidates))
 
 

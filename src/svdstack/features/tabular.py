@@ -66,11 +66,14 @@ class Tabulator:
         crossed = {name for cross in crosses for name in cross}
         context = {name: column for name, column in pairs.context.items() if name in crossed}
         context[PART] = Column("part", _usable_parts(pairs))
+        used = data.ratings.pairs.context
+        if pairs.groups is not None:  # Many ranks and gaps turn out the same in every group.
+            used = {name: column for name, column in used.items() if _varies(column)}
         return Tabulator(
             Ratings(replace(pairs, context=context), known.values),
             crosses,
             histogram_bars(known.values),
-            {name: column.kind for name, column in pairs.context.items() if column.is_read},
+            {name: column.kind for name, column in used.items() if column.is_read},
             _side_table(data.user_features, data.n_users),
             _side_table(data.item_features, data.n_items),
             projections={
@@ -198,6 +201,12 @@ def _text_features(name: str, column: Column) -> NamedValues:
             f"{name}: {measure}",
             np.append(values.to_numpy(float, na_value=np.nan), np.nan)[used.codes],
         )
+
+
+def _varies(column: Column) -> bool:
+    return column.kind != "number" or not np.array_equal(
+        column.numbers[1:], column.numbers[:-1], equal_nan=True
+    )
 
 
 def _usable_parts(pairs: Pairs) -> NDArray[np.int16]:

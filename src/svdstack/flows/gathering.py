@@ -87,6 +87,7 @@ _OF_THE_DATA = (
     *READ_OPTIONS,
     "test_pairs",
     "text_model",
+    "later_rows",
     "split",
     "horizon",
     "folds",

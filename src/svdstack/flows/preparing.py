@@ -114,7 +114,7 @@ def _check_inputs_are_used(task: Task, recipes: list[Recipe], settings: Settings
             f"--history is not used by {names}. Drop it, or name svdpp among the --models."
         )
     asked = any(recipe.with_context for recipe in recipes)
-    if not data.ratings.pairs.context or asked or any(e.reads_context for e in ours):
+    if not data.layout.context or asked or any(e.reads_context for e in ours):
         return []
     if settings.read.context_names:
         raise InputError(
@@ -142,6 +142,7 @@ def _read(settings: Settings) -> Competition:
         *settings.sources(),
         options=settings.read,
         test_pairs=settings.test_pairs,
+        later_rows=settings.later_rows,
         lists=settings.list_length,
     )
     if settings.out and data.template is not None:

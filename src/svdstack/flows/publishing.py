@@ -149,6 +149,7 @@ def _model_columns(ensemble: Ensemble) -> list[ModelColumn]:
     if ensemble.submits == "list":
         return ids[:1]
     further = [*([] if layout.moment is None else [time]), *dict(layout.context)]
+    ids += [ModelColumn(layout.group)] if layout.group not in ("", user) else []
     return ids + [ModelColumn(name, name in ensemble.required_columns) for name in further]
 
 

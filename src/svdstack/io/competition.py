@@ -24,12 +24,14 @@ from svdstack.data.interactions import (
     SideFeatures,
     Spellings,
     TargetUsers,
+    TestGroups,
 )
 from svdstack.data.resemblance import Timing
 from svdstack.data.stored import stored
 from svdstack.fingerprints import digest
 from svdstack.io.submission import RatingTemplate
 from svdstack.io.submission.lists import ListTemplate
+from svdstack.io.submission.orders import OrderTemplate
 
 
 @stored("Competition")
@@ -46,7 +48,7 @@ class Competition:
     """The test pairs, in the order of the submission's rows."""
     test_ratings: Floats | None
     """The test's true ratings, if its file has them. Only scoring reads them."""
-    template: RatingTemplate | ListTemplate | None
+    template: RatingTemplate | ListTemplate | OrderTemplate | None
     test_pairs: bool
     """Whether pairs that are to be predicted count as looked at. Never for interactions."""
     notes: tuple[str, ...]
@@ -78,6 +80,15 @@ class Competition:
     event_column: str = ""
     allowed: Mask | None = None
     """Marks the only items that a list may hold, if --candidates names them."""
+    groups: TestGroups | None = None
+    """If the `test` pairs are candidates to put in order. Each is then there once, in its group."""
+
+    @cached_property
+    def orders_only_for_new_users(self) -> bool:
+        """Whether no user who has candidates has any history."""
+        if not (self.groups and self.test) or self.groups.histories is not None:
+            return False
+        return not np.isin(self.test.users, self.ratings.pairs.users).any()
 
     @cached_property
     def allows_only_new_items(self) -> bool:
@@ -97,6 +108,7 @@ class Competition:
             ties_in_order=self.ties_in_order,
             numbered_lines=self.numbered_lines,
             event=self.event_column,
+            group=self.groups.column if self.groups else "",
         )
 
     def dataset(self, held_out: NDArray[np.bool_] | None = None) -> Dataset:
@@ -203,7 +215,12 @@ class Competition:
         if self.test is None:
             return digest_of(None)
         users, items = self.users.decode(self.test.users), self.items.decode(self.test.items)
-        return digest_of(IdMap(users), IdMap(items), self.test.times)
+        more: list[Any] = []
+        if self.groups:
+            more = [self.groups.ids, self.test.groups, self.groups.counted]
+            if (rows := self.groups.histories) is not None:
+                more += [rows.pairs.users, rows.pairs.items, rows.pairs.times, rows.values]
+        return digest_of(IdMap(users), IdMap(items), self.test.times, *more)
 
     @cached_property
     def test_and_context_digest(self) -> str:
@@ -214,7 +231,7 @@ class Competition:
     @cached_property
     def answers_digest(self) -> str:
         """A hash of the test's answers, which only scoring sees."""
-        targets = self.target_users
+        targets = self.target_users or self.groups
         if targets and targets.answers:
             return digest_of(targets.answers.users, targets.answers.items, targets.grades)
         return digest_of(self.test_ratings)

@@ -209,6 +209,8 @@ def settle_interactions(data: Competition, training: TrainingSet) -> tuple[Compe
     Repeats stay separate rows, unless there are no times to order them and seen items are barred.
     """
     options, notes, answers = training.options, list[str](), data.test_ratings
+    if training.is_logged:
+        return _settle_logged(data, training)
     own = training.ratings if options.duplicates else _once_if_copied(training.ratings)
     if (times := len(training.ratings) // len(own)) > 1:
         notes.append(f"Every row is there {times} times, so the copies are dropped (--duplicates)")
@@ -252,6 +254,27 @@ def settle_interactions(data: Competition, training: TrainingSet) -> tuple[Compe
         has_repeats=has_repeats(own.pairs),
         test_repeats=True,
     ), notes
+
+
+def _settle_logged(data: Competition, training: TrainingSet) -> tuple[Competition, list[str]]:
+    """Logged candidates all stay, since an item may be shown again and again."""
+    if training.options.duplicates:
+        raise InputError("--duplicates would merge the times that an item was shown. Drop it.")
+    pairs, groups = training.ratings.pairs, training.groups
+    own = replace(
+        training.ratings, pairs=pairs.in_groups(pairs.users if groups is None else groups)
+    )
+    history = without_copies(data.ratings.take(slice(len(own), None)), own, are_events=False)
+    history = replace(history, pairs=history.pairs.with_columns_of(own.pairs))
+    said = f"{len(history):,} rows of history are trained on, and never held out"
+    return replace(
+        data,
+        ratings=Ratings.joined(own, history) if len(history) else own,
+        n_history=len(history),
+        implicit=Implicit(allow_seen=True),
+        has_repeats=has_repeats(own.pairs),
+        test_repeats=True,
+    ), [said] * bool(len(history))
 
 
 def decide_allow_seen(

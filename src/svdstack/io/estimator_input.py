@@ -33,13 +33,13 @@ from svdstack.io.id_columns import match_spelling, read_ids
 from svdstack.io.names import is_id_name, meaning_of, meant_by, plain
 from svdstack.io.numeric_columns import are_labels, are_numbers, read_numbers
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
+from svdstack.io.rating_checks import check_all_are_ratings
 from svdstack.io.rows import ParsedRows, check_some_are_known, read_rows
 from svdstack.io.schema import resolve
 from svdstack.io.schema.from_values import TWO_VALUES
 from svdstack.io.schema.roles import SIDES, UNTRAINED, Schema, TrainingInfo
 from svdstack.io.side_tables import read_side_tables
 from svdstack.io.table import read_tables, table_of
-from svdstack.io.training_set import check_all_are_ratings
 
 _MANY_ROWS = 20
 """With fewer rows, it is no sign of a mistake that all their ids are new."""

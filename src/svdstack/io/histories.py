@@ -87,6 +87,26 @@ def with_test_history(
     return replace(data, target_users=targets, cold_rows=n_cold), notes
 
 
+def read_histories(
+    table: RawTable, users: Codes, data: Competition, training: TrainingSet
+) -> tuple[Ratings, list[Note]]:
+    """The histories of the users who have candidates, from --test-history."""
+    known = replace(training.known, users=data.users, items=data.items)
+    rows = read_rows(schema := resolve(table, "history", training.options, known), known)
+    pairs = Pairs(data.users.encode(rows.users), data.items.encode(rows.items), rows.times)
+    if not (n_found := len(np.intersect1d(pairs.users, users))):
+        raise InputError(
+            f"{rows.name} has none of the users who have candidates. It starts with "
+            f"{shown(rows.users[0])}, and they with {shown(data.users.labels[users[0]])}."
+        )
+    given = with_values(
+        pairs, rows.kinds_of_event(known) if known.events else rows.ratings, training
+    )
+    said = f"The histories of {counted(n_found, 'user')} are input to their own groups alone"
+    notes: list[Note] = [rows.description, explain(schema, rows.description), said]
+    return complete_histories(given, users, data.ratings, known), notes
+
+
 def _with_names(rows: ParsedRows, names: pd.Index | None, n_lines: int, first: int) -> ParsedRows:
     """Give lines that were numbered from `first` the test's `names`, or else numbers from 1."""
     names = pd.RangeIndex(1, n_lines + 1).astype("str") if names is None else names
@@ -127,7 +147,7 @@ def complete_histories(
     the user's last given row.
     """
     given = given.take(np.isin(given.pairs.users, users) & (given.pairs.items != UNKNOWN))
-    own, layout = trained.take(np.isin(trained.pairs.users, users)), known.layout
+    own, layout = trained.take(np.isin(trained.pairs.users, users)).interactions(), known.layout
     asked, are_real = given.pairs, given.pairs.times is not None and layout.time_format != "order"
     if trained.pairs.times is None:
         asked = replace(asked, times=None)

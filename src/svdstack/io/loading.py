@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from svdstack.arrays import Floats
-from svdstack.data.interactions import TARGET_EVENT, Pairs, Ratings
+from svdstack.data.interactions import TARGET_EVENT, CountedRows, Pairs, Ratings
 from svdstack.data.resemblance import timing_of
 from svdstack.data.times import END, TEST_TIME, times_from_order, with_ties_in_order
 from svdstack.errors import InputError, counted
@@ -15,13 +15,14 @@ from svdstack.io.competition import Competition
 from svdstack.io.context import describe_context
 from svdstack.io.context_checks import context_like
 from svdstack.io.duplicates import count_trained_on, settle_interactions, settle_ratings
-from svdstack.io.histories import with_test_history, with_values
+from svdstack.io.histories import read_histories, with_test_history, with_values
 from svdstack.io.options import DEFAULT_OPTIONS, ReadOptions, listed, options_for
 from svdstack.io.rows import Note, TableRoles, check_some_are_known, explain, read_rows
 from svdstack.io.schema import resolve
 from svdstack.io.schema.roles import TrainingInfo
 from svdstack.io.side_tables import read_side_tables
 from svdstack.io.table import RawTable, TableSource, TableSources, read_tables
+from svdstack.io.test_groups import with_test_groups
 from svdstack.io.test_set import read_test, useless_in_test, with_target_users
 from svdstack.io.training_set import TrainingSet, keep_positives, read_training_set
 from svdstack.memory import refusing_what_does_not_fit
@@ -40,6 +41,7 @@ def load_competition(
     *,
     options: ReadOptions = DEFAULT_OPTIONS,
     test_pairs: bool = True,
+    later_rows: bool = True,
     lists: int | None = None,
     on_table: Callable[[TableRoles], object] | None = None,
 ) -> Competition:
@@ -48,7 +50,6 @@ def load_competition(
     `lists` is the length of the list that each user is to get, if that is the task. `on_table` is
     called with the roles of each table's columns.
     """
-    options = options_for(options, lists)
     if test_history is not None and not lists:
         raise InputError("--test-history is for lists. Give a --metric such as mrr@20.")
     if candidates is not None and not lists:
@@ -56,7 +57,14 @@ def load_competition(
             "--candidates is for lists: give a --metric such as ndcg@10 or gauc. For any other "
             "metric, give the file as --test."
         )
-    offered = next(iter(read_tables(candidates, "test", options)), None)
+    offered = next(iter(read_tables(candidates, "test", replace(options, implicit=True))), None)
+    allowed_at = column_of_items(offered, options) if offered else None
+    to_order = offered if allowed_at is None else None
+    options = options_for(options, lists, orders=to_order is not None)
+    if not (later_rows or to_order):
+        raise InputError(
+            "--no-later-rows is for --candidates that are to be put in order. Drop it."
+        )
     asked_with = read_tables(test_history, "history", options)
     test = next(iter(read_tables(test, "test", options)), None)
     sample = next(iter(read_tables(sample_submission, "sample", options)), None)
@@ -64,20 +72,32 @@ def load_competition(
     of_users = read_tables(user_features, "user features", options)
     of_items = read_tables(item_features, "item features", options)
     others = [*histories, *asked_with, *of_users, *of_items]
-    training = read_training_set(listed(train), options, lists, test, sample, others)
+    if to_order:
+        training = read_training_set(listed(train), options, None, to_order, None, others, True)
+    else:
+        training = read_training_set(listed(train), options, lists, test, sample, others)
     training = keep_positives(training) if options.implicit else training
 
     data, training, side_notes = _without_test(training, histories, of_users, of_items)
-    if offered and (at := column_of_items(offered, options)) is not None:
-        data, more_notes = with_allowed_items(data, offered, at, training)
+    if offered and allowed_at is not None:
+        data, more_notes = with_allowed_items(data, offered, allowed_at, training)
         side_notes += more_notes
     known, test_notes = replace(training.known, users=data.users, items=data.items), list[Note]()
     data = replace(data, test_pairs=test_pairs and not options.implicit)
-    if not lists and (test or sample):
+    if to_order and lists:
+        shown: CountedRows = ("all" if later_rows else "earlier") if test_pairs else "none"
+        tables = to_order, test, sample
+        data, training, test_notes = with_test_groups(data, training, tables, options, lists, shown)
+    elif not lists and (test or sample):
         data, training, test_notes = _with_test_pairs(data, training, test, sample, known)
     settle = settle_interactions if options.implicit else settle_ratings
     data, repeat_notes = settle(data, training)
-    if asked_with:
+    if data.groups and data.test:
+        if asked_with:
+            had, history_notes = read_histories(asked_with[0], data.test.users, data, training)
+            data = replace(data, groups=replace(data.groups, histories=had))
+            test_notes += history_notes
+    elif asked_with:
         data, test_notes = with_test_history(data, training, test, sample, asked_with[0], known)
     elif lists:
         data, test_notes = with_target_users(data, test, sample, known, options)

@@ -125,6 +125,10 @@ class ReadOptions:
     in_order: Annotated[bool, Flag("Each user's training rows are in time order.", Panel.LISTS)] = (
         False
     )
+    group: Annotated[
+        str | None,
+        Flag("The column that says which candidates were shown together.", Panel.LISTS, "COLUMN"),
+    ] = None
     target_event: Annotated[
         str | None,
         Flag("Learn from all kinds of event, and predict this one.", Panel.LISTS, "VALUE"),
@@ -242,8 +246,16 @@ def listed(sources: Any) -> list[Any]:
     return [] if sources is None else [*sources] if isinstance(sources, list | tuple) else [sources]
 
 
-def options_for(options: ReadOptions, lists: int | None) -> ReadOptions:
-    """Complete the options for the task: `lists` implies --implicit. Contradictions are refused."""
+def options_for(options: ReadOptions, lists: int | None, orders: bool = False) -> ReadOptions:
+    """Complete the options for the task: `lists` implies --implicit. Contradictions are refused.
+
+    `orders` says that the lists are given candidates in order.
+    """
+    if options.group and not orders:
+        raise InputError(
+            "--group is for each group's own candidates. Give them as --candidates, with a metric "
+            "such as ndcg@10 or gauc."
+        )
     implicit = options.implicit or lists is not None
     given = {
         "--liked-from": options.liked_from is not None,
@@ -257,11 +269,14 @@ def options_for(options: ReadOptions, lists: int | None) -> ReadOptions:
         return options
     refused = {
         "--round-to-scale is for ratings, and these are interactions": options.round_to_scale,
-        "--context is for ratings: an item that is only a candidate has none": options.context,
-        "--positive-share is for given pairs, not for lists": lists and given["--positive-share"],
+        "--context is for ratings: an item that is only a candidate has none": not orders
+        and options.context,
+        "--positive-share is for given pairs, not for lists": lists
+        and not orders
+        and given["--positive-share"],
         "--test-layout is for pairs: lists follow --sample-submission": lists
         and options.test_layout,
     }
     if why := next((why for why, is_given in refused.items() if is_given), None):
         raise InputError(f"{why}. Drop it.")
-    return replace(options, implicit=True, context=False)
+    return replace(options, implicit=True, context=options.context if orders else False)

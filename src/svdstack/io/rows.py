@@ -21,8 +21,8 @@ from svdstack.io.id_columns import match_spelling, read_ids
 from svdstack.io.names import is_count_name
 from svdstack.io.numeric_columns import read_numbers, read_times, spellings_of
 from svdstack.io.options import columns_flag
+from svdstack.io.schema.chosen import with_a_row_each
 from svdstack.io.schema.events import number_events
-from svdstack.io.schema.of_lists import explode_lists
 from svdstack.io.schema.roles import (
     BOTH_IDS,
     MEANINGS,
@@ -48,7 +48,7 @@ class ParsedRows:
     schema: Schema = field(repr=False)
     """The table's schema after its lists were expanded, so it has the same rows as these."""
     ids: Mapping[str, pd.Categorical] = field(repr=False)
-    """The columns `user`, `item` and `id` (a row's own id), as far as the table has them."""
+    """Whichever the table has of `user`, `item`, `group` and `id` (a row's own id)."""
     ratings: Floats | None
     """They are float64 if they are to be scored. A test file or a sample may have NaN."""
     times: Seconds | None
@@ -89,6 +89,15 @@ class ParsedRows:
         places = [self.schema.at(what) for what in (*SIDES, "time")]
         names = tuple(self.schema.name_of(at) for at in places if at is not None)
         return names if None not in places[:2] and all(names) else ()
+
+    def take(self, rows: Positions) -> "ParsedRows":
+        return replace(
+            self,
+            schema=replace(self.schema, table=self.schema.table.take(rows)),
+            ids={what: ids[rows] for what, ids in self.ids.items()},
+            ratings=None if self.ratings is None else self.ratings[rows],
+            times=None if self.times is None else self.times[rows],
+        )
 
     def spellings(self, rows: Mask | slice) -> Spellings:
         cells = self.schema.cells("rating")
@@ -141,7 +150,7 @@ def read_rows(
     """Parse a table, spelling its ids as the `known` ones. Tables `beside` it may settle dates."""
     original, n_source_rows, purpose = schema, len(schema.table), schema.purpose
     second_file = schema.options.train_ratings if purpose == "train" else None
-    schema = explode_lists(schema, len(known.users))
+    schema = with_a_row_each(schema, len(known.users))
     if second_file:
         schema = _with_second_file(schema)
     n_rows = len(schema.table)
@@ -189,7 +198,7 @@ def read_keys(
     table, found = schema.table, dict[str, Cells]()
     _check_for_header(schema)
     _check_outer_rows(schema)
-    for at in schema.all_of("item", *OWNER_ROLES):
+    for at in schema.all_of("item", "group", *OWNER_ROLES):
         role, cells = schema.roles[at], table.columns[at]
         if role.pattern:
             found |= _halves(role, cells, table)

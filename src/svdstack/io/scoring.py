@@ -189,8 +189,9 @@ def _score_lists(
             f"{solution.name} has no answers, or the same ones for everybody. "
             "The submission comes first, then the solution."
         )
-    lists = _lists_in(given, answers, known.users, known.items, metric.length)
-    if short := np.count_nonzero(lists[:, -1] < 0):
+    length = None if metric.needs_groups else metric.length
+    lists = _lists_in(given, answers, known.users, known.items, length)
+    if length and (short := np.count_nonzero(lists[:, -1] < 0)):
         notes.append(f"{counted(short, 'list')} with fewer than {metric.length} different items")
     everyone = np.arange(len(lists), dtype=np.int32)
     scores, parts = score_lists(metric, everyone, lists, positives), {}
@@ -204,8 +205,8 @@ def _score_lists(
     first_rows = rows[np.unique(positives.users, return_index=True)[1]]
     boards = rows_by_usage(truth.schema)[1]
     parts = {name: scores[marked[first_rows]] for name, marked in boards.items()} | parts
-    means = {name: float(part.mean()) for name, part in parts.items() if len(part)}
-    return Score(float(scores.mean()), None, None, len(scores), tuple(notes), means)
+    means = {name: float(np.nanmean(part)) for name, part in parts.items() if len(part)}
+    return Score(float(np.nanmean(scores)), None, None, len(scores), tuple(notes), means)
 
 
 def _with_pairs_of(solution: Schema, submission: Schema) -> Schema:
@@ -238,8 +239,10 @@ def _known_from(schema: Schema, blank: TrainingInfo) -> TrainingInfo:
     return replace(blank, users=users, items=IdMap(items_of(schema)))
 
 
-def _lists_in(given: Schema, answers: Schema, users: IdMap, items: IdMap, length: int) -> Codes:
-    """The submitted item codes, a row for each user, padded with -1.
+def _lists_in(
+    given: Schema, answers: Schema, users: IdMap, items: IdMap, length: int | None
+) -> Codes:
+    """The submitted item codes, a row for each user, padded with -1. With no `length`, all.
 
     An item that a list repeats wastes a position. A pair that is scored twice counts once.
     """
@@ -273,6 +276,7 @@ def _lists_in(given: Schema, answers: Schema, users: IdMap, items: IdMap, length
     rows = rows[owners[rows] != UNKNOWN]
     rows = rows[np.argsort(owners[rows], kind="stable")]
     places = places_within(owners[rows])
+    length = length or int(places.max(initial=0)) + 1
     rows, places = rows[places < length], places[places < length]
     lists = np.full((len(users), length), -1, np.int32)
     lists[owners[rows], places] = codes[rows]

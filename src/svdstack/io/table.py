@@ -200,10 +200,9 @@ class RawTable:
         """How a message names a column."""
         return shown(self.header[at]) if self.header and self.header[at] else f"column {at + 1}"
 
-    def with_column(self, cells: Cells) -> RawTable:
-        """A copy with one more column, which has no name."""
+    def with_column(self, cells: Cells, name: str = "") -> RawTable:
         return replace(
-            self, columns=[*self.columns, cells], header=self.header and (*self.header, "")
+            self, columns=[*self.columns, cells], header=self.header and (*self.header, name)
         )
 
     def take(self, rows: Positions) -> RawTable:

@@ -133,7 +133,7 @@ def with_target_users(
     if sample and (at := sample.at("item")) is not None and sample.columns[at].is_list:
         # Under a name such as `recs.item`, each item has a record of its own.
         sample = explode_lists(sample) if "." in sample.name_of(at) else sample
-    named = _users_of_sample(sample, test, of_test, users) if sample else of_test
+    named = users_of_sample(sample, test, of_test, users) if sample else of_test
     users = users.extend_sorted(named.categories)
     owners, codes = (found.astype(np.int32) for found in pd.factorize(users.encode(named)))
     if test and sample:
@@ -184,7 +184,7 @@ def _users_of(test: Schema) -> pd.Categorical:
     return list_owners(read_keys(test, with_items=False))
 
 
-def _users_of_sample(
+def users_of_sample(
     sample: Schema, test: Schema | None, of_test: pd.Categorical, users: IdMap
 ) -> pd.Categorical:
     """The user of each row of the sample: by its own id, by the test's row ids, or by order."""

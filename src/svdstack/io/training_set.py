@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from svdstack.arrays import Codes, Floats, Mask, Seconds
+from svdstack.data.candidates import run_starts
 from svdstack.data.ids import IdMap
 from svdstack.data.interactions import TARGET_EVENT, Layout, Pairs, Ratings, Spellings
 from svdstack.data.repeats import among, pair_keys
@@ -16,8 +17,10 @@ from svdstack.data.times import times_from_order, with_ties_in_order
 from svdstack.errors import InputError, counted
 from svdstack.io.context import RawColumn, choose_context, find_column
 from svdstack.io.formats import shown
+from svdstack.io.logged import are_logged, as_logged, group_numbers
 from svdstack.io.names import is_count_name, plain
 from svdstack.io.options import ReadOptions
+from svdstack.io.rating_checks import FEWEST_STARS, check_all_are_ratings
 from svdstack.io.rows import Note, ParsedRows, explain, read_rows
 from svdstack.io.schema import IMPLICIT_ADVICE, TRAINING_ONLY, resolve, sides_by_names_in
 from svdstack.io.schema.events import check_has_no_events, event_key
@@ -43,6 +46,10 @@ class TrainingSet:
     left_out: dict[str, str]
     """Why each column that could have been context is not."""
     notes: tuple[Note, ...]
+    is_logged: bool = False
+    """Whether the rows are candidates that were shown, with 0 for those not chosen."""
+    groups: Codes | None = None
+    """Each such row's group, if the files have a column of them."""
 
 
 def read_training_set(
@@ -52,10 +59,12 @@ def read_training_set(
     test: RawTable | None,
     sample: RawTable | None,
     others: Sequence[RawTable],
+    orders: bool = False,
 ) -> TrainingSet:
     """Read and join the training files. The competition's other tables help to interpret them."""
     beside = [*filter(None, (test, sample)), *others]
-    known, parts, notes = TrainingInfo(list_length=list_length), list[ParsedRows](), list[Note]()
+    known = TrainingInfo(list_length=list_length, orders=orders)
+    parts, notes = list[ParsedRows](), list[Note]()
     if options.target_event is not None:
         known = replace(known, events=(event_key(options.target_event),))
     for source in sources:
@@ -82,15 +91,20 @@ def read_training_set(
     name, id_names = " and ".join(rows.name for rows in parts), parts[0].id_names
     roles = parts[0].schema.roles.items()
     unshared = {parts[0].schema.name_of(at): r.why for at, r in roles if r.why == TRAINING_ONLY}
+    if is_logged := orders and are_logged(parts, options):
+        parts = [as_logged(rows, options) for rows in parts]
+        options = replace(options, liked_from=None, target_event=None, history_marker=None)
+        known = replace(known, events=())
+    groups = group_numbers(parts) if is_logged else None
     masks = _rated_rows_of_all(parts, options)
     spellings = YES_OR_NO.spellings if options.implicit else _spellings(parts, masks)
-    raw_context = _raw_context(parts, masks)
+    raw_context = _raw_context(parts, masks) if is_logged or not orders else {}
     # The tables are as large as what is made of them, so they are freed first.
     columns = [(rows.users, rows.items, rows.times, rows.ratings) for rows in parts]
     del parts
     release_memory(sum(len(users) for users, *_ in columns))
 
-    known, ratings, history, more_notes = _encode(columns, masks, known, options)
+    known, ratings, history, more_notes = _encode(columns, masks, known, options, is_logged)
     pairs, time_format = ratings.pairs, known.layout.time_format
     settles_ties = options.in_order and options.implicit and pairs.times is not None
     if settles_ties and pairs.times is not None:
@@ -102,7 +116,11 @@ def read_training_set(
                 f"{name} has times, which already say what came when. Drop --in-order, or "
                 "give --ignore-times as well."
             )
-        pairs, time_format = replace(pairs, times=times_from_order(pairs.users)), "order"
+        times = times_from_order(pairs.users)
+        if groups is not None:  # What was shown together was shown at once.
+            starts = run_starts(pairs.users, groups)
+            times = times[starts[1:] - 1].repeat(np.diff(starts))
+        pairs, time_format = replace(pairs, times=times), "order"
     context, left_out = choose_context(raw_context, ratings.values, pairs.times, options)
     ratings = Ratings(pairs.with_columns(context), ratings.values)
     check_ratings(name, ratings, implicit=options.implicit)
@@ -114,7 +132,9 @@ def read_training_set(
     layout = replace(layout, event=known.layout.event)
     known, left_out = replace(known, layout=layout, context=context), left_out | unshared
     notes += more_notes
-    return TrainingSet(name, options, known, ratings, history, scale, left_out, tuple(notes))
+    return TrainingSet(
+        name, options, known, ratings, history, scale, left_out, tuple(notes), is_logged, groups
+    )
 
 
 def _with_columns_of(rows: ParsedRows, known: TrainingInfo) -> TrainingInfo:
@@ -158,6 +178,7 @@ def _encode(
     masks: Sequence[Mask | slice],
     known: TrainingInfo,
     options: ReadOptions,
+    is_logged: bool,
 ) -> tuple[TrainingInfo, Ratings, Pairs, list[str]]:
     """Join the files' users, items, times and ratings. Rows outside the masks become history."""
     known, joined, marked, notes = replace(known, users=IdMap(), items=IdMap()), None, [], []
@@ -165,7 +186,7 @@ def _encode(
         known, pairs = known.extended(users[rated], items[rated])
         values = np.ones(len(pairs), np.float32) if values is None else values[rated]
         own = Ratings(replace(pairs, times=None if times is None else times[rated]), values)
-        if joined is not None and not options.needs_ratings:
+        if joined is not None and not (options.needs_ratings or is_logged):
             own = without_copies(own, joined.take(joined.values > 0), bool(known.events))
         if len(own) < len(pairs):
             notes.append(f"{counted(len(pairs) - len(own), 'row')} of an earlier file came again")
@@ -244,101 +265,16 @@ def check_ratings(name: str, ratings: Ratings, *, implicit: bool) -> None:
         raise InputError(f"{name} has only {rows}. {MIN_RATINGS} are needed.")
 
 
-_FEWEST_STARS = 4
-
-
-_JUDGED_ROWS = 200_000
-_FAR = 4
-"""An outlier lies this many times the other ratings' range beyond them."""
-_RARE = 0.01
-_MOST_STEPS = 21
-_CODES, _FEW_ROWS = (9, 99), 10
-_UNEVEN = 8
-"""The longest step of a rating scale, as a multiple of the shortest."""
-
-
-def check_all_are_ratings(
-    ratings: Floats, table: RawTable, options: ReadOptions, *, in_fit: bool = False
-) -> None:
-    """Refuse an outlying rating, or a value that seems to mean "not rated".
-
-    --rating-scale turns the check off. `table` has the same rows as `ratings`. `in_fit` words the
-    advice for an estimator's `fit`.
-    """
-    marker = options.history_marker
-    rated = ratings if marker is None else ratings[ratings != np.float32(marker)]
-    if options.rating_range or not options.needs_ratings or not len(rated):
-        return
-    scale = f"{rated.min():g},{rated.max():g}"
-    scale = f"rating_scale=({scale})" if in_fit else f"--rating-scale {scale}"
-    some = rated[:: len(rated) // _JUDGED_ROWS + 1]
-    found = _find_marker(some) if marker is None else None
-    if found is not None and (options.liked_from is None or found >= options.liked_from):
-        remedy = "leave those rows out" if in_fit else f"give --history-marker {found:g}"
-        raise table.error(
-            int((ratings == found).argmax()),
-            f"the rating {found:g}, in {counted(int((ratings == found).sum()), 'row')}, "
-            f'stands apart from the others. If it means "not rated", {remedy}. '
-            f"If it is a rating, give {scale}.",
-        )
-    for sign in (1, -1):
-        if (edge := _edge_before_outliers(rated, some, sign)) is not None:
-            value = rated.max() if sign > 0 else rated.min()
-            ends = sorted((edge, rated.min() if sign > 0 else rated.max()))
-            remedy = f"give --rating-scale {ends[0]:g},{ends[1]:g} --drop-bad-ratings"
-            remedy = "leave its row out" if in_fit else remedy
-            raise table.error(
-                int((ratings == value).argmax()),
-                f"the rating {value:g} is far from the rest, which end at {edge:g}. If it is a "
-                f"slip, mend it, or {remedy}. If it is a rating, give {scale}.",
-            )
-
-
-def _edge_before_outliers(ratings: Floats, some: Floats, sign: int) -> float | None:
-    """The last rating before a gap with only a few outliers beyond it. A long tail has no gap."""
-    some = np.sort(sign * some.astype(float))
-    n_rare = max(1, int(_RARE * len(some)))
-    if len(some) < 3 or (start := some[n_rare - 1]) == (edge := some[-1 - n_rare]):
-        return None
-    beyond = ratings[ratings > edge] if sign > 0 else -ratings[ratings < -edge]
-    steps = np.unique(np.append(beyond, edge))
-    apart = np.diff(np.unique(some[n_rare - 1 : -n_rare]))
-    is_even = len(apart) < _MOST_STEPS and apart.max() <= _UNEVEN * apart.min()
-    is_scale = is_even and np.mean(some == edge) >= 2 * _RARE
-    has_long_tail = steps[:-1] - np.median(some) > 3 * (np.quantile(some, 0.95) - np.median(some))
-    factors = np.where((steps[:-1] == edge) & is_scale, 1, np.where(has_long_tail, np.inf, _FAR))
-    gaps = np.flatnonzero(np.diff(steps) > factors * (steps[:-1] - start))
-    return sign * float(steps[gaps[0]]) if len(gaps) else None
-
-
-def _find_marker(ratings: Floats) -> float | None:
-    """A common value, such as 0, -1 or 99, that stands apart from the rating scale."""
-    levels, counts = np.unique(ratings, return_counts=True)
-    if len(levels) < 4:
-        return None
-    shares, span = counts / counts.sum(), levels[-2] - levels[1]
-    # Counts get steadily rarer from 0 up. A marker is a spike beside the ratings' own peak.
-    is_spike = counts[0] > 1.5 * counts[1] and counts[2:].max() > counts[1] and shares[0] >= 0.02
-    is_scale = len(levels) <= _MOST_STEPS + 1
-    is_stars = is_scale or (levels[1] == 1 and levels[-1] in (5, 10))  # Means have finer steps.
-    if levels[0] == 0 and is_spike and is_stars:
-        return 0.0
-    # -1, 0, 1, 2 may be a scale. One that goes on, or has finer steps, starts at 0.
-    if levels[0] == -1 and levels[1] >= 0 and (levels[1] > 0 or len(levels) > 5):
-        return -1.0
-    for at, gap in ((-1, levels[-1] - levels[-2]), (0, levels[1] - levels[0])):
-        is_far = gap > 3 * (span + levels[2] - levels[1])
-        # Surveys code "no answer" as 9 or 99, well beyond a scale whose top level is in use.
-        is_code = abs(levels[at]) in _CODES and is_scale and gap >= 3 * np.sort(np.diff(levels))[-2]
-        is_code = is_code and min(counts[at], counts[1 if at == 0 else -2]) >= _FEW_ROWS
-        if shares[at] > _RARE and counts[at] > 1 and (is_far or is_code):
-            return float(levels[at])
-    return None
-
-
 def keep_positives(training: TrainingSet) -> TrainingSet:
     """Drop interactions whose label or count is 0 or less. Of ratings and events, all stay."""
     rows, values, notes = training.ratings, training.ratings.values, list(training.notes)
+    if training.is_logged:
+        if not (n_chosen := np.count_nonzero(values)) or np.ptp(values) == 0:
+            raise InputError(
+                f"All the candidates in {training.name} have one label, {values[0]:g}."
+            )
+        notes.append(f"{n_chosen:,} of the {len(values):,} shown items were chosen")
+        return replace(training, notes=tuple(notes))
     if kinds := training.known.events:
         counts = np.bincount(values.astype(np.intp), minlength=TARGET_EVENT + 1)[TARGET_EVENT:]
         found = ", ".join(f"{shown(k)} ({n:,})" for k, n in zip(kinds, counts, strict=True) if n)
@@ -390,7 +326,7 @@ def _are_ratings_from_zero(values: Floats, known: TrainingInfo) -> bool:
     if values.min() != 0 or any(map(is_count_name, names)):
         return False
     above = values[values > 0]
-    return bool(len(np.unique(above)) >= _FEWEST_STARS and np.median(above) > above.max() / 2)
+    return bool(len(np.unique(above)) >= FEWEST_STARS and np.median(above) > above.max() / 2)
 
 
 def _with_only(training: TrainingSet, kept: Mask) -> TrainingSet:

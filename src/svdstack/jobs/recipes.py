@@ -143,14 +143,22 @@ def recipes_for(settings: Settings, use_preset: bool) -> list[Recipe]:
 
 def applicable(recipes: list[Recipe], task: Task, skip: Callable[[str], None]) -> list[Recipe]:
     """The recipes that suit this task, with their search spaces. An unfit named one raises."""
-    kept, reasons, data = [], [], {role: task.training_data(role) for role in Role}
+    kept, data = [], {role: task.training_data(role) for role in Role}
+    reasons: dict[str, list[str]] = {}
+
+    def skipped() -> list[str]:
+        return [
+            f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} skipped: {reason}."
+            for reason, names in reasons.items()
+        ]
+
     for recipe in recipes:
         if recipe.when and not task.traits.intersection(recipe.when):
             continue
         if reason := _why_not(recipe, task, data[recipe.role]):
             if recipe.named:
                 raise recipe.refusal(reason)
-            reasons.append(f"{recipe.name} is skipped: {reason}.")
+            reasons.setdefault(reason, []).append(recipe.name)
             continue
         if recipe.role is Role.RETRIEVER and task.competition.timing != "mixed":
             recipe = recipe.preferring(recipe.estimator.for_later_rows(data[recipe.role]))
@@ -162,12 +170,12 @@ def applicable(recipes: list[Recipe], task: Task, skip: Callable[[str], None]) -
             recipe = replace(recipe, space=free | recipe.space)
         kept.append(recipe)
     if not kept:
-        raise InputError(" ".join(["There is no model to train.", *reasons]))
+        raise InputError(" ".join(["There is no model to train.", *skipped()]))
     if task.has_retrievers and not any(recipe.role is Role.RETRIEVER for recipe in kept):
         names = ", ".join(registry.named(Role.RETRIEVER))
-        raise InputError(" ".join([f"Interactions need one of these models: {names}.", *reasons]))
-    for reason in reasons:
-        skip(reason)
+        raise InputError(" ".join([f"Interactions need one of these models: {names}.", *skipped()]))
+    for line in skipped():
+        skip(line)
     return kept
 
 
@@ -176,9 +184,11 @@ def _why_not(recipe: Recipe, task: Task, data: Dataset) -> str | None:
         return task.unusable.get(recipe.role)
     if getattr(recipe.estimator, "proposes_only_seen", False) and "repeats" not in task.traits:
         return "it proposes only seen items, which are barred without --allow-seen"
-    is_collaborative = recipe.role is Role.RETRIEVER and not recipe.estimator.reads_side_features
-    if is_collaborative and task.competition.allows_only_new_items:
-        return "all the candidates are new items, which it cannot score"
+    if recipe.role is Role.RETRIEVER and not recipe.estimator.reads_side_features:
+        if task.competition.allows_only_new_items:
+            return "all the candidates are new items, which only side tables describe"
+        if task.competition.orders_only_for_new_users and recipe.estimator.needs_history:
+            return "no user who has candidates has a history"
     return cast(str | None, recipe.estimator.why_not(data))
 
 

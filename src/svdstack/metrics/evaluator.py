@@ -191,10 +191,12 @@ def score_lists(metric: Metric, users: Codes, lists: Codes, positives: Pairs) ->
     firsts = users.astype(np.int64) << 32
     counts = np.searchsorted(wanted, firsts + (1 << 32)) - np.searchsorted(wanted, firsts)
     scores, scored = np.full(len(users), np.nan), np.flatnonzero(counts)
-    step = _CELLS_AT_ONCE // metric.length
+    length = lists.shape[1] if metric.needs_groups else metric.length
+    step = 1 + _CELLS_AT_ONCE // length
     for rows in (scored[start : start + step] for start in range(0, len(scored), step)):
-        hits = _hits(firsts[rows, None] | lists[rows, : metric.length], wanted, metric.length)
-        given = np.asarray(metric.function(hits, counts[rows]))
+        hits = _hits(firsts[rows, None] | lists[rows, :length], wanted, length)
+        sizes = [np.count_nonzero(lists[rows] >= 0, axis=1)] if metric.needs_groups else []
+        given = np.asarray(metric.function(hits, counts[rows], *sizes))
         if given.shape != rows.shape:
             raise InputError(f"The metric {metric.name} must give one score for each user's list.")
         scores[rows] = given

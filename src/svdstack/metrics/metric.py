@@ -82,6 +82,11 @@ class Metric:
         return self.name, code, repr(options)
 
     @property
+    def needs_groups(self) -> bool:
+        """Whether it scores the whole order of given candidates, and no top-N list."""
+        return self.name == "gauc" and self.submits == "list"
+
+    @property
     def is_binary(self) -> bool:
         return self.two_levels or self.submits == "probability"
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from svdstack.errors import InputError, did_you_mean
-from svdstack.metrics.metric import RMSE, Metric, Numbers
+from svdstack.metrics.metric import MAX_LENGTH, RMSE, Metric, Numbers
 
 Weights = NDArray[np.number] | None
 Hits = NDArray[np.bool_]
@@ -104,6 +104,16 @@ def reciprocal_rank(hits: Hits, positives: Counts) -> Scores:
     return np.asarray((hits / _ranks(hits)).max(axis=1))
 
 
+def gauc(hits: Hits, positives: Counts, sizes: Counts) -> Scores:
+    """The share of a list's pairs of a positive and a negative in which the positive is first.
+
+    A positive that the list lacks comes last. A list with no negative scores NaN.
+    """
+    negatives = sizes - hits.sum(axis=1)
+    below = (negatives[:, None] - (~hits).cumsum(axis=1)) * hits
+    return np.asarray(below.sum(axis=1) / positives / np.where(negatives, negatives, np.nan))
+
+
 def _ranks(hits: Hits) -> Counts:
     return np.arange(1, hits.shape[1] + 1)
 
@@ -121,6 +131,7 @@ METRICS: dict[str, Metric] = {
         Metric("qwk", qwk, True, "level", label="QWK"),
         Metric("auc", auc, True, "probability", label="AUC"),
         Metric("logloss", logloss, False, "probability", label="log loss"),
+        Metric("gauc", gauc, True, "list", label="GAUC", length=MAX_LENGTH),
         Metric("map@K", average_precision, True, "list", label="MAP@K"),
         Metric("ndcg@K", ndcg, True, "list", label="NDCG@K"),
         Metric("recall@K", recall, True, "list", label="recall@K"),

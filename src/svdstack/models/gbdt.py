@@ -138,7 +138,7 @@ class LogLossTrainer:
         held = np.unique(rows.pairs.users, return_inverse=True)[1] % _VALIDATE_EVERY == 0
         if not 0 < labels[held].sum() < labels.sum() / 2:
             held = np.argsort(np.argsort(labels, kind="stable")) % _VALIDATE_EVERY == 0
-        self.training = table[~held], labels[~held]
+        self.training = _as_classes(table[~held], labels[~held])
         self.validation = table[held], baseline_scores[held], labels[held]
         self.negative_sampling_rate, self.n_trees, self.done = negative_sampling_rate, 0, False
         self.booster = HistGradientBoostingClassifier(
@@ -211,8 +211,17 @@ def _ridge_baseline(members: Floats, truth: Floats) -> LinearBaseline:
 def _logistic_baseline(members: Floats, truth: Floats) -> LinearBaseline:
     sample = slice(None, None, 1 + len(truth) // 200_000)
     fit = LogisticRegression(solver="newton-cholesky")
-    fit.fit(members[sample].astype(np.float64), truth[sample])
+    table, classes, weights = _as_classes(members[sample], truth[sample])
+    fit.fit(table.astype(np.float64), classes, weights)
     return LinearBaseline(float(fit.intercept_[0]), fit.coef_[0])
+
+
+def _as_classes(table: Floats, labels: Floats) -> tuple[Floats, Floats, Floats | None]:
+    """Rows, their classes and any weights. A graded label is part positive and part negative."""
+    if not len(graded := np.flatnonzero(labels % 1)):
+        return table, labels, None
+    weights = np.append(np.where(labels > 0, labels, np.float32(1)), 1 - labels[graded])
+    return np.vstack([table, table[graded]]), np.pad(np.ceil(labels), (0, len(graded))), weights
 
 
 def _settings_for_sklearn(
@@ -230,10 +239,10 @@ def _settings_for_sklearn(
     }
 
 
-def _grow(booster: Any, table: Floats, targets: Floats) -> None:
+def _grow(booster: Any, table: Floats, targets: Floats, weights: Floats | None = None) -> None:
     """Add one epoch's trees to a scikit-learn booster."""
     with threadpool_limits(1, user_api="openmp"):  # The sums depend on the number of threads.
-        booster.fit(table, targets)
+        booster.fit(table, targets, weights)
     booster.max_iter += _TREES_PER_EPOCH
 
 

@@ -78,12 +78,13 @@ def inspect(file: Data | None = None, **settings: Any) -> Inspection:
     train, *others = checked.sources()
     if train is None:
         raise InputError("Give a file, or a competition's files with --train, --test and so on.")
-    options = options_for(checked.read, checked.list_length)
     if file is not None and not is_config and all(other is None for other in others):
-        return inspect_file(train, options)
+        return inspect_file(
+            train, options_for(checked.read, checked.list_length, bool(checked.read.group))
+        )
     tables: list[TableRoles] = []
     data = load_competition(
-        train, *others, options=options, lists=checked.list_length, on_table=tables.append
+        train, *others, options=checked.read, lists=checked.list_length, on_table=tables.append
     )
     return inspect_competition(data, tables)
 

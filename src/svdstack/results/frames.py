@@ -19,7 +19,8 @@ def out_of_fold_frame(run: Run) -> pd.DataFrame:
     columns = {name: holdout.column(prediction) for name, prediction in members.items()}
     rows = holdout.rows
     table = PredictionTable(rows.truth.pairs, columns, holdout.by_row(submitted))
-    return _frame(task, table, ("fold", rows.parts), ("rating", rows.truth.values))
+    groups = [] if table.pairs.groups is None else [("group", table.pairs.groups)]
+    return _frame(task, table, *groups, ("fold", rows.parts), ("rating", rows.truth.values))
 
 
 def test_frame(run: Run) -> pd.DataFrame:
@@ -27,14 +28,18 @@ def test_frame(run: Run) -> pd.DataFrame:
     if task.test.template is None:
         raise InputError(f"Run {run.name} had no test file.")
     members = {one.name: run.member_predictions(one).test for one in run.models}
-    return _frame(task, task.test.table(members, run.predictions().test))
+    table, groups = task.test.table(members, run.predictions().test), task.competition.groups
+    if groups and table.pairs.groups is not None:
+        return _frame(task, table, ("group", groups.ids.decode(table.pairs.groups)))
+    return _frame(task, table)
 
 
 def _task_of(run: Run) -> Task:
     """A user's own metric is unknown in another process. Only its lists' length matters here."""
-    lengths = run.predictions().test.shape[1:]
+    data = run.competition()
+    lengths = (1,) if data.groups else run.predictions().test.shape[1:]
     stand_in = list_metric("recall", lengths[0]) if lengths else RMSE
-    return make_task(run.competition(), run.known_metric() or stand_in)
+    return make_task(data, run.known_metric() or stand_in)
 
 
 def _frame(task: Task, table: PredictionTable, *more: tuple[str, ArrayLike]) -> pd.DataFrame:

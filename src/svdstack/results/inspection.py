@@ -14,11 +14,12 @@ from svdstack.io.competition import Competition
 from svdstack.io.names import is_id_name, is_list_name, meant_by
 from svdstack.io.numeric_columns import moment_text
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
+from svdstack.io.rating_checks import check_all_are_ratings
 from svdstack.io.rows import TableRoles, explain, read_keys, read_rows
 from svdstack.io.schema import resolve
 from svdstack.io.schema.roles import SIDES, Schema, check_names_exist, looks_like_grid
 from svdstack.io.table import RawTable, TableSource, read_table
-from svdstack.io.training_set import MIN_RATINGS, check_all_are_ratings, rated_rows
+from svdstack.io.training_set import MIN_RATINGS, rated_rows
 
 MAX_BARS = 21
 

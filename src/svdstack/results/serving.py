@@ -16,7 +16,9 @@ from svdstack.arrays import Floats
 from svdstack.data.ids import UNKNOWN
 from svdstack.data.interactions import Layout
 from svdstack.ensemble.ensemble import Ensemble
+from svdstack.ensemble.retrieval import GroupScores
 from svdstack.errors import InputError, counted
+from svdstack.io.candidates import order_template
 from svdstack.io.context_checks import NONE_REQUIRED, ColumnCheck
 from svdstack.io.estimator_input import pairs_of
 from svdstack.io.formats import Text
@@ -86,10 +88,10 @@ def _as_frame(rows: ParsedRows, layout: Layout) -> pd.DataFrame:
 
 def describe_model(model_file: Path) -> dict[str, Any]:
     ensemble, gives = load(model_file), {"mean": "ratings", "probability": "probabilities"}
-    required = ensemble.required
+    required, kind = ensemble.required, ensemble.submits
     return {
         "kind": "model file",
-        "gives": gives.get(ensemble.submits, f"{ensemble.submits}s"),
+        "gives": "orders" if ensemble.orders_groups else gives.get(kind, f"{kind}s"),
         "members": list(ensemble.members),
         "users": len(ensemble.users),
         "items": len(ensemble.items),
@@ -111,10 +113,17 @@ def predict_file(
     out: Path,
     sample: Path | None,
     options: ReadOptions,
+    history: pd.DataFrame | None = None,
 ) -> PredictionCounts:
     """Write what a run would submit for these pairs. Plain text is written chunk by chunk."""
     options = _as_trained(options, ensemble)
     options = replace(options, ignore_times=options.ignore_times or ensemble.layout.moment is None)
+    if ensemble.orders_groups:
+        return _order_file(ensemble, pairs, out, sample, options, history)
+    if history is not None:
+        raise InputError(
+            "--history is for a model that was trained on --candidates. Try --ratings."
+        )
     predictor = _Predictor(ensemble, options)
     scale, is_text = predictor.scale, format_of(out) in ("text", None)
     if is_text and not (sample or options.test_layout or ensemble.needs_whole_users):
@@ -128,6 +137,24 @@ def predict_file(
     predictor.columns.finish()
     template.holding(ensemble.submits, scale).write(predictions, out)
     return predictor.counts
+
+
+def _order_file(
+    model: Ensemble,
+    candidates: Path,
+    out: Path,
+    sample: Path | None,
+    options: ReadOptions,
+    history: pd.DataFrame | None,
+) -> PredictionCounts:
+    assert isinstance(model.retrieval, GroupScores)
+    schema = resolve(read_table(candidates, "test", options), "test", options, model.known)
+    given, scores = model.score_candidates(schema, history, options.allow_missing_columns)
+    shape = read_table(sample, "sample", options) if sample else None
+    order_template(given, shape, model.retrieval.length)[0].write(scores, out)
+    pairs, trained = given.pairs, model.ratings.pairs
+    is_warm = np.isin(pairs.users, trained.users) & np.isin(pairs.items, trained.items)
+    return PredictionCounts(len(pairs), int(np.count_nonzero(~is_warm)))
 
 
 class _Predictor:

@@ -101,12 +101,15 @@ Trait = Literal[
     "vectors",
     "ratings",
     "repeats",
+    "candidates",
+    "labels",
 ]
 """A property of a competition that brings further members into a preset.
 
 "levels to choose": there are few rating levels, and the metric does not ask for the mean.
 "ratings": the interactions come with ratings. "repeats": a list may hold its history's items.
 "new items": the items' side table has some that no row has. "vectors": the context has some.
+"candidates": given ones are put in order. "labels": training rows say which shown ones were chosen.
 """
 
 
@@ -212,11 +215,14 @@ PRESETS = {
 }
 
 _WITH_INTERACTIONS = {
-    "popularity": Extra(("times",)),
+    "popularity": Extra(("times", "candidates")),
     "repeat": Extra(("repeats",)),
     "content": Extra(("side tables",)),
+    "svdpp": Extra(("labels",)),
+    "svdpp-dual": Extra(("labels",)),
 }
 _WITH_LISTS = {**_WITH_INTERACTIONS, "content-als": Extra(("new items",))}
+_QUICK_TREES = Extra(("labels",), {"learning_rate": 0.2, "reg": 200.0, "n_epochs": 1})
 _RETRIEVERS: Mapping[str, Mapping[str, object]] = {"slim": {}, "rp3beta": {}, "item-knn-dual": {}}
 _UNTUNED_SOFTMAX = {"learning_rate": 0.5, "temperature": 0.1, "hidden": 0.5, "tied": False}
 
@@ -225,7 +231,11 @@ IMPLICIT_PRESETS = {
         {**_RETRIEVERS, "als": {"n_factors": 64}},
         trials=0,
         folds=3,
-        extras={**_WITH_LISTS, "svdpp-dual": Extra(("ratings",))},
+        extras={
+            **_WITH_LISTS,
+            "svdpp-dual": Extra(("ratings", "labels")),
+            "boosted": _QUICK_TREES,
+        },
         probe_from=50_000,
     ),
     "default": Preset(
@@ -239,7 +249,11 @@ IMPLICIT_PRESETS = {
         },
         trials=8,
         folds=5,
-        extras={**_WITH_LISTS, "bayesian-svdpp": Extra(("ratings",))},
+        extras={
+            **_WITH_LISTS,
+            "bayesian-svdpp": Extra(("ratings",)),
+            "item-knn": Extra(("candidates",)),
+        },
         probe_from=150_000,
     ),
     "best": Preset(
@@ -269,7 +283,9 @@ _SEQUENCE_RETRIEVERS: Mapping[str, Mapping[str, object]] = {
 }
 
 SEQUENCE_PRESETS = {
-    "fast": Preset(_SEQUENCE_RETRIEVERS, trials=0, folds=3, extras=_WITH_SEQUENCES),
+    "fast": Preset(
+        _SEQUENCE_RETRIEVERS, trials=0, folds=3, extras={**_WITH_SEQUENCES, "boosted": _QUICK_TREES}
+    ),
     "default": Preset(
         {
             **_SEQUENCE_RETRIEVERS,

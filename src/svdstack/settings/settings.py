@@ -167,6 +167,9 @@ class Settings(BaseModel):
         Annotated[str, Field(min_length=1), BeforeValidator(_name_or_folder)] | None,
         Flag("Encode text with this sentence-transformers model.", Panel.DATA, "NAME|DIR"),
     ] = None
+    later_rows: Annotated[
+        bool, Flag("Count what was shown after a group too. On by default.", Panel.DATA)
+    ] = True
     read: Annotated[ReadOptions, AfterValidator(_with_absolute_paths)] = ReadOptions()
 
     models: Annotated[
@@ -282,10 +285,16 @@ class Settings(BaseModel):
 
     @property
     def chosen_preset(self) -> Preset:
-        if self.list_length and (self.split == "next" or self.test_history is not None):
+        is_next = self.split == "next" or self.test_history is not None
+        if self.list_length and is_next and not self._names_groups:
             return SEQUENCE_PRESETS[self.preset]
         presets = IMPLICIT_PRESETS if self.read.implicit or self.list_length else PRESETS
         return presets[self.preset]
+
+    @property
+    def _names_groups(self) -> bool:
+        metric = self.chosen_metric()
+        return bool(self.read.group or (metric and metric.needs_groups))
 
     @property
     def list_length(self) -> int | None:
@@ -324,8 +333,10 @@ class Settings(BaseModel):
         def short(source: Any) -> Any:
             return shortest(source) if isinstance(source, Path) else source
 
-        given = (getattr(self, name) for name in SOURCES)
-        return [[*map(short, one)] if isinstance(one, list) else short(one) for one in given]
+        given = {name: getattr(self, name) for name in SOURCES}
+        if self._names_groups and self.list_length and self.candidates is None:
+            given |= {"candidates": self.test, "test": None}
+        return [[*map(short, x)] if isinstance(x, list) else short(x) for x in given.values()]
 
     def output_paths(self) -> dict[str, Path]:
         """The files that the user has named for the results, by their setting."""

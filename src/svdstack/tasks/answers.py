@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from svdstack.arrays import Codes, Doubles, Mask, Offsets, Submitted
+from svdstack.data.candidates import Candidates
 from svdstack.data.interactions import Pairs, Ratings
 from svdstack.ensemble.members import Prediction
 from svdstack.io.submission import RatingScale
@@ -17,6 +19,7 @@ from svdstack.metrics.evaluator import Evaluator, score_graded
 from svdstack.metrics.metric import RMSE, Metric, rmse
 
 CONFIDENCE = 0.95
+_PLACES_AT_ONCE = 20_000_000  # groups × the length of a list
 _ROWS_TO_SCORE = 10_000_000
 """The most rows that a jackknife may score in all. It decides the number of groups."""
 
@@ -111,7 +114,7 @@ class ListAnswers:
 
     def score_of(self, submitted: Submitted) -> Callable[[Mask | slice], float]:
         scores = self.by_list(submitted)
-        return lambda rows: float(scores[rows].mean())
+        return lambda rows: float(pd.Series(scores[rows]).mean())
 
     def best_constant(self) -> None:
         return None
@@ -141,6 +144,42 @@ class ListAnswers:
             return None
         error = _error_of_mean(gaps[scored], owners)
         return Gap.around(gaps[scored].mean(), error, len(users), len(owners), len(users))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GroupAnswers(ListAnswers):
+    """Scores the order of given candidates. What is submitted is an estimate for each row."""
+
+    groups: Candidates
+    folds: NDArray[np.int8]
+    """The fold of each group."""
+
+    @staticmethod
+    def of(
+        metric: Metric,
+        groups: Candidates,
+        positives: Pairs,
+        grades: Doubles | None,
+        folds: NDArray[np.int8],
+    ) -> GroupAnswers:
+        """The "users" of `positives` are the numbers of the groups."""
+        return GroupAnswers(metric, [groups.users], [positives], grades, groups=groups, folds=folds)
+
+    @property
+    def parts(self) -> NDArray[np.int8]:
+        return self.folds
+
+    def by_list(self, submitted: Submitted) -> Doubles:
+        estimates, sizes = np.asarray(submitted, np.float32), np.diff(self.groups.starts)
+        length = int(sizes.max()) if self.metric.needs_groups else self.metric.length
+        step, scores = 1 + _PLACES_AT_ONCE // length, []
+        for first in range(0, len(sizes), step):
+            some = self.groups.of_queries(first, first + step)
+            numbers = np.arange(first, first + len(some.starts) - 1, dtype=np.int32)
+            start, (positives,) = self.groups.starts[first], self.positives
+            lists = some.best(estimates[start : start + len(some)], length).items
+            scores.append(score_graded(self.metric, numbers, lists, positives, self.grades))
+        return np.concatenate(scores)
 
 
 Answers = RowAnswers | ListAnswers

@@ -15,7 +15,7 @@ from scipy.sparse import coo_array
 from svdstack.arrays import UNBOUNDED, Bounds, Codes, Floats, Mask, Seconds, Submitted
 from svdstack.data.candidates import Candidates, ItemFilter, Top
 from svdstack.data.digests import digest_of
-from svdstack.data.interactions import Dataset, Implicit, Pairs, Ratings
+from svdstack.data.interactions import Implicit, Pairs, Ratings
 from svdstack.data.queries import QUERIES_AT_ONCE, Histories, Queries
 from svdstack.data.repeats import among, pair_keys, pairs_of
 from svdstack.data.sparse_rows import SparseRows
@@ -32,7 +32,7 @@ from svdstack.metrics.registry import list_metric
 from svdstack.splitting.schemes import MOST_LISTS
 from svdstack.splitting.splitters import Split
 from svdstack.tasks.answers import ListAnswers
-from svdstack.tasks.reranking import CandidateValidation, InteractionHoldout, histories_without
+from svdstack.tasks.reranking import InteractionHoldout, histories_without
 from svdstack.tasks.stage import HeldOutRows, ProcessCache, Stage, TrainingData, Validation
 
 TRIAL_LISTS, FEW_LISTS = 5_000, 2_000
@@ -88,8 +88,7 @@ class ListHoldout(InteractionHoldout):
             known = self.rows.truth.pairs.with_columns(rank_features(self.candidates, self.tops))
             stage = self.reranker_stage(members, known)
         else:
-            training = TrainingData(self.split, partial(_rated_rows, self.split), "rated")
-            stage = Stage(training, CandidateValidation(self.rows), self.metric)
+            stage = self.scorer_stage()
         return replace(stage, candidates=self.rows.digest)
 
     def column(self, prediction: Prediction) -> Floats:
@@ -322,13 +321,3 @@ def _fold_queries(
         histories = histories_of(theirs, feedback, trained.n_items)
     queries = Queries(users[fold], histories, users[fold], times[fold])
     return _FoldQueries(queries, [*map(queries.take, queries.blocks(QUERIES_AT_ONCE))], trained)
-
-
-def _rated_rows(split: Split, fold: int | None) -> Dataset:
-    """The training data for models of ratings, in which the history file's rows are unrated."""
-    data, n_rows = split.dataset(fold), len(split.competition.ratings)
-    rows = np.arange(n_rows) if fold is None else np.flatnonzero(~split.hidden(fold))
-    rated = rows < n_rows - split.competition.n_history
-    if rated.all():
-        return data
-    return replace(data, ratings=data.ratings.take(rated), history=data.ratings.pairs.take(~rated))

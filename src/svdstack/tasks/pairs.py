@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from svdstack.arrays import Bounds, Floats
-from svdstack.data.candidates import Candidates, ItemFilter
+from svdstack.data.candidates import Candidates, ItemFilter, queries_for
 from svdstack.data.ids import known_or_last
 from svdstack.data.interactions import Pairs, Ratings, SampledPairs
 from svdstack.data.queries import Histories, Queries
@@ -19,8 +19,9 @@ from svdstack.ensemble.retrieval import PairScores
 from svdstack.io.submission import YES_OR_NO
 from svdstack.metrics.decision_fitting import HeldOutEstimates, fit_calibration
 from svdstack.metrics.evaluator import Evaluator, gain
+from svdstack.splitting.groups import GroupSplitter
 from svdstack.splitting.splitters import PairSplitter
-from svdstack.tasks.answers import RowAnswers
+from svdstack.tasks.answers import Answers, RowAnswers
 from svdstack.tasks.reranking import InteractionHoldout, histories_without
 from svdstack.tasks.stage import HeldOutRows, ProcessCache, RowValidation, Stage
 
@@ -29,7 +30,7 @@ _ROWS_TO_CALIBRATE = 100_000
 
 @dataclass(frozen=True, eq=False)
 class PairHoldout(InteractionHoldout):
-    splitter: PairSplitter
+    splitter: PairSplitter | GroupSplitter
     retrieval: PairScores
 
     @cached_property
@@ -38,8 +39,8 @@ class PairHoldout(InteractionHoldout):
         return HeldOutRows(truth, folds.astype(np.int8), self.split.n_folds)
 
     @property
-    def answers(self) -> RowAnswers:
-        return RowAnswers(self.rows.truth, self._evaluator, None)
+    def answers(self) -> Answers:
+        return RowAnswers(self.rows.truth, self.evaluator, None)
 
     @property
     def bounds(self) -> Bounds:
@@ -51,12 +52,11 @@ class PairHoldout(InteractionHoldout):
 
     @property
     def decision_evaluator(self) -> Evaluator | None:
-        return None if self._share else self._evaluator
+        return None if self._share else self.evaluator
 
     def asked(self, fold: int) -> tuple[Queries, Candidates]:
         histories = histories_without(self.feedback, self.split, fold)
-        given = Candidates.by_user(self.rows.of_fold(fold).pairs, histories.n_items)
-        return histories.queries(given.users), given
+        return queries_for(self.rows.of_fold(fold).pairs, histories)
 
     def stage(self, role: Role, members: Mapping[str, Prediction]) -> Stage:
         if role is Role.RERANKER:
@@ -66,7 +66,7 @@ class PairHoldout(InteractionHoldout):
         return Stage(self.retriever_training(), validation, self.metric)
 
     def score(self, estimates: Floats) -> float:
-        return self._evaluator.score(self.rows.truth.values, self.submitted(estimates))
+        return self.evaluator.score(self.rows.truth.values, self.submitted(estimates))
 
     def plain_output(self, prediction: Prediction) -> Output:
         """Scores are no probabilities, so they are cut at the positives' share, or calibrated."""
@@ -74,12 +74,12 @@ class PairHoldout(InteractionHoldout):
         if self._share:
             return Output(submits, positive_share=self._share)
         if self.split.folds is None:
-            return Output(submits, self._evaluator.plain_decision(estimates))
+            return Output(submits, self.evaluator.plain_decision(estimates))
         if submits == "level":
-            return Output(submits, self._evaluator.matching_cuts(estimates))
+            return Output(submits, self.evaluator.matching_cuts(estimates))
         sample = slice(None, None, 1 + len(estimates) // _ROWS_TO_CALIBRATE)
         held_out = HeldOutEstimates(self.rows.truth.values, estimates).take(sample)
-        return Output(submits, fit_calibration(self._evaluator, held_out))
+        return Output(submits, fit_calibration(self.evaluator, held_out))
 
     def submitted(self, prediction: Prediction) -> Floats:
         output, rows = self.plain_output(prediction), self.rows
@@ -90,7 +90,7 @@ class PairHoldout(InteractionHoldout):
         return self.feedback.implicit.positive_share if self.metric.submits == "level" else None
 
     @cached_property
-    def _evaluator(self) -> Evaluator:
+    def evaluator(self) -> Evaluator:
         return Evaluator(self.metric, np.append(self.rows.truth.values, YES_OR_NO.levels))
 
     @cached_property
@@ -115,11 +115,8 @@ class _PairValidation(RowValidation[Retriever]):
             had = np.append(histories.popularity > 0, False)
             known = had[known_or_last(pairs.items, len(had))]
             pairs = replace(pairs, items=np.where(known, pairs.items, np.int32(n_items)))
-        given = Candidates.by_user(pairs, n_items)
-        queries, item_filter = (
-            histories.queries(given.users),
-            ItemFilter(self.holdout.feedback.allow_seen),
-        )
+        queries, given = queries_for(pairs, histories)
+        item_filter = ItemFilter(self.holdout.feedback.allow_seen)
         return self.holdout.retrieval.score({"": fitted}, queries, given, item_filter).scores[""]
 
     @property
@@ -130,4 +127,4 @@ class _PairValidation(RowValidation[Retriever]):
         return self.holdout.score(self.gather(by_fold))
 
     def estimated_gain(self, member: Floats, others: Sequence[Floats]) -> float:
-        return gain(member, others, self.rows.of_fold(0).values, self.holdout.answers.evaluator)
+        return gain(member, others, self.rows.of_fold(0).values, self.holdout.evaluator)

@@ -18,7 +18,7 @@ from svdstack.data.queries import Histories, Queries
 from svdstack.ensemble.encoded import with_predictions
 from svdstack.ensemble.feedback import Feedback, ImplicitFeedback, events_of, histories_of
 from svdstack.ensemble.members import Prediction, Scorer
-from svdstack.features.interaction_features import FeatureSource
+from svdstack.features.interaction_features import FeatureSource, columns_from
 from svdstack.io.competition import Competition
 from svdstack.splitting.folds import Folds
 from svdstack.splitting.splitters import Split
@@ -40,6 +40,9 @@ class InteractionHoldout(Holdout):
     @cached_property
     def stacking_parts(self) -> Parts:
         """Folds grouped by user, since a user may have the same candidates in several folds."""
+        return self._parts_by_user()
+
+    def _parts_by_user(self) -> Parts:
         n_users = len(self.split.competition.users)
         dealt = np.random.default_rng(0).permutation(n_users) % STACKING_FOLDS
         parts = np.asarray(dealt[self.rows.truth.pairs.users], np.int8)
@@ -53,29 +56,39 @@ class InteractionHoldout(Holdout):
     def retriever_training(self) -> TrainingData:
         return TrainingData(self.split, partial(as_counts, self.feedback, self.split), "counts")
 
+    def scorer_stage(self) -> Stage:
+        """The stage for models of ratings or labels, which score the held-out candidates."""
+        training = TrainingData(self.split, partial(_rated_rows, self.split), "rated")
+        return Stage(training, CandidateValidation(self.rows), self.metric)
+
     def reranker_stage(self, members: Mapping[str, Prediction], known: Pairs) -> Stage:
         """The re-ranker's stage. `known` is the held-out rows, with any features so far."""
         truth, parts = self.rows.truth.values, self.stacking_parts
-        for source in self.feature_sources:
-            known = known.with_columns(self._out_of_fold(source))
         pairs = with_predictions(known, {name: self.column(one) for name, one in members.items()})
+        # Trees would tell rows apart by their times, and the test's are all beyond those.
+        pairs = replace(pairs.with_columns(self._features(pairs)), times=None)
         rows = HeldOutRows(Ratings(pairs, truth), parts, STACKING_FOLDS)
-        data, values = self.split.competition, (column.values for column in pairs.context.values())
+        data, columns = self.split.competition, pairs.context.values()
+        values = (c.values if isinstance(c.values, np.ndarray) else c.hashes() for c in columns)
         training = TrainingData(
             Split(data, Folds(parts, STACKING_FOLDS, "user", "")),
             partial(_with_sampled_negatives, rows, data),
             digest_of(rows.digest, truth, *pairs.context, *values),
         )
-        positives, why_not = int(np.count_nonzero(truth)), None
-        if min(positives, len(truth) - positives) < MIN_POSITIVES:
+        why_not = None
+        if min(np.count_nonzero(truth), np.count_nonzero(truth < 1)) < MIN_POSITIVES:
             why_not = f"trees need {MIN_POSITIVES} true held-out rows, and as many false ones"
         validation = CandidateValidation(rows)
         return Stage(training, validation, self.metric, inputs=tuple(members), why_not=why_not)
 
-    def _out_of_fold(self, source: FeatureSource) -> dict[str, Column]:
-        folds = range(self.split.n_folds)
-        by_fold = [source.fit(self.split.kept(fold))(*self.asked(fold)) for fold in folds]
-        gather = self.rows.gather
+    def _features(self, pairs: Pairs) -> dict[str, Column]:
+        """The sources' columns for all the held-out rows, each fold's without its answers."""
+        by_fold, gather = [], self.rows.gather
+        for fold in range(self.split.n_folds):
+            known, (queries, candidates) = self.split.kept(fold), self.asked(fold)
+            theirs = pairs if self.split.n_folds == 1 else pairs.take(self.rows.parts == fold)
+            fitted = (source.fit(known) for source in self.feature_sources)
+            by_fold.append(columns_from(fitted, queries, replace(candidates, pairs=theirs)))
         return {
             name: replace(first, values=gather([one.pop(name).numbers for one in by_fold]))
             for name, first in list(by_fold[0].items())
@@ -104,7 +117,10 @@ def as_counts(feedback: Feedback, split: Split, fold: int | None) -> Dataset:
 def _with_sampled_negatives(rows: HeldOutRows, data: Competition, fold: int | None) -> Dataset:
     """The re-ranker's training data without this fold: all positives, and sampled negatives."""
     true = rows.truth.values > 0
-    rate = min(1.0, max(_FEWEST_NEGATIVES, _NEGATIVES_PER_POSITIVE * true.sum()) / np.sum(~true))
+    rate = min(
+        1.0,
+        max(_FEWEST_NEGATIVES, _NEGATIVES_PER_POSITIVE * true.sum()) / max(1, int(np.sum(~true))),
+    )
     drawn = true | (np.random.default_rng(0).random(len(true), np.float32) < rate)
     sample = rows.truth.take(drawn & (rows.parts != fold))
     sides = data.user_features, data.item_features
@@ -113,3 +129,13 @@ def _with_sampled_negatives(rows: HeldOutRows, data: Competition, fold: int | No
 
 def histories_without(feedback: ImplicitFeedback, split: Split, fold: int) -> Histories:
     return histories_of(split.kept(fold), feedback, split.competition.n_items)
+
+
+def _rated_rows(split: Split, fold: int | None) -> Dataset:
+    """The training data for models of ratings, in which the history file's rows are unrated."""
+    data, n_rows = split.dataset(fold), len(split.competition.ratings)
+    rows = np.arange(n_rows) if fold is None else np.flatnonzero(~split.hidden(fold))
+    rated = rows < n_rows - split.competition.n_history
+    if rated.all():
+        return data
+    return replace(data, ratings=data.ratings.take(rated), history=data.ratings.pairs.take(~rated))

@@ -9,29 +9,49 @@ from functools import cached_property, partial
 import numpy as np
 import pandas as pd
 
+from svdstack.arrays import UNBOUNDED
+from svdstack.data.candidates import Candidates
+from svdstack.data.columns import GROUP
 from svdstack.data.ids import IdMap
-from svdstack.data.interactions import Dataset, Implicit, Pairs, Ratings, TargetUsers
+from svdstack.data.interactions import Dataset, Implicit, Pairs, Ratings, TargetUsers, TestGroups
 from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.feedback import ExplicitFeedback, Feedback, ImplicitFeedback
 from svdstack.ensemble.members import Fitted, Role
 from svdstack.ensemble.output import Output
-from svdstack.ensemble.retrieval import AllItems, Depth, PairScores, Retrieval, TopLists
+from svdstack.ensemble.retrieval import (
+    AllItems,
+    Depth,
+    GroupScores,
+    PairScores,
+    Retrieval,
+    TopLists,
+)
 from svdstack.ensemble.stacker import RidgeStacker
 from svdstack.errors import InputError
 from svdstack.features.event_features import EventFeatures
-from svdstack.features.interaction_features import FeatureSource, InteractionFeatures
+from svdstack.features.exposure_features import ClickRates, ExposureFeatures
+from svdstack.features.group_features import GroupFeatures
+from svdstack.features.interaction_features import (
+    FeatureSource,
+    InteractionFeatures,
+    PopularityAmong,
+)
 from svdstack.features.sequence_features import SequenceFeatures, side_indicators
 from svdstack.features.vectors import vector_columns
+from svdstack.features.target_encoding import choose_crosses
 from svdstack.io.competition import Competition
 from svdstack.io.submission import YES_OR_NO, RatingScale, RatingTemplate
 from svdstack.io.submission.lists import ListTemplate
+from svdstack.io.submission.orders import OrderTemplate
 from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import Metric
 from svdstack.models.bayesian import MAX_PROBIT_LEVELS
 from svdstack.settings.members import Trait
 from svdstack.splitting.folds import Folds
+from svdstack.splitting.groups import GroupSplitter
 from svdstack.splitting.splitters import ListSplitter, PairSplitter, RatingSplitter, Split, Splitter
-from svdstack.tasks.answers import ListAnswers, RowAnswers
+from svdstack.tasks.answers import GroupAnswers, ListAnswers, RowAnswers
+from svdstack.tasks.groups import GroupHoldout
 from svdstack.tasks.holdout import Holdout
 from svdstack.tasks.lists import ListHoldout, validate_lists
 from svdstack.tasks.pairs import PairHoldout
@@ -40,6 +60,7 @@ from svdstack.tasks.reranking import as_counts
 from svdstack.tasks.test_set import TestQueries, TestRows, TestSet
 
 _NO_RATINGS = "it predicts ratings, which only lists with --liked-from have a use for"
+_NO_LABELS = "it predicts labels, and the training rows are all positives"
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +108,8 @@ class Task:
         """An `Ensemble` with the default output. It keeps context only if a member reads it."""
         data = self.competition
         if not any(member.reads_context for member in members.values()):
-            pairs = replace(data.ratings.pairs, context={})
+            kept = {name: c for name, c in data.ratings.pairs.context.items() if name == GROUP}
+            pairs = replace(data.ratings.pairs, context=kept)
             data = replace(data, ratings=replace(data.ratings, pairs=pairs))
         if data.target_users and data.target_users.histories is not None:
             # The model does not keep the test's histories, so it must not seem to know their users.
@@ -100,7 +122,7 @@ class Task:
             stacker,
             data.layout,
             inputs,
-            Output(self.metric.submits),
+            Output("number" if data.groups else self.metric.submits),
             self.feedback,
             self.retrieval,
             self.feature_sources,
@@ -124,7 +146,10 @@ class Task:
             "side tables": bool(data.user_features or data.item_features),
             "new items": bool(data.item_features) and len(np.unique(pairs.items)) < data.n_items,
             "vectors": bool(vector_columns(pairs.context)),
-            "ratings": bool(data.implicit) and Role.SCORER not in self.unusable,
+            "ratings": bool(data.implicit and data.implicit.liked_from is not None)
+            and Role.SCORER not in self.unusable,
+            "candidates": data.groups is not None,
+            "labels": pairs.groups is not None,
             "repeats": self.feedback.allow_seen or bool(data.implicit and data.implicit.events),
         }
         return {trait for trait in has if has[trait]}
@@ -134,6 +159,8 @@ def make_task(competition: Competition, metric: Metric, rounded: bool = False) -
     """With `rounded`, submitted ratings are rounded to the steps of their scale."""
     if competition.implicit is None:
         return _ratings(competition, metric, rounded)
+    if competition.groups:
+        return _groups(competition, metric, competition.implicit, competition.groups)
     if competition.target_users:
         return _lists(competition, metric, competition.implicit, competition.target_users)
     return _given_pairs(competition, metric, competition.implicit)
@@ -171,15 +198,52 @@ def _given_pairs(data: Competition, metric: Metric, implicit: Implicit) -> Task:
     )
 
 
+def _groups(data: Competition, metric: Metric, implicit: Implicit, groups: TestGroups) -> Task:
+    assert data.test
+    assert isinstance(data.template, OrderTemplate)
+    feedback, retrieval = ImplicitFeedback(implicit), GroupScores(Depth.of(1, 1), metric.length)
+    trained, features, answers = data.without_history().ratings.pairs, _counting(implicit), None
+    splitter: PairSplitter | GroupSplitter = PairSplitter(data, implicit, data.test)
+    unusable = {Role.SCORER: _NO_LABELS} if implicit.liked_from is None else {}
+    if trained.groups is not None:
+        splitter, unusable = GroupSplitter(data), {}
+        real_times = trained.times is not None and data.timing != "order"
+        features += (
+            ClickRates(choose_crosses(trained)),
+            ExposureFeatures(groups.counted, real_times),
+        )
+    elif groups.counted != "none":
+        features += (PopularityAmong(np.unique(data.test.users)),)
+    if trained.times is not None and groups.histories is not None:
+        features += (_in_sequence(data),)
+    features += (GroupFeatures(),)
+    if groups.answers:
+        given, folds = (
+            Candidates.by_group(data.test, data.n_items),
+            np.zeros(len(groups.ids), np.int8),
+        )
+        answers = GroupAnswers.of(metric, given, groups.answers, groups.grades, folds)
+    return Task(
+        data,
+        metric,
+        Evaluator(metric, YES_OR_NO.levels),
+        splitter,
+        lambda split: GroupHoldout(split, metric, feedback, features, splitter, retrieval),
+        TestRows(data.test, answers, RatingScale(*UNBOUNDED), data.template, groups.histories),
+        feedback,
+        retrieval,
+        features,
+        unusable,
+    )
+
+
 def _lists(data: Competition, metric: Metric, implicit: Implicit, targets: TargetUsers) -> Task:
     assert isinstance(data.template, ListTemplate)
     users, feedback = targets.users, ImplicitFeedback(implicit)
     depth, answers = Depth.of(metric.length, len(users)), None
     features = _counting(implicit)
     if data.ratings.pairs.times is not None:
-        # A last row, with no values, stands for unknown items.
-        side = side_indicators(data.item_features, data.n_items + 1) if data.item_features else None
-        features += (SequenceFeatures(data.timing != "order", side),)
+        features += (_in_sequence(data),)
     if targets.answers:
         lists = pd.Index(users).get_indexer(pd.Index(targets.answers.users)).astype(np.int32)
         positives = replace(targets.answers, users=lists).take(lists >= 0)
@@ -223,6 +287,12 @@ def _counting(implicit: Implicit) -> tuple[FeatureSource, ...]:
     return (InteractionFeatures(implicit.allow_seen),)
 
 
+def _in_sequence(data: Competition) -> SequenceFeatures:
+    # A last row, with no values, stands for unknown items.
+    side = side_indicators(data.item_features, data.n_items + 1) if data.item_features else None
+    return SequenceFeatures(data.timing != "order", side)
+
+
 def _test_rows(
     data: Competition, evaluator: Evaluator, scale: RatingScale, has_rmse: bool
 ) -> TestRows:
@@ -238,7 +308,9 @@ def _test_rows(
 
 def checked_task(competition: Competition, metric: Metric, rounded: bool) -> Task:
     """`make_task`, which refuses a metric that does not suit the competition."""
-    if (metric.submits == "list") != bool(competition.target_users):
+    if metric.needs_groups and not competition.groups:
+        raise InputError(f"--metric {metric.name} needs each user's or group's own --candidates.")
+    if (metric.submits == "list") != bool(competition.target_users or competition.groups):
         raise InputError(f"--metric {metric.name} and the run are not both about lists. Run again.")
     if competition.implicit:
         _check_implicit(metric, competition, rounded)

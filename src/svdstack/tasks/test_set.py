@@ -21,7 +21,8 @@ from svdstack.ensemble.output import Output
 from svdstack.ensemble.retrieval import Depth
 from svdstack.io.submission import RatingScale, RatingTemplate
 from svdstack.io.submission.lists import ListTemplate
-from svdstack.tasks.answers import ListAnswers, RowAnswers
+from svdstack.io.submission.orders import OrderTemplate
+from svdstack.tasks.answers import GroupAnswers, ListAnswers, RowAnswers
 from svdstack.tasks.lists import places_in_lists
 
 T = TypeVar("T")
@@ -72,14 +73,17 @@ class TestRows:
     """Rows that the organiser gave."""
 
     pairs: Pairs
-    answers: RowAnswers | None
+    answers: RowAnswers | GroupAnswers | None
     scale: RatingScale
-    template: RatingTemplate | None
+    template: RatingTemplate | OrderTemplate | None
+    histories: Ratings | None = None
+    """If their users ask with more than their training rows."""
 
     def predict(self, model: Ensemble, how: TestPass) -> TestResults:
+        scorer = model.row_scorer(self.pairs, self.histories)
+
         def score(rows: Offsets | slice) -> tuple[Offsets | slice, ScoredBlock]:
-            ready = {name: np.asarray(column)[rows] for name, column in how.ready.items()}
-            return rows, model.score_rows(self.pairs.take(rows), ready)
+            return rows, scorer(rows, how.ready)
 
         expected, *columns = np.empty((1 + len(model.members), len(self.pairs)), np.float32)
         members = dict(zip(model.members, columns, strict=True))

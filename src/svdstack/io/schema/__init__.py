@@ -85,6 +85,9 @@ def resolve(
             hints |= hints_from_test(schema, test, sample, lists)
         by_names(schema, hints)
         events.find_event_column(schema)
+        if (at := schema.at("group")) is not None and not schema.has("user"):
+            why = "with no column of users, each group is one"
+            schema = schema.with_column(table.columns[at], "user", why, schema.name_of(at))
         if not table.header and purpose in ("test", "history"):
             from_values.find_index_by_ids(schema)
         if not is_for_lists:
@@ -162,6 +165,13 @@ def _by_values(schema: Schema, *, by_place: bool) -> None:
     from_values.find_rating(schema, needed=_needs_rating(schema))
     if options.implicit or table.width == 2:
         of_lists.mark_lists(schema)
+    if schema.has("chosen") and not schema.has_lists and _has_row_per_group(schema):
+        of_lists.mark_lists(schema, expected=True)
+
+
+def _has_row_per_group(schema: Schema) -> bool:
+    groups = schema.cells("group")
+    return groups is not None and groups.is_unique
 
 
 def _find_row_id(schema: Schema, unnamed: bool) -> None:
@@ -198,6 +208,7 @@ def _drop_what_is_not_wanted(schema: Schema) -> None:
         ("time", "only the pairs count", only_pairs),
         ("rating", "only the pairs count", only_pairs),
         ("rating", "only the kind of event counts", schema.has("event") and options.target_event),
+        ("rating", "the chosen items are the labels", schema.has("chosen")),
         ("rating", "--train-ratings", purpose == "train" and options.train_ratings),
         ("rating", "filler", purpose == "any" and is_filler),
         ("fold", "it is for --fold-file", purpose not in ("folds", "submission")),

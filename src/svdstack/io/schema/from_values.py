@@ -283,7 +283,7 @@ def _is_count_or_label(schema: Schema, at: int) -> bool:
 
 def find_rating(schema: Schema, *, needed: bool) -> None:
     """Find the rating: the only column left, or for interactions a count or a label."""
-    if schema.has("rating", "event") or not (free := schema.free()):
+    if schema.has("rating", "event", "chosen") or not (free := schema.free()):
         return
     columns, name = schema.columns, schema.name_of(free[0])
     is_any = schema.purpose == "any" and not schema.options.implicit

@@ -32,7 +32,7 @@ from svdstack.io.options import Purpose, ReadOptions, columns_flag, given_column
 from svdstack.io.table import RawTable
 
 MEANINGS = (
-    *("user", "item", "rating", "time", "event"),
+    *("user", "item", "rating", "time", "event", "group", "chosen"),
     *("user_item", "item_user", "id", "rank", "fold"),
 )
 """What `--columns` can say. A column may also be `context`, an `index`, `usage` or UNUSED."""
@@ -78,6 +78,8 @@ class TrainingInfo:
     """The number of items to recommend, if the task is to make lists."""
     events: tuple[str, ...] = ()
     """The kinds of event so far, the target first."""
+    orders: bool = False
+    """Whether the task is to put given candidates in order."""
 
     @staticmethod
     def of_model(
@@ -85,7 +87,8 @@ class TrainingInfo:
     ) -> TrainingInfo:
         names = {plain(name): "context" for name, _ in layout.context}
         names |= dict(zip(map(plain, layout.names), ("user", "item", "time"), strict=False))
-        names |= {plain(layout.event): "event"} if layout.event else {}
+        others = {layout.event: "event", layout.group: "group"}
+        names |= {plain(name): what for name, what in others.items() if name}
         return TrainingInfo(users, items, layout, names, context=rows.context if rows else {})
 
     def ids(self, side: str) -> IdMap:
@@ -152,10 +155,10 @@ class Schema:
     def assign(self, at: int, what: str, why: str) -> None:
         self.roles[at] = AssignedRole(what, why)
 
-    def with_column(self, cells: Cells, what: str, why: str) -> Schema:
+    def with_column(self, cells: Cells, what: str, why: str, name: str = "") -> Schema:
         """A copy with one more column, such as ratings that came from another file."""
         roles = self.roles | {self.table.width: AssignedRole(what, why)}
-        return replace(self, table=self.table.with_column(cells), roles=roles)
+        return replace(self, table=self.table.with_column(cells, name), roles=roles)
 
     def lacking_sides(self) -> list[str]:
         return [] if self.has(*BOTH_IDS) else [s for s in SIDES if not self.has(s)]
@@ -261,6 +264,11 @@ def names_in_flags(schema: Schema) -> NameHints:
     names = {plain(name): ("context", "--context") for name in options.context_names or ()}
     for flag, spec in (("--columns", options.columns), own):
         names |= {name: (meaning, flag) for name, meaning in given_names(spec, flag).items()}
+    names |= {plain(options.group): ("group", "--group")} if options.group else {}
+    groups = {name for name, (meaning, _) in names.items() if meaning == "group"}
+    if schema.purpose in PREDICTIONS and groups & named_columns(schema.table).keys():
+        names = {name: entry for name, entry in names.items() if entry[0] != "user"}
+        names |= dict.fromkeys(groups, ("user", "--group"))  # There a list is for a group.
     return names
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,10 +28,7 @@ from svdstack.io.schema.roles import Schema
 from svdstack.io.submission import template_of, type_of
 from svdstack.io.writing import Template, joined, number_text, quoted, type_of_ids
 
-CANDIDATES_ADVICE = (
-    "Lists are chosen from all items. To score given candidates, leave out the sample and give "
-    "--implicit --metric auc."
-)
+CANDIDATES_ADVICE = "Give the file that has each user's or group's candidates as --candidates."
 _SPARE_MARKS = (" ", "|", ";", "\t")
 _ITEMS_AT_ONCE = 1_000_000
 Quoting = Literal["", "python", "json", "csv", "csv if needed"]
@@ -96,21 +93,27 @@ class ListTemplate:
         """Write each user's item codes, padded with -1. An error leaves `path` as it was."""
         codes = np.asarray(lists, np.int32)
         self._check_lists(codes)
-        step = _ITEMS_AT_ONCE // self.length
+        return self.write_from(lambda owners: codes[owners], path)
+
+    def write_from(self, lists_of: Callable[[Codes], Codes], path: Path) -> Path:
+        """Write the lists that a function gives for a few of their owners' numbers at a time."""
+        step = 1 + _ITEMS_AT_ONCE // self.length
         blocks = [slice(start, start + step) for start in range(0, len(self.text), step)]
         padded = pc.utf8_lpad(self.items, self.digits, "0")
         items = self.style.quoted(pc.if_else(pc.utf8_is_digit(self.items), padded, self.items))
-        texts = pa.chunked_array([self._texts(codes, items, gaps) for gaps in blocks])
+        texts = pa.chunked_array(
+            [self._texts(lists_of(self.owners[gaps]), items, gaps) for gaps in blocks]
+        )
         return self.text.write(texts, path)
 
     def _texts(self, lists: Codes, items: Text, gaps: slice) -> Text:
         if self.places is not None:
-            codes = lists[self.owners[gaps], self.places[gaps]]
+            codes = lists[np.arange(len(lists)), self.places[gaps]]
             texts = items.take(pa.array(codes, mask=codes < 0))
             if self.fixed is not None:
                 texts = pc.if_else(pa.array(codes >= 0), pc.coalesce(self.fixed[gaps], texts), None)
             return self.text.escaped(texts if self.a_row_each else texts.fill_null(""), gaps)
-        codes, style = lists[self.owners[gaps]], self.style
+        codes, style = lists, self.style
         ends = np.append(0, np.count_nonzero(codes >= 0, axis=1).cumsum()).astype(np.int32)
         items = pa.ListArray.from_arrays(ends, items.take(codes[codes >= 0]))
         texts = joined([style.opening, pc.binary_join(items, style.mark), style.closing])
@@ -135,14 +138,14 @@ class ListTemplate:
 
 
 def plain_lists(
-    users: Text, items: Text, length: int, fewest: Codes
+    users: Text, items: Text, length: int, fewest: Codes, key: str = "user"
 ) -> tuple[ListTemplate, list[str]]:
     """The layout `user,items`, with the items separated by spaces unless an id has one."""
     mark, notes = _spare_mark(items), []
     if mark != " ":
         example = shown(_holding(items, " "))
         notes.append(f"Items are separated by {mark!r}, since ids such as {example} have spaces")
-    columns = ("user", type_of_ids(users)), ("items", mark + type_of_ids(items))
+    columns = (key, type_of_ids(users)), ("items", mark + type_of_ids(items))
     text = Template.of_columns([users, None], len(users), columns)
     owners = np.arange(len(users), dtype=np.int32)
     return ListTemplate(text, items, length, fewest, owners, ListStyle(mark)), notes
@@ -262,8 +265,8 @@ def _a_column_each(sample: Schema, blank: ListTemplate) -> ListTemplate:
 def _a_row_each(sample: Schema, blank: ListTemplate) -> ListTemplate:
     """The layout with a row for each item. Its rank, score or order gives its position."""
     table, length, counts = sample.table, blank.length, np.bincount(blank.owners)
-    if (counts != length).any():
-        has = counted(counts[counts != length][0], "row")
+    if (is_wrong := (counts != length) & (counts != blank.fewest * sample.known.orders)).any():
+        has = counted(counts[is_wrong][0], "row")
         raise InputError(
             f"{table.name} has {has} for a user, and the metric scores {length} items. "
             "Give the metric the competition's length, or for given pairs --implicit --metric auc."
@@ -302,7 +305,11 @@ def _style_of(
     """The brackets, quotes and separator of the sample's longest list, and notes on the lists."""
     cell, lists = max(filler, key=len, default=""), items_in(filler, mark)
     are_ranks = all({*one} == {*map(str, range(1, len(one) + 1))} for one in lists)
-    if are_ranks and (len({*map(len, lists)} - {0}) > 1 or len({*map(tuple, lists)}) > 2):
+    if (
+        are_ranks
+        and not sample.known.orders
+        and (len({*map(len, lists)} - {0}) > 1 or len({*map(tuple, lists)}) > 2)
+    ):
         raise InputError(
             f"{sample.table.name} holds ranks, such as {shown(filler[0])}, and not items. "
             + CANDIDATES_ADVICE

@@ -78,6 +78,7 @@ class RetrievalEstimator(Estimator):
     role: ClassVar[Role] = Role.RETRIEVER
     has_dual: ClassVar[bool] = False
     proposes_only_seen: ClassVar[bool] = False
+    needs_history: ClassVar[bool] = True
 
     @abstractmethod
     def trainer(self, data: Dataset, rng: np.random.Generator) -> RetrieverTrainer: ...

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -36,6 +37,7 @@ class Popularity(OneStepEstimator):
 
     trend: Weight = 0.0
 
+    needs_history: ClassVar[bool] = False
     purpose = "What most people chose, or chose lately."
 
     def build(self, data: Dataset, threads: Threads) -> FittedPopularity:

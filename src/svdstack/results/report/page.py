@@ -26,7 +26,7 @@ from svdstack.results.report.figures import (
     tuning_panels,
 )
 from svdstack.storage.records import MemberRecord, Run
-from svdstack.tasks.answers import ListAnswers
+from svdstack.tasks.answers import GroupAnswers, ListAnswers
 from svdstack.tasks.holdout import Holdout
 from svdstack.tasks.stage import Parts
 
@@ -133,6 +133,8 @@ def _charts(
         counts = support(codes, holdout.split.assignment, asked, parts)
         return _drawn(by_support(counts, lambda rows: [score(rows) for score in scores]))
 
+    if isinstance(answers, GroupAnswers):
+        return {"breakdowns": {"user": breakdown(trained.users, answers.owners, answers.parts)}}
     if isinstance(answers, ListAnswers):
         popularity = np.bincount(trained.items, minlength=holdout.split.competition.n_items)
         wanted = np.concatenate([positives.items for positives in answers.positives])

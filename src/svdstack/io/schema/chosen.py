@@ -1,0 +1,61 @@
+"""Labels for shown items: from a column of those chosen, or from cells such as `N31-1 N7-0`."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from svdstack.data.ids import IdMap
+from svdstack.data.repeats import among, pair_keys
+from svdstack.errors import InputError
+from svdstack.io.cells import Cells
+from svdstack.io.formats import shown
+from svdstack.io.id_columns import split_cells
+from svdstack.io.numeric_columns import are_labels
+from svdstack.io.schema.of_lists import explode_lists, find_list_mark
+from svdstack.io.schema.roles import UNUSED, AssignedRole, Schema
+
+_WITH_A_LABEL = r"^(?P<item>.+)-(?P<label>[01])$"
+
+
+def with_a_row_each(schema: Schema, n_known_users: int) -> Schema:
+    """`explode_lists`, with any labels of shown items as the column of ratings."""
+    at = schema.at("chosen")
+    if at is None:
+        flat = explode_lists(schema, n_known_users)
+        return _split_labels(flat) if schema.known.orders and schema.has_lists else flat
+    cells, table = schema.columns[at], schema.table
+    if not schema.has_lists and not cells.is_list and are_labels(cells.examples):
+        return replace(schema, roles=schema.roles | {at: AssignedRole("rating", "its values")})
+    mark = schema.roles[schema.all_of("item")[-1]].mark or find_list_mark(schema, at)
+    chosen = split_cells(cells, mark or " ") if mark and not cells.is_list else cells
+    flat = explode_lists(replace(schema, table=replace(table, source_rows=None)), n_known_users)
+    rows = np.arange(len(table)) if flat.table.source_rows is None else flat.table.source_rows
+    ids, items = IdMap().extend(flat.columns[flat.all_of("item")[0]].categorical())
+    wanted = pair_keys(chosen.rows.astype(np.int32), ids.encode(chosen.members.categorical()))
+    labels = among(pair_keys(rows.astype(np.int32), items), np.sort(wanted))
+    if not labels.any() and schema.purpose == "train":
+        raise InputError(
+            f"{table.name}: no item of {table.title(at)}, such as {shown(cells[0])}, is among "
+            "those shown in its row. If it holds a 0 or 1 for each, give it as rating=."
+        )
+    source_rows = rows if table.source_rows is None else table.source_rows[rows]
+    flat = replace(flat, table=replace(flat.table, source_rows=source_rows))
+    flat = replace(flat, roles=flat.roles | {at: AssignedRole(UNUSED, "it gives the labels")})
+    return flat.with_column(Cells(pa.array(labels.astype(np.int8))), "rating", "chosen or not")
+
+
+def _split_labels(flat: Schema) -> Schema:
+    """Take `-1` and `-0` off the items, if all end so and both occur."""
+    at = flat.all_of("item")[0]
+    if flat.has("rating") or flat.columns[at].holds_numbers:
+        return flat
+    texts, codes = flat.columns[at].encoded()
+    found = pc.extract_regex(texts, _WITH_A_LABEL)
+    if found.null_count or len(pc.unique(found.field("label"))) < 2:
+        return flat
+    items, labels = (Cells.of(found.field(part)).take(codes) for part in ("item", "label"))
+    columns = [items if n == at else cells for n, cells in enumerate(flat.columns)]
+    flat = replace(flat, table=replace(flat.table, columns=columns))
+    return flat.with_column(labels, "rating", "the ends of the items")
