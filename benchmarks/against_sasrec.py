@@ -15,7 +15,7 @@ from pathlib import Path
 
 from svdstack.io.scoring import score_submission
 from svdstack.metrics.registry import find_metric
-from tasks import SVDSTACK, files_of, print_header, print_row, solution_of
+from tasks import SVDSTACK, files_of, flags_for, print_header, print_row, solution_of
 
 # Our preset, and the peer's window and dropout. The paper drops more on sparse data.
 CASES = {"beauty": ("fast", 20, 0.5), "ml-1m-next": ("default", 100, 0.2)}
@@ -28,7 +28,7 @@ def children_seconds() -> float:
 
 def compare(folder: Path, task: str, python: Path, scratch: Path) -> None:
     (preset, *settings), files = CASES[task], files_of(folder, task)
-    flags = [f"--{role.replace('_', '-')}={path}" for role, path in files.items()]
+    flags = flags_for(folder, task)
     flags += ["--metric=ndcg@10", "--split=next", "--in-order", "--threads=1", f"--preset={preset}"]
     start, out, solution = children_seconds(), scratch / "lists.csv", solution_of(folder, task)
     command = [SVDSTACK, "run", *flags, f"--workspace={scratch}", f"--out={out}"]

@@ -1,4 +1,4 @@
-"""Test scores, time and memory under metrics other than RMSE: labels, context, lists, sequences.
+"""Test scores, time and memory beyond plain ratings: labels, context, lists, sequences, groups.
 
 python benchmarks/contests.py FOLDER [--preset best] [--cases frappe gowalla]
 """
@@ -14,8 +14,13 @@ from svdstack.io.scoring import score_submission
 from svdstack.metrics.registry import find_metric
 from svdstack.storage.records import all_runs
 from svdstack.storage.workspace import Workspace
-from tasks import SVDSTACK, files_of, print_header, print_row, solution_of
+from tasks import SVDSTACK, flags_for, print_header, print_row, solution_of
 
+IMPRESSIONS = (
+    "--metric=ndcg@10 --group=impression_id "
+    "--columns=item=article_ids_inview,chosen=article_ids_clicked"
+)
+TEXT_MODEL = "--text-model=sentence-transformers/all-MiniLM-L6-v2"
 # The task, the run's flags, and the metrics that score its submission if not the run's own.
 CASES = {
     "ml-100k-mae": ("ml-100k", "--metric=mae", ""),
@@ -35,12 +40,26 @@ CASES = {
     "ml-1m-next": ("ml-1m-next", "--metric=ndcg@10 --split=next --in-order", "ndcg@10 hit@10"),
     "diginetica": ("diginetica", "--metric=mrr@20 --in-order", "mrr@20 hit@20"),
     "tafeng": ("tafeng", "--metric=recall@10 --split=next --columns=time=order_number", ""),
+    "xmrec-t1": ("xmrec-t1", "--metric=ndcg@10", ""),
+    "event-rec": ("event-rec", "--metric=map@200 --columns=item=event,rating=interested", ""),
+    "ebnerd-demo": ("ebnerd-demo", IMPRESSIONS, "ndcg@10 gauc"),
+    "ebnerd-no-later-rows": ("ebnerd-demo", f"{IMPRESSIONS} --no-later-rows", "ndcg@10 gauc"),
+    "ebnerd-no-test-pairs": ("ebnerd-demo", f"{IMPRESSIONS} --no-test-pairs", "ndcg@10 gauc"),
+    "taobao-multi": ("taobao-multi", "--metric=ndcg@10 --target-event=buy", "ndcg@10 hit@10"),
+    "tmall-2014": (
+        "tmall-2014",
+        "--metric=recall@10 --target-event=1 --columns=event=type --horizon=30d",
+        "",
+    ),
+    "citeulike-cold": ("citeulike-cold", "--metric=recall@20", ""),
+    "citeulike-text-model": ("citeulike-cold", f"--metric=recall@20 {TEXT_MODEL}", ""),
+    "amazon-text-model": ("amazon-instruments", f"--metric=rmse {TEXT_MODEL}", ""),
 }
 
 
 def measure(folder: Path, case: str, preset: str, workspace: Path) -> None:
     task, flags, metrics = CASES[case]
-    files = [f"--{role.replace('_', '-')}={path}" for role, path in files_of(folder, task).items()]
+    files = flags_for(folder, task)
     where = f"--preset={preset}", f"--workspace={workspace}"
     cost = cost_of(SVDSTACK, "run", *files, *flags.split(), *where, stderr=subprocess.DEVNULL)
     run = all_runs(Workspace.at(workspace))[-1]

@@ -1,6 +1,6 @@
 """Time and memory on synthetic long-tailed ratings, up to the size of the Netflix Prize.
 
-python benchmarks/scale.py [--parts growth members context netflix recommend shop sessions]
+python benchmarks/scale.py [--parts growth members context netflix recommend shop sessions groups]
 
 The largest part needs 16 GB of memory and 8 GB of temporary disk.
 """
@@ -114,8 +114,35 @@ def sessions(folder: Path) -> None:
     print_row("30M ÷ 3M", *(f"{large / small:.1f}" for small, large in zip(*costs, strict=True)))
 
 
+def _impressions(n_groups: int, start: int, rng: np.random.Generator) -> pd.DataFrame:
+    """A week of groups of ten. A new item appears each minute, and young ones are clicked more."""
+    times = np.sort(start + rng.integers(7 * 86_400, size=n_groups))
+    ages = rng.geometric(1 / 60, (n_groups, 10)).cumsum(axis=1)
+    appeal = rng.gumbel(size=ages.shape) - ages / 200
+    return pd.DataFrame(
+        {
+            "impression": np.arange(start, start + n_groups).repeat(10),
+            "user": (100_000 * rng.random(n_groups) ** 2).astype(int).repeat(10),
+            "timestamp": times.repeat(10),
+            "item": (times[:, None] // 60 - ages).ravel(),
+            "clicked": 1 * (appeal == appeal.max(axis=1, keepdims=True)).ravel(),
+        }
+    )
+
+
+def groups(folder: Path) -> None:
+    rng, start = np.random.default_rng(0), 1_700_000_000
+    _impressions(1_000_000, start, rng).to_csv(folder / "train.csv", index=False)
+    test = _impressions(1_000_000, start + 7 * 86_400, rng).drop(columns="clicked")
+    test.to_csv(folder / "test.csv", index=False)
+    del test
+    flags = "--train=train.csv", "--candidates=test.csv", "--group=impression", "--preset=fast"
+    what = "`run --preset fast`, 10M candidates in 1M groups, from 10M logged ones"
+    command(what, folder, "run", *flags, "--metric=ndcg@10")
+
+
 def main() -> None:
-    every = growth, members, context, netflix, recommend, shop, sessions
+    every = growth, members, context, netflix, recommend, shop, sessions, groups
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts))

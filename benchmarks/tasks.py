@@ -43,12 +43,37 @@ FILES = {
     "ml-1m-next": {"train": "train.csv.gz", "test": "test.csv"},
     "diginetica": {"train": "train.csv.gz", "test_history": "test.csv.gz"},
     "tafeng": {"train": "train.csv.gz", "test": "test.csv"},
+    "xmrec-t1": {"train": "train.tsv train_5core.tsv", "candidates": "valid_run.tsv.gz"},
+    "event-rec": {"train": "train.csv", "candidates": "test.csv", "user_features": "users.csv.gz"},
+    "ebnerd-demo": {
+        "train": "train.csv.gz",
+        "candidates": "test.csv.gz",
+        "history": "history_train.csv.gz",
+        "test_history": "history_test.csv.gz",
+        "sample_submission": "sample_submission.csv.gz",
+    },
+    "taobao-multi": {"train": "train.csv.gz", "test": "test.csv"},
+    "tmall-2014": {"train": "train.csv.gz", "test": "test.csv"},
+    "citeulike-cold": {
+        "train": "train.csv.gz",
+        "test": "test.csv",
+        "candidates": "candidates.csv",
+        "item_features": "items.csv.gz",
+    },
 }
 RATING_TASKS = list(FILES)[:5]
 
 
 def files_of(folder: Path, task: str) -> dict[str, Path]:
     return {role: folder / task / name for role, name in FILES[task].items()}
+
+
+def flags_for(folder: Path, task: str) -> list[str]:
+    return [
+        f"--{role.replace('_', '-')}={folder / task / name}"
+        for role, names in FILES[task].items()
+        for name in names.split()
+    ]
 
 
 def solution_of(folder: Path, task: str) -> Path:

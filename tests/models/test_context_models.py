@@ -6,7 +6,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.metrics import root_mean_squared_error as rmse
 
 from svdstack import BiasedSVD, BoostedTrees, InputError, TextRidge, load
-from svdstack.models.gbdt import export
+from svdstack.models.trees import export
 
 
 def test_exported_trees_predict_as_scikit_learns_do():

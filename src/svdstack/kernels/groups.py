@@ -10,8 +10,8 @@ from svdstack.kernels.compiling import kernel
 def against_group(starts: Offsets, values: Doubles) -> Floats:
     """Three rows: each value's rank from the highest, and its gaps to the mean and the highest.
 
-    Equal values share the mean of their ranks. NaN counts for nothing. It gets NaN, and so do all of a
-    group whose values are equal.
+    Equal values share the mean of their ranks. NaN counts for nothing. It gets NaN, and so do all
+    of a group whose values are equal.
     """
     out = np.full((3, len(values)), np.nan, np.float32)
     for group in range(len(starts) - 1):

@@ -17,22 +17,22 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression, Ridge
 from threadpoolctl import threadpool_limits
 
-from svdstack.arrays import Codes, Doubles, Floats
+from svdstack.arrays import Doubles, Floats
 from svdstack.data.columns import PART, TIME
 from svdstack.data.interactions import Dataset, Pairs, Ratings, summarise
-from svdstack.data.stored import Sizes, require, shaped, stored, within
+from svdstack.data.stored import Sizes, require, shaped, stored
 from svdstack.ensemble.members import Role, Scorer
 from svdstack.features.tabular import Tabulator
 from svdstack.kernels.threads import Threads
-from svdstack.kernels.trees import sum_leaves
 from svdstack.models.estimator import RatingEstimator, Trainer
 from svdstack.models.parameters import Count, NonNegative, with_settings
+from svdstack.models.trees import Trees, export
 from svdstack.splitting.folds import TRAIN_ONLY
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
 MAX_ROWS = 1_000_000
 MIN_RATINGS = 20
-_TREES_PER_EPOCH, _PATIENCE = 100, 20
+_TREES_PER_EPOCH, _PATIENCE, _SMALLEST_LEAF = 100, 20, 5
 _RIDGE_PENALTY, _BLEND_PENALTY = 30.0, 10.0
 _VALIDATE_EVERY = 7  # The re-ranker validates on one user in so many.
 
@@ -94,7 +94,8 @@ class SquaredErrorTrainer:
         pairs = data.ratings.pairs.with_columns({PART: tabulator.known.pairs.context[PART]})
         usable = np.flatnonzero(tabulator.parts != TRAIN_ONLY)
         rows = _sample(replace(data.ratings, pairs=pairs), usable)
-        self.inputs, self.table, baseline_scores = _tabulate(tabulator, rows, _ridge_baseline)
+        self.inputs, table, baseline_scores = _tabulate(tabulator, rows, _ridge_baseline)
+        self.table = _without_empty_columns(table)
         self.residuals, self.scale, self.done = rows.values - baseline_scores, summary.scale, False
         self.booster = HistGradientBoostingRegressor(
             **_settings_for_sklearn(settings, len(rows), rng),
@@ -138,7 +139,7 @@ class LogLossTrainer:
         held = np.unique(rows.pairs.users, return_inverse=True)[1] % _VALIDATE_EVERY == 0
         if not 0 < labels[held].sum() < labels.sum() / 2:
             held = np.argsort(np.argsort(labels, kind="stable")) % _VALIDATE_EVERY == 0
-        self.training = _as_classes(table[~held], labels[~held])
+        self.training = _as_classes(_without_empty_columns(table[~held]), labels[~held])
         self.validation = table[held], baseline_scores[held], labels[held]
         self.negative_sampling_rate, self.n_trees, self.done = negative_sampling_rate, 0, False
         self.booster = HistGradientBoostingClassifier(
@@ -195,8 +196,13 @@ def _tabulate(
     baseline = fit_baseline(rows.pairs.estimates(), rows.values)
     scores = baseline(rows.pairs)
     names, table = tabulator.tabulate(rows.pairs, scores)
-    table[:, np.isnan(table).all(axis=0)] = 0  # scikit-learn cannot bin an empty column.
     return _TreeInputs(tabulator, baseline, tuple(names)), table, scores
+
+
+def _without_empty_columns(table: Floats) -> Floats:
+    """Zero the columns with too few values for a leaf. scikit-learn cannot bin an empty one."""
+    table[:, np.isfinite(table).sum(axis=0) < _SMALLEST_LEAF] = 0
+    return table
 
 
 def _ridge_baseline(members: Floats, truth: Floats) -> LinearBaseline:
@@ -231,7 +237,7 @@ def _settings_for_sklearn(
         "learning_rate": settings.learning_rate,
         "max_iter": _TREES_PER_EPOCH,
         "max_leaf_nodes": settings.n_leaves,
-        "min_samples_leaf": min(settings.min_leaf, 5 + n_rows // 100),
+        "min_samples_leaf": min(settings.min_leaf, _SMALLEST_LEAF + n_rows // 100),
         "l2_regularization": settings.reg,
         "max_features": float(settings.feature_share),
         "warm_start": True,
@@ -315,34 +321,6 @@ class FittedBooster(Scorer):
             require(new.pairs.context.keys() == columns, "the trees lack a column")
 
 
-@stored("Trees")
-@dataclass(frozen=True, eq=False)
-class Trees:
-    """The nodes of all trees in one list. `kernels/trees.py` says what the arrays hold."""
-
-    roots: Codes
-    features: Codes
-    values: Doubles
-    children: Codes
-    gains: Doubles
-    """For each feature, by how much its splits lowered the loss."""
-
-    def total(self, table: Floats) -> Floats:
-        if table.shape[1] != len(self.gains):
-            raise ValueError("the trees were grown on other features")
-        return sum_leaves(table, self.roots, self.features, self.values, self.children)
-
-    def check(self, sizes: Sizes) -> None:
-        size = len(self.features)
-        shaped("the trees' nodes", (size,), self.features, self.values)
-        shaped("the trees' branches", (size, 3), self.children)
-        shaped("the trees' roots", (len(self.roots),), self.roots)
-        within("the trees' features", -1, len(self.gains) - 1, self.features)
-        splits = np.flatnonzero(self.features >= 0)
-        within("the trees' branches", 0, size - 1, self.children[splits], self.roots)
-        require((self.children[splits] > splits[:, None]).all(), "a tree has a loop")
-
-
 @stored("Start")
 @dataclass(frozen=True, eq=False)
 class LinearBaseline:
@@ -367,27 +345,6 @@ class LogOddsBlend:
 
     def __call__(self, baseline: Floats, trees: Floats) -> Floats:
         return np.asarray(expit(self.constant + self.of_start * baseline + self.of_trees * trees))
-
-
-def export(booster: Any, n_trees: int) -> Trees:
-    """The first trees of a scikit-learn booster, without its initial constant."""
-    trees = [predictor.nodes for (predictor,) in booster._predictors[: max(1, n_trees)]]
-    nodes, sizes = np.concatenate(trees), [len(tree) for tree in trees]
-    roots = np.cumsum([0, *sizes[:-1]])
-    is_leaf = nodes["is_leaf"] == 1
-    missing = np.where(nodes["missing_go_to_left"], nodes["left"], nodes["right"])
-    children = np.column_stack([nodes["left"], nodes["right"], missing])
-    splits = nodes[~is_leaf]
-    # A split of the missing from all the rest has an infinite threshold.
-    thresholds = nodes["num_threshold"].clip(-1e300, 1e300)
-    gains = np.bincount(splits["feature_idx"], splits["gain"], booster.n_features_in_)
-    return Trees(
-        roots.astype(np.int32),
-        np.where(is_leaf, -1, nodes["feature_idx"]).astype(np.int32),
-        np.where(is_leaf, nodes["value"] * (n_trees > 0), thresholds),
-        (children + roots.repeat(sizes)[:, None]).astype(np.int32),
-        np.asarray(gains * (n_trees > 0), np.float64),
-    )
 
 
 def _replacing(old: Ratings, new: Ratings) -> Ratings:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -13,7 +11,6 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     InstanceOf,
@@ -29,13 +26,24 @@ from svdstack.flags import Flag, Panel
 from svdstack.io.options import ReadOptions, is_frame, listed
 from svdstack.metrics.metric import Metric
 from svdstack.metrics.registry import METRICS, find_metric
+from svdstack.settings.fields import (
+    ByModel,
+    Duration,
+    Location,
+    Models,
+    Name,
+    NameOrFolder,
+    Seed,
+    Source,
+    Sources,
+    with_absolute_paths,
+)
 from svdstack.settings.members import (
     IMPLICIT_PRESETS,
     PRESETS,
     SEQUENCE_PRESETS,
     Member,
     Preset,
-    check_name,
     parse_ranges,
 )
 from svdstack.storage.paths import shortest
@@ -57,67 +65,6 @@ READ_OPTIONS = tuple(
     if field.name != "allow_missing_columns"  # Only predict and recommend take it.
 )
 Function = TypeVar("Function", bound=Callable[..., object])
-_DURATION = re.compile(
-    r"(?:([\d.]+)w)?(?:([\d.]+)d)?(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.]+)s?)?"
-)
-
-
-def _absolute(path: Path) -> Path:
-    return path.expanduser().absolute()
-
-
-def _with_absolute_paths(options: ReadOptions) -> ReadOptions:
-    paths = {key: value for key, value in vars(options).items() if isinstance(value, Path)}
-    absolute: dict[str, Any] = {key: _absolute(path) for key, path in paths.items()}
-    return dataclasses.replace(options, **absolute)
-
-
-def _source(value: object) -> object:
-    if isinstance(value, str | os.PathLike):
-        return _absolute(Path(value))
-    if value is None or is_frame(value) or hasattr(value, "tocoo"):
-        return value
-    raise ValueError("it must be a path or a DataFrame, or a sparse matrix")
-
-
-def _sources(value: object) -> object:
-    sources = [_source(one) for one in listed(value)]
-    paths = [source.resolve() for source in sources if isinstance(source, Path)]
-    if len(set(paths)) < len(paths):
-        raise ValueError("it names one file twice")
-    return sources if len(sources) > 1 else next(iter(sources), None)
-
-
-def _name_or_folder(value: object) -> object:
-    is_folder = isinstance(value, str) and value and _absolute(Path(value)).is_dir()
-    return str(_absolute(Path(str(value)))) if is_folder or isinstance(value, Path) else value
-
-
-def _seconds(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    if not (match := _DURATION.fullmatch(value.replace(" ", ""))):
-        raise ValueError("write a time such as 90s, 10m, 1h30m or 7d")
-    weeks, days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
-    return 3600 * (24 * (7 * weeks + days) + hours) + 60 * minutes + seconds
-
-
-def _models(value: object) -> object:
-    if isinstance(value, str):
-        return [name.strip() for name in value.split(",") if name.strip()]
-    return [value] if isinstance(value, Member) else value
-
-
-Source = Annotated[Any, AfterValidator(_source)]
-Sources = Annotated[Any, AfterValidator(_sources)]
-"""One table, or a list of tables that are joined."""
-Location = Annotated[Path, AfterValidator(_absolute)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Duration = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
-Name = Annotated[str, AfterValidator(check_name)]
-Models = Annotated[list[str | InstanceOf[Member]], Field(min_length=1), BeforeValidator(_models)]
-ByModel = dict[str, dict[str, Any]]
-"""For each model's name, a value for each of some parameters."""
 
 
 def _file_flag(text: str, panel: Panel = Panel.DATA, repeats: bool = False) -> Flag:
@@ -164,13 +111,13 @@ class Settings(BaseModel):
         bool, Flag("Count test pairs as looked at. On by default.", Panel.DATA)
     ] = True
     text_model: Annotated[
-        Annotated[str, Field(min_length=1), BeforeValidator(_name_or_folder)] | None,
+        NameOrFolder | None,
         Flag("Encode text with this sentence-transformers model.", Panel.DATA, "NAME|DIR"),
     ] = None
     later_rows: Annotated[
         bool, Flag("Count what was shown after a group too. On by default.", Panel.DATA)
     ] = True
-    read: Annotated[ReadOptions, AfterValidator(_with_absolute_paths)] = ReadOptions()
+    read: Annotated[ReadOptions, AfterValidator(with_absolute_paths)] = ReadOptions()
 
     models: Annotated[
         Models | None,

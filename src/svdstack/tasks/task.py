@@ -30,15 +30,15 @@ from svdstack.ensemble.stacker import RidgeStacker
 from svdstack.errors import InputError
 from svdstack.features.event_features import EventFeatures
 from svdstack.features.exposure_features import ClickRates, ExposureFeatures
-from svdstack.features.group_features import GroupFeatures
+from svdstack.features.group_features import GroupFeatures, ItemNumbers
 from svdstack.features.interaction_features import (
     FeatureSource,
     InteractionFeatures,
     PopularityAmong,
 )
 from svdstack.features.sequence_features import SequenceFeatures, side_indicators
-from svdstack.features.vectors import vector_columns
 from svdstack.features.target_encoding import choose_crosses
+from svdstack.features.vectors import vector_columns
 from svdstack.io.competition import Competition
 from svdstack.io.submission import YES_OR_NO, RatingScale, RatingTemplate
 from svdstack.io.submission.lists import ListTemplate
@@ -216,6 +216,7 @@ def _groups(data: Competition, metric: Metric, implicit: Implicit, groups: TestG
         features += (PopularityAmong(np.unique(data.test.users)),)
     if trained.times is not None and groups.histories is not None:
         features += (_in_sequence(data),)
+    features += (ItemNumbers.of(data.item_features),) if data.item_features else ()
     features += (GroupFeatures(),)
     if groups.answers:
         given, folds = (

@@ -55,7 +55,7 @@ SEPARATORS = {
     "|": "'|'",
     " ": "spaces",
 }
-_ID_AND_LIST = r"\d+ (\[[^][]*\]|\w+(,\w+){3,})"
+_ID_AND_LIST = r"[\w.-]+ \[[^][]*\]|\d+ \w+(,\w+){3,}"
 
 
 def open_delimited(

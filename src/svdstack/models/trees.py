@@ -1,0 +1,61 @@
+"""Boosted trees as plain arrays, which predict without the library that grew them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from svdstack.arrays import Codes, Doubles, Floats
+from svdstack.data.stored import Sizes, require, shaped, stored, within
+from svdstack.kernels.trees import sum_leaves
+
+
+@stored("Trees")
+@dataclass(frozen=True, eq=False)
+class Trees:
+    """The nodes of all trees in one list. `kernels/trees.py` says what the arrays hold."""
+
+    roots: Codes
+    features: Codes
+    values: Doubles
+    children: Codes
+    gains: Doubles
+    """For each feature, by how much its splits lowered the loss."""
+
+    def total(self, table: Floats) -> Floats:
+        if table.shape[1] != len(self.gains):
+            raise ValueError("the trees were grown on other features")
+        return sum_leaves(table, self.roots, self.features, self.values, self.children)
+
+    def check(self, sizes: Sizes) -> None:
+        size = len(self.features)
+        shaped("the trees' nodes", (size,), self.features, self.values)
+        shaped("the trees' branches", (size, 3), self.children)
+        shaped("the trees' roots", (len(self.roots),), self.roots)
+        within("the trees' features", -1, len(self.gains) - 1, self.features)
+        splits = np.flatnonzero(self.features >= 0)
+        within("the trees' branches", 0, size - 1, self.children[splits], self.roots)
+        require((self.children[splits] > splits[:, None]).all(), "a tree has a loop")
+
+
+def export(booster: Any, n_trees: int) -> Trees:
+    """The first trees of a scikit-learn booster, without its initial constant."""
+    trees = [predictor.nodes for (predictor,) in booster._predictors[: max(1, n_trees)]]
+    nodes, sizes = np.concatenate(trees), [len(tree) for tree in trees]
+    roots = np.cumsum([0, *sizes[:-1]])
+    is_leaf = nodes["is_leaf"] == 1
+    missing = np.where(nodes["missing_go_to_left"], nodes["left"], nodes["right"])
+    children = np.column_stack([nodes["left"], nodes["right"], missing])
+    splits = nodes[~is_leaf]
+    # A split of the missing from all the rest has an infinite threshold.
+    thresholds = nodes["num_threshold"].clip(-1e300, 1e300)
+    gains = np.bincount(splits["feature_idx"], splits["gain"], booster.n_features_in_)
+    return Trees(
+        roots.astype(np.int32),
+        np.where(is_leaf, -1, nodes["feature_idx"]).astype(np.int32),
+        np.where(is_leaf, nodes["value"] * (n_trees > 0), thresholds),
+        (children + roots.repeat(sizes)[:, None]).astype(np.int32),
+        np.asarray(gains * (n_trees > 0), np.float64),
+    )

@@ -1,0 +1,214 @@
+"""Reading candidates and logged impressions, and writing their order in a sample's layout."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from impressions import as_lists, earlier_and_later, make_impressions
+from svdstack import InputError
+from svdstack.io.loading import load_competition
+from svdstack.io.options import ReadOptions
+
+TRAIN, TEST = earlier_and_later(make_impressions(80))
+LISTS = "item=shown,chosen=taken"
+LOG = [
+    "query,user,item,clicked",
+    *(f"t{n // 3},u{n // 6},{'abcd'[n % 4]},{n % 3 // 2}" for n in range(24)),
+]
+ROWS = ["query,user,item", "q1,u1,b", "q1,u1,c", "q1,u1,a", "q2,u1,new", "q3,u2,b", "q3,u2,d"]
+
+
+def load(train, candidates, sample=None, test=None, length=10, **options):
+    options = ReadOptions(**options)
+    return load_competition(
+        train, test, sample, candidates=candidates, options=options, lists=length
+    )
+
+
+def labelled(data):
+    pairs = data.ratings.pairs
+    ids = data.users.decode(pairs.users), data.items.decode(pairs.items)
+    return list(zip(*ids, pairs.times, pairs.groups, data.ratings.values, strict=True))
+
+
+@pytest.fixture
+def written(save, tmp_path):
+    """The submission if a is better than b, b than c, and so on."""
+
+    def write(sample, rows=ROWS, length=10):
+        sample = sample and save(sample, "sample.csv")
+        data = load(save(LOG), save(rows, "test.csv"), sample, length=length, group="query")
+        estimates = [-ord(item[0]) for item in data.items.decode(data.test.items)]
+        return data.template.write(estimates, tmp_path / "out.csv").read_text().splitlines()
+
+    return write
+
+
+def test_rows_lists_and_items_with_their_labels_are_one_log(save):
+    rows = load(TRAIN.drop(columns="slot"), TEST.drop(columns="slot"), group="impression")
+    assert sum(label for *_, label in labelled(rows)) == TRAIN["impression"].nunique()
+    lists = load(as_lists(TRAIN), as_lists(TEST), group="impression", columns=LISTS)
+    assert labelled(lists) == labelled(rows)
+    assert lists.answers_digest == rows.answers_digest
+
+    suffixed = as_lists(TRAIN.assign(item=TRAIN["item"] + "-" + TRAIN["clicked"].astype(str)))
+    files = suffixed.drop(columns="taken"), as_lists(TEST).drop(columns="taken")
+    assert labelled(load(*files, group="impression", columns="item=shown")) == labelled(rows)
+    real = [as_lists(part).assign(shown=lambda f: f["shown"].str.split()) for part in (TRAIN, TEST)]
+    assert labelled(load(*real, group="impression", columns=LISTS)) == labelled(rows)
+
+
+def test_the_order_of_the_rows_changes_nothing_that_a_fit_or_the_test_sees():
+    data = load(TRAIN, TEST, group="impression")
+    mixed = load(
+        *(part.sample(frac=1, random_state=0) for part in (TRAIN, TEST)), group="impression"
+    )
+    assert (mixed.digests, mixed.answers_digest) == (data.digests, data.answers_digest)
+    assert dict(data.layout.context) == {"slot": "category"}
+    assert data.timing == "later"
+
+
+def test_an_event_or_a_rating_can_be_the_label_of_a_group():
+    expected = labelled(load(TRAIN, TEST, group="impression"))
+    asked = TEST.drop(columns="clicked")
+    kinds = TRAIN.assign(event=np.where(TRAIN["clicked"], "click", "show")).drop(columns="clicked")
+    assert labelled(load(kinds, asked, group="impression", target_event="click")) == expected
+    stars = TRAIN.assign(rating=2 + 3 * TRAIN["clicked"]).drop(columns="clicked")
+    assert labelled(load(stars, asked, group="impression", liked_from=4)) == expected
+
+
+def test_groups_need_no_users():
+    data = load(TRAIN.drop(columns="user"), TEST.drop(columns="user"), group="impression")
+    assert sorted(data.groups.ids.labels) == sorted(TEST["impression"].unique())
+    assert data.groups.in_training
+
+
+def test_interactions_with_no_negatives_are_no_log(save):
+    data = load(TRAIN[["user", "item"]], save(["3\tn1,n2,n3", "4\tn2,n5,n7"], "run.tsv"))
+    assert (data.ratings.pairs.groups, len(data.test), sorted(data.groups.ids.labels)) == (
+        None,
+        6,
+        ["3", "4"],
+    )
+
+
+def test_another_models_scores_are_not_taken_for_answers():
+    scored = TEST[["user", "item"]].assign(score=np.linspace(-1, 1, len(TEST)))
+    assert load(TRAIN[["user", "item"]], scored).groups.answers is None
+
+
+def test_a_test_file_beside_the_candidates_has_the_answers():
+    answers = TEST.loc[TEST["clicked"] > 0, ["impression", "item"]]
+    data = load(TRAIN, TEST.drop(columns="clicked"), test=answers, group="impression")
+    assert data.answers_digest == load(TRAIN, TEST, group="impression").answers_digest
+
+
+@pytest.mark.parametrize(
+    ("sample", "expected"),
+    [
+        (None, ["query,items", "q1,a b c", "q2,new", "q3,b d"]),
+        (
+            ["query,items", "q3,d b", "q1,b c a", "q2,new"],
+            ["query,items", "q3,b d", "q1,a b c", "q2,new"],
+        ),
+        (
+            ["query;top", "q1;[b, c, a]", "q2;[new]", "q3;[b, d]"],
+            ["query;top", "q1;[a, b, c]", "q2;[new]", "q3;[b, d]"],
+        ),
+        (["q1 [1,2,3]", "q2 [1]", "q3 [1,2]"], ["q1 [2,3,1]", "q2 [1]", "q3 [1,2]"]),
+        (
+            ["query,ranks", "q1,2 1 0", "q2,0", "q3,1 0"],
+            ["query,ranks", "q1,1 2 0", "q2,0", "q3,0 1"],
+        ),
+        (
+            ["query,item", "q1,b", "q1,c", "q1,a", "q2,new", "q3,d", "q3,b"],
+            ["query,item", "q1,a", "q1,b", "q1,c", "q2,new", "q3,b", "q3,d"],
+        ),
+        (
+            ["query,item,rank", "q3,d,1", "q3,b,2", "q1,b,1", "q1,c,2", "q1,a,3", "q2,new,1"],
+            ["query,item,rank", "q3,d,2", "q3,b,1", "q1,b,2", "q1,c,3", "q1,a,1", "q2,new,1"],
+        ),
+        (
+            [
+                "user,item,score",
+                "u2,d,0.5",
+                "u2,b,0.5",
+                "u1,b,0.5",
+                "u1,c,0.5",
+                "u1,a,0.5",
+                "u1,new,0.5",
+            ],
+            [
+                "user,item,score",
+                "u2,d,0.5",
+                "u2,b,1",
+                "u1,b,0.5",
+                "u1,c,0.33333334",
+                "u1,a,1",
+                "u1,new,1",
+            ],
+        ),
+        (
+            ["id,prediction", *(f"{n},0" for n in range(6))],
+            ["id,prediction", "0,0.5", "1,0.33333334", "2,1", "3,1", "4,1", "5,0.5"],
+        ),
+    ],
+)
+def test_the_submission_is_an_order_ranks_or_scores_as_the_sample_has_it(written, sample, expected):
+    assert written(sample) == expected
+
+
+def test_lists_are_cut_to_k_only_if_the_samples_are(written):
+    assert written(["query,items", "q1,b c", "q2,new", "q3,b d"], length=2)[1] == "q1,a b"
+    assert written(["query,items", "q1,b c a", "q2,new", "q3,b d"], length=2)[1] == "q1,a b c"
+    wide = ["query,item_1,item_2", "q1,b,c", "q2,new,", "q3,d,b"]
+    assert written(wide, length=2)[1:] == ["q1,a,b", "q2,new,", "q3,b,d"]
+
+
+def test_a_repeated_candidate_is_listed_once_and_ranked_at_each_of_its_places(written):
+    rows = [*ROWS, "q3,u2,b"]
+    assert written(None, rows)[3] == "q3,b d"
+    assert written(["q1 [1,2,3]", "q2 [1]", "q3 [1,2,3]"], rows)[2] == "q3 [1,3,2]"
+
+
+@pytest.mark.parametrize(
+    ("sample", "rows", "message"),
+    [
+        (["query,items", "q1,b c a", "q2,new"], ROWS, "no row for 1 of the groups .* 'q3'"),
+        (["query,items", "q1,b c a", "q2,new", "q3,b d", "q4,a"], ROWS, "'q4', which has no cand"),
+        (None, [*ROWS, "q3,u3,a"], "the group 'q3' has the rows of several users"),
+        (None, [row.partition(",")[2] for row in ROWS], "no column 'query'"),
+    ],
+)
+def test_files_that_disagree_are_refused(written, sample, rows, message):
+    with pytest.raises(InputError, match=message):
+        written(sample, rows)
+
+
+def test_flags_that_do_not_fit_the_files_are_refused():
+    with pytest.raises(InputError, match="--group is for each group's own candidates"):
+        load(TRAIN, None, group="impression")
+    with pytest.raises(InputError, match="--candidates is for lists"):
+        load(TRAIN, TEST, length=None)
+    with pytest.raises(InputError, match="has times, and the test DataFrame has none"):
+        load(TRAIN, TEST.drop(columns="timestamp"), group="impression")
+    with pytest.raises(InputError, match="no item of 'taken', such as 'x', is among those shown"):
+        load(as_lists(TRAIN).assign(taken="x"), as_lists(TEST), group="impression", columns=LISTS)
+
+
+@pytest.mark.parametrize(
+    "lines", [["item", "n3", "zz"], ["n3", "zz"], ["item,stock", "n3,4", "zz,1"]]
+)
+def test_items_alone_are_the_only_ones_allowed(save, lines):
+    train = pd.DataFrame({"user": np.arange(30) % 7, "item": [f"n{n % 5}" for n in range(30)]})
+    data = load(train.drop_duplicates(), save(lines))
+    assert list(data.items.labels[data.allowed]) == ["n3", "zz"]
+    assert (data.groups, data.template.fewest.max()) == (None, 0)
+
+
+def test_allowed_items_of_which_nothing_is_known_are_refused(save):
+    train = TRAIN[["user", "item"]].drop_duplicates()
+    with pytest.raises(InputError, match="such as 'zz', is in the training file or in --item-feat"):
+        load(train, save(["item", "zz", "zy"]))
+    with pytest.raises(InputError, match="holds users, and not candidates"):
+        load(train, train[["user"]].drop_duplicates())
