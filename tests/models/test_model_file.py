@@ -54,6 +54,15 @@ def test_later_formats_still_load(number):
     np.testing.assert_allclose(found.astype(float), lists, atol=1e-3)
 
 
+def test_format_5_still_loads():
+    rows = pd.read_csv(FORMATS / "groups-5.csv")
+    found = load(FORMATS / "groups-5.svdstack").predict(rows.drop(columns="score"))
+    np.testing.assert_allclose(found, rows["score"], atol=1e-4)
+    lists = pd.read_csv(FORMATS / "events-5.csv")
+    found = load(FORMATS / "events-5.svdstack").recommend(lists["user"].unique(), 3)
+    np.testing.assert_allclose(found.astype(float), lists, atol=1e-3)
+
+
 def test_format_2_still_loads():
     labels, lists = (pd.read_csv(FORMATS / f"{name}-2.csv") for name in ("model", "lists"))
     assert (load(FORMATS / "model-2.svdstack").predict(labels) == labels["rating"]).all()

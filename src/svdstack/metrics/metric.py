@@ -75,16 +75,18 @@ class Metric:
     @cached_property
     def key(self) -> tuple[str, ...]:
         """What identifies it in the cache keys of the results that depend on it."""
-        function = self.function
-        ours = getattr(function, "__module__", "").startswith("svdstack.")
-        code = function.__name__ if ours else fingerprint(function)
+        code = self.function.__name__ if self._is_ours else fingerprint(self.function)
         options = self.higher_is_better, self.submits, self.scale, self.two_levels, self.length
         return self.name, code, repr(options)
 
     @property
+    def _is_ours(self) -> bool:
+        return getattr(self.function, "__module__", "").startswith("svdstack.")
+
+    @property
     def needs_groups(self) -> bool:
         """Whether it scores the whole order of given candidates, and no top-N list."""
-        return self.name == "gauc" and self.submits == "list"
+        return self.name == "gauc" and self._is_ours
 
     @property
     def is_binary(self) -> bool:

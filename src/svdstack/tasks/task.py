@@ -1,4 +1,4 @@
-"""`Task`, and the functions that choose its parts for ratings, given pairs and lists."""
+"""`Task`, and the functions that choose its parts for ratings, given pairs, groups and lists."""
 
 from __future__ import annotations
 
