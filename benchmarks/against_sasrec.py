@@ -17,8 +17,12 @@ from svdstack.io.scoring import score_submission
 from svdstack.metrics.registry import find_metric
 from tasks import SVDSTACK, files_of, flags_for, print_header, print_row, solution_of
 
-# Our preset, and the peer's window and dropout. The paper drops more on sparse data.
-CASES = {"beauty": ("fast", 20, 0.5), "ml-1m-next": ("default", 100, 0.2)}
+# Our preset, and the peer's window, dropout and loss. The paper drops more on sparse data, and a
+# full softmax over beauty's items takes minutes for an epoch.
+CASES = {
+    "beauty": ("fast", 20, 0.5, "sampled_softmax"),
+    "ml-1m-next": ("default", 100, 0.2, "softmax"),
+}
 FEWEST_SECONDS = 400
 
 

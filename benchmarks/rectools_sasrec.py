@@ -1,6 +1,6 @@
 """Train RecTools' SASRec on one thread, and print its seconds and NDCG@10 after each epoch.
 
-python benchmarks/rectools_sasrec.py TRAIN SOLUTION SECONDS WINDOW DROPOUT
+python benchmarks/rectools_sasrec.py TRAIN SOLUTION SECONDS WINDOW DROPOUT LOSS
 
 It runs in RecTools' own environment, and imports nothing of svdstack. Scoring is not timed.
 """
@@ -16,7 +16,7 @@ from rectools.dataset import Dataset
 from rectools.models import SASRecModel
 
 
-def main(train: str, solution: str, seconds: str, window: str, dropout: str) -> None:
+def main(train: str, solution: str, seconds: str, window: str, dropout: str, loss: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     rows, answers = pd.read_csv(train).iloc[:, :2], pd.read_csv(solution)
@@ -29,6 +29,8 @@ def main(train: str, solution: str, seconds: str, window: str, dropout: str) -> 
         n_heads=2,
         session_max_len=int(window),
         dropout_rate=float(dropout),
+        loss=loss,
+        n_negatives=64,
         lr=0.003,
         batch_size=64,
     )

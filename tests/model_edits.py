@@ -103,6 +103,7 @@ def is_refused(path):
         blend = load(path)
         users, items = list(blend.users.labels[:3]), list(blend.items.labels[:3])
         rows = rows_with_context([*product([*users, "somebody"], [*items, "new"])])
+        rows = rows.assign(impression=rows["user"], action="buy")
         folded = blend.fold_in(rows, np.resize(blend.ratings.values, len(rows)))
         for model in (blend, folded):
             assert np.isfinite(model.predict(rows, allow_missing_columns=True)).all()

@@ -45,7 +45,7 @@ def likes(run_on):
     return run_on("likes", lambda rating: int(rating > 3.5))
 
 
-@pytest.mark.parametrize("name", [name for name in METRICS if "@" not in name])
+@pytest.mark.parametrize("name", [name for name in METRICS if METRICS[name].submits != "list"])
 def test_a_metric_is_submitted_scored_and_reproduced(name, stars, likes, command, tmp_path):
     stored, metric = likes if name in TWO_LEVELS else stars, METRICS[name]
     run, solution = svdstack.blend(stored, metric=name), stored.record.settings["test"]

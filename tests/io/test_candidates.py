@@ -1,9 +1,13 @@
 """Reading candidates and logged impressions, and writing their order in a sample's layout."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
+import svdstack
 from impressions import as_lists, earlier_and_later, make_impressions
 from svdstack import InputError
 from svdstack.io.loading import load_competition
@@ -197,7 +201,7 @@ def test_flags_that_do_not_fit_the_files_are_refused():
 
 
 @pytest.mark.parametrize(
-    "lines", [["item", "n3", "zz"], ["n3", "zz"], ["item,stock", "n3,4", "zz,1"]]
+    "lines", [["item", "n3", "zz"], ["n3", "zz"], ["item,stock", "n3,4", "zz,1", "n3,4"]]
 )
 def test_items_alone_are_the_only_ones_allowed(save, lines):
     train = pd.DataFrame({"user": np.arange(30) % 7, "item": [f"n{n % 5}" for n in range(30)]})
@@ -212,3 +216,113 @@ def test_allowed_items_of_which_nothing_is_known_are_refused(save):
         load(train, save(["item", "zz", "zy"]))
     with pytest.raises(InputError, match="holds users, and not candidates"):
         load(train, train[["user"]].drop_duplicates())
+
+
+def test_a_column_that_counts_the_rows_is_a_rank_only_if_it_is_called_one(written):
+    rows = ["q1,b,3", "q1,c,2", "q1,a,1", "q2,new,1", "q3,b,2", "q3,d,1"]
+    assert written(["query,item,score", *rows])[1:4] == ["q1,b,0.5", "q1,c,0.33333334", "q1,a,1"]
+    with pytest.raises(InputError, match="whether 'prediction' is a rank or a score"):
+        written(["query,item,prediction", *rows])
+
+
+def test_a_sample_that_does_not_fit_the_candidates_is_not_taken_for_another_layout(written):
+    with pytest.raises(InputError, match="has 2 for 'q1', which has 3 candidates"):
+        written(["q1 [1,2]", "q2 [1]", "q3 [1,2]"])
+    with pytest.raises(InputError, match=r"has 6 rows, but .* has only 5"):
+        written(["id,prediction", *(f"{n},0" for n in range(5))])
+
+
+def test_a_sample_may_have_a_row_for_each_repeat(written):
+    rows = [*ROWS, "q3,u2,b"]
+    sample = [",".join(row.split(",")[::2]) for row in rows]
+    assert written(sample, rows)[-3:] == ["q2,new", "q3,b", "q3,d"]
+
+
+def test_scores_in_json_stay_numbers(save, tmp_path):
+    lines = [
+        json.dumps({"query": f"q{n}", "scores": [0.5] * k}) for n, k in enumerate((3, 1, 2), 1)
+    ]
+    data = load(save(LOG), save(ROWS, "test.csv"), save(lines, "sample.jsonl"), group="query")
+    out = data.template.write(np.arange(6), tmp_path / "out.jsonl").read_text().splitlines()
+    assert sorted(json.loads(out[2])["scores"]) == [0.5, 1]
+
+
+def test_a_log_with_no_header_is_read_by_its_positions_or_not_at_all(save):
+    def lines(rows, name, items):
+        lists = as_lists(rows.assign(item=items)).assign(taken="n1 n2 n3").iloc[:, [0, 1, 2, 4, 3]]
+        lists["impression"] = lists["impression"].str[1:]
+        return save(lists.to_csv(index=False, header=False, sep="\t"), name)
+
+    train = lines(TRAIN, "train.tsv", TRAIN["item"] + "-" + TRAIN["clicked"].astype(str))
+    files = train, lines(TEST, "test.tsv", TEST["item"])
+    data = load(*files, columns="group,user,time,-,item")
+    assert labelled(data) == labelled(load(TRAIN, TEST, group="impression"))
+    assert (len(data.test), len(data.groups.ids)) == (len(TEST), TEST["impression"].nunique())
+    with pytest.raises(InputError, match="cannot tell which columns hold the candidates"):
+        load(*files)
+
+
+def test_a_list_beside_the_shown_items_is_context_of_each():
+    def with_prices(rows):
+        prices = rows.assign(item=rows["item"].str[1:].astype(int).mod(7).add(50).astype(str))
+        return as_lists(rows).assign(price=as_lists(prices)["shown"])
+
+    data = load(with_prices(TRAIN), with_prices(TEST), group="impression", columns=LISTS)
+    expected = data.items.decode(data.test.items).str[1:].astype(int) % 7 + 50
+    assert data.test.context["price"].values.tolist() == expected.tolist()
+
+
+def test_a_group_may_lie_in_two_files():
+    parts = [TRAIN[TRAIN["clicked"] == label] for label in (1, 0)]
+    data = load(parts, TEST, group="impression")
+    assert sorted(labelled(data)) == sorted(labelled(load(TRAIN, TEST, group="impression")))
+    assert np.count_nonzero(np.diff(data.ratings.pairs.groups)) + 1 == TRAIN["impression"].nunique()
+
+
+def test_only_the_target_events_of_a_tests_groups_are_answers():
+    train, test = (
+        rows.assign(event=np.where(rows["clicked"], "click", "show")).drop(columns="clicked")
+        for rows in (TRAIN, TEST)
+    )
+    flags, expected = (
+        {"group": "impression", "target_event": "click"},
+        load(TRAIN, TEST, group="impression"),
+    )
+    for data in (
+        load(train, test, **flags),
+        load(train, test.drop(columns="event"), test=test, **flags),
+    ):
+        assert data.answers_digest == expected.answers_digest
+
+
+def test_in_order_does_not_make_times_of_a_groups_order():
+    first_clicked = TRAIN.sort_values(["timestamp", "clicked"]).drop(columns="impression")
+    data = load(first_clicked, TEST.drop(columns="impression"), in_order=True)
+    assert sorted(data.ratings.pairs.times) == sorted(TRAIN["timestamp"])
+
+
+def test_a_history_with_no_times_that_restates_the_clicks_is_dropped():
+    clicks = TRAIN.loc[TRAIN["clicked"] > 0, ["user", "item"]]
+    history, options = (
+        pd.concat([clicks, clicks[:3].assign(item="old")]),
+        ReadOptions(group="impression"),
+    )
+    data = load_competition(TRAIN, history=history, candidates=TEST, options=options, lists=5)
+    assert data.n_history == 3
+
+
+def test_ranks_are_scored_against_the_candidates_that_they_stand_for(save):
+    ranks = save(["q1 [2,1,3]", "q2 [1,2]"], "ranks.txt")
+    solution = ["query,item,label", "q2,71,0", "q2,72,1", "q1,71,0", "q1,73,1", "q1,75,0"]
+    assert svdstack.score(ranks, save(solution), "mrr@3").score == 0.75
+    with pytest.raises(InputError, match="holds ranks"):
+        svdstack.score(ranks, save(["query,item", "q1,73", "q2,72"]), "mrr@3")
+
+
+def test_gauc_counts_a_tie_as_a_half():
+    rows = TEST[["impression", "item"]].rename(columns={"impression": "user"})
+    scores = TEST["slot"].map({"top": 0.9, "side": 0.2, "foot": 0.2})
+    groups = TEST.assign(score=scores).groupby("impression")
+    expected = np.mean([roc_auc_score(group["clicked"], group["score"]) for _, group in groups])
+    found = svdstack.score(rows.assign(score=scores), rows.assign(label=TEST["clicked"]), "gauc")
+    assert found.score == pytest.approx(expected)

@@ -32,11 +32,11 @@ def test_the_column_is_the_one_that_holds_the_value(save):
 
 def test_a_number_that_two_columns_hold_needs_a_name():
     rows = NUMBERED.assign(size=NUMBERED.index % 3)
-    assert load(rows, target_event="1").implicit.events == ("1", "0", "2")
+    assert load(rows, target_event="1").implicit.events == ("1", "2", "0")
     rows = rows.rename(columns={"action": "code"})
     with pytest.raises(InputError, match=r"both 'code' and 'size' hold '1'.*--columns event=NAME"):
         load(rows, target_event="1")
-    assert load(rows, target_event="1", columns="event=code").implicit.events == ("1", "0", "2")
+    assert load(rows, target_event="1", columns="event=code").implicit.events == ("1", "2", "0")
 
 
 @pytest.mark.parametrize("rows", [TRAIN, TRAIN.rename(columns={"action": "x"}), NUMBERED])
@@ -70,3 +70,18 @@ def test_only_the_tests_target_events_are_answers():
     both = load(TRAIN, TEST.assign(action="buy").merge(views, how="outer"), target_event="buy")
     assert both.answers_digest == load(TRAIN, TEST, target_event="buy").answers_digest
     assert len(both.target_users.answers) == 40
+
+
+def test_what_a_kind_is_called_changes_no_number():
+    renamed = load(TRAIN.replace({"view": "a look"}), target_event="buy")
+    assert renamed.ratings_digest == load(TRAIN, target_event="buy").ratings_digest
+
+
+def test_a_later_file_with_no_header_has_the_first_ones_columns(save):
+    rows = TRAIN.assign(category=9000 + TRAIN["item"] % 7).iloc[:, [0, 1, 4, 2, 3]]
+    files = [save(rows[n::2].to_csv(index=False, header=False), f"{n}.csv") for n in (0, 1)]
+    for data in (
+        load(files, target_event="buy"),
+        load(files[0], history=files[1], target_event="buy"),
+    ):
+        assert sorted(data.ratings.pairs.times) == sorted(rows["timestamp"])

@@ -21,7 +21,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in METRICS if "@" not in name])
+@pytest.mark.parametrize("name", [name for name in METRICS if METRICS[name].submits != "list"])
 def test_each_metric_on_a_small_case(name):
     truth, submitted, expected = CASES[name]
     assert Evaluator(METRICS[name], truth).score(truth, submitted) == pytest.approx(expected, 1e-6)

@@ -26,7 +26,7 @@ def test_every_setting_is_an_option_with_its_description():
 
 def test_only_a_switch_that_may_be_on_by_default_has_a_negation():
     negated = {option.name for option in options_of("run").values() if option.secondary_opts}
-    assert negated == {"test_pairs", "save_model", "allow_seen"}
+    assert negated == {"test_pairs", "later_rows", "save_model", "allow_seen"}
 
 
 @pytest.mark.parametrize("function", ["run", "tune", "inspect"])

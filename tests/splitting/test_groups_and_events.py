@@ -9,7 +9,8 @@ from svdstack import InputError
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 from svdstack.metrics.registry import find_metric
-from svdstack.tasks.task import make_task
+from svdstack.splitting.folds import read_folds
+from svdstack.tasks.task import checked_task, make_task
 
 ROWS = make_impressions()
 SHOP, BOUGHT = make_shop()
@@ -112,3 +113,36 @@ def test_whole_items_are_held_out_in_the_share_of_new_candidates(n_old, n_new):
         are_new = ~np.isin(items, holdout.split.kept(fold).pairs.items)
         assert are_new.mean() == pytest.approx(n_new / (n_old + n_new), abs=0.03)
         assert np.isin(positives.items, items).all()
+
+
+def test_a_click_that_the_history_logs_again_is_hidden_with_its_group():
+    is_drawn = ROWS["impression"].str.endswith("7")
+    clicks = ROWS.loc[(ROWS["clicked"] > 0) & ~is_drawn, ["user", "item", "timestamp"]]
+    history = clicks.assign(timestamp=clicks["timestamp"] + 5)
+    split = grouped(ROWS[~is_drawn], ROWS[is_drawn], history=history).split
+    held, kept = split.held_out(0), split.kept(0).pairs
+    clicked = held.pairs.take(held.values > 0)
+    again = {*zip(clicked.users, clicked.items, clicked.times + 5, strict=True)}
+    assert again.isdisjoint(zip(kept.users, kept.items, kept.times, strict=True))
+    assert np.sum(kept.groups == -1) > len(history) / 2
+
+
+def test_a_file_of_folds_is_matched_in_the_training_files_order():
+    train, test = earlier_and_later(ROWS)
+    holdout, folds = grouped(train, test), train["impression"].str[1:].astype(int) % 2
+    data = holdout.split.competition
+    given = read_folds(train[["user", "item"]].assign(fold=folds), data)
+    assert holdout.splitter.given(given).held_out(1).sum() == folds.sum()
+    given = read_folds(train[["user", "item"]].assign(fold=train.index % 2), data)
+    with pytest.raises(InputError, match="one group in two folds"):
+        holdout.splitter.given(given)
+
+
+def test_labels_that_are_all_hits_are_refused_unless_the_metric_takes_grades():
+    train, test = earlier_and_later(
+        ROWS.assign(relevance=ROWS["clicked"] + 1).drop(columns="clicked")
+    )
+    data = grouped(train, test).split.competition
+    checked_task(data, find_metric("ndcg@5"), rounded=False)
+    with pytest.raises(InputError, match=r"every candidate is a hit.*--liked-from"):
+        checked_task(data, find_metric("gauc"), rounded=False)

@@ -298,7 +298,7 @@ class TargetUsers:
     """With --test-history, all that each has done by the time they ask. No fit sees it."""
 
 
-CountedRows = Literal["all", "earlier", "none"]
+VisibleRows = Literal["all", "earlier", "none"]
 """Which of the rows to be put in order count as shown, for the features of the others."""
 
 
@@ -313,7 +313,7 @@ class TestGroups:
     """The name of their column, or "" if each user's candidates are one group."""
     in_training: bool
     """Whether the training rows are in such groups too, which a fold must keep whole."""
-    counted: CountedRows
+    visible: VisibleRows
     answers: Pairs | None = None
     """For scoring only: distinct positives, with each one's group in place of its user."""
     grades: NDArray[np.float64] | None = None

@@ -81,7 +81,7 @@ class Ensemble(EncodedEnsemble):
         """The training data's ids and layout, by which new rows are read."""
         known = TrainingInfo.of_model(self.users, self.items, self.layout, self.ratings.pairs)
         events = self.implicit.events if self.implicit else ()
-        return replace(known, events=events, orders=self.orders_groups)
+        return replace(known, events=events, has_candidates=self.orders_groups)
 
     @cached_property
     def required(self) -> RequiredColumns:

@@ -14,7 +14,7 @@ from svdstack.arrays import Codes, Doubles, Seconds
 from svdstack.data.candidates import Candidates, run_starts
 from svdstack.data.columns import NO_GROUP
 from svdstack.data.ids import known_or_last
-from svdstack.data.interactions import CountedRows, Pairs, Ratings
+from svdstack.data.interactions import Pairs, Ratings, VisibleRows
 from svdstack.data.repeats import among, pair_keys
 from svdstack.data.stored import stored
 from svdstack.data.times import DAY
@@ -66,7 +66,7 @@ class ClickRates:
 class ExposureFeatures:
     """An item's age, and how often it was shown around a row's time, and to the row's user."""
 
-    counted: CountedRows
+    visible: VisibleRows
     real_times: bool
 
     def fit(self, known: Ratings) -> Features:
@@ -78,14 +78,14 @@ class ExposureFeatures:
 
         def features(candidates: Candidates) -> _Named:
             pairs, sources = candidates.pairs, [trained]
-            if candidates.shown is not None and self.counted != "none":
+            if candidates.shown is not None and self.visible != "none":
                 sources.append(asked(candidates.shown))
             if not self.real_times:
-                yield from _counts(sources[: 1 + (self.counted == "all")], pairs)
+                yield from _counts(sources[: 1 + (self.visible == "all")], pairs)
                 return
             times = np.full(len(pairs), np.nanmax(firsts)) if pairs.times is None else pairs.times
             ages = times - firsts[known_or_last(pairs.items, len(firsts))]
-            yield from _around(sources, pairs, times, ages, self.counted != "earlier")
+            yield from _around(sources, pairs, times, ages, self.visible != "earlier")
 
         return lambda queries, candidates: as_columns(features(candidates))
 

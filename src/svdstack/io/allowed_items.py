@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from svdstack.data.ids import UNKNOWN
 from svdstack.errors import InputError, counted
@@ -28,7 +29,10 @@ def column_of_items(table: RawTable, options: ReadOptions) -> int | None:
     if "item" not in claims or claims.keys() & {*OWNER_ROLES, "group"}:
         return None
     cells = table.columns[at := claims["item"][0].at]
-    return at if cells.is_unique and not (cells.is_list or find_list_mark(schema, at)) else None
+    if cells.is_list or find_list_mark(schema, at):
+        return None
+    rows = pd.DataFrame({n: table.columns[n].categorical().codes for n in filled})
+    return at if rows.drop_duplicates()[at].is_unique else None
 
 
 def with_allowed_items(

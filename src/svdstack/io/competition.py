@@ -80,6 +80,8 @@ class Competition:
     event_column: str = ""
     allowed: Mask | None = None
     """Marks the only items that a list may hold, if --candidates names them."""
+    file_order: Codes | None = None
+    """The training files' rows in their own order, if `ratings` has them in another."""
     groups: TestGroups | None = None
     """If the `test` pairs are candidates to put in order. Each is then there once, in its group."""
 
@@ -217,7 +219,7 @@ class Competition:
         users, items = self.users.decode(self.test.users), self.items.decode(self.test.items)
         more: list[Any] = []
         if self.groups:
-            more = [self.groups.ids, self.test.groups, self.groups.counted]
+            more = [self.groups.ids, self.test.groups, self.groups.visible]
             if (rows := self.groups.histories) is not None:
                 more += [rows.pairs.users, rows.pairs.items, rows.pairs.times, rows.values]
         return digest_of(IdMap(users), IdMap(items), self.test.times, *more)

@@ -13,6 +13,7 @@ from svdstack.errors import InputError, counted
 from svdstack.io.cells import Positions
 from svdstack.io.competition import Competition
 from svdstack.io.formats import shown
+from svdstack.io.logged import Log
 from svdstack.io.options import Duplicates, ReadOptions
 from svdstack.io.training_set import TrainingSet, check_ratings, without_copies
 
@@ -209,8 +210,8 @@ def settle_interactions(data: Competition, training: TrainingSet) -> tuple[Compe
     Repeats stay separate rows, unless there are no times to order them and seen items are barred.
     """
     options, notes, answers = training.options, list[str](), data.test_ratings
-    if training.is_logged:
-        return _settle_logged(data, training)
+    if training.log:
+        return _settle_logged(data, training, training.log)
     own = training.ratings if options.duplicates else _once_if_copied(training.ratings)
     if (times := len(training.ratings) // len(own)) > 1:
         notes.append(f"Every row is there {times} times, so the copies are dropped (--duplicates)")
@@ -256,11 +257,13 @@ def settle_interactions(data: Competition, training: TrainingSet) -> tuple[Compe
     ), notes
 
 
-def _settle_logged(data: Competition, training: TrainingSet) -> tuple[Competition, list[str]]:
+def _settle_logged(
+    data: Competition, training: TrainingSet, log: Log
+) -> tuple[Competition, list[str]]:
     """Logged candidates all stay, since an item may be shown again and again."""
     if training.options.duplicates:
         raise InputError("--duplicates would merge the times that an item was shown. Drop it.")
-    pairs, groups = training.ratings.pairs, training.groups
+    pairs, groups = training.ratings.pairs, log.groups
     own = replace(
         training.ratings, pairs=pairs.in_groups(pairs.users if groups is None else groups)
     )
@@ -272,6 +275,7 @@ def _settle_logged(data: Competition, training: TrainingSet) -> tuple[Competitio
         ratings=Ratings.joined(own, history) if len(history) else own,
         n_history=len(history),
         implicit=Implicit(allow_seen=True),
+        file_order=np.argsort(log.places, kind="stable").astype(np.int32),
         has_repeats=has_repeats(own.pairs),
         test_repeats=True,
     ), [said] * bool(len(history))

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from svdstack.arrays import Floats
-from svdstack.data.interactions import TARGET_EVENT, CountedRows, Pairs, Ratings
+from svdstack.arrays import Floats, Mask
+from svdstack.data.interactions import TARGET_EVENT, Pairs, Ratings, VisibleRows
 from svdstack.data.resemblance import timing_of
 from svdstack.data.times import END, TEST_TIME, times_from_order, with_ties_in_order
 from svdstack.errors import InputError, counted
@@ -14,7 +14,8 @@ from svdstack.io.allowed_items import column_of_items, with_allowed_items
 from svdstack.io.competition import Competition
 from svdstack.io.context import describe_context
 from svdstack.io.context_checks import context_like
-from svdstack.io.duplicates import count_trained_on, settle_interactions, settle_ratings
+from svdstack.io.duplicates import are_among, count_trained_on, settle_interactions, settle_ratings
+from svdstack.io.groups import with_test_groups
 from svdstack.io.histories import read_histories, with_test_history, with_values
 from svdstack.io.options import DEFAULT_OPTIONS, ReadOptions, listed, options_for
 from svdstack.io.rows import Note, TableRoles, check_some_are_known, explain, read_rows
@@ -22,10 +23,11 @@ from svdstack.io.schema import resolve
 from svdstack.io.schema.roles import TrainingInfo
 from svdstack.io.side_tables import read_side_tables
 from svdstack.io.table import RawTable, TableSource, TableSources, read_tables
-from svdstack.io.test_groups import with_test_groups
 from svdstack.io.test_set import read_test, useless_in_test, with_target_users
 from svdstack.io.training_set import TrainingSet, keep_positives, read_training_set
 from svdstack.memory import refusing_what_does_not_fit
+
+_NEARLY_ALL = 0.9
 
 
 @refusing_what_does_not_fit("the competition's files")
@@ -60,7 +62,7 @@ def load_competition(
     offered = next(iter(read_tables(candidates, "test", replace(options, implicit=True))), None)
     allowed_at = column_of_items(offered, options) if offered else None
     to_order = offered if allowed_at is None else None
-    options = options_for(options, lists, orders=to_order is not None)
+    options = options_for(options, lists, has_candidates=to_order is not None)
     if not (later_rows or to_order):
         raise InputError(
             "--no-later-rows is for --candidates that are to be put in order. Drop it."
@@ -85,9 +87,11 @@ def load_competition(
     known, test_notes = replace(training.known, users=data.users, items=data.items), list[Note]()
     data = replace(data, test_pairs=test_pairs and not options.implicit)
     if to_order and lists:
-        shown: CountedRows = ("all" if later_rows else "earlier") if test_pairs else "none"
+        visible: VisibleRows = ("all" if later_rows else "earlier") if test_pairs else "none"
         tables = to_order, test, sample
-        data, training, test_notes = with_test_groups(data, training, tables, options, lists, shown)
+        data, training, test_notes = with_test_groups(
+            data, training, tables, options, lists, visible
+        )
     elif not lists and (test or sample):
         data, training, test_notes = _with_test_pairs(data, training, test, sample, known)
     settle = settle_interactions if options.implicit else settle_ratings
@@ -167,6 +171,9 @@ def _without_test(
 def _as_interactions(pairs: Pairs, values: Floats | None, training: TrainingSet) -> Ratings:
     """History in the form of the training rows. If it has no times, it comes before them."""
     own = training.ratings
+    if own.pairs.times is not None and pairs.times is None and len(pairs):
+        kept = ~_restates(with_values(pairs, values, training), pairs, training)
+        pairs, values = pairs.take(kept), None if values is None else values[kept]
     if own.pairs.times is None:
         times = None
     elif training.options.in_order and len(pairs):
@@ -177,6 +184,19 @@ def _as_interactions(pairs: Pairs, values: Floats | None, training: TrainingSet)
             with_ties_in_order(pairs.users, times) if training.known.layout.ties_in_order else times
         )
     return with_values(Pairs(pairs.users, pairs.items, times), values, training)
+
+
+def _restates(history: Ratings, pairs: Pairs, training: TrainingSet) -> Mask:
+    """Mark the `pairs` that the training rows have, if the history has nearly all of its users'.
+
+    It is then a summary of them with no times, and would give held-out rows away.
+    """
+    own = training.ratings.take(training.ratings.values > 0)
+    if training.known.events:
+        own, history = (rows.take(rows.values == TARGET_EVENT) for rows in (own, history))
+    theirs = own.pairs.take(np.isin(own.pairs.users, history.pairs.users))
+    is_a_summary = len(theirs) > 0 and are_among(theirs, history.pairs).mean() > _NEARLY_ALL
+    return are_among(pairs, own.pairs) & is_a_summary
 
 
 def _with_test_pairs(

@@ -1,14 +1,16 @@
 """Training rows that log what was shown, and so have the negatives as well as the positives."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import union_categoricals
 
-from svdstack.arrays import Codes
+from svdstack.arrays import Codes, Offsets
 from svdstack.data.ids import IdMap
-from svdstack.data.interactions import TARGET_EVENT
+from svdstack.data.interactions import TARGET_EVENT, Ratings
+from svdstack.data.repeats import pair_keys
 from svdstack.io.names import is_count_name
 from svdstack.io.options import ReadOptions
 from svdstack.io.rows import ParsedRows
@@ -41,28 +43,45 @@ def as_logged(rows: ParsedRows, options: ReadOptions) -> ParsedRows:
     elif options.liked_from is not None:
         labels = (rows.ratings >= np.float32(options.liked_from)).astype(np.float32)
     rows = replace(rows, ratings=labels, events=())
-    if options.in_order and "group" not in rows.ids:
-        return rows
-    users, groups = (_ranks(rows.ids.get(what, rows.users)) for what in ("user", "group"))
+    if options.in_order and rows.times is None:  # The order of the groups is then their time.
+        if "group" not in rows.ids:
+            return rows
+        keys = pair_keys(_ranks(rows.users), _ranks(rows.ids["group"]))
+        groups = [pd.factorize(keys)[0].astype(np.int32)]
+    else:
+        groups = [_ranks(rows.ids.get(what, rows.users)) for what in ("group", "user")]
     items = IdMap(rows.items.categories).hashes[rows.items.codes]
-    keys = [labels, np.zeros(len(rows)) if rows.times is None else rows.times, items]
-    keys += (
-        [pd.factorize(users.astype(np.int64) << 32 | groups)[0]]
-        if options.in_order
-        else [groups, users]
-    )
-    return rows.take(np.lexsort(keys))
+    times = np.zeros(len(rows)) if rows.times is None else rows.times
+    return rows.take(np.lexsort([labels, times, items, *groups]))
 
 
-def group_numbers(parts: Sequence[ParsedRows]) -> Codes | None:
-    """A number for each row's group, if the files name groups. Each file's are its own."""
-    if not all("group" in rows.ids for rows in parts):
-        return None
-    firsts = np.cumsum([0, *(len(rows.ids["group"].categories) for rows in parts)])
-    numbered = [
-        _ranks(rows.ids["group"]) + first for rows, first in zip(parts, firsts, strict=False)
-    ]
-    return np.concatenate(numbered).astype(np.int32)
+@dataclass(frozen=True, eq=False)
+class Log:
+    """What the training files tell of logged candidates, besides the rows themselves."""
+
+    groups: Codes | None
+    """The number of each row's group, if the files name groups."""
+    places: Offsets
+    """For each row, a number that follows the order of the files' own rows."""
+
+    @staticmethod
+    def of(parts: Sequence[ParsedRows]) -> "Log":
+        places, first = [], 0
+        for rows in parts:
+            own = rows.schema.table.source_rows
+            places.append(first + (np.arange(len(rows)) if own is None else own))
+            first = places[-1].max() + 1
+        groups = None
+        if all("group" in rows.ids for rows in parts):
+            groups = _ranks(union_categoricals([rows.ids["group"] for rows in parts]))
+        return Log(groups, np.concatenate(places))
+
+    def joined_by_group(self, rows: Ratings) -> tuple["Log", Ratings]:
+        """Bring each group's rows together, which several files may share."""
+        groups = rows.pairs.users if self.groups is None else self.groups
+        order = np.lexsort((groups, rows.pairs.users))
+        in_order = None if self.groups is None else groups[order]
+        return Log(in_order, self.places[order]), rows.take(order)
 
 
 def _ranks(ids: pd.Categorical) -> Codes:

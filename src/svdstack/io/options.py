@@ -246,12 +246,14 @@ def listed(sources: Any) -> list[Any]:
     return [] if sources is None else [*sources] if isinstance(sources, list | tuple) else [sources]
 
 
-def options_for(options: ReadOptions, lists: int | None, orders: bool = False) -> ReadOptions:
+def options_for(
+    options: ReadOptions, lists: int | None, has_candidates: bool = False
+) -> ReadOptions:
     """Complete the options for the task: `lists` implies --implicit. Contradictions are refused.
 
-    `orders` says that the lists are given candidates in order.
+    `has_candidates` says that the lists are given candidates in order.
     """
-    if options.group and not orders:
+    if options.group and not has_candidates:
         raise InputError(
             "--group is for each group's own candidates. Give them as --candidates, with a metric "
             "such as ndcg@10 or gauc."
@@ -269,14 +271,14 @@ def options_for(options: ReadOptions, lists: int | None, orders: bool = False) -
         return options
     refused = {
         "--round-to-scale is for ratings, and these are interactions": options.round_to_scale,
-        "--context is for ratings: an item that is only a candidate has none": not orders
+        "--context is for ratings: an item that is only a candidate has none": not has_candidates
         and options.context,
         "--positive-share is for given pairs, not for lists": lists
-        and not orders
+        and not has_candidates
         and given["--positive-share"],
         "--test-layout is for pairs: lists follow --sample-submission": lists
         and options.test_layout,
     }
     if why := next((why for why, is_given in refused.items() if is_given), None):
         raise InputError(f"{why}. Drop it.")
-    return replace(options, implicit=True, context=options.context if orders else False)
+    return replace(options, implicit=True, context=options.context if has_candidates else False)

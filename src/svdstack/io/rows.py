@@ -21,8 +21,8 @@ from svdstack.io.id_columns import match_spelling, read_ids
 from svdstack.io.names import is_count_name
 from svdstack.io.numeric_columns import read_numbers, read_times, spellings_of
 from svdstack.io.options import columns_flag
-from svdstack.io.schema.chosen import with_a_row_each
 from svdstack.io.schema.events import number_events
+from svdstack.io.schema.groups import with_a_row_each
 from svdstack.io.schema.roles import (
     BOTH_IDS,
     MEANINGS,

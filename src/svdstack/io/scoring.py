@@ -12,6 +12,7 @@ from svdstack.arrays import Codes, Floats, Mask
 from svdstack.data.ids import UNKNOWN, IdMap
 from svdstack.data.interactions import Layout, Pairs
 from svdstack.data.repeats import pair_keys
+from svdstack.data.text import as_floats
 from svdstack.data.times import places_within
 from svdstack.errors import InputError, counted
 from svdstack.io.cells import Cells, Positions
@@ -24,6 +25,7 @@ from svdstack.io.schema import resolve
 from svdstack.io.schema.events import event_key
 from svdstack.io.schema.of_lists import explode_lists, items_of, places_in_keys, rows_with_items
 from svdstack.io.schema.roles import ITEM_ROLES, OWNER_ROLES, UNTRAINED, Schema, TrainingInfo
+from svdstack.io.submission.orders import first_rank_of
 from svdstack.io.table import RawTable, TableSource, read_table
 from svdstack.io.test_set import are_filler, find_keys, match_rows
 from svdstack.metrics.evaluator import Evaluator, graded_ndcg, score_graded, score_lists
@@ -189,12 +191,16 @@ def _score_lists(
             f"{solution.name} has no answers, or the same ones for everybody. "
             "The submission comes first, then the solution."
         )
+    given = _with_items_for_ranks(given, truth)
     length = None if metric.needs_groups else metric.length
     lists = _lists_in(given, answers, known.users, known.items, length)
     if length and (short := np.count_nonzero(lists[:, -1] < 0)):
         notes.append(f"{counted(short, 'list')} with fewer than {metric.length} different items")
     everyone = np.arange(len(lists), dtype=np.int32)
     scores, parts = score_lists(metric, everyone, lists, positives), {}
+    if metric.needs_groups:  # A tie between a positive and a negative counts for a half.
+        turned = _lists_in(given, answers, known.users, known.items, length, ties=-1)
+        scores = (scores + score_lists(metric, everyone, turned, positives)) / 2
     if metric.function is ndcg and (grades := truth.grades(rows)) is not None:
         scores = score_graded(metric, everyone, lists, positives, grades)
         parts["with the grade as the gain"] = graded_ndcg(lists, positives, grades)
@@ -207,6 +213,28 @@ def _score_lists(
     parts = {name: scores[marked[first_rows]] for name, marked in boards.items()} | parts
     means = {name: float(np.nanmean(part)) for name, part in parts.items() if len(part)}
     return Score(float(np.nanmean(scores)), None, None, len(scores), tuple(notes), means)
+
+
+def _with_items_for_ranks(given: Schema, truth: ParsedRows) -> Schema:
+    """If the lists hold ranks, as in `7 [2,3,1]`: the solution's candidates, with those ranks."""
+    if not (given.has_lists and given.has(*OWNER_ROLES)):
+        return given
+    listed = explode_lists(given)
+    texts, lines = listed.columns[listed.all_of("item")[0]], listed.table.source_rows
+    if lines is None or not len(lines) or first_rank_of(as_floats(texts.text()), lines) is None:
+        return given
+    if truth.items.categories.isin(texts.distinct.to_pylist()).mean() > 0.5:
+        return given  # The items themselves are numbered so.
+    owners, theirs = IdMap().extend(list_owners(truth.ids))
+    ours = owners.encode(list_owners(read_keys(listed, with_items=False)))
+    rows = find_keys(theirs.astype(np.int64), ours.astype(np.int64))
+    if (rows == UNKNOWN).any() or np.count_nonzero(ours != UNKNOWN) != len(rows):
+        raise InputError(
+            f"{given.table.name} holds ranks. To score them, {truth.name} needs all of each "
+            "group's candidates, in the order of the ranks, each with its label."
+        )
+    roles = {at: r for at, r in truth.schema.roles.items() if r.what in ("item", *OWNER_ROLES)}
+    return replace(truth.schema, roles=roles).with_column(texts.take(rows), "rank", "submitted")
 
 
 def _with_pairs_of(solution: Schema, submission: Schema) -> Schema:
@@ -240,7 +268,7 @@ def _known_from(schema: Schema, blank: TrainingInfo) -> TrainingInfo:
 
 
 def _lists_in(
-    given: Schema, answers: Schema, users: IdMap, items: IdMap, length: int | None
+    given: Schema, answers: Schema, users: IdMap, items: IdMap, length: int | None, ties: int = 1
 ) -> Codes:
     """The submitted item codes, a row for each user, padded with -1. With no `length`, all.
 
@@ -269,7 +297,7 @@ def _lists_in(
         rows = np.argsort(ranks, kind="stable")
     elif listed.ratings is not None:
         # Ties are broken by id, since the order of the rows may give the answers away.
-        rows = np.lexsort((every_item.labels.argsort().argsort()[codes], -listed.ratings))
+        rows = np.lexsort((ties * every_item.labels.argsort().argsort()[codes], -listed.ratings))
         rows = rows[~pd.Index(pair_keys(owners, codes)[rows]).duplicated()]
     else:
         rows = np.argsort(places_in_keys(listed.schema), kind="stable")

@@ -17,13 +17,14 @@ from svdstack.data.times import times_from_order, with_ties_in_order
 from svdstack.errors import InputError, counted
 from svdstack.io.context import RawColumn, choose_context, find_column
 from svdstack.io.formats import shown
-from svdstack.io.logged import are_logged, as_logged, group_numbers
+from svdstack.io.logged import Log, are_logged, as_logged
 from svdstack.io.names import is_count_name, plain
 from svdstack.io.options import ReadOptions
 from svdstack.io.rating_checks import FEWEST_STARS, check_all_are_ratings
 from svdstack.io.rows import Note, ParsedRows, explain, read_rows
 from svdstack.io.schema import IMPLICIT_ADVICE, TRAINING_ONLY, resolve, sides_by_names_in
 from svdstack.io.schema.events import check_has_no_events, event_key
+from svdstack.io.schema.groups import ADDED_COLUMNS, check_no_column_is_guessed
 from svdstack.io.schema.roles import UNUSED, TrainingInfo, check_names_exist
 from svdstack.io.submission import YES_OR_NO, RatingScale
 from svdstack.io.table import RawTable, TableSource, read_table, release_memory
@@ -46,10 +47,8 @@ class TrainingSet:
     left_out: dict[str, str]
     """Why each column that could have been context is not."""
     notes: tuple[Note, ...]
-    is_logged: bool = False
-    """Whether the rows are candidates that were shown, with 0 for those not chosen."""
-    groups: Codes | None = None
-    """Each such row's group, if the files have a column of them."""
+    log: Log | None = None
+    """If the rows are candidates that were shown, with 0 for those not chosen."""
 
 
 def read_training_set(
@@ -59,11 +58,11 @@ def read_training_set(
     test: RawTable | None,
     sample: RawTable | None,
     others: Sequence[RawTable],
-    orders: bool = False,
+    has_candidates: bool = False,
 ) -> TrainingSet:
     """Read and join the training files. The competition's other tables help to interpret them."""
     beside = [*filter(None, (test, sample)), *others]
-    known = TrainingInfo(list_length=list_length, orders=orders)
+    known = TrainingInfo(list_length=list_length, has_candidates=has_candidates)
     parts, notes = list[ParsedRows](), list[Note]()
     if options.target_event is not None:
         known = replace(known, events=(event_key(options.target_event),))
@@ -76,6 +75,8 @@ def read_training_set(
             sides_by_names_in(test, schema)
         if options.implicit and not known.events:
             check_has_no_events(schema)
+        if has_candidates:
+            check_no_column_is_guessed(schema)
         parts.append(rows := read_rows(schema, known, beside))
         if known.events:
             rows.kinds_of_event(known)
@@ -91,14 +92,16 @@ def read_training_set(
     name, id_names = " and ".join(rows.name for rows in parts), parts[0].id_names
     roles = parts[0].schema.roles.items()
     unshared = {parts[0].schema.name_of(at): r.why for at, r in roles if r.why == TRAINING_ONLY}
-    if is_logged := orders and are_logged(parts, options):
+    if is_logged := has_candidates and are_logged(parts, options):
         parts = [as_logged(rows, options) for rows in parts]
         options = replace(options, liked_from=None, target_event=None, history_marker=None)
+        # Rows of one time were shown together, and their order may give the labels away.
+        options = replace(options, in_order=options.in_order and parts[0].times is None)
         known = replace(known, events=())
-    groups = group_numbers(parts) if is_logged else None
+    log = Log.of(parts) if is_logged else None
     masks = _rated_rows_of_all(parts, options)
     spellings = YES_OR_NO.spellings if options.implicit else _spellings(parts, masks)
-    raw_context = _raw_context(parts, masks) if is_logged or not orders else {}
+    raw_context = _raw_context(parts, masks) if is_logged or not has_candidates else {}
     # The tables are as large as what is made of them, so they are freed first.
     columns = [(rows.users, rows.items, rows.times, rows.ratings) for rows in parts]
     del parts
@@ -117,12 +120,14 @@ def read_training_set(
                 "give --ignore-times as well."
             )
         times = times_from_order(pairs.users)
-        if groups is not None:  # What was shown together was shown at once.
-            starts = run_starts(pairs.users, groups)
+        if log and log.groups is not None:  # What was shown together was shown at once.
+            starts = run_starts(pairs.users, log.groups)
             times = times[starts[1:] - 1].repeat(np.diff(starts))
         pairs, time_format = replace(pairs, times=times), "order"
     context, left_out = choose_context(raw_context, ratings.values, pairs.times, options)
     ratings = Ratings(pairs.with_columns(context), ratings.values)
+    if log and len(sources) > 1:
+        log, ratings = log.joined_by_group(ratings)
     check_ratings(name, ratings, implicit=options.implicit)
     scale = YES_OR_NO
     if not options.implicit:
@@ -132,9 +137,7 @@ def read_training_set(
     layout = replace(layout, event=known.layout.event)
     known, left_out = replace(known, layout=layout, context=context), left_out | unshared
     notes += more_notes
-    return TrainingSet(
-        name, options, known, ratings, history, scale, left_out, tuple(notes), is_logged, groups
-    )
+    return TrainingSet(name, options, known, ratings, history, scale, left_out, tuple(notes), log)
 
 
 def _with_columns_of(rows: ParsedRows, known: TrainingInfo) -> TrainingInfo:
@@ -144,6 +147,7 @@ def _with_columns_of(rows: ParsedRows, known: TrainingInfo) -> TrainingInfo:
     if known.order:
         return known
     filled = [at for at, cells in enumerate(schema.columns) if not cells.is_blank]
+    filled = [at for at in filled if schema.roles.get(at, (UNUSED, ""))[1] not in ADDED_COLUMNS]
     order = [(schema.roles.get(at, (UNUSED,))[0], schema.name_of(at)) for at in filled]
     if rows.numbered_lines:
         order = [("item", "")]
@@ -268,7 +272,7 @@ def check_ratings(name: str, ratings: Ratings, *, implicit: bool) -> None:
 def keep_positives(training: TrainingSet) -> TrainingSet:
     """Drop interactions whose label or count is 0 or less. Of ratings and events, all stay."""
     rows, values, notes = training.ratings, training.ratings.values, list(training.notes)
-    if training.is_logged:
+    if training.log:
         if not (n_chosen := np.count_nonzero(values)) or np.ptp(values) == 0:
             raise InputError(
                 f"All the candidates in {training.name} have one label, {values[0]:g}."

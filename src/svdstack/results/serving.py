@@ -18,11 +18,11 @@ from svdstack.data.interactions import Layout
 from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.retrieval import GroupScores
 from svdstack.errors import InputError, counted
-from svdstack.io.candidates import order_template
 from svdstack.io.context_checks import NONE_REQUIRED, ColumnCheck
 from svdstack.io.estimator_input import pairs_of
 from svdstack.io.formats import Text
 from svdstack.io.options import ReadOptions
+from svdstack.io.order_layouts import order_template
 from svdstack.io.rows import ParsedRows, are_some_known, check_some_are_known, read_rows
 from svdstack.io.schema import resolve
 from svdstack.io.schema.roles import Schema

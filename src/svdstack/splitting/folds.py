@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes, Mask
+from svdstack.arrays import Codes, Mask, Offsets
 from svdstack.data.digests import digest_of
 from svdstack.data.interactions import Pairs, PairSampling
 from svdstack.data.repeats import keep_together
@@ -137,12 +137,14 @@ def latest_of_each_user(
 
 def write_folds(folds: Folds, competition: Competition, path: Path) -> Path:
     """Export `user,item,fold` for other tools. The fold -1 is never held out."""
-    pairs = competition.ratings.pairs
+    rows = _in_file_order(competition)
+    pairs = competition.ratings.pairs.take(rows)
+    # As plain folds, the earlier periods would be predicted from the later ones.
+    assignment = one_holdout(folds.held_out(0)) if folds.scheme == "horizon" else folds.assignment
     columns: dict[str, CsvColumn] = {
         "user": pd.Categorical.from_codes(pairs.users, competition.users.labels),
         "item": pd.Categorical.from_codes(pairs.items, competition.items.labels),
-        # As plain folds, the earlier periods would be predicted from the later ones.
-        "fold": one_holdout(folds.held_out(0)) if folds.scheme == "horizon" else folds.assignment,
+        "fold": assignment[rows],
     }
     return write_csv(columns, path)
 
@@ -152,8 +154,9 @@ def read_folds(source: TableSource, competition: Competition) -> Folds:
     table = read_about(source, "folds", competition)
     folds = table.whole_numbers("fold")
     assert folds is not None
-    pairs = competition.ratings.pairs
-    given = folds[rows_of_pairs(table, competition, pairs)]
+    pairs, rows = competition.ratings.pairs, _in_file_order(competition)
+    given = np.empty(len(pairs))
+    given[rows] = folds[rows_of_pairs(table, competition, pairs.take(rows))]
     numbers = np.unique(given[given >= 0])
     assignment = np.where(given < 0, TRAIN_ONLY, np.searchsorted(numbers, given)).astype(np.int8)
     if len(numbers) > MAX_FOLDS or not are_usable(assignment, len(numbers)):
@@ -166,3 +169,10 @@ def read_folds(source: TableSource, competition: Competition) -> Folds:
     return Folds(
         assignment, len(numbers), "file", f"{counted(len(numbers), 'fold')} from {table.name}."
     )
+
+
+def _in_file_order(data: Competition) -> Offsets | slice:
+    """The rows as the files have them, which is the order in which a pair's repeats are matched."""
+    if data.file_order is None:
+        return slice(None)
+    return np.append(data.file_order, np.arange(len(data.file_order), len(data.ratings)))

@@ -87,7 +87,7 @@ class GroupSplitter:
             )
         return self._complete(folds)
 
-    def shown(self, folds: Folds, fold: int) -> Ratings:
+    def held_out(self, folds: Folds, fold: int) -> Ratings:
         """A fold's candidates as a test's would be: each once in its group, with its best label."""
         held = Split(self.competition, folds).held_out(fold)
         firsts, places = distinct_candidates(held.pairs, self.competition.items)
@@ -99,7 +99,7 @@ class GroupSplitter:
         """The rows to validate on: a sample of the held-out groups that have an order to find."""
         parts, rng = [], np.random.default_rng(0)
         for fold in range(folds.n_folds):
-            rows = self.shown(folds, fold)
+            rows = self.held_out(folds, fold)
             starts = run_starts(rows.pairs.users, rows.pairs.groups)
             numbers = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
             lowest, highest = (

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+import pandas as pd
 
 from svdstack.arrays import Codes, Mask
 from svdstack.data.interactions import (
@@ -19,7 +20,7 @@ from svdstack.data.interactions import (
     SampledPairs,
     TargetUsers,
 )
-from svdstack.data.repeats import are_new
+from svdstack.data.repeats import are_new, pair_keys
 from svdstack.fingerprints import digest
 from svdstack.io.competition import Competition
 from svdstack.splitting.folds import (
@@ -87,6 +88,11 @@ class Split:
                 else starts[pairs.users[rest]]
             )
             hidden[rest] = pairs.times[rest] >= start
+        elif n_history and pairs.groups is not None and pairs.times is not None:
+            # A history may log a held-out click again, a moment after its item was shown.
+            keys, times = pair_keys(pairs.users, pairs.items), pairs.times
+            shown = pd.Series(times[hidden]).groupby(keys[hidden]).min()
+            hidden[-n_history:] = times[-n_history:] >= shown.reindex(keys[-n_history:]).to_numpy()
         if self.folds and self.folds.item_folds is not None:
             hidden |= self.folds.item_folds[pairs.items] == fold
         return hidden

@@ -64,7 +64,7 @@ class GroupHoldout(PairHoldout):
     def asked(self, fold: int) -> tuple[Queries, Candidates]:
         queries, given = super().asked(fold)
         if isinstance(self.splitter, GroupSplitter) and self.split.folds:
-            given = replace(given, shown=self.splitter.shown(self.split.folds, fold).pairs)
+            given = replace(given, shown=self.splitter.held_out(self.split.folds, fold).pairs)
         return queries, given
 
     def stage(self, role: Role, members: Mapping[str, Prediction]) -> Stage:

@@ -45,6 +45,7 @@ from svdstack.io.submission.lists import ListTemplate
 from svdstack.io.submission.orders import OrderTemplate
 from svdstack.metrics.evaluator import Evaluator
 from svdstack.metrics.metric import Metric
+from svdstack.metrics.registry import ndcg
 from svdstack.models.bayesian import MAX_PROBIT_LEVELS
 from svdstack.settings.members import Trait
 from svdstack.splitting.folds import Folds
@@ -210,9 +211,9 @@ def _groups(data: Competition, metric: Metric, implicit: Implicit, groups: TestG
         real_times = trained.times is not None and data.timing != "order"
         features += (
             ClickRates(choose_crosses(trained)),
-            ExposureFeatures(groups.counted, real_times),
+            ExposureFeatures(groups.visible, real_times),
         )
-    elif groups.counted != "none":
+    elif groups.visible != "none":
         features += (PopularityAmong(np.unique(data.test.users)),)
     if trained.times is not None and groups.histories is not None:
         features += (_in_sequence(data),)
@@ -331,6 +332,12 @@ def _check_implicit(metric: Metric, competition: Competition, rounded: bool) -> 
     if not (competition.target_users or competition.test):
         raise InputError(
             f"--implicit with --metric {metric.name} needs pairs to score: give --test."
+        )
+    own = competition.without_history().ratings
+    if own.pairs.groups is not None and own.values.min() > 0 and metric.function is not ndcg:
+        raise InputError(
+            f"Every label is {own.values.min():g} or more, so under {metric.name} every candidate "
+            "is a hit. Say which labels count with --liked-from, or give --metric ndcg@K."
         )
     if competition.target_users and competition.n_items < 2:
         raise InputError(

@@ -12,6 +12,7 @@ from svdstack.io.names import is_id_name, is_index_name, is_number, meaning_of, 
 from svdstack.io.numeric_columns import are_numbers, are_ratings
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions, columns_flag
 from svdstack.io.schema import events, from_values, of_lists
+from svdstack.io.schema.groups import with_users_for_groups
 from svdstack.io.schema.roles import (
     BOTH_IDS,
     GRID_ADVICE,
@@ -85,9 +86,7 @@ def resolve(
             hints |= hints_from_test(schema, test, sample, lists)
         by_names(schema, hints)
         events.find_event_column(schema)
-        if (at := schema.at("group")) is not None and not schema.has("user"):
-            why = "with no column of users, each group is one"
-            schema = schema.with_column(table.columns[at], "user", why, schema.name_of(at))
+        schema = with_users_for_groups(schema)
         if not table.header and purpose in ("test", "history"):
             from_values.find_index_by_ids(schema)
         if not is_for_lists:
@@ -96,6 +95,7 @@ def resolve(
             if schema.has(*BOTH_IDS):
                 from_values.split_row_id(schema)
             of_lists.by_list_values(schema)
+    schema = with_users_for_groups(schema)  # The training file's order may have given a group.
     if is_for_lists and purpose in PREDICTIONS:
         of_lists.find_user_in_key(schema)
     _drop_what_is_not_wanted(schema)
@@ -165,13 +165,9 @@ def _by_values(schema: Schema, *, by_place: bool) -> None:
     from_values.find_rating(schema, needed=_needs_rating(schema))
     if options.implicit or table.width == 2:
         of_lists.mark_lists(schema)
-    if schema.has("chosen") and not schema.has_lists and _has_row_per_group(schema):
-        of_lists.mark_lists(schema, expected=True)
-
-
-def _has_row_per_group(schema: Schema) -> bool:
     groups = schema.cells("group")
-    return groups is not None and groups.is_unique
+    if schema.has("chosen") and not schema.has_lists and groups is not None and groups.is_unique:
+        of_lists.mark_lists(schema, expected=True)
 
 
 def _find_row_id(schema: Schema, unnamed: bool) -> None:
@@ -253,7 +249,8 @@ def _check_pairs(schema: Schema) -> None:
         raise schema.unclear("which columns hold the user and the item")
     if trains:
         from_values.check_ratings_are_no_ids(schema)
-    if _needs_rating(schema) and not schema.has("rating"):
+    has_ranks = schema.known.has_candidates and schema.has("rank")
+    if _needs_rating(schema) and not (schema.has("rating") or has_ranks):
         _require_rating(schema)
 
 

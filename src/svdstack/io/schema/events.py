@@ -67,7 +67,10 @@ def number_events(schema: Schema, known: tuple[str, ...]) -> tuple[tuple[str, ..
     keys = comparable(pd.Index(labels.to_pylist(), dtype="str")).str.lower()
     if len(empty := np.flatnonzero((keys == "")[codes])):
         raise table.error(empty[0], "the kind of event is empty. Fill it in or remove the row.")
-    kinds = *known, *sorted({*keys[np.unique(codes)]} - {*known})
+    # The rarest first, so that no number depends on what a kind is called.
+    counts = pd.Series(np.bincount(codes, minlength=len(keys))).groupby(keys).sum()
+    new = counts[counts > 0].drop([*known], errors="ignore").sort_values(kind="stable")
+    kinds = *known, *new.index
     if len(kinds) > MOST_KINDS:
         raise InputError(
             f"{table.name}: {table.title(at)} has {len(kinds):,} kinds of event, and at most "

@@ -85,7 +85,12 @@ def find_row_numbers(schema: Schema) -> None:
     """With no header, take a first column of 0, 1, 2, ... for an index if enough others follow."""
     columns, free = schema.columns, schema.free()
     is_too_small = len(free) < 3 or len(schema.table) < 3
-    if schema.has("index") or is_too_small or not columns[free[0]].counts_rows():
+    if (
+        schema.has("index")
+        or is_too_small
+        or _starts_with_groups(schema)
+        or not columns[free[0]].counts_rows()
+    ):
         return
     others = [at for at in free[2:] if not looks_like_times(columns[at].examples)]
     if len(others) == 1 and schema.purpose in ("test", "history"):
@@ -99,6 +104,8 @@ def find_row_numbers(schema: Schema) -> None:
 def find_index_by_ids(schema: Schema) -> None:
     """With no header, take a first column for an index if the known users follow it."""
     first, *others = schema.columns
+    if _starts_with_groups(schema):
+        return
     if not (others and len(schema.known.users) and first.holds_numbers and first.is_unique):
         return
     second, *third = ([*{*cells.examples}] for cells in others[:2])
@@ -116,17 +123,23 @@ def find_index_by_ids(schema: Schema) -> None:
             schema.assign(0, "index", "it stands before the known users")
 
 
+def _starts_with_groups(schema: Schema) -> bool:
+    """Whether the training file's first column is the groups' ids, which may count the rows."""
+    return [what for what, _ in schema.known.order[:1]] == ["group"]
+
+
 def like_training(schema: Schema) -> bool:
     """Assign the training file's columns in order, perhaps without its rating or its time."""
     columns, free = schema.columns, schema.free()
     is_told = bool(schema.options.columns and "=" not in schema.options.columns)
     order = [entry for entry in schema.known.order if entry[0] != "index"]
+    order = [entry for entry in order if not (entry[0] == "event" and schema.has("event"))]
     for lacking in ((), ("rating",), ("time",), ("rating", "time"), ("rating", "time", UNUSED)):
-        kept = [entry for entry in order if entry[0] not in lacking]
+        kept = [e for e in order if e[0] not in (*lacking, *["chosen"] * ("rating" in lacking))]
         found = {what: columns[at].examples for (what, _), at in zip(kept, free, strict=False)}
         if (
             len(kept) != len(free)
-            or not found.keys() >= {*SIDES}
+            or not ("item" in found and found.keys() & {"user", "group"})
             or ("rating" not in found and schema.purpose in PREDICTIONS)
             or ("rating" in found and looks_like_times(found["rating"]))
             or ("time" in found and "rating" in lacking and not looks_like_times(found["time"]))
@@ -134,7 +147,9 @@ def like_training(schema: Schema) -> bool:
             continue
         first, second = (columns[at].examples for at in free[:2])
         plainly = schema.known.share("user", first) + schema.known.share("item", second)
-        gain = sum(schema.known.share(side, found[side]) for side in SIDES) - plainly
+        gain = (
+            sum(schema.known.share(side, found[side]) for side in SIDES if side in found) - plainly
+        )
         is_plain = [what for what, _ in kept[:2]] == [*SIDES]
         if not (is_told or is_plain or gain > 0):
             if gain == 0 and plainly > 1.5 and len(schema.table) > MOST_STEPS:

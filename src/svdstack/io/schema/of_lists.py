@@ -79,7 +79,8 @@ def by_list_values(schema: Schema) -> None:
     """Assign the open roles of a test file, sample, submission or solution of a list task."""
     table = schema.table
     for at in schema.free():
-        if is_rank_name(schema.name_of(at)):
+        is_list = schema.columns[at].is_list or find_list_mark(schema, at)
+        if is_rank_name(schema.name_of(at)) and not is_list:
             schema.assign(at, "rank", "its name")
     if table.header:
         find_time(schema)
@@ -298,7 +299,11 @@ def explode_lists(schema: Schema, n_known_users: int = 0) -> Schema:
     def flat(at: int, cells: Cells) -> Cells:
         if at in places:
             return items
-        if mark and at in schema.all_of("rating", "time", "event") and not cells.holds_numbers:
+        if (
+            mark
+            and at in schema.all_of("rating", "time", "event", "context")
+            and not cells.holds_numbers
+        ):
             cells = min(
                 cells, split_cells(cells, mark), key=lambda c: not _have_equal_lengths(c, lists)
             )

@@ -78,7 +78,7 @@ class TrainingInfo:
     """The number of items to recommend, if the task is to make lists."""
     events: tuple[str, ...] = ()
     """The kinds of event so far, the target first."""
-    orders: bool = False
+    has_candidates: bool = False
     """Whether the task is to put given candidates in order."""
 
     @staticmethod
@@ -265,10 +265,6 @@ def names_in_flags(schema: Schema) -> NameHints:
     for flag, spec in (("--columns", options.columns), own):
         names |= {name: (meaning, flag) for name, meaning in given_names(spec, flag).items()}
     names |= {plain(options.group): ("group", "--group")} if options.group else {}
-    groups = {name for name, (meaning, _) in names.items() if meaning == "group"}
-    if schema.purpose in PREDICTIONS and groups & named_columns(schema.table).keys():
-        names = {name: entry for name, entry in names.items() if entry[0] != "user"}
-        names |= dict.fromkeys(groups, ("user", "--group"))  # There a list is for a group.
     return names
 
 

@@ -265,7 +265,9 @@ def _a_column_each(sample: Schema, blank: ListTemplate) -> ListTemplate:
 def _a_row_each(sample: Schema, blank: ListTemplate) -> ListTemplate:
     """The layout with a row for each item. Its rank, score or order gives its position."""
     table, length, counts = sample.table, blank.length, np.bincount(blank.owners)
-    if (is_wrong := (counts != length) & (counts != blank.fewest * sample.known.orders)).any():
+    if (
+        is_wrong := counts < blank.fewest if sample.known.has_candidates else counts != length
+    ).any():
         has = counted(counts[is_wrong][0], "row")
         raise InputError(
             f"{table.name} has {has} for a user, and the metric scores {length} items. "
@@ -307,7 +309,7 @@ def _style_of(
     are_ranks = all({*one} == {*map(str, range(1, len(one) + 1))} for one in lists)
     if (
         are_ranks
-        and not sample.known.orders
+        and not sample.known.has_candidates
         and (len({*map(len, lists)} - {0}) > 1 or len({*map(tuple, lists)}) > 2)
     ):
         raise InputError(

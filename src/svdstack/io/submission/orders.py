@@ -18,9 +18,9 @@ from svdstack.io.submission.lists import ListTemplate
 from svdstack.io.writing import Template, number_text
 
 
-@stored("Numbering")
+@stored("NumberGaps")
 @dataclass(frozen=True, eq=False)
-class Numbering:
+class NumberGaps:
     """Gaps that each take one candidate's rank, or its score, which is 1 / its rank."""
 
     text: Template
@@ -39,7 +39,7 @@ class OrderTemplate:
     """The group of each candidate that is written. They ascend."""
     rows: Codes
     """Its row of the test. Of two equal estimates, the earlier row comes first."""
-    layout: ListTemplate | Numbering
+    layout: ListTemplate | NumberGaps
     items: Codes | None = None
     """Its item, if the lists hold items. Otherwise they hold each candidate's rank or score."""
 
@@ -52,9 +52,10 @@ class OrderTemplate:
         order = np.lexsort((self.rows, -np.asarray(estimates, np.float32)[self.rows], self.groups))
         places = np.empty(len(order), np.int32)
         places[order] = places_within(self.groups)
-        if isinstance(layout := self.layout, Numbering):
-            texts = place_texts(int(places.max()) + 1, layout.first_rank)
-            at = places[layout.entries] + layout.are_scores * (len(texts) // 2)
+        if isinstance(layout := self.layout, NumberGaps):
+            count = int(places.max()) + 1
+            texts = pa.concat_arrays([rank_texts(count, layout.first_rank), score_texts(count)])
+            at = places[layout.entries] + layout.are_scores * count
             return layout.text.write(layout.text.escaped(texts.take(at)), path)
         codes = places if self.items is None else self.items[order]
         starts = np.searchsorted(self.groups, np.arange(self.groups[-1] + 2))
@@ -66,11 +67,12 @@ class OrderTemplate:
         return layout.write_from(lists_of, path)
 
 
-def place_texts(count: int, first_rank: int) -> Text:
-    """The rank of each of so many places, and then its score."""
-    places = np.arange(count)
-    scores = number_text((1 / (1 + places)).astype(np.float32))
-    return pa.concat_arrays([number_text(places + first_rank), scores])
+def rank_texts(n_places: int, first_rank: int) -> Text:
+    return number_text(first_rank + np.arange(n_places))
+
+
+def score_texts(n_places: int) -> Text:
+    return number_text((1 / (1 + np.arange(n_places))).astype(np.float32))
 
 
 def first_rank_of(numbers: Doubles, groups: Offsets | Codes) -> int | None:

@@ -6,15 +6,17 @@ import numpy as np
 
 from svdstack.arrays import Codes
 from svdstack.data.ids import UNKNOWN
-from svdstack.data.interactions import CountedRows, Pairs, Ratings, TestGroups
+from svdstack.data.interactions import Pairs, Ratings, TestGroups, VisibleRows
 from svdstack.data.repeats import pair_keys
 from svdstack.data.resemblance import timing_of
 from svdstack.errors import InputError, counted
-from svdstack.io.candidates import GivenCandidates, order_template, read_candidates
+from svdstack.io.candidates import GivenCandidates, read_candidates
 from svdstack.io.competition import Competition
 from svdstack.io.options import ReadOptions
+from svdstack.io.order_layouts import order_template
 from svdstack.io.rows import Note, ParsedRows, check_some_are_known, explain, list_owners, read_rows
 from svdstack.io.schema import resolve
+from svdstack.io.schema.events import event_key
 from svdstack.io.schema.roles import ITEM_ROLES, TrainingInfo
 from svdstack.io.table import RawTable
 from svdstack.io.test_set import useless_in_test
@@ -27,7 +29,7 @@ def with_test_groups(
     tables: tuple[RawTable, RawTable | None, RawTable | None],
     options: ReadOptions,
     length: int,
-    counted_rows: CountedRows,
+    visible: VisibleRows,
 ) -> tuple[Competition, TrainingSet, list[Note]]:
     """`tables` are the candidates, any file of answers and any sample.
 
@@ -35,7 +37,9 @@ def with_test_groups(
     """
     table, solution, sample = tables
     known = replace(training.known, users=data.users, items=data.items)
-    schema, is_logged = resolve(table, "test", options, known), training.is_logged
+    if options.target_event is not None:  # Logged rows have made labels of their events.
+        known = replace(known, events=known.events or (event_key(options.target_event),))
+    schema, is_logged = resolve(table, "test", options, known), training.log is not None
     given = read_candidates(schema, known, logged=is_logged)
     rows, test, rated = given.entries, given.pairs, training.ratings.pairs
     check_some_are_known(rows, known)
@@ -61,7 +65,8 @@ def with_test_groups(
     )
     if len(test) < len(rows):
         notes.append(f"{len(rows) - len(test):,} more repeat one of their own group")
-    groups = TestGroups(given.groups, given.column, training.groups is not None, counted_rows)
+    in_training = training.log is not None and training.log.groups is not None
+    groups = TestGroups(given.groups, given.column, in_training, visible)
     if solution:
         groups, answer_notes = _with_solution(groups, given, solution, options, known)
         notes += answer_notes

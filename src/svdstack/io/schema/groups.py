@@ -1,4 +1,4 @@
-"""Labels for shown items: from a column of those chosen, or from cells such as `N31-1 N7-0`."""
+"""Tables of groups of shown items: whose each group is, and which of its items were chosen."""
 
 from dataclasses import replace
 
@@ -14,17 +14,39 @@ from svdstack.io.formats import shown
 from svdstack.io.id_columns import split_cells
 from svdstack.io.numeric_columns import are_labels
 from svdstack.io.schema.of_lists import explode_lists, find_list_mark
-from svdstack.io.schema.roles import UNUSED, AssignedRole, Schema
+from svdstack.io.schema.roles import PREDICTIONS, UNUSED, AssignedRole, Schema
 
+_LABELS, _USERS = "whether the item was chosen", "with no column of users, each group is one"
+ADDED_COLUMNS = _LABELS, _USERS
+"""The reasons for the columns that are added here, which the file itself lacks."""
 _WITH_A_LABEL = r"^(?P<item>.+)-(?P<label>[01])$"
 
 
+def with_users_for_groups(schema: Schema) -> Schema:
+    """Let the groups stand for users: in a table of predictions, or in one that names none."""
+    if (at := schema.at("group")) is None:
+        return schema
+    if schema.purpose in PREDICTIONS:
+        for user in schema.all_of("user"):
+            schema.assign(user, UNUSED, "a list is for a group")
+        schema.assign(at, "user", schema.roles[at].why)
+    if schema.has("user"):
+        return schema
+    return schema.with_column(schema.columns[at], "user", _USERS, schema.name_of(at))
+
+
+def check_no_column_is_guessed(schema: Schema) -> None:
+    """Refuse candidates with unnamed spare columns, of which any may be a history or a group."""
+    if not schema.table.header and schema.free() and not schema.certain:
+        raise schema.unclear("which columns hold the candidates and their groups")
+
+
 def with_a_row_each(schema: Schema, n_known_users: int) -> Schema:
-    """`explode_lists`, with any labels of shown items as the column of ratings."""
+    """`explode_lists`, with labels from the chosen items or from cells such as `N31-1 N7-0`."""
     at = schema.at("chosen")
     if at is None:
         flat = explode_lists(schema, n_known_users)
-        return _split_labels(flat) if schema.known.orders and schema.has_lists else flat
+        return _split_labels(flat) if schema.known.has_candidates and schema.has_lists else flat
     cells, table = schema.columns[at], schema.table
     if not schema.has_lists and not cells.is_list and are_labels(cells.examples):
         return replace(schema, roles=schema.roles | {at: AssignedRole("rating", "its values")})
@@ -42,8 +64,7 @@ def with_a_row_each(schema: Schema, n_known_users: int) -> Schema:
         )
     source_rows = rows if table.source_rows is None else table.source_rows[rows]
     flat = replace(flat, table=replace(flat.table, source_rows=source_rows))
-    flat = replace(flat, roles=flat.roles | {at: AssignedRole(UNUSED, "it gives the labels")})
-    return flat.with_column(Cells(pa.array(labels.astype(np.int8))), "rating", "chosen or not")
+    return flat.with_column(Cells(pa.array(labels.astype(np.int8))), "rating", _LABELS)
 
 
 def _split_labels(flat: Schema) -> Schema:
@@ -58,4 +79,4 @@ def _split_labels(flat: Schema) -> Schema:
     items, labels = (Cells.of(found.field(part)).take(codes) for part in ("item", "label"))
     columns = [items if n == at else cells for n, cells in enumerate(flat.columns)]
     flat = replace(flat, table=replace(flat.table, columns=columns))
-    return flat.with_column(labels, "rating", "the ends of the items")
+    return flat.with_column(labels, "rating", _LABELS)
