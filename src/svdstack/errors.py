@@ -1,7 +1,9 @@
 """The errors that a user can put right, and phrases for their messages."""
 
 import difflib
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import SupportsInt
 
 
@@ -22,6 +24,23 @@ class Interrupted(KeyboardInterrupt):
 
     def _render_traceback_(self) -> list[str]:
         return [f"KeyboardInterrupt: {self}"]
+
+
+@contextmanager
+def running_users_code(what: str) -> Iterator[None]:
+    """Turn whatever a user's own code raises into an error that names it, and gives the line."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)[2:]  # after this one and its caller
+        where = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
+        raise InputError(f"{what} raised {type(error).__name__}{where}: {error}") from error
+
+
+def name_of(function: object) -> str:
+    """The name of a user's function, `partial` or callable object."""
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
 def counted(number: SupportsInt, noun: str) -> str:

@@ -19,7 +19,7 @@ def options_of(command):
 
 def test_every_setting_is_an_option_with_its_description():
     options = options_of("predict") | options_of("run")
-    for name in DECLARATIONS.keys() - {"search"}:
+    for name in DECLARATIONS.keys() - {"search", "features"}:
         assert options[name].opts == ["--" + name.replace("_", "-")]
         assert options[name].help.startswith(flag_of(name).help)
 

@@ -25,7 +25,7 @@ from svdstack.storage.workspace import Workspace
 if TYPE_CHECKING:
     from svdstack.storage.records import Run
 
-RUN_OPTIONS = [name for name in RUN_SETTINGS if name != "search"]  # `search` has no flag.
+RUN_OPTIONS = [name for name in RUN_SETTINGS if name not in ("search", "features")]  # no flags
 _NOT_FOR_TRAIN = ("preset", "models", "trials", "time_limit", "save_model", "scheduler")
 _SUBMITS = {"mean": "a number", "list": "K items for each user"}
 Config = Annotated[

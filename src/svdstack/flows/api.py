@@ -75,8 +75,9 @@ def blend(
     """Stack the stored members of these runs, or of all that share the latest one's folds.
 
     `members` maps a name to another tool's out-of-fold and test predictions, as paths or
-    DataFrames of user, item and rating. `models` picks among the stored members, and `metric` is
-    by default the first run's. Predictions that look in-sample are refused, unless
+    DataFrames of user, item and rating. For interactions they are lists, or the frames of
+    `run.candidates()` with a column `score`. `models` picks among the stored members, and `metric`
+    is by default the first run's. Predictions that look in-sample are refused, unless
     `trust_members` is true.
     """
     check_known(keywords, BLEND_SETTINGS)

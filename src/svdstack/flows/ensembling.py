@@ -200,7 +200,7 @@ def predict_test(
 @step
 def save_model(final: Final, settings: Settings, runtime: Runtime) -> Path | None:
     """Write the model file, if every member has a model to put in it."""
-    if not (settings.save_model and final.stacked.can_be_saved):
+    if settings.features or not (settings.save_model and final.stacked.can_be_saved):
         return None
     path = settings.save or model_path(runtime.workspace, runtime.record.name)
     with runtime.finishing("Saving the model"):

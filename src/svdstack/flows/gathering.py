@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
-from sklearn.linear_model import LinearRegression
 
 from svdstack.arrays import Codes
 from svdstack.data.candidates import Candidates, Top
@@ -17,63 +15,17 @@ from svdstack.ensemble.members import Fitted, Prediction, Retriever
 from svdstack.ensemble.retrieval import Depth
 from svdstack.errors import InputError, counted, did_you_mean
 from svdstack.fingerprints import file_digest
+from svdstack.flows.outside import Outside, check_out_of_fold, outside_members
 from svdstack.flows.values import CrossValidated, Inputs, out_of_fold
 from svdstack.io.competition import Competition
-from svdstack.io.scoring import read_predictions
 from svdstack.jobs.progress import Progress
-from svdstack.metrics.metric import Metric, to_scale
-from svdstack.settings.members import check_name
+from svdstack.metrics.metric import Metric
 from svdstack.settings.settings import READ_OPTIONS, SOURCES, Settings
 from svdstack.storage.model_file import load
 from svdstack.storage.records import MemberRecord, Run, all_runs, find_run
 from svdstack.storage.workspace import Workspace
 from svdstack.tasks.holdout import Holdout
 from svdstack.tasks.task import checked_task
-
-_IMPLAUSIBLE_GAIN, _NOTABLE_GAIN = 0.15, 0.02  # shares of the blend's RMSE
-_OTHER_SPREAD = 1.4
-_STANDARD_ERRORS = 4
-
-
-def check_out_of_fold(
-    member: CrossValidated, ours: Sequence[CrossValidated], holdout: Holdout
-) -> None:
-    """Refuses a member that seems to have been trained on the rows that it predicts.
-
-    What it adds to our members then follows their errors: very closely, or less so but with
-    another spread than it has on the test rows, whose ratings it cannot have seen.
-    """
-    name, scale, members = member.record.name, holdout.metric.scale, [*ours, member]
-    held = to_scale(np.column_stack([np.asarray(one.out_of_fold) for one in members]), scale)
-    asked = to_scale(np.column_stack([np.asarray(one.test) for one in members]), scale)
-    truth = to_scale(holdout.rows.truth.values, scale)
-    targets = np.column_stack([truth, held[:, -1]]).astype(np.float64)
-    fit = LinearRegression().fit(held[:, :-1].astype(np.float64), targets)
-    errors, added = (targets - fit.predict(held[:, :-1])).T
-    if min(errors.std(), added.std()) <= 1e-4 * truth.std():
-        return
-    correlation = min(1.0, abs(np.corrcoef(errors, added)[0, 1]))
-    gain = 1 - np.sqrt(1 - correlation**2)
-    if gain < _NOTABLE_GAIN or correlation * np.sqrt(len(errors)) < _STANDARD_ERRORS:
-        return
-    found = f"{name} would cut the cross-validated RMSE by {gain:.0%}"
-    if gain < _IMPLAUSIBLE_GAIN:
-        if len(asked) < 2:
-            return
-        ratio = (asked[:, -1] - fit.predict(asked[:, :-1])[:, 1]).std() / added.std()
-        limit = _OTHER_SPREAD + 2 / np.sqrt(len(asked))
-        if 1 / limit < ratio < limit:
-            return
-        found += f", and departs from the other members {ratio:.1f} times as far on the test rows"
-    raise InputError(
-        f"{found}. That is how predictions of a model's own training rows look. Predict each fold "
-        "of the run's folds.csv with a model that was trained on the other folds. If that is what "
-        "you did, give --trust-members."
-    )
-
-
-Outside = tuple[str, Any, Any]
-"""Another tool's member: its name, its out-of-fold predictions and its test predictions."""
 
 _MUST_SHARE = {
     "ratings": "were trained on different ratings",
@@ -126,15 +78,16 @@ def gather(
     members = _picked(members, settings)
     if task.depth:
         members = _on_the_same_candidates(members, origins, task.depth, holdout, settings, notes)
-    if outside and task.has_retrievers:
-        raise InputError("Other tools' predictions can be blended for ratings, not interactions.")
-    ours = list(members)
-    for name, held_out, test in outside:
-        if check_name(name) in [member.record.name for member in members]:
-            raise InputError(f"The blend already has a member {name}. Choose another name.")
-        members.append(_outside_member(name, held_out, test, holdout))
-        if not trust_members:
-            check_out_of_fold(members[-1], ours, holdout)
+    theirs = outside_members(outside, members, holdout, task) if outside else []
+    if task.depth and (lists := [one for one in theirs if isinstance(one.out_of_fold, Top)]):
+        notes += [f"{one.record.name} gives lists, which join the candidates." for one in lists]
+        kept = _on_the_same_candidates(
+            members + lists, origins, task.depth, holdout, settings, notes
+        )
+        members = [member for member in kept if member not in lists]
+    for member in [] if trust_members else theirs:
+        check_out_of_fold(member, members, holdout, task)
+    members += theirs
     names = [member.record.name for member in members]
     lacking = [member.record.name for member in members if not member.fitted]
     if settings.save_model and lacking:
@@ -344,10 +297,3 @@ def _models(run: Run, lead: Run, data: Competition) -> list[tuple[str | None, Fi
     ):
         return []
     return [(member.predictions, fitted[member.name]) for member in run.models]
-
-
-def _outside_member(name: str, held_out: Any, test: Any, holdout: Holdout) -> CrossValidated:
-    data, rows = holdout.split.competition, holdout.rows
-    theirs = read_predictions(held_out, data, rows.truth.pairs, folds=rows.parts)
-    asked = read_predictions(test, data, data.test) if data.test else np.empty(0, np.float32)
-    return CrossValidated(MemberRecord(name=name), theirs, None, asked, digest_of(theirs, asked))

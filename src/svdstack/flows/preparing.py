@@ -40,7 +40,7 @@ def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
         competition = with_text_vectors(
             competition, settings.text_model, workspace, progress, threads
         )
-    task = checked_task(competition, metric, rounded)
+    task = checked_task(competition, metric, rounded, settings.features or ())
     notes = list(competition.notes)
     if not settings.metric and (hint := task.evaluator.hint()):
         notes.append(hint)
@@ -107,6 +107,10 @@ def _check_inputs_are_used(task: Task, recipes: list[Recipe], settings: Settings
                     f"--{side}-features is not used by {names}. Drop it, or name {reader} or "
                     "boosted among the --models."
                 )
+    if settings.features and not any(recipe.role is Role.RERANKER for recipe in recipes):
+        raise InputError(
+            f"features= is not used by {names}. Drop it, or name boosted among the models."
+        )
     # Among interactions, history is more rows, which every member learns from.
     has_history = settings.history is not None and not task.has_retrievers
     if has_history and not any(reads_history(recipe.estimator) for recipe in recipes):

@@ -97,6 +97,8 @@ def cross_validate(
     foreign = next((recipe.name for recipe in recipes if not is_ours(recipe.estimator)), None)
     if foreign and settings.save_model:
         journal.warn(f"No model file is saved: {foreign!r} is not one of svdstack's own models.")
+    if settings.features and settings.save_model and stage.is_first:
+        journal.warn("No model file is saved: it cannot hold the functions of features=.")
 
     done: dict[int, CrossValidated] = {}
     waiting = budget.trimmed(recipes)

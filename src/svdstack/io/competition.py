@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from svdstack.arrays import Codes, Floats, Mask
 from svdstack.data.columns import Column
 from svdstack.data.digests import digest_of
+from svdstack.data.frames import Decoder
 from svdstack.data.ids import IdMap
 from svdstack.data.interactions import (
     Dataset,
@@ -112,6 +113,10 @@ class Competition:
             event=self.event_column,
             group=self.groups.column if self.groups else "",
         )
+
+    @property
+    def decoder(self) -> Decoder:
+        return Decoder(self.users, self.items, self.implicit.events if self.implicit else ())
 
     def dataset(self, held_out: NDArray[np.bool_] | None = None) -> Dataset:
         """What a fit may see when the ratings marked in `held_out` are to be predicted."""

@@ -16,9 +16,8 @@ from sklearn.utils.validation import has_fit_parameter
 from threadpoolctl import threadpool_limits
 
 from svdstack.arrays import Floats
-from svdstack.data.ids import IdMap
 from svdstack.data.interactions import Dataset, Pairs, Ratings
-from svdstack.ensemble.members import Scorer
+from svdstack.ensemble.members import Role, Scorer
 from svdstack.errors import InputError
 from svdstack.metrics.metric import TrainingScale, from_scale, to_scale
 from svdstack.models.estimator import Estimator
@@ -31,6 +30,12 @@ _OPTION = re.compile(r"[a-z_:]{1,24}|l[12]")
 def is_ours(estimator: Any) -> bool:
     """Whether svdstack defines this class. A model file could not load an outside subclass."""
     return isinstance(estimator, Estimator) and type(estimator).__module__.startswith("svdstack.")
+
+
+def role_of(estimator: Any) -> Role:
+    if is_ours(estimator):
+        return Role(estimator.role)
+    return Role.RETRIEVER if hasattr(estimator, "retrieve") else Role.SCORER
 
 
 def reads_history(regressor: Any) -> bool:
@@ -89,7 +94,7 @@ def fit_foreign(
     label: str, regressor: Any, data: Dataset, stage: Stage, with_context: bool
 ) -> ForeignScorer:
     known, trained_on = stage.training.split.competition, stage.fit_metric.scale
-    frame, values = partial(_frame, known.users, known.items, with_context), data.ratings.values
+    frame, values = partial(known.decoder.pairs, with_context=with_context), data.ratings.values
     regressor, extras = clone(regressor, safe=False), {}
     if len(data.history) and reads_history(regressor):
         extras["history"] = frame(data.history)
@@ -98,14 +103,3 @@ def fit_foreign(
         regressor.fit(frame(data.ratings.pairs), ratings, **extras)
     scale = float(values.min()), float(values.max())
     return ForeignScorer(scale, label, regressor, trained_on, frame)
-
-
-def _frame(users: IdMap, items: IdMap, with_context: bool, pairs: Pairs) -> pd.DataFrame:
-    columns: dict[str, Any] = {"user": users.decode(pairs.users), "item": items.decode(pairs.items)}
-    if pairs.times is not None:
-        columns["time"] = pairs.times
-    for name, column in pairs.context.items() if with_context else ():
-        values = pd.Series(column.written)
-        is_text = values.dtype.kind != "f"
-        columns[name] = values.astype("str").where(values.notna()) if is_text else values
-    return pd.DataFrame(columns)

@@ -15,12 +15,14 @@ from typing import Any, Literal
 
 from sklearn.base import clone
 
-from svdstack.ensemble.members import Fitted, Prediction
+from svdstack.ensemble.members import Fitted, Prediction, Role
 from svdstack.errors import DivergenceError
-from svdstack.jobs.foreign import ForeignScorer, fit_foreign, is_ours
+from svdstack.jobs.foreign import ForeignScorer, fit_foreign, is_ours, role_of
+from svdstack.jobs.foreign_retriever import ForeignRetriever, fit_retriever
 from svdstack.metrics.metric import MetricInfo
 from svdstack.storage.records import Curve, Trial
 from svdstack.tasks.stage import Stage
+from svdstack.tasks.task import make_task
 
 CURVE_POINTS = 8
 
@@ -124,12 +126,17 @@ class _Fit:
         if time.time() > job.deadline and not job.must_predict:
             self.result.state = "late"
             return
-        dataset = self.stage.training.dataset(job.fold)
+        training = self.stage.training
         if is_ours(job.estimator):
+            dataset = training.dataset(job.fold)
             estimator = clone(job.estimator).set_params(n_jobs=self.threads)
             fitted = estimator.train(dataset, self._on_epoch, self.stage.fit_metric)
             self._measure(self._epochs, lambda: fitted)
+        elif role_of(job.estimator) is Role.RETRIEVER:
+            self.threads = 1  # It may not be safe to ask from two threads at once.
+            fitted = fit_retriever(job.label, job.estimator, training.split, job.fold)
         else:
+            dataset = training.dataset(job.fold)
             fitted = fit_foreign(job.label, job.estimator, dataset, self.stage, job.with_context)
         self._predict(fitted)
         self.result.cost = self._projected_cost(self._epochs)
@@ -176,6 +183,9 @@ class _Fit:
             result.predictions = self.stage.validation.predict(fitted, fold, self.threads)
         elif isinstance(fitted, ForeignScorer) and test is not None:
             result.predictions = fitted.predict(test)
+        elif isinstance(fitted, ForeignRetriever):
+            task = make_task(self.stage.training.split.competition, self.metric)
+            result.predictions = task.predict_test(fitted)
         else:
             result.fitted = fitted
 

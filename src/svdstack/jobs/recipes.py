@@ -14,7 +14,7 @@ from svdstack.data.interactions import Dataset
 from svdstack.ensemble.members import Role
 from svdstack.errors import InputError, did_you_mean
 from svdstack.fingerprints import digest, fingerprint
-from svdstack.jobs.foreign import is_ours, params_of
+from svdstack.jobs.foreign import is_ours, params_of, role_of
 from svdstack.jobs.job import Job
 from svdstack.metrics.metric import RMSE, MetricInfo
 from svdstack.models import registry
@@ -59,7 +59,7 @@ class Recipe:
 
     @property
     def role(self) -> Role:
-        return self.estimator.role if is_ours(self.estimator) else Role.SCORER
+        return role_of(self.estimator)
 
     def refusal(self, reason: str) -> InputError:
         return InputError(
@@ -111,6 +111,8 @@ class Recipe:
             key += stage.fit_metric.key
         if not ours and fold is None:  # Its refit predicts the test rows.
             key.append(stage.training.split.competition.test_and_context_digest)
+            if self.role is Role.RETRIEVER:  # The test's lists are as deep as the held-out ones.
+                key.append(stage.validation.digest)
         label = f"{self.name}, {'all ratings' if fold is None else f'fold {fold}'}"
         estimator = _with(self.estimator, tuned)
         return Job(digest(*key), label, stage.token, estimator, fold, self.with_context, **how)
@@ -160,7 +162,8 @@ def applicable(recipes: list[Recipe], task: Task, skip: Callable[[str], None]) -
                 raise recipe.refusal(reason)
             reasons.setdefault(reason, []).append(recipe.name)
             continue
-        if recipe.role is Role.RETRIEVER and task.competition.timing != "mixed":
+        is_our_retriever = recipe.role is Role.RETRIEVER and is_ours(recipe.estimator)
+        if is_our_retriever and task.competition.timing != "mixed":
             recipe = recipe.preferring(recipe.estimator.for_later_rows(data[recipe.role]))
         if task.has_retrievers and recipe.role is not Role.RETRIEVER:
             recipe = replace(recipe, space={})  # Its rows will depend on the retrievers' tuning.
@@ -210,8 +213,11 @@ def _recipe(place: int, member: str | Member, settings: Settings, use_preset: bo
     else:
         name, estimator = member.name, clone(member.estimator, safe=False)
         preset, chosen, ranges, when = {}, _changed_from_defaults(estimator), member.ranges(), ()
-    if getattr(estimator, "role", None) is Role.RETRIEVER and not is_ours(estimator):
-        raise InputError(f"{name}: only svdstack's own retrievers can be members, and no subclass.")
+    if getattr(estimator, "role", None) is Role.RETRIEVER is not role_of(estimator):
+        raise InputError(
+            f"{name}: no subclass of svdstack's retrievers can be a member. Write a class with "
+            "fit(interactions) and retrieve(user, history, n), which may call one."
+        )
     pins = settings.set.get(name, {})
     search = {**(ranges or {}), **parse_ranges(name, settings.search.get(name, {}))}
     known = params_of(estimator, deep=True)

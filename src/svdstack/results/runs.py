@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING, Any
@@ -49,6 +49,19 @@ class FinishedRun(Run):
         from svdstack.results.frames import test_frame
 
         return test_frame(self)
+
+    def candidates(
+        self, features: Sequence[Callable[..., Any]] = ()
+    ) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The held-out and the test's candidates with their features, for a ranker of your own.
+
+        The first has user, item, group, fold and label before the features, and the second user,
+        item and group. `features` adds columns as in `run`, which does not store those functions.
+        Add a column `score` to each, out of fold by `fold`, and `blend` takes them as a member.
+        """
+        from svdstack.results.frames import candidate_frames
+
+        return candidate_frames(self, features)
 
     def studies(self) -> dict[str, optuna.Study]:
         """For each tuned member, a copy of its Optuna study with the trials that this run used."""

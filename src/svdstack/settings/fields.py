@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -70,6 +71,10 @@ def _models(value: object) -> object:
     return [value] if isinstance(value, Member) else value
 
 
+def _functions(value: object) -> object:
+    return [value] if callable(value) else value
+
+
 Source = Annotated[Any, AfterValidator(_source)]
 Sources = Annotated[Any, AfterValidator(_sources)]
 """One table, or a list of tables that are joined."""
@@ -78,6 +83,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Duration = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
 Name = Annotated[str, AfterValidator(check_name)]
 Models = Annotated[list[str | InstanceOf[Member]], Field(min_length=1), BeforeValidator(_models)]
+Functions = Annotated[list[Callable[..., Any]], BeforeValidator(_functions)]
 ByModel = dict[str, dict[str, Any]]
 """For each model's name, a value for each of some parameters."""
 

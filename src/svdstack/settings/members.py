@@ -55,11 +55,15 @@ def _parse(name: str, values: Any) -> Span | list[Any]:
 
 @dataclass(frozen=True)
 class Member:
-    """A model of your own choice for the blend: a named regressor of (user, item[, time]) rows.
+    """A model of your own choice for the blend: one of svdstack's, or a regressor or a retriever.
+
+    A regressor has `fit(X, y)` and `predict(X)`, for rows of user, item and any time. A retriever
+    has `fit(interactions)` and `retrieve(user, history, n)`, which gives a Series or a dict of
+    scores by item id: of its `n` best items, or of more.
 
     `search_space` maps a parameter to a `(low, high)` range, to `{"low":, "high":, "log":}` or to
     a list of choices. With None, one of svdstack's estimators is tuned in the parameters left at
-    their defaults, and any other regressor is used as it is. With `{}` nothing is tuned.
+    their defaults, and any other model is used as it is. With `{}` nothing is tuned.
 
     With `context=True` a regressor of your own also gets the rows' context columns.
     """
@@ -71,9 +75,12 @@ class Member:
 
     def __post_init__(self) -> None:
         check_name(self.name)
-        fits = hasattr(self.estimator, "fit") and hasattr(self.estimator, "predict")
-        if isinstance(self.estimator, type) or not fits:
-            raise InputError(f"Member {self.name} needs an object with fit(X, y) and predict(X).")
+        answers = hasattr(self.estimator, "predict") or hasattr(self.estimator, "retrieve")
+        if isinstance(self.estimator, type) or not (hasattr(self.estimator, "fit") and answers):
+            raise InputError(
+                f"Member {self.name} needs an object with fit(X, y) and predict(X), or for "
+                "interactions with fit(interactions) and retrieve(user, history, n)."
+            )
         self.ranges()
 
     def ranges(self) -> Ranges | None:

@@ -21,7 +21,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from svdstack.errors import InputError, did_you_mean
+from svdstack.errors import InputError, did_you_mean, name_of
 from svdstack.flags import Flag, Panel
 from svdstack.io.options import ReadOptions, is_frame, listed
 from svdstack.metrics.metric import Metric
@@ -29,6 +29,7 @@ from svdstack.metrics.registry import METRICS, find_metric
 from svdstack.settings.fields import (
     ByModel,
     Duration,
+    Functions,
     Location,
     Models,
     Name,
@@ -122,6 +123,9 @@ class Settings(BaseModel):
     models: Annotated[
         Models | None,
         Flag("The models to use, in place of the preset's.", Panel.MODELS, "A,B", str),
+    ] = None
+    features: Annotated[
+        Functions | None, Flag("Functions that give the re-ranker more columns.", Panel.MODELS)
     ] = None
     trials: Annotated[
         int | None,
@@ -365,6 +369,8 @@ def _described(value: object) -> object:
         return {key: _described(part) for key, part in value.items()}
     if isinstance(value, str | int | float | None):
         return value
+    if callable(value):
+        return name_of(value)
     if hasattr(value, "tocoo"):
         return "<sparse matrix>"
     return "<DataFrame>" if is_frame(value) else str(value)
@@ -378,6 +384,8 @@ def _explain(error: ValidationError) -> str:
     reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if key == "models":
         reason = "give one or more names or Members"
+    elif key == "features":
+        return "features must be a list of functions, which only Python can give."
     elif key == "metric":
         reason = "give a name, or svdstack.Metric(name, function)"
     return f"--{key.replace('_', '-')} cannot be {str(first['input'])[:60]!r}: {reason}."

@@ -59,6 +59,7 @@ def to_toml(settings: Settings) -> str:
         key for key in INPUTS if not all(isinstance(s, Path) for s in listed(given.get(key)))
     ]
     in_python += [f"the member {m.name}" for m in settings.models or [] if isinstance(m, Member)]
+    in_python += [f"the feature {name}" for name in fields.get("features", ())]
     if isinstance(settings.metric, Metric):
         in_python.append(f"the metric {settings.metric.name}")
     fields["search"] = {
@@ -68,7 +69,7 @@ def to_toml(settings: Settings) -> str:
         }
         for name, ranges in settings.search.items()
     }
-    fields = {key: _for_toml(value) for key, value in fields.items() if value != {}}
+    fields = {key: _for_toml(value) for key, value in fields.items() if value not in ({}, [])}
     comments = "".join(f"# Only Python can supply {what}.\n" for what in in_python)
     return comments + tomli_w.dumps(fields)
 

@@ -69,6 +69,10 @@ class ListHoldout(InteractionHoldout):
         return self.lists.answers
 
     @property
+    def groups(self) -> Codes:
+        return self.candidates.query_of_row
+
+    @property
     def bounds(self) -> Bounds:
         return UNBOUNDED
 

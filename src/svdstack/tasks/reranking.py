@@ -9,8 +9,8 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from svdstack.arrays import Floats
-from svdstack.data.candidates import Candidates
+from svdstack.arrays import Codes, Floats
+from svdstack.data.candidates import Candidates, run_starts
 from svdstack.data.columns import Column
 from svdstack.data.digests import digest_of
 from svdstack.data.interactions import Dataset, Pairs, Ratings
@@ -18,6 +18,7 @@ from svdstack.data.queries import Histories, Queries
 from svdstack.ensemble.encoded import with_predictions
 from svdstack.ensemble.feedback import Feedback, ImplicitFeedback, events_of, histories_of
 from svdstack.ensemble.members import Prediction, Scorer
+from svdstack.features.foreign import ForeignFeatures
 from svdstack.features.interaction_features import FeatureSource, columns_from
 from svdstack.io.competition import Competition
 from svdstack.splitting.folds import Folds
@@ -41,6 +42,13 @@ class InteractionHoldout(Holdout):
     def stacking_parts(self) -> Parts:
         """Folds grouped by user, since a user may have the same candidates in several folds."""
         return self._parts_by_user()
+
+    @property
+    def groups(self) -> Codes:
+        """For each row, the number of its list or group, or of its user's pairs in its fold."""
+        pairs = self.rows.truth.pairs
+        sizes = np.diff(run_starts(self.rows.parts, pairs.users, pairs.groups))
+        return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
 
     def _parts_by_user(self) -> Parts:
         n_users = len(self.split.competition.users)
@@ -70,10 +78,12 @@ class InteractionHoldout(Holdout):
         rows = HeldOutRows(Ratings(pairs, truth), parts, STACKING_FOLDS)
         data, columns = self.split.competition, pairs.context.values()
         values = (c.values if isinstance(c.values, np.ndarray) else c.hashes() for c in columns)
+        # An edit to a user's function may change only what it gives for the test.
+        code = [one.code for one in self.feature_sources if isinstance(one, ForeignFeatures)]
         training = TrainingData(
             Split(data, Folds(parts, STACKING_FOLDS, "user", "")),
             partial(_with_sampled_negatives, rows, data),
-            digest_of(rows.digest, truth, *pairs.context, *values),
+            digest_of(rows.digest, truth, *pairs.context, *values, *code),
         )
         why_not = None
         if min(np.count_nonzero(truth), np.count_nonzero(truth < 1)) < MIN_POSITIVES:
@@ -89,9 +99,10 @@ class InteractionHoldout(Holdout):
             theirs = pairs if self.split.n_folds == 1 else pairs.take(self.rows.parts == fold)
             fitted = (source.fit(known) for source in self.feature_sources)
             by_fold.append(columns_from(fitted, queries, replace(candidates, pairs=theirs)))
+        none = Column("number", np.empty(0, np.float32))  # A function is not asked about no rows.
         return {
-            name: replace(first, values=gather([one.pop(name).numbers for one in by_fold]))
-            for name, first in list(by_fold[0].items())
+            name: replace(first, values=gather([one.pop(name, none).numbers for one in by_fold]))
+            for name, first in list(max(by_fold, key=len).items())
         }
 
 

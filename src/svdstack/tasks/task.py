@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 
 from svdstack.arrays import UNBOUNDED
-from svdstack.data.candidates import Candidates
+from svdstack.data.candidates import Candidates, Top
 from svdstack.data.columns import GROUP
 from svdstack.data.ids import IdMap
 from svdstack.data.interactions import Dataset, Implicit, Pairs, Ratings, TargetUsers, TestGroups
 from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.feedback import ExplicitFeedback, Feedback, ImplicitFeedback
-from svdstack.ensemble.members import Fitted, Role
+from svdstack.ensemble.members import Fitted, Prediction, Role
 from svdstack.ensemble.output import Output
 from svdstack.ensemble.retrieval import (
     AllItems,
@@ -30,6 +30,7 @@ from svdstack.ensemble.stacker import RidgeStacker
 from svdstack.errors import InputError
 from svdstack.features.event_features import EventFeatures
 from svdstack.features.exposure_features import ClickRates, ExposureFeatures
+from svdstack.features.foreign import FeatureFunction, ForeignFeatures
 from svdstack.features.group_features import GroupFeatures, ItemNumbers
 from svdstack.features.interaction_features import (
     FeatureSource,
@@ -58,8 +59,9 @@ from svdstack.tasks.lists import ListHoldout, validate_lists
 from svdstack.tasks.pairs import PairHoldout
 from svdstack.tasks.ratings import RatingHoldout
 from svdstack.tasks.reranking import as_counts
-from svdstack.tasks.test_set import TestQueries, TestRows, TestSet
+from svdstack.tasks.test_set import TestPass, TestQueries, TestRows, TestSet
 
+_Sources = tuple[FeatureSource, ...]
 _NO_RATINGS = "it predicts ratings, which only lists with --liked-from have a use for"
 _NO_LABELS = "it predicts labels, and the training rows are all positives"
 
@@ -130,6 +132,14 @@ class Task:
             allowed=data.allowed,
         )
 
+    def predict_test(self, member: Fitted) -> Prediction:
+        """What one member gives for the whole test, for a model that cannot be kept."""
+        blocks: list[Prediction] = []
+        how = TestPass(keep=lambda _, block: blocks.append(block))
+        self.test.predict(self.ensemble({"": member}, {}, None), how)
+        tops = [block for block in blocks if isinstance(block, Top)]
+        return Top.joined(tops) if tops else blocks[0]
+
     @cached_property
     def traits(self) -> set[Trait]:
         """The properties of the data by which presets choose further members."""
@@ -156,15 +166,24 @@ class Task:
         return {trait for trait in has if has[trait]}
 
 
-def make_task(competition: Competition, metric: Metric, rounded: bool = False) -> Task:
+def make_task(
+    competition: Competition,
+    metric: Metric,
+    rounded: bool = False,
+    functions: Sequence[FeatureFunction] = (),
+) -> Task:
     """With `rounded`, submitted ratings are rounded to the steps of their scale."""
-    if competition.implicit is None:
+    if (implicit := competition.implicit) is None:
+        if functions:
+            raise InputError("features= is for interactions. Ratings take more columns as context.")
         return _ratings(competition, metric, rounded)
+    context = tuple(dict(competition.layout.context))
+    features = (*_counting(implicit), *ForeignFeatures.of(functions, competition.decoder, context))
     if competition.groups:
-        return _groups(competition, metric, competition.implicit, competition.groups)
+        return _groups(competition, metric, implicit, features, competition.groups)
     if competition.target_users:
-        return _lists(competition, metric, competition.implicit, competition.target_users)
-    return _given_pairs(competition, metric, competition.implicit)
+        return _lists(competition, metric, implicit, features, competition.target_users)
+    return _given_pairs(competition, metric, implicit, features)
 
 
 def _ratings(data: Competition, metric: Metric, rounded: bool) -> Task:
@@ -181,10 +200,10 @@ def _ratings(data: Competition, metric: Metric, rounded: bool) -> Task:
     )
 
 
-def _given_pairs(data: Competition, metric: Metric, implicit: Implicit) -> Task:
+def _given_pairs(data: Competition, metric: Metric, implicit: Implicit, features: _Sources) -> Task:
     evaluator, feedback = Evaluator(metric, YES_OR_NO.levels), ImplicitFeedback(implicit)
     splitter = PairSplitter(data, implicit, data.test or Pairs.empty())
-    retrieval, features = PairScores(Depth.of(1, 1)), _counting(implicit)
+    retrieval = PairScores(Depth.of(1, 1))
     return Task(
         data,
         metric,
@@ -199,11 +218,13 @@ def _given_pairs(data: Competition, metric: Metric, implicit: Implicit) -> Task:
     )
 
 
-def _groups(data: Competition, metric: Metric, implicit: Implicit, groups: TestGroups) -> Task:
+def _groups(
+    data: Competition, metric: Metric, implicit: Implicit, features: _Sources, groups: TestGroups
+) -> Task:
     assert data.test
     assert isinstance(data.template, OrderTemplate)
     feedback, retrieval = ImplicitFeedback(implicit), GroupScores(Depth.of(1, 1), metric.length)
-    trained, features, answers = data.without_history().ratings.pairs, _counting(implicit), None
+    trained, answers = data.without_history().ratings.pairs, None
     splitter: PairSplitter | GroupSplitter = PairSplitter(data, implicit, data.test)
     unusable = {Role.SCORER: _NO_LABELS} if implicit.liked_from is None else {}
     if trained.groups is not None:
@@ -239,11 +260,12 @@ def _groups(data: Competition, metric: Metric, implicit: Implicit, groups: TestG
     )
 
 
-def _lists(data: Competition, metric: Metric, implicit: Implicit, targets: TargetUsers) -> Task:
+def _lists(
+    data: Competition, metric: Metric, implicit: Implicit, features: _Sources, targets: TargetUsers
+) -> Task:
     assert isinstance(data.template, ListTemplate)
     users, feedback = targets.users, ImplicitFeedback(implicit)
     depth, answers = Depth.of(metric.length, len(users)), None
-    features = _counting(implicit)
     if data.ratings.pairs.times is not None:
         features += (_in_sequence(data),)
     if targets.answers:
@@ -282,7 +304,7 @@ def _lists(data: Competition, metric: Metric, implicit: Implicit, targets: Targe
     )
 
 
-def _counting(implicit: Implicit) -> tuple[FeatureSource, ...]:
+def _counting(implicit: Implicit) -> _Sources:
     """The features that every task on interactions has."""
     if implicit.events:
         return InteractionFeatures(repeats=True), EventFeatures(implicit.events)
@@ -308,7 +330,12 @@ def _test_rows(
     return TestRows(pairs, answers, scale, template)
 
 
-def checked_task(competition: Competition, metric: Metric, rounded: bool) -> Task:
+def checked_task(
+    competition: Competition,
+    metric: Metric,
+    rounded: bool,
+    functions: Sequence[FeatureFunction] = (),
+) -> Task:
     """`make_task`, which refuses a metric that does not suit the competition."""
     if metric.needs_groups and not competition.groups:
         raise InputError(f"--metric {metric.name} needs each user's or group's own --candidates.")
@@ -320,7 +347,7 @@ def checked_task(competition: Competition, metric: Metric, rounded: bool) -> Tas
         Evaluator(metric, competition.ratings.values).check()
     if rounded and metric.submits == "probability":
         raise InputError(f"--metric {metric.name} wants probabilities. Drop --round-to-scale.")
-    return make_task(competition, metric, rounded)
+    return make_task(competition, metric, rounded, functions)
 
 
 def _check_implicit(metric: Metric, competition: Competition, rounded: bool) -> None:

@@ -106,8 +106,10 @@ class TestRows:
         return 1e-5 * len(self.pairs)
 
     def table(self, members: Mapping[str, Prediction], submitted: Submitted) -> PredictionTable:
-        columns = {name: np.asarray(column) for name, column in members.items()}
-        return PredictionTable(self.pairs, columns, np.asarray(submitted, np.float32))
+        return PredictionTable(self.pairs, self.columns(members), np.asarray(submitted, np.float32))
+
+    def columns(self, members: Mapping[str, Prediction]) -> dict[str, Floats]:
+        return {name: np.asarray(column) for name, column in members.items()}
 
     @property
     def digest(self) -> str:
@@ -129,7 +131,7 @@ class TestQueries:
 
     def predict(self, model: Ensemble, how: TestPass) -> TestResults:
         n, queries = self.template.length, model.queries(self.users, self.histories)
-        starts = self._candidates(how.ready).starts if how.ready else None
+        starts = self.candidates(how.ready).starts if how.ready else None
         scored = list(model.members) if self.answers and how.outputs else []
 
         def ready(rows: slice) -> Iterator[tuple[str, Prediction]]:
@@ -167,18 +169,23 @@ class TestQueries:
         return 1e-3 * len(self.users)
 
     def table(self, members: Mapping[str, Prediction], submitted: Submitted) -> PredictionTable:
-        candidates = self._candidates(members)
-        columns = {
+        candidates = self.candidates(members)
+        places = places_in_lists(candidates, submitted)
+        return PredictionTable(candidates.pairs, self.columns(members), places)
+
+    def columns(self, members: Mapping[str, Prediction]) -> dict[str, Floats]:
+        """The members' predictions, as one number for each candidate."""
+        candidates = self.candidates(members)
+        return {
             name: candidates.scores_from(one) if isinstance(one, Top) else one
             for name, one in members.items()
         }
-        return PredictionTable(candidates.pairs, columns, places_in_lists(candidates, submitted))
 
     @property
     def digest(self) -> str:
         return digest_of(self.depth)
 
-    def _candidates(self, members: Mapping[str, Prediction]) -> Candidates:
+    def candidates(self, members: Mapping[str, Prediction]) -> Candidates:
         tops = [one for one in members.values() if isinstance(one, Top)]
         return Candidates.union(self.users, tops, self.depth.proposed, self.n_items)
 
