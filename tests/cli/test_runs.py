@@ -50,6 +50,7 @@ def test_json_is_one_object_with_the_promised_keys(command, finished, config, us
         "cv_rmse",
         "candidate_recall",
         "weight",
+        "weight_before_trees",
         "seconds",
         "params",
     }

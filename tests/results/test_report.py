@@ -19,14 +19,16 @@ MARKUP = '<img src="x.png"> & <b id="typed">{{ 1 }}</b>'
 
 
 def sections(run):
-    return re.findall(r'<section id="(\w+)"', run.report.read_text("utf-8"))
+    """Without the suggestions, which depend on how long the fits took."""
+    found = re.findall(r'<section id="(\w+)"', run.report.read_text("utf-8"))
+    return [name for name in found if name != "suggestions"]
 
 
 def test_a_run_logs_its_report(finished):
     client = MlflowClient(tracking_uri(finished.workspace))
     assert "report.html" in [file.path for file in client.list_artifacts(finished.run_id)]
     assert " ".join(sections(finished)) == (
-        "members duals curves correlations support tuning settings"
+        "stages contributions members duals curves correlations support tuning settings"
     )
 
 

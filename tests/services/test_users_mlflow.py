@@ -111,6 +111,13 @@ def test_unasked_only_scores_settings_and_the_report_go(server, run):
     assert "--upload-model" not in (sent / "report.html").read_text()
 
 
+def test_contributions_send_their_report_without_the_data(server, run, quick):
+    done = run(models=quick["models"], set=quick["set"])
+    done.contributions()
+    sent = (server.folder / "mlruns/artifacts" / done.run_id / "artifacts/report.html").read_text()
+    assert ("lost without it" in sent, "--upload-model" in sent) == (True, False)
+
+
 def test_an_upload_is_announced_and_needs_nothing_of_this_machine(server, run, tmp_path):
     done = run(upload_model=True)
     assert done.record.notes[-1].startswith("Uploading the model file and the submission")

@@ -22,7 +22,7 @@ _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Train": (runs.demo, runs.run, runs.tune, runs.train, runs.blend, runs.models),
     "Files": (files.inspect, files.split, files.score),
     "Use a model": (files.predict, files.recommend, files.similar),
-    "Workspace": (runs.leaderboard, runs.compare, runs.ui, runs.cache),
+    "Workspace": (runs.leaderboard, runs.compare, runs.contributions, runs.ui, runs.cache),
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:

@@ -241,6 +241,21 @@ def compare(first: RunKey, second: RunKey, workspace: Path = Path(), as_json: Js
 
 
 @with_options("workspace")
+def contributions(run: RunKey, workspace: Path = Path(), as_json: Json = False) -> None:
+    """Measure what a run loses without each member, and add that to its report."""
+    from svdstack.results.runs import as_text, contribution_rows
+    from svdstack.storage.records import find_run
+
+    found = find_run(Workspace.at(workspace), run)
+    with TerminalProgress() as progress:
+        rows = contribution_rows(found, progress)
+    if as_json:
+        typer.echo(json.dumps({"name": found.name, "metric": found.metric, "members": rows}))
+    else:
+        show_table(as_text([{k.replace("_", " "): v for k, v in row.items()} for row in rows]))
+
+
+@with_options("workspace")
 def ui(
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="By default 5000, or any free port.")

@@ -75,12 +75,15 @@ class TerminalProgress(Progress):
 
 
 def show_run(run: Run, as_json: bool, **more_json: object) -> None:
-    from svdstack.results.runs import has_blend, member_rows_as_text
+    from svdstack.results.runs import as_text, has_blend, member_rows, stage_rows
 
     if as_json:
         typer.echo(json.dumps(run.summary() | more_json))
         return
-    show_table(member_rows_as_text(run), bold_last=has_blend(run))
+    show_table(as_text(member_rows(run)), bold_last=has_blend(run))
+    if stages := stage_rows(run):
+        typer.echo()
+        show_table(as_text(stages))
     files = {
         "submission": run.submission,
         "model": run.model_file,
@@ -94,6 +97,8 @@ def show_run(run: Run, as_json: bool, **more_json: object) -> None:
     for label, path in files.items():
         if path:
             typer.echo(f"{label:<10}  {shortest(path)}")
+    for suggestion in run.record.suggestions:
+        typer.echo(f"\n{suggestion.reason}\n  {run.command(suggestion)}")
 
 
 def show_table(rows: Sequence[Mapping[str, str]], bold_last: bool = False) -> None:

@@ -7,9 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from svdstack.arrays import UNBOUNDED, Doubles, Floats
-from svdstack.data.candidates import Top
-from svdstack.data.digests import digest_of
+from svdstack.arrays import Floats
 from svdstack.ensemble import stacker
 from svdstack.ensemble.class_probabilities import (
     ClassProbabilities,
@@ -18,11 +16,11 @@ from svdstack.ensemble.class_probabilities import (
 )
 from svdstack.ensemble.members import Fitted
 from svdstack.ensemble.output import Output
-from svdstack.ensemble.stacker import RidgeStacker, StackerFit
-from svdstack.features.rating_statistics import Histograms, meta_features
+from svdstack.features.rating_statistics import Histograms
 from svdstack.fingerprints import digest
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import CrossValidated, Final, Stacked, Tested, out_of_fold
+from svdstack.jobs.stacking import blend_of, key_on
 from svdstack.kernels.threads import usable_threads
 from svdstack.metrics import decision_fitting
 from svdstack.metrics.decision_fitting import FittedDecision, HeldOutEstimates, fit_decision
@@ -39,78 +37,16 @@ from svdstack.tasks.test_set import TestPass
 @step
 def stack(members: list[CrossValidated], holdout: Holdout, runtime: Runtime) -> Stacked:
     """Fit the ridge on the out-of-fold predictions."""
-    alone, rows = _best_retriever(members, holdout), holdout.rows
-    if alone and not len(rows):  # No retriever proposes anything for users so new.
-        return alone
-    columns = [holdout.column(member.out_of_fold) for member in members]
-    shares = _starting_shares(members, columns, holdout)
-
-    def fit() -> StackerFit:
-        return stacker.fit_stacker(
-            np.column_stack(columns),
-            rows.gather(holdout.by_fold(meta_features)),
-            rows.truth.values,
-            holdout.stacking_parts,
-            holdout.bounds,
-            holdout.metric,
-            holdout.score,
-            shares,
-        )
-
+    rerankers = [member.record.name for member in members if member.record.inputs]
     with runtime.finishing("Stacking"):
-        key = _key(holdout, "stacker", stacker.VERSION, shares, *columns)
-        fitted = runtime.dispatcher.cache.remembered(key, fit)
-    if alone:
-        sole = fitted.stacker.sole_member
-        is_a_retriever = sole is not None and isinstance(members[sole].out_of_fold, Top)
-        if is_a_retriever or alone.tried["average"] >= max(fitted.scores.values()):
-            return replace(alone, tried=fitted.scores | alone.tried)
-    if fitted.scores.keys() == {"average"} and len(members) > 1:
+        blend = blend_of(out_of_fold(members), rerankers, holdout, runtime.dispatcher.cache)
+    if blend.is_average:
         runtime.journal.note("The members are averaged: there are too few ratings to weigh them.")
-    weighed = _weighed(members, fitted.weights)
-    return Stacked(weighed, fitted.stacker, fitted.cv_predictions, fitted.scores)
-
-
-def _weighed(members: list[CrossValidated], weights: Doubles) -> list[CrossValidated]:
-    return [
+    weighed = [
         replace(member, record=member.record.model_copy(update={"weight": float(weight)}))
-        for member, weight in zip(members, weights, strict=True)
+        for member, weight in zip(members, blend.weights, strict=True)
     ]
-
-
-def _best_retriever(members: list[CrossValidated], holdout: Holdout) -> Stacked | None:
-    """The best of the members that give lists of their own, which the stacker has to beat.
-
-    Its lists end in popular items, where the stacker's would go on with candidates that tie.
-    """
-    scores = {
-        n: holdout.answers.score_of(holdout.submitted(member.out_of_fold))(slice(None))
-        for n, member in enumerate(members)
-        if isinstance(member.out_of_fold, Top)
-    }
-    if not scores:
-        return None
-    best = max(scores, key=scores.__getitem__)
-    weighed = _weighed(members, np.eye(len(members))[best])
-    passing = RidgeStacker.of_one(best, len(members), UNBOUNDED)
-    return Stacked(weighed, passing, members[best].out_of_fold, {"average": scores[best]})
-
-
-def _starting_shares(
-    members: list[CrossValidated], columns: list[Floats], holdout: Holdout
-) -> Doubles | None:
-    """The weights that the ridge corrects, where they are not those of the plain average.
-
-    A re-ranker already starts from a blend of the others. Retrievers' scores are on no common
-    scale, and their average is often worse than the best of them.
-    """
-    rerankers = np.array([bool(member.record.inputs) for member in members])
-    if rerankers.any():
-        return np.asarray(rerankers / rerankers.sum())
-    if holdout.scores_are_comparable:
-        return None
-    losses = [holdout.metric.info.loss(holdout.score(column)) for column in columns]
-    return np.asarray(np.eye(len(members))[np.argmin(losses)])
+    return Stacked(weighed, blend.stacker, blend.out_of_fold)
 
 
 @step
@@ -131,7 +67,7 @@ def decide(stacked: Stacked, holdout: Holdout, task: Task, runtime: Runtime) -> 
 
     estimates = holdout.column(predicted)
     with runtime.finishing("Deciding what to submit"):
-        key = _key(holdout, "decision", decision_fitting.VERSION, estimates)
+        key = key_on(holdout, "decision", decision_fitting.VERSION, estimates)
         decided, probabilities = runtime.dispatcher.cache.remembered(
             key, lambda: _fit_decision(holdout, evaluator, estimates)
         )
@@ -151,15 +87,6 @@ def _fit_decision(
         model, by_level = fit_class_probabilities(levels, estimates, counts, truth, parts)
     decided = fit_decision(evaluator, HeldOutEstimates(truth, estimates, by_level), parts)
     return decided, model if decided.decision.needs_probabilities else None
-
-
-def _key(holdout: Holdout, *parts: object) -> str:
-    split = holdout.split
-    data = [split.digests.get(name) for name in ("ratings", "folds", "positives")]
-    times = split.competition.ratings.pairs.times
-    return digest(
-        KEY_VERSION, data, holdout.rows.digest, digest_of(times, *parts), *holdout.metric.key
-    )
 
 
 @step

@@ -16,6 +16,8 @@ from svdstack.flows.values import Final, Stacked, Tested, out_of_fold
 from svdstack.jobs.recipes import Recipe
 from svdstack.models.registry import DUAL
 from svdstack.results.report.page import render
+from svdstack.results.stages import with_stages
+from svdstack.results.suggestions import suggestions
 from svdstack.services.environment import users_mlflow, without_secrets
 from svdstack.services.mlflow_tracking import Mirror, ModelColumn
 from svdstack.settings.settings import Settings
@@ -50,7 +52,7 @@ def record(
         own_scores, data = dict(fields), holdout.split.competition
         if folds := holdout.split.folds:
             # MLflow's comparison plots whichever metric was logged first.
-            runtime.tracker.submit(Mirror.log_scores, {"cv": fields["cv_score"]} | stacked.tried)
+            runtime.tracker.submit(Mirror.log_scores, {"cv": fields["cv_score"]})
             submitted = Predictions(final.submitted, tested.results.submitted)
             fields["predictions"] = store_submitted(workspace, submitted)
             fields["competition"] = store_competition(workspace, data)
@@ -64,15 +66,31 @@ def record(
             found["predictions"] = tested.files.get(name, member.record.predictions)
             found["dual_gain"] = _dual_gain(name, stacked, holdout)
             members.append(member.record.model_copy(update=found))
-            runtime.tracker.submit(Mirror.log_member, members[-1], member.trials)
         _warn_if_no_better_than_a_constant(fields, holdout, task, runtime)
         if submission:
             fields["submission"] = workspace.relative(submission)
         if model_file:
             fields["model_file"] = workspace.relative(model_file)
             fields["digests"] = holdout.split.digests | {"model": file_digest(model_file)}
+        run = _run(fields, holdout, runtime)
+        if folds:
+            run = _with_findings(run, stacked, holdout, settings, runtime)
+        for recorded, member in zip(run.models, stacked.members, strict=True):
+            runtime.tracker.submit(Mirror.log_member, recorded, member.trials)
     _save_tuned({m.record.name: m.tuned for m in stacked.members if m.trials}, settings, runtime)
-    return _run(fields, holdout, runtime)
+    return run
+
+
+def _with_findings(
+    run: Run, stacked: Stacked, holdout: Holdout, settings: Settings, runtime: Runtime
+) -> Run:
+    """The run with what each stage and each member gave, and what to try next."""
+    members, blend = out_of_fold(stacked.members), stacked.out_of_fold if stacked.stacker else None
+    found = with_stages(run.record, members, blend, holdout, runtime.dispatcher.cache)
+    run = replace(run, record=found)
+    trials = {member.record.name: list(member.trials) for member in stacked.members}
+    found.suggestions = suggestions(run, settings, trials)
+    return run
 
 
 def _scores(
@@ -119,8 +137,8 @@ def publish(
         members = [member.out_of_fold for member in final.stacked.members] if final else []
         shown = holdout, members, final.submitted if final else None
         write_text(path := run.folder / "report.html", page := render(run, *shown))
-        if elsewhere:  # Notes may quote the data.
-            page = render(replace(run, record=run.record.model_copy(update={"notes": []})), *shown)
+        if elsewhere:
+            page = render(run, *shown, with_data=False)
     tracker.submit(Mirror.log_text, page, path.name)
     folder = tracker.result(logged) if logged and not elsewhere else None
     fields = {"report": run.workspace.relative(path), "mlflow_model": folder}

@@ -49,8 +49,6 @@ class Stacked:
     members: Sequence[CrossValidated]
     stacker: RidgeStacker | None
     out_of_fold: Prediction
-    tried: dict[str, float] = field(default_factory=dict)
-    """The score of each kind of stacker."""
 
     @property
     def ready_made(self) -> dict[str, Prediction]:

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
+from svdstack.atomic import write_text
 from svdstack.errors import InputError
-from svdstack.services.environment import go_offline, users_mlflow
-from svdstack.storage.paths import shortest
-from svdstack.storage.records import Run, Scored, all_runs
+from svdstack.jobs.progress import Progress
+from svdstack.services.environment import go_offline, mlflow_is_elsewhere, users_mlflow
+from svdstack.storage.paths import added_umask, shortest
+from svdstack.storage.records import Run, Scored, all_runs, find_run
 from svdstack.storage.workspace import Workspace
 
 if TYPE_CHECKING:  # These are slow to import, and a run starts its server first.
@@ -33,6 +35,23 @@ class FinishedRun(Run):
         import pandas as pd
 
         return pd.DataFrame(member_rows(self))
+
+    def stages(self) -> pd.DataFrame:
+        """The score after each stage, from the baseline on, and what it adds to the one before."""
+        import pandas as pd
+
+        return pd.DataFrame(stage_rows(self))
+
+    def contributions(self) -> pd.DataFrame:
+        """Each member's seconds, and the score that is lost without it, with its noise.
+
+        The first call refits the trees and the ridge once for each member, from the stored
+        predictions. It saves the result with the run, and adds it to the report.
+        """
+        import pandas as pd
+
+        frame = pd.DataFrame(contribution_rows(self, Progress()))
+        return frame.astype({"lost_without": float, "noise": float})
 
     def out_of_fold(self) -> pd.DataFrame:
         """user, item, fold, rating, a column for each member, and blend. Ids are text.
@@ -80,8 +99,16 @@ class FinishedRun(Run):
 
         path = self.submission
         where = f": <code>{escape(str(shortest(path)))}</code>" if path else ""
-        table = pd.DataFrame(member_rows_as_text(self)).to_html(index=False, border=0)
-        return f"{table}<p>Run <b>{escape(self.name)}</b>{where}</p>"
+        tables = "".join(
+            pd.DataFrame(as_text(rows)).to_html(index=False, border=0)
+            for rows in (member_rows(self), stage_rows(self))
+            if rows
+        )
+        steps = "".join(
+            f"<p>{escape(one.reason)}<br><code>{escape(self.command(one))}</code></p>"
+            for one in self.record.suggestions
+        )
+        return f"{tables}<p>Run <b>{escape(self.name)}</b>{where}</p>{steps}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,12 +123,14 @@ class InlinePage:
         return f'<iframe sandbox style="{style}" srcdoc="{escape(self.page)}"></iframe>'
 
 
-_STYLES = {"candidates' recall": ".3f", "weight": ".2f", "trials": "d", "seconds": ".1f"}
+_STYLES = {"candidates' recall": ".3f", "trials": "d", "seconds": ".1f"}
+_STYLES |= dict.fromkeys(("weight", "weight before trees"), ".2f")
 
 
 def member_rows(run: Run) -> list[dict[str, Any]]:
     """A row for each member, best first, and one for the blend. Empty columns are left out."""
     record, title = run.record, run.record.metric.title
+    weight, weights = record.weights
 
     def scores(name: str, scored: Scored) -> dict[str, Any]:
         return {
@@ -114,11 +143,11 @@ def member_rows(run: Run) -> list[dict[str, Any]]:
     rows = [
         scores(member.name, member)
         | {
-            "weight": member.weight,
+            weight.replace("_", " "): weights[member.name],
             "dual adds": member.dual_gain,
             "trials": member.trials or None,
             "tuning adds": member.tuning_gain,
-            "seconds": member.seconds + member.tuning_seconds or None,
+            "seconds": member.total_seconds or None,
             "size": member.nbytes or None,
         }
         for member in run.best_first
@@ -134,15 +163,59 @@ def has_blend(run: Run) -> bool:
     return run.record.kind in ("run", "blend")
 
 
-def member_rows_as_text(run: Run) -> list[dict[str, str]]:
-    """`member_rows`, with each cell formatted for display."""
+def stage_rows(run: Run) -> list[dict[str, Any]]:
+    score = f"CV {run.record.metric.title}"
+    return [{"stage": s.label, score: s.cv_score, "adds": s.gain} for s in run.record.stages]
+
+
+def contribution_rows(run: Run, progress: Progress) -> list[dict[str, Any]]:
+    """A row for each member, the most missed first. They are measured if they have not been."""
+    if not any(member.contribution for member in run.models):
+        _add_contributions(run, progress)
+    rows: list[dict[str, Any]] = [
+        {
+            "model": member.name,
+            "seconds": member.total_seconds,
+            "lost_without": (found := member.contribution) and found.loss,
+            "noise": found and found.noise,
+            "verdict": found.verdict if found else "needed",
+        }
+        for member in run.models
+    ]
+    return sorted(rows, key=lambda row: -math.inf if (x := row["lost_without"]) is None else -x)
+
+
+def _add_contributions(run: Run, progress: Progress) -> None:
+    from svdstack.results.contributions import measure, stored_holdout
+    from svdstack.results.report.page import render
+
+    holdout, members = stored_holdout(run)
+    if not (found := measure(run, holdout, members, progress)):
+        return
+    for member in run.models:
+        member.contribution = found.get(member.name)
+    # Another command may have attached one since this run was read.
+    run.record.public_score = find_run(run.workspace, run.name).record.public_score
+    shown = holdout, list(members.values()), run.predictions().out_of_fold
+    with added_umask(run.workspace.umask()):
+        run.save()
+        write_text(run.folder / "report.html", page := render(run, *shown))
+    if mlflow_is_elsewhere(run.workspace.mlflow_database):
+        page = render(run, *shown, with_data=False)
+    losses = {f"lost_without.{name}": one.loss for name, one in found.items()}
+    if trouble := _log_later(run, losses, page):
+        progress.warn(f"The contributions are saved with the run, but not in MLflow: {trouble}")
+
+
+def as_text(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """The rows of a table, with each cell formatted for display."""
 
     def cell(name: str, value: float | str | None) -> str:
         if value is None or isinstance(value, str):
             return value or ""
         return decimal(int(value)) if name == "size" else format(value, _STYLES.get(name, ".4f"))
 
-    return [{name: cell(name, value) for name, value in row.items()} for row in member_rows(run)]
+    return [{name: cell(name, value) for name, value in row.items()} for row in rows]
 
 
 def standings(workspace: Workspace) -> list[dict[str, Any]]:
@@ -167,7 +240,7 @@ def leaderboard_entry(run: Run) -> dict[str, Any]:
         **record.model_dump(mode="json", include={"kind", "started", "public_score"}),
         "metric_label": record.metric.title,
         "seconds": record.timings.total,
-        "fit_seconds": sum(member.seconds + member.tuning_seconds for member in run.models),
+        "fit_seconds": sum(member.total_seconds for member in run.models),
         "models": [
             member.model_dump(mode="json", exclude={"predictions", "curve", "importances"})
             for member in run.models
@@ -183,12 +256,12 @@ def attach_public_score(run: Run, score: float, warn: Callable[[str], None]) -> 
         raise InputError(f"Run {run.name} wrote no submission, so it cannot have a public score.")
     run.record.public_score = score
     run.save()
-    if trouble := _log_public_score(run, score):
+    if trouble := _log_later(run, {"public_score": score}):
         warn(f"The score is saved with the run, but not in MLflow: {trouble}")
 
 
-def _log_public_score(run: Run, score: float) -> str | None:
-    """Log the score in MLflow. Return the reason if that fails."""
+def _log_later(run: Run, metrics: dict[str, float], report: str | None = None) -> str | None:
+    """Add to a finished run in MLflow. Return the reason if that fails."""
     database = run.workspace.mlflow_database
     if not (database.exists() or users_mlflow()):
         return f"there is no {database}, and MLFLOW_TRACKING_URI is not set."
@@ -199,7 +272,11 @@ def _log_public_score(run: Run, score: float) -> str | None:
 
     try:
         client = MlflowClient(tracking_uri(run.workspace))
-        client.log_metric(run.run_id, "public_score", score)
+        for name, value in metrics.items():
+            client.log_metric(run.run_id, name, value)
+        if report:
+            with added_umask(run.workspace.umask()):
+                client.log_text(run.run_id, report, "report.html")
         log_record_file(client, run.workspace, run.record)
     except Exception as error:  # Each kind of store has errors of its own.
         return str(error)

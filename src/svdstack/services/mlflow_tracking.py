@@ -28,7 +28,7 @@ from svdstack.storage.workspace import Workspace
 KIND_TAG = "svdstack.kind"
 RUNS_PER_PAGE = 1000
 _ORIGIN_TAG = "svdstack.origin"
-_FACTS = {"weight", "dual_gain", "tuning_gain", "seconds", "tuning_seconds", "nbytes", "trials"}
+_FACTS = {"dual_gain", "tuning_gain", "seconds", "tuning_seconds", "nbytes", "trials"}
 Steps = tuple[str, Iterable[tuple[int, float | None]]]
 
 
@@ -146,10 +146,10 @@ class Mirror:
             **{f"version.digest.{name}": digest for name, digest in record.digests.items()},
             **{f"version.{name}": version for name, version in record.versions.items()},
         }
-        metrics = {
-            **self._scores(record),
+        metrics = self._scores(record) | {
             "cold_rows": record.cold_rows,
-            **{f"weight.{member.name}": member.weight for member in record.members},
+            **{f"stage.{one.stage}.cv_{self._metric}": one.cv_score for one in record.stages},
+            **{f"{record.weights[0]}.{name}": x for name, x in record.weights[1].items()},
             **{f"timings.{name}": value for name, value in record.timings},
         }
         self._log(self._run_id, params, metrics)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,6 +19,14 @@ from svdstack.errors import InputError, did_you_mean
 from svdstack.fingerprints import digest
 from svdstack.metrics.metric import RMSE, Metric, MetricInfo
 from svdstack.metrics.registry import find_metric
+from svdstack.storage.findings import (
+    CandidateQuality,
+    Contribution,
+    StageName,
+    StageScore,
+    Suggestion,
+)
+from svdstack.storage.paths import shortest
 from svdstack.storage.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -88,6 +98,21 @@ class MemberRecord(Scored):
     """For each of its main features, that feature's share of the trees' gain."""
     dual_gain: float | None = None
     """For a dual whose primal is a member: how much their blend improves on the primal."""
+    weight_before_trees: float | None = None
+    """Its weight in a ridge without the trees, which start from it and so take its `weight`."""
+    linear_loss: float | None = None
+    """What a least-squares blend of the first stage loses without it and its candidates."""
+    tree_share: float | None = None
+    """The share of the trees' gain that comes from its predictions."""
+    unique_recall: float | None = None
+    """The part of the candidates' recall that no other retriever gives."""
+    droppable: bool = False
+    """Whether those estimates say that it could go, together with all others so marked."""
+    contribution: Contribution | None = None
+
+    @property
+    def total_seconds(self) -> float:
+        return self.seconds + self.tuning_seconds
 
 
 class Timings(BaseModel):
@@ -131,6 +156,26 @@ class RunRecord(Scored):
     report: str | None = None
     competition: str | None = None
     folds: str | None = None
+    stages: list[StageScore] = Field(default_factory=list)
+    candidates: CandidateQuality | None = None
+    suggestions: list[Suggestion] = Field(default_factory=list)
+
+    @property
+    def first_stage(self) -> list[MemberRecord]:
+        """The members that read no other's predictions, or all if a blend picked none of those."""
+        return [member for member in self.members if not member.inputs] or self.members
+
+    @property
+    def weights(self) -> tuple[str, dict[str, float | None]]:
+        """The name of the members' weights that say most, and each member's."""
+        has_trees = any(member.weight_before_trees is not None for member in self.members)
+        name = "weight_before_trees" if has_trees else "weight"
+        return name, {member.name: getattr(member, name) for member in self.members}
+
+    def gain_over(self, stage: StageName) -> float | None:
+        """By how much the run is better than it was after this stage."""
+        theirs = next((one.cv_score for one in self.stages if one.stage == stage), None)
+        return gain if math.isfinite(gain := self.metric.gain(theirs, self.cv_score)) else None
 
     @property
     def validation(self) -> str:
@@ -231,13 +276,24 @@ class Run:
         """What `--json` prints."""
         paths = ("submission", "model_file", "mlflow_model", "report", "folds_file")
         fields = {"name", "cv_score", "cv_rmse", "candidate_recall", "weight", "seconds", "params"}
+        fields.add("weight_before_trees")
+        steps = [{"reason": s.reason, "command": self.command(s)} for s in self.record.suggestions]
         return {
             **self.record.model_dump(include={"run_id", *Scored.model_fields} - {"predictions"}),
             "metric": self.metric,
             **{name: (path := getattr(self, name)) and str(path) for name in paths},
             "cold_rows": self.cold_rows,
             "models": [member.model_dump(mode="json", include=fields) for member in self.models],
+            **self.record.model_dump(include={"stages", "candidates"}),
+            "suggestions": steps,
         }
+
+    def command(self, suggestion: Suggestion) -> str:
+        """The command to paste in the present folder."""
+        root, config = self.workspace.root, self._locate(suggestion.config)
+        words = [suggestion.verb, *([shortest(config)] if config else []), *suggestion.arguments]
+        where = [] if root == Path.cwd() else ["--workspace", shortest(root)]
+        return shlex.join(["svdstack", *map(str, words + where)])
 
     def competition(self) -> Competition:
         """The data as the run read it."""

@@ -8,10 +8,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from svdstack.arrays import Codes, Submitted
+from svdstack.arrays import Codes, Offsets, Submitted
 from svdstack.ensemble.members import Prediction
 from svdstack.errors import counted
 from svdstack.models.registry import DUAL
+from svdstack.results.report.examples import user_examples
 from svdstack.results.report.figures import (
     Axis,
     Breakdown,
@@ -25,8 +26,10 @@ from svdstack.results.report.figures import (
     support,
     tuning_panels,
 )
+from svdstack.storage.findings import Suggestion
 from svdstack.storage.records import MemberRecord, Run
 from svdstack.tasks.answers import GroupAnswers, ListAnswers
+from svdstack.tasks.diagnostics import history_lengths
 from svdstack.tasks.holdout import Holdout
 from svdstack.tasks.stage import Parts
 
@@ -43,21 +46,37 @@ _NO_CHARTS: dict[str, object] = {
     "correlations": None,
     "breakdowns": {},
     "coverages": {},
+    "has_lists": False,
 }
 
 
 def render(
-    run: Run, holdout: Holdout, members: Sequence[Prediction], blend: Submitted | None
+    run: Run,
+    holdout: Holdout,
+    members: Sequence[Prediction],
+    blend: Submitted | None,
+    with_data: bool = True,
 ) -> str:
-    """Build the page from the run's out-of-fold predictions and its members', in record order."""
+    """Build the page from the run's out-of-fold predictions and its members', in record order.
+
+    Without `with_data` it has no users' lists, and no notes, which may quote the data.
+    """
     record, scored = run.record, [m for m in run.models if m.cv_score is not None]
     is_blend = blend is not None and len(scored) > 1
     scores = [score for entry in [record, *scored] if (score := entry.cv_score) is not None]
     ranked = run.best_first
     names = [member.name for member in ranked]
+    stages = [stage.cv_score for stage in record.stages if stage.cv_score is not None]
+    measuring = Suggestion(reason="", verb="contributions", arguments=[run.name])
+    is_shown = with_data and holdout.split.folds
     return _TEMPLATES.get_template("page.html").render(
         counted=counted,
+        run=run,
         record=record,
+        notes=record.notes if with_data else [],
+        stage_axis=Axis.over(stages) if stages else None,
+        measuring=run.command(measuring),
+        examples=user_examples(holdout, blend) if is_shown and blend is not None else [],
         metric=record.metric,
         data=holdout.split.competition,
         folds=holdout.split.folds,
@@ -129,19 +148,23 @@ def _charts(
     submitted = [blend, *map(holdout.submitted, ranked.values())]
     scores = [answers.score_of(one) for one in submitted]
 
-    def breakdown(codes: Codes, asked: Codes, parts: Parts) -> tuple[Breakdown, Chart | None]:
-        counts = support(codes, holdout.split.assignment, asked, parts)
+    def by_count(counts: Offsets) -> tuple[Breakdown, Chart | None]:
         return _drawn(by_support(counts, lambda rows: [score(rows) for score in scores]))
 
-    if isinstance(answers, GroupAnswers):
-        return {"breakdowns": {"user": breakdown(trained.users, answers.owners, answers.parts)}}
+    def breakdown(codes: Codes, asked: Codes, parts: Parts) -> tuple[Breakdown, Chart | None]:
+        return by_count(support(codes, holdout.split.assignment, asked, parts))
+
     if isinstance(answers, ListAnswers):
+        lengths = history_lengths(holdout)
+        assert lengths is not None
+        by_length = {"has_lists": True, "breakdowns": {"user": by_count(lengths)}}
+        if isinstance(answers, GroupAnswers):
+            return by_length
         popularity = np.bincount(trained.items, minlength=holdout.split.competition.n_items)
         wanted = np.concatenate([positives.items for positives in answers.positives])
         labels = ["blend", *ranked] if is_blend else by_name
         named = [*zip(labels, submitted, strict=True), ("what users chose", wanted)]
-        return {
-            "breakdowns": {"user": breakdown(trained.users, answers.owners, answers.parts)},
+        return by_length | {
             "coverages": {name: coverage_of(lists, popularity) for name, lists in named},
         }
     truth, held, parts = answers.truth.values, answers.truth.pairs, holdout.rows.parts

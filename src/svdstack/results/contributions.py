@@ -1,0 +1,108 @@
+"""What a run loses without each member. Only the trees and the ridge are fitted again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from threadpoolctl import threadpool_limits
+
+from svdstack.arrays import Submitted
+from svdstack.ensemble.members import Prediction, Role
+from svdstack.errors import DivergenceError, InputError
+from svdstack.jobs.cache import Cache
+from svdstack.jobs.job import Job, execute, holding
+from svdstack.jobs.progress import Progress
+from svdstack.jobs.recipes import Recipe, recipes_for
+from svdstack.jobs.stacking import blend_of
+from svdstack.kernels.threads import usable_threads
+from svdstack.models import registry
+from svdstack.settings.settings import Settings
+from svdstack.storage.findings import Contribution
+from svdstack.storage.records import MemberRecord, Run
+from svdstack.tasks.diagnostics import narrowed
+from svdstack.tasks.holdout import Holdout
+from svdstack.tasks.stage import Stage
+from svdstack.tasks.task import make_task
+
+
+def stored_holdout(run: Run) -> tuple[Holdout, dict[str, Prediction]]:
+    """The holdout as the run had it, and each member's out-of-fold predictions."""
+    folds = run.folds()
+    if not (metric := run.known_metric()):
+        raise InputError(
+            f"Run {run.name} was scored by {run.metric}, which only your code knows. Call "
+            "contributions() on the run that svdstack.run or svdstack.blend returns."
+        )
+    task = make_task(run.competition(), metric, bool(run.record.settings.get("round_to_scale")))
+    members = {one.name: run.member_predictions(one).out_of_fold for one in run.models}
+    return task.hold_out(folds).with_candidates(members), members
+
+
+def measure(
+    run: Run, holdout: Holdout, members: Mapping[str, Prediction], progress: Progress
+) -> dict[str, Contribution]:
+    """Each member's contribution. One that the run cannot do without, as its only one, has none."""
+    found, info = {}, run.record.metric
+    progress.stage("Leaving out each member", len(members), "member")
+    with threadpool_limits(1):
+        whole = _submitted_without(None, run, holdout, members)
+        for name in members:
+            fewer = _submitted_without(name, run, holdout, members)
+            if whole is not None and fewer is not None:
+                scores = (holdout.answers.score_of(one)(slice(None)) for one in (fewer, whole))
+                gap, loss = holdout.answers.gap(fewer, whole), info.gain(*scores)
+                noise = gap.high - gap.gap if gap and math.isfinite(gap.high) else None
+                if math.isfinite(loss):
+                    found[name] = Contribution(loss=loss, noise=noise)
+            progress.advance(1)
+    return found
+
+
+def _submitted_without(
+    dropped: str | None, run: Run, whole: Holdout, stored: Mapping[str, Prediction]
+) -> Submitted | None:
+    """What would be submitted for the held-out rows, had the run lacked this member."""
+    first = [member.name for member in run.record.first_stage]
+    if not (left := narrowed(whole, {name: stored[name] for name in first if name != dropped})):
+        return None
+    holdout, members = left
+    trees = [member for member in run.models if member.name not in (*first, dropped)]
+    for member in trees:
+        inputs = {
+            name: members[name] for name in member.inputs if name in first and name != dropped
+        }
+        stage = holdout.stage(Role.RERANKER, inputs) if inputs else None
+        if stage and not stage.why_not:
+            members[member.name] = _cross_validated(member, stage, run)
+    rerankers = [member.name for member in trees]
+    return holdout.submitted(blend_of(members, rerankers, holdout).out_of_fold)
+
+
+def _cross_validated(member: MemberRecord, stage: Stage, run: Run) -> Prediction:
+    """The cache is only read, so another run may train meanwhile."""
+    recipe, cache = _recipe_of(member), Cache(run.workspace)
+
+    def predict(job: Job) -> Prediction:
+        result = cache.get(job, stage.metric.key) or execute(job, 1)
+        if result.predictions is None:
+            raise DivergenceError(f"{member.name}: {result.error}")
+        return result.predictions
+
+    jobs = [recipe.job(stage, fold, {}) for fold in stage.training.folds if fold is not None]
+    threads = usable_threads(run.record.settings.get("threads") or -1)
+    # The stage is let go first, which stops the fits that the pool would wait for after Ctrl-C.
+    with ThreadPoolExecutor(threads) as pool, holding(stage):
+        by_fold = list(pool.map(predict, jobs))
+    predictions: Prediction = stage.validation.gather(by_fold)
+    return predictions
+
+
+def _recipe_of(member: MemberRecord) -> Recipe:
+    """A member may have any name, so its model is told by its parameters."""
+    for name in registry.named(Role.RERANKER):
+        if member.params.keys() <= registry.create(name).get_params().keys():
+            settings = Settings.of({"models": [name], "set": {name: member.params}})
+            return recipes_for(settings, use_preset=False)[0]
+    raise InputError(f"{member.name} is none of this release's models, so it cannot be refitted.")
