@@ -59,7 +59,7 @@ def places(node):
 def edited(members, pick):
     """A copy with one to three edits, each of an array or of the manifest."""
     members, manifest = dict(members), json.loads(members[MANIFEST])
-    arrays = [name for name in members if name != MANIFEST]
+    arrays = [name for name in members if name.endswith(".npy")]
 
     def one_of(options):
         return options[pick(len(options))]
@@ -110,6 +110,9 @@ def is_refused(path):
             lists = model.recommend(users, n=3, allow_missing_columns=True)
             assert np.isfinite(lists.iloc[:, -1]).all()
             assert np.isfinite(model.similar_items(items[0])["similarity"]).all()
+        if not blend.orders_groups and len(lists := lists[lists["user"] == users[0]]):
+            why = folded.explain(users[0], lists["item"].iloc[0], allow_missing_columns=True)
+            assert np.isfinite(why["effect"]).all()
     except InputError:
         return True
     return False

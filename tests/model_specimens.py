@@ -21,7 +21,7 @@ from svdstack.metrics.metric import RMSE, rmse
 from svdstack.metrics.registry import METRICS
 from svdstack.models.registry import create
 
-RETRIEVERS = {name: {} for name in ("popularity", "slim", "slim-dual", "content")}
+RETRIEVERS = {name: {} for name in ("popularity", "slim", "slim-dual", "rp3beta", "content")}
 RETRIEVERS |= {"als": {"n_factors": 16}, "graph-svd": {"n_factors": 16}}
 RETRIEVERS |= {"content-als": {"n_factors": 16}}
 RETRIEVERS |= {"session-knn": {}, "basket-knn": {}}

@@ -80,6 +80,28 @@ def test_the_model_file_and_the_mlflow_model_give_the_submission(run):
         assert lists[["user", "item"]].to_numpy().tolist() == listed.to_numpy().tolist()
 
 
+def test_the_effects_of_members_that_work_through_the_trees_add_up_to_the_score(run):
+    model = svdstack.load(run.model_file)
+    for _, user, item, score in model.recommend(5, 2).itertuples():
+        effects = model.explain(user, item).set_index(["kind", "name"])["effect"]
+        assert effects.drop("item").sum() == pytest.approx(score, abs=1e-6)
+        assert effects["member"].drop("boosted", errors="ignore").max() > 0
+
+
+def test_a_member_that_the_model_file_leaves_out_can_still_be_blended(workspace):
+    """With two kinds of user who share no item, popularity has nothing to add."""
+    rows = [(user, user % 2 * 10 + n) for user in range(10) for n in range(4)]
+    settings = {"metric": "map@2", "models": ["slim", "popularity"], "trials": 0, "threads": 1}
+    train = pd.DataFrame(rows, columns=["user", "item"])
+    run = svdstack.run(train=train, **settings, workspace=workspace)
+    assert list(svdstack.load(run.model_file).members) == ["slim"]
+    other = svdstack.blend(run, models=["popularity"])
+    assert list(svdstack.load(other.model_file).members) == ["popularity"]
+    for path in run.workspace.cached_files():
+        path.unlink()
+    assert svdstack.blend(run, models=["popularity"]).model_file is None
+
+
 def test_a_saved_model_serves_new_users_chosen_items_and_similar_ones(run, shop, command, save):
     def recommend(*flags):
         said = command("recommend", run.model_file, *flags, "--json")

@@ -2,6 +2,7 @@
 
 import io
 
+import mlflow.pyfunc
 import numpy as np
 import pandas as pd
 import pytest
@@ -48,6 +49,13 @@ def test_new_sessions_get_their_next_items_and_validation_foretells_the_score(ru
     assert run.cv_score == pytest.approx(run.test_score, abs=0.07)
     assert list(lists_in(run)) == ANSWERS["session"].tolist()
     assert any("sessions are new" in note for note in run.record.notes)
+
+
+def test_the_mlflow_model_answers_histories_if_it_is_told_that_they_are(run, model):
+    served = mlflow.pyfunc.load_model(str(run.mlflow_model))
+    assert lists_of(served.predict(HISTORY, params={"history": True})) == lists_in(run)
+    first = HISTORY[:1]
+    assert served.predict(first).equals(model.recommend(first["session"], 5, fallback=True))
 
 
 def test_the_history_alone_names_the_users_and_is_never_trained_on(run):
@@ -129,7 +137,7 @@ def test_an_empty_history_unknown_items_and_a_session_in_both_files(model, works
     assert lists["s7"] == twin["item"].tolist()
 
     assert len(model.recommend(history=odd, n=5)) == 5
-    with pytest.raises(InputError, match="0 rows"):
+    with pytest.raises(InputError, match="no rows"):
         model.recommend(history=odd[:0])
     with pytest.raises(InputError, match="not both"):
         model.recommend("s7", history=odd)

@@ -11,6 +11,7 @@ import pytest
 
 import svdstack
 from catalogues import N_ITEMS, N_OLD, VOCABULARY, catalogue, share_on_topic
+from model_edits import members_of
 from svdstack import InputError
 from svdstack.data.text_model import TextEncoder
 from svdstack.settings.toml_file import read_config
@@ -75,10 +76,10 @@ def test_the_saved_model_predicts_as_the_run_did_and_holds_no_text(run, data):
     submitted = pd.read_csv(run.submission)["rating"]
     np.testing.assert_allclose(model.predict(rows), submitted, atol=1e-4)
     assert model.predict(rows[7:8]) == model.predict(rows)[7]
-    vector = run.competition().ratings.pairs.context["review"].vectors[0]
-    content = run.model_file.read_bytes()
-    assert b"superb" not in content
-    assert vector.tobytes() not in content
+    assert b"superb" not in b"".join(members_of(run.model_file).values())
+    assert model.ratings.pairs.context["review"].vectors.shape == (0, 32)
+    needed = (run.mlflow_model / "requirements.txt").read_text().split()
+    assert f"sentence-transformers=={library.__version__}" in needed
 
 
 def test_loading_needs_no_library_and_predicting_says_how_to_install_it(run):

@@ -24,7 +24,7 @@ from model_edits import (
     places,
     write,
 )
-from svdstack import InputError, load
+from svdstack import InputError, RP3Beta, load
 from svdstack.ensemble.output import Output
 
 
@@ -44,6 +44,11 @@ def rewrite(path, change):
     write(path, members)
 
 
+def replace_an_array(path, content):
+    name = next(name for name in members_of(path) if name.endswith(".npy"))
+    rewrite(path, lambda members: members.update({name: content}))
+
+
 @pytest.mark.parametrize("number", [3, 4])
 def test_later_formats_still_load(number):
     rows = pd.read_csv(FORMATS / f"text-{number}.csv")
@@ -58,9 +63,10 @@ def test_format_5_still_loads():
     rows = pd.read_csv(FORMATS / "groups-5.csv")
     found = load(FORMATS / "groups-5.svdstack").predict(rows.drop(columns="score"))
     np.testing.assert_allclose(found, rows["score"], atol=1e-4)
-    lists = pd.read_csv(FORMATS / "events-5.csv")
-    found = load(FORMATS / "events-5.svdstack").recommend(lists["user"].unique(), 3)
-    np.testing.assert_allclose(found.astype(float), lists, atol=1e-3)
+    for name in ("events", "compact"):
+        lists = pd.read_csv(FORMATS / f"{name}-5.csv")
+        found = load(FORMATS / f"{name}-5.svdstack").recommend(lists["user"].unique(), 3)
+        np.testing.assert_allclose(found.astype(float), lists, atol=1e-3)
 
 
 def test_format_2_still_loads():
@@ -79,10 +85,24 @@ def test_format_1_still_loads():
     )
 
 
+def test_neighbours_that_are_found_again_on_loading_have_the_same_bits(split, tmp_path):
+    model = RP3Beta(n_jobs=2).fit(split[0])
+    model.save(tmp_path / "model")
+    (trained,), (loaded,) = model.model_.members.values(), load(tmp_path / "model").members.values()
+    assert (tmp_path / "model").stat().st_size < trained.linked.nbytes / 2
+    for ours, theirs in zip(trained.linked.links.arrays, loaded.linked.links.arrays, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
 def test_a_new_process_needs_only_the_file(svdpp, saved):
     code = "import svdstack, sys; print(svdstack.load(sys.argv[1]).predict([[3, 4, 1.6e9]])[0])"
     printed = subprocess.run([sys.executable, "-c", code, saved], capture_output=True, check=True)
     assert float(printed.stdout) == svdpp.predict([[3, 4, 1.6e9]])[0]
+
+
+def test_a_new_process_knows_every_class_of_every_format():
+    code = "import svdstack, sys; [svdstack.load(path) for path in sys.argv[1:]]"
+    subprocess.run([sys.executable, "-c", code, *FORMATS.glob("*.svdstack")], check=True)
 
 
 def test_damage_anywhere_is_refused_or_harmless(svdpp, saved, split):
@@ -107,9 +127,7 @@ def test_a_newer_format_is_refused(saved):
 
 def test_pickles_and_other_classes_are_not_loaded(saved, tmp_path):
     np.save(tmp_path / "objects.npy", np.array([{}]), allow_pickle=True)
-    rewrite(
-        saved, lambda members: members.update({"0.npy": (tmp_path / "objects.npy").read_bytes()})
-    )
+    replace_an_array(saved, (tmp_path / "objects.npy").read_bytes())
     with pytest.raises(InputError, match="allow_pickle"):
         load(saved)
     manifest = json.dumps({"format": 1, "content": {"class": "Path", "fields": {"dict": {}}}})
@@ -150,6 +168,7 @@ def at_first(number):
         ("coefficients", at_first(1e300), "predictions are not finite"),
         ("meta_unit", at_first(0), "no units"),
         ("stacker", lambda _: None, "no stacker"),
+        ("rp3beta.power", lambda _: 0, "power is not positive"),
         ("trees.children", np.zeros_like, "a tree has a loop"),
         ("trees.roots", at_first(10**6), "branches are out of range"),
         ("trees.gains", lambda array: array[:1], "features are out of range"),
@@ -218,7 +237,7 @@ def test_a_bomb_is_refused_before_it_is_unpacked(bomb, tmp_path):
 def test_an_absurd_shape_is_refused(shape, saved):
     header = {"descr": "<i4", "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), header)
-    rewrite(saved, lambda members: members.update({"0.npy": buffer.getvalue()}))
+    replace_an_array(saved, buffer.getvalue())
     with pytest.raises(InputError, match="is damaged"):
         load(saved)
 

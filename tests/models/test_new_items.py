@@ -7,6 +7,7 @@ from sklearn.preprocessing import normalize
 
 import retriever_twins as twins
 from catalogues import N_ITEMS, N_OLD, N_TOPICS, catalogue, share_on_topic
+from model_edits import members_of
 from svdstack import BayesianSVDPlusPlus, BoostedTrees, Content, ContentALS, TextRidge, load
 
 ROWS, ITEMS = catalogue()
@@ -46,7 +47,7 @@ def test_new_items_are_listed_by_their_topic_and_a_file_holds_no_title(model, co
     assert (len(lists), share_on_topic(lists)) == (300, 1)
     model.save(path := tmp_path / "model.svdstack")
     pd.testing.assert_frame_equal(load(path).recommend(n=5, items=NEW), lists)
-    assert b"galaxy" not in path.read_bytes()
+    assert b"galaxy" not in b"".join(members_of(path).values())
     assert (model.similar_items(101, 5)["item"].astype(int) % N_TOPICS == 1).all()
 
 

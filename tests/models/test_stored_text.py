@@ -1,5 +1,6 @@
 """What is stored of a model holds none of the training rows' text."""
 
+import io
 import pickle
 import zipfile
 from pathlib import Path
@@ -57,6 +58,7 @@ def test_an_estimator_stores_no_text_and_predicts_the_same(model, tmp_path):
         each.save(tmp_path / "model")
         assert_private(unpacked(tmp_path / "model"))
         assert_private(pickled := pickle.dumps(each))
+        assert_private(unpacked(io.BytesIO(pickled)))
         for stored in (load(tmp_path / "model"), pickle.loads(pickled)):
             assert np.array_equal(stored.predict(asked), expected)
             folded = stored.fold_in(news)
@@ -84,6 +86,6 @@ def test_an_older_file_predicts_as_it_did_and_loses_its_text_when_saved(tmp_path
     assert all(word.encode() in unpacked(old) for word in SECRETS)
     load(old).save(tmp_path / "again")
     assert_private(unpacked(tmp_path / "again"))
-    assert_private(pickle.dumps(load(old)))
+    assert_private(unpacked(io.BytesIO(pickle.dumps(load(old)))))
     for path in (old, tmp_path / "again"):
         np.testing.assert_allclose(load(path).predict(rows), rows["prediction"], atol=1e-5)

@@ -62,6 +62,7 @@ def test_a_blend_is_logged_with_a_signature_and_no_pickle_or_copy(finished, file
     assert model.metadata.signature.inputs.required_input_names() == ["user", "item"]
     assert not list(finished.workspace.mlruns.rglob("*.pkl"))
     assert (finished.mlflow_model / "blend.svdstack").samefile(finished.model_file)
+    assert "sentence" not in (finished.mlflow_model / "requirements.txt").read_text()
 
 
 @pytest.mark.parametrize("times", ["seconds", "milliseconds", "dates"])

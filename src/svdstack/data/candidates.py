@@ -146,7 +146,7 @@ class Candidates:
 
     def lookup(self, lists: Codes, values: Floats) -> Floats:
         """For each row, the value that goes with its item in its query's list, or else 0."""
-        padded = np.pad(values, ((0, 0), (0, 1)))
+        padded = np.hstack([values, np.zeros((len(values), 1), values.dtype)])  # for the rank -1
         return np.asarray(padded[self.query_of_row, self.ranks_in(lists)], np.float32)
 
     def scores_from(self, top: Top) -> Floats:

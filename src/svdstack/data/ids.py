@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from functools import cached_property
 from typing import Any
 
@@ -13,8 +15,12 @@ from svdstack.arrays import Codes
 from svdstack.errors import InputError
 
 UNKNOWN = -1
+_FEW = 100
+"""Up to so many ids, as in one request, a Python loop is done before pandas has started."""
 # The joiners are part of some scripts' words, and so count as invisible only at an id's ends.
 _INVISIBLE = "[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]|^[\u200c\u200d]|[\u200c\u200d]$"
+_UNUSUAL = re.compile(r"[^ -~]|^ | $|\.0")
+"""Matches every id that `comparable` might change."""
 
 
 class IdMap:
@@ -53,6 +59,14 @@ class IdMap:
         """An order of the ids that follows neither a file's rows nor the ids' own values."""
         return pd.util.hash_array(self._keys.to_numpy(object), categorize=False)
 
+    def has_any_like(self, keys: pd.Index[str]) -> bool:
+        """Whether one of these may be a known id in another case, or with other leading zeros."""
+        return any(_folded(key) in self._folded_keys for key in keys.tolist())
+
+    @cached_property
+    def _folded_keys(self) -> frozenset[str]:
+        return frozenset(map(_folded, self._keys.tolist()))
+
     def with_zeros(self, numbers: pd.Index[str]) -> pd.Index[str]:
         """Restore the leading zeros of ids that were held as numbers."""
         if not len(self._padded):
@@ -61,8 +75,12 @@ class IdMap:
         return numbers.where(found.isna(), found)
 
     def _distinct(self, ids: Any) -> tuple[NDArray[np.integer], pd.Index[str]]:
-        """Each id's position among the distinct ones, and those as text."""
+        """Each id's position among the distinct ones, and those as text. A few keep repeats."""
+        if _is_text(ids) and len(ids) <= _FEW and not ids.hasnans:
+            return np.arange(len(ids)), ids
         positions, distinct = _factorize(ids)
+        if _is_text(distinct):
+            return positions, distinct
         if distinct.dtype == np.float32:  # Its text would have an exponent from a million on.
             distinct = distinct.astype(np.float64)
         labels = distinct.astype("str")
@@ -76,15 +94,23 @@ class IdMap:
     def encode(self, ids: Any) -> Codes:
         """The code of each id, or UNKNOWN."""
         positions, labels = self._distinct(ids)
-        return np.asarray(self._keys.get_indexer(comparable(labels)).astype(np.int32)[positions])
+        return self._find(comparable(labels)).take(positions)
+
+    def _find(self, keys: pd.Index[str]) -> Codes:
+        known = self._keys
+        if len(keys) > _FEW:
+            return np.asarray(known.get_indexer(keys), np.int32)
+        found = [known.get_loc(key) if key in known else UNKNOWN for key in keys.tolist()]
+        return np.array(found, np.int32)
 
     def extend(self, ids: Any) -> tuple[IdMap, Codes]:
         """A map that also holds the new ids, after the present ones, and each id's code in it."""
         positions, labels = self._distinct(ids)
         keys = comparable(labels)
-        new = (self._keys.get_indexer(keys) == UNKNOWN) & ~keys.duplicated()
-        codes = self._keys.append(keys[new]).get_indexer(keys).astype(np.int32)
-        return IdMap(self.labels.append(labels[new])), codes[positions]
+        new = np.flatnonzero((codes := self._find(keys)) == UNKNOWN)
+        places, _ = keys.array[new].factorize()
+        codes[new], firsts = len(self) + places, new[np.unique(places, return_index=True)[1]]
+        return IdMap(self.labels.append(labels[firsts])), codes[positions]
 
     def extend_sorted(self, ids: pd.Index[str]) -> IdMap:
         """`extend` by the ids sorted by length and text, so that no code depends on their order."""
@@ -102,22 +128,40 @@ class IdMap:
 
 def comparable(labels: pd.Index[str]) -> pd.Index[str]:
     """The ids without the differences that do not count: spaces, invisible marks and `.0`."""
+    if len(labels) <= _FEW and not any(_UNUSUAL.search(str(one)) for one in labels.tolist()):
+        return labels
     labels = labels.str.replace(_INVISIBLE, "", regex=True).str.strip()
     return labels.str.replace(r"^(-?(?:0|[1-9]\d*))\.0+$", r"\1", regex=True)
 
 
+def _is_text(ids: object) -> bool:
+    return (
+        isinstance(ids, pd.Index)
+        and isinstance(ids.dtype, pd.StringDtype)
+        and str(ids.dtype) == "str"
+    )
+
+
+def _folded(key: str) -> str:
+    """Only a key's ASCII characters, in one case and without leading zeros."""
+    if not key.isascii():
+        key = "".join(filter(str.isascii, unicodedata.normalize("NFKD", key.upper())))
+    return key.lower().lstrip("0")
+
+
 def _factorize(ids: Any) -> tuple[NDArray[np.integer], pd.Index[Any]]:
-    column = pd.Series(ids, copy=False)
-    if isinstance(column.dtype, pd.CategoricalDtype):
+    values: Any = ids if isinstance(ids, pd.Categorical) else pd.Series(ids, copy=False).values
+    if isinstance(values, pd.Categorical):
         # Renumber the categories, not the rows: a file may have a hundred million of those.
-        positions = np.asarray(column.array.codes)  # type: ignore[attr-defined]
+        positions = np.asarray(values.codes)
         used = pd.unique(positions)
-        rank = np.full(len(column.cat.categories) + 1, UNKNOWN, np.int32)
+        if np.array_equal(used, np.arange(len(values.categories))):
+            return positions, values.categories
+        rank = np.full(len(values.categories) + 1, UNKNOWN, np.int32)
         rank[used] = np.where(used < 0, UNKNOWN, np.arange(len(used)))
-        positions, distinct = rank[positions], column.cat.categories.take(used[used >= 0])
+        positions, distinct = rank[positions], values.categories.take(used[used >= 0])
     else:
         # Ids repeat. A hash table sized for the rows, the default, would not stay in the cache.
-        values: Any = column.values
         positions, distinct = pd.factorize(values, size_hint=2**14)
     if len(positions) and positions.min() < 0:
         raise InputError(f"Row {positions.argmin() + 1} has no user or item id.")

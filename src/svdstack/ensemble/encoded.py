@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 
 from svdstack.arrays import Bounds, Codes, Floats, Mask, Offsets
-from svdstack.data.candidates import ItemFilter, Top, queries_for, run_starts
+from svdstack.data.candidates import Candidates, ItemFilter, Top, queries_for, run_starts
 from svdstack.data.columns import TIME, Column, estimate_column
 from svdstack.data.ids import IdMap
 from svdstack.data.interactions import Layout, Pairs, Ratings
@@ -93,8 +94,51 @@ class EncodedEnsemble:
         """Retrieve the candidates for lists of `n` items, among those `allowed`, and score them."""
         item_filter = self._filter(allowed)
         retrieved = self.retrieval.retrieve(self._retrievers(ready), queries, n, item_filter)
-        # A retrieved row has no context, so the others' mean replaces members that read some.
-        return self._score(queries, retrieved, ready, self._context_free or [*self.members])
+        return self.score_retrieved(queries, retrieved, ready)
+
+    def score_given(self, queries: Queries, given: Candidates) -> ScoredBlock:
+        """Score these candidates as if they had been retrieved."""
+        item_filter = ItemFilter(self.feedback.allow_seen)
+        item_filter = self._filter(None) if self.output.submits == "list" else item_filter
+        retrieved = self.retrieval.score(self._retrievers({}), queries, given, item_filter)
+        return self.score_retrieved(queries, retrieved, {})
+
+    def score_retrieved(
+        self, queries: Queries, retrieved: Retrieved, ready: Mapping[str, Prediction]
+    ) -> ScoredBlock:
+        """The stages after retrieval."""
+        return self._score(queries, retrieved, ready, self.members_for_lists)
+
+    @property
+    def members_for_lists(self) -> list[str]:
+        """A retrieved row has no context, so the others' mean replaces members that read some."""
+        return self._context_free or [*self.members]
+
+    @property
+    def keeps_users(self) -> bool:
+        """Whether a member has factors for each user, so that a new history must be folded in."""
+        first_stage = self.members.keys() - self.inputs
+        return any(isinstance(self.members[name], Scorer) for name in first_stage)
+
+    def pruned(self) -> Self:
+        """Without the members that nothing reads, if the lists are one retriever's own."""
+        if not (self.stacker and (name := self._sole_retriever)):
+            return self
+        stacker = replace(
+            self.stacker, coefficients=self.stacker.coefficients[:, :3], shares=np.ones(1)
+        )
+        return replace(self, members={name: self.members[name]}, stacker=stacker, inputs={})
+
+    def with_rows(self, ratings: Ratings, changed: Ratings) -> Self:
+        """The model with these training rows, of which `changed` are all the changed users'."""
+        old = self.ratings
+        # Retrievers read the histories when they are asked, and so stay as they are.
+        members = {
+            name: one.fold_in(changed, old) if isinstance(one, Scorer) else one
+            for name, one in self.members.items()
+        }
+        profiles = self._profiles.fold_in(changed, old) if self.stacker else None
+        return replace(self, ratings=ratings, members=members, profiles=profiles)
 
     def row_scorer(self, pairs: Pairs, histories: Ratings | None = None) -> RowScorer:
         """A function that scores some of these rows: one of `blocks_of(pairs)` at a time.
@@ -205,6 +249,11 @@ class EncodedEnsemble:
         """The member whose predictions are passed on as they are, if that is all that is done."""
         at = self.stacker.sole_member if self.stacker else 0
         return None if at is None else list(self.members)[at]
+
+    @property
+    def _sole_retriever(self) -> str | None:
+        name, lists = self._sole_member, self.output.submits == "list"
+        return name if name and lists and isinstance(self.members[name], Retriever) else None
 
     @cached_property
     def _context_free(self) -> list[str]:

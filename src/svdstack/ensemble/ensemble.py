@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -15,17 +15,18 @@ import pandas as pd
 
 from svdstack.arrays import Doubles, Floats
 from svdstack.data import archive
-from svdstack.data.columns import TIME, Column
+from svdstack.data.columns import TIME
 from svdstack.data.interactions import Implicit, Pairs
 from svdstack.data.queries import Queries
 from svdstack.data.stored import PublicName, Sizes, require, shaped, stored, within
 from svdstack.data.times import TEST_TIME
 from svdstack.ensemble.encoded import EncodedEnsemble
+from svdstack.ensemble.explanation import explain
 from svdstack.ensemble.feedback import has_only_order, with_new_rows
 from svdstack.ensemble.members import FactorTables, Retriever, Scorer
+from svdstack.ensemble.redaction import redacted
 from svdstack.ensemble.retrieval import AllItems, GroupScores
 from svdstack.errors import InputError
-from svdstack.features.tfidf import Vocabulary
 from svdstack.io.candidates import GivenCandidates, read_candidates
 from svdstack.io.context_checks import (
     ALLOW_MISSING,
@@ -75,6 +76,11 @@ class Ensemble(EncodedEnsemble):
     def required_columns(self) -> tuple[str, ...]:
         """What `predict` needs besides the user and the item, by the names in training."""
         return self.required.names
+
+    @property
+    def needs_text_model(self) -> bool:
+        """Whether `predict` encodes text with sentence-transformers."""
+        return any(column.text_model for column in self.ratings.pairs.context.values())
 
     @cached_property
     def known(self) -> TrainingInfo:
@@ -184,12 +190,7 @@ class Ensemble(EncodedEnsemble):
         history: Any = None,
     ) -> Iterator[pd.DataFrame]:
         """The rows of `recommend`, a few users at a time."""
-        if not (self._context_free or allow_missing_columns):
-            raise InputError(
-                f"Every member of this model reads context ({', '.join(self.required.context)}), "
-                "which an item has only once it is rated. Train a model with a member that reads "
-                f"none, such as svdpp, or accept worse lists with {ALLOW_MISSING}."
-            )
+        self._check_needs_no_context(allow_missing_columns)
         if n < 1:
             raise InputError(f"The number of recommendations must be at least 1, not {n}.")
         model, names, queries = self._asked(users, fallback, history)
@@ -209,6 +210,18 @@ class Ensemble(EncodedEnsemble):
                     self.feedback.score_name: scores,
                 }
             )
+
+    def explain(self, user: Any, item: Any, allow_missing_columns: bool = False) -> pd.DataFrame:
+        """Why `recommend` gives this item its score or rating: kind, name, value and effect.
+
+        The effects of the kinds `baseline` and `member` add up to that score. A member's value is
+        its own score. Then each `item` of the user's has their rating or count of it, and as its
+        effect by how much the score would fall if they had not had it.
+        """
+        if self.orders_groups:
+            raise InputError("This model scores whole groups, so it cannot explain one pair.")
+        self._check_needs_no_context(allow_missing_columns)
+        return explain(self._for_lists, user, item, self.known)
 
     def similar_items(self, item: Any, n: int = 10) -> pd.DataFrame:
         """The `n` items that are most like this one, by the members' mean: item, similarity."""
@@ -255,15 +268,7 @@ class Ensemble(EncodedEnsemble):
         old = self.ratings
         users, given = self.feedback.read(X, y, self.known, old)
         ratings, changed = with_new_rows(old, given, self.feedback, self._has_only_order)
-        if not len(changed):
-            return replace(self, users=users)
-        # Retrievers read the histories when they are asked, and so stay as they are.
-        members = {
-            name: one.fold_in(changed, old) if isinstance(one, Scorer) else one
-            for name, one in self.members.items()
-        }
-        profiles = self._profiles.fold_in(changed, old) if self.stacker else None
-        return replace(self, users=users, ratings=ratings, members=members, profiles=profiles)
+        return replace(self.with_rows(ratings, changed) if len(changed) else self, users=users)
 
     def save(self, path: str | Path, *, force: bool = False) -> None:
         """Write a self-contained model file for `svdstack.load`. It holds no free text.
@@ -283,11 +288,11 @@ class Ensemble(EncodedEnsemble):
 
     def write(self, path: Path, *, private: bool = False) -> None:
         """`save` with no checks, for a run, which guards its outputs and knows its inputs."""
-        archive.write(path, _redacted(self), private=private)
+        archive.write(path, redacted(self.pruned()), private=private, compact=True)
 
     def __reduce__(self) -> tuple[PublicName, tuple[bytes]]:
         """A pickle holds the model file's bytes, so it opens wherever that file would."""
-        archive.write_to(file := io.BytesIO(), _redacted(self))
+        archive.write_to(file := io.BytesIO(), redacted(self.pruned()), compact=True)
         return PublicName("load"), (file.getvalue(),)
 
     def check(self, sizes: Sizes) -> None:
@@ -304,6 +309,14 @@ class Ensemble(EncodedEnsemble):
             within("the ends of a scale", -_FLOAT_MAX, _FLOAT_MAX, part.scale)
         self.predict_codes(self.ratings.pairs.take(slice(1)))  # Do the parts fit together?
 
+    def _check_needs_no_context(self, allow_missing_columns: bool) -> None:
+        if not (self._context_free or allow_missing_columns):
+            raise InputError(
+                f"Every member of this model reads context ({', '.join(self.required.context)}), "
+                "which an item has only once it is rated. Train a model with a member that reads "
+                f"none, such as svdpp, or accept worse lists with {ALLOW_MISSING}."
+            )
+
     def _schema(self, candidates: Any) -> Schema:
         options = ReadOptions(implicit=True, ignore_times=self.layout.moment is None)
         return schema_of(as_frame(candidates, self.layout.names), "test", options, self.known)
@@ -319,10 +332,8 @@ class Ensemble(EncodedEnsemble):
             raise InputError("A history names its own users. Give it, or the users, and not both.")
         ids, given = self.feedback.read(history, None, self.known, self.ratings)
         codes = pd.unique(given.pairs.users)
-        if any(
-            isinstance(self.members[name], Scorer) for name in self.members.keys() - self.inputs
-        ):
-            folded = self.fold_in(history)  # Such a member keeps factors for each user.
+        if self.keeps_users:
+            folded = self.fold_in(history)
             return folded, ids.decode(codes), folded.queries(codes)
         rows = complete_histories(given, codes, self.ratings, self.known)
         return self, ids.decode(codes), self.queries(codes, rows)
@@ -348,8 +359,7 @@ class Ensemble(EncodedEnsemble):
     @cached_property
     def _for_lists(self) -> Ensemble:
         """Itself, or if its lists are one retriever's own, a model that asks only that one."""
-        name = self._sole_member
-        if name and self.submits == "list" and isinstance(self.members[name], Retriever):
+        if name := self._sole_retriever:
             return replace(self, members={name: self.members[name]}, stacker=None, inputs={})
         return self
 
@@ -361,18 +371,3 @@ class Ensemble(EncodedEnsemble):
 @cache
 def _say_once(text: str) -> None:
     logging.getLogger("svdstack").warning(text)
-
-
-def _redacted(part: Any) -> Any:
-    """A copy of any part of a model, without the training rows' text. No prediction changes."""
-    if isinstance(part, Column):
-        return part.redacted()
-    if isinstance(part, Vocabulary):
-        return part.hashed()
-    if isinstance(part, dict):
-        return {name: _redacted(value) for name, value in part.items()}
-    if type(part) in (tuple, list):
-        return type(part)(map(_redacted, part))
-    if is_dataclass(part) and not isinstance(part, type):
-        return replace(part, **{f.name: _redacted(getattr(part, f.name)) for f in fields(part)})
-    return part

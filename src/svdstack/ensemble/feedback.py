@@ -17,7 +17,12 @@ from svdstack.data.stored import stored
 from svdstack.data.times import DAY, END, places_within, times_from_order
 from svdstack.errors import InputError
 from svdstack.features.target_encoding import ITEM, USER, CrossKeys
-from svdstack.io.estimator_input import as_positives, encode_new_events, encode_new_ratings
+from svdstack.io.estimator_input import (
+    as_positives,
+    encode_new_events,
+    encode_new_ratings,
+    encode_rated_rows,
+)
 from svdstack.io.schema.roles import TrainingInfo
 
 _LIKED = np.float32(3)  # as a count, which retrievers damp to twice the weight of a single one
@@ -94,7 +99,7 @@ class ImplicitFeedback:
         if self.implicit.events:
             return encode_new_events(X, known)
         liked_from = self.implicit.liked_from
-        users, given = encode_new_ratings(*as_positives(X, y, known, liked_from), known)
+        users, given = encode_rated_rows(*as_positives(X, y, known, liked_from), known)
         if liked_from is not None:
             _check_scale(given.values, old.values)
         elif not np.ptp(given.values) and (old.values == 1).all():

@@ -26,6 +26,7 @@ from svdstack.metrics import decision_fitting
 from svdstack.metrics.decision_fitting import FittedDecision, HeldOutEstimates, fit_decision
 from svdstack.metrics.evaluator import Evaluator
 from svdstack.settings.settings import Settings
+from svdstack.storage.model_file import save_for_run
 from svdstack.storage.outputs import model_path
 from svdstack.storage.predictions import PredictionsFile, is_whole
 from svdstack.tasks.holdout import Holdout
@@ -131,7 +132,7 @@ def save_model(final: Final, settings: Settings, runtime: Runtime) -> Path | Non
         return None
     path = settings.save or model_path(runtime.workspace, runtime.record.name)
     with runtime.finishing("Saving the model"):
-        final.model.write(path)
+        save_for_run(final.model, path, runtime.workspace, runtime.record.name)
     return path
 
 

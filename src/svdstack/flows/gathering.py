@@ -21,7 +21,7 @@ from svdstack.io.competition import Competition
 from svdstack.jobs.progress import Progress
 from svdstack.metrics.metric import Metric
 from svdstack.settings.settings import READ_OPTIONS, SOURCES, Settings
-from svdstack.storage.model_file import load
+from svdstack.storage.model_file import left_out_members, load
 from svdstack.storage.records import MemberRecord, Run, all_runs, find_run
 from svdstack.storage.workspace import Workspace
 from svdstack.tasks.holdout import Holdout
@@ -289,11 +289,12 @@ def _models(run: Run, lead: Run, data: Competition) -> list[tuple[str | None, Fi
     if file_digest(path) != run.record.digests["model"]:
         return []  # A file that the user named has been replaced by another run's since.
     model = load(path)
-    fitted, sides = model.members, ((model.users, data.users), (model.items, data.items))
+    fitted = model.members | left_out_members(path, run.workspace, run.name)
+    sides = (model.users, data.users), (model.items, data.items)
     # A run without the history or a side table may well have the same codes.
     if not is_alike and (
         any(member.columns_read or isinstance(member, Retriever) for member in fitted.values())
         or not all(theirs.labels.equals(ours.labels) for theirs, ours in sides)
     ):
         return []
-    return [(member.predictions, fitted[member.name]) for member in run.models]
+    return [(one.predictions, fitted[one.name]) for one in run.models if one.name in fitted]

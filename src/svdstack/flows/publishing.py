@@ -131,8 +131,8 @@ def publish(
             tracker.submit(Mirror.log_file, run.submission)
         if run.model_file:
             length = holdout.metric.length if final.model.submits == "list" else None
-            columns = _model_columns(final.model)
-            logged = tracker.submit(Mirror.log_model, run.model_file, columns, length)
+            columns, encodes = _model_columns(final.model), final.model.needs_text_model
+            logged = tracker.submit(Mirror.log_model, run.model_file, columns, length, encodes)
     with runtime.finishing("Writing the report"):
         members = [member.out_of_fold for member in final.stacked.members] if final else []
         shown = holdout, members, final.submitted if final else None
@@ -165,7 +165,9 @@ def _model_columns(ensemble: Ensemble) -> list[ModelColumn]:
         for name, known in ((user, ensemble.users), (item, ensemble.items))
     ]
     if ensemble.submits == "list":
-        return ids[:1]
+        of_a_history = [*([] if layout.moment is None else [time]), layout.event or "rating"]
+        optional = [ids[1], *map(ModelColumn, of_a_history)]
+        return [ids[0], *(column._replace(required=False) for column in optional)]
     further = [*([] if layout.moment is None else [time]), *dict(layout.context)]
     ids += [ModelColumn(layout.group)] if layout.group not in ("", user) else []
     return ids + [ModelColumn(name, name in ensemble.required_columns) for name in further]

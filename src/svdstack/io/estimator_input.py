@@ -44,6 +44,7 @@ from svdstack.io.table import read_tables, table_of
 _MANY_ROWS = 20
 """With fewer rows, it is no sign of a mistake that all their ids are new."""
 _UNRATED = ReadOptions(implicit=True, context=False)
+NewRows = tuple[IdMap, Ratings]
 
 
 def encode_pairs(X: Any, model: TrainingInfo, required: RequiredColumns = NONE_REQUIRED) -> Pairs:
@@ -69,15 +70,18 @@ def read_later_rows(
     return read_rows(schema_of(frame, "test", options, model, ratings, name), model)
 
 
-def encode_new_ratings(X: Any, y: Any, model: TrainingInfo) -> tuple[IdMap, Ratings]:
+def encode_new_ratings(X: Any, y: Any, model: TrainingInfo) -> NewRows:
     """The model's users extended by any new ones, and the rows. Their items may be UNKNOWN."""
-    frame, values = _with_ratings(X, y, model)
+    return encode_rated_rows(*_with_ratings(X, y, model), model)
+
+
+def encode_rated_rows(frame: pd.DataFrame, values: Floats, model: TrainingInfo) -> NewRows:
     rows = read_later_rows(frame, model, values)
     users, codes = model.users.extend(rows.users)
     return users, Ratings(pairs_of(rows, codes, model.items.encode(rows.items), model), values)
 
 
-def encode_new_events(X: Any, model: TrainingInfo) -> tuple[IdMap, Ratings]:
+def encode_new_events(X: Any, model: TrainingInfo) -> NewRows:
     """`encode_new_ratings` for a model of several kinds of event."""
     rows = read_later_rows(as_frame(X, model.layout.names), model)
     users, codes = model.users.extend(rows.users)

@@ -28,10 +28,13 @@ _SUMMARY = (
 )
 _WITH_EXPONENT = r"^\d([.,]\d+)?[eE]\+\d+$"
 _LOST = r"^#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)$"
+_PLAIN = r"^([\w-]+|[A-Za-z][\w :-]*)$"
+"""Matches ids that show no kind of damage, so that one pass spares them the search for each."""
 _PRINTED = r"^(?:[\w.]*[(\[]|b?')+(.*?)[',)\]]+$"
 """Matches an id inside a Python repr, such as `b'7'`, `tensor(7)` or `(7,)`."""
+_FEWEST_NEAR_MISSES = 3
 
-# The ways in which saving a file may change every id in a column.
+# The ways in which saving a file may change every id in a column. `has_any_like` ignores them all.
 _CHANGES: tuple[Callable[[pd.Index], pd.Index], ...] = (
     lambda ids: ids.str.replace(r"^0+(\d+)$", r"\1", regex=True),
     lambda ids: ids.str.lower(),
@@ -60,6 +63,8 @@ def read_ids(cells: Cells, what: str, table: RawTable) -> pd.Categorical:
     last = cells[-1] if len(cells) else ""
     if re.fullmatch(_SUMMARY, last) and len(cells) > 2 and np.sum(codes == codes[-1]) == 1:
         raise table.error(len(cells) - 1, f"{shown(last)} starts a row of totals. Remove it.")
+    if pc.all(pc.match_substring_regex(labels, _PLAIN)).as_py():
+        return as_categorical(labels, codes)
     nested = pc.match_substring_regex(labels, r"^\[.*, .*\]$")
     refuse(nested, f"the {what} {{}} is a list. Give each id a row of its own.")
     labels = _whole_numbers(pc.replace_substring_regex(labels, r'^="(.+)"$', r"\1"))
@@ -98,6 +103,8 @@ def match_spelling(ids: pd.Categorical, known: IdMap, side: str, name: str) -> p
     new = known.encode(labels) == UNKNOWN
     if not new.any() or not len(known):
         return ids
+    if new.sum() < _FEWEST_NEAR_MISSES and not known.has_any_like(labels[new]):
+        return ids  # One new user is not worth a pass over all the known ones.
     ours, respelt = comparable(known.labels), labels
     for change in _CHANGES:
         theirs, keys = change(labels), change(ours)
@@ -152,7 +159,7 @@ def _refuse_near_misses(
     new: pd.Index, unmatched: pd.Index, all_new: bool, side: str, name: str
 ) -> None:
     """Refuse a column in which many of the new ids almost equal known ones."""
-    if len(new) < 3 or not len(unmatched):
+    if len(new) < _FEWEST_NEAR_MISSES or not len(unmatched):
         return
     ways = [(loose_keys(new), loose_keys(unmatched))]
     if all_new:
@@ -169,7 +176,7 @@ def _refuse_near_misses(
         ways.append((rounded[0], rounded[1]))
     for theirs, ours in ways:
         twins = np.flatnonzero(_are_in(theirs, ours))
-        if len(twins) >= max(3, len(new) / 3):
+        if len(twins) >= max(_FEWEST_NEAR_MISSES, len(new) / 3):
             twin = unmatched[ours == theirs[twins[0]]][0]
             raise InputError(
                 f"{name}: {len(twins):,} {side} ids are almost, but not quite, those of the other "

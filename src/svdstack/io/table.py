@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -170,6 +170,7 @@ def _open_folder(folder: TextFile, sep: str | None, shape: Shape) -> BatchStream
     return open_parts(path, paths, lambda part: _open_path(replace(folder, path=part), sep, shape))
 
 
+_SURE_TO_FIT = 100_000  # bytes
 _MANY_ROWS = 1_000_000
 _COPIES = 3
 """Encoding the ids and looking for repeated pairs take twice as much memory again as the table."""
@@ -249,7 +250,7 @@ def read_in_chunks(
 def table_of(stream: BatchStream, batches: Iterable[Batch] | None = None) -> RawTable:
     """Gather batches, matching their columns by name. A column that one lacks is empty there."""
     builders: dict[tuple[str, int], CellsBuilder] = {}
-    n_rows, room, has_header = 0, available_memory(), False
+    n_rows, room, has_header = 0, cache(available_memory), False
     for batch in _read_ahead(stream) if batches is None else batches:
         has_header = has_header if builders else batch.header is not None
         keys = _numbered(batch.header or [""] * len(batch.columns))
@@ -266,7 +267,9 @@ def table_of(stream: BatchStream, batches: Iterable[Batch] | None = None) -> Raw
             builder.add(given[key] if key in given else pa.repeat("", len(batch)))
         n_rows += len(batch)
         growing, labels = np.sum([builder.nbytes for builder in builders.values()], axis=0)
-        check_room(stream.name, _COPIES * growing / batch.progress + 2 * labels, room)
+        # Asking the system for its free memory takes longer than reading a few rows.
+        if (needed := _COPIES * growing / batch.progress + 2 * labels) > _SURE_TO_FIT:
+            check_room(stream.name, needed, room())
     if not n_rows:
         raise NoRowsError(f"{stream.name} has no rows of data.")
     header = tuple(name for name, _ in builders) if has_header else None
@@ -299,11 +302,13 @@ def _numbered(names: Sequence[str]) -> list[tuple[str, int]]:
 def _read_ahead(stream: BatchStream) -> Iterator[Batch]:
     """Parse the next batch while this one is gathered. PyArrow releases the GIL for both."""
     batches = filter(len, stream.batches())
+    batch = next(batches, None)
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, batches, None)
-        while (batch := coming.result()) is not None:
-            coming = pool.submit(next, batches, None)
+        while batch is not None:
+            # A few rows are gathered sooner than a thread starts.
+            coming = pool.submit(next, batches, None) if len(batch) > SAMPLE_ROWS else None
             yield batch
+            batch = coming.result() if coming else next(batches, None)
 
 
 def open_grid(grid: BatchStream, unrated: float | None) -> BatchStream:

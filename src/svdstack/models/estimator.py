@@ -166,6 +166,10 @@ class Estimator(BaseEstimator, ABC):  # type: ignore[misc]
             users, n, items, fallback, allow_missing_columns, history=history
         )
 
+    def explain(self, user: Any, item: Any, allow_missing_columns: bool = False) -> pd.DataFrame:
+        """Which of the user's items give this one its score in `recommend`, and by how much."""
+        return self._model().explain(user, item, allow_missing_columns)
+
     def similar_items(self, item: Any, n: int = 10) -> pd.DataFrame:
         """The `n` items that are most like this one."""
         return self._model().similar_items(item, n)

@@ -15,9 +15,11 @@ class BlendModel(PythonModel):
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
         """MLflow passes the signature's columns, and no others."""
-        if self.blend.submits == "list":
-            return self.blend.recommend(model_input.iloc[:, 0], params["n"], fallback=True)
-        return self.blend.predict(model_input)
+        if self.blend.submits != "list":
+            return self.blend.predict(model_input)
+        if params["history"]:
+            return self.blend.recommend(n=params["n"], history=model_input)
+        return self.blend.recommend(model_input.iloc[:, 0], params["n"], fallback=True)
 
 
 mlflow.models.set_model(BlendModel())

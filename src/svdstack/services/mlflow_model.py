@@ -36,6 +36,7 @@ def log_model(
     workspace: Workspace,
     model_file: Path,
     signature: ModelSignature,
+    libraries: list[str],
     client: MlflowClient,
     run_id: str,
 ) -> str | None:
@@ -51,10 +52,10 @@ def log_model(
     )
     try:
         if in_place:
-            _write(model, folder, model_file, link=ours, portable=False)
+            _write(model, folder, model_file, libraries, link=ours, portable=False)
         else:
             with tempfile.TemporaryDirectory() as scratch:
-                _write(model, Path(scratch), model_file, link=True, portable=True)
+                _write(model, Path(scratch), model_file, libraries, link=True, portable=True)
                 client.log_model_artifacts(logged.model_id, scratch)
         client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
     except Exception:
@@ -80,16 +81,25 @@ def signature_of(columns: Iterable[tuple[str, bool, bool]], length: int | None) 
     rows = Schema(
         [ColSpec("string", "user"), ColSpec("string", "item"), ColSpec("double", "score")]
     )
-    return ModelSignature(inputs, rows, ParamSchema([ParamSpec("n", "long", length)]))
+    params = [ParamSpec("n", "long", length), ParamSpec("history", "boolean", False)]
+    return ModelSignature(inputs, rows, ParamSchema(params))
 
 
-def _write(model: Model, folder: Path, model_file: Path, link: bool, portable: bool) -> None:
+def libraries_for(*, encodes_text: bool) -> list[str]:
+    """A model's requirements besides svdstack, at the versions that made it."""
+    names = ["mlflow", *["sentence-transformers"] * encodes_text]
+    return [f"{name}=={version(name)}" for name in names]
+
+
+def _write(
+    model: Model, folder: Path, model_file: Path, libraries: list[str], link: bool, portable: bool
+) -> None:
     """Write what `pyfunc.save_model` would, without its slow scan of packages and its copy."""
     folder.mkdir(parents=True, exist_ok=True)
     if not (link and _linked(model_file, folder / _BLEND)):
         shutil.copyfile(model_file, folder / _BLEND)
     shutil.copyfile(_ENTRY, folder / _ENTRY.name)
-    requirements = f"mlflow=={version('mlflow')}\n{own_requirement(folder, portable)}\n"
+    requirements = "\n".join([*libraries, own_requirement(folder, portable), ""])
     (folder / "requirements.txt").write_text(requirements, "utf-8")
     environment = {"python": platform.python_version(), "dependencies": ["-r requirements.txt"]}
     (folder / "python_env.yaml").write_text(json.dumps(environment), "utf-8")  # JSON is YAML.

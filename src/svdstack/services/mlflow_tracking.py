@@ -130,13 +130,13 @@ class Mirror:
         del self._children[member.name]
 
     def log_model(
-        self, model_file: Path, columns: Sequence[ModelColumn], length: int | None
+        self, model_file: Path, columns: Sequence[ModelColumn], length: int | None, encodes: bool
     ) -> str | None:
         """Log a model that takes these columns. With a `length`, it returns lists."""
-        from svdstack.services.mlflow_model import log_model, signature_of
+        from svdstack.services.mlflow_model import libraries_for, log_model, signature_of
 
-        signature = signature_of(columns, length)
-        return log_model(self._workspace, model_file, signature, self._client, self._run_id)
+        takes, needs = signature_of(columns, length), libraries_for(encodes_text=encodes)
+        return log_model(self._workspace, model_file, takes, needs, self._client, self._run_id)
 
     def log_record(self, record: RunRecord) -> None:
         params = {

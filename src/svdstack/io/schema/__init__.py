@@ -196,7 +196,7 @@ def _needs_rating(schema: Schema) -> bool:
 def _drop_what_is_not_wanted(schema: Schema) -> None:
     options, purpose = schema.options, schema.purpose
     only_pairs = purpose == "folds" or (purpose == "history" and not options.implicit)
-    times, ratings = schema.cells("time"), schema.cells("rating")
+    times, ratings = schema.cells("time"), schema.cells("rating") if purpose == "any" else None
     is_filler = bool(ratings and ratings.is_constant and not any(map(is_number, ratings.examples)))
     reasons = (
         ("time", "--ignore-times", options.ignore_times),
@@ -206,7 +206,7 @@ def _drop_what_is_not_wanted(schema: Schema) -> None:
         ("rating", "only the kind of event counts", schema.has("event") and options.target_event),
         ("rating", "the chosen items are the labels", schema.has("chosen")),
         ("rating", "--train-ratings", purpose == "train" and options.train_ratings),
-        ("rating", "filler", purpose == "any" and is_filler),
+        ("rating", "filler", is_filler),
         ("fold", "it is for --fold-file", purpose not in ("folds", "submission")),
     )
     for what, why, applies in reasons:

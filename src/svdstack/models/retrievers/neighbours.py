@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, ClassVar
 
+import numpy as np
 from pydantic import Field
 
 from svdstack.arrays import Floats
+from svdstack.data.candidates import Candidates, ItemFilter, Top
 from svdstack.data.interactions import Dataset
 from svdstack.data.queries import Queries
 from svdstack.data.sparse_rows import SparseRows
-from svdstack.data.stored import Sizes, shaped, single_precision, stored
+from svdstack.data.stored import Sizes, require, shaped, single_precision, stored
+from svdstack.ensemble.members import Retriever
 from svdstack.kernels.threads import Threads
 from svdstack.models.parameters import Integers, Range, Uniform, with_settings
 from svdstack.models.retrievers.base import (
@@ -26,8 +30,11 @@ from svdstack.models.retrievers.base import (
     pairs_within,
     too_slow,
 )
-from svdstack.models.retrievers.scoring import ItemToItem, SparseProduct, cosines
+from svdstack.models.retrievers.scoring import HistoryWeights, ItemToItem, SparseProduct, cosines
 from svdstack.models.retrievers.similarity import AsymmetricCosine, Similarity, nearest_items
+
+_MOST_PAIRS, _MOST_LINKS = 3e8, 2e7
+"""Up to here, finding every item's neighbours again takes a few seconds at most."""
 
 
 @with_settings
@@ -49,9 +56,9 @@ class NeighbourhoodEstimator(OneStepEstimator):
     @abstractmethod
     def rule(self) -> Similarity: ...
 
-    def build(self, data: Dataset, threads: Threads) -> ItemToItem | UserToUser:
+    def build(self, data: Dataset, threads: Threads) -> Retriever:
         if not self.dual:
-            return ItemToItem(self.history_weights(data), self._item_links(data, threads))
+            return self._item_model(data, threads)
         weights = by_item(data).sizes_to(-self.discount / 2)
         trained, links = by_user(data).scaled(columns=weights), self._user_links(data)
         return UserToUser(self.history_weights(data), links, self.rule(), weights, trained)
@@ -64,8 +71,17 @@ class NeighbourhoodEstimator(OneStepEstimator):
         links = 0 if self.dual else 40 * n_items * min(self.n_neighbours, n_items)
         return super().memory(n_ratings, n_users, n_items) + 16 * n_ratings + links
 
-    def _item_links(self, data: Dataset, threads: Threads) -> SparseRows:
-        return nearest_items(discounted(data, self.discount), self.rule(), threads)
+    def _item_model(self, data: Dataset, threads: Threads) -> Retriever:
+        rule, items = self.rule(), discounted(data, self.discount)
+        assert isinstance(rule, AsymmetricCosine)
+        linked = ItemToItem(
+            weights := self.history_weights(data), nearest_items(items, rule, threads)
+        )
+        model = ItemNeighbours(weights, rule, items)
+        if len(linked.links.values) <= len(items.values) or not model.is_quick_to_link:
+            return linked
+        vars(model)["linked"] = linked
+        return model
 
     def _user_links(self, data: Dataset) -> SparseRows:
         return by_user(data)
@@ -138,6 +154,43 @@ class NearestItems(NeighbourhoodEstimator):
             "asymmetry": Uniform(0.1, 0.8),
             "power": Uniform(0.6, 2.5),
         }
+
+
+@stored("ItemNeighbours")
+@dataclass(frozen=True, eq=False)
+class ItemNeighbours(Retriever):
+    """An `ItemToItem` that stores what its links are computed from, which is far smaller."""
+
+    weights: HistoryWeights
+    rule: AsymmetricCosine
+    items: SparseRows
+    """A row for each item, with its users' weights."""
+
+    @cached_property
+    def linked(self) -> ItemToItem:
+        with Threads(1) as alone:
+            return ItemToItem(self.weights, nearest_items(self.items, self.rule, alone))
+
+    @property
+    def is_quick_to_link(self) -> bool:
+        n_items, n_each = len(self.items), np.bincount(self.items.columns).astype(np.float64)
+        n_links = n_items * min(self.rule.n_neighbours, n_items)
+        return bool(np.square(n_each).sum() <= _MOST_PAIRS and n_links <= _MOST_LINKS)
+
+    def top(self, queries: Queries, n: int, item_filter: ItemFilter) -> Top:
+        return self.linked.top(queries, n, item_filter)
+
+    def score(self, queries: Queries, candidates: Candidates) -> Floats:
+        return self.linked.score(queries, candidates)
+
+    def similar(self, item: int) -> Floats:
+        return self.linked.similar(item)
+
+    def check(self, sizes: Sizes) -> None:
+        require(self.is_quick_to_link, "the items have too many neighbours to find")
+        self.linked.links.check(sizes)
+        self.linked.check(sizes)
+        require(np.isfinite(self.linked.links.values).all(), "the items' links are not finite")
 
 
 @stored("Peers")

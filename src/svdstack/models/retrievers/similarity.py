@@ -9,7 +9,7 @@ import numpy as np
 
 from svdstack.arrays import Codes
 from svdstack.data.sparse_rows import SparseRows
-from svdstack.data.stored import Sizes, stored, within
+from svdstack.data.stored import Sizes, require, stored, within
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.top_k import NO_KEY, best_products, in_order
 
@@ -54,6 +54,8 @@ class AsymmetricCosine:
 
     def check(self, sizes: Sizes) -> None:
         within("the neighbourhoods", 1, 5000, self.n_neighbours)
+        # Under any other, the empty places of a short list would get a weight.
+        require(self.power >= 1e-30, "the similarities' power is not positive")
 
 
 def nearest_items(items: SparseRows, rule: Similarity, threads: Threads) -> SparseRows:

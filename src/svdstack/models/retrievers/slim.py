@@ -15,6 +15,7 @@ from svdstack.kernels.threads import Threads
 from svdstack.models.parameters import Choice, Range, Uniform, with_settings
 from svdstack.models.retrievers.base import PositiveWeight, Weight, discounted, too_slow
 from svdstack.models.retrievers.neighbours import NeighbourhoodEstimator
+from svdstack.models.retrievers.scoring import ItemToItem
 from svdstack.models.retrievers.similarity import AsymmetricCosine, nearest_items
 
 _SWEEPS = 8  # of coordinate descent
@@ -60,10 +61,11 @@ class SLIM(NeighbourhoodEstimator):
         n_terms = 10.0 * self.n_neighbours * len(data.ratings)
         return super().why_not(data) or too_slow(n_terms, "the regressions")
 
-    def _item_links(self, data: Dataset, threads: Threads) -> SparseRows:
+    def _item_model(self, data: Dataset, threads: Threads) -> ItemToItem:
         rule, items = self.rule(), discounted(data, self.discount)
         nearest = nearest_items(items, rule.nearest, threads)
-        return rule.regress(items, items, nearest, threads).transposed
+        links = rule.regress(items, items, nearest, threads).transposed
+        return ItemToItem(self.history_weights(data), links)
 
 
 @stored("Regression")
