@@ -118,6 +118,14 @@ def test_a_repeat_trains_nothing_and_an_edited_feature_only_the_trees(run):
     assert with_mine(home, features=edited).record.timings.fits == 3 + 1
 
 
+def test_contributions_need_the_features_again(run):
+    assert "run.contributions(features=" in run.report.read_text("utf-8")
+    with pytest.raises(InputError, match="only your code knows"):
+        run.contributions()
+    lost = run.contributions(features=[counts]).set_index("model")["lost_without"]
+    assert lost["boosted"] == pytest.approx(run.record.stages[-1].gain)
+
+
 def test_a_retriever_is_tuned(run):
     mine = Member("mine", Popular(sign=-1), {"sign": [-1, 1]})
     tuned = svdstack.run(**LISTS | {"trials": 4}, models=mine, workspace=run.workspace.root)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from threadpoolctl import threadpool_limits
@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 from svdstack.arrays import Submitted
 from svdstack.ensemble.members import Prediction, Role
 from svdstack.errors import DivergenceError, InputError
+from svdstack.features.foreign import FeatureFunction
 from svdstack.jobs.cache import Cache
 from svdstack.jobs.job import Job, execute, holding
 from svdstack.jobs.progress import Progress
@@ -27,7 +28,9 @@ from svdstack.tasks.stage import Stage
 from svdstack.tasks.task import make_task
 
 
-def stored_holdout(run: Run) -> tuple[Holdout, dict[str, Prediction]]:
+def stored_holdout(
+    run: Run, functions: Sequence[FeatureFunction] = ()
+) -> tuple[Holdout, dict[str, Prediction]]:
     """The holdout as the run had it, and each member's out-of-fold predictions."""
     folds = run.folds()
     if not (metric := run.known_metric()):
@@ -35,7 +38,8 @@ def stored_holdout(run: Run) -> tuple[Holdout, dict[str, Prediction]]:
             f"Run {run.name} was scored by {run.metric}, which only your code knows. Call "
             "contributions() on the run that svdstack.run or svdstack.blend returns."
         )
-    task = make_task(run.competition(), metric, bool(run.record.settings.get("round_to_scale")))
+    rounded = bool(run.record.settings.get("round_to_scale"))
+    task = make_task(run.competition(), metric, rounded, functions)
     members = {one.name: run.member_predictions(one).out_of_fold for one in run.models}
     return task.hold_out(folds).with_candidates(members), members
 

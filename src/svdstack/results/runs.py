@@ -42,15 +42,16 @@ class FinishedRun(Run):
 
         return pd.DataFrame(stage_rows(self))
 
-    def contributions(self) -> pd.DataFrame:
+    def contributions(self, features: Sequence[Callable[..., Any]] = ()) -> pd.DataFrame:
         """Each member's seconds, and the score that is lost without it, with its noise.
 
         The first call refits the trees and the ridge once for each member, from the stored
-        predictions. It saves the result with the run, and adds it to the report.
+        predictions. It saves the result with the run, and adds it to the report. If the run had
+        `features`, give them again, since it does not store those functions.
         """
         import pandas as pd
 
-        frame = pd.DataFrame(contribution_rows(self, Progress()))
+        frame = pd.DataFrame(contribution_rows(self, Progress(), features))
         return frame.astype({"lost_without": float, "noise": float})
 
     def out_of_fold(self) -> pd.DataFrame:
@@ -168,10 +169,12 @@ def stage_rows(run: Run) -> list[dict[str, Any]]:
     return [{"stage": s.label, score: s.cv_score, "adds": s.gain} for s in run.record.stages]
 
 
-def contribution_rows(run: Run, progress: Progress) -> list[dict[str, Any]]:
+def contribution_rows(
+    run: Run, progress: Progress, features: Sequence[Callable[..., Any]] = ()
+) -> list[dict[str, Any]]:
     """A row for each member, the most missed first. They are measured if they have not been."""
-    if not any(member.contribution for member in run.models):
-        _add_contributions(run, progress)
+    if features or not any(member.contribution for member in run.models):
+        _add_contributions(run, progress, features)
     rows: list[dict[str, Any]] = [
         {
             "model": member.name,
@@ -185,11 +188,18 @@ def contribution_rows(run: Run, progress: Progress) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: -math.inf if (x := row["lost_without"]) is None else -x)
 
 
-def _add_contributions(run: Run, progress: Progress) -> None:
+def _add_contributions(
+    run: Run, progress: Progress, features: Sequence[Callable[..., Any]]
+) -> None:
     from svdstack.results.contributions import measure, stored_holdout
     from svdstack.results.report.page import render
 
-    holdout, members = stored_holdout(run)
+    if run.record.settings.get("features") and not features:
+        raise InputError(
+            f"The trees of run {run.name} read features that only your code knows. In Python, give "
+            "them again: run.contributions(features=[...])."
+        )
+    holdout, members = stored_holdout(run, features)
     if not (found := measure(run, holdout, members, progress)):
         return
     for member in run.models:

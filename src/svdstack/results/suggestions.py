@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from svdstack.atomic import write_text
 from svdstack.metrics.metric import Metric
 from svdstack.results.stages import negligible_loss
@@ -26,9 +28,25 @@ def suggestions(run: Run, settings: Settings, trials: dict[str, list[Trial]]) ->
     if not to_toml(settings).startswith("#"):  # A comment says what only Python can supply.
         found += _more_retrievers(run, settings), _more_epochs(run), _more_trials(run, trials)
         found += [_fewer_members(run, settings)]
-    elif reason := _why_fewer_members(run):
-        found += [Suggestion(reason=reason, verb="contributions", arguments=[run.name])]
+    elif (reason := _why_fewer_members(run)) and not _call_to_measure(run):
+        found += [_measuring(run, reason)]
     return list(filter(None, found))[:MOST]
+
+
+def how_to_measure(run: Run) -> str:
+    """The command, or else the Python call, that measures the members' contributions."""
+    return _call_to_measure(run) or run.command(_measuring(run, ""))
+
+
+def _call_to_measure(run: Run) -> str | None:
+    """None if a command can do it, which it cannot without the user's own functions."""
+    if run.record.settings.get("features"):
+        return "run.contributions(features=[...])"
+    return None if replace(run, own_metric=None).known_metric() else "run.contributions()"
+
+
+def _measuring(run: Run, reason: str) -> Suggestion:
+    return Suggestion(reason=reason, verb="contributions", arguments=[run.name])
 
 
 def _again(run: Run, reason: str, *flags: str) -> Suggestion:

@@ -26,7 +26,7 @@ from svdstack.results.report.figures import (
     support,
     tuning_panels,
 )
-from svdstack.storage.findings import Suggestion
+from svdstack.results.suggestions import how_to_measure
 from svdstack.storage.records import MemberRecord, Run
 from svdstack.tasks.answers import GroupAnswers, ListAnswers
 from svdstack.tasks.diagnostics import history_lengths
@@ -67,7 +67,6 @@ def render(
     ranked = run.best_first
     names = [member.name for member in ranked]
     stages = [stage.cv_score for stage in record.stages if stage.cv_score is not None]
-    measuring = Suggestion(reason="", verb="contributions", arguments=[run.name])
     is_shown = with_data and holdout.split.folds
     return _TEMPLATES.get_template("page.html").render(
         counted=counted,
@@ -75,7 +74,7 @@ def render(
         record=record,
         notes=record.notes if with_data else [],
         stage_axis=Axis.over(stages) if stages else None,
-        measuring=run.command(measuring),
+        measuring=how_to_measure(run),
         examples=user_examples(holdout, blend) if is_shown and blend is not None else [],
         metric=record.metric,
         data=holdout.split.competition,
