@@ -20,7 +20,7 @@ from svdstack.storage.records import MemberRecord, RunRecord
 from svdstack.tasks.diagnostics import Proposals, baseline, proposals
 from svdstack.tasks.holdout import Holdout
 
-NEGLIGIBLE = 0.003
+NEGLIGIBLE = 0.0005
 """A loss is negligible if it is at most this share of the run's gain over its baseline."""
 _SMALL_TREE_SHARE = 0.05  # Even a column of noise gets some of the splits.
 _ROWS_TO_FIT = 500_000
