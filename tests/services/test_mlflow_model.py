@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import time
+from importlib.metadata import PathDistribution
 from pathlib import Path
 
 import mlflow
@@ -14,6 +15,7 @@ import requests
 
 import svdstack
 from svdstack.flows import api
+from svdstack.services import mlflow_model
 from svdstack.services.mlflow_store import tracking_uri
 from svdstack.services.sqlite_files import sqlite_uri
 from svdstack.storage.records import find_run
@@ -137,3 +139,11 @@ def test_mlflow_serves_the_same_predictions(run, expected, tmp_path):
             for process in [*server.children(recursive=True), server]:
                 process.kill()
         server.wait()
+
+
+def test_a_copy_of_unknown_origin_is_required_as_a_wheel_and_not_by_name(tmp_path, monkeypatch):
+    (tmp_path / "METADATA").write_text("Name: svdstack\nVersion: 1.2\n")
+    monkeypatch.setattr(mlflow_model, "distribution", lambda _: PathDistribution(tmp_path))
+    required = mlflow_model.own_requirement(tmp_path, portable=False)
+    assert required == "wheels/svdstack-1.2-py3-none-any.whl"
+    assert (tmp_path / required).is_file()

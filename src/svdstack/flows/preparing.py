@@ -139,7 +139,9 @@ def _read(settings: Settings) -> Competition:
     if settings.out and not (asked or settings.list_length):
         raise InputError("--out needs pairs to predict: give --test or --sample-submission.")
     if settings.scheduler and not find_spec("prefect_dask"):
-        raise InputError("--scheduler needs Dask: pip install 'svdstack[dask]'.")
+        raise InputError(
+            '--scheduler needs Dask, which `pip install ".[dask]"` in svdstack\'s checkout adds.'
+        )
     if settings.text_model:
         check_is_installed()
     data = load_competition(

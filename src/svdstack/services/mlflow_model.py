@@ -125,15 +125,16 @@ def _linked(source: Path, target: Path) -> bool:
 def own_requirement(model_folder: Path, portable: bool) -> str:
     """The requirement for this svdstack, by origin: by name, pip could fetch another package.
 
-    A local path means nothing on another machine, so a `portable` model gets a wheel instead.
+    A local path means nothing on another machine, so a `portable` model gets a wheel instead. So
+    does every model if the origin is unknown, as after an install from a folder of wheels.
     """
     installed = distribution("svdstack")
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
-    if portable and origin.get("url", "").startswith("file:"):
+    if not origin or (portable and origin["url"].startswith("file:")):
         return _write_wheel(model_folder / "wheels").relative_to(model_folder).as_posix()
     if vcs := origin.get("vcs_info"):
         return f"svdstack @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-    return f"svdstack @ {origin['url']}" if origin else f"svdstack=={installed.version}"
+    return f"svdstack @ {origin['url']}"
 
 
 def _write_wheel(folder: Path) -> Path:
