@@ -8,13 +8,13 @@ class Panel(StrEnum):
     """The sections of a command's `--help`, in the order in which they are shown."""
 
     MAIN = "Most runs need only these"
-    DATA = "Data"
+    LISTS = "Lists, sessions and candidates"
+    DATA = "More data"
     MODELS = "Models"
     VALIDATION = "Validation"
     RESULTS = "Results"
     MACHINES = "Machines"
-    READING = "Reading files"
-    LISTS = "Interactions and lists"
+    READING = "If a file is misread"
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def test_models_lists_every_model_and_metric(command):
 def test_run_leads_with_five_flags_and_tune_offers_no_files(command):
     top, run, tune = (command(*words, "--help").stdout for words in ([], ["run"], ["tune"]))
     flags = re.findall(r"^│ (--[\w-]+)", run, re.MULTILINE)
-    assert flags[1:6] == ["--train", "--test", "--sample-submission", "--metric", "--preset"]
+    assert flags[:5] == ["--train", "--test", "--sample-submission", "--metric", "--preset"]
     assert run.index("─ Results") < run.index("--round-to-scale") < run.index("─ Machines")
     assert "<bool>" not in top + run
     assert ("--out" in run, "--out" in tune, "--save" in tune) == (True, False, False)

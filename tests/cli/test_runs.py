@@ -114,6 +114,14 @@ def test_the_demo_says_that_it_is_synthetic(command, workspace, monkeypatch):
     assert result["noise_floor"] < result["test_rmse"] < 1.4 * result["noise_floor"]
 
 
+def test_the_demo_of_sessions_answers_new_ones_far_better_than_popularity(command, workspace):
+    quick = "--models", "covisitation,popularity", "--trials", 0, "--workspace", workspace
+    result = json.loads(command("demo", "sessions", *quick, "--json").stdout)
+    assert (result["name"], result["metric"]) == ("demo-sessions", "mrr@20")
+    scores = {member["name"]: member["test_score"] for member in result["models"]}
+    assert result["test_score"] > 4 * scores["popularity"]
+
+
 def test_clearing_the_cache_spares_everything_else(command, used):
     (used / "models" / "cache" / "mine.fit").write_text("mine")
     before = {path for path in used.rglob("*") if path.is_file()}
@@ -129,6 +137,8 @@ def test_clearing_the_cache_spares_everything_else(command, used):
     ("words", "message"),
     [
         ("run", "--train"),
+        ("demo sessions --metric mae", "takes a list metric"),
+        ("demo ratings --metric map@10", "takes no list metric"),
         ("run --train missing.csv", "missing.csv"),
         ("run missing.toml", "missing.toml"),
         ("run typo.toml", "Did you mean 'preset'"),

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from svdstack.data.synthetic import make_demo
+from svdstack.data.synthetic import make_demo, make_sessions
 from svdstack.io.loading import load_competition
 from svdstack.io.scoring import score_submission
 
@@ -25,3 +25,9 @@ def test_the_demos_days_matter(small_demo):
     train = small_demo.train
     days = train.groupby(train["timestamp"] // 86_400)["rating"].agg(["mean", "sem"]).dropna()
     assert np.mean(((days["mean"] - train["rating"].mean()) / days["sem"]) ** 2) > 2
+
+
+def test_the_test_sessions_are_new_and_each_has_one_answer():
+    train, history, answers = make_sessions(300)
+    assert list(answers["session"]) == list(history["session"].unique())
+    assert train["session"].max() < history["session"].min()

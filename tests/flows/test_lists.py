@@ -231,4 +231,6 @@ def test_given_pairs(workspace, command, tmp_path):
 def test_the_demo(command, workspace):
     said = command("demo", "--metric", "map@10", "--models", "slim", "--workspace", workspace)
     assert said.status == 0
-    assert all(words in said.stdout for words in ("test MAP@10", "candidates' recall"))
+    assert all(
+        words in said.stdout for words in ("test MAP@10", "candidates' recall", "demo sessions")
+    )

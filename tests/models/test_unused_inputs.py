@@ -8,6 +8,7 @@ import svdstack
 from svdstack import SLIM, BiasedSVD, InputError, Member
 from svdstack.ensemble.members import Role
 from svdstack.flows import api, preparing
+from svdstack.flows.demo import demo
 from svdstack.jobs.progress import Progress
 from svdstack.models.registry import create, named
 from svdstack.settings.settings import Settings
@@ -82,6 +83,6 @@ def test_a_blend_keeps_the_model_of_a_member_that_had_no_use_for_history(workspa
 
 
 def test_the_demo_leaves_out_its_history_for_a_member_that_reads_none(workspace):
-    done, _ = api.demo(models="biased-svd", trials=0, folds=2, threads=1, workspace=workspace)
+    done, _ = demo(models="biased-svd", trials=0, folds=2, threads=1, workspace=workspace)
     assert done.submission.is_file()
     assert "history" not in done.record.settings

@@ -7,7 +7,7 @@ import pytest
 
 from examples import examples_in, pages_of, run_examples
 from releases import RELEASES, ROOT, source_of
-from svdstack.flows import api
+from svdstack.flows.demo import demo
 
 UPGRADE_STEPS = {
     # A model that reads times needs them.
@@ -22,7 +22,7 @@ def after_the_demo(new_workspace, files):
     folder = new_workspace()
     for path in (files.train, files.test, files.sample_submission):
         shutil.copy(path, folder)
-    api.demo(preset="fast", workspace=folder)
+    demo(preset="fast", workspace=folder)
     return folder
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from svdstack.cli import files, runs
+from svdstack.cli import files, runs, serving, workspace
 from svdstack.cli.options import Command, Group
 from svdstack.errors import InputError
 from svdstack.services.environment import go_offline
@@ -21,8 +21,14 @@ app = typer.Typer(
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Train": (runs.demo, runs.run, runs.tune, runs.train, runs.blend, runs.models),
     "Files": (files.inspect, files.split, files.score),
-    "Use a model": (files.predict, files.recommend, files.similar),
-    "Workspace": (runs.leaderboard, runs.compare, runs.contributions, runs.ui, runs.cache),
+    "Use a model": (serving.predict, serving.recommend, serving.similar),
+    "Workspace": (
+        workspace.leaderboard,
+        workspace.compare,
+        workspace.contributions,
+        workspace.ui,
+        workspace.cache,
+    ),
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
@@ -12,8 +13,11 @@ from typer.core import TyperCommand, TyperGroup
 
 from svdstack.errors import InputError
 from svdstack.flags import Flag, Panel
-from svdstack.settings.settings import DECLARATIONS, flag_of
+from svdstack.settings.settings import DECLARATIONS, RUN_SETTINGS, flag_of
 
+RUN_OPTIONS = [name for name in RUN_SETTINGS if name not in ("search", "features")]  # no flags
+TEXT_OPTIONS = ("sep", "columns", "encoding", "decimal")
+TIME_OPTIONS = ("date_order", "time_format", "ignore_times")
 Json = Annotated[
     bool,
     typer.Option(
@@ -21,6 +25,7 @@ Json = Annotated[
     ),
 ]
 _Command = Callable[..., None]
+_METAVARS: dict[object, str] = {str: "TEXT", Path: "FILE", float: "X"}
 
 
 def with_options(
@@ -57,7 +62,7 @@ def _parameters(setting: str, flag: Flag, hidden: bool) -> Iterator[inspect.Para
         option = typer.Option(
             spelling,
             help=text,
-            metavar=flag.metavar,
+            metavar=flag.metavar or _METAVARS.get(kind),
             show_default=False,
             hidden=hidden,
             rich_help_panel=flag.panel,
@@ -136,6 +141,8 @@ def _adjusted(params: list[Any]) -> list[Any]:
     for param in params:
         if getattr(param, "is_flag", False):
             param.metavar = ""  # in place of <bool>
+        if "--help" in param.opts:
+            param.hidden = True  # Its panel would come before those that matter.
         if param.name == "member":
             param.nargs = 3
     return params

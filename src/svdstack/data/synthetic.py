@@ -43,10 +43,13 @@ class Demo:
     noise_floor: float
     """The test RMSE of an oracle that knows every planted parameter."""
 
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {name: getattr(self, name) for name in DemoFiles.__dataclass_fields__}
+
     def write(self, folder: Path) -> DemoFiles:
         """Save each table in `folder` as a CSV file of the same name."""
-        paths = {name: folder / f"{name}.csv" for name in DemoFiles.__dataclass_fields__}
-        write_tables({path: getattr(self, name) for name, path in paths.items()})
+        paths = {name: folder / f"{name}.csv" for name in self.tables()}
+        write_tables({paths[name]: table for name, table in self.tables().items()})
         return DemoFiles(**paths)
 
 
@@ -157,3 +160,41 @@ def make_shop(
     rows = rows if again else rows.drop_duplicates(["user", "item"])
     late = rows["timestamp"] > rows["timestamp"].quantile(5 / 6)
     return rows[~late].reset_index(drop=True), rows[late].reset_index(drop=True)
+
+
+def make_sessions(
+    n_sessions: int = 4_000, n_items: int = 600, *, seed: int = 0
+) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """A synthetic shop's clicks: training sessions, later sessions so far, and their next clicks.
+
+    Half of the clicks follow one of the five links on the last item's page. Most others stay in
+    the aisle where the session began.
+    """
+    rng, n_aisles, longest = np.random.default_rng(seed), n_items // AISLE, 12
+
+    def item_in(aisles: NDArray[np.int64]) -> NDArray[np.int64]:
+        return aisles * AISLE + (AISLE * rng.random(aisles.shape) ** 2).astype(np.int64)
+
+    links = item_in(np.repeat(np.arange(n_aisles), 5 * AISLE)).reshape(-1, 5)
+    first_aisles = rng.integers(n_aisles, size=n_sessions)
+    clicks = [item_in(first_aisles)]
+    for _ in range(longest - 1):
+        strays = rng.random(n_sessions) < _RANDOM_SHARE
+        browsed = item_in(np.where(strays, rng.integers(n_aisles, size=n_sessions), first_aisles))
+        linked = links[clicks[-1], rng.integers(5, size=n_sessions)]
+        clicks.append(np.where(rng.random(n_sessions) < 0.5, linked, browsed))
+
+    lengths = 1 + rng.geometric(0.25, n_sessions).clip(max=longest - 1)
+    sessions, places = np.nonzero(np.arange(longest) < lengths[:, None])
+    starts = FIRST_DAY * DAY + np.sort(rng.integers(N_DAYS * DAY, size=n_sessions))
+    ids = rng.permutation(n_aisles * AISLE) + 1
+    rows = pd.DataFrame(
+        {
+            "session": sessions + 1,
+            "item": ids[np.array(clicks)[places, sessions]],
+            "timestamp": starts[sessions] + 60 * places,
+        }
+    )
+    is_later, is_last = sessions >= 5 / 6 * n_sessions, places == lengths[sessions] - 1
+    train, history, answers = rows[~is_later], rows[is_later & ~is_last], rows[is_later & is_last]
+    return train, history, answers.drop(columns="timestamp")

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import os
-import shutil
-import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from svdstack.atomic import atomic_path
 from svdstack.errors import InputError
 from svdstack.flows.launch import launch
 from svdstack.jobs.progress import Progress
@@ -24,8 +20,7 @@ from svdstack.settings.settings import (
     with_keywords,
 )
 from svdstack.settings.toml_file import read_config
-from svdstack.storage.outputs import WrittenFiles
-from svdstack.storage.paths import holder_of, shortest
+from svdstack.storage.paths import holder_of
 from svdstack.storage.records import Run, RunKind, all_runs
 from svdstack.storage.workspace import Workspace
 
@@ -33,13 +28,6 @@ if TYPE_CHECKING:
     from svdstack.flows.values import Inputs
 
 Config = str | os.PathLike[str] | None
-_DEMO_PINS: dict[str, dict[str, float]] = {
-    "svd": {"n_factors": 15},
-    "autoencoder": {"n_factors": 15},
-    "bayesian": {"n_factors": 15, "n_epochs": 60},
-    "boosted": {"learning_rate": 0.15, "n_epochs": 1},
-}
-"""The demo's parameters for each member whose name holds that word. The last match wins."""
 
 
 @with_keywords(RUN_SETTINGS)
@@ -107,84 +95,6 @@ def train(
     alone = {"models": [model], "trials": 0, "set": {model: params} if params else None}
     keep = {"save_model": settings.get("save") is not None}
     return _launch("train", Settings.of(settings, alone, keep), progress)
-
-
-def demo(*, progress: Progress | bool = True, **settings: Any) -> tuple[FinishedRun, float | None]:
-    """Run a synthetic competition. For ratings, also return the best test RMSE that is possible."""
-    given = Settings.of(settings)
-    if given.list_length:
-        name, roles, pins, write = "shop", ["train", "test"], {}, _write_shop
-    else:
-        roles = ["train", "test", "sample_submission", *["history"] * _reads_history(given)]
-        name, pins, write = "demo", _demo_pins(given), _write_ratings
-    folder = given.workspace / "features" / f"svdstack-{name}"
-    files = {role: folder / f"{role}.csv" for role in roles}
-    own = {"name": "demo", "trials": min(4, given.n_trials), "set": pins}
-    checked, noise_floor = Settings.of(own, files, settings), None
-
-    def prepare(journal: Progress) -> Inputs:
-        from svdstack.flows import preparing
-
-        nonlocal noise_floor
-        with tempfile.TemporaryDirectory() as scratch:
-            noise_floor = write(Path(scratch))
-            _copy_demo_files(Path(scratch), folder, given)
-        journal.note(f"This competition is synthetic. Its files are in {shortest(folder)}.")
-        return preparing.prepare("run", checked, journal)
-
-    run = launch("run", checked, progress, prepare, also_read=[folder / "solution.csv"])
-    return run, noise_floor
-
-
-def _write_shop(folder: Path) -> float | None:
-    from svdstack.data.synthetic import make_shop, write_tables
-
-    train, test = make_shop()
-    write_tables({folder / "train.csv": train, folder / "test.csv": test})
-    return None
-
-
-def _write_ratings(folder: Path) -> float | None:
-    from svdstack.data.synthetic import make_demo
-
-    made = make_demo()
-    replace(made, test=made.test.assign(rating=made.solution["rating"])).write(folder)
-    return made.noise_floor
-
-
-def _copy_demo_files(made: Path, folder: Path, settings: Settings) -> None:
-    """Copy the demo's files into its folder, but not over one that the user has changed."""
-    written = WrittenFiles.by_runs(Workspace.at(settings.workspace))
-    for source in sorted(made.iterdir()):
-        path = folder / source.name
-        written.add("demo", path, source)
-        if path.exists() and not (settings.force or written.has("demo", path)):
-            raise InputError(f"{shortest(path)} is not the demo's own. Replace it with --force.")
-        path.unlink(missing_ok=True)  # atomic_path would refuse to replace an input of this run.
-        with atomic_path(path) as partial:
-            shutil.copyfile(source, partial)
-
-
-def _reads_history(settings: Settings) -> bool:
-    if not settings.models:  # Every preset has a member that does.
-        return True
-    from svdstack.jobs.foreign import reads_history
-    from svdstack.jobs.recipes import recipes_for
-
-    return any(reads_history(recipe.estimator) for recipe in recipes_for(settings, True))
-
-
-def _demo_pins(settings: Settings) -> dict[str, dict[str, float]]:
-    """Pin few factors and epochs, which suit the demo's little data and compile fewer kernels."""
-    preset = settings.chosen_preset
-    if settings.models:
-        return {}
-    # Pinning an extra member adds it to the run, so pin only those that would join anyway.
-    metric = settings.chosen_metric()
-    traits = {"times", "levels to choose"} if metric and metric.submits != "mean" else {"times"}
-    extras = [name for name, extra in preset.extras.items() if traits.intersection(extra.when)]
-    names = [*preset.members, *extras]
-    return {name: pins for name in names for word, pins in _DEMO_PINS.items() if word in name}
 
 
 def _settings(config: Config, keywords: Mapping[str, Any]) -> Settings:

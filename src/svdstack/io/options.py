@@ -88,8 +88,8 @@ class ReadOptions:
     duplicates: Annotated[
         Duplicates | None,
         Flag(
-            "What to do with a pair rated twice. By default the later rating wins, unless the two "
-            "differ in context or test pairs also occur in training: then all but copies are kept."
+            "For a pair rated twice: last, first, mean, keep or error. Else the data decides.",
+            metavar="HOW",
         ),
     ] = None
     round_to_scale: Annotated[

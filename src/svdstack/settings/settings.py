@@ -101,10 +101,16 @@ class Settings(BaseModel):
 
     history: Annotated[Sources, _file_flag("Pairs that were looked at.", repeats=True)] = None
     test_history: Annotated[
-        Source, _file_flag("What each test user or session has done so far. It is not trained on.")
+        Source,
+        _file_flag(
+            "What each test user or session has done so far. It is not trained on.", Panel.LISTS
+        ),
     ] = None
     candidates: Annotated[
-        Source, _file_flag("The only items to list, or each user's or group's own to put in order.")
+        Source,
+        _file_flag(
+            "The only items to list, or each user's or group's own to put in order.", Panel.LISTS
+        ),
     ] = None
     user_features: Annotated[Sources, _file_flag("A table about users.", repeats=True)] = None
     item_features: Annotated[Sources, _file_flag("A table about items.", repeats=True)] = None
@@ -116,7 +122,7 @@ class Settings(BaseModel):
         Flag("Encode text with this sentence-transformers model.", Panel.DATA, "NAME|DIR"),
     ] = None
     later_rows: Annotated[
-        bool, Flag("Count what was shown after a group too. On by default.", Panel.DATA)
+        bool, Flag("Count what was shown after a group too. On by default.", Panel.LISTS)
     ] = True
     read: Annotated[ReadOptions, AfterValidator(with_absolute_paths)] = ReadOptions()
 

@@ -38,7 +38,12 @@ _OWN = {
         *("mlflow*.db*", "mlflow.lock", "optuna*.db*", "svdstack.lock", "svdstack.json"),
     ),
 }
-_DEMOS = ("svdstack-demo", "svdstack-shop")
+DEMO_FOLDERS = {
+    "ratings": "svdstack-demo",
+    "lists": "svdstack-shop",
+    "sessions": "svdstack-sessions",
+}
+"""Where in `features/` each demo has its files."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,7 @@ class Workspace:
     def keep_out_of_git(self, run_name: str) -> None:
         """Have git ignore svdstack's files in folders that may hold the user's files too."""
         for folder, patterns in self._own_patterns(run_name).items():
-            demos = _DEMOS if folder == "features" else ()
+            demos = DEMO_FOLDERS.values() if folder == "features" else ()
             if not add_to_gitignore(self.root / folder, [*patterns, *demos]):
                 for inner in {pattern.split("/")[0] for pattern in patterns}:
                     if inner.isalpha():
