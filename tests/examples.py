@@ -17,7 +17,7 @@ def pages_of(root):
 
 def examples_in(page):
     """The language and the code of each."""
-    return _FENCE.findall(page.read_text(encoding="utf-8")) if page.exists() else []
+    return _FENCE.findall(page.read_text(encoding="utf-8"))
 
 
 def run_examples(examples, title, command):

@@ -37,10 +37,12 @@ def test_its_documented_examples_run(release, request, command, tmp_path, monkey
     """A page is left out if a later manual has all its examples, since they are run from there."""
     source = source_of(release, request.config)
     later = [source_of(one, request.config) for one in RELEASES[RELEASES.index(release) + 1 :]]
+    pages = [page for root in (*later, ROOT) for page in pages_of(root)]
+    run_elsewhere = {example for page in pages for example in examples_in(page)}
     assert sum(len(examples_in(page)) for page in pages_of(source)) > 10
     for page in pages_of(source):
         name, examples = page.relative_to(source), examples_in(page)
-        if any({*examples} <= {*examples_in(root / name)} for root in (*later, ROOT)):
+        if {*examples} <= run_elsewhere:
             continue
         if Path.cwd() != (folder := tmp_path / "workspace"):
             monkeypatch.chdir(shutil.copytree(request.getfixturevalue("after_the_demo"), folder))

@@ -31,7 +31,7 @@ Config = Annotated[
 def demo(
     kind: Annotated[
         Literal["ratings", "lists", "sessions"] | None,
-        typer.Argument(metavar="[KIND]", help="ratings (the default), lists or sessions."),
+        typer.Argument(metavar="KIND", help="By default ratings, or lists under a list --metric."),
     ] = None,
     as_json: Json = False,
     **settings: Any,

@@ -27,7 +27,7 @@ RunKey = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or MLfl
 @with_options("workspace")
 def leaderboard(
     run: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="Show this run's members instead.")
+        str | None, typer.Argument(metavar="RUN", help="Show this run's members instead.")
     ] = None,
     public_score: Annotated[
         float | None, typer.Option(metavar="X", help="Attach the organiser's score to RUN.")
