@@ -118,8 +118,8 @@ def test_the_demo_of_sessions_answers_new_ones_far_better_than_popularity(comman
     quick = "--models", "covisitation,popularity", "--trials", 0, "--workspace", workspace
     result = json.loads(command("demo", "sessions", *quick, "--json").stdout)
     assert (result["name"], result["metric"]) == ("demo-sessions", "mrr@20")
-    scores = {member["name"]: member["test_score"] for member in result["models"]}
-    assert result["test_score"] > 4 * scores["popularity"]
+    baseline, *_ = result["stages"]
+    assert result["test_score"] > 4 * baseline["cv_score"]
 
 
 def test_clearing_the_cache_spares_everything_else(command, used):
