@@ -22,3 +22,11 @@ def test_they_count_and_date_what_a_user_has_had():
     }
     for name, values in expected.items():
         np.testing.assert_allclose(columns[name].values, values, rtol=1e-3)
+
+
+def test_a_huge_count_stays_finite():
+    known = Ratings(Pairs(np.int32([0, 1]), np.int32([0, 1])), np.float32([1, 350_000]))
+    candidates = Candidates.by_user(known.pairs, 2)
+    queries = Histories(known, 2).queries(candidates.users)
+    columns = InteractionFeatures(repeats=False).fit(known)(queries, candidates)
+    assert columns["item: mean value"].values.tolist() == [1, 65_504]

@@ -14,6 +14,7 @@ from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 
 TRAIN, TEST = earlier_and_later(make_impressions(80))
+SHOP = pd.DataFrame({"user": np.arange(40) // 4, "item": np.arange(40) % 7})
 LISTS = "item=shown,chosen=taken"
 LOG = [
     "query,user,item,clicked",
@@ -196,7 +197,9 @@ def test_flags_that_do_not_fit_the_files_are_refused():
         load(TRAIN, TEST, length=None)
     with pytest.raises(InputError, match="has times, and the test DataFrame has none"):
         load(TRAIN, TEST.drop(columns="timestamp"), group="impression")
-    with pytest.raises(InputError, match="no item of 'taken', such as 'x', is among those shown"):
+    with pytest.raises(
+        InputError, match="items of 'taken', such as 'x', are not among those shown"
+    ):
         load(as_lists(TRAIN).assign(taken="x"), as_lists(TEST), group="impression", columns=LISTS)
 
 
@@ -326,3 +329,46 @@ def test_gauc_counts_a_tie_as_a_half():
     expected = np.mean([roc_auc_score(group["clicked"], group["score"]) for _, group in groups])
     found = svdstack.score(rows.assign(score=scores), rows.assign(label=TEST["clicked"]), "gauc")
     assert found.score == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "text", ["[1,2,3]", '["1", "2", "3"]\n', "[\n  1,\n  2,\n  3\n]", '{"items": [1, 2, 3]}']
+)
+def test_allowed_items_may_be_a_json_array(text, save):
+    data = load(SHOP, save(text, "items.json"))
+    assert sorted(data.items.labels[data.allowed]) == ["1", "2", "3"]
+
+
+def test_candidates_that_no_two_users_share_are_not_taken_for_allowed_items(save):
+    train = save(SHOP.set_axis(["buyer", "item"], axis=1).to_csv(index=False))
+    rows = pd.DataFrame({"buyer": [1, 1, 2, 2], "item": [1, 2, 3, 4]})
+    with pytest.raises(InputError, match="--test-columns user=buyer"):
+        load(train, rows, columns="user,item")
+    assert len(load(train, rows, columns="user,item", test_columns="user=buyer").groups.ids) == 2
+
+
+@pytest.mark.parametrize("title", ["sep=,", "Impressions of week 2"])
+def test_a_line_above_a_table_of_lists_is_skipped(title, save):
+    train, test = as_lists(TRAIN), as_lists(TEST).drop(columns="taken")
+    titled = save(f"{title}\n{test.to_csv(index=False)}", "test.csv")
+    one, other = (load(train, rows, group="impression", columns=LISTS) for rows in (test, titled))
+    assert one.test_digest == other.test_digest
+
+
+def test_chosen_items_that_lost_their_zeros_are_still_chosen(save):
+    train, test = (
+        as_lists(rows.assign(item=rows["item"].str[1:].str.zfill(3))) for rows in (TRAIN, TEST)
+    )
+    saved = train.assign(taken=train["taken"].astype(int))
+    one, other = (load(rows, test, group="impression", columns=LISTS) for rows in (train, saved))
+    assert labelled(one) == labelled(other)
+    no_clicks = saved.assign(taken=saved["taken"].where(saved.index < 20, -1))
+    assert load(no_clicks, test, group="impression", columns=LISTS).ratings.values.sum() == 20
+    saved.loc[5:, "taken"] += 1000
+    with pytest.raises(InputError, match=r"\d+ of the \d+ items of 'taken', such as '1\d+'"):
+        load(saved, test, group="impression", columns=LISTS)
+
+
+def test_columns_beside_positives_are_reported_as_not_used():
+    data = load(TRAIN[TRAIN["clicked"] > 0].drop(columns="clicked"), TEST, group="impression")
+    assert "Context: none; not used: 'slot' (the training rows are all positives)" in data.notes

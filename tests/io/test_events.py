@@ -1,19 +1,24 @@
 """Finding the column of events, and asking where no target is named."""
 
+import itertools
+
 import numpy as np
+import pandas as pd
 import pytest
 
+import svdstack
 from impressions import make_shop
 from svdstack import InputError
 from svdstack.io.loading import load_competition
 from svdstack.io.options import ReadOptions
 
 TRAIN, TEST = make_shop(40)
+KINDS = ("views", "carts", "buys")
 NUMBERED = TRAIN.assign(action=TRAIN["action"].map({"view": 0, "buy": 1, "cart": 2}))
 
 
-def load(train, test=None, history=None, **options):
-    return load_competition(train, test, None, history, options=ReadOptions(**options), lists=5)
+def load(train, test=None, history=None, sample=None, **options):
+    return load_competition(train, test, sample, history, options=ReadOptions(**options), lists=5)
 
 
 def test_the_column_is_the_one_that_holds_the_value(save):
@@ -85,3 +90,57 @@ def test_a_later_file_with_no_header_has_the_first_ones_columns(save):
         load(files[0], history=files[1], target_event="buy"),
     ):
         assert sorted(data.ratings.pairs.times) == sorted(rows["timestamp"])
+
+
+def otto_sample(layout):
+    rows = pd.DataFrame(itertools.product((3, 1), KINDS), columns=["user", "type"])
+    rows["labels"] = "7 8 9 10 11"
+    keys = rows["user"].astype(str) + "_" + rows["type"]
+    keyed = pd.DataFrame({"session_type": keys, "labels": rows["labels"]})
+    return keyed if layout == "key" else rows
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        ("key", ["session_type,labels", "3_buys,{}", "1_buys,{}"]),
+        ("column", ["user,type,labels", "3,buys,{}", "1,buys,{}"]),
+    ],
+)
+def test_of_a_sample_with_a_row_for_each_kind_only_the_targets_are_written(layout, expected, save):
+    sample = save(otto_sample(layout).to_csv(index=False), "sample.csv")
+    data = load(TRAIN, sample=sample, target_event="buy")
+    assert "only the rows for 'buys'" in "".join(data.notes)
+    written = data.template.write([range(5)] * 2, sample.with_name("out.csv")).read_text()
+    assert written.splitlines() == [row.format(" ".join(data.items.labels[:5])) for row in expected]
+
+    with pytest.raises(InputError, match=r"'buys, carts, views'.*--target-event"):
+        load(TRAIN, sample=sample, columns="skip=action")
+    with pytest.raises(InputError, match="Keep only the rows of one kind"):
+        load(NUMBERED, sample=sample, target_event="1")
+
+
+def test_a_sample_with_a_column_for_each_kind_needs_one_to_be_named(save):
+    sample = save(["user,views,buys", "3,7 8 9 10 11,7 8 9 10 11"], "sample.csv")
+    with pytest.raises(InputError, match="--submission-columns item=NAME"):
+        load(TRAIN, sample=sample, target_event="buy")
+    data = load(TRAIN, sample=sample, target_event="buy", submission_columns="item=buys")
+    written = data.template.write([range(5)], sample.with_name("out.csv")).read_text()
+    assert written.splitlines()[1] == "3,7 8 9 10 11," + " ".join(data.items.labels[:5])
+
+
+def test_lists_and_answers_of_several_kinds_are_scored_for_the_target(save):
+    lists = ["key,labels", "1_views,5 6", "1_buys,7 8", "2_views,5 6", "2_buys,8 9"]
+    answers = ["user,type,item", "1,views,5", "1,buys,7", "2,views,6", "2,buys,9"]
+    files = save(lists, "lists.csv"), save(answers, "answers.csv")
+    assert svdstack.score(*files, metric="mrr@2", target_event="buys").score == 0.75
+    plain = save(["user,items", "1,7 8", "2,8 9"], "plain.csv")
+    for submission in (files[0], plain):
+        with pytest.raises(InputError, match="--target-event"):
+            svdstack.score(submission, files[1], metric="mrr@2")
+
+
+def test_a_kind_is_one_however_it_is_typed():
+    rows = TRAIN.copy()
+    rows.loc[rows.index[rows["action"] == "buy"][:2], "action"] = ["buy.", "\uff42uy"]
+    assert load(rows, target_event="buy").fit_digest == load(TRAIN, target_event="buy").fit_digest

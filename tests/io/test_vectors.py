@@ -89,8 +89,8 @@ def test_vectors_of_unequal_length_are_refused(train):
     lists = pd.DataFrame({"item": ITEMS, "look": [*VECTORS[:3], VECTORS[3, :7]]})
     with pytest.raises(InputError, match=r"'look' are of unequal length.* has 7 .* has 8\."):
         side_vectors(train, lists)
-    numbered = pd.DataFrame(VECTORS).add_prefix("x_").assign(item=ITEMS)
-    numbered.loc[2, "x_7"] = np.nan
+    numbered = pd.DataFrame(VECTORS).add_prefix("emb_").assign(item=ITEMS)
+    numbered.loc[2, "emb_7"] = np.nan
     with pytest.raises(InputError, match="unequal length: one has 7 of the 8"):
         side_vectors(train, numbered)
 
@@ -138,3 +138,39 @@ def test_a_side_tables_text_is_kept_by_code_and_is_in_the_digest(train):
     assert found == [titles[1], f"{titles[2]} {titles[3]}", "", titles[0]]
     other = load_competition(train, item_features=table.assign(title=titles[::-1]))
     assert other.fit_digest != data.fit_digest
+
+
+def test_numbered_measurements_with_gaps_stay_separate_features(train):
+    table = pd.DataFrame(VECTORS).add_prefix("feature_").assign(item=ITEMS)
+    table.loc[2, "feature_3"] = np.nan
+    side = load_competition(train, item_features=table).item_features
+    assert (side.columns, side.groups.max()) == ((), 7)
+
+
+def test_numbered_columns_may_have_decimal_commas(train, save):
+    table = pd.DataFrame(VECTORS).add_prefix("emb_").assign(item=ITEMS)
+    path = save(table.to_csv(index=False, sep=";", decimal=","), "items.csv")
+    np.testing.assert_array_equal(side_vectors(train, path), VECTORS)
+
+
+def test_one_part_of_a_side_table_may_have_only_new_items(train):
+    table = pd.DataFrame({"item": [*ITEMS[:2], 901, 902], "look": [*VECTORS]})
+    whole = load_competition(train, item_features=table)
+    for parts in ([table[:2], table[2:]], [table[2:], table[:2]]):
+        assert load_competition(train, item_features=parts).fit_digest == whole.fit_digest
+    with pytest.raises(InputError, match=r"No item of .* is in the training file"):
+        load_competition(train, item_features=table[2:])
+
+
+def test_short_titles_are_kept_for_display_and_change_no_fit(train):
+    about = ["The long way home", "A short walk north", "Nothing new under it"]
+    table = pd.DataFrame({"item": [60, 31, 32], "movie_title": ["Heat", "Up", "Big"], "x": about})
+    data = load_competition(train, item_features=table)
+    assert pd.Series(data.item_titles).astype(object).fillna("").tolist() == [
+        "Up",
+        "Big",
+        "",
+        "Heat",
+    ]
+    unnamed = load_competition(train, item_features=table.rename(columns={"movie_title": "y"}))
+    assert (unnamed.item_titles[0], unnamed.fit_digest) == (about[1], data.fit_digest)

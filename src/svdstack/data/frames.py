@@ -30,7 +30,7 @@ class Decoder:
         if pairs.times is not None:
             columns["time"] = pairs.times
         for name, column in pairs.context.items() if with_context else ():
-            columns[name] = as_series(column)
+            columns.setdefault(name, as_series(column))
         return pd.DataFrame(columns)
 
     def interactions(self, rows: Ratings) -> pd.DataFrame:

@@ -28,6 +28,10 @@ _OTHER_SCALE = 100
 """Numbered columns whose sizes differ by more than this factor measure different things."""
 
 
+def is_vector_name(name: str) -> bool:
+    return _NAMED.search(name) is not None
+
+
 def holds_vectors(name: str, cells: pd.Series) -> bool:
     """Whether the cells are lists of real numbers, mostly of one length.
 
@@ -44,7 +48,7 @@ def holds_vectors(name: str, cells: pd.Series) -> bool:
     length, share = counts.argmax(), counts.max() / counts.sum()
     if length < _LONG and find_format(some).kind in ("number", "date"):  # such as 1,200.5
         return False
-    if _NAMED.search(name):
+    if is_vector_name(name):
         return True
     return _are_real(numbers) and bool(share >= (0.3 if length >= _LONG else 0.6))
 
@@ -112,7 +116,7 @@ def are_one_vector(name: str, table: NDArray[np.floating]) -> bool:
         return False
     sizes = np.abs(table).mean(axis=0)
     is_alike = sizes.max() <= _OTHER_SCALE * np.median(sizes)
-    return bool(_NAMED.search(name) or (is_alike and _are_real(table.ravel())))
+    return is_vector_name(name) or bool(is_alike and _are_real(table.ravel()))
 
 
 def numbered_vectors(context: Mapping[str, Column]) -> list[tuple[str, ...]]:

@@ -140,7 +140,7 @@ class _Statistics:
 
         yield "count", np.log1p(counts).astype(np.float32)
         yield "partners' count", mean(np.log1p(partners))
-        yield "mean value", mean(rows.values)
+        yield "mean value", mean(rows.values).clip(max=np.finfo(np.float16).max)
         if rows.pairs.times is not None:
             yield "mean age", mean(ages := self._ages(rows.pairs.times))
             for name, limit in self._limits.items():

@@ -41,8 +41,13 @@ def with_allowed_items(
     """Add the items of the column `at`, which may be new, as the only ones that lists hold."""
     schema = Schema(table, "test", training.options, training.known)
     claims = claims_of(schema, hints_from_training(training.known))
-    if any(claim.at == at for claim in claims.get("user", ())):
-        raise InputError(f"{table.name} holds users, and not candidates. Give it as --test.")
+    for claim in claims.get("user", ()):
+        if claim.at == at:
+            raise InputError(f"{table.name} holds users, and not candidates. Give it as --test.")
+        raise InputError(
+            f"{table.name} seems to have each user's own candidates. If so, give --test-columns "
+            f"user={schema.name_of(claim.at)}. If its items are for everybody, drop that column."
+        )
     schema.assign(at, "item", "the candidates")
     named = match_spelling(
         read_ids(table.columns[at], "item", table), data.items, "item", table.name

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -85,6 +86,8 @@ class Competition:
     """The training files' rows in their own order, if `ratings` has them in another."""
     groups: TestGroups | None = None
     """If the `test` pairs are candidates to put in order. Each is then there once, in its group."""
+    item_titles: pd.Categorical | None = None
+    """From the items' side table, by code, for the report. Later codes have none."""
 
     @cached_property
     def orders_only_for_new_users(self) -> bool:

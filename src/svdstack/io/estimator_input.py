@@ -250,8 +250,8 @@ def encode_training(
     known = TrainingInfo.of_model(ids.users, ids.items, layout)
     of_users = read_tables(user_features, "user features", DEFAULT_OPTIONS)
     of_items = read_tables(item_features, "item features", DEFAULT_OPTIONS)
-    users, about_users, _ = read_side_tables(of_users, "user", known, DEFAULT_OPTIONS)
-    items, about_items, _ = read_side_tables(of_items, "item", known, DEFAULT_OPTIONS)
+    users, about_users, *_ = read_side_tables(of_users, "user", known, DEFAULT_OPTIONS)
+    items, about_items, *_ = read_side_tables(of_items, "item", known, DEFAULT_OPTIONS)
     data = Dataset(Ratings(rated, values), len(users), len(items), looked, about_users, about_items)
     return users, items, data, layout
 

@@ -16,7 +16,7 @@ from svdstack.io.options import ReadOptions
 from svdstack.io.order_layouts import order_template
 from svdstack.io.rows import Note, ParsedRows, check_some_are_known, explain, list_owners, read_rows
 from svdstack.io.schema import resolve
-from svdstack.io.schema.events import event_key
+from svdstack.io.schema.events import target_event
 from svdstack.io.schema.roles import ITEM_ROLES, TrainingInfo
 from svdstack.io.table import RawTable
 from svdstack.io.test_set import useless_in_test
@@ -36,9 +36,8 @@ def with_test_groups(
     The training set loses the context that is useless for these candidates.
     """
     table, solution, sample = tables
-    known = replace(training.known, users=data.users, items=data.items)
-    if options.target_event is not None:  # Logged rows have made labels of their events.
-        known = replace(known, events=known.events or (event_key(options.target_event),))
+    events = training.known.events or target_event(options)  # A log's events have become labels.
+    known = replace(training.known, users=data.users, items=data.items, events=events)
     schema, is_logged = resolve(table, "test", options, known), training.log is not None
     given = read_candidates(schema, known, logged=is_logged)
     rows, test, rated = given.entries, given.pairs, training.ratings.pairs

@@ -140,8 +140,8 @@ def _without_test(
         known = replace(known, events=rows.events)
     training = replace(training, known=replace(training.known, events=known.events))
     more = [_as_interactions(*part, training) for part in seen] if options.implicit else []
-    users, about_users, user_notes = read_side_tables(of_users, "user", known, options)
-    items, about_items, item_notes = read_side_tables(of_items, "item", known, options)
+    users, about_users, _, user_notes = read_side_tables(of_users, "user", known, options)
+    items, about_items, titles, item_notes = read_side_tables(of_items, "item", known, options)
     data = Competition(
         users=users,
         items=items,
@@ -164,6 +164,7 @@ def _without_test(
         numbered_lines=known.layout.numbered_lines,
         timing="order" if options.in_order else "unknown",
         event_column=known.layout.event,
+        item_titles=titles,
     )
     return data, training, [*notes, *user_notes, *item_notes]
 

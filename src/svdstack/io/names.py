@@ -121,6 +121,11 @@ def is_event_word(text: str) -> bool:
     return re.search(f"(?:{words})(?:s|e?d|ou?rite)?$", plain(text)) is not None
 
 
+def is_title_name(name: str) -> bool:
+    """Whether it suggests an item's own title, as `product_name` does and `brand_name` does not."""
+    return re.fullmatch(f"(?:{_ITEM}|prod)?(?:title|name)", plain(name)) is not None
+
+
 def is_rank_name(name: str) -> bool:
     return plain(name) in ("rank", "ranking", "position", "pos")
 

@@ -51,7 +51,8 @@ def order_template(
     options = replace(own.options, ignore_times=True, group=given.column or own.options.group)
     names = {name: what for name, what in own.names.items() if what == "item" or not given.column}
     groups = IdMap(pd.Index(ids, dtype="str"))
-    by_group = TrainingInfo(groups, given.items, names=names, has_candidates=True)
+    events = own.known.events
+    by_group = TrainingInfo(groups, given.items, names=names, events=events, has_candidates=True)
     entries, known = (
         replace(given.entries, ids={**given.entries.ids, "user": ids[numbers]}),
         by_group,

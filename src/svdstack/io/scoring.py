@@ -22,7 +22,7 @@ from svdstack.io.id_columns import match_spelling
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
 from svdstack.io.rows import ParsedRows, describe, list_owners, read_keys, read_rows
 from svdstack.io.schema import resolve
-from svdstack.io.schema.events import event_key
+from svdstack.io.schema.events import check_has_no_events, target_event
 from svdstack.io.schema.of_lists import explode_lists, items_of, places_in_keys, rows_with_items
 from svdstack.io.schema.roles import ITEM_ROLES, OWNER_ROLES, UNTRAINED, Schema, TrainingInfo
 from svdstack.io.submission.orders import first_rank_of
@@ -249,11 +249,12 @@ def _resolve_both(
     submission: RawTable, solution: RawTable, options: ReadOptions, length: int
 ) -> tuple[Schema, Schema]:
     """Resolve the submission and the solution. Each one's ids help to split the other's lists."""
-    events = () if options.target_event is None else (event_key(options.target_event),)
-    blank = TrainingInfo(list_length=length, events=events)
+    blank = TrainingInfo(list_length=length, events=target_event(options))
     answers = resolve(solution, "solution", options, blank)
     given = resolve(submission, "submission", options, _known_from(answers, blank))
     answers = resolve(solution, "solution", options, _known_from(given, blank))
+    if not blank.events:
+        check_has_no_events(answers)
     if answers.has(*OWNER_ROLES):
         return given, answers
     if given.has(*OWNER_ROLES):

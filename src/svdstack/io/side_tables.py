@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,11 +13,12 @@ from svdstack.arrays import Doubles, Floats
 from svdstack.data.columns import Column
 from svdstack.data.ids import UNKNOWN, IdMap
 from svdstack.data.interactions import SideFeatures
-from svdstack.data.text import CellFormat, as_numbers, cleaned, list_mark
+from svdstack.data.text import CellFormat, as_numbers, cleaned, find_format, list_mark
 from svdstack.data.vectors import (
     are_one_vector,
     column_of,
     holds_vectors,
+    is_vector_name,
     numbered_runs,
     vector_column,
 )
@@ -25,7 +28,7 @@ from svdstack.io.cells import Cells
 from svdstack.io.context import RawColumn, as_column, format_of_column
 from svdstack.io.formats import shown
 from svdstack.io.id_columns import match_spelling, read_ids
-from svdstack.io.names import is_id_name, is_index_name, meaning_of, meant_by, plain
+from svdstack.io.names import is_id_name, is_index_name, is_title_name, meaning_of, meant_by, plain
 from svdstack.io.numeric_columns import are_numbers
 from svdstack.io.options import Purpose, ReadOptions
 from svdstack.io.rows import Note, explain
@@ -38,15 +41,25 @@ _MOST_NAMED = 8
 _JUDGED_ROWS = 20_000
 
 
+_Part = tuple[Schema, pd.DataFrame]
+"""A table, and the text of its feature columns, indexed by code."""
+
+
+class SideTables(NamedTuple):
+    ids: IdMap
+    """The known ids, followed by those that only the tables have."""
+    features: SideFeatures | None
+    titles: pd.Categorical | None
+    """Each id's title or name, to show beside it."""
+    notes: list[Note]
+
+
 def read_side_tables(
     tables: Sequence[RawTable], side: str, known: TrainingInfo, options: ReadOptions
-) -> tuple[IdMap, SideFeatures | None, list[Note]]:
-    """The known ids followed by those that only these tables have, and the features of all.
-
-    Tables with the same columns are parts of one. The columns of others stand side by side.
-    """
+) -> SideTables:
+    """Tables with the same columns are parts of one. The columns of others stand side by side."""
     purpose: Purpose = "user features" if side == "user" else "item features"
-    ids, groups = known.ids(side), dict[tuple[str, ...], list[tuple[Schema, pd.DataFrame]]]()
+    ids, groups = known.ids(side), dict[tuple[str, ...], list[_Part]]()
     for number, table in enumerate(tables):
         schema = Schema(table, purpose, options, known)
         _find_key(schema, side)
@@ -55,12 +68,41 @@ def read_side_tables(
         groups.setdefault((*names, "" if all(names) else str(number)), []).append((schema, frame))
     blocks, columns, notes = [], [], list[Note]()
     for parts in groups.values():
+        _check_has_known_ids(parts, side, ids)
         encoded, kept, description = _encoded(parts, side, len(ids))
         blocks += encoded
         columns += kept
         notes += [description, *(explain(schema, description) for schema, _ in parts)]
     has_any = columns or any(block.shape[1] for block in blocks)
-    return ids, side_by_side(blocks, columns) if has_any else None, notes
+    titles = _titles([*chain(*groups.values())], columns, len(ids))
+    return SideTables(ids, side_by_side(blocks, columns) if has_any else None, titles, notes)
+
+
+def _check_has_known_ids(parts: Sequence[_Part], side: str, ids: IdMap) -> None:
+    schema, frame = parts[0]
+    known = schema.known.ids(side)
+    if all(texts.index.min() >= len(known) for _, texts in parts):
+        raise InputError(
+            f"No {side} of {schema.table.name} is in the training file. Its ids, such as "
+            f"{shown(ids.labels[frame.index[0]])}, were taken from "
+            f"{schema.table.title(schema.all_of(side)[0])}, and no other column holds ids such as "
+            f"{shown(known.labels[0])}."
+        )
+
+
+def _titles(parts: Sequence[_Part], kept: Sequence[Column], n_ids: int) -> pd.Categorical | None:
+    """The column that is named for titles, or else the text with the shortest cells."""
+    named = [
+        texts[at]
+        for schema, texts in parts
+        for at in schema.all_of("feature")
+        if is_title_name(schema.name_of(at))
+    ]
+    if named:
+        titles = cleaned(pd.concat(named))
+        return pd.Categorical(titles[~titles.index.duplicated()].reindex(range(n_ids)))
+    texts = (column.labels for column in kept if column.kind == "text")
+    return min(texts, key=lambda text: np.mean([*map(len, text.categories[:1000])]), default=None)
 
 
 def _feature_texts(schema: Schema, side: str, ids: IdMap) -> tuple[IdMap, pd.DataFrame]:
@@ -73,12 +115,6 @@ def _feature_texts(schema: Schema, side: str, ids: IdMap) -> tuple[IdMap, pd.Dat
         table = table.take(np.arange(1, len(table)))
     labels = match_spelling(read_ids(table.columns[key], side, table), known, side, table.name)
     ids, codes = ids.extend(labels)
-    if not (codes < len(known)).any():
-        raise InputError(
-            f"No {side} of {table.name} is in the training file. Its ids, such as "
-            f"{shown(labels[0])}, were taken from {table.title(key)}, and no other column holds "
-            f"ids such as {shown(known.labels[0])}."
-        )
     columns = {}
     for at in others:
         cells, name = table.columns[at], schema.name_of(at)
@@ -105,7 +141,7 @@ def _has_units(schema: Schema, key: int, known: IdMap) -> bool:
 
 
 def _encoded(
-    parts: Sequence[tuple[Schema, pd.DataFrame]], side: str, n_ids: int
+    parts: Sequence[_Part], side: str, n_ids: int
 ) -> tuple[list[csr_array], list[Column], str]:
     """A table that came in `parts`: each column's matrix, text and vectors, and a description."""
     schema, blocks = parts[0][0], {}
@@ -159,11 +195,12 @@ def _vector_columns(
     for at, name in names.items():
         if not schema.columns[at].holds_numbers and holds_vectors(name, frame[at]):
             tables[at,] = vector_column(name, pd.Categorical(frame[at])).row_vectors()
-    number = CellFormat("number", schema.options.decimal or ".")
     for run in numbered_runs(names):
+        number = find_format(cleaned(frame[run[0]][:_JUDGED_ROWS]), schema.options.decimal)
+        if number.kind != "number":
+            continue
         table = np.column_stack([as_numbers(frame[at].str.strip(), number) for at in run])
-        if are_one_vector(names[run[0]], table):
-            _check_are_whole(table, schema, run)
+        if are_one_vector(names[run[0]], table) and _are_complete(table, schema, run):
             tables[tuple(run)] = table.astype(np.float32)
     columns = {}
     for held_in, vectors in tables.items():
@@ -174,14 +211,17 @@ def _vector_columns(
     return columns
 
 
-def _check_are_whole(table: Doubles, schema: Schema, run: list[int]) -> None:
+def _are_complete(table: Doubles, schema: Schema, run: list[int]) -> bool:
+    """Whether each row has all its numbers or none. Measurements may have gaps, but no `emb_`."""
     lengths = np.isfinite(table).sum(axis=1)
-    if len(short := lengths[(lengths > 0) & (lengths < len(run))]):
+    short = lengths[(lengths > 0) & (lengths < len(run))]
+    if len(short) and is_vector_name(schema.name_of(run[0])):
         raise InputError(
             f"The vectors of {schema.table.name}, from {schema.table.title(run[0])} to "
             f"{schema.table.title(run[-1])}, are of unequal length: one has {short[0]:,} of the "
             f"{len(run):,} numbers. Give all the same length, and leave a missing one empty."
         )
+    return not len(short)
 
 
 def _text_column(name: str, cells: pd.Series, n_ids: int, options: ReadOptions) -> Column | None:

@@ -23,7 +23,7 @@ from svdstack.io.options import ReadOptions
 from svdstack.io.rating_checks import FEWEST_STARS, check_all_are_ratings
 from svdstack.io.rows import Note, ParsedRows, explain, read_rows
 from svdstack.io.schema import IMPLICIT_ADVICE, TRAINING_ONLY, resolve, sides_by_names_in
-from svdstack.io.schema.events import check_has_no_events, event_key
+from svdstack.io.schema.events import check_has_no_events, target_event
 from svdstack.io.schema.groups import ADDED_COLUMNS, check_no_column_is_guessed
 from svdstack.io.schema.roles import UNUSED, TrainingInfo, check_names_exist
 from svdstack.io.submission import YES_OR_NO, RatingScale
@@ -63,9 +63,8 @@ def read_training_set(
     """Read and join the training files. The competition's other tables help to interpret them."""
     beside = [*filter(None, (test, sample)), *others]
     known = TrainingInfo(list_length=list_length, has_candidates=has_candidates)
+    known = replace(known, events=target_event(options))
     parts, notes = list[ParsedRows](), list[Note]()
-    if options.target_event is not None:
-        known = replace(known, events=(event_key(options.target_event),))
     for source in sources:
         table = read_table(source, "train", options)
         if not parts:
@@ -98,6 +97,8 @@ def read_training_set(
         # Rows of one time were shown together, and their order may give the labels away.
         options = replace(options, in_order=options.in_order and parts[0].times is None)
         known = replace(known, events=())
+    elif has_candidates:
+        unshared |= dict.fromkeys(parts[0].context, "the training rows are all positives")
     log = Log.of(parts) if is_logged else None
     masks = _rated_rows_of_all(parts, options)
     spellings = YES_OR_NO.spellings if options.implicit else _spellings(parts, masks)

@@ -261,6 +261,9 @@ _COMMENT = r"^(([#%]+|//)( |$)|```)"
 def are_lines(first: TextBlock, sep: str | None, *, likely: bool) -> bool:
     """Whether rows vary in width as users' lists of items do. `likely` asks for less evidence."""
     rows = sample_rows(without_marked_lines(first), separator_of(first, sep))
+    headers = (n for n, row in enumerate(rows[:MAX_TITLE_ROWS]) if _count_names(row.fields) > 1)
+    if (at := next(headers, 0)) and all(len(row.fields) == rows[at].filled for row in rows[at:]):
+        return False  # A table below its title.
     if len(rows) > 1 and _is_ragged_header(rows):
         if rows[0].filled > 2:
             return False

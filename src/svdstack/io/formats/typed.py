@@ -215,7 +215,8 @@ _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, s
 def is_json(start: str) -> bool:
     """Whether text starts as JSON does. An id in braces, such as a GUID, does not count."""
     starts = r'(\[\s*)?\{\s*"|\[\s*\[|\[\s*\]\s*$|\[(?=.*,).*\][ \t\r]*\n\s*\['
-    return re.match(starts, start.lstrip()) is not None
+    only_ids = r'\[\s*["\d-][^][]*(\]\s*)?\Z'
+    return re.match(f"{starts}|{only_ids}", start.lstrip()) is not None
 
 
 def open_json(file: TextFile, *, keyed: bool = False) -> BatchStream:
@@ -240,6 +241,8 @@ def _json_document(file: TextFile, keyed: bool) -> Iterator[Batch]:
     content = _parse_json(file.whole(_BYTES_PER_CHARACTER), file, 1)
     try:
         records = _records_in(content, keyed) if isinstance(content, dict) else content
+        if all(isinstance(record, str) for record in records):  # An array of ids is one column.
+            records = [[record] for record in records]
     except (TypeError, ValueError):
         raise InputError(
             f"{file.path} is JSON, but not a table with a record for each row."

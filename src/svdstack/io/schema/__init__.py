@@ -98,6 +98,7 @@ def resolve(
     schema = with_users_for_groups(schema)  # The training file's order may have given a group.
     if is_for_lists and purpose in PREDICTIONS:
         of_lists.find_user_in_key(schema)
+        schema = schema if purpose == "solution" else events.with_lists_of_the_target(schema)
     _drop_what_is_not_wanted(schema)
     if purpose == "solution":
         _check_is_unweighted(schema)

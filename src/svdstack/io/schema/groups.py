@@ -3,15 +3,17 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from svdstack.arrays import Mask
 from svdstack.data.ids import IdMap
 from svdstack.data.repeats import among, pair_keys
 from svdstack.errors import InputError
 from svdstack.io.cells import Cells
 from svdstack.io.formats import shown
-from svdstack.io.id_columns import split_cells
+from svdstack.io.id_columns import match_spelling, split_cells
 from svdstack.io.numeric_columns import are_labels
 from svdstack.io.schema.of_lists import explode_lists, find_list_mark
 from svdstack.io.schema.roles import PREDICTIONS, UNUSED, AssignedRole, Schema
@@ -51,20 +53,31 @@ def with_a_row_each(schema: Schema, n_known_users: int) -> Schema:
     if not schema.has_lists and not cells.is_list and are_labels(cells.examples):
         return replace(schema, roles=schema.roles | {at: AssignedRole("rating", "its values")})
     mark = schema.roles[schema.all_of("item")[-1]].mark or find_list_mark(schema, at)
-    chosen = split_cells(cells, mark or " ") if mark and not cells.is_list else cells
+    chosen = split_cells(cells, mark) if mark and not cells.is_list else cells
     flat = explode_lists(replace(schema, table=replace(table, source_rows=None)), n_known_users)
     rows = np.arange(len(table)) if flat.table.source_rows is None else flat.table.source_rows
     ids, items = IdMap().extend(flat.columns[flat.all_of("item")[0]].categorical())
-    wanted = pair_keys(chosen.rows.astype(np.int32), ids.encode(chosen.members.categorical()))
-    labels = among(pair_keys(rows.astype(np.int32), items), np.sort(wanted))
-    if not labels.any() and schema.purpose == "train":
-        raise InputError(
-            f"{table.name}: no item of {table.title(at)}, such as {shown(cells[0])}, is among "
-            "those shown in its row. If it holds a 0 or 1 for each, give it as rating=."
-        )
+    named = match_spelling(chosen.members.categorical(), ids, "item", table.name)
+    offered = pair_keys(rows.astype(np.int32), items)
+    wanted = pair_keys(chosen.rows.astype(np.int32), ids.encode(named))
+    labels = among(offered, np.sort(wanted))
+    if schema.purpose == "train":
+        _check_were_shown(schema, named, among(wanted, np.sort(offered[labels])))
     source_rows = rows if table.source_rows is None else table.source_rows[rows]
     flat = replace(flat, table=replace(flat.table, source_rows=source_rows))
     return flat.with_column(Cells(pa.array(labels.astype(np.int8))), "rating", _LABELS)
+
+
+def _check_were_shown(schema: Schema, chosen: pd.Categorical, were_shown: Mask) -> None:
+    """Refuse chosen items of which most were never shown. One id, such as -1, may mean none."""
+    distinct = pd.Index(chosen.unique()).drop("", errors="ignore")
+    stray = distinct[~distinct.isin(chosen[were_shown].unique())]
+    if 2 * len(stray) > len(distinct):
+        raise InputError(
+            f"{schema.table.name}: {len(stray):,} of the {len(distinct):,} items of "
+            f"{schema.table.title(schema.all_of('chosen')[0])}, such as {shown(stray[0])}, are not "
+            "among those shown in their rows. If it holds a 0 or 1 for each, give it as rating=."
+        )
 
 
 def _split_labels(flat: Schema) -> Schema:

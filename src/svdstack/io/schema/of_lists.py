@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from svdstack.arrays import Doubles, Mask
 from svdstack.data.ids import IdMap
+from svdstack.data.text import as_floats
 from svdstack.errors import InputError
 from svdstack.io.cells import Cells
 from svdstack.io.formats import shown
@@ -349,9 +350,16 @@ def rows_with_items(schema: Schema) -> Mask:
 
 def places_in_keys(schema: Schema) -> Doubles:
     """The rank in keys such as `45_11`: the half that is not the user. It is 0 if there is none."""
+    if (halves := rest_of_keys(schema)) is None:
+        return np.zeros(len(schema.table))
+    return np.nan_to_num(as_floats(halves.text()))
+
+
+def rest_of_keys(schema: Schema) -> Cells | None:
+    """The half that is not the user, if the users are in keys such as `45_11` or `45_clicks`."""
     at = schema.at("user")
     if at is None or not (pattern := schema.roles[at].pattern):
-        return np.zeros(len(schema.table))
-    other_half = pattern.replace("(?:", "(").replace("(?P<a>", "(?:")
-    texts = schema.columns[at].text().to_pandas().str.extract(other_half)[0]
-    return np.asarray(pd.to_numeric(texts, errors="coerce").fillna(0), np.float64)
+        return None
+    other_half = pattern.replace("(?P<a>", "(?P<user>").replace("(?:", "(?P<rest>")
+    found = pc.extract_regex(schema.columns[at].text(), other_half)
+    return Cells.of(pc.struct_field(found, "rest").fill_null(""))

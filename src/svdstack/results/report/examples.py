@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from svdstack.arrays import Codes, Submitted
-from svdstack.io.competition import Competition
 from svdstack.tasks.diagnostics import examples
 from svdstack.tasks.holdout import Holdout
 
@@ -35,11 +34,10 @@ class UserExample(NamedTuple):
 def user_examples(holdout: Holdout, submitted: Submitted) -> list[UserExample]:
     data, found = holdout.split.competition, []
     chosen = examples(holdout, submitted)
-    titles = _titles(data) if chosen else None
 
     def items(codes: Codes, hits: Codes) -> Items:
         shown = [
-            Item(data.items.labels[code], _title(titles, code), code in hits)
+            Item(data.items.labels[code], _title(data.item_titles, code), code in hits)
             for code in codes[:MOST_ITEMS].tolist()
         ]
         return Items(shown, len(codes) - len(shown))
@@ -54,13 +52,6 @@ def user_examples(holdout: Holdout, submitted: Submitted) -> list[UserExample]:
         }
         found.append(UserExample(data.users.labels[one.user], one.score, columns))
     return found
-
-
-def _titles(data: Competition) -> pd.Categorical | None:
-    """The side table's column of text. Of several, titles are shorter than descriptions."""
-    columns = data.item_features.columns if data.item_features else ()
-    texts = (column.labels for column in columns if column.kind == "text")
-    return min(texts, key=lambda text: np.mean([*map(len, text.categories[:1000])]), default=None)
 
 
 def _title(titles: pd.Categorical | None, code: int) -> str:
