@@ -372,3 +372,24 @@ def test_chosen_items_that_lost_their_zeros_are_still_chosen(save):
 def test_columns_beside_positives_are_reported_as_not_used():
     data = load(TRAIN[TRAIN["clicked"] > 0].drop(columns="clicked"), TEST, group="impression")
     assert "Context: none; not used: 'slot' (the training rows are all positives)" in data.notes
+
+
+@pytest.mark.parametrize(
+    ("column", "levels", "flag"),
+    [
+        ("action", ["seen", "click"], {"target_event": "click"}),
+        ("rating", [2, 5], {"liked_from": 4}),
+    ],
+)
+def test_a_history_in_the_logs_own_layout_gives_only_its_positives(column, levels, flag):
+    rows = TRAIN.assign(**{column: np.array(levels)[TRAIN["clicked"]]}).drop(columns="clicked")
+    before, train = earlier_and_later(rows, 0.5)
+    files = {"candidates": TEST.drop(columns="clicked"), "history": before, "test_history": before}
+    options = ReadOptions(group="impression", **flag)
+    data = load_competition(train, **files, options=options, lists=5)
+    assert data.n_history == before["impression"].nunique()
+    had = data.groups.histories
+    assert set(had.values) == {1}
+    chosen = TRAIN[TRAIN["clicked"] > 0]
+    ids = data.users.decode(had.pairs.users).astype(int), data.items.decode(had.pairs.items)
+    assert {*zip(*ids, strict=True)} <= {*zip(chosen["user"], chosen["item"], strict=True)}

@@ -172,11 +172,11 @@ def test_samples_of_lists(save, tmp_path):
             )
         ),
         lambda lists: (
-            "session_type,labels\n"
+            "user_and_site,labels\n"
             + "".join(
-                f"{u}_{kind},{' '.join(map(str, i))}\n"
+                f"{u}_{site},{' '.join(map(str, i))}\n"
                 for u, i in zip(USERS, lists, strict=True)
-                for kind in ("clicks", "carts")
+                for site in ("web", "app")
             )
         ),
         lambda lists: json.dumps(dict(zip(USERS, lists, strict=True)), indent=None),

@@ -73,7 +73,7 @@ def read(source: Path | bytes, earlier: Callable[[int], Builders] = lambda _: {}
     try:
         size = source.stat().st_size if isinstance(source, Path) else len(source)
         with zipfile.ZipFile(source if isinstance(source, Path) else BytesIO(source)) as zipped:
-            file = _Rationed(zipped, _MAX_GROWTH * size)
+            file = _LimitedZip(zipped, _MAX_GROWTH * size)
             with file.open(_MANIFEST) as member:
                 manifest = json.loads(member.read(file.size_of(_MANIFEST)))
             if manifest["format"] <= FORMAT:
@@ -93,7 +93,7 @@ def name_of(source: Path | bytes) -> str:
     return str(source) if isinstance(source, Path) else "The model"
 
 
-class _Rationed:
+class _LimitedZip:
     """A zip from which only so many bytes may be taken, however often a member is asked for."""
 
     def __init__(self, file: zipfile.ZipFile, n_bytes: int) -> None:
@@ -131,7 +131,7 @@ class _Packer:
         self._file, self._compact = file, compact
         self._written: dict[str, dict[str, Any]] = {}
         self.unpacked_bytes = 0
-        """What reading the arrays back will take from the ration, or a little more."""
+        """What reading the arrays back will count against `_LimitedZip`, or a little more."""
 
     def pack(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
@@ -170,7 +170,7 @@ class _Packer:
         return {"planes": names, "filter": how, "dtype": array.dtype.str, "shape": array.shape}
 
 
-def _unpack(node: Any, file: _Rationed, classes: Builders) -> Any:
+def _unpack(node: Any, file: _LimitedZip, classes: Builders) -> Any:
     match node:
         case {"array": name}:
             with file.open(name) as member:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from svdstack.arrays import Codes, Floats, Mask, Offsets
 from svdstack.data.interactions import Pairs
 from svdstack.data.queries import Histories, Queries
+from svdstack.data.runs import run_numbers
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.stored import stored
 from svdstack.kernels import top_k as kernels
@@ -130,7 +131,7 @@ class Candidates:
 
     @property
     def query_of_row(self) -> Codes:
-        return np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), np.diff(self.starts))
+        return run_numbers(self.starts)
 
     def of_queries(self, first: int, last: int) -> Candidates:
         """The rows of the queries from `first` up to, and not including, `last`."""

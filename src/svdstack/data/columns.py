@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, cast
 
@@ -40,11 +40,6 @@ _HASHED = "\U0010fffd#"  # starts a label that is only the hash of one
 def estimate_column(member: str) -> str:
     """The name of the column that holds this member's predictions."""
     return _MEMBER + member
-
-
-def members_among(columns: Mapping[str, Column]) -> list[str]:
-    """The members whose predictions are among these columns."""
-    return [name.removeprefix(_MEMBER) for name, c in columns.items() if c.kind == "estimate"]
 
 
 @stored("Column")

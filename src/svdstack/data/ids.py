@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from svdstack.arrays import Codes
@@ -120,6 +121,10 @@ class IdMap:
     def decode(self, codes: Codes) -> pd.Index[str]:
         """The ids as they were first typed."""
         return self.labels.take(codes)
+
+    def texts(self) -> pa.Array:
+        """The labels as Arrow strings, which is how they are written."""
+        return pa.array(self.labels.to_numpy(object), pa.string())
 
     def head(self, count: int) -> IdMap:
         """The map of the first `count` ids."""

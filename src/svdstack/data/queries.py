@@ -13,6 +13,7 @@ from scipy.sparse import coo_array
 from svdstack.arrays import Bounds, Codes, Floats, Indices, Offsets, Seconds
 from svdstack.data.ids import known_or_last
 from svdstack.data.interactions import TARGET_EVENT, Ratings
+from svdstack.data.runs import rows_of_runs, run_numbers
 from svdstack.data.sparse_rows import SparseRows, group_by
 from svdstack.kernels.sorting import merge_repeats
 
@@ -59,10 +60,7 @@ class Histories:
     def positions(self, users: Codes) -> tuple[Codes, Indices]:
         """For each of these users' interactions: its user's place in `users`, and its row."""
         starts, order = self._by_user
-        known = (users >= 0) & (users < len(starts) - 1)
-        firsts = starts[np.where(known, users, 0)]
-        sizes = starts[np.where(known, users + 1, 0)] - firsts
-        entries = np.repeat(firsts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
+        sizes, entries = rows_of_runs(starts, users)
         return np.repeat(np.arange(len(users), dtype=np.int32), sizes), order[entries]
 
     @cached_property
@@ -97,7 +95,7 @@ class Sequences(NamedTuple):
     @property
     def owners(self) -> Codes:
         """The number of each interaction's history."""
-        return np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), np.diff(self.starts))
+        return run_numbers(self.starts)
 
     def weighted(self, weights: Floats, n_items: int) -> SparseRows:
         """A row for each history, with each item's sum of `weights`. Items beyond are left out."""

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes
+from svdstack.arrays import Codes, Offsets
 from svdstack.data.interactions import Pairs
 
 G = TypeVar("G", bound=np.generic)
@@ -45,6 +45,11 @@ def among(keys: Keys, ordered: Keys) -> NDArray[np.bool_]:
     if not len(ordered):
         return np.zeros(len(keys), bool)
     return np.equal(ordered.take(np.searchsorted(ordered, keys), mode="clip"), keys)
+
+
+def places_among(keys: Keys, ordered: Keys) -> Offsets:
+    """Each key's position in `ordered`, which is sorted, or -1 if it is not there."""
+    return np.where(among(keys, ordered), np.searchsorted(ordered, keys), -1)
 
 
 def starts_of_runs(keys: Keys) -> NDArray[np.bool_]:

@@ -11,6 +11,7 @@ from scipy.sparse import csr_array, sparray
 
 from svdstack.arrays import Codes, Floats, Indices, Offsets, Sparse
 from svdstack.data.interactions import Dataset, Ratings
+from svdstack.data.runs import rows_of_runs
 from svdstack.data.stored import Sizes, require, shaped, single_precision, stored, within
 from svdstack.kernels import sorting
 
@@ -51,6 +52,10 @@ class SparseRows:
     @staticmethod
     def empty(n_rows: int, n_columns: int) -> SparseRows:
         return SparseRows.of((n_rows, n_columns))
+
+    @staticmethod
+    def diagonal(values: Floats) -> SparseRows:
+        return SparseRows.of_table(np.arange(len(values))[:, None], values[:, None], len(values))
 
     @staticmethod
     def stacked(*parts: SparseRows) -> SparseRows:
@@ -107,13 +112,14 @@ class SparseRows:
         values = self.values if rows is None else self.values * np.repeat(rows, self.sizes)
         return replace(self, values=values if columns is None else values * columns[self.columns])
 
+    def as_shares(self) -> SparseRows:
+        """A copy in which each row adds up to 1."""
+        return self.scaled(1 / self.totals(self.values).clip(1e-30))
+
     def take(self, rows: NDArray[np.integer]) -> SparseRows:
         """These rows, in this order. An index that is out of range gives an empty row."""
-        known = (rows >= 0) & (rows < len(self))
-        firsts = self.starts[np.where(known, rows, 0)]
-        sizes = self.starts[np.where(known, rows + 1, 0)] - firsts
+        sizes, entries = rows_of_runs(self.starts, rows)
         starts = _starts(sizes)
-        entries = np.repeat(firsts - starts[:-1], sizes) + np.arange(starts[-1])
         return SparseRows(starts, self.columns[entries], self.values[entries], self.n_columns)
 
     def where(self, kept: NDArray[np.bool_]) -> SparseRows:

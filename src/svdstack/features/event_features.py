@@ -1,24 +1,21 @@
 """Several kinds of event: how often each leads to the target kind, and the re-ranker's features."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes, Doubles, Floats, Seconds
+from svdstack.arrays import Codes, Doubles, Floats
 from svdstack.data.candidates import Candidates
 from svdstack.data.ids import known_or_last
 from svdstack.data.interactions import TARGET_EVENT, Dataset, Ratings
 from svdstack.data.queries import Queries
-from svdstack.data.repeats import among, pair_keys
+from svdstack.data.repeats import pair_keys, places_among
 from svdstack.data.stored import stored
-from svdstack.features.interaction_features import Features, as_columns
+from svdstack.features.interaction_features import Ages, Features, NamedFeatures, as_columns
 
 _PRIOR_PAIRS = 10  # that convert at the overall rate, in every user's and item's own rate
 _HALF_LIFE = 0.05  # of a faded count, as a share of the training data's span
-
-_Named = Iterator[tuple[str, NDArray[np.number]]]
 
 
 def conversion_by_kind(data: Dataset) -> Doubles:
@@ -79,56 +76,46 @@ class _EventsByPair:
 class _Fitted:
     def __init__(self, kinds: tuple[str, ...], known: Ratings) -> None:
         pairs, self._kinds = known.pairs, kinds
-        self._end = self._span = 1.0
-        if pairs.times is not None:
-            self._end, self._span = pairs.times.max(), np.ptp(pairs.times) or 1
-        kinds_of_rows, ages = known.values.astype(np.int32), self._ages(pairs.times)
+        self._ages = Ages(pairs.times)
+        ages = None if pairs.times is None else self._ages(pairs.times)
+        kinds_of_rows = known.values.astype(np.int32)
         events = _EventsByPair(pairs.users, pairs.items, kinds_of_rows, ages, len(kinds))
         self._usual_rates, self._n_items = events.conversion_rates(), int(pairs.items.max()) + 2
-        self._items = dict(self._about(events, events.keys.astype(np.int32), self._n_items))
+        self._items = dict(self._statistics(events, events.keys.astype(np.int32), self._n_items))
 
-    def features(self, queries: Queries, candidates: Candidates) -> _Named:
+    def features(self, queries: Queries, candidates: Candidates) -> NamedFeatures:
         (owners, at), histories = queries.interactions, queries.histories
         assert histories.events is not None
         had, asking = histories.rows.pairs.take(at), candidates.query_of_row
-        ages = self._ages(had.times)
+        ages = None if had.times is None else self._ages(had.times)
         events = _EventsByPair(owners, had.items, histories.events[at], ages, len(self._kinds))
-        for name, values in self._about(events, (events.keys >> 32).astype(np.int32), len(queries)):
+        for name, values in self._statistics(
+            events, (events.keys >> 32).astype(np.int32), len(queries)
+        ):
             yield f"user: {name}", values[asking]
         items = known_or_last(candidates.pairs.items, self._n_items)
         for name, values in self._items.items():
             yield f"item: {name}", values[items]
-        keys = pair_keys(asking, candidates.pairs.items)
-        rows = np.where(among(keys, events.keys), np.searchsorted(events.keys, keys), -1)
+        rows = places_among(pair_keys(asking, candidates.pairs.items), events.keys)
         for n, kind in enumerate(self._kinds):
             yield f"pair: count of {kind}", np.log1p(np.append(events.counts[n], 0))[rows]
             if events.faded is not None and events.least_ages is not None:
                 yield f"pair: faded count of {kind}", np.log1p(np.append(events.faded[n], 0))[rows]
                 yield f"pair: time since {kind}", np.append(events.least_ages[n], np.nan)[rows]
 
-    def _ages(self, times: Seconds | None) -> Floats | None:
-        """From 0 for the latest training row, or any later one, to 1, so that folds compare."""
-        if times is None:
-            return None
-        return np.asarray(((self._end - times) / self._span).clip(0), np.float32)
-
-    def _about(self, events: _EventsByPair, codes: Codes, n_codes: int) -> _Named:
+    def _statistics(self, events: _EventsByPair, codes: Codes, n_codes: int) -> NamedFeatures:
         """Statistics of each user or item. `codes` has that of each pair."""
         for n, kind in enumerate(self._kinds):
             yield f"count of {kind}", np.log1p(np.bincount(codes, events.counts[n], n_codes))
             if events.faded is not None and events.least_ages is not None:
-                faded, least = (
-                    np.bincount(codes, events.faded[n], n_codes),
-                    np.full(n_codes, np.nan),
-                )
+                faded = np.bincount(codes, events.faded[n], n_codes)
+                least = np.full(n_codes, np.nan)
                 np.fmin.at(least, codes, events.least_ages[n])
                 yield f"faded count of {kind}", np.log1p(faded)
                 yield f"time since {kind}", least
-        bought, *others = events.had
+        had_target, *others = events.had
         names = *self._kinds[1:], "any other event"
         for name, had, usual in zip(names, others, self._usual_rates[1:], strict=True):
-            converted = np.bincount(codes, had & bought, n_codes) + _PRIOR_PAIRS * usual
-            yield (
-                f"conversion from {name}",
-                converted / (np.bincount(codes, had, n_codes) + _PRIOR_PAIRS),
-            )
+            converted = np.bincount(codes, had & had_target, n_codes) + _PRIOR_PAIRS * usual
+            out_of = np.bincount(codes, had, n_codes) + _PRIOR_PAIRS
+            yield f"conversion from {name}", converted / out_of

@@ -1,14 +1,12 @@
-"""The re-ranker's features from logged candidates: when items were shown, and how they fared.
+"""The re-ranker's features from logged candidates: times shown, and click rates.
 
 What was shown is no answer, so the rows that are being put in order may count too.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from svdstack.arrays import Codes, Doubles, Seconds
 from svdstack.data.candidates import Candidates, run_starts
@@ -18,7 +16,7 @@ from svdstack.data.interactions import Pairs, Ratings, VisibleRows
 from svdstack.data.repeats import among, pair_keys
 from svdstack.data.stored import stored
 from svdstack.data.times import DAY
-from svdstack.features.interaction_features import Features, as_columns
+from svdstack.features.interaction_features import Features, NamedFeatures, as_columns
 from svdstack.features.rating_statistics import Timeline
 from svdstack.features.target_encoding import Cross, CrossKeys, RowGroups, title
 
@@ -28,8 +26,6 @@ _WINDOWS = {
     "user": {},
 }
 _PRIOR_ROWS = 10  # that are chosen at the overall rate, in every click rate
-
-_Named = Iterator[tuple[str, NDArray[np.number]]]
 
 
 def logged(rows: Ratings) -> Ratings:
@@ -53,7 +49,7 @@ class ClickRates:
             means = groups.sums(centred) / (groups.counts + _PRIOR_ROWS) / rows.values.max()
             rates[cross] = groups, np.where(groups.counts > 0, means, np.nan)
 
-        def features(pairs: Pairs) -> _Named:
+        def features(pairs: Pairs) -> NamedFeatures:
             asked = CrossKeys(pairs)
             for cross, (groups, means) in rates.items():
                 yield f"{title(cross)}: click rate", means[groups.find(asked.of(cross))]
@@ -76,7 +72,7 @@ class ExposureFeatures:
             np.fmin.at(firsts, known.pairs.items, known.pairs.times)
         asked = lru_cache(1)(lambda shown: _Exposures(shown, self.real_times))
 
-        def features(candidates: Candidates) -> _Named:
+        def features(candidates: Candidates) -> NamedFeatures:
             pairs, sources = candidates.pairs, [trained]
             if candidates.shown is not None and self.visible != "none":
                 sources.append(asked(candidates.shown))
@@ -111,20 +107,22 @@ class _Exposures:
         return np.where(among(keys, self._keys), places, len(self._keys)).astype(np.int32)
 
 
-def _counts(sources: list[_Exposures], pairs: Pairs) -> _Named:
+def _counts(sources: list[_Exposures], pairs: Pairs) -> NamedFeatures:
     """With no times, how often each item and each pair was shown in all."""
     for side in ("item", "pair"):
         counts = np.zeros(len(pairs))
         for one in sources:
-            first, last = one.timelines[side].around(one.codes(side, pairs), counts * 0, 0)
+            first, last = one.timelines[side].around(
+                one.codes(side, pairs), np.zeros(len(pairs)), 0
+            )
             counts += last - first
         yield f"{side}: times shown", np.log1p(counts)
 
 
 def _around(
     sources: list[_Exposures], pairs: Pairs, times: Seconds, ages: Doubles, with_later: bool
-) -> _Named:
-    """Counts and waits before each row's time, and `with_later` after it."""
+) -> NamedFeatures:
+    """Counts of showings before each row's time, and the times since. `with_later` adds after."""
     for side, windows in _WINDOWS.items():
         counts: dict[str, Doubles] = {}
         shortest: dict[str, Doubles] = {}

@@ -13,14 +13,15 @@ from svdstack.data.columns import Column
 from svdstack.data.ids import known_or_last
 from svdstack.data.interactions import Ratings
 from svdstack.data.queries import Queries
-from svdstack.data.repeats import among, pair_keys
+from svdstack.data.repeats import pair_keys, places_among
 from svdstack.data.stored import stored
 
 _LATELY = {"twentieth": 0.05, "fifth": 0.2}
 """The windows for recent popularity, as the latest share of all the interactions."""
 
 Features = Callable[[Queries, Candidates], dict[str, Column]]
-"""Gives named columns for the candidates of these queries, which have the earlier sources'."""
+"""Gives named columns for these queries' candidates, whose context has the earlier sources'."""
+NamedFeatures = Iterator[tuple[str, NDArray[np.number]]]
 
 
 class FeatureSource(Protocol):
@@ -77,19 +78,30 @@ def as_columns(features: Iterable[tuple[str, NDArray[np.number]]]) -> dict[str, 
     return {name: Column("number", values.astype(np.float16)) for name, values in features}
 
 
+class Ages:
+    """Turns times into ages: 0 for the latest training row or any later one, 1 for the earliest."""
+
+    def __init__(self, trained: Seconds | None) -> None:
+        self._end = self._span = 1.0
+        if trained is not None:
+            self._end, self._span = trained.max(), np.ptp(trained) or 1
+
+    def __call__(self, times: Seconds) -> Floats:
+        return np.asarray(((self._end - times) / self._span).clip(0), np.float32)
+
+
 class _Statistics:
-    """What is said of an item comes from the training data, and of a user from their history."""
+    """An item's statistics come from the training data, and a user's from their history."""
 
     def __init__(self, known: Ratings, repeats: bool) -> None:
         pairs, self._repeats, self._limits = known.pairs, repeats, {}
-        self._end = self._span = 1.0
+        self._ages = Ages(pairs.times)
         if pairs.times is not None:
-            self._end, self._span = pairs.times.max(), np.ptp(pairs.times) or 1
             ages = self._ages(pairs.times)
             self._limits = {name: np.quantile(ages, share) for name, share in _LATELY.items()}
         self._item_counts = np.bincount(pairs.items, minlength=pairs.items.max() + 2)
         partners = np.bincount(pairs.users)[pairs.users]
-        self._items = dict(self._about(pairs.items, len(self._item_counts), partners, known))
+        self._items = dict(self._statistics(pairs.items, len(self._item_counts), partners, known))
 
     def columns(self, queries: Queries, candidates: Candidates) -> dict[str, Column]:
         return as_columns(self._features(queries, candidates))
@@ -100,10 +112,8 @@ class _Statistics:
         if histories.ratings is not None:
             history = replace(history, values=histories.ratings[at])
         partners = self._item_counts[known_or_last(history.pairs.items, len(self._item_counts))]
-        users, asking = (
-            dict(self._about(owners, len(queries), partners, history)),
-            candidates.query_of_row,
-        )
+        users = dict(self._statistics(owners, len(queries), partners, history))
+        asking = candidates.query_of_row
         items = known_or_last(candidates.pairs.items, len(self._item_counts))
         sides = {"user": (users, asking), "item": (self._items, items)}
         for side, (about, codes) in sides.items():
@@ -115,8 +125,7 @@ class _Statistics:
             yield f"{side}: count, less the {other}'s usual", about["count"][codes] - usual
         if self._repeats:
             had, groups = np.unique(pair_keys(owners, history.pairs.items), return_inverse=True)
-            keys = pair_keys(asking, candidates.pairs.items)
-            rows = np.where(among(keys, had), np.searchsorted(had, keys), -1)
+            rows = places_among(pair_keys(asking, candidates.pairs.items), had)
             counts = np.bincount(groups, minlength=len(had) + 1)
             yield "times had", counts.clip(max=2_000).astype(np.float32)[rows]
             if history.pairs.times is not None:
@@ -124,11 +133,7 @@ class _Statistics:
                 np.fmin.at(least, groups, self._ages(history.pairs.times))
                 yield "time since had", least[rows]
 
-    def _ages(self, times: Seconds) -> Floats:
-        """From 0 for the latest training row, or any later one, to 1, so that folds compare."""
-        return np.asarray(((self._end - times) / self._span).clip(0), np.float32)
-
-    def _about(
+    def _statistics(
         self, codes: Codes, n_codes: int, partners: Offsets, rows: Ratings
     ) -> Iterator[tuple[str, Floats]]:
         """Statistics of each code's rows. `partners` has, for each row, the other side's count."""

@@ -1,21 +1,19 @@
 """The re-ranker's features from the order of a history, and from what followed what in training."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse import csr_array, diags_array
 
-from svdstack.arrays import Codes, Floats, Mask
+from svdstack.arrays import Codes, Floats
 from svdstack.data.candidates import Candidates
 from svdstack.data.ids import known_or_last
 from svdstack.data.interactions import Ratings, SideFeatures
 from svdstack.data.queries import Histories, Queries, Sequences, with_items_below
-from svdstack.data.repeats import among, distinct_pairs, pair_keys
+from svdstack.data.repeats import distinct_pairs, pair_keys, places_among
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.stored import stored
-from svdstack.features.interaction_features import Features, as_columns
+from svdstack.features.interaction_features import Features, NamedFeatures, as_columns
 from svdstack.kernels.linear_algebra import sparse_row_products
 from svdstack.kernels.top_k import chosen_products
 
@@ -25,8 +23,6 @@ _LARGEST_STEP = 100  # Pairs grow with the square of a basket, so larger ones gi
 _PRIOR_COUNT = 5
 _PERIODS = {"500th": 1 / 500, "50th": 1 / 50}
 """Shares of the training data's span, to either side of a query's time."""
-
-_Named = Iterator[tuple[str, NDArray[np.number]]]
 
 
 @stored("SequenceFeatures")
@@ -72,14 +68,15 @@ class _Fitted:
             # One number for an item and a time, in which items lie too far apart to be confused.
             self._moments = np.sort(2.0 * pairs.items + (pairs.times - self._start) / self._span)
 
-    def features(self, queries: Queries, candidates: Candidates) -> _Named:
+    def features(self, queries: Queries, candidates: Candidates) -> NamedFeatures:
         history, asking = queries.sequences, candidates.query_of_row
         items = known_or_last(candidates.pairs.items, self._n_items).astype(np.int32)
         back, owners = history.steps_back, history.owners
         faded = (_FADING**back * (back < _RECENT_STEPS)).astype(np.float32)
         parts = {"last step": back == 0, "second last step": back == 1, "recent steps": faded}
         shares = {
-            name: _as_shares(history, part, candidates.n_items) for name, part in parts.items()
+            name: history.weighted(part.astype(np.float32), candidates.n_items).as_shares()
+            for name, part in parts.items()
         }
 
         def product(part: str, table: SparseRows) -> Floats:
@@ -103,21 +100,16 @@ class _Fitted:
         had, firsts, groups = np.unique(
             pair_keys(owners, history.items), return_index=True, return_inverse=True
         )
-        keys = pair_keys(asking, candidates.pairs.items)
-        rows = np.where(among(keys, had), np.searchsorted(had, keys), -1)
+        rows = places_among(pair_keys(asking, candidates.pairs.items), had)
         sizes = np.diff(history.starts).clip(1)
         yield "history: steps", np.log1p(n_steps)[asking]
-        yield (
-            "history: share of repeats",
-            (1 - np.bincount(had >> 32, minlength=len(queries)) / sizes)[asking],
-        )
+        n_distinct = np.bincount(had >> 32, minlength=len(queries))
+        yield "history: share of repeats", (1 - n_distinct / sizes)[asking]
         yield "item: share of repeats", self._repeat_rates[items]
         yield "steps since had", np.append(back[firsts].clip(max=2_000), np.nan)[rows]
         yield "times had, faded", np.bincount(groups, faded, len(had) + 1)[rows]
-        yield (
-            "share of steps that had it",
-            np.bincount(groups, minlength=len(had) + 1)[rows] / n_steps.clip(1)[asking],
-        )
+        times_had = np.bincount(groups, minlength=len(had) + 1)[rows]
+        yield "share of steps that had it", times_had / n_steps.clip(1)[asking]
 
         if (side := self._source.item_features) is not None:
             codes = known_or_last(candidates.pairs.items, len(side)).astype(np.int32)
@@ -130,12 +122,13 @@ class _Fitted:
         if self._source.real_times:
             yield from self._around_the_last_step(history, asking, items)
 
-    def _around_the_last_step(self, history: Sequences, asking: Codes, items: Codes) -> _Named:
+    def _around_the_last_step(
+        self, history: Sequences, asking: Codes, items: Codes
+    ) -> NamedFeatures:
         times = np.full((2, len(history.starts) - 1), np.nan)
         for back, theirs in enumerate(times):
-            theirs[history.owners[history.steps_back == back]] = history.times[
-                history.steps_back == back
-            ]
+            in_step = history.steps_back == back
+            theirs[history.owners[in_step]] = history.times[in_step]
         yield "history: time between the last two steps", np.log1p(times[0] - times[1])[asking]
         now = np.nan_to_num((times[0] - self._start) / self._span, nan=1).clip(0, 1)
         moments = 2.0 * items + now[asking]
@@ -144,15 +137,8 @@ class _Fitted:
             first, last = (np.searchsorted(self._moments, moments + by) for by in (-share, share))
             yield f"item: count in the {name} before", np.log1p(middle - first)
             yield f"item: count in the {name} after", np.log1p(last - middle)
-            yield (
-                f"item: share within a {name}",
-                (last - first) / (self._counts[items] + _PRIOR_COUNT),
-            )
-
-
-def _as_shares(history: Sequences, weights: Mask | Floats, n_items: int) -> SparseRows:
-    rows = history.weighted(weights.astype(np.float32), n_items)
-    return rows.scaled(1 / rows.totals(rows.values).clip(1e-30))
+            out_of = self._counts[items] + _PRIOR_COUNT
+            yield f"item: share within a {name}", (last - first) / out_of
 
 
 def _transitions(sequences: Sequences, n_items: int) -> list[csr_array]:

@@ -11,8 +11,8 @@ from svdstack.io.competition import Competition
 from svdstack.io.formats import shown
 from svdstack.io.id_columns import match_spelling, read_ids
 from svdstack.io.names import is_index_name
+from svdstack.io.notes import Note, notes_on
 from svdstack.io.options import ReadOptions
-from svdstack.io.rows import Note, explain
 from svdstack.io.schema.of_lists import find_list_mark
 from svdstack.io.schema.roles import OWNER_ROLES, Schema, claims_of, hints_from_training
 from svdstack.io.table import RawTable
@@ -63,7 +63,7 @@ def with_allowed_items(
         data.item_features.matrix.resize((len(items), data.item_features.matrix.shape[1]))
     n_new = np.count_nonzero(~np.isin(np.flatnonzero(allowed), data.ratings.pairs.items))
     said = f"{table.name}: lists hold only its {counted(allowed.sum(), 'item')}, {n_new:,} new"
-    notes: list[Note] = [said, explain(schema, said)]
+    notes = notes_on(schema, said)
     if allowed.sum() < (length := training.known.list_length or 0):
         notes.append(f"With so few items, lists are shorter than {length}")
     data = replace(data, items=items, n_items=len(items), allowed=allowed)

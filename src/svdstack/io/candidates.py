@@ -12,6 +12,7 @@ from svdstack.arrays import Codes, Floats
 from svdstack.data.candidates import run_starts
 from svdstack.data.ids import IdMap
 from svdstack.data.interactions import Pairs
+from svdstack.data.runs import run_numbers
 from svdstack.data.times import TEST_TIME, places_within
 from svdstack.errors import InputError
 from svdstack.features.target_encoding import CrossKeys
@@ -52,7 +53,7 @@ class GivenCandidates:
 
     @cached_property
     def in_file_order(self) -> tuple[pd.Categorical, Codes]:
-        """The groups' ids as the table spells and orders them, and each entry's place there."""
+        """The groups' ids as the table spells and orders them, and each entry's index into them."""
         what = "group" if "group" in self.entries.ids else "user"
         ids = original_spelling(read_keys(self.entries.schema)[what], self.entries.ids[what])
         numbers = pd.factorize(self.group_of_row[self.row_of_entry])[0].astype(np.int32)
@@ -81,14 +82,15 @@ def read_candidates(schema: Schema, known: TrainingInfo, *, logged: bool) -> Giv
     items = known.items.extend_sorted(rows.items.categories)
     named = rows.ids.get("group", rows.users)
     groups = IdMap().extend_sorted(named.categories)
+    codes = groups.encode(named)
     pairs = Pairs(users.encode(rows.users), items.encode(rows.items))
     if logged:
         times = rows.times if known.layout.moment is not None else None
         if known.layout.time_format == "order":
             times = np.full(len(rows), TEST_TIME)
         pairs = replace(pairs, times=times, context=context_like(rows.context, known, len(rows)))
-    firsts, row_of_entry = distinct_candidates(pairs.in_groups(groups.encode(named)), items)
-    pairs, codes = pairs.take(firsts), groups.encode(named)[firsts]
+    firsts, row_of_entry = distinct_candidates(pairs.in_groups(codes), items)
+    pairs, codes = pairs.take(firsts), codes[firsts]
     starts = run_starts(pairs.users, codes)
     if len(shared := np.flatnonzero(pd.Index(codes[starts[:-1]]).duplicated())):
         group = groups.labels[codes[starts[shared[0]]]]
@@ -96,11 +98,8 @@ def read_candidates(schema: Schema, known: TrainingInfo, *, logged: bool) -> Giv
             f"{rows.name}: the group {shown(group)} has the rows of several users. Give each "
             "user's group an id of its own."
         )
-    numbers = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-    groups = IdMap(groups.decode(codes[starts[:-1]]))
-    return GivenCandidates(
-        rows, users, items, groups, pairs.in_groups(numbers), firsts, row_of_entry
-    )
+    groups, pairs = IdMap(groups.decode(codes[starts[:-1]])), pairs.in_groups(run_numbers(starts))
+    return GivenCandidates(rows, users, items, groups, pairs, firsts, row_of_entry)
 
 
 def distinct_candidates(pairs: Pairs, items: IdMap) -> tuple[Positions, Positions]:
@@ -114,5 +113,5 @@ def distinct_candidates(pairs: Pairs, items: IdMap) -> tuple[Positions, Position
     groups = None if pairs.groups is None else pairs.groups[order]
     starts = run_starts(pairs.users[order], groups, pairs.items[order])
     places = np.empty(len(order), np.intp)
-    places[order] = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+    places[order] = run_numbers(starts)
     return order[starts[:-1]], places

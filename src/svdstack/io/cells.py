@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from svdstack.arrays import Mask
 from svdstack.data.repeats import pair_keys
+from svdstack.data.runs import ranges_from
 from svdstack.data.text import MISSING
 from svdstack.io.formats import SAMPLE_ROWS, Text
 from svdstack.io.formats.typed import BATCH_ROWS, as_text, is_list
@@ -92,8 +93,7 @@ class Cells:
         if self.lengths is None:
             return Cells(self.values.take(rows), self.declared)
         lengths, starts = self.lengths[rows], (self.lengths.cumsum() - self.lengths)[rows]
-        members = np.arange(lengths.sum()) + np.repeat(starts - lengths.cumsum() + lengths, lengths)
-        return Cells(self.values.take(members), self.declared, lengths)
+        return Cells(self.values.take(ranges_from(starts, lengths)), self.declared, lengths)
 
     def text(self, mark: str = "|") -> Text:
         """Each row's cell as text. A list's members are joined by `mark`."""

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from svdstack.arrays import Codes, Floats, Mask
@@ -161,7 +160,7 @@ class Competition:
             items = items.extend(other.items.labels)[0]
         if len(items) == len(self.items):
             return self
-        template = replace(self.template, items=pa.array(items.labels.tolist(), pa.string()))
+        template = replace(self.template, items=items.texts())
         allowed = self.allowed
         if allowed is not None:
             allowed = np.pad(allowed, (0, len(items) - len(allowed)))
@@ -214,12 +213,7 @@ class Competition:
     def test_digest(self) -> str:
         """A hash of the test rows' ids, order and times. Runs that share it can be blended."""
         if self.target_users is not None:
-            targets, rows = self.target_users.users, self.target_users.histories
-            given = (
-                []
-                if rows is None
-                else [rows.pairs.users, rows.pairs.items, rows.pairs.times, rows.values]
-            )
+            targets, given = self.target_users.users, _history_parts(self.target_users.histories)
             only = [] if self.allowed is None else [IdMap(self.items.labels[self.allowed])]
             return digest_of(IdMap(self.users.decode(targets)), *given, *only)
         if self.test is None:
@@ -228,8 +222,7 @@ class Competition:
         more: list[Any] = []
         if self.groups:
             more = [self.groups.ids, self.test.groups, self.groups.visible]
-            if (rows := self.groups.histories) is not None:
-                more += [rows.pairs.users, rows.pairs.items, rows.pairs.times, rows.values]
+            more += _history_parts(self.groups.histories)
         return digest_of(IdMap(users), IdMap(items), self.test.times, *more)
 
     @cached_property
@@ -245,6 +238,12 @@ class Competition:
         if targets and targets.answers:
             return digest_of(targets.answers.users, targets.answers.items, targets.grades)
         return digest_of(self.test_ratings)
+
+
+def _history_parts(rows: Ratings | None) -> list[Any]:
+    if rows is None:
+        return []
+    return [rows.pairs.users, rows.pairs.items, rows.pairs.times, rows.values]
 
 
 def _context_parts(pairs: Pairs) -> list[Any]:

@@ -6,36 +6,35 @@ import numpy as np
 
 from svdstack.arrays import Codes
 from svdstack.data.ids import UNKNOWN
-from svdstack.data.interactions import Pairs, Ratings, TestGroups, VisibleRows
+from svdstack.data.interactions import Pairs, TestGroups, VisibleRows
 from svdstack.data.repeats import pair_keys
 from svdstack.data.resemblance import timing_of
 from svdstack.errors import InputError, counted
 from svdstack.io.candidates import GivenCandidates, read_candidates
 from svdstack.io.competition import Competition
+from svdstack.io.notes import Note, notes_on
 from svdstack.io.options import ReadOptions
 from svdstack.io.order_layouts import order_template
-from svdstack.io.rows import Note, ParsedRows, check_some_are_known, explain, list_owners, read_rows
+from svdstack.io.rows import ParsedRows, check_some_are_known, list_owners, read_rows
 from svdstack.io.schema import resolve
 from svdstack.io.schema.events import target_event
 from svdstack.io.schema.roles import ITEM_ROLES, TrainingInfo
 from svdstack.io.table import RawTable
-from svdstack.io.test_set import useless_in_test
+from svdstack.io.test_set import without_useless_context
 from svdstack.io.training_set import TrainingSet
 
 
 def with_test_groups(
     data: Competition,
     training: TrainingSet,
-    tables: tuple[RawTable, RawTable | None, RawTable | None],
+    table: RawTable,
+    solution: RawTable | None,
+    sample: RawTable | None,
     options: ReadOptions,
     length: int,
     visible: VisibleRows,
 ) -> tuple[Competition, TrainingSet, list[Note]]:
-    """`tables` are the candidates, any file of answers and any sample.
-
-    The training set loses the context that is useless for these candidates.
-    """
-    table, solution, sample = tables
+    """Add the candidates of `table`. The training set loses context that is useless there."""
     events = training.known.events or target_event(options)  # A log's events have become labels.
     known = replace(training.known, users=data.users, items=data.items, events=events)
     schema, is_logged = resolve(table, "test", options, known), training.log is not None
@@ -43,20 +42,13 @@ def with_test_groups(
     rows, test, rated = given.entries, given.pairs, training.ratings.pairs
     check_some_are_known(rows, known)
     template, sample_notes = order_template(given, sample, length)
-    notes: list[Note] = [rows.description, explain(schema, rows.description), *sample_notes]
+    notes = notes_on(schema, rows.description) + sample_notes
     if is_logged and rated.times is not None and test.times is None:
         raise InputError(
             f"{training.name} has times, and {rows.name} has none. Name its column of times with "
             "--columns time=NAME, or give --ignore-times."
         )
-    left_out = useless_in_test(rated, test, rows, given.entry_of_row)
-    rated, test = (
-        replace(pairs, context={n: c for n, c in pairs.context.items() if n not in left_out})
-        for pairs in (rated, test)
-    )
-    ratings = Ratings(rated, training.ratings.values)
-    training = replace(training, ratings=ratings, left_out=training.left_out | left_out)
-
+    training, test = without_useless_context(training, test, rows, given.entry_of_row)
     new_user, new_item = test.users > rated.users.max(), test.items > rated.items.max()
     notes.append(
         f"{counted(len(test), 'candidate')} in {counted(len(given.groups), 'group')}: "
@@ -107,8 +99,7 @@ def _with_solution(
     numbers = given.groups.encode(list_owners(rows.ids))
     if (numbers == UNKNOWN).all():
         raise InputError(f"{table.name} has answers for no group of {given.entries.name}.")
-    notes: list[Note] = [rows.description, explain(schema, rows.description)]
-    return _with_answers(groups, rows, numbers, given), notes
+    return _with_answers(groups, rows, numbers, given), notes_on(schema, rows.description)
 
 
 def _with_answers(

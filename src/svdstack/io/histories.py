@@ -1,4 +1,4 @@
-"""Histories that come with queries: from --test-history, or given to `recommend`."""
+"""Histories: those of --history, and those that come with queries, as --test-history's do."""
 
 from dataclasses import replace
 
@@ -15,12 +15,29 @@ from svdstack.io.competition import Competition
 from svdstack.io.duplicates import are_among
 from svdstack.io.formats import shown
 from svdstack.io.id_columns import match_spelling
-from svdstack.io.rows import Note, ParsedRows, check_some_are_known, explain, read_rows
-from svdstack.io.schema import resolve
+from svdstack.io.notes import Note
+from svdstack.io.rows import ParsedRows, check_some_are_known, read_with_notes
+from svdstack.io.schema.events import target_event
 from svdstack.io.schema.roles import TrainingInfo
 from svdstack.io.table import RawTable
 from svdstack.io.test_set import with_target_users
 from svdstack.io.training_set import TrainingSet, without_copies
+
+
+def read_history(
+    table: RawTable, training: TrainingSet, known: TrainingInfo
+) -> tuple[ParsedRows, list[Note]]:
+    """Parse a history. If a log's events or ratings became labels, only the positives are kept."""
+    given = training.log and training.log.options
+    if not given or (given.target_event is None and given.liked_from is None):
+        return read_with_notes(table, "history", training.options, known)
+    known = replace(known, events=target_event(given))
+    rows, notes = read_with_notes(table, "history", given, known)
+    if not len(positives := rows.positives()):
+        raise InputError(
+            f"No row of {rows.name} is of the --target-event, or reaches --liked-from."
+        )
+    return replace(rows.take(positives), ratings=None, events=()), notes
 
 
 def with_test_history(
@@ -36,7 +53,7 @@ def with_test_history(
     if data.numbered_lines:  # A test session's id must not be taken for a training line's number.
         data = replace(data, users=IdMap("training line " + data.users.labels))
         known = replace(known, users=data.users)
-    rows = read_rows(schema := resolve(table, "history", options, known), known)
+    rows, table_notes = read_history(table, training, known)
     check_some_are_known(rows, known)
     if data.ratings.pairs.times is None:
         raise InputError(
@@ -68,13 +85,11 @@ def with_test_history(
         # The test's sessions follow the file's, so its later sessions are the more like them.
         times = np.append(END * np.arange(1, n_own + 1) / n_own, pairs.times[n_own:])
         data = replace(data, ratings=replace(data.ratings, pairs=replace(pairs, times=times)))
-    values = rows.kinds_of_event(known) if known.events else rows.ratings
-    given = with_values(Pairs(users, data.items.encode(rows.items), rows.times), values, training)
-    histories = complete_histories(given, targets.users, data.ratings, known)
+    histories = _complete(rows, users, targets.users, data, training)
     n_cold = len(np.setdiff1d(targets.users, histories.pairs.users))
     n_warm = counted(len(targets.users) - n_cold, "user")
     said = f"The histories of {n_warm} are input to their own lists, and are not trained on"
-    notes = [rows.description, explain(schema, rows.description), *notes, said]
+    notes = [*table_notes, *notes, said]
     if n_trained := np.count_nonzero(np.isin(targets.users, pairs.users)):
         notes.append(f"For {n_trained:,} of them, training rows of the same id are part of it")
     notes += [f"{n_cold:,} have no known item in theirs, and get popular items"] if n_cold else []
@@ -87,24 +102,29 @@ def with_test_history(
     return replace(data, target_users=targets, cold_rows=n_cold), notes
 
 
-def read_histories(
+def histories_for_groups(
     table: RawTable, users: Codes, data: Competition, training: TrainingSet
 ) -> tuple[Ratings, list[Note]]:
     """The histories of the users who have candidates, from --test-history."""
     known = replace(training.known, users=data.users, items=data.items)
-    rows = read_rows(schema := resolve(table, "history", training.options, known), known)
-    pairs = Pairs(data.users.encode(rows.users), data.items.encode(rows.items), rows.times)
-    if not (n_found := len(np.intersect1d(pairs.users, users))):
+    rows, notes = read_history(table, training, known)
+    owners = data.users.encode(rows.users)
+    if not (n_found := len(np.intersect1d(owners, users))):
         raise InputError(
             f"{rows.name} has none of the users who have candidates. It starts with "
             f"{shown(rows.users[0])}, and they with {shown(data.users.labels[users[0]])}."
         )
-    given = with_values(
-        pairs, rows.kinds_of_event(known) if known.events else rows.ratings, training
-    )
     said = f"The histories of {counted(n_found, 'user')} are input to their own groups alone"
-    notes: list[Note] = [rows.description, explain(schema, rows.description), said]
-    return complete_histories(given, users, data.ratings, known), notes
+    return _complete(rows, owners, users, data, training), [*notes, said]
+
+
+def _complete(
+    rows: ParsedRows, owners: Codes, users: Codes, data: Competition, training: TrainingSet
+) -> Ratings:
+    """The whole histories of `users`. `owners` has the user's code for each of the `rows`."""
+    pairs = Pairs(owners, data.items.encode(rows.items), rows.times)
+    given = history_with_values(pairs, rows.values(training.known), training)
+    return complete_histories(given, users, data.ratings, training.known)
 
 
 def _with_names(rows: ParsedRows, names: pd.Index | None, n_lines: int, first: int) -> ParsedRows:
@@ -122,7 +142,7 @@ def _with_names(rows: ParsedRows, names: pd.Index | None, n_lines: int, first: i
     return replace(rows, ids={**rows.ids, "user": pd.Categorical.from_codes(lines, names)})
 
 
-def with_values(pairs: Pairs, values: Floats | None, training: TrainingSet) -> Ratings:
+def history_with_values(pairs: Pairs, values: Floats | None, training: TrainingSet) -> Ratings:
     """A history's rows with their counts or ratings, and without those that are no positives."""
     if training.known.events and values is not None:
         return Ratings(pairs, values)

@@ -16,14 +16,19 @@ from svdstack.io.context import describe_context
 from svdstack.io.context_checks import context_like
 from svdstack.io.duplicates import are_among, count_trained_on, settle_interactions, settle_ratings
 from svdstack.io.groups import with_test_groups
-from svdstack.io.histories import read_histories, with_test_history, with_values
-from svdstack.io.options import DEFAULT_OPTIONS, ReadOptions, listed, options_for
-from svdstack.io.rows import Note, TableRoles, check_some_are_known, explain, read_rows
-from svdstack.io.schema import resolve
+from svdstack.io.histories import (
+    histories_for_groups,
+    history_with_values,
+    read_history,
+    with_test_history,
+)
+from svdstack.io.notes import Note, TableRoles
+from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions, listed, options_for
+from svdstack.io.rows import check_some_are_known
 from svdstack.io.schema.roles import TrainingInfo
 from svdstack.io.side_tables import read_side_tables
-from svdstack.io.table import RawTable, TableSource, TableSources, read_tables
-from svdstack.io.test_set import read_test, useless_in_test, with_target_users
+from svdstack.io.table import RawTable, TableSource, TableSources, read_table, read_tables
+from svdstack.io.test_set import read_test, with_target_users, without_useless_context
 from svdstack.io.training_set import TrainingSet, keep_positives, read_training_set
 from svdstack.memory import refusing_what_does_not_fit
 
@@ -59,50 +64,51 @@ def load_competition(
             "--candidates is for lists: give a --metric such as ndcg@10 or gauc. For any other "
             "metric, give the file as --test."
         )
-    offered = next(iter(read_tables(candidates, "test", replace(options, implicit=True))), None)
-    allowed_at = column_of_items(offered, options) if offered else None
-    to_order = offered if allowed_at is None else None
+    candidate_table = _table_if_given(candidates, "test", replace(options, implicit=True))
+    allowed_column = column_of_items(candidate_table, options) if candidate_table else None
+    to_order = candidate_table if allowed_column is None else None
     options = options_for(options, lists, has_candidates=to_order is not None)
     if not (later_rows or to_order):
         raise InputError(
             "--no-later-rows is for --candidates that are to be put in order. Drop it."
         )
-    asked_with = read_tables(test_history, "history", options)
-    test = next(iter(read_tables(test, "test", options)), None)
-    sample = next(iter(read_tables(sample_submission, "sample", options)), None)
+    test_history = _table_if_given(test_history, "history", options)
+    test = _table_if_given(test, "test", options)
+    sample = _table_if_given(sample_submission, "sample", options)
     histories = read_tables(history, "history", options)
     of_users = read_tables(user_features, "user features", options)
     of_items = read_tables(item_features, "item features", options)
-    others = [*histories, *asked_with, *of_users, *of_items]
+    others = [*histories, *listed(test_history), *of_users, *of_items]
     if to_order:
-        training = read_training_set(listed(train), options, None, to_order, None, others, True)
+        training = read_training_set(
+            listed(train), options, None, to_order, None, others, has_candidates=True
+        )
     else:
         training = read_training_set(listed(train), options, lists, test, sample, others)
     training = keep_positives(training) if options.implicit else training
 
     data, training, side_notes = _without_test(training, histories, of_users, of_items)
-    if offered and allowed_at is not None:
-        data, more_notes = with_allowed_items(data, offered, allowed_at, training)
+    if candidate_table and allowed_column is not None:
+        data, more_notes = with_allowed_items(data, candidate_table, allowed_column, training)
         side_notes += more_notes
     known, test_notes = replace(training.known, users=data.users, items=data.items), list[Note]()
     data = replace(data, test_pairs=test_pairs and not options.implicit)
     if to_order and lists:
         visible: VisibleRows = ("all" if later_rows else "earlier") if test_pairs else "none"
-        tables = to_order, test, sample
         data, training, test_notes = with_test_groups(
-            data, training, tables, options, lists, visible
+            data, training, to_order, test, sample, options, lists, visible
         )
     elif not lists and (test or sample):
         data, training, test_notes = _with_test_pairs(data, training, test, sample, known)
     settle = settle_interactions if options.implicit else settle_ratings
     data, repeat_notes = settle(data, training)
     if data.groups and data.test:
-        if asked_with:
-            had, history_notes = read_histories(asked_with[0], data.test.users, data, training)
+        if test_history:
+            had, history_notes = histories_for_groups(test_history, data.test.users, data, training)
             data = replace(data, groups=replace(data.groups, histories=had))
             test_notes += history_notes
-    elif asked_with:
-        data, test_notes = with_test_history(data, training, test, sample, asked_with[0], known)
+    elif test_history:
+        data, test_notes = with_test_history(data, training, test, sample, test_history, known)
     elif lists:
         data, test_notes = with_target_users(data, test, sample, known, options)
     elif data.test is not None and not options.implicit:
@@ -118,6 +124,10 @@ def load_competition(
     return replace(data, notes=tuple(note for note in notes if isinstance(note, str)))
 
 
+def _table_if_given(source: TableSource, purpose: Purpose, options: ReadOptions) -> RawTable | None:
+    return None if source is None else read_table(source, purpose, options)
+
+
 def _without_test(
     training: TrainingSet,
     histories: Sequence[RawTable],
@@ -131,12 +141,11 @@ def _without_test(
     known, options, notes = training.known, training.options, list[Note]()
     seen: list[tuple[Pairs, Floats | None]] = [(training.history, None)]
     for table in histories:
-        rows = read_rows(schema := resolve(table, "history", options, known), known)
+        rows, own_notes = read_history(table, training, known)
         check_some_are_known(rows, known)
-        notes += [rows.description, explain(schema, rows.description)]
+        notes += own_notes
         known, pairs = known.extended(rows.users, rows.items)
-        values = rows.kinds_of_event(known) if known.events else rows.ratings
-        seen.append((replace(pairs, times=rows.times), values))
+        seen.append((replace(pairs, times=rows.times), rows.values(known)))
         known = replace(known, events=rows.events)
     training = replace(training, known=replace(training.known, events=known.events))
     more = [_as_interactions(*part, training) for part in seen] if options.implicit else []
@@ -173,7 +182,7 @@ def _as_interactions(pairs: Pairs, values: Floats | None, training: TrainingSet)
     """History in the form of the training rows. If it has no times, it comes before them."""
     own = training.ratings
     if own.pairs.times is not None and pairs.times is None and len(pairs):
-        kept = ~_restates(with_values(pairs, values, training), pairs, training)
+        kept = ~_restates(history_with_values(pairs, values, training), pairs, training)
         pairs, values = pairs.take(kept), None if values is None else values[kept]
     if own.pairs.times is None:
         times = None
@@ -181,10 +190,9 @@ def _as_interactions(pairs: Pairs, values: Floats | None, training: TrainingSet)
         times = times_from_order(pairs.users) - END
     else:
         times = np.full(len(pairs), own.pairs.times.min()) if pairs.times is None else pairs.times
-        times = (
-            with_ties_in_order(pairs.users, times) if training.known.layout.ties_in_order else times
-        )
-    return with_values(Pairs(pairs.users, pairs.items, times), values, training)
+        if training.known.layout.ties_in_order:
+            times = with_ties_in_order(pairs.users, times)
+    return history_with_values(Pairs(pairs.users, pairs.items, times), values, training)
 
 
 def _restates(history: Ratings, pairs: Pairs, training: TrainingSet) -> Mask:
@@ -215,14 +223,8 @@ def _with_test_pairs(
     codes = users.encode(rows.users), items.encode(rows.items)
     test = Pairs(*codes, rows.times, context_like(rows.context, known, len(rows))).take(order)
 
-    left_out = useless_in_test(training.ratings.pairs, test, rows, order)
-    rated, test = (
-        replace(pairs, context={n: c for n, c in pairs.context.items() if n not in left_out})
-        for pairs in (training.ratings.pairs, test)
-    )
-    ratings = Ratings(rated, training.ratings.values)
-    training = replace(training, ratings=ratings, left_out=training.left_out | left_out)
-    answers = None
+    training, test = without_useless_context(training, test, rows, order)
+    rated, answers = training.ratings.pairs, None
     if test_table and rows.ratings is not None:
         answers, answer_notes = _test_answers(test, rows.ratings[order], rows.name, training)
         notes += answer_notes

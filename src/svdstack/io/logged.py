@@ -63,6 +63,8 @@ class Log:
     """The number of each row's group, if the files name groups."""
     places: Offsets
     """For each row, a number that follows the order of the files' own rows."""
+    options: ReadOptions
+    """As the user gave them, with any --target-event or --liked-from that made the labels."""
 
     @staticmethod
     def of(parts: Sequence[ParsedRows]) -> "Log":
@@ -74,14 +76,14 @@ class Log:
         groups = None
         if all("group" in rows.ids for rows in parts):
             groups = _ranks(union_categoricals([rows.ids["group"] for rows in parts]))
-        return Log(groups, np.concatenate(places))
+        return Log(groups, np.concatenate(places), parts[0].schema.options)
 
     def joined_by_group(self, rows: Ratings) -> tuple["Log", Ratings]:
         """Bring each group's rows together, which several files may share."""
         groups = rows.pairs.users if self.groups is None else self.groups
         order = np.lexsort((groups, rows.pairs.users))
         in_order = None if self.groups is None else groups[order]
-        return Log(in_order, self.places[order]), rows.take(order)
+        return replace(self, groups=in_order, places=self.places[order]), rows.take(order)
 
 
 def _ranks(ids: pd.Categorical) -> Codes:

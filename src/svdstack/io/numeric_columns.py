@@ -33,9 +33,9 @@ from svdstack.io.id_columns import GROUPED_INTEGER
 from svdstack.io.names import is_number
 from svdstack.io.options import TIME_UNITS, ReadOptions
 from svdstack.io.table import RawTable
+from svdstack.metrics.evaluator import MAX_LEVELS
 
 MAX_RATING = 1e15
-MAX_LEVELS = 101
 _Float = TypeVar("_Float", bound=np.floating)
 BOOLEANS = {"false": 0, "true": 1, "no": 0, "yes": 1, "n": 0, "y": 1, "f": 0, "t": 1}
 _WITH_COMMA = r"^[-+−]?[0-9]*,[0-9]+([eE][-+]?[0-9]+)?$"

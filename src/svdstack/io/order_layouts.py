@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from svdstack.arrays import Codes
 from svdstack.data.ids import UNKNOWN, IdMap
@@ -16,11 +15,13 @@ from svdstack.errors import InputError
 from svdstack.io.candidates import GivenCandidates
 from svdstack.io.cells import Positions
 from svdstack.io.formats import Text, shown
+from svdstack.io.matching import match_rows
 from svdstack.io.names import is_id_name, is_rank_name, plain
+from svdstack.io.notes import Note, notes_on
 from svdstack.io.options import ReadOptions
-from svdstack.io.rows import Note, ParsedRows, describe, explain, read_rows
+from svdstack.io.rows import ParsedRows, read_rows
 from svdstack.io.schema import resolve
-from svdstack.io.schema.of_lists import explode_lists
+from svdstack.io.schema.of_lists import explode_with_rows
 from svdstack.io.schema.roles import Schema, TrainingInfo, named_columns
 from svdstack.io.submission import template_of
 from svdstack.io.submission.lists import ListTemplate, lists_like, plain_lists
@@ -32,7 +33,7 @@ from svdstack.io.submission.orders import (
     score_texts,
 )
 from svdstack.io.table import RawTable
-from svdstack.io.test_set import match_rows, users_of_sample
+from svdstack.io.test_set import users_of_sample
 from svdstack.io.writing import id_text
 
 
@@ -44,7 +45,7 @@ def order_template(
     if sample is None:
         sizes = np.bincount(numbers[given.entry_of_row]).astype(np.int32)
         layout, notes = plain_lists(
-            id_text(ids), _texts(given.items), int(sizes.max()), sizes, given.column or "user"
+            id_text(ids), given.items.texts(), int(sizes.max()), sizes, given.column or "user"
         )
         return _of_items(given, layout), [*notes]
     own = given.entries.schema
@@ -53,30 +54,28 @@ def order_template(
     groups = IdMap(pd.Index(ids, dtype="str"))
     events = own.known.events
     by_group = TrainingInfo(groups, given.items, names=names, events=events, has_candidates=True)
-    entries, known = (
-        replace(given.entries, ids={**given.entries.ids, "user": ids[numbers]}),
-        by_group,
-    )
+    entries = replace(given.entries, ids={**given.entries.ids, "user": ids[numbers]})
+    known = by_group
     if sample.header and plain(given.column) not in named_columns(sample):
         entries, known = given.entries, replace(by_group, users=given.users, names=own.names)
     has_row_each = len(sample) > len(ids) or len(sample) == len(entries)
     if has_row_each and (found := _rows_with_numbers(sample, options, known, entries)):
         return _with_numbers_in_rows(given, *found)
     schema = resolve(sample, "sample", options, replace(by_group, list_length=length))
-    return _with_lists(given, schema, length), [describe(schema), explain(schema, describe(schema))]
+    return _with_lists(given, schema, length), notes_on(schema)
 
 
 def _rows_with_numbers(
     sample: RawTable, options: ReadOptions, known: TrainingInfo, entries: ParsedRows
 ) -> tuple[ParsedRows, Positions] | None:
     """The sample's rows and the entry of each, if it has a rank or a score for each candidate."""
-    has_items = True
+    has_ids = True
     try:
         rows = read_rows(resolve(sample, "sample", options, known), known)
-        has_items = "item" in rows.ids or "user" in rows.ids
+        has_ids = "item" in rows.ids or "user" in rows.ids
         return rows, match_rows(rows, entries)
     except InputError:
-        if has_items:  # They may be places in lists, with any items for filler.
+        if has_ids:  # They may be places in lists, with any items for filler.
             return None
         raise
 
@@ -96,11 +95,10 @@ def _with_numbers_in_rows(
         elif first is not None and not is_score and len(entries) > len(given.groups):
             raise schema.unclear(f"whether {schema.table.title(at)} is a rank or a score")
     text, gaps, _ = template_of(schema, {at: "int64" if at in ranks else "double" for at in places})
-    (row, column), order = np.divmod(gaps, len(places)), np.argsort(numbers, kind="stable")
-    of_gaps = np.argsort(order)[entries[row]].astype(np.int32)
+    row, column = np.divmod(gaps, len(places))
+    of_gaps = np.argsort(np.argsort(numbers, kind="stable"))[entries[row]].astype(np.int32)
     layout = NumberGaps(text, of_gaps, ~np.isin(places, ranks)[column], first_rank)
-    template = OrderTemplate(numbers[order], given.row_of_entry[order].astype(np.int32), layout)
-    return template, [rows.description, explain(schema, rows.description)]
+    return _of_numbers(given, layout), notes_on(schema, rows.description)
 
 
 def _with_lists(given: GivenCandidates, sample: Schema, length: int) -> OrderTemplate:
@@ -118,20 +116,17 @@ def _with_lists(given: GivenCandidates, sample: Schema, length: int) -> OrderTem
             f"{table.name} has no row for {len(lacking):,} of the groups of {given.entries.name}. "
             f"The first is {shown(ids[lacking[0]])}."
         )
-    flat = explode_lists(replace(sample, table=replace(table, source_rows=None)))
-    theirs = owners if flat.table.source_rows is None else owners[flat.table.source_rows]
-    counts = np.bincount(theirs, minlength=len(ids)).astype(np.int32)
-    if (texts := _numbers_in_lists(given, flat, theirs, counts)) is not None:
+    flat, rows = explode_with_rows(sample)
+    counts = np.bincount(owners[rows], minlength=len(ids)).astype(np.int32)
+    if (texts := _numbers_in_lists(given, flat, owners[rows], counts)) is not None:
         layout, _ = lists_like(sample, owners, texts, len(texts), counts)
-        layout = replace(layout, style=replace(layout.style, quoting=""))
-        order = np.argsort(numbers, kind="stable")
-        return OrderTemplate(numbers[order], given.row_of_entry[order].astype(np.int32), layout)
+        return _of_numbers(given, replace(layout, style=replace(layout.style, quoting="")))
     sizes = np.bincount(numbers[given.entry_of_row]).astype(np.int32)
     if counts.max() > length or counts.max() >= sizes.max():  # The sample lists them all.
         length = int(max(sizes.max(), counts.max()))
     if table.header and len(sample.all_of("item")) > 1:
         length = len(sample.all_of("item"))
-    layout, _ = lists_like(sample, owners, _texts(given.items), length, sizes.clip(max=length))
+    layout, _ = lists_like(sample, owners, given.items.texts(), length, sizes.clip(max=length))
     return _of_items(given, layout)
 
 
@@ -164,11 +159,15 @@ def _numbers_in_lists(
     return score_texts(counts.max()) if first is None else rank_texts(counts.max(), first)
 
 
+def _of_numbers(given: GivenCandidates, layout: ListTemplate | NumberGaps) -> OrderTemplate:
+    """Writes a rank or a score for every entry of the table, repeats included."""
+    groups = given.in_file_order[1]
+    entries = np.argsort(groups, kind="stable")
+    return OrderTemplate(groups[entries], given.row_of_entry[entries].astype(np.int32), layout)
+
+
 def _of_items(given: GivenCandidates, layout: ListTemplate) -> OrderTemplate:
+    """Writes each group's distinct items."""
     groups = given.in_file_order[1][given.entry_of_row]
     rows = np.argsort(groups, kind="stable").astype(np.int32)
     return OrderTemplate(groups[rows], rows, layout, given.pairs.items[rows])
-
-
-def _texts(items: IdMap) -> Text:
-    return pa.array(items.labels.to_numpy(object), pa.string())

@@ -1,4 +1,4 @@
-"""Parsing a table by its columns' roles into ids, ratings and times, and describing the result."""
+"""Parsing a table by its columns' roles into ids, ratings and times."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,8 +19,10 @@ from svdstack.io.formats import NoRowsError, shown
 from svdstack.io.formats.typed import BATCH_ROWS
 from svdstack.io.id_columns import match_spelling, read_ids
 from svdstack.io.names import is_count_name
+from svdstack.io.notes import Note, describe, notes_on
 from svdstack.io.numeric_columns import read_numbers, read_times, spellings_of
-from svdstack.io.options import columns_flag
+from svdstack.io.options import Purpose, ReadOptions, columns_flag
+from svdstack.io.schema import resolve
 from svdstack.io.schema.events import number_events
 from svdstack.io.schema.groups import with_a_row_each
 from svdstack.io.schema.roles import (
@@ -30,14 +32,12 @@ from svdstack.io.schema.roles import (
     PREDICTIONS,
     SIDES,
     UNTRAINED,
-    UNUSED,
     AssignedRole,
     Schema,
     TrainingInfo,
 )
 from svdstack.io.table import RawTable, read_table, release_memory
 
-_MOST_NAMED = 8
 _ROWS_THAT_TELL = 20
 
 
@@ -116,6 +116,10 @@ class ParsedRows:
             raise table.error(row, f"the {what} {shown(cells[row])} is not a whole number.")
         return numbers
 
+    def values(self, known: TrainingInfo) -> Floats | None:
+        """Each row's kind of event if the training rows have kinds, or else any rating."""
+        return self.kinds_of_event(known) if known.events else self.ratings
+
     def kinds_of_event(self, known: TrainingInfo) -> Floats:
         """The number of each row's kind of event. A table that does not say is refused."""
         if not self.events or self.ratings is None:
@@ -173,6 +177,19 @@ def read_rows(
     if n_dropped := n_rows - len(schema.table):
         said += f"; {counted(n_dropped, 'row')} with a bad rating dropped"
     return ParsedRows(schema, ids, ratings, times, time_format, said, events)
+
+
+def read_with_notes(
+    table: RawTable, purpose: Purpose, options: ReadOptions, known: TrainingInfo
+) -> tuple[ParsedRows, list[Note]]:
+    """Give a later table's columns their roles, parse it, and say how it was understood."""
+    rows = read_rows(schema := resolve(table, purpose, options, known), known)
+    return rows, notes_on(schema, rows.description)
+
+
+def list_owners(ids: Mapping[str, pd.Categorical]) -> pd.Categorical:
+    """Whom each list is for: the user, or else the row's id."""
+    return ids["user"] if "user" in ids else ids["id"]
 
 
 def are_some_known(rows: ParsedRows, known: TrainingInfo) -> bool:
@@ -306,74 +323,3 @@ def _read_ratings(schema: Schema) -> tuple[Schema, Floats | None]:
     if cells[row] and np.isnan(ratings).all():
         hint = " Labels other than yes and no, or true and false, must be made numbers."
     raise table.error(row, f"the rating {problem}.{hint}")
-
-
-def describe(schema: Schema, time_format: str = "") -> str:
-    """One line that says how a table was understood."""
-    table, parts = schema.table, []
-    for at in schema.all_of(*MEANINGS):
-        what, items = schema.roles[at].what, schema.all_of("item")
-        if what == "item" and len(items) > 1:
-            parts += [f"items = {table.title(at)} to {table.title(items[-1])}"] * (at == items[0])
-        else:
-            unit = f" ({time_format})" if what == "time" and time_format else ""
-            plural = "s" if what == "item" and schema.has_lists else ""
-            parts.append(f"{what}{plural} = {table.title(at)}{unit}")
-    said = ", ".join(parts)
-    unused = sorted([*schema.free(), *schema.all_of(UNUSED, "index")])
-    if unused:
-        said += f", {counted(len(unused), 'other column')} not used"
-    if unused and table.header and len(unused) <= _MOST_NAMED:
-        said += f" ({', '.join(map(table.title, unused))})"
-    if not schema.has(*OWNER_ROLES) and table.stream.syntax != "blocks":
-        said += ", no ids, so rows go by their order"
-    return f"{table.name}: {counted(len(table), 'row')}; {table.stream.form}; {said}"
-
-
-_NOT_USED = "not used"
-
-
-@dataclass(frozen=True)
-class ColumnRole:
-    name: str
-    role: str
-    why: str
-
-
-@dataclass(frozen=True)
-class TableRoles:
-    """How a table was understood: every column's role, and the reason for it."""
-
-    name: str
-    purpose: str
-    description: str
-    columns: tuple[ColumnRole, ...]
-
-    def without_context(self, reasons: Mapping[str, str]) -> "TableRoles":
-        """A copy with the context columns that `reasons` names marked as not used."""
-        columns = (
-            ColumnRole(c.name, _NOT_USED, reasons[c.name])
-            if c.role == "context" and c.name in reasons
-            else c
-            for c in self.columns
-        )
-        return replace(self, columns=tuple(columns))
-
-
-def list_owners(ids: Mapping[str, pd.Categorical]) -> pd.Categorical:
-    """Whom each list is for: the user, or else the row's id."""
-    return ids["user"] if "user" in ids else ids["id"]
-
-
-Note = str | TableRoles
-"""What a step of reading reports: a line for the user, or a table's roles for `inspect`."""
-
-
-def explain(schema: Schema, description: str) -> TableRoles:
-    columns = []
-    for at, cells in enumerate(schema.columns):
-        unknown = UNUSED, "empty" if cells.is_blank else "nothing says what it is"
-        what, why = schema.roles.get(at, unknown)[:2]
-        what = {UNUSED: _NOT_USED, "item": "item" + "s" * schema.has_lists}.get(what, what)
-        columns.append(ColumnRole(schema.name_of(at) or f"column {at + 1}", what, why))
-    return TableRoles(schema.table.name, schema.purpose, description, tuple(columns))

@@ -19,15 +19,17 @@ from svdstack.io.cells import Cells, Positions
 from svdstack.io.competition import Competition
 from svdstack.io.formats import shown
 from svdstack.io.id_columns import match_spelling
+from svdstack.io.matching import find_keys, match_rows
+from svdstack.io.notes import describe
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
-from svdstack.io.rows import ParsedRows, describe, list_owners, read_keys, read_rows
+from svdstack.io.rows import ParsedRows, list_owners, read_keys, read_rows
 from svdstack.io.schema import resolve
 from svdstack.io.schema.events import check_has_no_events, target_event
 from svdstack.io.schema.of_lists import explode_lists, items_of, places_in_keys, rows_with_items
 from svdstack.io.schema.roles import ITEM_ROLES, OWNER_ROLES, UNTRAINED, Schema, TrainingInfo
 from svdstack.io.submission.orders import first_rank_of
 from svdstack.io.table import RawTable, TableSource, read_table
-from svdstack.io.test_set import are_filler, find_keys, match_rows
+from svdstack.io.test_set import are_filler
 from svdstack.metrics.evaluator import Evaluator, graded_ndcg, score_graded, score_lists
 from svdstack.metrics.metric import RMSE, Metric, rmse
 from svdstack.metrics.registry import auc, ndcg

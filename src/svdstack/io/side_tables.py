@@ -29,9 +29,9 @@ from svdstack.io.context import RawColumn, as_column, format_of_column
 from svdstack.io.formats import shown
 from svdstack.io.id_columns import match_spelling, read_ids
 from svdstack.io.names import is_id_name, is_index_name, is_title_name, meaning_of, meant_by, plain
+from svdstack.io.notes import Note, explain
 from svdstack.io.numeric_columns import are_numbers
 from svdstack.io.options import Purpose, ReadOptions
-from svdstack.io.rows import Note, explain
 from svdstack.io.schema.roles import Schema, TrainingInfo, claims_of, hints_from_training
 from svdstack.io.table import RawTable
 

@@ -1,17 +1,13 @@
-"""What the test file and the sample ask for, and how one file's rows are found in another."""
+"""What the test file and the sample ask for: pairs to predict, or users who get a list."""
 
-import re
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from svdstack.arrays import Mask
 from svdstack.data.ids import UNKNOWN, IdMap
 from svdstack.data.interactions import Pairs, TargetUsers
-from svdstack.data.repeats import Keys, pair_keys
+from svdstack.data.repeats import pair_keys
 from svdstack.data.resemblance import timing_of
 from svdstack.errors import InputError, counted
 from svdstack.io.cells import Positions
@@ -21,22 +17,21 @@ from svdstack.io.context_checks import why_not_in_test
 from svdstack.io.duplicates import are_among
 from svdstack.io.formats import shown
 from svdstack.io.id_columns import match_spelling, original_spelling
+from svdstack.io.matching import match_rows, row_ids_of
 from svdstack.io.names import meant_by, plain
-from svdstack.io.options import Purpose, ReadOptions
+from svdstack.io.notes import Note, notes_on
+from svdstack.io.options import ReadOptions
 from svdstack.io.rows import (
-    Note,
     ParsedRows,
     check_some_are_known,
-    describe,
-    explain,
     list_owners,
     read_keys,
     read_rows,
+    read_with_notes,
 )
 from svdstack.io.schema import resolve
-from svdstack.io.schema.of_lists import explode_lists, items_of, rows_with_items
+from svdstack.io.schema.of_lists import explode_lists, explode_with_rows, items_of, rows_with_items
 from svdstack.io.schema.roles import (
-    BOTH_IDS,
     ITEM_ROLES,
     OWNER_ROLES,
     SIDES,
@@ -48,6 +43,7 @@ from svdstack.io.schema.roles import (
 from svdstack.io.submission import RatingScale, RatingTemplate, plain_template, template_like
 from svdstack.io.submission.lists import CANDIDATES_ADVICE, lists_like, plain_lists
 from svdstack.io.table import RawTable
+from svdstack.io.training_set import TrainingSet
 from svdstack.io.writing import id_text
 
 
@@ -59,14 +55,11 @@ def read_test(
     options: ReadOptions,
 ) -> tuple[ParsedRows, Positions | slice, RatingTemplate, list[Note]]:
     """The pairs to predict, their rows in the submission's order, its template, and notes."""
-    parsed, notes = [], list[Note]()
+    parsed = [read_with_notes(test, "test", options, known)] if test else []
     sample_options = replace(options, ignore_times=True) if test else options
-    for table, purpose, own in ((test, "test", options), (sample, "sample", sample_options)):
-        if table:
-            schema = resolve(table, cast(Purpose, purpose), own, known)
-            parsed.append(rows := read_rows(schema, known))
-            notes += [rows.description, explain(schema, rows.description)]
-    rows, layout = parsed[0], parsed[-1]
+    if sample:
+        parsed.append(read_with_notes(sample, "sample", sample_options, known))
+    rows, layout, notes = parsed[0][0], parsed[-1][0], [n for _, own in parsed for n in own]
     if not rows.ids.keys() >= {*SIDES}:
         raise InputError(f"{rows.name} does not name users and items. Give --test as well.")
     check_some_are_known(rows, known)
@@ -80,15 +73,15 @@ def read_test(
 def as_submitted(rows: ParsedRows) -> tuple[pd.Categorical, pd.Categorical]:
     """The rows' users and items, spelt as a submission should write them."""
     typed = read_keys(rows.schema)
-    return original_spelling(typed["user"], rows.users), original_spelling(
-        typed["item"], rows.items
-    )
+    users, items = (original_spelling(typed[side], rows.ids[side]) for side in SIDES)
+    return users, items
 
 
-def useless_in_test(
-    trained: Pairs, test: Pairs, rows: ParsedRows, order: Positions | slice
-) -> dict[str, str]:
-    """The context columns that tell nothing about the `test` pairs, and the reason for each."""
+def without_useless_context(
+    training: TrainingSet, test: Pairs, rows: ParsedRows, order: Positions | slice
+) -> tuple[TrainingSet, Pairs]:
+    """Drop the columns that tell nothing about the `test` pairs, which are `rows` in `order`."""
+    trained = training.ratings.pairs
     named, reasons = {*map(plain, rows.schema.options.context_names or ())}, {}
     for name, column in trained.context.items():
         raw = find_column(rows.context, name, len(rows)).take(order)
@@ -96,7 +89,12 @@ def useless_in_test(
             if plain(name) in named:
                 raise InputError(f"--context: {shown(name)} is {why}, so it cannot help there.")
             reasons[name] = why
-    return reasons
+    trained, test = (
+        replace(pairs, context={n: c for n, c in pairs.context.items() if n not in reasons})
+        for pairs in (trained, test)
+    )
+    ratings = replace(training.ratings, pairs=trained)
+    return replace(training, ratings=ratings, left_out=training.left_out | reasons), test
 
 
 _MANY_ANSWERS = 20
@@ -129,7 +127,7 @@ def with_target_users(
     sample = resolve(sample_table, "sample", options, tested) if sample_table else None
     notes: list[Note] = []
     for schema in filter(None, (test, sample)):
-        notes += [describe(schema), explain(schema, describe(schema))]
+        notes += notes_on(schema)
     if sample and (at := sample.at("item")) is not None and sample.columns[at].is_list:
         # Under a name such as `recs.item`, each item has a record of its own.
         sample = explode_lists(sample) if "." in sample.name_of(at) else sample
@@ -156,7 +154,7 @@ def with_target_users(
     n_items = len(known.items) if data.allowed is None else data.allowed.sum()
     n_allowed = n_items - n_rows * (not data.implicit.allow_seen)
     fewest = np.clip(n_allowed, 0, length).astype(np.int32)
-    items = pa.array(known.items.labels.to_numpy(object), pa.string())
+    items = known.items.texts()
     if sample:
         template, template_notes = lists_like(sample, owners, items, length, fewest)
     else:
@@ -229,9 +227,8 @@ def _refuse_candidates(
     """Refuse a sample that lists each user's test items, which asks for them to be re-ranked."""
 
     def pairs(schema: Schema, users: pd.Categorical) -> set[tuple[str, str]]:
-        flat = explode_lists(replace(schema, table=replace(schema.table, source_rows=None)))
-        rows, items = flat.table.source_rows, flat.table.columns[flat.all_of("item")[0]]
-        return {*zip(users if rows is None else users[rows], items.categorical(), strict=True)}
+        flat, rows = explode_with_rows(schema)
+        return {*zip(users[rows], flat.columns[flat.all_of("item")[0]].categorical(), strict=True)}
 
     items = items_of(test)
     if (
@@ -271,109 +268,6 @@ def _with_answers(
     else:
         return replace(target_users, answers=found, grades=rows.grades(kept)), []
     return target_users, [f"The items in {test.table.name} are not scored, since {why}"]
-
-
-def find_keys(wanted: Keys, given: Keys) -> Positions:
-    """For each of `wanted`, its position in `given`, or UNKNOWN. Repeats are paired in order."""
-    if np.array_equal(wanted, given):
-        return np.arange(len(wanted))
-    order = np.argsort(given, kind="stable")
-    ordered = np.append(given[order], np.iinfo(np.int64).max)
-    repeat = pd.Series(wanted).groupby(wanted).cumcount().to_numpy()
-    at = np.minimum(np.searchsorted(ordered, wanted) + repeat, len(given))
-    return np.where(ordered[at] == wanted, np.append(order, UNKNOWN)[at], UNKNOWN)
-
-
-def match_rows(wanted: ParsedRows, given: ParsedRows, optional: Mask | bool = False) -> Positions:
-    """For each row of `wanted`, the matching row of `given`. Both must hold the same rows.
-
-    Rows that are marked as `optional` may be missing from `given`, and then get UNKNOWN.
-    """
-    if not (wanted.ids and given.ids):
-        return _in_order(wanted, given)
-    attempts = []
-    for ours, theirs in _shared_ids(wanted, given):
-        keys = np.zeros(len(wanted), np.int64), np.zeros(len(given), np.int64)
-        for our_ids, their_ids in zip(ours, theirs, strict=True):
-            ids, codes = IdMap().extend(our_ids)
-            spelt = match_spelling(their_ids, ids, "row", given.name)
-            keys = (keys[0] << 32) | codes, (keys[1] << 32) | ids.encode(spelt)
-        attempts.append(find_keys(*keys))
-        if attempts[-1].min() != UNKNOWN:
-            break
-    if not attempts:
-        raise InputError(
-            f"{wanted.name} and {given.name} have no ids in common to match rows by. "
-            "Say what the columns hold with --submission-columns."
-        )
-    rows = max(attempts, key=lambda found: np.count_nonzero(found != UNKNOWN))
-    if len(missing := np.flatnonzero((rows == UNKNOWN) & ~np.asarray(optional, bool))):
-        first = ", ".join(f"{what} {shown(ids[missing[0]])}" for what, ids in wanted.ids.items())
-        raise InputError(
-            f"{given.name} lacks {len(missing):,} of the {len(wanted):,} rows of {wanted.name}. "
-            f"The first is row {missing[0] + 1:,}: {first}."
-        )
-    if len(given) != np.count_nonzero(rows != UNKNOWN):
-        raise InputError(
-            f"{given.name} has {len(given):,} rows, but {wanted.name} has only {len(wanted):,}."
-        )
-    return rows
-
-
-def _in_order(wanted: ParsedRows, given: ParsedRows) -> Positions:
-    """Match rows by position, or by the other file's row numbers, when one file has no ids."""
-    if len(given) != len(wanted):
-        raise InputError(
-            f"{given.name} has {len(given):,} rows and {wanted.name} has {len(wanted):,}. "
-            "One has no ids, so they must have the same rows in the same order."
-        )
-    rows, ids = np.arange(len(wanted)), {**wanted.ids, **given.ids}
-    if ids.keys() == {"id"} and ids["id"].categories.str.fullmatch(r"[0-9]{1,15}").all():
-        numbers = ids["id"].categories.astype("int64").to_numpy()[ids["id"].codes]
-        if numbers.min() <= 1 and np.array_equal(np.sort(numbers), rows + numbers.min()):
-            return np.argsort(numbers) if given.ids else numbers - numbers.min()
-    return rows
-
-
-def _shared_ids(
-    wanted: ParsedRows, given: ParsedRows
-) -> list[tuple[list[pd.Categorical], list[pd.Categorical]]]:
-    """The id columns by which the two tables might be matched, the surest first."""
-    shared = wanted.ids.keys() & given.ids.keys()
-    ways = [names for names in (("user", "item"), ("id",)) if shared.issuperset(names)]
-    # A Netflix submission has no users: its rows follow the test file's within each block.
-    in_blocks = any(one.schema.table.stream.syntax == "blocks" for one in (wanted, given))
-    ways = ways or [("item",)] * ("item" in shared and in_blocks)
-    found = [([wanted.ids[n] for n in names], [given.ids[n] for n in names]) for names in ways]
-    if {"user", "item"} <= shared and not (wanted.schema.certain and given.schema.certain):
-        found.append(([wanted.users, wanted.items], [given.items, given.users]))
-    if "id" in wanted.ids and "user" in given.ids:
-        found += [([wanted.ids["id"]], [ids]) for ids in _other_ids(given, wanted)]
-    elif "id" in given.ids and "user" in wanted.ids:
-        found += [([ids], [given.ids["id"]]) for ids in _other_ids(wanted, given)]
-    return found
-
-
-def _other_ids(rows: ParsedRows, named: ParsedRows) -> list[pd.Categorical]:
-    """What in `rows` may be the row ids of `named`: a column, row numbers, or `user_item`."""
-    labels, found = named.ids["id"].categories, row_ids_of(rows.schema, named.schema)
-    if "id" in rows.ids and not rows.schema.has(*BOTH_IDS):
-        return found
-    if labels.str.fullmatch(r"\d+").all():
-        numbers = np.arange(len(rows)) + (0 if "0" in labels else 1)
-        return [*found, pd.Categorical(numbers.astype(str))]
-    users, items = (pd.Series(rows.ids.get(side, rows.users)).astype("str") for side in SIDES)
-    marks = dict.fromkeys(re.findall(r"[\W_]+", labels[0]))
-    return [*found, *(pd.Categorical((users + mark + items).to_numpy()) for mark in marks)]
-
-
-def row_ids_of(schema: Schema, sample: Schema) -> list[pd.Categorical]:
-    """The columns that may identify a table's rows. One named like the sample's key is first."""
-    keys = {plain(sample.name_of(at)) for at in sample.all_of("id", "user")}
-    spare = [*schema.free(), *schema.all_of("id", "context", "index", UNUSED)]
-    named = [at for at in spare if plain(schema.name_of(at)) in keys - {""}]
-    unique = [at for at in spare if at not in named and schema.columns[at].is_unique]
-    return [schema.columns[at].categorical() for at in named + unique]
 
 
 def are_filler(pairs: Pairs) -> bool:

@@ -19,9 +19,10 @@ from svdstack.io.context import RawColumn, choose_context, find_column
 from svdstack.io.formats import shown
 from svdstack.io.logged import Log, are_logged, as_logged
 from svdstack.io.names import is_count_name, plain
+from svdstack.io.notes import Note, notes_on
 from svdstack.io.options import ReadOptions
 from svdstack.io.rating_checks import FEWEST_STARS, check_all_are_ratings
-from svdstack.io.rows import Note, ParsedRows, explain, read_rows
+from svdstack.io.rows import ParsedRows, read_rows
 from svdstack.io.schema import IMPLICIT_ADVICE, TRAINING_ONLY, resolve, sides_by_names_in
 from svdstack.io.schema.events import check_has_no_events, target_event
 from svdstack.io.schema.groups import ADDED_COLUMNS, check_no_column_is_guessed
@@ -80,7 +81,7 @@ def read_training_set(
         if known.events:
             rows.kinds_of_event(known)
             known = replace(known, events=rows.events)
-        notes += [rows.description, explain(schema, rows.description)]
+        notes += notes_on(schema, rows.description)
         if rows.ratings is not None:
             check_all_are_ratings(rows.ratings, rows.schema.table, options)
         known = _with_columns_of(rows, known)

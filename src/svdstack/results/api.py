@@ -10,8 +10,8 @@ import pandas as pd
 
 from svdstack.errors import InputError
 from svdstack.io.loading import load_competition
+from svdstack.io.notes import TableRoles
 from svdstack.io.options import options_for
-from svdstack.io.rows import TableRoles
 from svdstack.io.scoring import Score, score_submission
 from svdstack.metrics.metric import RMSE, Metric
 from svdstack.results.inspection import Inspection, inspect_competition, inspect_file

@@ -12,10 +12,11 @@ from svdstack.data.repeats import find_repeats
 from svdstack.errors import InputError, counted
 from svdstack.io.competition import Competition
 from svdstack.io.names import is_id_name, is_list_name, meant_by
+from svdstack.io.notes import TableRoles, explain
 from svdstack.io.numeric_columns import moment_text
 from svdstack.io.options import DEFAULT_OPTIONS, Purpose, ReadOptions
 from svdstack.io.rating_checks import check_all_are_ratings
-from svdstack.io.rows import TableRoles, explain, read_keys, read_rows
+from svdstack.io.rows import read_keys, read_rows
 from svdstack.io.schema import resolve
 from svdstack.io.schema.roles import SIDES, Schema, check_names_exist, looks_like_grid
 from svdstack.io.table import RawTable, TableSource, read_table

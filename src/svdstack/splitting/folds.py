@@ -38,14 +38,14 @@ class Folds:
     """Which training rows each fold holds out."""
 
     assignment: Assignment
-    """Each rating's fold, or NEVER if it is always trained on."""
+    """Each rating's fold, or TRAIN_ONLY if it is always trained on."""
     n_folds: int
     scheme: str
     reason: str
     """A sentence for the user: what was held out, and why."""
     scored_users: Codes | None = None
     """For lists, the users whose held-out lists are scored, if not just the test's."""
-    mixture: PairSampling | None = None
+    sampling: PairSampling | None = None
     """For given pairs, how the negatives are sampled, if not evenly or by popularity."""
     cuts: Codes | None = None
     """For lists of what comes next, the last row of each held-out query's history. Its answer is
@@ -60,7 +60,7 @@ class Folds:
     @cached_property
     def digest(self) -> str:
         users = [] if self.scored_users is None else [self.scored_users]
-        drawn = vars(self.mixture).values() if self.mixture else ()
+        drawn = vars(self.sampling).values() if self.sampling else ()
         more = [part for part in (self.cuts, self.item_folds) if part is not None]
         return digest_of(self.assignment, *users, *drawn, *more)
 

@@ -11,6 +11,7 @@ from svdstack.arrays import Offsets
 from svdstack.data.candidates import run_starts
 from svdstack.data.interactions import Pairs, Ratings, SampledPairs
 from svdstack.data.repeats import are_new, keep_together
+from svdstack.data.runs import run_numbers
 from svdstack.data.times import DAY
 from svdstack.errors import InputError, counted
 from svdstack.io.candidates import distinct_candidates
@@ -30,10 +31,10 @@ from svdstack.splitting.negative_sampling import MOST_ROWS
 from svdstack.splitting.splitters import Split
 
 _EARLIEST = 0.1  # The share of the rows that no period holds out, so that every fold can be fitted.
-_ENOUGH_ROWS = (
-    200_000  # for the re-ranker. Periods are lengthened until they hold so many, or half.
-)
-_SHORT_PERIOD = 0.3  # of the last one's rows. What is left over before the others may be too short.
+_ENOUGH_ROWS = 200_000
+"""For the re-ranker. Periods are lengthened until they hold so many rows, or half of all."""
+_SHORT_PERIOD = 0.3
+"""The earliest period is dropped if it has less than this share of the last one's rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +50,7 @@ class GroupSplitter:
         probe: bool = False,
         horizon: float | None = None,
     ) -> Folds:
-        """The re-ranker needs many rows, so their number and not `probe` limits the folds."""
+        """`probe` is ignored: the re-ranker needs many rows, so only MOST_ROWS limits the folds."""
         check_split(self._pairs, scheme, n_folds)
         scheme, why = self._best_scheme() if scheme == "auto" else (scheme, "it was asked for")
         units, rng = self._pairs.take(self._starts[:-1]), np.random.default_rng(seed)
@@ -96,12 +97,12 @@ class GroupSplitter:
         return Ratings(held.pairs.take(firsts), labels)
 
     def with_negatives(self, folds: Folds) -> SampledPairs:
-        """The rows to validate on: a sample of the held-out groups that have an order to find."""
+        """The rows to validate on: a sample of the held-out groups whose labels differ."""
         parts, rng = [], np.random.default_rng(0)
         for fold in range(folds.n_folds):
             rows = self.held_out(folds, fold)
             starts = run_starts(rows.pairs.users, rows.pairs.groups)
-            numbers = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
+            numbers = run_numbers(starts)
             lowest, highest = (
                 f.reduceat(rows.values, starts[:-1]) for f in (np.minimum, np.maximum)
             )

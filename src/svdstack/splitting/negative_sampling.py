@@ -39,7 +39,7 @@ _NARROW_POOL, _PAIRS_PER_ITEM = 0.8, 3
 def sample_negatives(
     ratings: Ratings,
     splits: Sequence[tuple[Mask, Mask]],
-    mixture: PairSampling,
+    sampling: PairSampling,
     implicit: Implicit,
 ) -> SampledPairs:
     """Each fold's validation pairs: its positives, among negatives sampled as the test's were.
@@ -49,23 +49,22 @@ def sample_negatives(
     rng, pairs, parts = np.random.default_rng(0), ratings.pairs, []
     for held, kept in splits:
         positives = held_out_positives(ratings, held, kept, implicit)
-        if mixture.source == "rated":
+        if sampling.source == "rated":
             every = held_out_positives(ratings, held, kept, replace(implicit, liked_from=None))
             negatives = np.setdiff1d(
                 pair_keys(every.users, every.items), pair_keys(positives.users, positives.items)
             )
         else:
-            positives = (
-                positives if mixture.pool is None else positives.take(mixture.pool[positives.items])
-            )
-            positives = _thinned(positives, mixture, len(splits), rng)
+            if sampling.pool is not None:
+                positives = positives.take(sampling.pool[positives.items])
+            positives = _thinned(positives, sampling, len(splits), rng)
             users, counts = np.unique(positives.users, return_counts=True)
             wanted = np.floor(
-                counts * (1 / mixture.share - 1) + rng.uniform(1e-6, 1 - 1e-6, len(users))
+                counts * (1 / sampling.share - 1) + rng.uniform(1e-6, 1 - 1e-6, len(users))
             )
             seen = pairs.take(np.isin(pairs.users, users) & implicit.seen(ratings.values))
             excluded = np.sort(pair_keys(seen.users, seen.items))
-            weights = _negative_weights(mixture, pairs, held)
+            weights = _negative_weights(sampling, pairs, held)
             negatives = _draw(np.repeat(users, wanted.astype(np.intp)), weights, excluded, rng)
         if not len(positives) or not len(negatives):
             raise InputError(
@@ -76,7 +75,7 @@ def sample_negatives(
         order = np.argsort(keys)
         parts.append(Ratings(pairs_of(keys[order]), (order < len(positives)).astype(np.float32)))
     of_rows = np.repeat(np.arange(len(splits), dtype=np.int32), [len(part) for part in parts])
-    return SampledPairs(Ratings.joined(*parts), of_rows, _reason(mixture))
+    return SampledPairs(Ratings.joined(*parts), of_rows, _reason(sampling))
 
 
 def held_out_positives(ratings: Ratings, held: Mask, kept: Mask, implicit: Implicit) -> Pairs:
@@ -91,20 +90,20 @@ def held_out_positives(ratings: Ratings, held: Mask, kept: Mask, implicit: Impli
 
 
 def _thinned(
-    positives: Pairs, mixture: PairSampling, n_folds: int, rng: np.random.Generator
+    positives: Pairs, sampling: PairSampling, n_folds: int, rng: np.random.Generator
 ) -> Pairs:
     """A sample of the positives: as many for each user, or in all, as the test seems to have."""
     if not len(positives):
         return positives
     positives = positives.take(rng.permutation(len(positives)))
-    if mixture.positives_each:
+    if sampling.positives_each:
         positives = positives.take(np.argsort(positives.users, kind="stable"))
-        positives = positives.take(places_within(positives.users) < mixture.positives_each)
+        positives = positives.take(places_within(positives.users) < sampling.positives_each)
     else:
         positives = positives.take(
-            slice(round(max(mixture.n_positives, FEWEST_POSITIVES / n_folds)))
+            slice(round(max(sampling.n_positives, FEWEST_POSITIVES / n_folds)))
         )
-    room = MOST_ROWS * mixture.share / n_folds / len(positives)
+    room = MOST_ROWS * sampling.share / n_folds / len(positives)
     return (
         positives.take(np.isin(positives.users, ids_covering(positives.users, room, rng)))
         if room < 1
@@ -112,13 +111,13 @@ def _thinned(
     )
 
 
-def _negative_weights(mixture: PairSampling, pairs: Pairs, held: Mask) -> Doubles:
+def _negative_weights(sampling: PairSampling, pairs: Pairs, held: Mask) -> Doubles:
     """Each item's weight in the sampling of negatives."""
-    if mixture.source == "new items":
+    if sampling.source == "new items":
         return np.asarray(np.bincount(pairs.items[held]) > 0, np.float64)
-    if mixture.weights is not None:
-        return mixture.weights
-    return _popularity(pairs) if mixture.by_popularity else np.ones(pairs.items.max() + 1)
+    if sampling.weights is not None:
+        return sampling.weights
+    return _popularity(pairs) if sampling.by_popularity else np.ones(pairs.items.max() + 1)
 
 
 def _draw(
@@ -139,16 +138,16 @@ def _draw(
     return drawn
 
 
-def _reason(mixture: PairSampling) -> str:
+def _reason(sampling: PairSampling) -> str:
     """The sentence that tells the user how the validation pairs were made."""
-    if mixture.source == "rated":
+    if sampling.source == "rated":
         return (
             "The test's pairs look like rated ones, so a held-out rating is true if it reaches "
             "--liked-from, and false if not. With --positive-share, false pairs would be drawn."
         )
-    ratio = Fraction(mixture.share).limit_denominator(max(mixture.group or 0, 100))
-    whose = "--positive-share says" if mixture.is_told else "the test file's seem to be"
-    how = mixture.how or ("by popularity" if mixture.by_popularity else "evenly")
+    ratio = Fraction(sampling.share).limit_denominator(max(sampling.group or 0, 100))
+    whose = "--positive-share says" if sampling.is_told else "the test file's seem to be"
+    how = sampling.how or ("by popularity" if sampling.by_popularity else "evenly")
     return (
         f"{ratio.numerator} in {ratio.denominator} of the held-out pairs are true, as {whose}. "
         f"The others are drawn {how}, which fits the test file's items best."

@@ -61,7 +61,7 @@ class TestDescription:
 
     users: Codes
     timing: Timing
-    mixture: PairSampling | None
+    sampling: PairSampling | None
     """For given pairs, their share of positives and how their negatives were sampled."""
     are_new: bool = False
     """Whether nearly all the users have no interaction."""
@@ -174,7 +174,7 @@ def _split(
         assignment = one_holdout(held)
         how = f"One holdout of the last period ({held.sum():,} rows)"
     else:
-        each = target.mixture.positives_each if target.mixture else None
+        each = target.sampling.positives_each if target.sampling else None
         rows, whose = _rows_to_draw_from(pairs, target.users, 0 if several or each else share, rng)
         assignment = np.full(len(pairs), TRAIN_ONLY, np.int8)
         some = pairs if len(rows) == len(pairs) else pairs.take(rows)
@@ -260,7 +260,7 @@ def _with_whole_ids(
 
 def _scheme_for(pairs: Pairs, target: TestDescription) -> tuple[Scheme, str]:
     """The scheme for interactions that best resembles the test, and the reason."""
-    if target.mixture and target.mixture.source == "new items":
+    if target.sampling and target.sampling.source == "new items":
         return "item", "the test's items are new"
     if pairs.times is not None:
         return _SCHEMES[target.timing]
@@ -271,9 +271,9 @@ def _scheme_for(pairs: Pairs, target: TestDescription) -> tuple[Scheme, str]:
 
 def _share(target: TestDescription, n_rows: int) -> float:
     """The share of the rows to hold out: for given pairs, about as many as the test's positives."""
-    if target.mixture is None:
+    if target.sampling is None:
         return USUAL_SHARE
-    return min(max(target.mixture.n_positives, FEWEST_POSITIVES) / n_rows, USUAL_SHARE)
+    return min(max(target.sampling.n_positives, FEWEST_POSITIVES) / n_rows, USUAL_SHARE)
 
 
 def _rows_to_draw_from(

@@ -118,7 +118,7 @@ def _cuts_like(test: Pairs, pairs: Pairs, held: Mask, most: int, seed: int) -> C
     if not len(prefixes := np.flatnonzero(~is_last)):
         return np.empty(0, np.int32)
     _, wanted, is_whole = _steps_in_order(test)
-    chosen = _like(lengths[prefixes], wanted[is_whole], most, np.random.default_rng(seed))
+    chosen = _sample_like(lengths[prefixes], wanted[is_whole], most, np.random.default_rng(seed))
     return rows[_a_row_of(steps, prefixes[chosen])].astype(np.int32)
 
 
@@ -174,7 +174,7 @@ def _a_row_of(steps: Offsets, wanted: Offsets) -> Codes:
     return rows[np.unique(steps[rows], return_index=True)[1]].astype(np.int32)
 
 
-def _like(lengths: Offsets, wanted: Offsets, most: int, rng: np.random.Generator) -> Offsets:
+def _sample_like(lengths: Offsets, wanted: Offsets, most: int, rng: np.random.Generator) -> Offsets:
     """A sample of `lengths` that is distributed as `wanted` is, in bins of half an octave."""
     ours, theirs = ((2 * np.log2(one)).astype(np.intp) for one in (lengths, wanted))
     n_bins = 1 + max(ours.max(), theirs.max(initial=0))

@@ -229,9 +229,9 @@ class _InteractionSplitter(ABC):
             return replace(folds, cuts=None)
         return None
 
-    def _described(self, users: Codes, mixture: PairSampling | None) -> TestDescription:
+    def _described(self, users: Codes, sampling: PairSampling | None) -> TestDescription:
         data = self.competition
-        return TestDescription(users, data.timing, mixture, are_new(users, data.ratings.pairs))
+        return TestDescription(users, data.timing, sampling, are_new(users, data.ratings.pairs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -292,25 +292,25 @@ class PairSplitter(_InteractionSplitter):
 
     @cached_property
     def test(self) -> TestDescription:
-        drawn = None if self.mixture.source == "rated" else self.mixture
+        drawn = None if self.sampling.source == "rated" else self.sampling
         return self._described(self.pairs.users, drawn)
 
     @cached_property
-    def mixture(self) -> PairSampling:
+    def sampling(self) -> PairSampling:
         """An estimate of how the test's positives and negatives were sampled."""
         rows, later = self.competition.ratings, self.competition.timing in ("later", "unknown")
         return refine_sampling(self._plain_sampling, self.pairs, rows, self.implicit, later=later)
 
     def complete(self, folds: Folds, seed: int) -> Folds:
-        mixture = self.mixture if self.mixture.how else None
-        return replace(super().complete(folds, seed), mixture=mixture)
+        sampling = self.sampling if self.sampling.how else None
+        return replace(super().complete(folds, seed), sampling=sampling)
 
     def with_negatives(self, folds: Folds) -> SampledPairs:
         """The rows on which predictions for given pairs are validated."""
         split = Split(self.competition, folds)
         masks = [(folds.held_out(fold), ~split.hidden(fold)) for fold in range(folds.n_folds)]
-        mixture = folds.mixture or self._plain_sampling
-        return sample_negatives(self.competition.ratings, masks, mixture, self.implicit)
+        sampling = folds.sampling or self._plain_sampling
+        return sample_negatives(self.competition.ratings, masks, sampling, self.implicit)
 
     @cached_property
     def _plain_sampling(self) -> PairSampling:

@@ -28,7 +28,7 @@ def target_event(options: ReadOptions) -> tuple[str, ...]:
 
 def _keys(texts: Sequence[str]) -> pd.Index:
     """The kinds' names without their case, a final full stop, or the `.0` of a number."""
-    keys = comparable(pd.Index(texts, dtype="str").str.normalize("NFKC"))
+    keys = comparable(pd.Index([*texts], dtype="str").str.normalize("NFKC"))
     return keys.str.lower().str.removesuffix(".")
 
 

@@ -15,7 +15,7 @@ from svdstack.io.cells import Cells
 from svdstack.io.formats import shown
 from svdstack.io.id_columns import match_spelling, split_cells
 from svdstack.io.numeric_columns import are_labels
-from svdstack.io.schema.of_lists import explode_lists, find_list_mark
+from svdstack.io.schema.of_lists import explode_lists, explode_with_rows, find_list_mark
 from svdstack.io.schema.roles import PREDICTIONS, UNUSED, AssignedRole, Schema
 
 _LABELS, _USERS = "whether the item was chosen", "with no column of users, each group is one"
@@ -54,8 +54,7 @@ def with_a_row_each(schema: Schema, n_known_users: int) -> Schema:
         return replace(schema, roles=schema.roles | {at: AssignedRole("rating", "its values")})
     mark = schema.roles[schema.all_of("item")[-1]].mark or find_list_mark(schema, at)
     chosen = split_cells(cells, mark) if mark and not cells.is_list else cells
-    flat = explode_lists(replace(schema, table=replace(table, source_rows=None)), n_known_users)
-    rows = np.arange(len(table)) if flat.table.source_rows is None else flat.table.source_rows
+    flat, rows = explode_with_rows(schema, n_known_users)
     ids, items = IdMap().extend(flat.columns[flat.all_of("item")[0]].categorical())
     named = match_spelling(chosen.members.categorical(), ids, "item", table.name)
     offered = pair_keys(rows.astype(np.int32), items)
@@ -63,8 +62,6 @@ def with_a_row_each(schema: Schema, n_known_users: int) -> Schema:
     labels = among(offered, np.sort(wanted))
     if schema.purpose == "train":
         _check_were_shown(schema, named, among(wanted, np.sort(offered[labels])))
-    source_rows = rows if table.source_rows is None else table.source_rows[rows]
-    flat = replace(flat, table=replace(flat.table, source_rows=source_rows))
     return flat.with_column(Cells(pa.array(labels.astype(np.int8))), "rating", _LABELS)
 
 

@@ -13,7 +13,7 @@ from svdstack.arrays import Doubles, Mask
 from svdstack.data.ids import IdMap
 from svdstack.data.text import as_floats
 from svdstack.errors import InputError
-from svdstack.io.cells import Cells
+from svdstack.io.cells import Cells, Positions
 from svdstack.io.formats import shown
 from svdstack.io.id_columns import find_item_separator, split_cells
 from svdstack.io.names import is_label_name, is_list_name, is_rank_name, meant_by, plain
@@ -321,6 +321,15 @@ def explode_lists(schema: Schema, n_known_users: int = 0) -> Schema:
         columns, header = [*columns, Cells(pa.array(first + rows))], header and (*header, "")
     source_rows = rows if table.source_rows is None else table.source_rows[rows]
     return replace(schema, table=RawTable(table.stream, header, columns, source_rows), roles=roles)
+
+
+def explode_with_rows(schema: Schema, n_known_users: int = 0) -> tuple[Schema, Positions]:
+    """`explode_lists`, and for each of its rows the row of `schema` that it came from."""
+    table = schema.table
+    flat = explode_lists(replace(schema, table=replace(table, source_rows=None)), n_known_users)
+    rows = np.arange(len(table)) if flat.table.source_rows is None else flat.table.source_rows
+    source_rows = rows if table.source_rows is None else table.source_rows[rows]
+    return replace(flat, table=replace(flat.table, source_rows=source_rows)), rows
 
 
 def _are_with_values(items: Cells) -> bool:

@@ -18,13 +18,21 @@ from svdstack.data.interactions import Spellings
 from svdstack.data.stored import stored
 from svdstack.errors import InputError
 from svdstack.io.cells import Cells, Positions
-from svdstack.io.formats import PACKED_SUFFIXES, Text, TextInMemory
+from svdstack.io.formats import Text, TextInMemory
 from svdstack.io.formats.typed import open_json
 from svdstack.io.names import count_meanings
 from svdstack.io.rows import ParsedRows
 from svdstack.io.schema.roles import Schema
 from svdstack.io.table import RawTable, table_of
-from svdstack.io.writing import ColumnTypes, Template, id_text, joined, number_text, type_of_ids
+from svdstack.io.writing import (
+    ColumnTypes,
+    Template,
+    id_text,
+    joined,
+    number_text,
+    type_of_ids,
+    unpacked,
+)
 from svdstack.metrics.metric import Submits
 
 _OWN_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
@@ -98,8 +106,7 @@ def type_of(cells: Cells) -> str:
 
 
 def _suffix_of(table: RawTable) -> str:
-    path = Path(table.name.lower())
-    suffix = (path.with_suffix("") if path.suffix in PACKED_SUFFIXES else path).suffix
+    suffix = unpacked(Path(table.name)).suffix.lower()
     if table.stream.syntax == "json":
         return ".jsonl" if suffix == ".jsonl" else ".json"
     is_csv = table.stream.sep in ",;" and table.stream.syntax == "delimited"

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from svdstack.arrays import Mask
 from svdstack.data.interactions import Dataset, Implicit, Pairs
-from svdstack.data.queries import Histories, Sequences
+from svdstack.data.queries import Histories, Queries, Sequences
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.times import places_within
 from svdstack.ensemble.ensemble import Ensemble
@@ -242,14 +242,17 @@ def by_user(data: Dataset) -> SparseRows:
 
 
 def _counts(data: Dataset) -> SparseRows:
-    users = np.arange(data.n_users, dtype=np.int32)
-    return Histories(data.ratings, data.n_items).queries(users).counts().rows
+    return every_user(data).counts().rows
+
+
+def every_user(data: Dataset) -> Queries:
+    """A query for each user, with all their training rows as its history."""
+    return Histories(data.ratings, data.n_items).queries(np.arange(data.n_users, dtype=np.int32))
 
 
 def sequences(data: Dataset) -> Sequences:
     """Every user's interactions in order. Get it by `data.derived`, so that fits share it."""
-    users = np.arange(data.n_users, dtype=np.int32)
-    return Histories(data.ratings, data.n_items).queries(users).sequences
+    return every_user(data).sequences
 
 
 def by_item(data: Dataset) -> SparseRows:

@@ -178,8 +178,7 @@ class FittedContent(SparseProduct):
         return alike
 
     def _left(self, queries: Queries) -> SparseRows:
-        history = self._history(queries)
-        shares = history.scaled(1 / history.totals(history.values).clip(1e-30))
+        shares = self._history(queries).as_shares()
         tastes = shares.matrix @ self.item_features.matrix
         own = self.user_features.take(queries.users).matrix
         return SparseRows.of(hstack([tastes, own, *[shares.matrix] * self.by_text], format="csr"))

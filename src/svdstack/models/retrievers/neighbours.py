@@ -74,9 +74,8 @@ class NeighbourhoodEstimator(OneStepEstimator):
     def _item_model(self, data: Dataset, threads: Threads) -> Retriever:
         rule, items = self.rule(), discounted(data, self.discount)
         assert isinstance(rule, AsymmetricCosine)
-        linked = ItemToItem(
-            weights := self.history_weights(data), nearest_items(items, rule, threads)
-        )
+        weights = self.history_weights(data)
+        linked = ItemToItem(weights, nearest_items(items, rule, threads))
         model = ItemNeighbours(weights, rule, items)
         if len(linked.links.values) <= len(items.values) or not model.is_quick_to_link:
             return linked

@@ -13,6 +13,7 @@ from svdstack.arrays import Codes, Floats, Mask, Offsets
 from svdstack.data.candidates import ItemFilter, Top
 from svdstack.data.interactions import Dataset
 from svdstack.data.queries import Queries, Sequences
+from svdstack.data.runs import run_numbers
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.stored import LARGEST_WEIGHT, Sizes, within
 from svdstack.kernels.linear_algebra import row_products
@@ -51,7 +52,7 @@ class Steps:
     @cached_property
     def of_entry(self) -> Codes:
         """The step of each entry of `items`."""
-        return np.repeat(np.arange(len(self.items), dtype=np.int32), self.items.sizes)
+        return run_numbers(self.items.starts)
 
 
 def training_steps(data: Dataset) -> Steps:
@@ -75,11 +76,6 @@ def users_come_back(data: Dataset) -> bool:
 def is_sparse(data: Dataset) -> bool:
     """Whether items have so few rows each that a model must be held back from overfitting."""
     return len(data.part_of or data.ratings) < _ROWS_OF_DENSE_ITEMS * data.n_items
-
-
-def ranges_from(firsts: Offsets, sizes: Offsets) -> Offsets:
-    """The runs of so many numbers from each of `firsts`, joined."""
-    return np.asarray(np.repeat(firsts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum()))
 
 
 def sampled_negatives(
@@ -126,16 +122,16 @@ class SoftmaxRetriever(KernelRetriever):
         by_logit = super().top(queries, n, item_filter)
         return Top(by_logit.items, _scores(by_logit.scores))
 
-    def _asking(self, queries: Queries) -> Floats:
+    def _query_vectors(self, queries: Queries) -> Floats:
         return self._vectors(Steps.of(queries.sequences, self.items.lengths > 0))
 
     def _choose(self, queries: Queries, barred: SparseRows, allowed: Mask, best: ScoreKeys) -> None:
-        vectors, none = self._asking(queries), SparseRows.empty(len(queries), 1).arrays
+        vectors, none = self._query_vectors(queries), SparseRows.empty(len(queries), 1).arrays
         best_inner_products(vectors, self.items.index, none, none, barred.arrays, allowed, best)
 
     def _score(self, queries: Queries, starts: Offsets, items: Codes) -> Floats:
-        rows = np.repeat(np.arange(len(queries), dtype=np.int32), np.diff(starts))
-        return _scores(row_products(self._asking(queries), rows, self.items.vectors, items))
+        vectors = self._query_vectors(queries)
+        return _scores(row_products(vectors, run_numbers(starts), self.items.vectors, items))
 
     def check(self, sizes: Sizes) -> None:
         within("a retriever's items", 1, sizes.n_items, self.n_items)

@@ -9,13 +9,13 @@ import numpy as np
 
 from svdstack.arrays import Codes, Floats, Mask, Offsets
 from svdstack.data.interactions import Dataset, Ratings
-from svdstack.data.queries import Histories, Queries
+from svdstack.data.queries import Queries
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.stored import Sizes, shaped, single_precision, stored
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.top_k import ScoreKeys, first_not_excluded
 from svdstack.models.parameters import Range, Uniform, with_settings
-from svdstack.models.retrievers.base import OneStepEstimator, Weight
+from svdstack.models.retrievers.base import OneStepEstimator, Weight, every_user
 from svdstack.models.retrievers.scoring import KernelRetriever
 
 _LOWEST = -60.0  # of an exponent, so that an old item's score stays above 0 in 32 bits
@@ -41,8 +41,7 @@ class Popularity(OneStepEstimator):
     purpose = "What most people chose, or chose lately."
 
     def build(self, data: Dataset, threads: Threads) -> FittedPopularity:
-        users = np.arange(data.n_users, dtype=np.int32)
-        rows = self.history_weights(data).of(Histories(data.ratings, data.n_items).queries(users))
+        rows = self.history_weights(data).of(every_user(data))
         scores = np.bincount(rows.columns, rows.values, data.n_items)
         return FittedPopularity((scores * self._freshness(data.ratings, data.n_items)).astype("f"))
 

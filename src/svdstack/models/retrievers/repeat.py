@@ -48,8 +48,7 @@ class Repeat(OneStepEstimator):
         returns = items.totals((items.values > 1).astype(np.float32))
         usual = (returns.sum() + 1) / (len(items.values) + 1)
         shares = (returns + _PRIOR_USERS * usual) / (items.sizes + _PRIOR_USERS)
-        weights = np.asarray(shares**self.loyalty, np.float32)
-        links = SparseRows.of_table(np.arange(len(items))[:, None], weights[:, None], len(items))
+        links = SparseRows.diagonal(np.asarray(shares**self.loyalty, np.float32))
         return ItemToItem(self.history_weights(data), links)
 
     def ranges(self, data: Dataset) -> dict[str, Range]:

@@ -16,13 +16,13 @@ from svdstack.arrays import Codes, Floats, Offsets
 from svdstack.data.candidates import ItemFilter
 from svdstack.data.interactions import Dataset
 from svdstack.data.queries import Histories, Queries
+from svdstack.data.runs import ranges_from
 from svdstack.data.stored import LARGEST_WEIGHT
 from svdstack.errors import DivergenceError
 from svdstack.kernels.threads import Threads
 from svdstack.models.retrievers.base import by_item, sequences
 from svdstack.models.retrievers.next_step import (
     centred,
-    ranges_from,
     sampled_negatives,
     training_steps,
     users_come_back,

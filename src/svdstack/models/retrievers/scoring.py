@@ -16,6 +16,7 @@ from svdstack.arrays import Bounds, Codes, Floats, Mask, Offsets
 from svdstack.data.candidates import Candidates, ItemFilter, Top
 from svdstack.data.ids import known_or_last
 from svdstack.data.queries import QUERIES_AT_ONCE, Queries, Sequences, with_items_below
+from svdstack.data.runs import run_numbers
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.stored import Sizes, require, shaped, single_precision, stored, within
 from svdstack.ensemble.members import FactorTables, Retriever
@@ -231,8 +232,9 @@ class InnerProduct(_FromHistory):
 
     def _score(self, queries: Queries, starts: Offsets, items: Codes) -> Floats:
         history = self._history(queries)
-        rows = np.repeat(np.arange(len(queries), dtype=np.int32), np.diff(starts))
-        scores = row_products(self._vectors(history), rows, self.items.vectors, items)
+        scores = row_products(
+            self._vectors(history), run_numbers(starts), self.items.vectors, items
+        )
         linked = chosen_products(history.arrays, self.links.arrays, self.n_items, starts, items)
         return scores + linked
 

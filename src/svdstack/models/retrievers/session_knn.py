@@ -40,8 +40,7 @@ class NearestHistories:
         best_products(0, 1, asking.arrays, self.by_item.arrays, nobody.arrays, ones, best)
         neighbours, similarities = in_order(best)
         shares = (similarities / similarities[:, :1].clip(1e-30)) ** np.float32(self.power)
-        rows = SparseRows.of_table(neighbours, shares * (neighbours >= 0), n_trained)
-        return rows.scaled(1 / rows.totals(rows.values).clip(1e-30))
+        return SparseRows.of_table(neighbours, shares * (neighbours >= 0), n_trained).as_shares()
 
     def check(self, sizes: Sizes) -> None:
         within("the neighbourhoods", 1, 5000, self.n_neighbours)
@@ -127,7 +126,7 @@ class SessionKNN(HistoryNeighbours):
         counts = np.bincount(sets.columns, minlength=data.n_items).clip(1)
         return SessionVotes(
             self.step_weights(),
-            _diagonal(np.asarray(counts ** -float(self.beta), np.float32)),
+            SparseRows.diagonal(np.asarray(counts ** -float(self.beta), np.float32)),
             self.nearest(data, sets),
             (histories.starts, histories.items, histories.steps_back),
             np.r_[self.backward * ahead[::-1], 1, ahead].astype(np.float32),
@@ -198,7 +197,7 @@ class BasketKNN(HistoryNeighbours):
     def build(self, data: Dataset, threads: Threads) -> BasketCounts:
         weights = self.step_weights()
         trained = _unit(weights.of_sequences(data.derived(sequences), data.n_items))
-        own = _diagonal(np.full(data.n_items, self.own, np.float32))
+        own = SparseRows.diagonal(np.full(data.n_items, self.own, np.float32))
         links = SparseRows.stacked(own, replace(trained, values=trained.values * (1 - self.own)))
         return BasketCounts(weights, links, self.nearest(data, trained))
 
@@ -228,7 +227,3 @@ class BasketCounts(SparseProduct):
 
 def _unit(rows: SparseRows) -> SparseRows:
     return rows.scaled(1 / np.sqrt(rows.squares).clip(1e-30))
-
-
-def _diagonal(values: Floats) -> SparseRows:
-    return SparseRows.of_table(np.arange(len(values))[:, None], values[:, None], len(values))

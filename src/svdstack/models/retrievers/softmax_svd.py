@@ -11,6 +11,7 @@ from pydantic import Field
 
 from svdstack.arrays import Codes, Floats, Offsets
 from svdstack.data.interactions import Dataset
+from svdstack.data.runs import ranges_from
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.stored import (
     LARGEST_WEIGHT,
@@ -46,7 +47,6 @@ from svdstack.models.retrievers.next_step import (
     Steps,
     centred,
     is_sparse,
-    ranges_from,
     sampled_negatives,
     training_steps,
     users_come_back,
