@@ -178,7 +178,7 @@ class GroupSplitter:
             for fold in range(folds.n_folds)
         ):
             raise InputError(
-                f"There are too few groups or chosen items for --split {folds.scheme}. Try fewer "
-                "--folds, or --split random."
+                "There are too few groups or chosen items for these folds. Try fewer --folds, or "
+                "--split random."
             )
         return folds
