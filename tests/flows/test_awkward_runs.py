@@ -61,6 +61,16 @@ def test_lapsed_users_get_lists_of_their_own(run, rows):
     assert any("other users' lists are scored" in note for note in done.record.notes)
 
 
+def test_runs_for_other_test_users_are_not_ranked_together(run, rows, workspace):
+    settings = {"models": "popularity", "split": "random"}
+    first, second = (
+        run(rows, test=pd.DataFrame({"user": range(start, 150, 2)}), **settings) for start in (1, 2)
+    )
+    assert first.record.digests["folds"] == second.record.digests["folds"]
+    assert svdstack.compare(first, second).cv is None
+    assert svdstack.leaderboard(workspace)["folds"].tolist() == [1, 2]
+
+
 def test_one_item_is_refused_for_that_reason(run):
     with pytest.raises(InputError, match="only one item"):
         run(pd.DataFrame({"user": range(40), "item": 7}))

@@ -82,6 +82,16 @@ def test_the_saved_model_gives_the_runs_order_in_every_way(run, model, command, 
         model.rank(ASKED.drop(columns="slot"))
 
 
+def test_the_trees_of_a_blend_find_their_members_under_new_names(run):
+    pins = {"rp3beta.n_neighbours": 5, "svdpp-dual.n_factors": 4, "boosted.n_epochs": 1}
+    settings = LOGGED | {"set": pins, "name": "other", "workspace": run.workspace.root}
+    other = svdstack.run(train=TRAIN, candidates=TEST, **settings)
+    renamed = svdstack.blend(run, other, models=[f"other.{one.name}" for one in other.models])
+    expected = svdstack.load(other.model_file).predict(ASKED)
+    for blended in (renamed, svdstack.blend(renamed)):
+        np.testing.assert_array_equal(svdstack.load(blended.model_file).predict(ASKED), expected)
+
+
 def test_groups_users_and_items_that_the_model_never_met_are_ordered_alike(model):
     unseen = ~ASKED["item"].isin(TRAIN["item"])
     renamed = ASKED.assign(item=ASKED["item"].mask(unseen, "x" + ASKED["item"]))

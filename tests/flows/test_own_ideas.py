@@ -124,6 +124,8 @@ def test_contributions_need_the_features_again(run):
         run.contributions()
     lost = run.contributions(features=[counts]).set_index("model")["lost_without"]
     assert lost["boosted"] == pytest.approx(run.record.stages[-1].gain)
+    with pytest.raises(InputError, match="only your code knows"):
+        svdstack.blend(run).contributions()
 
 
 def test_a_retriever_is_tuned(run):

@@ -71,6 +71,8 @@ class EncodedEnsemble:
     """The stacker's meta-features, if fold-in has made them differ from those of `ratings`."""
     allowed: Mask | None = None
     """Marks the only items that a list holds, unless a call names others."""
+    inputs_in_training: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """A re-ranker's `inputs` by the names that its features have, if a blend has renamed any."""
 
     @property
     def scale(self) -> Bounds:
@@ -238,9 +240,11 @@ class EncodedEnsemble:
     def _with_features(
         self, queries: Queries, retrieved: Retrieved, name: str, made: dict[str, Floats]
     ) -> Pairs:
-        read = {member: made[member] for member in self.inputs[name]}
-        candidates = retrieved.candidates
-        pairs = candidates.pairs.with_columns(rank_features(candidates, retrieved.tops))
+        inputs, candidates = self.inputs[name], retrieved.candidates
+        known_as = dict(zip(inputs, self.inputs_in_training.get(name, inputs), strict=True))
+        read = {known_as[member]: made[member] for member in inputs}
+        tops = {known_as[one]: top for one, top in retrieved.tops.items() if one in known_as}
+        pairs = candidates.pairs.with_columns(rank_features(candidates, tops))
         candidates = replace(candidates, pairs=with_predictions(pairs, read))
         return candidates.pairs.with_columns(columns_from(self._features, queries, candidates))
 

@@ -14,7 +14,6 @@ from svdstack.ensemble.class_probabilities import (
     are_learnable,
     fit_class_probabilities,
 )
-from svdstack.ensemble.members import Fitted
 from svdstack.ensemble.output import Output
 from svdstack.features.rating_statistics import Histograms
 from svdstack.fingerprints import digest
@@ -53,9 +52,7 @@ def stack(members: list[CrossValidated], holdout: Holdout, runtime: Runtime) -> 
 @step
 def decide(stacked: Stacked, holdout: Holdout, task: Task, runtime: Runtime) -> Final:
     """Build the ensemble with the decision rule that scores best: a median, a level, ..."""
-    members = {one.record.name: one.fitted or Fitted() for one in stacked.members}
-    inputs = {m.record.name: tuple(m.record.inputs) for m in stacked.members if m.record.inputs}
-    model, predicted = task.ensemble(members, inputs, stacked.stacker), stacked.out_of_fold
+    model, predicted = stacked.ensemble(task), stacked.out_of_fold
     if holdout.split.folds is None:
         test = task.competition.test
         if test and task.metric.submits == "level":  # The cuts go by the estimates' quantiles.

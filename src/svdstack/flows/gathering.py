@@ -101,6 +101,9 @@ def gather(
     given = {key: value for key, value in lead.record.settings.items() if key in _OF_THE_DATA}
     used = {key: value for key, value in settings.described().items() if key != "preset"} | given
     used["round_to_scale"] = rounded
+    with_trees = (origins[member.record.name] for member in members if member.record.inputs)
+    if features := [name for run in with_trees for name in run.record.settings.get("features", ())]:
+        used["features"] = list(dict.fromkeys(features))  # The trees cannot be refitted without.
     for note in notes:
         progress.note(note)
     return Inputs(task, holdout.split.folds, used, members=members)
@@ -154,6 +157,8 @@ def _stored_members(
         copy = record.model_copy(
             update={"name": names[key], "inputs": inputs, "test_score": None, "test_rmse": None}
         )
+        if inputs != record.inputs:
+            copy.inputs_in_training = record.inputs_in_training or record.inputs
         held_out, test = stored = run.member_predictions(record)
         if isinstance(test, Top) and (recode := codes(run.name)) is not None:
             held_out, test = (

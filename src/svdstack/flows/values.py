@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from svdstack.arrays import Submitted
@@ -49,6 +49,13 @@ class Stacked:
     members: Sequence[CrossValidated]
     stacker: RidgeStacker | None
     out_of_fold: Prediction
+
+    def ensemble(self, task: Task) -> Ensemble:
+        members = {one.record.name: one.fitted or Fitted() for one in self.members}
+        trees = [one.record for one in self.members if one.record.inputs]
+        model = task.ensemble(members, {t.name: tuple(t.inputs) for t in trees}, self.stacker)
+        renamed = {t.name: tuple(t.inputs_in_training) for t in trees if t.inputs_in_training}
+        return replace(model, inputs_in_training=renamed)
 
     @property
     def ready_made(self) -> dict[str, Prediction]:

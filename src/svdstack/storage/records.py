@@ -92,6 +92,8 @@ class MemberRecord(Scored):
     """By how much its best trial beat its first, which had the defaults."""
     inputs: list[str] = Field(default_factory=list)
     """The members whose predictions it reads."""
+    inputs_in_training: list[str] = Field(default_factory=list)
+    """Their names when it was trained, if a blend has renamed any."""
     candidates: str | None = None
     """For a re-ranker, the digest of the candidates that it scored."""
     importances: dict[str, float] = Field(default_factory=dict)
@@ -180,7 +182,9 @@ class RunRecord(Scored):
     @property
     def validation(self) -> str:
         """A short name that runs share if their CV scores can be compared."""
-        parts = (self.digests.get(name) for name in ("ratings", "folds", "positives"))
+        parts = [self.digests.get(name) for name in ("ratings", "folds", "positives")]
+        if "positives" in self.digests:  # What is held out of interactions follows the test.
+            parts.append(self.digests["test"])
         return digest(self.metric, *parts)[:6]
 
 
