@@ -235,7 +235,7 @@ def test_on_much_data_a_preset_tunes_only_what_pays(given, rows, trials, files, 
     assert any("the trials go to svdpp." in note for note in run.record.notes) == (0 in trials)
 
 
-def test_what_thrift_pins_is_set_and_not_searched(files, monkeypatch):
+def test_what_the_tuning_policy_pins_is_set_and_not_searched(files, monkeypatch):
     tuning_policy = TuningPolicy(100, {"knn": {"n_factors": 24}})
     monkeypatch.setitem(
         PRESETS, "default", Preset({"svdpp": {}, "knn": {}}, 1, 2, tuning_policy=tuning_policy)

@@ -15,9 +15,9 @@ import svdstack
 from catalogues import catalogue
 from impressions import earlier_and_later, make_impressions
 from sessions import cut_last, make_sessions
-from svdstack.results.contributions import stored_holdout
 from svdstack.results.report.page import render
 from svdstack.results.runs import FinishedRun
+from svdstack.results.stored_runs import stored_holdout
 from svdstack.results.suggestions import suggestions
 from svdstack.services.mlflow_store import tracking_uri
 from svdstack.settings.settings import Settings

@@ -9,10 +9,11 @@ from mlflow import MlflowClient
 import svdstack
 from svdstack.flows import api
 from svdstack.metrics.metric import RMSE
-from svdstack.results.report.figures import MIN_GROUP, Axis, by_support, correlations, support
+from svdstack.results.report.figures import MIN_GROUP, Axis, by_support, correlations
 from svdstack.results.report.page import _untuned, render
 from svdstack.services.mlflow_store import tracking_uri
 from svdstack.storage.records import MemberRecord
+from svdstack.tasks.diagnostics import support
 from svdstack.tasks.task import make_task
 
 MARKUP = '<img src="x.png"> & <b id="typed">{{ 1 }}</b>'

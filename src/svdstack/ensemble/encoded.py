@@ -80,6 +80,16 @@ class EncodedEnsemble:
         scorers = (one for one in self.members.values() if isinstance(one, Scorer))
         return self.retrieval.scale or (self.stacker or next(scorers)).scale
 
+    @property
+    def gives_lists(self) -> bool:
+        """Whether it was trained to retrieve a list for each user, and not to score given rows."""
+        return self.output.submits == "list"
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        """The training file's names for the user, the item and the time, or else those words."""
+        return (*self.layout.names, *("user", "item", "time")[len(self.layout.names) :])
+
     def queries(self, users: Codes, histories: Ratings | None = None) -> Queries:
         """For these users, with their training rows as their histories unless others are given."""
         if histories is None:
@@ -100,8 +110,7 @@ class EncodedEnsemble:
 
     def score_given(self, queries: Queries, given: Candidates) -> ScoredBlock:
         """Score these candidates as if they had been retrieved."""
-        item_filter = ItemFilter(self.feedback.allow_seen)
-        item_filter = self._filter(None) if self.output.submits == "list" else item_filter
+        item_filter = ItemFilter(self.feedback.allow_seen, self.allowed)
         retrieved = self.retrieval.score(self._retrievers({}), queries, given, item_filter)
         return self.score_retrieved(queries, retrieved, {})
 
@@ -256,7 +265,7 @@ class EncodedEnsemble:
 
     @property
     def _sole_retriever(self) -> str | None:
-        name, lists = self._sole_member, self.output.submits == "list"
+        name, lists = self._sole_member, self.gives_lists
         return name if name and lists and isinstance(self.members[name], Retriever) else None
 
     @cached_property

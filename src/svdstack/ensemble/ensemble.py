@@ -93,9 +93,8 @@ class Ensemble(EncodedEnsemble):
     def required(self) -> RequiredColumns:
         """The times and the context that some member reads."""
         read, context = self._columns_read, self.ratings.pairs.context
-        time = (*self.layout.names[2:], "time")[0]
         return RequiredColumns(
-            time if TIME in read and not self._has_only_order else None,
+            self.column_names[2] if TIME in read and not self._has_only_order else None,
             {name: ColumnProfile.of(column) for name, column in context.items() if name in read},
         )
 
@@ -322,7 +321,7 @@ class Ensemble(EncodedEnsemble):
         return schema_of(as_frame(candidates, self.layout.names), "test", options, self.known)
 
     def _asked(self, users: Any, fallback: bool, history: Any) -> tuple[Self, pd.Index, Queries]:
-        """The model that answers, the ids of those who ask, and their queries."""
+        """The model to use, with any history folded in; the users' ids; and their queries."""
         if history is None:
             names, codes = self.users.labels, np.arange(len(self.users), dtype=np.int32)
             if users is not None:

@@ -25,14 +25,14 @@ from svdstack.io.schema.roles import TrainingInfo
 
 def explain(model: EncodedEnsemble, user: Any, item: Any, known: TrainingInfo) -> pd.DataFrame:
     """The table of `Ensemble.explain`."""
-    case = _Case(model, _code(user, "user", known), _code(item, "item", known))
-    if model.output.submits == "list" and not case.may_be_listed:
+    pair = _ExplainedPair(model, _code(user, "user", known), _code(item, "item", known))
+    if model.gives_lists and not pair.may_be_listed:
         raise InputError(
             f"No list for user {shown(str(user))} holds item {shown(str(item))}: they have it "
             "already, or it is not among the run's --candidates."
         )
-    baseline = pd.DataFrame({"name": [""], "value": [np.nan], "effect": [case.with_only(())]})
-    parts = {"baseline": baseline, "member": case.members(), "item": case.items()}
+    baseline = pd.DataFrame({"name": [""], "value": [np.nan], "effect": [pair.with_only(())]})
+    parts = {"baseline": baseline, "member": pair.members(), "item": pair.items()}
     tables = [
         part.assign(kind=kind).sort_values("effect", ascending=False, kind="stable")
         for kind, part in parts.items()
@@ -51,7 +51,7 @@ def _code(name: Any, side: str, known: TrainingInfo) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class _Case:
+class _ExplainedPair:
     model: EncodedEnsemble
     user: int
     item: int
@@ -79,19 +79,19 @@ class _Case:
         return pd.DataFrame({"name": names, "value": values, "effect": effects.values()})
 
     def with_only(self, members: Collection[str]) -> float:
-        """The score if every other member says what it would with no evidence."""
+        """The score if every other member gives the score that it would with no evidence."""
         model, whole, retrieved = self.model, self._whole, self._whole.retrieved
-        silent = {
+        neutral = {
             name: np.full(1, self._no_evidence(name), np.float32)
             for name in model.members_for_lists
             if name not in members
         }
-        scores = {name: silent.get(name, score) for name, score in retrieved.scores.items()}
+        scores = {name: neutral.get(name, score) for name, score in retrieved.scores.items()}
         empty = Top(np.full((1, 1), -1, np.int32), np.zeros((1, 1), np.float32))
-        tops = {name: empty if name in silent else top for name, top in retrieved.tops.items()}
+        tops = {name: empty if name in neutral else top for name, top in retrieved.tops.items()}
         ready = {name: whole.by_member[name] for name in members if name not in model.inputs}
         retrieved = replace(retrieved, scores=scores, tops=tops)
-        block = model.score_retrieved(whole.queries, retrieved, ready | silent)
+        block = model.score_retrieved(whole.queries, retrieved, ready | neutral)
         return float(block.estimates.astype(np.float64).clip(*model.scale)[0])
 
     def items(self) -> pd.DataFrame:

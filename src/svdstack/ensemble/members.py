@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from enum import Enum
 from typing import Self
@@ -206,6 +206,11 @@ class AveragedRetriever(Retriever):
 
     def check(self, sizes: Sizes) -> None:
         require(self.parts, "there is nothing to average")
+
+
+def lists_among(predictions: Mapping[str, Prediction]) -> dict[str, Top]:
+    """The predictions that are retrievers' lists."""
+    return {name: one for name, one in predictions.items() if isinstance(one, Top)}
 
 
 def average_models(seeds: Sequence[Fitted]) -> Fitted:

@@ -202,7 +202,7 @@ class PairScores(_ByRetrievers):
 @stored("GroupScores")
 @dataclass(frozen=True)
 class GroupScores(PairScores):
-    """The same for candidates that are put in order. No estimate is clipped, so that none tie."""
+    """For candidates that are put in order. No estimate is clipped, so that none tie."""
 
     length: int
     """The metric's K, to which a sample may cut the lists."""

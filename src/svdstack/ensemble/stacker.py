@@ -89,9 +89,8 @@ class RidgeStacker:
             average = np.einsum("nm,m->n", members, self.shares)[:, None]
         # Bounded, so that a user far outside the validation rows' range gets no wild weights.
         contexts = ((meta - self.meta_centre) / self.meta_unit).clip(-4, 4)
-        return np.hstack([ones, contexts, average.clip(-4, 4)]), np.hstack(
-            [ones, average, members - average]
-        )
+        signals = np.hstack([ones, average, members - average])
+        return np.hstack([ones, contexts, average.clip(-4, 4)]), signals
 
     def check(self, sizes: Sizes) -> None:
         n_meta = 2 * N_PROFILE_COLUMNS

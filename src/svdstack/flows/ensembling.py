@@ -20,7 +20,6 @@ from svdstack.fingerprints import digest
 from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import CrossValidated, Final, Stacked, Tested, out_of_fold
 from svdstack.jobs.stacking import blend_of, key_on
-from svdstack.kernels.threads import usable_threads
 from svdstack.metrics import decision_fitting
 from svdstack.metrics.decision_fitting import FittedDecision, HeldOutEstimates, fit_decision
 from svdstack.metrics.evaluator import Evaluator
@@ -103,7 +102,7 @@ def predict_test(
             (lambda name: holdout.plain_output(by_name[name])) if stacked.stacker else None,
             lambda name, block: files[name].add(block) if name in files else None,
             # A user's regressor may not be safe to ask from two threads at once.
-            1 if stacked.asks_foreign_models else usable_threads(settings.threads or -1),
+            1 if stacked.asks_foreign_models else settings.n_threads,
         )
         results = task.test.predict(final.model, how)
         return Tested(results, {name: file.finish() for name, file in files.items()})

@@ -11,7 +11,7 @@ import numpy as np
 from svdstack.arrays import Codes
 from svdstack.data.candidates import Candidates, Top
 from svdstack.data.digests import digest_of
-from svdstack.ensemble.members import Fitted, Prediction, Retriever
+from svdstack.ensemble.members import Fitted, Prediction, Retriever, lists_among
 from svdstack.ensemble.retrieval import Depth
 from svdstack.errors import InputError, counted, did_you_mean
 from svdstack.fingerprints import file_digest
@@ -57,9 +57,10 @@ def gather(
     progress: Progress,
     trust_members: bool = False,
 ) -> Inputs:
+    """The task, folds and members of a blend. `keys` names its runs, if the user has."""
     notes: list[str] = []
-    runs = _named(workspace, keys) if keys else _latest_and_its_like(workspace, notes)
-    lead = _with_the_organisers_layout(runs, notes)
+    runs = _named(workspace, keys) if keys else _latest_and_compatible(workspace, notes)
+    lead = _with_the_best_layout(runs, notes)
     others = (run for run in runs if run.record.digests["data"] != lead.record.digests["data"])
     data = lead.competition().with_items_of(run.competition() for run in others)
     if settings.out and data.template is None:
@@ -93,9 +94,9 @@ def gather(
     if settings.save_model and lacking:
         why = ", ".join(map(repr, [name for name, *_ in outside] or lacking))
         notes.append(f"No model file is saved: there is no saved model of {why} to put in it.")
-    elif needy := [member for member in members if not {*member.record.inputs} <= {*names}]:
+    elif incomplete := [member for member in members if not {*member.record.inputs} <= {*names}]:
         notes.append(
-            f"No model file is saved: {needy[0].record.name} reads members that were left out."
+            f"No model file is saved: {incomplete[0].record.name} reads members that were left out."
         )
         members = [replace(member, fitted=None) for member in members]
     given = {key: value for key, value in lead.record.settings.items() if key in _OF_THE_DATA}
@@ -193,17 +194,16 @@ def _on_the_same_candidates(
     retrievers = [member for member in members if isinstance(member.out_of_fold, Top)]
     if not retrievers:
         raise InputError("A blend of lists needs a member that proposes items. Pick one too.")
-    tops = [one.out_of_fold for one in retrievers if isinstance(one.out_of_fold, Top)]
-    if any(top.items.shape[1] != depth.kept for top in tops):
+    if any(top.items.shape[1] != depth.kept for top in lists_among(out_of_fold(members)).values()):
         raise InputError(f"Those lists are not as deep as {holdout.metric.name} needs. Run again.")
-    ours = _candidates([(one.out_of_fold, one.test) for one in retrievers], depth, holdout)
+    ours = _candidate_digests([(one.out_of_fold, one.test) for one in retrievers], depth, holdout)
     n_rows = len(holdout.with_candidates(out_of_fold(retrievers)).rows)
 
     @cache
     def has_the_same(name: str) -> bool:
         run = origins[name]
         theirs = [run.member_predictions(one) for one in run.models if not one.candidates]
-        return _candidates(theirs, depth, holdout) == ours
+        return _candidate_digests(theirs, depth, holdout) == ours
 
     def is_usable(member: CrossValidated) -> bool:
         # Lists of another length may have had another number of each retriever's items.
@@ -221,23 +221,20 @@ def _on_the_same_candidates(
     return list(filter(is_usable, members))
 
 
-def _candidates(
+def _candidate_digests(
     retrievers: Sequence[tuple[Prediction, Prediction | None]], depth: Depth, holdout: Holdout
 ) -> list[str]:
     """Digests of the candidates that these held-out lists and test lists make."""
-    digests = []
+    digests, n_items = [], holdout.split.competition.n_items
     for side in zip(*retrievers, strict=True):
-        tops, n_items = (
-            [one for one in side if isinstance(one, Top)],
-            holdout.split.competition.n_items,
-        )
+        tops = [one for one in side if isinstance(one, Top)]
         union = Candidates.union(np.zeros(len(tops[0]), np.int32), tops, depth.proposed, n_items)
         digests.append(digest_of(union.starts, union.pairs.items))
     return digests
 
 
-def _with_the_organisers_layout(runs: list[Run], notes: list[str]) -> Run:
-    """The run whose submission layout the blend copies: the first that knew most about it."""
+def _with_the_best_layout(runs: list[Run], notes: list[str]) -> Run:
+    """The run whose data and submission layout the blend uses: a sample's layout wins."""
     told = [tuple(bool(run.record.settings.get(key)) for key in _OF_THE_LAYOUT) for run in runs]
     lead = runs[told.index(max(told))]
     if len(set(told)) > 1:
@@ -260,7 +257,7 @@ def _named(workspace: Workspace, keys: Sequence[Run | str]) -> list[Run]:
     return runs
 
 
-def _latest_and_its_like(workspace: Workspace, notes: list[str]) -> list[Run]:
+def _latest_and_compatible(workspace: Workspace, notes: list[str]) -> list[Run]:
     stored = [run for run in all_runs(workspace) if run.record.folds and run.record.kind != "blend"]
     if not stored:
         raise InputError(
@@ -287,7 +284,7 @@ def _difference(one: Run, other: Run) -> str | None:
 
 
 def _models(run: Run, lead: Run, data: Competition) -> list[tuple[str | None, Fitted]]:
-    """The run's fitted members by their predictions, if they use the lead's codes for ids."""
+    """The run's fitted members by their predictions, if they code ids as the run `lead` does."""
     path, is_alike = run.model_file, run.record.digests["data"] == lead.record.digests["data"]
     if not (path and path.is_file()):
         return []

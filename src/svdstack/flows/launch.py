@@ -223,11 +223,10 @@ def _mirrored(run: Run, runtime: Runtime) -> Run:
 
 def _workers(settings: Settings, fits_at_once: int) -> AbstractContextManager[Workers]:
     from svdstack.jobs.dispatch import Workers
-    from svdstack.kernels.threads import usable_threads
 
     if settings.scheduler:
         from svdstack.jobs.cluster import on_cluster
 
         return on_cluster(settings.scheduler, settings.threads or 1)
-    threads = usable_threads(settings.threads or -1)
+    threads = settings.n_threads
     return nullcontext(Workers.local(min(threads, fits_at_once), threads))

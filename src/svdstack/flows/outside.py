@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,11 @@ from svdstack.data.digests import digest_of
 from svdstack.ensemble.members import Prediction
 from svdstack.errors import InputError
 from svdstack.flows.values import CrossValidated, out_of_fold
-from svdstack.io.outside import read_outside
-from svdstack.io.scoring import read_predictions
 from svdstack.metrics.metric import to_scale
 from svdstack.settings.members import check_name
 from svdstack.storage.records import MemberRecord
 from svdstack.tasks.holdout import Holdout
-from svdstack.tasks.outside import OutsideMatcher
-from svdstack.tasks.reranking import InteractionHoldout
+from svdstack.tasks.outside import outside_predictions
 from svdstack.tasks.task import Task
 
 Outside = tuple[str, Any, Any]
@@ -40,7 +37,7 @@ def outside_members(
         if check_name(name) in [member.record.name for member in [*ours, *members]]:
             raise InputError(f"The blend already has a member {name}. Choose another name.")
         try:
-            both = _read(held_out, test, _tests(ours), holdout, task)
+            both = outside_predictions(held_out, test, _tests(ours), holdout, task)
         except InputError as error:
             raise InputError(f"Member {name}: {error}") from None
         record, arrays = MemberRecord(name=name), list[object]()
@@ -56,17 +53,6 @@ def outside_members(
             "Blend the lists first, and then score the candidates of that blend."
         )
     return members
-
-
-def _read(
-    held_out: Any, test: Any, tests: Mapping[str, Prediction], holdout: Holdout, task: Task
-) -> tuple[Prediction, Prediction]:
-    data, rows = task.competition, holdout.rows
-    if isinstance(holdout, InteractionHoldout):
-        tables = read_outside(held_out, data), read_outside(test, data)
-        return OutsideMatcher(task, holdout, tests).predictions(*tables)
-    theirs = read_predictions(held_out, data, rows.truth.pairs, folds=rows.parts)
-    return theirs, read_predictions(test, data, data.test) if data.test else np.empty(0, np.float32)
 
 
 def _tests(members: Sequence[CrossValidated]) -> dict[str, Prediction]:

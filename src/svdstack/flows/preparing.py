@@ -15,7 +15,6 @@ from svdstack.jobs.foreign import is_ours, reads_history
 from svdstack.jobs.progress import Progress
 from svdstack.jobs.recipes import Recipe, applicable, largest, recipes_for
 from svdstack.jobs.text_vectors import with_text_vectors
-from svdstack.kernels.threads import usable_threads
 from svdstack.memory import available_memory
 from svdstack.metrics.metric import RMSE
 from svdstack.settings.settings import Settings
@@ -33,13 +32,8 @@ def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
     metric, rounded = settings.chosen_metric() or RMSE, settings.read.round_to_scale
     competition = _read(settings)
     if settings.text_model:
-        workspace, threads = (
-            Workspace.at(settings.workspace),
-            usable_threads(settings.threads or -1),
-        )
-        competition = with_text_vectors(
-            competition, settings.text_model, workspace, progress, threads
-        )
+        model, workspace = settings.text_model, Workspace.at(settings.workspace)
+        competition = with_text_vectors(competition, model, workspace, progress, settings.n_threads)
     task = checked_task(competition, metric, rounded, settings.features or ())
     notes = list(competition.notes)
     if not settings.metric and (hint := task.evaluator.hint()):
@@ -171,10 +165,8 @@ def check_candidates_fit(task: Task, recipes: list[Recipe], n_folds: int) -> Non
         return
     data, depth, length = task.competition, task.depth, task.metric.length
     roles = [recipe.role for recipe in recipes]
-    n_lists, n_retrievers = (
-        min(n_folds * data.n_users, most_lists(length)),
-        roles.count(Role.RETRIEVER),
-    )
+    n_lists = min(n_folds * data.n_users, most_lists(length))
+    n_retrievers = roles.count(Role.RETRIEVER)
     # Retrievers propose many of the same items.
     n_candidates = min(data.n_items, int(depth.proposed * n_retrievers**0.5))
     each = _BYTES_PER_CANDIDATE + _BYTES_PER_STACKED_ROW + _BYTES_PER_SCORE * len(recipes)

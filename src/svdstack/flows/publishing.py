@@ -15,7 +15,7 @@ from svdstack.flows.runtime import Runtime, step
 from svdstack.flows.values import Final, Stacked, Tested, out_of_fold
 from svdstack.jobs.recipes import Recipe
 from svdstack.models.registry import DUAL
-from svdstack.results.report.page import render
+from svdstack.results.report.page import write_report
 from svdstack.results.stages import with_stages
 from svdstack.results.suggestions import suggestions
 from svdstack.services.environment import users_mlflow, without_secrets
@@ -130,18 +130,15 @@ def publish(
         if run.submission:
             tracker.submit(Mirror.log_file, run.submission)
         if run.model_file:
-            length = holdout.metric.length if final.model.submits == "list" else None
+            length = holdout.metric.length if final.model.gives_lists else None
             columns, encodes = _model_columns(final.model), final.model.needs_text_model
             logged = tracker.submit(Mirror.log_model, run.model_file, columns, length, encodes)
     with runtime.finishing("Writing the report"):
         members = [member.out_of_fold for member in final.stacked.members] if final else []
-        shown = holdout, members, final.submitted if final else None
-        write_text(path := run.folder / "report.html", page := render(run, *shown))
-        if elsewhere:
-            page = render(run, *shown, with_data=False)
-    tracker.submit(Mirror.log_text, page, path.name)
+        page = write_report(run, holdout, members, final.submitted if final else None)
+    tracker.submit(Mirror.log_text, page, "report.html")
     folder = tracker.result(logged) if logged and not elsewhere else None
-    fields = {"report": run.workspace.relative(path), "mlflow_model": folder}
+    fields = {"report": run.workspace.relative(run.folder / "report.html"), "mlflow_model": folder}
     return replace(run, record=run.record.model_copy(update=fields))
 
 
@@ -157,18 +154,17 @@ def _what_is_sent(run: Run, settings: Settings) -> str:
 
 def _model_columns(ensemble: Ensemble) -> list[ModelColumn]:
     """What the saved model takes, by the training file's names."""
-    layout = ensemble.layout
-    user, item, time = (*layout.names, *("user", "item", "time")[len(layout.names) :])
+    layout, (user, item, time) = ensemble.layout, ensemble.column_names
+    times = [] if layout.moment is None else [time]
     ids = [
         # As a number, the id 007 would be taken for 7.
         ModelColumn(name, only_text=not known.labels.str.fullmatch(r"0|-?[1-9]\d*").all())
         for name, known in ((user, ensemble.users), (item, ensemble.items))
     ]
-    if ensemble.submits == "list":
-        of_a_history = [*([] if layout.moment is None else [time]), layout.event or "rating"]
-        optional = [ids[1], *map(ModelColumn, of_a_history)]
+    if ensemble.gives_lists:  # It takes users, or their histories.
+        optional = [ids[1], *map(ModelColumn, [*times, layout.event or "rating"])]
         return [ids[0], *(column._replace(required=False) for column in optional)]
-    further = [*([] if layout.moment is None else [time]), *dict(layout.context)]
+    further = [*times, *dict(layout.context)]
     ids += [ModelColumn(layout.group)] if layout.group not in ("", user) else []
     return ids + [ModelColumn(name, name in ensemble.required_columns) for name in further]
 

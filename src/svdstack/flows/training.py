@@ -154,10 +154,8 @@ def _assemble(recipe: Recipe, stage: Stage, jobs: list[Job], fits: list[Result])
     record.curve, record.inputs = fits[0].curve or record.curve, list(stage.inputs)
     record.importances = dict(list(refits[0].importances.items())[:FEATURES_TO_RECORD])
     record.candidates = stage.candidates
-    models, whole = (
-        [fit.fitted for fit in refits if fit.fitted],
-        all(f.state == "done" for f in fits),
-    )
+    models = [fit.fitted for fit in refits if fit.fitted]
+    whole = all(fit.state == "done" for fit in fits)
     return CrossValidated(
         record,
         stage.validation.gather([_average(seeds) for seeds in folds]),

@@ -13,7 +13,6 @@ from svdstack.ensemble.members import Fitted, Prediction, Role
 from svdstack.ensemble.stacker import RidgeStacker
 from svdstack.jobs.foreign import ForeignScorer
 from svdstack.jobs.recipes import Recipe
-from svdstack.kernels.threads import usable_threads
 from svdstack.settings.settings import Settings
 from svdstack.splitting.folds import Folds
 from svdstack.storage.records import MemberRecord, Trial
@@ -123,6 +122,6 @@ class Inputs:
         """A role's recipes, and settings that leave later roles their part of any time limit."""
         n_later, limit = len(self.roles) - 1 - self.roles.index(role), settings.time_limit
         if limit:  # The test is predicted after all the training.
-            limit -= min(limit / 3, self.task.test.seconds / usable_threads(settings.threads or -1))
+            limit -= min(limit / 3, self.task.test.seconds / settings.n_threads)
         allowed = settings.model_copy(update={"time_limit": limit and limit * 0.75**n_later})
         return [recipe for recipe in self.recipes if recipe.role is role], allowed

@@ -75,7 +75,7 @@ def _best_retriever(members: list[Prediction], holdout: Holdout) -> tuple[Blend 
     Its lists end in popular items, where the stacker's would go on with candidates that tie.
     """
     scores = {
-        n: holdout.answers.score_of(holdout.submitted(member))(slice(None))
+        n: holdout.answers.score(holdout.submitted(member))
         for n, member in enumerate(members)
         if isinstance(member, Top)
     }

@@ -84,7 +84,13 @@ def inspect(file: Data | None = None, **settings: Any) -> Inspection:
         )
     tables: list[TableRoles] = []
     data = load_competition(
-        train, *others, options=checked.read, lists=checked.list_length, on_table=tables.append
+        train,
+        *others,
+        options=checked.read,
+        test_pairs=checked.test_pairs,
+        later_rows=checked.later_rows,
+        lists=checked.list_length,
+        on_table=tables.append,
     )
     return inspect_competition(data, tables)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from threadpoolctl import threadpool_limits
@@ -11,7 +11,6 @@ from threadpoolctl import threadpool_limits
 from svdstack.arrays import Submitted
 from svdstack.ensemble.members import Prediction, Role
 from svdstack.errors import DivergenceError, InputError
-from svdstack.features.foreign import FeatureFunction
 from svdstack.jobs.cache import Cache
 from svdstack.jobs.job import Job, execute, holding
 from svdstack.jobs.progress import Progress
@@ -22,26 +21,9 @@ from svdstack.models import registry
 from svdstack.settings.settings import Settings
 from svdstack.storage.findings import Contribution
 from svdstack.storage.records import MemberRecord, Run
-from svdstack.tasks.diagnostics import narrowed
+from svdstack.tasks.diagnostics import with_only
 from svdstack.tasks.holdout import Holdout
 from svdstack.tasks.stage import Stage
-from svdstack.tasks.task import make_task
-
-
-def stored_holdout(
-    run: Run, functions: Sequence[FeatureFunction] = ()
-) -> tuple[Holdout, dict[str, Prediction]]:
-    """The holdout as the run had it, and each member's out-of-fold predictions."""
-    folds = run.folds()
-    if not (metric := run.known_metric()):
-        raise InputError(
-            f"Run {run.name} was scored by {run.metric}, which only your code knows. Call "
-            "contributions() on the run that svdstack.run or svdstack.blend returns."
-        )
-    rounded = bool(run.record.settings.get("round_to_scale"))
-    task = make_task(run.competition(), metric, rounded, functions)
-    members = {one.name: run.member_predictions(one).out_of_fold for one in run.models}
-    return task.hold_out(folds).with_candidates(members), members
 
 
 def measure(
@@ -55,7 +37,7 @@ def measure(
         for name in members:
             fewer = _submitted_without(name, run, holdout, members)
             if whole is not None and fewer is not None:
-                scores = (holdout.answers.score_of(one)(slice(None)) for one in (fewer, whole))
+                scores = map(holdout.answers.score, (fewer, whole))
                 gap, loss = holdout.answers.gap(fewer, whole), info.gain(*scores)
                 noise = gap.high - gap.gap if gap and math.isfinite(gap.high) else None
                 if math.isfinite(loss):
@@ -69,7 +51,7 @@ def _submitted_without(
 ) -> Submitted | None:
     """What would be submitted for the held-out rows, had the run lacked this member."""
     first = [member.name for member in run.record.first_stage]
-    if not (left := narrowed(whole, {name: stored[name] for name in first if name != dropped})):
+    if not (left := with_only(whole, {name: stored[name] for name in first if name != dropped})):
         return None
     holdout, members = left
     trees = [member for member in run.models if member.name not in (*first, dropped)]

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
-from svdstack.atomic import write_text
 from svdstack.errors import InputError
 from svdstack.jobs.progress import Progress
-from svdstack.services.environment import go_offline, mlflow_is_elsewhere, users_mlflow
+from svdstack.services.environment import go_offline, users_mlflow
 from svdstack.storage.paths import added_umask, shortest
 from svdstack.storage.records import Run, Scored, all_runs, find_run
 from svdstack.storage.workspace import Workspace
@@ -191,13 +190,19 @@ def contribution_rows(
 def _add_contributions(
     run: Run, progress: Progress, features: Sequence[Callable[..., Any]]
 ) -> None:
-    from svdstack.results.contributions import measure, stored_holdout
-    from svdstack.results.report.page import render
+    from svdstack.results.contributions import measure
+    from svdstack.results.report.page import write_report
+    from svdstack.results.stored_runs import stored_holdout
 
     if run.record.settings.get("features") and not features:
         raise InputError(
             f"The trees of run {run.name} read features that only your code knows. In Python, give "
             "them again: run.contributions(features=[...])."
+        )
+    if not run.known_metric():
+        raise InputError(
+            f"Run {run.name} was scored by {run.metric}, which only your code knows. Call "
+            "contributions() on the run that svdstack.run or svdstack.blend returns."
         )
     holdout, members = stored_holdout(run, features)
     if not (found := measure(run, holdout, members, progress)):
@@ -206,12 +211,9 @@ def _add_contributions(
         member.contribution = found.get(member.name)
     # Another command may have attached one since this run was read.
     run.record.public_score = find_run(run.workspace, run.name).record.public_score
-    shown = holdout, list(members.values()), run.predictions().out_of_fold
     with added_umask(run.workspace.umask()):
         run.save()
-        write_text(run.folder / "report.html", page := render(run, *shown))
-    if mlflow_is_elsewhere(run.workspace.mlflow_database):
-        page = render(run, *shown, with_data=False)
+        page = write_report(run, holdout, [*members.values()], run.predictions().out_of_fold)
     losses = {f"lost_without.{name}": one.loss for name, one in found.items()}
     if trouble := _log_later(run, losses, page):
         progress.warn(f"The contributions are saved with the run, but not in MLflow: {trouble}")

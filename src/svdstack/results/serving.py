@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from svdstack.arrays import Floats
 from svdstack.data.ids import UNKNOWN
-from svdstack.data.interactions import Layout
 from svdstack.ensemble.ensemble import Ensemble
 from svdstack.ensemble.retrieval import GroupScores
 from svdstack.errors import InputError, counted
@@ -56,7 +55,7 @@ def open_model(
     schema = resolve(read_table(ratings, "train", options), "train", options, ensemble.known)
     table = read_rows(schema, ensemble.known)
     say(table.description)
-    folded = ensemble.fold_in(_as_frame(table, ensemble.layout), table.ratings)
+    folded = ensemble.fold_in(_as_frame(table, ensemble), table.ratings)
     say(f"Folded in {counted(len(table.users.categories), 'user')}.")
     if unknown := np.count_nonzero(ensemble.items.encode(table.items) == UNKNOWN):
         say(f"Left out {counted(unknown, 'rating')} of items that the model does not know.")
@@ -71,19 +70,18 @@ def read_history(
     schema = resolve(read_table(path, "history", options), "history", options, model.known)
     rows = read_rows(schema, model.known)
     say(rows.description)
-    frame = _as_frame(rows, model.layout)
+    frame = _as_frame(rows, model)
     return frame if rows.ratings is None or rows.events else frame.assign(rating=rows.ratings)
 
 
-def _as_frame(rows: ParsedRows, layout: Layout) -> pd.DataFrame:
+def _as_frame(rows: ParsedRows, model: Ensemble) -> pd.DataFrame:
     """The rows as an estimator takes them, under the model's names."""
     first: list[Any] = [rows.users, rows.items]
     first += [] if rows.times is None else [pd.to_datetime(rows.times, unit="s")]
-    names = [*layout.names, *("user", "item", "time")[len(layout.names) :]]
     further = {name: np.asarray(column.text) for name, column in rows.context.items()}
     if (events := rows.schema.cells("event")) is not None:
-        further[layout.event or "event"] = np.asarray(events.categorical())
-    return pd.DataFrame(dict(zip(names, first, strict=False)) | further)
+        further[model.layout.event or "event"] = np.asarray(events.categorical())
+    return pd.DataFrame(dict(zip(model.column_names, first, strict=False)) | further)
 
 
 def describe_model(model_file: Path) -> dict[str, Any]:
@@ -163,7 +161,7 @@ class _Predictor:
     def __init__(self, ensemble: Ensemble, options: ReadOptions) -> None:
         if options.round_to_scale and ensemble.submits == "probability":
             raise InputError("This model gives probabilities. Drop --round-to-scale.")
-        self._blend, self._options = ensemble, options
+        self._model, self._options = ensemble, options
         self.scale = RatingScale.of(
             ensemble.ratings.values,
             rounded=options.round_to_scale,
@@ -184,7 +182,7 @@ class _Predictor:
 
         A file may start with new users and items, so unknown ids are refused only at its end.
         """
-        known, options, some_known = self._blend.known, self._options, False
+        known, options, some_known = self._model.known, self._options, False
         schema: Schema | None = None
         for table in read_in_chunks(pairs, "test", options):
             if schema and (schema.table.header == table.header or not table.header):
@@ -193,7 +191,7 @@ class _Predictor:
                 schema = resolve(table, "test", options, known)
             rows = read_rows(schema, known)
             template = plain_template(*as_submitted(rows), self.scale)
-            template = template.holding(self._blend.submits, self.scale)
+            template = template.holding(self._model.submits, self.scale)
             yield template.text, template.texts(self.predict(rows))
             some_known = some_known or are_some_known(rows, known)
         if not some_known:
@@ -201,13 +199,13 @@ class _Predictor:
         self.columns.finish()
 
     def predict(self, rows: ParsedRows) -> Floats:
-        users, items = self._blend.users.encode(rows.users), self._blend.items.encode(rows.items)
+        users, items = self._model.users.encode(rows.users), self._model.items.encode(rows.items)
         self.counts.rows += len(rows)
         warm = self._rated_users[users] & self._rated_items[items]
         self.counts.cold_rows += int(np.count_nonzero(~warm))
-        pairs = pairs_of(rows, users, items, self._blend.known)
+        pairs = pairs_of(rows, users, items, self._model.known)
         self.columns.add(rows.times is not None, rows.context, pairs.context)
-        return self._blend.predict_codes(pairs).astype(np.float32)
+        return self._model.predict_codes(pairs).astype(np.float32)
 
 
 def _occurs(codes: NDArray[np.int32], n_codes: int) -> NDArray[np.bool_]:

@@ -1,4 +1,4 @@
-"""What every run measures of itself: each stage's score, and quick signs of each member's use."""
+"""What every run measures: each stage's score, and a quick estimate of what each member adds."""
 
 from __future__ import annotations
 
@@ -33,10 +33,9 @@ def with_stages(
     holdout: Holdout,
     cache: Cache,
 ) -> RunRecord:
-    """The record with its stages and its members' uses. `blend` is None if there is no stacker."""
-    first, info = record.first_stage, record.metric
+    """The record with those scores and estimates. `blend` is None if there is no stacker."""
+    first, best, info = record.first_stage, record.best_alone, record.metric
     has_trees, found = len(first) < len(members), {name: dict[str, Any]() for name in members}
-    best = min(first, key=lambda member: info.loss(member.cv_score))
     steps: list[tuple[StageName, str, Prediction | None]] = [
         ("best_member", f"{best.name} alone", members[best.name])
     ]
@@ -59,7 +58,7 @@ def with_stages(
     for number, (stage, label, prediction) in enumerate(steps, 1):
         ours = record.cv_score
         if prediction is not None and number < len(steps):
-            ours = holdout.answers.score_of(holdout.submitted(prediction))(slice(None))
+            ours = holdout.answers.score(holdout.submitted(prediction))
         if stage != "best_member" and isinstance(prediction, Top):
             label += " (not used)"  # It was no better than the best retriever's own lists.
         gain = _finite(info.gain(stages[-1].cv_score, ours))
@@ -72,8 +71,8 @@ def with_stages(
                 per_list=len(holdout.rows) / proposed.n_lists,
                 best_score=_finite(holdout.score(holdout.rows.truth.values)),
             )
-        for name, uses in _uses(record, members, holdout, proposed).items():
-            found[name] |= uses
+        for name, estimates in _quick_estimates(record, members, holdout, proposed).items():
+            found[name] |= estimates
     record.members = [member.model_copy(update=found[member.name]) for member in record.members]
     return record
 
@@ -82,16 +81,16 @@ def negligible_loss(record: RunRecord) -> float:
     return NEGLIGIBLE * max(0.0, record.gain_over("baseline") or 0.0)
 
 
-def _uses(
+def _quick_estimates(
     record: RunRecord,
     members: Mapping[str, Prediction],
     holdout: Holdout,
     proposed: Proposals | None,
 ) -> dict[str, dict[str, Any]]:
-    """For each member, the fields of its record that estimate its use with no refit."""
+    """For each member, the fields of its record that estimate its contribution with no refit."""
     names, limit = [member.name for member in record.first_stage], negligible_loss(record)
     trees = [member for member in record.members if member.name not in names]
-    trees_gain = next((one.gain or 0.0 for one in record.stages if one.stage == "trees"), 0.0)
+    trees_gain = record.trees_gain
     found: dict[str, dict[str, Any]] = {t.name: {"droppable": trees_gain <= limit} for t in trees}
     if len(names) < 2:
         return found
@@ -102,12 +101,12 @@ def _uses(
         name, share = member.name, _tree_share(member.name, trees)
         others, rest = ([one for one in some if one != name] for some in (names, kept))
         loss = linear.loss(others)
-        found[name] = uses = {"linear_loss": _finite(loss), "tree_share": share}
+        found[name] = estimates = {"linear_loss": _finite(loss), "tree_share": share}
         if proposed and name in proposed.by_retriever:
-            uses["unique_recall"] = proposed.recall(names) - proposed.recall(others)
+            estimates["unique_recall"] = proposed.recall(names) - proposed.recall(others)
         is_read = share is not None and share > _SMALL_TREE_SHARE and share * trees_gain > limit
         if not is_read and loss <= limit and (kept == names or linear.loss(rest) <= limit):
-            uses["droppable"], kept = True, rest
+            estimates["droppable"], kept = True, rest
     return found
 
 

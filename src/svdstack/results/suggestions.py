@@ -9,7 +9,7 @@ from svdstack.metrics.metric import Metric
 from svdstack.results.stages import negligible_loss
 from svdstack.settings.members import PRESETS
 from svdstack.settings.settings import Settings
-from svdstack.settings.toml_file import to_toml
+from svdstack.settings.toml_file import only_in_python, to_toml
 from svdstack.storage.findings import Suggestion
 from svdstack.storage.records import Run, Trial, ranked
 
@@ -25,7 +25,7 @@ def suggestions(run: Run, settings: Settings, trials: dict[str, list[Trial]]) ->
     if run.record.kind != "run" or not negligible_loss(run.record):
         return []
     found = [_without_trees(run, settings)]
-    if not to_toml(settings).startswith("#"):  # A comment says what only Python can supply.
+    if not only_in_python(settings):
         found += _more_retrievers(run, settings), _more_epochs(run), _more_trials(run, trials)
         found += [_fewer_members(run, settings)]
     elif (reason := _why_fewer_members(run)) and not _call_to_measure(run):
@@ -56,8 +56,8 @@ def _again(run: Run, reason: str, *flags: str) -> Suggestion:
 
 def _without_trees(run: Run, settings: Settings) -> Suggestion | None:
     record = run.record
-    gain = next((one.gain for one in record.stages if one.stage == "trees"), None)
-    if not gain or gain >= -negligible_loss(record) or isinstance(settings.metric, Metric):
+    gain = record.trees_gain
+    if gain >= -negligible_loss(record) or isinstance(settings.metric, Metric):
         return None
     names = ",".join(member.name for member in record.first_stage)
     reason = f"The blend scored {-gain:.4f} better without the trees."
@@ -80,8 +80,7 @@ def _more_retrievers(run: Run, settings: Settings) -> Suggestion | None:
 
 
 def _more_epochs(run: Run) -> Suggestion | None:
-    record = run.record
-    best = min(record.first_stage, key=lambda member: record.metric.loss(member.cv_score))
+    record, best = run.record, run.record.best_alone
     if len(best.curve) < 3 or best.curve[-1][0] != best.params.get("n_epochs"):
         return None
     (*_, (since, _), (last, score)) = best.curve

@@ -7,18 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    InstanceOf,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 
 from svdstack.io.options import ReadOptions, is_frame, listed
-from svdstack.settings.members import (
-    Member,
-    check_name,
-)
+from svdstack.settings.members import Member, check_name
 
 _DURATION = re.compile(
     r"(?:([\d.]+)w)?(?:([\d.]+)d)?(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.]+)s?)?"

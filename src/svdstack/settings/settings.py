@@ -225,8 +225,8 @@ class Settings(BaseModel):
     def _consistent(self) -> Self:
         for name, ranges in self.search.items():
             parse_ranges(name, ranges)
-        is_open = self.split == "auto" or (self.split == "next" and self.list_length)
-        if self.fold_file is not None and (self.folds or self.horizon or not is_open):
+        suits_a_file = self.split == "auto" or (self.split == "next" and self.list_length)
+        if self.fold_file is not None and (self.folds or self.horizon or not suits_a_file):
             raise InputError(
                 "--fold-file already says what the folds are. Drop --folds, --split and --horizon."
             )
@@ -242,6 +242,7 @@ class Settings(BaseModel):
 
     @property
     def chosen_preset(self) -> Preset:
+        """It goes by the flags alone, so that members' settings are checked before any reading."""
         is_next = self.split == "next" or self.test_history is not None
         if self.list_length and is_next and not self._names_groups:
             return SEQUENCE_PRESETS[self.preset]
@@ -265,6 +266,12 @@ class Settings(BaseModel):
     @property
     def n_folds(self) -> int:
         return self.folds or self.chosen_preset.folds
+
+    @property
+    def n_threads(self) -> int:
+        from svdstack.kernels.threads import usable_threads  # `--help` must not wait for Numba.
+
+        return usable_threads(self.threads or -1)
 
     @property
     def wants_folds(self) -> bool:

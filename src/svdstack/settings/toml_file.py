@@ -7,7 +7,7 @@ from typing import Any
 
 import tomli_w
 
-from svdstack.errors import InputError
+from svdstack.errors import InputError, name_of
 from svdstack.io.options import listed
 from svdstack.metrics.metric import Metric
 from svdstack.settings.members import Member, Span, parse_ranges
@@ -51,17 +51,20 @@ def read_config(path: Path) -> dict[str, Any]:
     return fields
 
 
+def only_in_python(settings: Settings) -> list[str]:
+    """What no file of settings can hold: tables in memory, and the user's own code."""
+    given = settings.flat()
+    found = [key for key in INPUTS if not all(isinstance(s, Path) for s in listed(given.get(key)))]
+    found += [f"the member {m.name}" for m in settings.models or [] if isinstance(m, Member)]
+    found += [f"the feature {name_of(function)}" for function in settings.features or ()]
+    if isinstance(settings.metric, Metric):
+        found.append(f"the metric {settings.metric.name}")
+    return found
+
+
 def to_toml(settings: Settings) -> str:
     """The file that repeats a run, with a comment for what only Python can give."""
-    given = settings.flat()
     fields = {key: value for key, value in settings.described().items() if key not in _NOT_REPEATED}
-    in_python = [
-        key for key in INPUTS if not all(isinstance(s, Path) for s in listed(given.get(key)))
-    ]
-    in_python += [f"the member {m.name}" for m in settings.models or [] if isinstance(m, Member)]
-    in_python += [f"the feature {name}" for name in fields.get("features", ())]
-    if isinstance(settings.metric, Metric):
-        in_python.append(f"the metric {settings.metric.name}")
     fields["search"] = {
         name: {
             param: dataclasses.asdict(values) if isinstance(values, Span) else values
@@ -70,7 +73,7 @@ def to_toml(settings: Settings) -> str:
         for name, ranges in settings.search.items()
     }
     fields = {key: _for_toml(value) for key, value in fields.items() if value not in ({}, [])}
-    comments = "".join(f"# Only Python can supply {what}.\n" for what in in_python)
+    comments = "".join(f"# Only Python can supply {what}.\n" for what in only_in_python(settings))
     return comments + tomli_w.dumps(fields)
 
 

@@ -62,9 +62,8 @@ def free_name(
 
     def is_free(name: str) -> bool:
         markers = workspace.runs / name / _MARKERS
-        if any(is_within(path, markers.parent) for path in inputs) or _clashes(
-            workspace, name, settings
-        ):
+        holds_an_input = any(is_within(path, markers.parent) for path in inputs)
+        if holds_an_input or _clashes(workspace, name, settings):
             return False
         return all(
             markers.is_dir()

@@ -110,17 +110,9 @@ def _as_prediction(array: NDArray[Any]) -> Prediction:
 
 
 def store_competition(workspace: Workspace, data: Competition) -> str:
-    layout = np.frombuffer(
-        pickle.dumps((data.template, repr(data.layout))), np.uint8
-    )  # to be hashed
-    parts = (
-        data.fit_digest,
-        data.test_and_context_digest,
-        data.answers_digest,
-        repr(data.implicit),
-        layout,
-    )
-    path = workspace.features / "data" / f"{digest_of(*parts)}.zip"
+    layout = np.frombuffer(pickle.dumps((data.template, repr(data.layout))), np.uint8)
+    parts = data.fit_digest, data.test_and_context_digest, data.answers_digest, repr(data.implicit)
+    path = workspace.features / "data" / f"{digest_of(*parts, layout)}.zip"
     _store_once(path, lambda path: archive.write(path, data))
     return workspace.relative(path)
 

@@ -168,6 +168,16 @@ class RunRecord(Scored):
         return [member for member in self.members if not member.inputs] or self.members
 
     @property
+    def best_alone(self) -> MemberRecord:
+        """The best member of the first stage."""
+        return min(self.first_stage, key=lambda member: self.metric.loss(member.cv_score))
+
+    @property
+    def trees_gain(self) -> float:
+        """What the trees add to the stage before them, or 0 if there are none."""
+        return next((one.gain or 0.0 for one in self.stages if one.stage == "trees"), 0.0)
+
+    @property
     def weights(self) -> tuple[str, dict[str, float | None]]:
         """The name of the members' weights that say most, and each member's."""
         has_trees = any(member.weight_before_trees is not None for member in self.members)

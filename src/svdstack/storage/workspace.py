@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -115,9 +116,7 @@ class Workspace:
             return
         try:
             for folder, patterns in self._own_patterns().items():
-                for found in (
-                    p for pattern in patterns for p in (self.root / folder).glob(pattern)
-                ):
+                for found in chain(*map((self.root / folder).glob, patterns)):
                     if found != self._format_file:
                         remove_permissions([found, *found.rglob("*")], mask)
             remove_permissions([self._format_file], mask)  # Last, since umask() reads its mode.

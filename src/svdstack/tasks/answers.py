@@ -54,12 +54,15 @@ class RowAnswers:
 
     def scores(self, submitted: Submitted, expected: Prediction) -> dict[str, float]:
         """`score`, and for ratings `rmse`. A run's record puts `cv_` or `test_` before each."""
-        scores = {"score": self.score_of(submitted)(slice(None))}
+        scores = {"score": self.score(submitted)}
         if self.scale:
             scores["rmse"] = rmse(self.truth.values, self.scale.snap(np.asarray(expected)))
         return scores
 
-    def score_of(self, submitted: Submitted) -> Callable[[Mask | slice], float]:
+    def score(self, submitted: Submitted) -> float:
+        return self.evaluator.score(self.truth.values, np.asarray(submitted, np.float32))
+
+    def subset_scorer(self, submitted: Submitted) -> Callable[[Mask], float]:
         """A function that scores any subset of the rows."""
         truth, values = self.truth.values, np.asarray(submitted, np.float32)
         return lambda rows: self.evaluator.score(truth[rows], values[rows])
@@ -70,7 +73,7 @@ class RowAnswers:
 
     def gap(self, first: Submitted, second: Submitted) -> Gap | None:
         """Users are the independent units, since one user's errors move together."""
-        truth, (before, after) = self.truth.values, map(self.score_of, (first, second))
+        truth, (before, after) = self.truth.values, map(self.subset_scorer, (first, second))
         users, owners = np.unique(self.truth.pairs.users, return_inverse=True)
         if (units := len(users)) < 2:
             return None
@@ -84,7 +87,7 @@ class RowAnswers:
             groups = (np.random.default_rng(0).permutation(len(users)) % units)[owners]
             gaps = [after(groups != n) - before(groups != n) for n in range(units)]
             error = np.nanstd(gaps) * np.sqrt(units - 1)
-        gap = after(slice(None)) - before(slice(None))
+        gap = self.score(second) - self.score(first)
         return Gap.around(gap, error, units, len(truth), len(users))
 
 
@@ -109,10 +112,18 @@ class ListAnswers:
         sizes = [len(users) for users in self.users]
         return np.repeat(np.arange(len(sizes), dtype=np.int8), sizes)
 
-    def scores(self, submitted: Submitted, expected: Prediction | None = None) -> dict[str, float]:
-        return {"score": float(np.nanmean(self.by_list(submitted)))}
+    @property
+    def n_positives(self) -> Offsets:
+        """How many each list could find. Held-out lists all have at least one."""
+        return np.concatenate([np.unique(p.users, return_counts=True)[1] for p in self.positives])
 
-    def score_of(self, submitted: Submitted) -> Callable[[Mask | slice], float]:
+    def scores(self, submitted: Submitted, expected: Prediction | None = None) -> dict[str, float]:
+        return {"score": self.score(submitted)}
+
+    def score(self, submitted: Submitted) -> float:
+        return float(np.nanmean(self.by_list(submitted)))
+
+    def subset_scorer(self, submitted: Submitted) -> Callable[[Mask], float]:
         scores = self.by_list(submitted)
         return lambda rows: float(pd.Series(scores[rows]).mean())
 
@@ -125,15 +136,8 @@ class ListAnswers:
         for users, positives in zip(self.users, self.positives, strict=True):
             if start < len(lists):
                 theirs = lists[start : (start := start + len(users))]
-                scores.append(
-                    score_graded(
-                        self.metric,
-                        np.arange(len(users), dtype=np.int32),
-                        theirs,
-                        positives,
-                        self.grades,
-                    )
-                )
+                numbers = np.arange(len(users), dtype=np.int32)
+                scores.append(score_graded(self.metric, numbers, theirs, positives, self.grades))
         return np.concatenate(scores)
 
     def gap(self, first: Submitted, second: Submitted) -> Gap | None:

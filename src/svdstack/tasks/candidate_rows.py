@@ -8,11 +8,12 @@ from typing import Self
 
 import numpy as np
 
-from svdstack.arrays import UNBOUNDED, Floats
+from svdstack.arrays import UNBOUNDED, Codes, Floats
 from svdstack.data.interactions import Pairs, Ratings
 from svdstack.ensemble.members import Fitted, Prediction, Role, Scorer
 from svdstack.ensemble.stacker import RidgeStacker
 from svdstack.tasks.holdout import Holdout
+from svdstack.tasks.reranking import InteractionHoldout
 from svdstack.tasks.stage import HeldOutRows, RowValidation
 from svdstack.tasks.task import Task
 from svdstack.tasks.test_set import TestPass
@@ -20,15 +21,16 @@ from svdstack.tasks.test_set import TestPass
 _NAME = "<rows>"
 
 
-def held_out_rows(holdout: Holdout, members: Mapping[str, Prediction]) -> HeldOutRows:
-    """With their features, and in the folds over which the re-ranker is cross-validated."""
+def held_out_rows(holdout: Holdout, members: Mapping[str, Prediction]) -> tuple[HeldOutRows, Codes]:
+    """The rows with their features and in the re-ranker's folds, and the group of each."""
+    assert isinstance(holdout, InteractionHoldout)
     validation = holdout.stage(Role.RERANKER, members).validation
     assert isinstance(validation, RowValidation)
-    return validation.rows
+    return validation.rows, holdout.groups
 
 
 def rows_of_the_test(task: Task, members: Mapping[str, Prediction]) -> Pairs:
-    """With their features. They go through an ensemble, and so are just what its trees get."""
+    """The rows with their features. They go through an ensemble, so are what its trees get."""
     collector = _Collector(UNBOUNDED)
     parts: dict[str, Fitted] = {**dict.fromkeys(members, Fitted()), _NAME: collector}
     stacker = RidgeStacker.of_one(len(members), len(parts), UNBOUNDED)

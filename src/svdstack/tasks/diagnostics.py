@@ -19,6 +19,7 @@ from svdstack.tasks.groups import GroupHoldout
 from svdstack.tasks.holdout import Holdout
 from svdstack.tasks.lists import ListHoldout
 from svdstack.tasks.reranking import histories_without
+from svdstack.tasks.stage import Parts
 
 _QUANTILES = (0.9, 0.6, 0.3)  # of the lists' scores, at which the examples are taken
 
@@ -30,7 +31,7 @@ def baseline(holdout: Holdout) -> tuple[str, float]:
         return "best constant", answers.best_constant()[1]
     if isinstance(holdout, ListHoldout):
         empty = np.full((len(holdout.lists), holdout.metric.length), -1, np.int32)
-        return "popularity", answers.scores(holdout.lists.filled(empty))["score"]
+        return "popularity", answers.score(holdout.lists.filled(empty))
     assert isinstance(holdout, GroupHoldout)
 
     def times_chosen(known: Ratings, pairs: Pairs) -> Floats:
@@ -49,17 +50,17 @@ class Proposals:
     """Which retriever proposed which of the holdout's rows."""
 
     by_retriever: dict[str, Mask]
-    worth: Floats
+    row_recalls: Floats
     """What each row adds to the candidates' recall."""
     n_lists: int
 
     def of(self, members: list[str]) -> Mask:
         """Marks the rows that would be candidates with only these members."""
         marks = (self.by_retriever[name] for name in members if name in self.by_retriever)
-        return np.asarray(np.logical_or.reduce([np.zeros(len(self.worth), bool), *marks]))
+        return np.asarray(np.logical_or.reduce([np.zeros(len(self.row_recalls), bool), *marks]))
 
     def recall(self, members: list[str]) -> float:
-        return float(self.worth[self.of(members)].sum(dtype=np.float64))
+        return float(self.row_recalls[self.of(members)].sum(dtype=np.float64))
 
 
 def proposals(holdout: Holdout) -> Proposals | None:
@@ -67,13 +68,13 @@ def proposals(holdout: Holdout) -> Proposals | None:
     if not (isinstance(holdout, ListHoldout) and holdout.tops):
         return None
     candidates, depth, n_lists = holdout.candidates, holdout.depth.proposed, len(holdout.lists)
-    wanted = [np.unique(one.users, return_counts=True)[1] for one in holdout.answers.positives]
-    worth = holdout.rows.truth.values / np.concatenate(wanted)[candidates.query_of_row] / n_lists
+    n_positives = holdout.answers.n_positives[candidates.query_of_row]
+    row_recalls = holdout.rows.truth.values / n_positives / n_lists
     marks = {n: candidates.ranks_in(top.items[:, :depth]) >= 0 for n, top in holdout.tops.items()}
-    return Proposals(marks, worth.astype(np.float32), n_lists)
+    return Proposals(marks, row_recalls.astype(np.float32), n_lists)
 
 
-def narrowed(
+def with_only(
     holdout: Holdout, members: Mapping[str, Prediction]
 ) -> tuple[Holdout, dict[str, Prediction]] | None:
     """The holdout with only these members' candidates, and their predictions for its rows.
@@ -93,10 +94,40 @@ def narrowed(
     return fewer, {n: one if isinstance(one, Top) else one[kept] for n, one in members.items()}
 
 
-def history_lengths(holdout: Holdout) -> Offsets | None:
-    """How many interactions each held-out list was made from. None if the task has no lists."""
-    if not isinstance(holdout, ListHoldout | GroupHoldout):
+def training_counts(holdout: Holdout) -> dict[str, Offsets]:
+    """For each scored row or list, how many rows training had of its "user", and a row's "item"."""
+    if isinstance(holdout, ListHoldout | GroupHoldout):
+        return {"user": history_lengths(holdout)}
+    trained, held = holdout.split.competition.ratings.pairs, holdout.rows.truth.pairs
+    assignment, parts = holdout.split.assignment, holdout.rows.parts
+    return {
+        "user": support(trained.users, assignment, held.users, parts),
+        "item": support(trained.items, assignment, held.items, parts),
+    }
+
+
+def support(codes: Codes, assignment: Parts, asked: Codes, parts: Parts) -> Offsets:
+    """For each of the users (or items) `asked`, how many ratings they have outside their fold.
+
+    `codes` and `assignment` give the user and the fold of every rating.
+    """
+    size = int(max(codes.max(), asked.max())) + 1
+    counts = np.bincount(codes, minlength=size)[asked]
+    for fold in np.unique(parts):
+        rows = parts == fold
+        counts[rows] -= np.bincount(codes[assignment == fold], minlength=size)[asked[rows]]
+    return counts
+
+
+def items_to_find(holdout: Holdout) -> Codes | None:
+    """All the held-out positives' items, if lists are retrieved from the whole catalogue."""
+    if not isinstance(holdout, ListHoldout):
         return None
+    return np.concatenate([positives.items for positives in holdout.answers.positives])
+
+
+def history_lengths(holdout: ListHoldout | GroupHoldout) -> Offsets:
+    """How many interactions each held-out list was made from."""
     parts = holdout.answers.parts
     lengths = np.zeros(len(parts), np.int64)
     for fold in np.unique(parts):

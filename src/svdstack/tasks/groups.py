@@ -73,7 +73,7 @@ class GroupHoldout(PairHoldout):
         return super().stage(role, members)
 
     def score(self, estimates: Floats) -> float:
-        return self.answers.scores(estimates)["score"]
+        return self.answers.score(estimates)
 
     def plain_output(self, prediction: Prediction) -> Output:
         return Output("number")

@@ -21,7 +21,7 @@ from svdstack.data.repeats import among, pair_keys, pairs_of
 from svdstack.data.sparse_rows import SparseRows
 from svdstack.data.times import step_numbers
 from svdstack.ensemble.feedback import ImplicitFeedback, histories_of
-from svdstack.ensemble.members import Prediction, Retriever, Role
+from svdstack.ensemble.members import Prediction, Retriever, Role, lists_among
 from svdstack.ensemble.output import Output
 from svdstack.ensemble.retrieval import Depth, rank_features
 from svdstack.errors import InputError
@@ -81,8 +81,7 @@ class ListHoldout(InteractionHoldout):
         return self.lists.asked(fold).queries, self.candidates.of_queries(first, last)
 
     def with_candidates(self, members: Mapping[str, Prediction]) -> Self:
-        tops = {name: one for name, one in members.items() if isinstance(one, Top)}
-        return replace(self, tops=tops)
+        return replace(self, tops=lists_among(members))
 
     def stage(self, role: Role, members: Mapping[str, Prediction]) -> Stage:
         if role is Role.RETRIEVER:
@@ -121,9 +120,8 @@ class ListHoldout(InteractionHoldout):
             recall = list_metric("recall", min(proposed.shape[1], MAX_LENGTH))
             recalls = replace(self.answers, metric=recall).by_list(proposed)
         else:
-            wanted = [np.unique(one.users, return_counts=True)[1] for one in self.answers.positives]
             owners, truth = self.candidates.query_of_row, self.rows.truth.values
-            recalls = np.bincount(owners, truth, len(self.lists)) / np.concatenate(wanted)
+            recalls = np.bincount(owners, truth, len(self.lists)) / self.answers.n_positives
         return super().scores(submitted, expected) | {"candidate_recall": float(recalls.mean())}
 
     def _sample(self, training: TrainingData) -> Stage:

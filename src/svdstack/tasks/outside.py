@@ -1,4 +1,4 @@
-"""Matching another tool's lists or scores to the rows and the queries of a run on interactions."""
+"""Matching another tool's lists or scores to the rows and the queries of a run."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,8 +21,10 @@ from svdstack.data.repeats import Keys, pair_keys
 from svdstack.ensemble.members import Prediction
 from svdstack.errors import InputError
 from svdstack.io.formats import shown
-from svdstack.io.outside import OutsideRows
+from svdstack.io.outside import OutsideRows, read_outside
+from svdstack.io.scoring import read_predictions
 from svdstack.tasks.foreign_scores import ItemScores, top_of
+from svdstack.tasks.holdout import Holdout
 from svdstack.tasks.lists import ListHoldout
 from svdstack.tasks.reranking import InteractionHoldout
 from svdstack.tasks.task import Task
@@ -31,8 +34,20 @@ _NEARLY_ALL = 0.9
 """A table of so many of the candidates, and of nothing else, was meant to have them all."""
 
 
+def outside_predictions(
+    held_out: Any, test: Any, tests: Mapping[str, Prediction], holdout: Holdout, task: Task
+) -> tuple[Prediction, Prediction]:
+    """Read another tool's two tables. `tests` has our own members' predictions for the test."""
+    data, rows = task.competition, holdout.rows
+    if isinstance(holdout, InteractionHoldout):
+        tables = read_outside(held_out, data), read_outside(test, data)
+        return _Matcher(task, holdout, tests).predictions(*tables)
+    theirs = read_predictions(held_out, data, rows.truth.pairs, folds=rows.parts)
+    return theirs, read_predictions(test, data, data.test) if data.test else np.empty(0, np.float32)
+
+
 @dataclass(frozen=True, eq=False)
-class OutsideMatcher:
+class _Matcher:
     task: Task
     holdout: InteractionHoldout
     """With the candidates of the stored members."""

@@ -117,10 +117,8 @@ class CandidateValidation(RowValidation[Scorer]):
 
 def as_counts(feedback: Feedback, split: Split, fold: int | None) -> Dataset:
     """A fold's training data as interaction counts, which retrievers train on."""
-    data, graded = (
-        split.dataset(fold),
-        bool(feedback.implicit and feedback.implicit.liked_from is not None),
-    )
+    data, implicit = split.dataset(fold), feedback.implicit
+    graded = bool(implicit and implicit.liked_from is not None)
     events = events_of(data.ratings, feedback)
     return replace(data, ratings=feedback.as_counts(data.ratings), graded=graded, events=events)
 

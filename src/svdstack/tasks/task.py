@@ -92,6 +92,13 @@ class Task:
     def has_retrievers(self) -> bool:
         return Role.RETRIEVER not in self.unusable
 
+    def group_ids(self, test_rows: Pairs) -> pd.Index | None:
+        """The organiser's id for each test row's group, if the rows are in groups."""
+        groups = self.competition.groups
+        if groups is None or test_rows.groups is None:
+            return None
+        return groups.ids.decode(test_rows.groups)
+
     def hold_out(self, folds: Folds | None) -> Holdout:
         return self.holdout_of(Split(self.competition, folds))
 
@@ -178,7 +185,10 @@ def make_task(
             raise InputError("features= is for interactions. Ratings take more columns as context.")
         return _ratings(competition, metric, rounded)
     context = tuple(dict(competition.layout.context))
-    features = (*_counting(implicit), *ForeignFeatures.of(functions, competition.decoder, context))
+    features = (
+        *_count_features(implicit),
+        *ForeignFeatures.of(functions, competition.decoder, context),
+    )
     if competition.groups:
         return _groups(competition, metric, implicit, features, competition.groups)
     if competition.target_users:
@@ -237,14 +247,12 @@ def _groups(
     elif groups.visible != "none":
         features += (PopularityAmong(np.unique(data.test.users)),)
     if trained.times is not None and groups.histories is not None:
-        features += (_in_sequence(data),)
+        features += (_sequence_features(data),)
     features += (ItemNumbers.of(data.item_features),) if data.item_features else ()
     features += (GroupFeatures(),)
     if groups.answers:
-        given, folds = (
-            Candidates.by_group(data.test, data.n_items),
-            np.zeros(len(groups.ids), np.int8),
-        )
+        given = Candidates.by_group(data.test, data.n_items)
+        folds = np.zeros(len(groups.ids), np.int8)
         answers = GroupAnswers.of(metric, given, groups.answers, groups.grades, folds)
     return Task(
         data,
@@ -267,7 +275,7 @@ def _lists(
     users, feedback = targets.users, ImplicitFeedback(implicit)
     depth, answers = Depth.of(metric.length, len(users)), None
     if data.ratings.pairs.times is not None:
-        features += (_in_sequence(data),)
+        features += (_sequence_features(data),)
     if targets.answers:
         lists = pd.Index(users).get_indexer(pd.Index(targets.answers.users)).astype(np.int32)
         positives = replace(targets.answers, users=lists).take(lists >= 0)
@@ -304,14 +312,14 @@ def _lists(
     )
 
 
-def _counting(implicit: Implicit) -> _Sources:
+def _count_features(implicit: Implicit) -> _Sources:
     """The features that every task on interactions has."""
     if implicit.events:
         return InteractionFeatures(repeats=True), EventFeatures(implicit.events)
     return (InteractionFeatures(implicit.allow_seen),)
 
 
-def _in_sequence(data: Competition) -> SequenceFeatures:
+def _sequence_features(data: Competition) -> SequenceFeatures:
     # A last row, with no values, stands for unknown items.
     side = side_indicators(data.item_features, data.n_items + 1) if data.item_features else None
     return SequenceFeatures(data.timing != "order", side)

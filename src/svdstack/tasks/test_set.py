@@ -16,7 +16,7 @@ from svdstack.data.interactions import Pairs, Ratings
 from svdstack.data.stored import stored
 from svdstack.ensemble.encoded import ScoredBlock
 from svdstack.ensemble.ensemble import Ensemble
-from svdstack.ensemble.members import Prediction
+from svdstack.ensemble.members import Prediction, lists_among
 from svdstack.ensemble.output import Output
 from svdstack.ensemble.retrieval import Depth
 from svdstack.io.submission import RatingScale, RatingTemplate
@@ -77,7 +77,7 @@ class TestRows:
     scale: RatingScale
     template: RatingTemplate | OrderTemplate | None
     histories: Ratings | None = None
-    """If their users ask with more than their training rows."""
+    """The users' histories, if --test-history adds to their training rows."""
 
     def predict(self, model: Ensemble, how: TestPass) -> TestResults:
         scorer = model.row_scorer(self.pairs, self.histories)
@@ -123,7 +123,7 @@ class TestQueries:
 
     users: Codes
     histories: Ratings | None
-    """If they ask with more than their training rows."""
+    """Their histories, if --test-history adds to their training rows."""
     answers: ListAnswers | None
     depth: Depth
     n_items: int
@@ -148,11 +148,8 @@ class TestQueries:
 
         def answer(rows: slice) -> tuple[slice, ScoredBlock, list[Codes]]:
             block = model.score_queries(queries.take(rows), n, ready=dict(ready(rows)))
-            return (
-                rows,
-                block,
-                [model.lists(block, n).items, *(own_lists(block, m) for m in scored)],
-            )
+            own = [own_lists(block, member) for member in scored]
+            return rows, block, [model.lists(block, n).items, *own]
 
         lists = np.empty((1 + len(scored), len(queries), n), np.int32)
         blocks = queries.blocks(model.retrieval.queries_at_once(n, self.n_items))
@@ -186,7 +183,7 @@ class TestQueries:
         return digest_of(self.depth)
 
     def candidates(self, members: Mapping[str, Prediction]) -> Candidates:
-        tops = [one for one in members.values() if isinstance(one, Top)]
+        tops = [*lists_among(members).values()]
         return Candidates.union(self.users, tops, self.depth.proposed, self.n_items)
 
 

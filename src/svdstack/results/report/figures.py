@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes, Floats, Submitted
+from svdstack.arrays import Floats, Submitted
 from svdstack.metrics.metric import MetricInfo
 from svdstack.storage.records import MemberRecord
 from svdstack.storage.workspace import Workspace
@@ -156,21 +156,6 @@ def correlations(predictions: Sequence[Floats], truth: Floats) -> NDArray[np.flo
     with np.errstate(invalid="ignore", divide="ignore"):
         matrix = np.corrcoef([theirs[rows] - truth[rows] for theirs in predictions])
     return np.nan_to_num(np.asarray(matrix, np.float64))
-
-
-def support(
-    codes: Codes, assignment: NDArray[np.int8], asked: Codes, parts: NDArray[np.int8]
-) -> NDArray[np.intp]:
-    """For each of the users (or items) `asked`, how many ratings they have outside their fold.
-
-    `codes` and `assignment` give the user and the fold of every rating.
-    """
-    size = int(max(codes.max(), asked.max())) + 1
-    counts = np.bincount(codes, minlength=size)[asked]
-    for fold in np.unique(parts):
-        rows = parts == fold
-        counts[rows] -= np.bincount(codes[assignment == fold], minlength=size)[asked[rows]]
-    return counts
 
 
 def by_support(

@@ -7,8 +7,10 @@ from typing import Any
 
 import jinja2
 import numpy as np
+import pandas as pd
 
-from svdstack.arrays import Codes, Offsets, Submitted
+from svdstack.arrays import Submitted
+from svdstack.atomic import write_text
 from svdstack.ensemble.members import Prediction
 from svdstack.errors import counted
 from svdstack.models.registry import DUAL
@@ -23,15 +25,14 @@ from svdstack.results.report.figures import (
     confusion,
     correlations,
     coverage_of,
-    support,
     tuning_panels,
 )
 from svdstack.results.suggestions import how_to_measure
+from svdstack.services.environment import mlflow_is_elsewhere
 from svdstack.storage.records import MemberRecord, Run
-from svdstack.tasks.answers import GroupAnswers, ListAnswers
-from svdstack.tasks.diagnostics import history_lengths
+from svdstack.tasks.answers import RowAnswers
+from svdstack.tasks.diagnostics import items_to_find, training_counts
 from svdstack.tasks.holdout import Holdout
-from svdstack.tasks.stage import Parts
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("svdstack.results.report", "."),
@@ -48,6 +49,16 @@ _NO_CHARTS: dict[str, object] = {
     "coverages": {},
     "has_lists": False,
 }
+
+
+def write_report(
+    run: Run, holdout: Holdout, members: Sequence[Prediction], blend: Submitted | None
+) -> str:
+    """Write the run's report. Return MLflow's copy, which lacks the data if it goes elsewhere."""
+    write_text(run.folder / "report.html", page := render(run, holdout, members, blend))
+    if mlflow_is_elsewhere(run.workspace.mlflow_database):
+        return render(run, holdout, members, blend, with_data=False)
+    return page
 
 
 def render(
@@ -67,7 +78,7 @@ def render(
     ranked = run.best_first
     names = [member.name for member in ranked]
     stages = [stage.cv_score for stage in record.stages if stage.cv_score is not None]
-    is_shown = with_data and holdout.split.folds
+    is_shown, rated = with_data and holdout.split.folds, holdout.split.competition.ratings.pairs
     return _TEMPLATES.get_template("page.html").render(
         counted=counted,
         run=run,
@@ -87,12 +98,7 @@ def render(
         lone_duals=[name for name in names if name.removesuffix(DUAL) not in names and scored],
         searches=(searches := _searches(run)),
         untuned=_untuned(ranked, {search.member.name for search in searches}),
-        n_rated={
-            side: np.count_nonzero(
-                np.bincount(getattr(holdout.split.competition.ratings.pairs, side))
-            )
-            for side in ("users", "items")
-        },
+        n_rated={side: len(pd.unique(getattr(rated, side))) for side in ("users", "items")},
         **_NO_CHARTS
         | (_charts(run, holdout, members, blend, is_blend) if blend is not None else {}),
     )
@@ -138,54 +144,32 @@ def _searches(run: Run) -> Sequence[Any]:
 def _charts(
     run: Run, holdout: Holdout, members: Sequence[Prediction], blend: Submitted, is_blend: bool
 ) -> dict[str, object]:
-    """The charts of the out-of-fold predictions, which differ between lists and rows."""
+    """The charts of the out-of-fold predictions."""
     if holdout.split.folds is None:
         return {}
     by_name = dict(zip((member.name for member in run.models), members, strict=True))
     ranked = {member.name: by_name[member.name] for member in run.best_first if is_blend}
-    answers, trained = holdout.answers, holdout.split.competition.ratings.pairs
+    answers, data, submits = holdout.answers, holdout.split.competition, holdout.metric.submits
     submitted = [blend, *map(holdout.submitted, ranked.values())]
-    scores = [answers.score_of(one) for one in submitted]
-
-    def by_count(counts: Offsets) -> tuple[Breakdown, Chart | None]:
-        return _drawn(by_support(counts, lambda rows: [score(rows) for score in scores]))
-
-    def breakdown(codes: Codes, asked: Codes, parts: Parts) -> tuple[Breakdown, Chart | None]:
-        return by_count(support(codes, holdout.split.assignment, asked, parts))
-
-    if isinstance(answers, ListAnswers):
-        lengths = history_lengths(holdout)
-        assert lengths is not None
-        by_length = {"has_lists": True, "breakdowns": {"user": by_count(lengths)}}
-        if isinstance(answers, GroupAnswers):
-            return by_length
-        popularity = np.bincount(trained.items, minlength=holdout.split.competition.n_items)
-        wanted = np.concatenate([positives.items for positives in answers.positives])
+    scorers = [answers.subset_scorer(one) for one in submitted]
+    breakdowns = {
+        side: _drawn(by_support(counts, lambda rows: [score(rows) for score in scorers]))
+        for side, counts in training_counts(holdout).items()
+    }
+    charts: dict[str, object] = {"breakdowns": breakdowns, "has_lists": submits == "list"}
+    if (wanted := items_to_find(holdout)) is not None:
+        popularity = np.bincount(data.ratings.pairs.items, minlength=data.n_items)
         labels = ["blend", *ranked] if is_blend else by_name
         named = [*zip(labels, submitted, strict=True), ("what users chose", wanted)]
-        return by_length | {
-            "coverages": {name: coverage_of(lists, popularity) for name, lists in named},
-        }
-    truth, held, parts = answers.truth.values, answers.truth.pairs, holdout.rows.parts
-    levels, submits, values = (
-        answers.evaluator.levels,
-        holdout.metric.submits,
-        holdout.by_row(blend),
-    )
-    charts: dict[str, object] = {
-        "breakdowns": {
-            "user": breakdown(trained.users, held.users, parts),
-            "item": breakdown(trained.items, held.items, parts),
-        }
-    }
-    if is_blend:
-        charts["correlations"] = correlations(
-            [*map(holdout.column, ranked.values())], truth
-        ).tolist()
-    if levels is not None and submits == "level":
-        charts["confusion"] = confusion(levels, truth, values)
-    if levels is not None and submits == "probability":
-        charts["calibration"] = calibration(levels, truth, values)
+        charts["coverages"] = {name: coverage_of(lists, popularity) for name, lists in named}
+    if isinstance(answers, RowAnswers):
+        truth, levels = answers.truth.values, answers.evaluator.levels
+        if columns := [*map(holdout.column, ranked.values())]:
+            charts["correlations"] = correlations(columns, truth).tolist()
+        if levels is not None and submits == "level":
+            charts["confusion"] = confusion(levels, truth, holdout.by_row(blend))
+        if levels is not None and submits == "probability":
+            charts["calibration"] = calibration(levels, truth, holdout.by_row(blend))
     return charts
 
 
