@@ -225,6 +225,28 @@ def test_split_keeps_the_events(tmp_path):
     assert counts.to_dict() == SHOP["action"].value_counts().to_dict()
 
 
+@pytest.mark.parametrize("how", ["--by random", "--by next", "--by new-users", "--horizon 1d"])
+def test_split_keeps_each_group_whole(how, command, save, tmp_path):
+    out, rows = tmp_path / "local", save(TRAIN.to_csv(index=False))
+    assert command("split", rows, "--group", "impression", "--out", out, *how.split()).status == 0
+    names = "train", "test", "sample_submission", "solution"
+    files = {name: out / f"{name}.csv" for name in names}
+    train, test, _, solution = map(pd.read_csv, files.values())
+    assert list(test) == ["group", "user", "item", "timestamp", "slot"]
+    assert not {*train["group"]} & {*test["group"]}
+    both = pd.concat([train, test.assign(rating=solution["rating"])])
+    assert len(both.merge(TRAIN.rename(columns={"clicked": "rating"}))) == len(both) == len(TRAIN)
+    assert both["group"].nunique() == TRAIN["impression"].nunique()
+    scored = svdstack.score(files["sample_submission"], files.pop("solution"), "ndcg@5")
+    assert 0.4 < scored.score < 0.7
+    assert svdstack.inspect(**files, group="group", metric="ndcg@5").rows == len(train)
+
+
+def test_split_refuses_groups_with_no_labels(tmp_path):
+    with pytest.raises(InputError, match="--group needs labels"):
+        svdstack.split(ASKED, tmp_path, group="impression")
+
+
 def test_lists_hold_only_the_allowed_items_even_if_those_are_fewer_than_k(workspace):
     rows, allowed = SHOP[["user", "item"]].drop_duplicates(), pd.DataFrame({"item": [3, 4, 5, 999]})
     done = svdstack.run(

@@ -98,7 +98,7 @@ def _fact(value: object) -> str:
     *TEXT_OPTIONS,
     *TIME_OPTIONS,
     *("train_ratings", "history_marker", "rating_scale", "drop_bad_ratings", "grid", "duplicates"),
-    *("implicit", "liked_from", "allow_seen", "in_order", "target_event"),
+    *("implicit", "liked_from", "allow_seen", "in_order", "target_event", "group"),
     context=Flag("Further columns to write to train and test.", metavar="LIST", parse_as=str),
     metric=Flag("With a list metric, the test asks for lists.", Panel.LISTS, "NAME"),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from svdstack.errors import InputError
+from svdstack.io.competition import Competition
 from svdstack.io.loading import load_competition
 from svdstack.io.notes import TableRoles
 from svdstack.io.options import options_for
@@ -120,8 +122,11 @@ def split(
     force: bool = False,
     **reading: Any,
 ) -> LocalFiles:
-    """Turn ratings into a local competition. With a list metric, the test asks for lists."""
-    metric = metric or ("map@10" if reading.get("implicit") else None)
+    """Turn ratings into a local competition. With a list metric, the test asks for lists.
+
+    With `group` the rows are logged candidates, and the test has whole groups to put in order.
+    """
+    metric = metric or ("map@10" if reading.get("implicit") or reading.get("group") else None)
     check_known(reading, READ_OPTIONS)
     settings = Settings.of(
         reading, {"train": file, "metric": metric, "seed": seed, "horizon": horizon}
@@ -129,7 +134,7 @@ def split(
     if horizon and by not in ("random", "latest"):
         raise InputError(f"--horizon holds out the last period. Drop --by {by}.")
     folder = Path(out).expanduser()
-    if settings.read.implicit and not settings.list_length:
+    if (settings.read.implicit or settings.read.group) and not settings.list_length:
         raise InputError("Interactions are split for lists. Give a --metric such as map@10.")
     inputs = settings.input_paths()
     names = ("train", "test", "sample_submission", "solution", "history")
@@ -137,9 +142,22 @@ def split(
     for path in paths:
         check_writable(path, "--out")
         check_is_no_input(path, "The split's file", inputs)
-    train = settings.sources()[0]
-    competition = load_competition(train, options=settings.read, lists=settings.list_length)
+    competition = _read_to_split(settings)
     in_test = choose_test_rows(competition, by, test_share, new_user_share, seed, settings.horizon)
     with added_umask(umask_for(inputs, paths)):
         create_ignored(folder)
         return write_local_competition(competition, in_test, folder, overwrite=force)
+
+
+def _read_to_split(settings: Settings) -> Competition:
+    train, options, lists = settings.sources()[0], settings.read, settings.list_length
+    if not options.group:
+        return load_competition(train, options=options, lists=lists)
+    # Labels are read as such only beside candidates, so the file stands in for those.
+    tables: list[TableRoles] = []
+    data = load_competition(
+        train, candidates=train, options=options, lists=lists, on_table=tables.append
+    )
+    if data.ratings.pairs.groups is None:
+        raise InputError("--group needs labels that say which of each group's rows were chosen.")
+    return replace(data, notes=data.notes[: data.notes.index(tables[-1].description, 1)])

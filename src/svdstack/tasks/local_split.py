@@ -1,7 +1,7 @@
 """Turning any ratings file into a competition whose answers are known."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, cast, get_args
 
@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from svdstack.data.columns import Column
+from svdstack.data.candidates import run_starts
+from svdstack.data.columns import GROUP, Column
 from svdstack.data.interactions import TARGET_EVENT, Pairs, Ratings
 from svdstack.data.repeats import distinct_pairs, keep_together
 from svdstack.errors import InputError
@@ -44,6 +45,13 @@ def choose_test_rows(
     """Mark the test set: about `test_share` of the ratings, the next steps, or the last period."""
     competition = competition.without_history()
     pairs = competition.ratings.pairs
+    if pairs.groups is not None:  # Each group is split as its first row would be, and so is whole.
+        starts = run_starts(pairs.users, pairs.groups)
+        firsts = competition.ratings.take(starts[:-1])
+        firsts = replace(firsts, pairs=replace(firsts.pairs, context={}))
+        one_each = replace(competition, ratings=firsts, has_repeats=False)
+        chosen = choose_test_rows(one_each, by, test_share, new_user_share, seed, horizon)
+        return chosen.repeat(np.diff(starts))
     size = int(test_share * len(pairs) + 1e-9) if 0 < test_share < 1 else 0
     if not size:
         raise InputError(
@@ -96,7 +104,7 @@ def write_local_competition(
     train, test = competition.ratings.take(~in_test), competition.ratings.take(in_test)
 
     def ids(pairs: Pairs) -> dict[str, CsvColumn]:
-        return {
+        return ({} if pairs.groups is None else {"group": pairs.groups}) | {
             "user": pd.Categorical.from_codes(pairs.users, competition.users.labels),
             "item": pd.Categorical.from_codes(pairs.items, competition.items.labels),
         }
@@ -106,7 +114,9 @@ def write_local_competition(
         columns: dict[str, CsvColumn] = {} if times is None else {"timestamp": times}
         for name, column in pairs.context.items():
             taken = plain(name) in ("user", "item", "rating", "timestamp")
-            columns[f"{name} (context)" if taken else name] = _written(column)
+            taken |= name == "group" and pairs.groups is not None
+            if name != GROUP:
+                columns[f"{name} (context)" if taken else name] = _written(column)
         return columns
 
     filler = np.full(len(test), np.quantile(train.values, 0.5, method="lower"), np.float32)
@@ -116,7 +126,11 @@ def write_local_competition(
         "sample_submission": ids(test.pairs) | {"rating": filler},
         "solution": ids(test.pairs) | {"rating": test.values},
     }
-    if competition.implicit:
+    if test.pairs.groups is not None:
+        keys = {name: tables["test"][name] for name in ("group", "item")}
+        tables["sample_submission"] = keys | {"score": np.zeros(len(test), np.float32)}
+        tables["solution"] = keys | {"rating": test.values}
+    elif competition.implicit:
         tables |= _for_lists(competition, train, test, ids)
         if kinds := competition.implicit.events:
             numbers = train.values.astype(np.intp) - TARGET_EVENT
