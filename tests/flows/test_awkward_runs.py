@@ -62,7 +62,8 @@ def test_lapsed_users_get_lists_of_their_own(run, rows):
 
 
 def test_runs_for_other_test_users_are_not_ranked_together(run, rows, workspace):
-    settings = {"models": "popularity", "split": "random"}
+    folds = rows.assign(fold=np.arange(len(rows)) % 2)[["user", "item", "fold"]]
+    settings = {"models": "popularity", "folds": None, "fold_file": folds}
     first, second = (
         run(rows, test=pd.DataFrame({"user": range(start, 150, 2)}), **settings) for start in (1, 2)
     )

@@ -319,3 +319,13 @@ def test_trees_that_hurt_get_a_command_that_blends_without_them(runs, command):
     assert f"{-trees.gain:.4f} better without the trees" in suggestion.reason
     done = command(*shlex.split(run.command(suggestion))[1:], "--json")
     assert json.loads(done.stdout)["cv_score"] == pytest.approx(ridge.cv_score)
+
+
+def test_a_blend_takes_over_nothing_that_was_measured_among_other_members(runs):
+    run, _ = runs("ratings")
+    run.contributions()
+    fewer = svdstack.blend(run, models="useless")
+    (member,) = fewer.models
+    assert (member.contribution, member.droppable, member.tree_share) == (None, False, None)
+    assert fewer.table()["weight"][0] == member.weight
+    assert fewer.contributions()["verdict"].tolist() == ["needed"]

@@ -155,9 +155,8 @@ def _stored_members(
     for key, (run, record) in origins.items():
         renamed = {member.name: names[member.predictions] for member in run.models}
         inputs = [renamed.get(name, f"{run.name}.{name}") for name in record.inputs]
-        copy = record.model_copy(
-            update={"name": names[key], "inputs": inputs, "test_score": None, "test_rmse": None}
-        )
+        copy = record.for_another_blend()
+        copy.name, copy.inputs = names[key], inputs
         if inputs != record.inputs:
             copy.inputs_in_training = record.inputs_in_training or record.inputs
         held_out, test = stored = run.member_predictions(record)

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
+from prefect.utilities.annotations import opaque
 
 from svdstack.flows.values import Inputs
 from svdstack.jobs.dispatch import Dispatcher
@@ -22,8 +23,24 @@ from svdstack.storage.records import Run
 from svdstack.tasks.stage import Stage
 from svdstack.tuning.budget import Budget
 
-step = task(cache_policy=NO_CACHE, persist_result=False)
-"""Declares a Prefect task, with Prefect's cache off: it would hash all the data at every call."""
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def step(function: Callable[P, R]) -> Callable[P, R]:
+    """Declares a Prefect task, with Prefect's cache off: it would hash all the data at every call.
+
+    Prefect draws the graph by searching the arguments for earlier tasks' results. That is slow, and
+    is needed only inside lists and stages, which the flows make from such results.
+    """
+    declared: Any = task(cache_policy=NO_CACHE, persist_result=False)(function)
+
+    @wraps(function)
+    def call(*values: P.args, **keywords: P.kwargs) -> R:
+        given = (one if isinstance(one, list | Stage) else opaque(one) for one in values)
+        return cast(R, declared(*given, **keywords))
+
+    return call
 
 
 class Runtime:

@@ -150,7 +150,8 @@ def logging_kept() -> Iterator[None]:
     finally:
         consoles = [handler for handler in root.handlers if handler not in states[root][1]]
         for logger, (level, *others) in states.items():
-            logger.setLevel(level)
+            if logger.level != level:  # Each call visits every logger.
+                logger.setLevel(level)
             logger.handlers, logger.propagate, logger.disabled = others  # type: ignore[assignment]
         for handler in consoles:  # Keep Prefect's console log for the caller's own flows.
             logging.getLogger("prefect").addHandler(handler)

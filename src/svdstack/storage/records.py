@@ -116,6 +116,12 @@ class MemberRecord(Scored):
     def total_seconds(self) -> float:
         return self.seconds + self.tuning_seconds
 
+    def for_another_blend(self) -> MemberRecord:
+        """Its training alone, without its scores or what was measured beside the run's others."""
+        kept = {"name", "predictions", "params", "curve", "nbytes", "importances", "candidates"}
+        kept |= {"seconds", "tuning_seconds", "study", "trials", "tuning_gain"}
+        return MemberRecord(**self.model_dump(include=kept | {"inputs", "inputs_in_training"}))
+
 
 class Timings(BaseModel):
     """Wall-clock seconds. The part of `total` that the others leave is orchestration."""
