@@ -1,5 +1,6 @@
 """Fixtures for tests that run flows. Each is built once, and only if a test asks for it."""
 
+import gc
 import os
 import runpy
 import shutil
@@ -8,12 +9,13 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import certifi
 import pytest
 
 import svdstack
 from svdstack.services.environment import go_offline
 from svdstack.services.prefect_internals import flush_events
-from svdstack.services.prefect_server import LocalServer
+from svdstack.services.prefect_server import _BARE_SERVER, LocalServer
 from svdstack.settings.members import PRESETS, Preset
 from svdstack.storage.workspace import Workspace
 
@@ -22,6 +24,8 @@ go_offline()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)  # Tests never write to a developer's own servers.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each child process would compile svdstack anew.
+gc.set_threshold(100_000)  # as the command does
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,12 +63,21 @@ def quick(files):
 
 @pytest.fixture(scope="session")
 def prefect_api(tmp_path_factory):
-    """One Prefect server for every workspace, since each of their own takes seconds to start."""
+    """One Prefect server for every workspace, since each of their own takes seconds to start.
+
+    It records flows but not their tasks, which would be half of its work.
+    """
     home = tmp_path_factory.mktemp("prefect")
-    server = LocalServer(home, home / "prefect.db")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(_BARE_SERVER, "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_ENABLED", "false")
+        server = LocalServer(home, home / "prefect.db")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PREFECT_API_URL", server.url)
         patch.setenv("PREFECT_HOME", str(server.home))
+        # Each of Prefect's clients loads the certificates, though it needs none for http.
+        certificates = Path(certifi.where()).read_text("utf-8").split("\n\n")
+        (home / "one.pem").write_text(certificates[0], "utf-8")
+        patch.setenv("PREFECT_API_SSL_CERT_FILE", str(home / "one.pem"))
         server.wait()
         yield server
         flush_events()

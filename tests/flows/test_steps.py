@@ -21,6 +21,8 @@ from svdstack.flows.preparing import prepare
 from svdstack.flows.values import CrossValidated, Stacked
 from svdstack.jobs.progress import Journal, Progress
 from svdstack.metrics.registry import METRICS
+from svdstack.services.prefect_internals import flush_events
+from svdstack.services.prefect_server import LocalServer
 from svdstack.settings.settings import Settings
 from svdstack.storage.records import MemberRecord, Run, RunRecord
 from svdstack.storage.workspace import Workspace
@@ -118,7 +120,7 @@ def test_stack_weighs_the_better_member_more(alone, holdout):
 
 def test_add_features_gives_new_rows_the_members_predictions(stacked, holdout):
     (member,), plain = stacked.members, holdout.stage(Role.SCORER, {})
-    stage = training.add_features.fn(holdout, Role.RERANKER, [member])
+    stage = training.add_features.__wrapped__(holdout, Role.RERANKER, [member])
     assert (plain.inputs, stage.inputs) == ((), ("only",))
     assert np.array_equal(stage.validation.rows.truth.pairs.estimates()[:, 0], member.out_of_fold)
     assert stage.digest(0) != plain.digest(0)
@@ -165,12 +167,24 @@ def test_publish_writes_the_report(alone, opened, holdout, settings):
     assert opened.report is None
 
 
-def test_prefect_sees_the_chain_and_none_of_the_data(quick, used, prefect_api):
+@pytest.fixture
+def recording_api(prefect_api, tmp_path, monkeypatch):
+    """A server that records tasks, which the shared one does not."""
+    server = LocalServer(tmp_path / "prefect", tmp_path / "prefect.db")
+    monkeypatch.setenv("PREFECT_API_URL", server.url)
+    flush_events()
+    server.wait()
+    yield server
+    flush_events()
+    server.stop()
+
+
+def test_prefect_sees_the_chain_and_none_of_the_data(quick, used, recording_api):
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     svdstack.run(**quick | {"train": pd.read_csv(quick["train"])}, workspace=used, name="chained")
     with (
-        temporary_settings({PREFECT_API_URL: prefect_api.url}),
+        temporary_settings({PREFECT_API_URL: recording_api.url}),
         get_client(sync_client=True) as api,
     ):
         named = FlowRunFilter(name={"any_": ["chained"]})
