@@ -6,7 +6,7 @@ import runpy
 import shutil
 import signal
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import certifi
@@ -16,7 +16,7 @@ import svdstack
 from svdstack.services.environment import go_offline
 from svdstack.services.prefect_internals import flush_events
 from svdstack.services.prefect_server import _BARE_SERVER, LocalServer
-from svdstack.settings.members import PRESETS, Preset
+from svdstack.settings.members import IMPLICIT_PRESETS, PRESETS, SEQUENCE_PRESETS, Preset
 from svdstack.storage.workspace import Workspace
 
 go_offline()
@@ -137,6 +137,23 @@ def command(capsys, monkeypatch):
         return Outcome(exited.value.code or 0, *capsys.readouterr())
 
     return invoke
+
+
+@pytest.fixture
+def small_presets(monkeypatch):
+    """Every preset keeps its members and folds, with few factors and epochs and at most a trial."""
+    from svdstack.models.registry import create
+
+    def small(name, pins):
+        sizes = {"n_factors": 8, "n_epochs": 1 if name == "boosted" else 4}
+        return {**pins, **{key: n for key, n in sizes.items() if hasattr(create(name), key)}}
+
+    for presets in (PRESETS, IMPLICIT_PRESETS, SEQUENCE_PRESETS):
+        for key, preset in presets.items():
+            members = {name: small(name, pins) for name, pins in preset.members.items()}
+            extras = {n: one._replace(pins=small(n, one.pins)) for n, one in preset.extras.items()}
+            smaller = replace(preset, members=members, extras=extras, trials=min(1, preset.trials))
+            monkeypatch.setitem(presets, key, smaller)
 
 
 @pytest.fixture

@@ -23,6 +23,8 @@ from svdstack import InputError
 from svdstack.data.synthetic import make_shop
 from svdstack.jobs.progress import Progress
 from svdstack.services import prefect_server
+from svdstack.services.prefect_internals import create_tables
+from svdstack.services.sqlite_files import sqlite_uri
 from svdstack.storage.workspace import Workspace
 
 HOST = "127.0.0.1"
@@ -81,8 +83,11 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_submission(
     dask, prefect, mlflow = (f"{HOST}:{port}" for port in free_ports(3))
     start(f"dask scheduler {PRIVATE} --port {dask.split(':')[1]}")
     workers = [start(f"dask worker {dask} {PRIVATE} --nthreads 1 --no-nanny") for _ in range(2)]
+    create_tables(database := tmp_path / "prefect.db")  # Its own migrations take seconds.
     start(
         f"prefect server start --host {HOST} --port {prefect.split(':')[1]} --no-ui --no-services",
+        PREFECT_SERVER_DATABASE_CONNECTION_URL=sqlite_uri(database, "sqlite+aiosqlite"),
+        PREFECT_SERVER_DATABASE_MIGRATE_ON_START="false",
         PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
     )
     start(
@@ -122,7 +127,8 @@ def test_trees_and_lists_on_a_cluster_give_the_local_submission(reviews, new_wor
     address = f"{HOST}:{free_ports(1)[0]}"
     start(f"dask scheduler {PRIVATE} --port {address.split(':')[1]}")
     start(f"dask worker {address} {PRIVATE} --nthreads 1 --no-nanny")
-    bought, later = make_shop(500, 400)
+    bought, later = make_shop(300, 200)
+    trees = {"trials": 1, "set": {"boosted": {"n_epochs": 1, "n_leaves": 4}}}
     for settings in (
         {"train": reviews[0], "test": reviews[1], "models": "text-ridge,boosted", "folds": 2},
         {"train": bought, "test": later, "models": "slim,boosted", "metric": "map@5"},
@@ -130,7 +136,7 @@ def test_trees_and_lists_on_a_cluster_give_the_local_submission(reviews, new_wor
         | {"in_order": True, "models": "covisitation,boosted", "metric": "mrr@5"},
     ):
         here, there = (
-            svdstack.run(**settings, trials=1, scheduler=scheduler, workspace=new_workspace())
+            svdstack.run(**settings, **trees, scheduler=scheduler, workspace=new_workspace())
             for scheduler in (None, address)
         )
         assert there.submission.read_bytes() == here.submission.read_bytes()

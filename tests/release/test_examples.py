@@ -32,6 +32,7 @@ def upgraded(code):
     return code
 
 
+@pytest.mark.usefixtures("small_presets")
 @pytest.mark.parametrize("release", RELEASES)
 def test_its_documented_examples_run(release, request, command, tmp_path, monkeypatch):
     """A page is left out if a later manual has all its examples, since they are run from there."""
