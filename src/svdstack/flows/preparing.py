@@ -55,7 +55,7 @@ def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
     elif kind != "train" or settings.wants_folds:
         check_split(competition.ratings.pairs, settings.split, settings.n_folds)
         check_horizon(competition, settings.horizon)
-        probe = uses_a_probe(competition, settings)
+        probe = uses_a_probe(task, settings)
         n_folds, held_out = (
             (1, min(PROBE_ROWS, n_ratings)) if probe else (settings.n_folds, n_ratings)
         )
@@ -79,13 +79,10 @@ def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
 
 def _worth_tuning(data: Competition, settings: Settings) -> Mapping[str, Mapping[str, object]]:
     """The members that the preset tunes on large data, or {} if tuning is not limited to some."""
-    tuning_policy = settings.chosen_preset.tuning_policy
+    policies = settings.chosen_preset.tuning_policies
+    reached = [policy for policy in policies if len(data.ratings) >= policy.from_rows]
     asked = settings.trials is not None or settings.models or settings.search
-    return (
-        tuning_policy.tuned
-        if tuning_policy and not asked and len(data.ratings) >= tuning_policy.from_rows
-        else {}
-    )
+    return reached[-1].tuned if reached and not asked else {}
 
 
 def _check_inputs_are_used(task: Task, recipes: list[Recipe], settings: Settings) -> list[str]:
@@ -121,9 +118,10 @@ def _check_inputs_are_used(task: Task, recipes: list[Recipe], settings: Settings
     return [f"The context is not used by {names}. boosted would use it."]
 
 
-def uses_a_probe(competition: Competition, settings: Settings) -> bool:
-    least = settings.chosen_preset.probe_from or PROBE_FROM
-    return len(competition.ratings) >= least and settings.folds is None
+def uses_a_probe(task: Task, settings: Settings) -> bool:
+    preset = settings.chosen_preset
+    least = None if task.traits.intersection(preset.probe_unless) else preset.probe_from
+    return len(task.competition.ratings) >= (least or PROBE_FROM) and settings.folds is None
 
 
 def _read(settings: Settings) -> Competition:

@@ -27,7 +27,7 @@ FEATURES_TO_RECORD = 20
 @step
 def split(inputs: Inputs, settings: Settings, runtime: Runtime) -> Holdout:
     """Make folds that resemble the test file, unless some were given."""
-    task, probe = inputs.task, uses_a_probe(inputs.task.competition, settings)
+    task, probe = inputs.task, uses_a_probe(inputs.task, settings)
     folds = inputs.folds or task.splitter.split(
         settings.split, settings.n_folds, settings.fold_seed, probe=probe, horizon=settings.horizon
     )

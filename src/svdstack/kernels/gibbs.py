@@ -10,10 +10,22 @@ from numpy.typing import NDArray
 
 from svdstack.arrays import Codes, Floats, Indices, Offsets
 from svdstack.kernels.compiling import inlined, kernel
-from svdstack.kernels.sgd_schedule import ONE
-from svdstack.kernels.vectors import LANES, LINE, STRIP, TILE, Width, dot, load, outer, store, zeros
+from svdstack.kernels.vectors import (
+    LANES,
+    LINE,
+    STRIP,
+    TILE,
+    Width,
+    load,
+    outer,
+    prefetch,
+    store,
+    zeros,
+)
 
-_ROWS_AT_ONCE = 32
+_RATINGS_AT_ONCE = 128  # Their vectors stay in the first-level cache while every tile reads them.
+_AHEAD = 8  # ratings between prefetching a vector and using it
+_ONE, _SMALLEST_PIVOT = np.float32(1), np.float32(1e-6)
 _PER_BIT = np.float32(2**-16)
 
 
@@ -29,9 +41,9 @@ class RowRegressions(NamedTuple):
     design: Floats
     """The other side's vectors, with 1 in place of the bias."""
     other_biases: Floats
-    other_weights: Floats
+    other_root_weights: Floats
     own_weights: Floats
-    """A rating's noise precision is its two rows' weights multiplied."""
+    """A rating's noise precision is its own row's weight times the square of the other's root."""
 
 
 @kernel
@@ -51,71 +63,91 @@ def solve_rows(
     standard normal and leaves with the posterior's covariance.
     """
     full = len(prior)
-    matrix, upper = np.zeros((full, full), np.float32), np.zeros((full, full), np.float32)
-    units, tile = np.zeros((full, full), np.float32), np.empty((STRIP, LANES), np.float32)
-    solved = np.empty(full, np.float32)
-    for j in range(size):
-        upper[j, j:], units[j, j] = 1, 1
-    for first in range(thread * _ROWS_AT_ONCE, len(means), n_threads * _ROWS_AT_ONCE):
-        for row in range(first, min(first + _ROWS_AT_ONCE, len(means))):
-            rhs = zeros(width)
-            for n in range(np.uint64(data.starts[row]), np.uint64(data.starts[row + 1])):
-                j = data.others[n]
-                target = data.targets[data.positions[n]] - data.other_biases[j]
-                rhs = rhs + data.other_weights[j] * target * load(data.design, j, width)
-            rhs = load(means, row, width) + data.own_weights[row] * rhs
-            _normal_equations(data, row, width, prior, matrix, tile)
-            _cholesky(matrix, size, width, upper)
-            for j in range(size):  # Uᵀ solved = rhs
-                store(means, row, rhs)
-                solved[j] = means[row, j] * (ONE / matrix[j, j])
-                rhs = rhs - solved[j] * load(matrix, j, width)
-            mean, noise = zeros(width), zeros(width)
-            for j in range(size - 1, -1, -1):  # U mean = solved, and likewise the noise
-                u, unit = load(matrix, j, width), load(units, j, width) * (ONE / matrix[j, j])
-                mean = mean + (solved[j] - dot(u, mean)) * unit
-                noise = noise + (noises[row, j] - dot(u, noise)) * unit
-            store(means, row, mean)
-            store(noises, row, noise)
+    gram, products = np.empty((len(width), full, LANES), np.float32), np.empty(full, np.float32)
+    gathered = np.empty((_RATINGS_AT_ONCE, full), np.float32)
+    # One row's solve is a long chain of dependent steps. So LANES rows go together, one to a lane.
+    systems = np.zeros((size + 2, size, LANES), np.float32)
+    for first in range(thread * LANES, len(means), n_threads * LANES):
+        n_rows = min(LANES, len(means) - first)
+        for lane in range(n_rows):
+            row = first + lane
+            _normal_equations(data, row, width, gathered, gram, products)
+            weight = data.own_weights[row]
+            for i in range(np.uint64(size)):
+                line, place = i // np.uint64(LANES), i % np.uint64(LANES)
+                for j in range(i + np.uint64(1)):
+                    systems[i, j, lane] = prior[i, j] + weight * gram[line, j, place]
+                systems[size, i, lane] = means[row, i] + weight * products[i]
+                systems[size + 1, i, lane] = noises[row, i]
+        _cholesky(systems, size)
+        _back_substitute(systems, size)
+        for lane in range(n_rows):
+            for i in range(size):
+                means[first + lane, i] = systems[size, i, lane]
+                noises[first + lane, i] = systems[size + 1, i, lane]
 
 
 @inlined
 def _normal_equations(
-    data: RowRegressions, row: int, width: Width, prior: Floats, matrix: Floats, tile: Floats
+    data: RowRegressions, row: int, width: Width, gathered: Floats, gram: Floats, products: Floats
 ) -> None:
-    """The upper triangle of prior + Σ w v vᵀ, in tiles that each stay in registers."""
-    lines = len(width)
+    """Σ w v vᵀ and Σ w target v. gram[b, i] is line b of row i, in the upper triangle."""
+    lines, total = len(width), zeros(width)
     strips = lines * LANES // STRIP
-    for a in range(strips):
-        for b in range(a * STRIP // LANES, lines):
-            total = zeros(TILE)
-            for n in range(np.uint64(data.starts[row]), np.uint64(data.starts[row + 1])):
-                j = data.others[n]
-                weighted = data.other_weights[j] * load(data.design, j * lines + b, LINE)
-                total = total + outer(data.design, j * strips + a, weighted)
-            store(tile, 0, total)
-            for n in range(STRIP):
-                at = (a * STRIP + n) * lines + b
-                store(
-                    matrix,
-                    at,
-                    load(prior, at, LINE) + data.own_weights[row] * load(tile, n, LINE),
-                )
+    first, end, last = data.starts[row], data.starts[row + 1], np.uint64(len(data.others) - 1)
+    for start in range(first, max(end, first + 1), _RATINGS_AT_ONCE):
+        count = min(_RATINGS_AT_ONCE, end - start)
+        for at in range(count):
+            n = np.uint64(start + at)
+            prefetch(data.design, data.others[min(n + np.uint64(_AHEAD), last)], width)
+            j = data.others[n]
+            root = data.other_root_weights[j]
+            vector = root * load(data.design, j, width)
+            store(gathered, at, vector)
+            total = total + root * (data.targets[data.positions[n]] - data.other_biases[j]) * vector
+        for a in range(strips):
+            for b in range(a * STRIP // LANES, lines):  # a tile, which stays in registers
+                tile = zeros(TILE) if start == first else load(gram, b * strips + a, TILE)
+                for at in range(count):
+                    line = load(gathered, at * lines + b, LINE)
+                    tile = tile + outer(gathered, at * strips + a, line)
+                store(gram, b * strips + a, tile)
+    store(products, 0, total)
 
 
 @inlined
-def _cholesky(matrix: Floats, size: int, width: Width, upper: Floats) -> None:
-    """Replace a symmetric matrix with the triangular U for which it is UᵀU."""
+def _cholesky(systems: Floats, size: int) -> None:
+    """In each lane, replace the lower triangle of A with L, where A = LLᵀ, and the next row, b,
+    with L⁻¹b. The diagonal gets the reciprocals of L's.
+    """
     for j in range(size):
-        even, odd = load(matrix, j, width), zeros(width)  # two sums, so neither waits on the other
-        for m in range(0, j - 1, 2):
-            even = even - matrix[m, j] * load(matrix, m, width)
-            odd = odd - matrix[m + 1, j] * load(matrix, m + 1, width)
-        if j % 2:
-            odd = odd - matrix[j - 1, j] * load(matrix, j - 1, width)
-        row = (even + odd) * load(upper, j, width)
-        store(matrix, j, row)
-        store(matrix, j, row * (ONE / np.sqrt(max(matrix[j, j], np.float32(1e-6)))))
+        for i in range(j, size + 1):
+            entry = load(systems, i * size + j, LINE)
+            for m in range(j):
+                entry = entry - load(systems, i * size + m, LINE) * load(
+                    systems, j * size + m, LINE
+                )
+            if i > j:
+                store(systems, i * size + j, entry * load(systems, j * size + j, LINE))
+            else:
+                store(systems, j * size + j, entry)
+                for lane in range(LANES):
+                    systems[j, j, lane] = _ONE / np.sqrt(max(systems[j, j, lane], _SMALLEST_PIVOT))
+
+
+@inlined
+def _back_substitute(systems: Floats, size: int) -> None:
+    """In each lane, multiply the two rows after L by L⁻ᵀ."""
+    mean_at, noise_at = size * size, (size + 1) * size
+    for j in range(size - 1, -1, -1):
+        mean, noise = load(systems, mean_at + j, LINE), load(systems, noise_at + j, LINE)
+        for i in range(size - 1, j, -1):
+            entry = load(systems, i * size + j, LINE)
+            mean = mean - entry * load(systems, mean_at + i, LINE)
+            noise = noise - entry * load(systems, noise_at + i, LINE)
+        reciprocal = load(systems, j * size + j, LINE)
+        store(systems, mean_at + j, mean * reciprocal)
+        store(systems, noise_at + j, noise * reciprocal)
 
 
 @kernel

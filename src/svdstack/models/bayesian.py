@@ -71,7 +71,7 @@ class BayesianSVDPlusPlus(RatingEstimator):
     noise_weights: bool = True
     times: bool = True
 
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
     reads_history: ClassVar[bool] = True
     reads_side_features: ClassVar[bool] = True
 
@@ -236,9 +236,8 @@ class _SideSampler:
         np.matmul(self.prior.means, prior, out=self.means)
         self.deviations = normals(self.rng, self.means.shape)
         own_weights = np.float32(precision) * self.noise.values
-        data = RowRegressions(
-            *self.rows, targets, other.design, other.biases, other.noise.values, own_weights
-        )
+        roots = np.sqrt(other.noise.values)
+        data = RowRegressions(*self.rows, targets, other.design, other.biases, roots, own_weights)
         threads.share(
             solve_rows, width_of(prior), self.k + 1, data, prior, self.means, self.deviations
         )

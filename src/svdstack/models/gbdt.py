@@ -17,7 +17,7 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression, Ridge
 from threadpoolctl import threadpool_limits
 
-from svdstack.arrays import Doubles, Floats
+from svdstack.arrays import Doubles, Floats, Mask
 from svdstack.data.columns import PART, TIME
 from svdstack.data.interactions import Dataset, Pairs, Ratings, summarise
 from svdstack.data.stored import Sizes, require, shaped, stored
@@ -34,6 +34,7 @@ MAX_ROWS = 1_000_000
 MIN_RATINGS = 20
 _TREES_PER_EPOCH, _PATIENCE, _SMALLEST_LEAF = 100, 20, 5
 _RIDGE_PENALTY, _BLEND_PENALTY = 30.0, 10.0
+_SELECT_FROM, _SELECT_ON = 20_000, 150_000  # rows: the fewest to select features for, and the most
 _VALIDATE_EVERY = 7  # The re-ranker validates on one user in so many.
 
 
@@ -57,6 +58,8 @@ class BoostedTrees(RatingEstimator):
             if that is less.
         reg: The L2 penalty on the leaves' values.
         feature_share: The share of the features that each split may choose from.
+        n_features: From 20,000 rows on, use only so many features: those that gain most in a
+            few trees on a sample. None uses all.
     """
 
     n_epochs: Count = 8
@@ -65,6 +68,7 @@ class BoostedTrees(RatingEstimator):
     min_leaf: Count = 200
     reg: NonNegative = 50.0
     feature_share: Fraction = 0.25
+    n_features: Count | None = None
 
     version: ClassVar[int] = 2
     reads_context: ClassVar[bool] = True
@@ -95,8 +99,9 @@ class SquaredErrorTrainer:
         usable = np.flatnonzero(tabulator.parts != TRAIN_ONLY)
         rows = _sample(replace(data.ratings, pairs=pairs), usable)
         self.inputs, table, baseline_scores = _tabulate(tabulator, rows, _ridge_baseline)
-        self.table = _without_empty_columns(table)
         self.residuals, self.scale, self.done = rows.values - baseline_scores, summary.scale, False
+        self.used = _strongest_features(settings, table, self.residuals)
+        self.table = _columns(table, self.used)
         self.booster = HistGradientBoostingRegressor(
             **_settings_for_sklearn(settings, len(rows), rng),
             early_stopping=True,
@@ -111,7 +116,7 @@ class SquaredErrorTrainer:
 
     def snapshot(self) -> FittedBooster:
         tabulator, baseline, names = self.inputs
-        trees = export(self.booster, int(self.booster.validation_score_.argmax()))
+        trees = export(self.booster, int(self.booster.validation_score_.argmax()), self.used)
         return FittedBooster(self.scale, tabulator, baseline, trees, names)
 
 
@@ -139,7 +144,10 @@ class LogLossTrainer:
         held = np.unique(rows.pairs.users, return_inverse=True)[1] % _VALIDATE_EVERY == 0
         if not 0 < labels[held].sum() < labels.sum() / 2:
             held = np.argsort(np.argsort(labels, kind="stable")) % _VALIDATE_EVERY == 0
-        self.training = _as_classes(_without_empty_columns(table[~held]), labels[~held])
+        training = table[~held]
+        residuals = (labels - expit(baseline_scores))[~held]
+        self.used = _strongest_features(settings, training, residuals)
+        self.training = _as_classes(_columns(training, self.used), labels[~held])
         self.validation = table[held], baseline_scores[held], labels[held]
         self.negative_sampling_rate, self.n_trees, self.done = negative_sampling_rate, 0, False
         self.booster = HistGradientBoostingClassifier(
@@ -151,13 +159,14 @@ class LogLossTrainer:
             _grow(self.booster, *self.training)
             table, _, labels = self.validation
             with threadpool_limits(1, user_api="openmp"):
-                stages = self.booster.staged_decision_function(table)
+                stages = self.booster.staged_decision_function(table[:, self.used])
                 losses = [_log_loss(log_odds, labels) for log_odds in stages]
             self.n_trees = 1 + int(np.argmin(losses))
             self.done = self.n_trees + _PATIENCE < len(losses)
 
     def snapshot(self) -> FittedBooster:
-        (tabulator, baseline, names), trees = self.inputs, export(self.booster, self.n_trees)
+        tabulator, baseline, names = self.inputs
+        trees = export(self.booster, self.n_trees, self.used)
         table, baseline_scores, labels = self.validation
         terms = np.column_stack([np.ones(len(labels)), baseline_scores, trees.total(table)])
         even = np.array([0, 0.5, 0.5])
@@ -199,8 +208,30 @@ def _tabulate(
     return _TreeInputs(tabulator, baseline, tuple(names)), table, scores
 
 
-def _without_empty_columns(table: Floats) -> Floats:
-    """Zero the columns with too few values for a leaf. scikit-learn cannot bin an empty one."""
+def _strongest_features(settings: BoostedTrees, table: Floats, residuals: Floats) -> Mask:
+    """Marks the `n_features` columns whose splits best explain the baseline's residuals."""
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    everything = np.ones(table.shape[1], bool)
+    if (settings.n_features or math.inf) >= len(everything) or len(table) < _SELECT_FROM:
+        return everything
+    rows = np.random.default_rng(0).random(len(table)) < min(1 / 3, _SELECT_ON / len(table))
+    booster = HistGradientBoostingRegressor(
+        learning_rate=0.2,
+        max_iter=20,
+        max_leaf_nodes=16,
+        min_samples_leaf=100,
+        max_bins=31,
+        early_stopping=False,
+    )
+    _grow(booster, _columns(table[rows], everything), residuals[rows])
+    gains = export(booster, booster.n_iter_).gains
+    return np.asarray(np.argsort(np.argsort(-gains, kind="stable")) < settings.n_features)
+
+
+def _columns(table: Floats, used: Mask) -> Floats:
+    """These columns, zeroed if too few values fill a leaf: scikit-learn cannot bin an empty one."""
+    table = table if used.all() else table[:, used]
     table[:, np.isfinite(table).sum(axis=0) < _SMALLEST_LEAF] = 0
     return table
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from svdstack.arrays import Codes, Doubles, Floats
+from svdstack.arrays import Codes, Doubles, Floats, Mask
 from svdstack.data.stored import Sizes, require, shaped, stored, within
 from svdstack.kernels.trees import sum_leaves
 
@@ -40,21 +40,25 @@ class Trees:
         require((self.children[splits] > splits[:, None]).all(), "a tree has a loop")
 
 
-def export(booster: Any, n_trees: int) -> Trees:
-    """The first trees of a scikit-learn booster, without its initial constant."""
+def export(booster: Any, n_trees: int, used: Mask | None = None) -> Trees:
+    """The first trees of a scikit-learn booster, without its initial constant.
+
+    `used` marks the columns that it was given, if they were only some of the table's.
+    """
+    used = np.ones(booster.n_features_in_, bool) if used is None else used
     trees = [predictor.nodes for (predictor,) in booster._predictors[: max(1, n_trees)]]
     nodes, sizes = np.concatenate(trees), [len(tree) for tree in trees]
     roots = np.cumsum([0, *sizes[:-1]])
     is_leaf = nodes["is_leaf"] == 1
     missing = np.where(nodes["missing_go_to_left"], nodes["left"], nodes["right"])
     children = np.column_stack([nodes["left"], nodes["right"], missing])
-    splits = nodes[~is_leaf]
+    features = np.flatnonzero(used)[nodes["feature_idx"]]
     # A split of the missing from all the rest has an infinite threshold.
     thresholds = nodes["num_threshold"].clip(-1e300, 1e300)
-    gains = np.bincount(splits["feature_idx"], splits["gain"], booster.n_features_in_)
+    gains = np.bincount(features[~is_leaf], nodes["gain"][~is_leaf], len(used))
     return Trees(
         roots.astype(np.int32),
-        np.where(is_leaf, -1, nodes["feature_idx"]).astype(np.int32),
+        np.where(is_leaf, -1, features).astype(np.int32),
         np.where(is_leaf, nodes["value"] * (n_trees > 0), thresholds),
         (children + roots.repeat(sizes)[:, None]).astype(np.int32),
         np.asarray(gains * (n_trees > 0), np.float64),

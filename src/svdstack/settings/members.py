@@ -128,7 +128,7 @@ class Extra(NamedTuple):
 
 
 class TuningPolicy(NamedTuple):
-    """From this many rows up trials are slow, so only the members that gain most are tuned."""
+    """From this many rows up, only the members whose trials gain most for the blend are tuned."""
 
     from_rows: int
     tuned: Mapping[str, Mapping[str, object]]
@@ -144,7 +144,10 @@ class Preset:
     extras: Mapping[str, Extra] = field(default_factory=dict)
     probe_from: int | None = None
     """From this many rows up, one holdout replaces the folds."""
-    tuning_policy: TuningPolicy | None = None
+    probe_unless: tuple[Trait, ...] = ()
+    """With any of these traits the folds stay, since trees learn from the held-out rows."""
+    tuning_policies: tuple[TuningPolicy, ...] = ()
+    """The last one that the data is large enough for applies. With none, all members are tuned."""
 
 
 # Strong, cheap members come first: under a time limit they are tried in this order.
@@ -160,6 +163,7 @@ _SGD_AND_NEIGHBOURS: Mapping[str, Mapping[str, object]] = {
     "time-svdpp-dual": {},
 }
 _UNTUNED_AUTOENCODER = {"n_factors": 128, "reg": 5.0, "decoder_reg": 35.0}
+_DEFAULT_TREES = {"learning_rate": 0.08, "n_epochs": 4, "n_features": 48}
 _WITH_TEXT = {
     "text-ridge": Extra(("text", "vectors")),
     "body-ridge": Extra(("several texts",), {"reg": 1.0, "bias_reg": 10.0}),
@@ -198,9 +202,11 @@ PRESETS = {
         extras={
             "bayesian-probit": Extra(("two levels", "levels to choose")),
             **_MORE_WITH_TEXT,
-            "boosted": Extra(("context", "times"), {"learning_rate": 0.08, "n_epochs": 4}),
+            "boosted": Extra(("context", "times"), _DEFAULT_TREES),
         },
-        tuning_policy=TuningPolicy(500_000, {"knn": {"n_factors": 64}}),
+        probe_from=500_000,
+        probe_unless=("context", "times"),
+        tuning_policies=(TuningPolicy(500_000, {"knn": {"n_factors": 64}}),),
     ),
     "best": Preset(
         {
