@@ -1,5 +1,6 @@
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import svdstack
 from svdstack import BiasedSVD, DivergenceError, InputError, Member
-from svdstack.flows.preparing import prepare
+from svdstack.flows.preparing import prepare, uses_a_probe
 from svdstack.jobs.progress import Progress
 from svdstack.services.mlflow_store import tracking_uri
 from svdstack.settings.members import PRESETS, Preset, TuningPolicy
@@ -227,7 +228,7 @@ def test_on_much_data_a_preset_tunes_only_what_pays(given, rows, trials, files, 
     monkeypatch.setitem(
         PRESETS,
         "default",
-        Preset(members, 1, 2, tuning_policy=TuningPolicy(rows, {"svdpp": {"n_factors": 16}})),
+        Preset(members, 1, 2, tuning_policies=(TuningPolicy(rows, {"svdpp": {"n_factors": 16}}),)),
     )
     run = svdstack.run(train=files.train, workspace=used, **given)
     assert [member.trials for member in run.models] == trials
@@ -235,10 +236,23 @@ def test_on_much_data_a_preset_tunes_only_what_pays(given, rows, trials, files, 
     assert any("the trials go to svdpp." in note for note in run.record.notes) == (0 in trials)
 
 
-def test_what_the_tuning_policy_pins_is_set_and_not_searched(files, monkeypatch):
+@pytest.mark.parametrize(
+    ("columns", "given", "probe"), [(3, {}, True), (3, {"folds": 3}, False), (4, {}, False)]
+)
+def test_one_holdout_serves_much_data_unless_trees_learn_from_it(
+    columns, given, probe, files, monkeypatch
+):
+    monkeypatch.setitem(PRESETS, "default", replace(PRESETS["default"], probe_from=100))
+    train = pd.read_csv(files.train).iloc[:, :3]
+    train["timestamp"] = 1_700_000_000 + np.arange(len(train))
+    settings = Settings.of({"train": train.iloc[:, :columns], **given})
+    assert uses_a_probe(prepare("run", settings, Progress()).task, settings) == probe
+
+
+def test_what_a_tuning_policy_pins_is_set_and_not_searched(files, monkeypatch):
     tuning_policy = TuningPolicy(100, {"knn": {"n_factors": 24}})
     monkeypatch.setitem(
-        PRESETS, "default", Preset({"svdpp": {}, "knn": {}}, 1, 2, tuning_policy=tuning_policy)
+        PRESETS, "default", Preset({"svdpp": {}, "knn": {}}, 1, 2, tuning_policies=(tuning_policy,))
     )
     svdpp, knn = prepare("run", Settings.of({"train": files.train}), Progress()).recipes
     assert not svdpp.space

@@ -1,5 +1,7 @@
 """The Gibbs kernels against plain NumPy and SciPy."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.stats import truncnorm
@@ -11,7 +13,9 @@ from svdstack.models.bayesian import ratings_by_user
 
 
 @pytest.mark.parametrize("size", [6, 21])
-def test_rows_get_their_normal_posterior(tiny, size):
+@pytest.mark.parametrize("copies", [1, 40])  # With many, a row's sums are made in several parts.
+def test_rows_get_their_normal_posterior(tiny, size, copies):
+    tiny = replace(tiny, ratings=tiny.ratings.take(np.tile(np.arange(len(tiny.ratings)), copies)))
     rng, rows, full = np.random.default_rng(0), ratings_by_user(tiny), padded(size)
     n_users, n_items = tiny.n_users + 1, tiny.n_items + 1
 

@@ -1,6 +1,7 @@
 """The models that read context: boosted trees and the ridge on text."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.metrics import root_mean_squared_error as rmse
@@ -77,3 +78,18 @@ def test_the_body_and_the_title_can_be_read_alone(reviews):
         assert model.predict(test.assign(**{read: "awful"})).mean() < model.predict(test).mean()
     with pytest.raises(InputError, match="two columns of text"):
         TextRidge(texts="title").fit(X.drop(columns="headline"), y)
+
+
+@pytest.mark.parametrize("n_features", [2, None])
+def test_trees_can_keep_to_their_strongest_features(n_features):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(24_000, 6)), columns=[*"abcdef"])
+    rows.insert(0, "item", rng.integers(300, size=len(rows)))
+    rows.insert(0, "user", np.arange(len(rows)) // 3)
+    rows = rows.drop_duplicates(["user", "item"])
+    y = 3 + np.sign(rows["c"]) + (rows["f"] > 1) + rng.normal(0, 0.3, len(rows))
+    model = BoostedTrees(n_features=n_features, n_epochs=1, learning_rate=0.2)
+    model.fit(rows[:22_000], y[:22_000])
+    (fitted,) = model.model_.members.values()
+    assert (set(fitted.importances()) == {"c", "f"}) == (n_features == 2)
+    assert rmse(y[22_000:], model.predict(rows[22_000:])) < 0.35

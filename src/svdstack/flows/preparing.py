@@ -38,12 +38,12 @@ def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
     notes = list(competition.notes)
     if not settings.metric and (hint := task.evaluator.hint()):
         notes.append(hint)
-    if kind == "run" and (tuned := _worth_tuning(competition, settings)):
+    tuned = _worth_tuning(task, settings) if kind == "run" else {}
+    if tuned:
         recipes = [r.pinning(tuned[r.name]) if r.name in tuned else r.untuned() for r in recipes]
-        notes.append(
-            f"With so many ratings the trials go to {', '.join(tuned)}. --trials N tunes all."
-        )
     recipes = applicable(recipes, task, notes.append)
+    if tuned and (names := ", ".join(recipe.name for recipe in recipes if recipe.space)):
+        notes.append(f"To save time the trials go to {names}. --trials N tunes all.")
     notes += _check_inputs_are_used(task, recipes, settings)
 
     n_ratings, used = len(competition.ratings), settings.described()
@@ -77,10 +77,11 @@ def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
     return Inputs(task, folds, used, recipes=recipes, fits_at_once=fits)
 
 
-def _worth_tuning(data: Competition, settings: Settings) -> Mapping[str, Mapping[str, object]]:
+def _worth_tuning(task: Task, settings: Settings) -> Mapping[str, Mapping[str, object]]:
     """The members that the preset tunes on large data, or {} if tuning is not limited to some."""
     policies = settings.chosen_preset.tuning_policies
-    reached = [policy for policy in policies if len(data.ratings) >= policy.from_rows]
+    n_rows, traits = len(task.competition.ratings), task.traits
+    reached = [one for one in policies if n_rows >= one.from_rows and traits.isdisjoint(one.unless)]
     asked = settings.trials is not None or settings.models or settings.search
     return reached[-1].tuned if reached and not asked else {}
 

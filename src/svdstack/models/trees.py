@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ class Trees:
     roots: Codes
     features: Codes
     values: Doubles
+    """A leaf's value, or a split's threshold."""
     children: Codes
     gains: Doubles
     """For each feature, by how much its splits lowered the loss."""
@@ -27,7 +29,16 @@ class Trees:
     def total(self, table: Floats) -> Floats:
         if table.shape[1] != len(self.gains):
             raise ValueError("the trees were grown on other features")
-        return sum_leaves(table, self.roots, self.features, self.values, self.children)
+        nodes = self.features, self._thresholds, self.children, self.values
+        return sum_leaves(table, self.roots, *nodes)
+
+    @cached_property
+    def _thresholds(self) -> Floats:
+        """Rounded down to 32 bits, so that a feature compares with them as with the exact ones."""
+        largest = np.finfo(np.float32).max
+        exact = self.values.clip(-largest, largest)
+        nearest = exact.astype(np.float32)
+        return np.nextafter(nearest, np.where(nearest > exact, -largest, nearest))
 
     def check(self, sizes: Sizes) -> None:
         size = len(self.features)

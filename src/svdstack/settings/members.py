@@ -133,6 +133,8 @@ class TuningPolicy(NamedTuple):
     from_rows: int
     tuned: Mapping[str, Mapping[str, object]]
     """The members to tune, each with parameters that are pinned unless the user has set them."""
+    unless: tuple[Trait, ...] = ()
+    """With any of these traits, the policy does not apply."""
 
 
 @dataclass(frozen=True)
@@ -206,7 +208,10 @@ PRESETS = {
         },
         probe_from=500_000,
         probe_unless=("context", "times"),
-        tuning_policies=(TuningPolicy(500_000, {"knn": {"n_factors": 64}}),),
+        tuning_policies=(
+            TuningPolicy(20_000, {"svdpp-dual": {}, "knn": {}, "text-ridge": {}}),
+            TuningPolicy(500_000, {"knn": {"n_factors": 64}}),
+        ),
     ),
     "best": Preset(
         {
@@ -268,6 +273,13 @@ IMPLICIT_PRESETS = {
             "item-knn": Extra(("candidates",)),
         },
         probe_from=150_000,
+        tuning_policies=(
+            TuningPolicy(
+                500_000,
+                {"rp3beta": {}, "item-knn-dual": {}, "ease": {}, "content": {}, "content-als": {}},
+                unless=("times", "repeats", "candidates"),
+            ),
+        ),
     ),
     "best": Preset(
         {
