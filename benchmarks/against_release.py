@@ -1,6 +1,6 @@
 """The wait for whole commands, side by side with a release that is taken from git.
 
-python benchmarks/against_release.py FOLDER [--release dee946d] [--parts demo fast default]
+python benchmarks/against_release.py FOLDER [--release 09c3819] [--tasks ml-100k gowalla]
 
 The two take turns. Each command has a new workspace, and its time includes start-up.
 """
@@ -15,9 +15,11 @@ from pathlib import Path
 
 from measuring import cost_of
 from svdstack.io.scoring import score_submission
-from tasks import files_of, print_header, print_row, solution_of
+from svdstack.metrics.registry import find_metric
+from tasks import flags_for, print_header, print_row, solution_of
 
 ROOT = Path(__file__).resolve().parents[1]
+METRICS = {"ml-100k": "rmse", "ml-1m": "rmse", "gowalla": "ndcg@20"}
 
 
 class Side:
@@ -34,50 +36,44 @@ class Side:
         return cost_of(sys.executable, "-m", "svdstack", *arguments, where, **self.options).seconds
 
 
-def compare(what: str, sides: list[Side], workspaces: list[str], *arguments: object) -> None:
-    rounds = [[side.seconds(name, *arguments) for side in sides] for name in workspaces]
-    theirs, ours = (min(times) for times in zip(*rounds, strict=True))
+def compare(what: str, sides: list[Side], name: str, *arguments: object) -> None:
+    theirs, ours = (side.seconds(name, *arguments) for side in sides)
     print_row(what, f"{theirs:.1f}", f"{ours:.1f}", f"{ours / theirs:.2f}")
 
 
-def run_of(folder: Path, task: str, *flags: str) -> list[str]:
-    files = files_of(folder, task)
-    return ["run", f"--train={files['train']}", f"--test={files['test']}", *flags]
+def compare_runs(folder: Path, task: str, sides: list[Side]) -> None:
+    metric = METRICS[task]
+    run = "run", *flags_for(folder, task), f"--metric={metric}", "--name=timed"
+    compare(f"`run`, {task}", sides, task, *run)
+    submissions = (side.scratch / task / "submissions/timed.csv" for side in sides)
+    solution, measure = solution_of(folder, task), find_metric(metric)
+    scores = [score_submission(path, solution, metric=measure).score for path in submissions]
+    print_row(f"its test {metric}", *(f"{score:.5f}" for score in scores), "")
 
 
-def demo(folder: Path, sides: list[Side]) -> None:
-    compare("the first `demo`, with no kernel compiled", sides, ["demo"], "demo")
-
-
-def fast(folder: Path, sides: list[Side]) -> None:
-    """The best of six, since a short command feels the machine's noise. The first compiles."""
-    run = run_of(folder, "ml-100k", "--preset=fast")
-    compare("`run --preset fast`, ml-100k", sides, list("abcdef"), *run)
-
-
-def default(folder: Path, sides: list[Side]) -> None:
-    run = run_of(folder, "ml-1m", "--name=first")
-    compare("`run`, ml-1m", sides, ["default"], *run)
-    submissions = (side.scratch / "default/submissions/first.csv" for side in sides)
-    scores = [score_submission(path, solution_of(folder, "ml-1m")).rmse for path in submissions]
-    print_row("its test RMSE", *(f"{score:.4f}" for score in scores), "")
-    compare("the same again, which trains nothing", sides, ["default"], *run)
+def compile_kernels(side: Side) -> None:
+    """Run the default preset on small data, so that the timed runs have little left to compile."""
+    files = side.scratch / "demo/features/svdstack-demo"
+    for metric in ("--metric=rmse", "--metric=ndcg@20 --liked-from=4 --split=random"):
+        side.seconds("compiling", "run", f"--train={files / 'train.csv'}", *metric.split())
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (demo, fast, default)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--release", default="dee946d")
-    parser.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts))
+    parser.add_argument("--release", default="09c3819")
+    parser.add_argument("--tasks", nargs="*", default=list(METRICS), choices=list(METRICS))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         archive = subprocess.check_output(["git", "archive", options.release, "src"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", name], input=archive, check=True)
         sides = [Side(home / "src", Path(name)) for home in (Path(name), ROOT)]
         print_header("seconds of", options.release, "now", "ratio")
-        for part in (part for part in parts if part in options.parts):
-            parts[part](options.folder, sides)
+        compare("the first `demo`, with no kernel compiled", sides, "demo", "demo")
+        for side in sides if options.tasks else ():
+            compile_kernels(side)
+        for task in options.tasks:
+            compare_runs(options.folder, task, sides)
 
 
 if __name__ == "__main__":

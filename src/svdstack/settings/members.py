@@ -209,7 +209,7 @@ PRESETS = {
         probe_from=500_000,
         probe_unless=("context", "times"),
         tuning_policies=(
-            TuningPolicy(20_000, {"svdpp-dual": {}, "knn": {}, "text-ridge": {}}),
+            TuningPolicy(20_000, {"svdpp": {}, "svdpp-dual": {}, "knn": {}, "text-ridge": {}}),
             TuningPolicy(500_000, {"knn": {"n_factors": 64}}),
         ),
     ),
