@@ -28,6 +28,7 @@ def test_rows_get_their_normal_posterior(tiny, size, copies):
     biases, weights, own = (
         rng.uniform(0.5, 2, n).astype(np.float32) for n in (n_items, n_items, n_users)
     )
+    own /= copies
     prior, means, noises = root.T @ root / 10, pulls.copy(), normals.copy()
     data = gibbs.RowRegressions(*rows, tiny.ratings.values, design, biases, weights**0.5, own)
     for thread in range(2):

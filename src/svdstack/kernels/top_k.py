@@ -74,7 +74,7 @@ def keep_best(keys: ScoreKeys, size: int | np.int64, n: int) -> int:
 def in_order(keys: ScoreKeys) -> tuple[Codes, Floats]:
     """Each row's items and scores, best first."""
     keys = np.sort(keys, axis=1)[:, ::-1]
-    items = (NO_KEY - 1 - (keys & NO_KEY)).astype(np.int32)
+    items = (np.uint32(NO_KEY - 1) - keys.astype(np.uint32)).view(np.int32)
     return items, (keys >> 32).astype(np.int32).view(np.float32)
 
 

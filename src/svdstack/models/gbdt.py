@@ -100,7 +100,7 @@ class SquaredErrorTrainer:
         rows = _sample(replace(data.ratings, pairs=pairs), usable)
         self.inputs, table, baseline_scores = _tabulate(tabulator, rows, _ridge_baseline)
         self.residuals, self.scale, self.done = rows.values - baseline_scores, summary.scale, False
-        self.used = _strongest_features(settings, table, self.residuals)
+        self.used = _strongest_features(settings.n_features, table, self.residuals)
         self.table = _columns(table, self.used)
         self.booster = HistGradientBoostingRegressor(
             **_settings_for_sklearn(settings, len(rows), rng),
@@ -146,7 +146,7 @@ class LogLossTrainer:
             held = np.argsort(np.argsort(labels, kind="stable")) % _VALIDATE_EVERY == 0
         training = table[~held]
         residuals = (labels - expit(baseline_scores))[~held]
-        self.used = _strongest_features(settings, training, residuals)
+        self.used = _strongest_features(settings.n_features, training, residuals)
         self.training = _as_classes(_columns(training, self.used), labels[~held])
         self.validation = table[held], baseline_scores[held], labels[held]
         self.negative_sampling_rate, self.n_trees, self.done = negative_sampling_rate, 0, False
@@ -208,12 +208,12 @@ def _tabulate(
     return _TreeInputs(tabulator, baseline, tuple(names)), table, scores
 
 
-def _strongest_features(settings: BoostedTrees, table: Floats, residuals: Floats) -> Mask:
+def _strongest_features(n_features: int | None, table: Floats, residuals: Floats) -> Mask:
     """Marks the `n_features` columns whose splits best explain the baseline's residuals."""
     from sklearn.ensemble import HistGradientBoostingRegressor
 
     everything = np.ones(table.shape[1], bool)
-    if (settings.n_features or math.inf) >= len(everything) or len(table) < _SELECT_FROM:
+    if n_features is None or n_features >= len(everything) or len(table) < _SELECT_FROM:
         return everything
     rows = np.random.default_rng(0).random(len(table)) < min(1 / 3, _SELECT_ON / len(table))
     booster = HistGradientBoostingRegressor(
@@ -226,7 +226,7 @@ def _strongest_features(settings: BoostedTrees, table: Floats, residuals: Floats
     )
     _grow(booster, _columns(table[rows], everything), residuals[rows])
     gains = export(booster, booster.n_iter_).gains
-    return np.asarray(np.argsort(np.argsort(-gains, kind="stable")) < settings.n_features)
+    return np.asarray(np.argsort(np.argsort(-gains, kind="stable")) < n_features)
 
 
 def _columns(table: Floats, used: Mask) -> Floats:
