@@ -275,6 +275,13 @@ def test_a_list_beside_the_shown_items_is_context_of_each():
     assert data.test.context["price"].values.tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_log_in_which_one_file_lacks_the_groups_is_refused(step, save):
+    ungrouped = save([line.split(",", 1)[1] for line in LOG], "more.csv")
+    with pytest.raises(InputError, match=r"more\.csv lacks the column of groups"):
+        load([save(LOG), ungrouped][::step], save(ROWS, "test.csv"), group="query")
+
+
 def test_a_group_may_lie_in_two_files():
     parts = [TRAIN[TRAIN["clicked"] == label] for label in (1, 0)]
     data = load(parts, TEST, group="impression")

@@ -11,6 +11,7 @@ from svdstack.arrays import Codes, Offsets
 from svdstack.data.ids import IdMap
 from svdstack.data.interactions import TARGET_EVENT, Ratings
 from svdstack.data.repeats import pair_keys
+from svdstack.errors import InputError
 from svdstack.io.names import is_count_name
 from svdstack.io.options import ReadOptions
 from svdstack.io.rows import ParsedRows
@@ -74,7 +75,12 @@ class Log:
             places.append(first + (np.arange(len(rows)) if own is None else own))
             first = places[-1].max() + 1
         groups = None
-        if all("group" in rows.ids for rows in parts):
+        if any("group" in rows.ids for rows in parts):
+            if lacking := [rows.name for rows in parts if "group" not in rows.ids]:
+                raise InputError(
+                    f"{lacking[0]} lacks the column of groups that the other training rows have. "
+                    "Add it, or give that file's chosen items as --history."
+                )
             groups = _ranks(union_categoricals([rows.ids["group"] for rows in parts]))
         return Log(groups, np.concatenate(places), parts[0].schema.options)
 
