@@ -28,6 +28,11 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each child process would comp
 gc.set_threshold(100_000)  # as the command does
 
 
+def pytest_collection_modifyitems(items):
+    """The manual's examples come first, or one worker would run them alone at the end."""
+    items.sort(key=lambda item: item.path.name != "test_docs.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache_folder(tmp_path_factory):
     """`predict` and `recommend` note there what they wrote."""

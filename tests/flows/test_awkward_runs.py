@@ -177,7 +177,8 @@ def test_in_sample_predictions_are_refused_and_honest_ones_are_not(finished, fil
 
 def test_a_bare_blend_keeps_to_the_latest_runs_context(reviews, workspace):
     settings = {"train": reviews[0], "test": reviews[1], "trials": 0, "folds": 2}
-    settings |= {"workspace": workspace, "set": {"boosted.n_epochs": 1}, "models": "boosted"}
+    settings |= {"workspace": workspace, "models": "boosted"}
+    settings["set"] = {"boosted": {"n_epochs": 1, "n_leaves": 4}}
     placed = svdstack.run(**settings, context="place", name="placed")
     plain = svdstack.run(**settings, context=False, name="plain")
     assert [member.name for member in svdstack.blend(workspace=workspace).models] == ["boosted"]

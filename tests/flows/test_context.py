@@ -13,7 +13,10 @@ from svdstack.metrics.registry import METRICS
 
 QUICK = {
     "models": ["boosted", "biased-svd", "text-ridge"],
-    "set": {"biased-svd": {"n_factors": 4, "n_epochs": 8}},
+    "set": {
+        "biased-svd": {"n_factors": 4, "n_epochs": 8},
+        "boosted": {"n_epochs": 1, "learning_rate": 0.1, "n_leaves": 6},
+    },
     "trials": 0,
     "folds": 3,
 }

@@ -19,7 +19,7 @@ TASKS = {
     "pairs": {"models": ["popularity", "rp3beta", "svdpp-rank", "boosted"], "metric": "accuracy"},
 }
 PINS = dict.fromkeys(("svdpp", "svdpp-dual", "bayesian-svdpp", "bayesian-probit", "als"), FEW)
-PINS |= {"svdpp-rank": FEW, "boosted": {"n_epochs": 1, "learning_rate": 0.2}}
+PINS |= {"svdpp-rank": FEW, "boosted": {"n_epochs": 1, "learning_rate": 0.2, "n_leaves": 6}}
 each_task = pytest.mark.parametrize("task", TASKS)
 
 

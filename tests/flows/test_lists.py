@@ -15,9 +15,10 @@ from svdstack import InputError
 from svdstack.data.synthetic import make_demo, make_shop
 from svdstack.flows.api import train as train_one
 
+TREES = {"n_epochs": 1, "learning_rate": 0.1, "n_leaves": 6}
 QUICK = {
     "models": ["slim", "item-knn-dual", "als", "popularity", "boosted"],
-    "set": {"als": {"n_factors": 16}, "boosted": {"n_epochs": 1}},
+    "set": {"als": {"n_factors": 16}, "boosted": TREES},
     "trials": 2,
     "threads": 1,
 }
@@ -155,7 +156,7 @@ def test_a_shop_where_people_buy_again(workspace):
     train, test = make_shop(500, 400, again=0.5)
     settings = {"train": train, "test": test, "metric": "map@10", "workspace": workspace}
     settings |= {"models": ["slim", "repeat", "boosted"], "trials": 0}
-    again = svdstack.run(**settings)
+    again = svdstack.run(**settings, set={"boosted": TREES})
     with pytest.raises(InputError, match=r"repeat cannot be used.*--allow-seen"):
         svdstack.run(**settings, allow_seen=False)
     never = svdstack.run(**settings | {"models": "slim"}, allow_seen=False)
@@ -170,7 +171,8 @@ def test_ratings_inform_lists_of_what_is_liked(workspace):
     settings = {"train": demo.train, "test": test, "metric": "ndcg@10", "liked_from": 4}
     settings |= {"trials": 0, "folds": 2, "workspace": workspace}
     plain = svdstack.run(**settings, models="slim")
-    run = svdstack.run(**settings, models="slim,svdpp,boosted", set={"svdpp.n_factors": 8})
+    pins = {"svdpp.n_factors": 8, "boosted": TREES}
+    run = svdstack.run(**settings, models="slim,svdpp,boosted", set=pins)
     assert run.test_score > 1.1 * plain.test_score
     assert run.models[2].inputs == ["slim", "svdpp"]
     saved = svdstack.load(run.model_file).recommend(pairs_in(run)["user"].unique())

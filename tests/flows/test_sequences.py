@@ -17,7 +17,7 @@ QUICK = {
     "metric": "mrr@5",
     "in_order": True,
     "models": ["covisitation", "rp3beta", "popularity", "boosted"],
-    "set": {"boosted": {"n_epochs": 1}},
+    "set": {"boosted": {"n_epochs": 1, "learning_rate": 0.1, "n_leaves": 6}},
     "trials": 0,
     "threads": 1,
 }

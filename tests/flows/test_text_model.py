@@ -19,7 +19,7 @@ from svdstack.settings.toml_file import read_config
 library = pytest.importorskip("sentence_transformers")
 QUICK = {
     "models": ["text-ridge", "boosted"],
-    "set": {"boosted.n_epochs": 1},
+    "set": {"boosted.n_epochs": 1, "boosted.n_leaves": 4},
     "trials": 0,
     "folds": 2,
 }

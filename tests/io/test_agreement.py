@@ -52,9 +52,14 @@ def seen(test, train=TRAIN, **options):
     return pd.DataFrame({"user": data.test.users, "item": data.test.items, **context})
 
 
+@pytest.fixture(scope="module")
+def unchanged():
+    return seen(TEST)
+
+
 @pytest.mark.parametrize(("name", "change"), CHANGES)
-def test_a_column_that_was_saved_differently_is_reconciled(name, change):
-    pd.testing.assert_frame_equal(seen(TEST.assign(**{name: change(TEST[name])})), seen(TEST))
+def test_a_column_that_was_saved_differently_is_reconciled(name, change, unchanged):
+    pd.testing.assert_frame_equal(seen(TEST.assign(**{name: change(TEST[name])})), unchanged)
 
 
 def test_a_saved_model_reconciles_them_too(tmp_path):

@@ -3,12 +3,13 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 
+from svdstack.errors import InputError
 from svdstack.io.options import ReadOptions, is_frame, listed
 from svdstack.settings.members import Member, check_name
 
@@ -81,3 +82,18 @@ ByModel = dict[str, dict[str, Any]]
 
 
 NameOrFolder = Annotated[str, Field(min_length=1), BeforeValidator(_name_or_folder)]
+
+
+def merged_by_model(earlier: ByModel, key: str, later: object) -> ByModel:
+    """Add `later`, written as `{"svdpp": {"reg": 0.1}}` or `{"svdpp.reg": 0.1}`, to `earlier`."""
+    if not isinstance(later, Mapping):
+        raise InputError(f"{key} must map each model to its parameters, and is {later!r}.")
+    merged = {name: dict(params) for name, params in earlier.items()}
+    for name, value in later.items():
+        if not isinstance(value, Mapping):
+            if "." not in name:
+                raise InputError(f"{key}: {name!r} needs a model's name, as in svdpp.{name}.")
+            name, _, param = name.rpartition(".")
+            value = {param: value}
+        merged.setdefault(name, {}).update(value)
+    return merged

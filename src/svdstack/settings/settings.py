@@ -37,6 +37,7 @@ from svdstack.settings.fields import (
     Seed,
     Source,
     Sources,
+    merged_by_model,
     with_absolute_paths,
 )
 from svdstack.settings.members import (
@@ -205,7 +206,7 @@ class Settings(BaseModel):
         for key, value in (item for layer in layers for item in layer.items()):
             check_known([key], RUN_SETTINGS)
             if value is not None and key in ("set", "search"):
-                fields[key] = _merged(fields.get(key, {}), key, value)
+                fields[key] = merged_by_model(fields.get(key, {}), key, value)
             elif value is not None:
                 fields[key] = value
         read = {key: fields.pop(key) for key in READ_OPTIONS if key in fields}
@@ -356,21 +357,6 @@ def with_keywords(settings: Sequence[str]) -> Callable[[Function], Function]:
 def _default(setting: str) -> object:
     field = DECLARATIONS[setting]
     return None if field.default_factory else field.default
-
-
-def _merged(earlier: ByModel, key: str, later: object) -> ByModel:
-    """Add `later`, written as `{"svdpp": {"reg": 0.1}}` or `{"svdpp.reg": 0.1}`, to `earlier`."""
-    if not isinstance(later, Mapping):
-        raise InputError(f"{key} must map each model to its parameters, and is {later!r}.")
-    merged = {name: dict(params) for name, params in earlier.items()}
-    for name, value in later.items():
-        if not isinstance(value, Mapping):
-            if "." not in name:
-                raise InputError(f"{key}: {name!r} needs a model's name, as in svdpp.{name}.")
-            name, _, param = name.rpartition(".")
-            value = {param: value}
-        merged.setdefault(name, {}).update(value)
-    return merged
 
 
 def _described(value: object) -> object:
