@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import twins
+from svdstack.data.interactions import Dataset, Pairs, Ratings
+from svdstack.kernels import sgd
 from svdstack.kernels.threads import Threads
 from svdstack.models.registry import create
 from svdstack.models.svd import schedule, trainers
@@ -13,7 +15,7 @@ from svdstack.models.svd import schedule, trainers
 
 def parameters(trainer):
     users, items = trainer.users.side, trainer.items.side
-    implicit, none = getattr(trainer, "implicit", None), np.zeros_like(items.vectors)
+    implicit, none = trainer.implicit, np.zeros_like(items.vectors)
     arrays = {
         "p": users.vectors,
         "q": items.vectors,
@@ -21,7 +23,7 @@ def parameters(trainer):
         "bi": items.scalars["bias"],
         "y": implicit.y if implicit else none,
         "x": implicit.x if implicit and len(implicit.x) else none,
-        "t": getattr(trainer, "table", np.zeros((0, 2)))[:, 0],
+        "t": trainer.effects.table[:, 0],
     }
     return {name: array.astype(np.float64) for name, array in arrays.items()}
 
@@ -60,10 +62,14 @@ def twin_epoch(params, trainer, batches):
         penalties[bias] = reg * (get("bias_reg", 0) + get("bias_shrinkage", 0) / counts)
     implicit_penalty = reg * get("implicit_reg", 0) / np.sqrt(n_u @ n_u / np.count_nonzero(n_i))
     penalties["x"] = penalties["y"] = np.full(len(n_i), implicit_penalty)
-    if timed := len(params["t"]):
-        penalties["t"] = get("time_shrinkage") / np.bincount(
-            trainer.columns[: len(trainer.weights)].ravel(), minlength=timed
-        ).clip(min=1)
+    columns, time_weights = trainer.effects.columns[: len(rating)], trainer.effects.weights
+    counts = np.bincount(columns.ravel(), minlength=len(params["t"]))
+    penalties["t"] = get("time_shrinkage", 0) / counts.clip(min=1)
+
+    def step(u, at):
+        terms = (columns[at], time_weights[at]) if len(columns) else ((), ())
+        effects = list(itertools.zip_longest(*terms, fillvalue=1))
+        return stream.items[at], rating.pop((u, stream.items[at])), effects
 
     for batch in batches:
         users, first = {}, stream.groups[batch * n]
@@ -75,25 +81,14 @@ def twin_epoch(params, trainer, batches):
             }
             seen = [j for v, j in looked if v == u and rates["y"]]
             users[u] = twins.User(u, weights, seen, get("leave_out", False))
-        steps = {}
+        runs = []
         for turn, shard in itertools.product(range(n), range(n)):
-            cell = (batch * n + shard) * n + (shard ^ turn)
-            for at in range(stream.cells[cell], stream.cells[cell + 1]):
-                pair = first + stream.local_users[at], stream.items[at]
-                effects = (
-                    list(zip(trainer.columns[at], trainer.weights[at], strict=True))
-                    if timed
-                    else ()
-                )
-                steps[at] = (*pair, rating.pop(pair), effects)
-        twins.run_batch(
-            params,
-            rates,
-            penalties,
-            users,
-            list(steps.values()),
-            [steps[at][:2] for at in sorted(steps)],
-        )
+            group = batch * n + (shard ^ turn)
+            for u in range(stream.groups[group], stream.groups[group + 1]):
+                own = range(*stream.starts[shard * stream.n_users + u :][:2])
+                for start in range(0, len(own), sgd.LONGEST_RUN):
+                    runs.append((u, [step(u, at) for at in own[start : start + sgd.LONGEST_RUN]]))
+        twins.run_batch(params, rates, penalties, users, runs)
     assert not rating, "the schedule missed some ratings"
 
 
@@ -126,6 +121,7 @@ def assert_matches_twin(model, data):
 )
 def test_kernel_matches_its_twin(tiny, monkeypatch, model, params):
     monkeypatch.setattr(trainers.SVDPlusPlusTrainer, "batching", schedule.Batching(4, 100))
+    monkeypatch.setattr(schedule, "_SHORT_RUN", 0)
     assert_matches_twin(create(model).set_params(**{"n_factors": 5} | params), tiny)
 
 
@@ -133,11 +129,56 @@ def test_kernel_matches_its_twin(tiny, monkeypatch, model, params):
     ("model", "params"),
     [("svdpp", {}), ("asvd", {"leave_out": False})],
 )
-def test_a_batch_of_one_user_is_the_textbook_step(tiny, monkeypatch, model, params):
+def test_a_batch_of_one_user_matches_its_twin(tiny, monkeypatch, model, params):
     monkeypatch.setattr(schedule, "_PER_LINE", 1)
     monkeypatch.setattr(trainers.SVDPlusPlusTrainer, "batching", schedule.Batching(1, 1))
     trainer = assert_matches_twin(create(model).set_params(n_factors=5, **params), tiny)
     assert trainer.schedule.n_batches == tiny.n_users
+
+
+@pytest.mark.parametrize("model", ["biased-svd", "svdpp", "asvd"])
+def test_a_user_with_many_ratings_takes_several_runs(monkeypatch, model):
+    n_items = 2 * sgd.LONGEST_RUN + 10
+    users, items = np.divmod(np.arange(2 * n_items, dtype=np.int32), n_items)
+    values = np.random.default_rng(0).integers(1, 6, len(users)).astype(np.float32)
+    data = Dataset(Ratings(Pairs(users, items), values), 2, n_items)
+    monkeypatch.setattr(schedule, "_SHORT_RUN", n_items)
+    stream = assert_matches_twin(create(model).set_params(n_factors=5), data).schedule.stream
+    assert np.diff(stream.starts).max() > sgd.LONGEST_RUN
+
+
+@pytest.mark.parametrize(
+    ("n_users", "per_user", "expected"),
+    [(1000, 5, 2), (1000, 100, 4), (1000, 200, 8), (1_000_000, 5, 8)],
+)
+def test_only_small_sparse_data_gets_fewer_shards(n_users, per_user, expected):
+    assert schedule._n_shards(np.full(n_users, per_user), 8) == expected
+
+
+@pytest.mark.parametrize("model", ["biased-svd", "svdpp", "asvd", "time-svdpp"])
+def test_four_threads_give_the_bits_of_one(tiny, monkeypatch, model):
+    monkeypatch.setattr(schedule, "_SHORT_RUN", 0)
+
+    def trained(n_threads):
+        trainer = create(model).set_params(n_factors=5).trainer(tiny, np.random.default_rng(0))
+        assert trainer.schedule.stream.n_shards >= n_threads
+        for _ in range(2):
+            with Threads(n_threads) as threads:
+                trainer.advance(threads)
+        return parameters(trainer)
+
+    np.testing.assert_equal(trained(4), trained(1))
+
+
+def test_the_fitted_time_effects_are_those_that_were_trained(tiny):
+    trainer = create("time-svdpp").set_params(n_factors=5).trainer(tiny, np.random.default_rng(0))
+    trainer.advance(Threads(1))
+    (columns, weights, table, _), rows = trainer.effects, trainer.schedule.rows
+    effects = table[columns, 0]
+    effects[:, : weights.shape[1]] *= weights
+    assert 0 < weights.shape[1] < columns.shape[1]
+    fitted = trainer.snapshot().times.total(tiny.ratings.pairs.take(rows))
+    np.testing.assert_allclose(fitted, effects[: len(rows)].sum(axis=1), atol=1e-6)
 
 
 def test_the_twin_steps_down_the_gradient():

@@ -12,7 +12,13 @@ from typing import Any, TypeVar, cast
 
 import numba
 
-from svdstack.kernels.numba_internals import NO_C_ENTRY, NO_REFERENCE_COUNTS, cache_in, chosen_cache
+from svdstack.kernels.numba_internals import (
+    NO_C_ENTRY,
+    NO_PYTHON_ENTRY,
+    NO_REFERENCE_COUNTS,
+    cache_in,
+    chosen_cache,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -44,14 +50,23 @@ def remove_unused_caches(current: Path) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, **options: bool) -> F:
     """Compile on first use, release the GIL, and cache on disk wherever Numba can write."""
-    compiled = numba.njit(**_OPTIONS)(function)
+    compiled = numba.njit(**_OPTIONS, **options)(function)
     with suppress(RuntimeError):  # a read-only install, and a read-only home
         cache_in(_cache_folder(), compiled, function)
     return cast(F, compiled)
 
 
+def in_place_kernel(function: F) -> F:
+    """A kernel that neither makes nor returns an array, and so compiles faster.
+
+    Each of NumPy's ways to make an array adds about a tenth of a second to the first call.
+    """
+    return kernel(function, **NO_REFERENCE_COUNTS)
+
+
 def inlined(function: F) -> F:
     """A part of a kernel, compiled into its caller."""
-    return cast(F, numba.njit(forceinline=True, **NO_REFERENCE_COUNTS, **_OPTIONS)(function))
+    options = _OPTIONS | NO_REFERENCE_COUNTS | NO_PYTHON_ENTRY
+    return cast(F, numba.njit(forceinline=True, **options)(function))

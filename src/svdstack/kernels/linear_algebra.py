@@ -3,13 +3,14 @@
 import numpy as np
 
 from svdstack.arrays import Codes, Floats, Offsets, Sparse
-from svdstack.kernels.compiling import inlined, kernel
-from svdstack.kernels.vectors import LANES, LINE, Width, dot, load, prefetch, store, zeros
+from svdstack.kernels.compiling import in_place_kernel, inlined, kernel
+from svdstack.kernels.vectors import LANES, LINE, Width, dot, lane_sum, load, prefetch, store, zeros
 
 _WIDTH = (0, 0)
 PANEL = LANES * len(_WIDTH)
 """Columns of the dense matrix: so few that it stays in the cache while it is read at random."""
-_AHEAD = 6  # entries between prefetching a vector and using it
+PREFETCH_DISTANCE = 8
+"""Entries between prefetching a vector and using it."""
 _SOLVED = np.float32(1e-12)  # a squared residual so small that more steps would be denormal
 _CONVERGED = np.float32(0.01)  # a sweep's largest change, over the largest weight
 
@@ -21,24 +22,38 @@ def entries(rows: Sparse, row: int) -> range:
 
 
 @inlined
+def column_ahead(rows: Sparse, n: int) -> int:
+    """The column whose vector to prefetch at entry n."""
+    ahead, last = np.int64(n) + PREFETCH_DISTANCE, len(rows[1]) - 1
+    column: int = rows[1][np.uint64(ahead if ahead < last else last)]
+    return column
+
+
+@inlined
 def inner(left: Floats, a: int, right: Floats, b: int) -> np.float32:
     """`left[a]·right[b]`, for rows that are padded to any number of cache lines."""
     lines, total = left.shape[1] // LANES, zeros(LINE)
     for line in range(lines):
         total = total + load(left, a * lines + line, LINE) * load(right, b * lines + line, LINE)
-    return np.float32(dot(total, zeros(LINE) + 1))
+    return np.float32(lane_sum(total))
 
 
-@kernel
 def row_products(left: Floats, left_rows: Codes, right: Floats, right_rows: Codes) -> Floats:
     """`left[a]·right[b]` for each pair of row numbers."""
     out = np.empty(len(left_rows), np.float32)
-    for n in range(len(out)):
-        out[n] = inner(left, left_rows[n], right, right_rows[n])
+    _row_products(left, left_rows, right, right_rows, out)
     return out
 
 
-@kernel
+@in_place_kernel
+def _row_products(
+    left: Floats, left_rows: Codes, right: Floats, right_rows: Codes, out: Floats
+) -> None:
+    for n in range(len(out)):
+        out[n] = inner(left, left_rows[n], right, right_rows[n])
+
+
+@in_place_kernel
 def times_panel(rows: Sparse, panel: Floats, out: Floats) -> None:
     """out = rows @ panel."""
     for row in range(len(out)):
@@ -66,7 +81,6 @@ def solve_vectors(
     """
     columns, values = rows[1], rows[2]
     scales, inverse = load(diagonal, 0, width), load(np.float32(1) / diagonal, 0, width)
-    last = np.uint64(max(len(columns) - 1, 0))
     for row in range(len(solved) * thread // n_threads, len(solved) * (thread + 1) // n_threads):
         x = load(solved, row, width)
         if rows[0][row] == rows[0][row + 1]:
@@ -74,7 +88,7 @@ def solve_vectors(
             continue
         residual = scales * x * -1
         for n in entries(rows, row):
-            prefetch(fixed, columns[min(n + np.uint64(_AHEAD), last)], width)
+            prefetch(fixed, column_ahead(rows, n), width)
             y, c = load(fixed, columns[n], width), confidence * values[n]
             residual = residual + (np.float32(1) + c - c * dot(x, y)) * y
         direction = inverse * residual

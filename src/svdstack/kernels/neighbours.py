@@ -3,12 +3,12 @@
 import numpy as np
 
 from svdstack.arrays import Codes, Floats, Sparse
-from svdstack.kernels.compiling import inlined, kernel
+from svdstack.kernels.compiling import in_place_kernel, inlined
+from svdstack.kernels.linear_algebra import entries
 from svdstack.kernels.sgd_schedule import ONE, ZERO
 from svdstack.kernels.vectors import LANES, LINE, four, load_four, prefetch, store
 
 
-@kernel
 def find_neighbours(
     thread: int,
     n_threads: int,
@@ -22,15 +22,29 @@ def find_neighbours(
 
     Work is in proportion to the pairs of co-rated items, and memory to the number of items.
     """
-    n_items, (starts, rated, residuals) = len(neighbours), by_user
-    sums = np.zeros((n_items, 4), np.float32)  # Σab, Σa², Σb², and the common raters
+    sums = np.zeros((len(neighbours), 4), np.float32)  # Σab, Σa², Σb², and the common raters
+    _find_neighbours(thread, n_threads, by_item, by_user, shrinkage, neighbours, similarities, sums)
+
+
+@in_place_kernel
+def _find_neighbours(
+    thread: int,
+    n_threads: int,
+    by_item: Sparse,
+    by_user: Sparse,
+    shrinkage: float,
+    neighbours: Codes,
+    similarities: Floats,
+    sums: Floats,
+) -> None:
+    n_items, (starts, rated, residuals), raters = len(neighbours), by_user, by_item[1]
     for item in range(thread, n_items, n_threads):
-        raters, n_pairs = by_item[1][by_item[0][item] : by_item[0][item + 1]], 0
-        for n, user in enumerate(raters):
-            a, ahead = by_item[2][by_item[0][item] + n], starts[raters[min(n + 2, len(raters) - 1)]]
+        first, last, n_pairs = by_item[0][item], by_item[0][item + 1], 0
+        for n in range(first, last):
+            user, a, ahead = raters[n], by_item[2][n], starts[raters[n + 2 if n + 2 < last else n]]
             prefetch(rated, ahead // LANES, LINE)
             prefetch(residuals, ahead // LANES, LINE)
-            for m in range(np.uint64(starts[user]), np.uint64(starts[user + 1])):
+            for m in entries(by_user, user):
                 other, b = np.uint32(rated[m]), residuals[m]
                 store(sums, other, load_four(sums, other) + four(a, a, b, ONE) * four(b, a, b, ONE))
             n_pairs += starts[user + 1] - starts[user]
@@ -40,8 +54,8 @@ def find_neighbours(
             for n in range(n_items):
                 _consider(np.uint32(n), sums, shrinkage, best, scores)
         else:
-            for user in raters:
-                for m in range(starts[user], starts[user + 1]):
+            for n in range(first, last):
+                for m in entries(by_user, raters[n]):
                     _consider(np.uint32(rated[m]), sums, shrinkage, best, scores)
 
 
@@ -73,7 +87,6 @@ def _keep(item: np.uint32, score: np.float32, best: Codes, scores: Floats) -> No
     best[at], scores[at] = item, score
 
 
-@kernel
 def average_residuals(
     users: Codes,
     items: Codes,
@@ -86,15 +99,30 @@ def average_residuals(
 
     It is quickest when the pairs come user by user.
     """
-    starts, rated, residuals = by_user
     known = np.zeros((len(neighbours), 2), np.float32)  # the present user's (residual, 1)
-    out, present = np.empty(len(users), np.float32), len(starts) - 2
+    out = np.empty(len(users), np.float32)
+    _average_residuals(users, items, by_user, neighbours, similarities, damping, known, out)
+    return out
+
+
+@in_place_kernel
+def _average_residuals(
+    users: Codes,
+    items: Codes,
+    by_user: Sparse,
+    neighbours: Codes,
+    similarities: Floats,
+    damping: float,
+    known: Floats,
+    out: Floats,
+) -> None:
+    (_, rated, residuals), present = by_user, len(by_user[0]) - 2
     for n in range(len(users)):
         if users[n] != present:
-            for m in range(starts[present], starts[present + 1]):
+            for m in entries(by_user, present):
                 known[rated[m], 0] = known[rated[m], 1] = 0
             present = users[n]
-            for m in range(starts[present], starts[present + 1]):
+            for m in entries(by_user, present):
                 known[rated[m], 0], known[rated[m], 1] = residuals[m], 1
         total, weight, item = np.float32(0), np.float32(damping), np.uint32(items[n])
         for m in range(neighbours.shape[1]):
@@ -102,4 +130,3 @@ def average_residuals(
             total += similarities[item, m] * known[other, 0]
             weight += similarities[item, m] * known[other, 1]
         out[n] = total / weight
-    return out

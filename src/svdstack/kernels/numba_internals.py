@@ -12,8 +12,10 @@ from numba.core.caching import FunctionCache
 
 NO_C_ENTRY = {"no_cfunc_wrapper": True}
 """No C code calls a kernel, and a wrapper for C would make LLVM optimise each one twice."""
-NO_REFERENCE_COUNTS = {"_nrt": False, "no_cpython_wrapper": True}
-"""Options for a function that only kernels call, and that allocates nothing."""
+NO_REFERENCE_COUNTS = {"_nrt": False}
+"""For a function that allocates nothing."""
+NO_PYTHON_ENTRY = {"no_cpython_wrapper": True}
+"""For a function that only kernels call."""
 
 counting_loop = cgutils.for_range
 declare_function = cgutils.get_or_insert_function

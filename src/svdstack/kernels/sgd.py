@@ -1,346 +1,249 @@
-"""One epoch of SGD for each model of the SVD family. docs/models.md has the formulas.
+"""One epoch of SGD for the models of the SVD family. docs/models.md has the formulas.
 
-Every thread calls the epoch's kernel with its own `Team`, and all follow the same schedule. Within
-a cell, consecutive ratings belong to different users where they can. If the next rating shares no
-user and no item with the present one, its error is computed early, so that the processor overlaps
-that inner product with the present step's writes.
+Every model predicts b_u + b_i + q_i·z_u. They differ in what the user's vector z_u is made of.
+A user's ratings in a cell are taken in *runs* of steps, during which z_u stays in registers. The
+penalty on the user's side is applied once, at the start of a run.
 """
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from svdstack.arrays import Floats, Offsets
-from svdstack.kernels.compiling import inlined, kernel
+from svdstack.kernels.compiling import in_place_kernel, inlined
 from svdstack.kernels.sgd_schedule import (
     AHEAD,
-    ZERO,
+    ONE,
+    BatchSums,
     ImplicitFactors,
     RatingStream,
     SideParameters,
     StepConstants,
     TimeParameters,
-    cell,
-    cell_start,
-    close_sums,
-    end_turn,
-    first_user,
-    item_ahead,
-    next_step,
-    open_sums,
-    own_shards,
-    read_x,
-    read_y,
+    add_parts,
+    read_sums,
     residual,
-    users_in_groups,
-    write_x,
-    write_y,
+    write_changes,
 )
 from svdstack.kernels.threads import Team, barrier, flush_denormals, restore_float_mode
-from svdstack.kernels.vectors import LANES, LINE, dot, load, load_line, prefetch, store, store_line
+from svdstack.kernels.vectors import (
+    LANES,
+    LINE,
+    Vector,
+    Width,
+    keep_order,
+    lane_sum,
+    load,
+    load_line,
+    local_row,
+    prefetch,
+    store,
+    store_line,
+    zeros,
+)
 
+LONGEST_RUN = 64
+"""So few steps that their penalties can be applied together."""
 _PER_LINE = np.uint32(LANES // 2)  # rows of the time effects' table
+_NEXT, _AFTER_NEXT = np.uint64(1), np.uint64(2)
+_TINY = np.float32(1e-30)  # A learning rate may decay to zero.
 
 
-@kernel
-def plain_epoch(
+@in_place_kernel
+def epoch(
     team: Team,
     stream: RatingStream,
     batches: Offsets,
     step: StepConstants,
     users: SideParameters,
     items: SideParameters,
+    implicit: ImplicitFactors | None,
+    scratch: BatchSums,
+    effects: TimeParameters,
     losses: NDArray[np.float64],
 ) -> None:
-    """b_u + b_i + q_i·p_u. With no bias rate and no mean, that is `svd` or `rsvd`."""
-    mode, width = flush_denormals(), step.width
+    """Every thread calls this with its own `Team`, and updates its own shards of the items.
+
+    Without `implicit`, z_u is p_u, and `scratch` and `effects` are not read. `losses` gets each
+    shard's squared error, estimated from each run's first step, which is enough to see divergence.
+    """
+    mode, width, share = flush_denormals(), step.width, stream.n_shards // team.size
+    shards = range(team.thread * share, (team.thread + 1) * share)
     for batch in batches:
-        first = first_user(stream, batch)
+        first_group = batch * stream.n_shards
+        first = stream.groups[first_group]
+        if implicit is not None:
+            for shard in shards:
+                read_sums(stream, batch, shard, step, users, items, implicit, scratch)
+            barrier(team.arrivals, team.size)
+            own_users = (
+                stream.groups[first_group + shards.start],
+                stream.groups[first_group + shards.stop],
+            )
+            add_parts(scratch, first, own_users, implicit.sets.norms, width)
         for turn in range(stream.n_shards):
-            for shard in own_shards(team, stream):
-                start, stop = cell(stream, batch, shard, shard ^ turn)
-                loss, early, ready = ZERO, ZERO, False
-                for n in range(start, stop):
-                    prefetch(items.vectors, item_ahead(stream, n), width)
-                    error = early
-                    if not ready:
-                        error = plain_error(stream, n, first, step, users, items)
-                    after, ready = next_step(stream, n, stop)
-                    early = plain_error(stream, after, first, step, users, items)
-                    plain_step(
-                        step, error, users, first + stream.local_users[n], items, stream.items[n]
-                    )
-                    loss += error * error
-                losses[shard, 0] += loss
-            end_turn(team, stream, turn)
+            for shard in shards:
+                group = first_group + (shard ^ turn)
+                for u in range(stream.groups[group], stream.groups[group + 1]):
+                    at, user = shard * stream.n_users + u, users.scalars[u]
+                    start, end = stream.starts[at], stream.starts[at + 1]
+                    while start < end:
+                        stop = start + LONGEST_RUN if start + LONGEST_RUN < end else end
+                        run, n_steps = (np.uint64(start), np.uint64(stop)), np.float32(stop - start)
+                        p = run_decay(user.decay, n_steps) * load(users.vectors, u, width)
+                        store(users.vectors, u, p)
+                        user.bias *= run_decay(user.bias_decay, n_steps)
+                        if implicit is None:
+                            side = users.vectors, u, user, step.item_rate
+                            error = take_steps(stream, run, step, side, items, None, None)
+                        else:
+                            rate = open_run(scratch, u - first, p, step, n_steps)
+                            side = scratch.vectors, u - first, user, rate
+                            if implicit.leave_out:
+                                error = take_steps(stream, run, step, side, items, implicit, None)
+                            elif len(effects.table):
+                                error = take_steps(stream, run, step, side, items, None, effects)
+                            else:
+                                error = take_steps(stream, run, step, side, items, None, None)
+                            close_run(scratch, u - first, users.vectors, u, step, rate)
+                        losses[shard, 0] += n_steps * error * error
+                        start = stop
+            if (turn + 1) % share == 0:  # The next turn moves groups between threads.
+                barrier(team.arrivals, team.size)
+        if implicit is not None:
+            write_changes(stream, batch, shards, width, implicit, scratch)
     restore_float_mode(mode)
 
 
-@kernel
-def svdpp_epoch(
-    team: Team,
+@inlined
+def run_decay(decay: np.float32, n_steps: np.float32) -> np.float32:
+    """1 / (1 + n ηλ), the penalty of n steps at once, from one step's 1 − ηλ."""
+    return ONE / (ONE + n_steps * (ONE - decay))
+
+
+@inlined
+def open_run(
+    scratch: BatchSums, local: int, p: Vector, step: StepConstants, n_steps: np.float32
+) -> np.float32:
+    """Apply a run's penalty to a user's implicit sum, and set z_u. Return z_u's learning rate."""
+    own, decay = scratch.scalars[local], run_decay(step.implicit_decay, n_steps)
+    own.decay *= decay
+    c = decay * load(scratch.changes, local, step.width)
+    z = p + own.decay * load(scratch.sums, local, step.width) + own.gain * c
+    store(scratch.changes, local, c)
+    store(scratch.vectors, local, z)
+    rate: np.float32 = step.user_rate + own.gain * step.implicit_rate + _TINY
+    return rate
+
+
+@inlined
+def close_run(
+    scratch: BatchSums, local: int, factors: Floats, u: int, step: StepConstants, rate: np.float32
+) -> None:
+    """Share out the run's move of z_u between p_u and c, in proportion to their learning rates."""
+    own, width = scratch.scalars[local], step.width
+    for line in range(len(width)):
+        p, c = load_line(factors, u, width, line), load_line(scratch.changes, local, width, line)
+        before = p + own.decay * load_line(scratch.sums, local, width, line) + own.gain * c
+        moved = load_line(scratch.vectors, local, width, line) - before
+        store_line(factors, u, width, line, p + step.user_rate / rate * moved)
+        store_line(scratch.changes, local, width, line, c + step.implicit_rate / rate * moved)
+
+
+@inlined
+def take_steps(
     stream: RatingStream,
-    batches: Offsets,
+    run: tuple[np.uint64, np.uint64],
     step: StepConstants,
-    users: SideParameters,
+    user_side: tuple[Floats, int, Any, np.float32],
     items: SideParameters,
-    losses: NDArray[np.float64],
-    implicit: ImplicitFactors,
+    left_out: ImplicitFactors | None,
     effects: TimeParameters | None,
-) -> None:
-    """b_u + b_i + q_i·(p_u + s_u), with s_u = |N(u)|^-½ Σ y_j, plus any time effects."""
-    mode, width, sums = flush_denormals(), step.width, implicit.sums
-    for batch in batches:
-        first = first_user(stream, batch)
-        for shard in own_shards(team, stream):
-            read_y(stream, batch, shard, width, implicit)
-        barrier(team.arrivals, team.size)
-        for group in own_shards(team, stream):
-            open_sums(stream, batch, group, width, implicit)
-        for turn in range(stream.n_shards):
-            for shard in own_shards(team, stream):
-                start, stop = cell(stream, batch, shard, shard ^ turn)
-                loss, early, ready = ZERO, ZERO, False
-                for n in range(start, stop):
-                    prefetch(items.vectors, item_ahead(stream, n), width)
-                    error = early
-                    if not ready:
-                        error = svdpp_error(stream, n, first, step, users, items, sums)
-                    after, ready = next_step(stream, n, stop)
-                    early = svdpp_error(stream, after, first, step, users, items, sums)
-                    if effects is not None:
-                        error -= time_effect(effects, n)
-                        step_time_effects(effects, n, error)
-                    local_u, u, i = (
-                        stream.local_users[n],
-                        first + stream.local_users[n],
-                        stream.items[n],
-                    )
-                    svdpp_step(step, error, users, u, items, i, sums, local_u)
-                    loss += error * error
-                losses[shard, 0] += loss
-                if turn == stream.n_shards - 1:
-                    close_sums(stream, batch, shard ^ turn, width, implicit)
-            end_turn(team, stream, turn)
-        for shard in own_shards(team, stream):
-            write_y(stream, batch, shard, width, implicit)
-    restore_float_mode(mode)
-
-
-@kernel
-def asvd_epoch(
-    team: Team,
-    stream: RatingStream,
-    batches: Offsets,
-    step: StepConstants,
-    users: SideParameters,
-    items: SideParameters,
-    losses: NDArray[np.float64],
-    implicit: ImplicitFactors,
-    leave_out: bool,
-) -> None:
-    """b_u + b_i + q_i·(Σ w_j x_j + |N(u)|^-½ Σ y_j), with j = i left out of the first if asked."""
-    mode, width, left_out = flush_denormals(), step.width, np.float32(leave_out)
-    for batch in batches:
-        first = first_user(stream, batch)
-        for shard in own_shards(team, stream):
-            read_y(stream, batch, shard, width, implicit)
-            read_x(stream, batch, shard, step, users, items, implicit)
-        barrier(team.arrivals, team.size)
-        for group in own_shards(team, stream):
-            open_sums(stream, batch, group, width, implicit)
-        for turn in range(stream.n_shards):
-            for shard in own_shards(team, stream):
-                start, stop = cell(stream, batch, shard, shard ^ turn)
-                loss, early, ready = ZERO, ZERO, False
-                offset = cell_start(stream, batch, shard, 0)
-                for n in range(start, stop):
-                    prefetch(items.vectors, item_ahead(stream, n), width)
-                    prefetch(implicit.x, item_ahead(stream, n), width)
-                    error, own = early, left_out * implicit.weights[shard, n - offset]
-                    if not ready:
-                        error = asvd_error(stream, n, first, step, users, items, implicit, own)
-                    after, ready = next_step(stream, n, stop)
-                    later = left_out * implicit.weights[shard, after - offset]
-                    early = asvd_error(stream, after, first, step, users, items, implicit, later)
-                    local_u, u, i = (
-                        stream.local_users[n],
-                        first + stream.local_users[n],
-                        stream.items[n],
-                    )
-                    asvd_step(step, error, implicit, local_u, own, items, i)
-                    step_biases(step, error, users, u, items, i)
-                    loss += error * error
-                losses[shard, 0] += loss
-                if turn == stream.n_shards - 1:
-                    close_sums(stream, batch, shard ^ turn, width, implicit)
-            end_turn(team, stream, turn)
-        for shard in own_shards(team, stream):
-            write_x(stream, batch, shard, width, implicit)
-            write_y(stream, batch, shard, width, implicit)
-    restore_float_mode(mode)
-
-
-@kernel
-def implicit_sums(
-    stream: RatingStream,
-    step: StepConstants,
-    users: SideParameters,
-    items: SideParameters,
-    implicit: ImplicitFactors,
-    out: Floats,
-) -> None:
-    """Add every user's sums over y, and over x if there is one, to `out`."""
-    for batch in range((len(stream.groups) - 1) // stream.n_shards):
-        for shard in range(stream.n_shards):
-            read_y(stream, batch, shard, step.width, implicit)
-            if len(implicit.x):
-                read_x(stream, batch, shard, step, users, items, implicit)
-        for group in range(stream.n_shards):
-            open_sums(stream, batch, group, step.width, implicit)
-        for local_u in users_in_groups(stream, batch, 0, stream.n_shards):
-            u = stream.groups[batch * stream.n_shards] + local_u
-            store(out, u, load(out, u, step.width) + load(implicit.sums, local_u, step.width))
-
-
-@inlined
-def plain_error(
-    stream: RatingStream,
-    n: int,
-    first: np.uint64,
-    step: StepConstants,
-    users: SideParameters,
-    items: SideParameters,
 ) -> np.float32:
-    u, i = first + stream.local_users[n], stream.items[n]
-    p, q = load(users.vectors, u, step.width), load(items.vectors, i, step.width)
-    product: np.float32 = dot(p, q)
-    return residual(step, stream.values[n], users, u, items, i) - product
+    """Take one run of steps, with no penalty on the user's side.
 
+    It returns the first rating's error but for the item's bias, as a sign of divergence.
+    `user_side` is an array and the row of it that holds z_u, the user's scalars, and z_u's rate.
+    Each q_i·z_u is computed two steps early, so that no step waits for the one before it. Those
+    past the run's end are not used.
 
-@inlined
-def plain_step(
-    step: StepConstants,
-    error: np.float32,
-    users: SideParameters,
-    u: int,
-    items: SideParameters,
-    i: int,
-) -> None:
-    width, scaled_error = step.width, step.rate * error
-    p_decay, q_decay = users.scalars[u].decay, items.scalars[i].decay
+    With `left_out`, a rating is predicted from z_u − w_i x_i. The write of the batch's changes
+    will add the step to x_i too, so that share is subtracted now.
+    """
+    (vectors, row, user, rate), (start, stop), width = user_side, run, step.width
+    keep_order()
+    z, bias = local_row(width), user.bias
     for line in range(len(width)):
-        p, q = load_line(users.vectors, u, width, line), load_line(items.vectors, i, width, line)
-        store_line(users.vectors, u, width, line, p_decay * p + scaled_error * q)
-        store_line(items.vectors, i, width, line, q_decay * q + scaled_error * p)
-    step_biases(step, error, users, u, items, i)
+        store_line(z, 0, width, line, load_line(vectors, row, width, line))
+    current = inner_product(z, items.vectors, stream.items, start, width, left_out)
+    upcoming = inner_product(z, items.vectors, stream.items, start + _NEXT, width, left_out)
+    first_error = residual(step, stream.values[start], bias) - current
+    for n in range(start, stop):
+        i, ahead = stream.items[n], stream.items[n + AHEAD]
+        prefetch(items.vectors, ahead, width)
+        product, current = current, upcoming
+        upcoming = inner_product(z, items.vectors, stream.items, n + _AFTER_NEXT, width, left_out)
+        item = items.scalars[i]
+        error = residual(step, stream.values[n], bias + item.bias) - product
+        if effects is not None:
+            error = step_time_effects(effects, n, error)
+        bias += step.bias_rate * error
+        item.bias = item.bias_decay * item.bias + step.bias_rate * error
+        user_step, item_step = rate * error, step.item_rate * error
+        keep_order()
+        # To save registers, q_i is computed from the new z_u and x_i. Its decay makes up for that.
+        decay = item.decay - item_step * user_step
+        if left_out is not None:
+            prefetch(left_out.x, ahead, width)
+            w = left_out.weights[n]
+            own_step = w * step.implicit_rate * error
+            decay -= item_step * w * own_step
+        for line in range(len(width)):
+            keep_order()
+            q = load_line(items.vectors, i, width, line)
+            moved = load_line(z, 0, width, line) + user_step * q
+            store_line(z, 0, width, line, moved)
+            if left_out is not None:
+                x = load_line(left_out.x, i, width, line) - own_step * q
+                store_line(left_out.x, i, width, line, x)
+                moved = moved - w * x
+            store_line(items.vectors, i, width, line, item_step * moved + decay * q)
+        keep_order()
+    for line in range(len(width)):
+        store_line(vectors, row, width, line, load_line(z, 0, width, line))
+    user.bias = bias
+    return first_error
 
 
 @inlined
-def svdpp_error(
-    stream: RatingStream,
-    n: int,
-    first: np.uint64,
-    step: StepConstants,
-    users: SideParameters,
-    items: SideParameters,
-    sums: Floats,
+def inner_product(
+    z: Floats,
+    vectors: Floats,
+    rated: NDArray[np.uint32],
+    n: np.uint64,
+    width: Width,
+    left_out: ImplicitFactors | None,
 ) -> np.float32:
-    local_u, u, i = stream.local_users[n], first + stream.local_users[n], stream.items[n]
-    z = load(users.vectors, u, step.width) + load(sums, local_u, step.width)
-    product: np.float32 = dot(z, load(items.vectors, i, step.width))
-    return residual(step, stream.values[n], users, u, items, i) - product
-
-
-@inlined
-def svdpp_step(
-    step: StepConstants,
-    error: np.float32,
-    users: SideParameters,
-    u: int,
-    items: SideParameters,
-    i: int,
-    sums: Floats,
-    local_u: int,
-) -> None:
-    width, scaled_error, implicit_error = step.width, step.rate * error, step.implicit_rate * error
-    p_decay, q_decay = users.scalars[u].decay, items.scalars[i].decay
+    """q_i·z_u for rating n, or with `left_out`, q_i·(z_u − w_i x_i)."""
+    total = zeros(LINE) * -ONE  # Adding to −0 takes no instruction.
     for line in range(len(width)):
-        p, q = load_line(users.vectors, u, width, line), load_line(items.vectors, i, width, line)
-        s = load_line(sums, local_u, width, line)
-        store_line(sums, local_u, width, line, step.implicit_decay * s + implicit_error * q)
-        store_line(users.vectors, u, width, line, p_decay * p + scaled_error * q)
-        store_line(items.vectors, i, width, line, q_decay * q + scaled_error * (p + s))
-    step_biases(step, error, users, u, items, i)
+        part = load_line(z, 0, width, line)
+        if left_out is not None:
+            part = part - left_out.weights[n] * load_line(left_out.x, rated[n], width, line)
+        total = total + part * load_line(vectors, rated[n], width, line)
+    product: np.float32 = lane_sum(total)
+    return product
 
 
 @inlined
-def asvd_error(
-    stream: RatingStream,
-    n: int,
-    first: np.uint64,
-    step: StepConstants,
-    users: SideParameters,
-    items: SideParameters,
-    implicit: ImplicitFactors,
-    own: np.float32,
-) -> np.float32:
-    """`own` is the weight of x_i in the user's sum, which is left out of this prediction."""
-    local_u, u, i = stream.local_users[n], first + stream.local_users[n], stream.items[n]
-    z = load(implicit.sums, local_u, step.width) - own * load(implicit.x, i, step.width)
-    product: np.float32 = dot(z, load(items.vectors, i, step.width))
-    return residual(step, stream.values[n], users, u, items, i) - product
-
-
-@inlined
-def asvd_step(
-    step: StepConstants,
-    error: np.float32,
-    implicit: ImplicitFactors,
-    local_u: int,
-    own: np.float32,
-    items: SideParameters,
-    i: int,
-) -> None:
-    """The batch's write-back will add this step to x_i too, so that share is subtracted now."""
-    width, scaled_error, implicit_error = step.width, step.rate * error, step.implicit_rate * error
-    gain, q_decay = implicit.gains[local_u, 0], items.scalars[i].decay
-    for line in range(len(width)):
-        x, q = load_line(implicit.x, i, width, line), load_line(items.vectors, i, width, line)
-        s = load_line(implicit.sums, local_u, width, line)
-        store_line(implicit.x, i, width, line, x - own * implicit_error * q)
-        store_line(
-            implicit.sums, local_u, width, line, step.implicit_decay * s + gain * implicit_error * q
-        )
-        store_line(items.vectors, i, width, line, q_decay * q + scaled_error * (s - own * x))
-
-
-@inlined
-def step_biases(
-    step: StepConstants,
-    error: np.float32,
-    users: SideParameters,
-    u: int,
-    items: SideParameters,
-    i: int,
-) -> None:
-    change = step.bias_rate * error
-    users.scalars[u].bias = users.scalars[u].bias_decay * users.scalars[u].bias + change
-    items.scalars[i].bias = items.scalars[i].bias_decay * items.scalars[i].bias + change
-
-
-@inlined
-def time_effect(effects: TimeParameters, n: int) -> np.float32:
-    """The sum of the time effects of rating n."""
-    total = ZERO
-    for e in range(effects.columns.shape[1]):
-        total += effects.weights[n, e] * effects.table[effects.columns[n, e], 0]
-    return total
-
-
-@inlined
-def step_time_effects(effects: TimeParameters, n: int, error: np.float32) -> None:
-    for e in range(effects.columns.shape[1]):
-        at = effects.columns[n, e]
-        change = effects.rate * error * effects.weights[n, e]
-        effects.table[at, 0] = effects.table[at, 1] * effects.table[at, 0] + change
-        prefetch(effects.table, effects.columns[n + AHEAD, e] // _PER_LINE, LINE)
+def step_time_effects(effects: TimeParameters, n: int, error: np.float32) -> np.float32:
+    """Subtract the time effects of rating n from its error, and take their step."""
+    (columns, weights, table, rate), n_weighted = effects, effects.weights.shape[1]
+    for e in range(columns.shape[1]):
+        error -= (weights[n, e] if e < n_weighted else ONE) * table[columns[n, e], 0]
+    for e in range(columns.shape[1]):
+        at, weight = columns[n, e], weights[n, e] if e < n_weighted else ONE
+        table[at, 0] = table[at, 1] * table[at, 0] + rate * error * weight
+        prefetch(table, columns[n + AHEAD, e] // _PER_LINE, LINE)
+    return error

@@ -4,37 +4,28 @@ Their dense layers are NumPy's matrix products. A `descent` is minus a gradient.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from svdstack.arrays import Codes, Floats, Sparse
-from svdstack.kernels.compiling import inlined, kernel
-from svdstack.kernels.linear_algebra import entries
-from svdstack.kernels.sgd_schedule import AHEAD, LOOKAHEAD
+from svdstack.kernels.compiling import in_place_kernel
+from svdstack.kernels.linear_algebra import PREFETCH_DISTANCE, column_ahead, entries
 from svdstack.kernels.vectors import Width, dot, load, prefetch, store, zeros
 
 _TINY = np.float32(1e-12)
-_AHEAD = 6  # entries between prefetching a vector and using it
 
 
-@inlined
-def _ahead(rows: Codes, n: int) -> int:
-    """The row to prefetch at entry n."""
-    row: int = rows[min(n + AHEAD, np.uint64(len(rows) - 1))]
-    return row
-
-
-@kernel
+@in_place_kernel
 def add_rows(width: Width, inputs: Sparse, table: Floats, out: Floats) -> None:
     """out[u] += Σ weight × table[row], over the entries of each u."""
     starts, rows, weights = inputs
     for u in range(len(starts) - 1):
         total = load(out, u, width)
         for n in entries(inputs, u):
-            prefetch(table, _ahead(rows, n), width)
+            prefetch(table, column_ahead(inputs, n), width)
             total = total + weights[n] * load(table, rows[n], width)
         store(out, u, total)
 
 
-@kernel
 def spread_rows(
     width: Width,
     inputs: Sparse,
@@ -46,21 +37,33 @@ def spread_rows(
 
     Only the rows in the range `owned` are written, so that threads can share a table.
     """
+    kept = np.empty(np.diff(inputs[0]).max(initial=0), np.uint64)
+    _spread_rows(width, inputs, table, back, owned, kept)
+
+
+@in_place_kernel
+def _spread_rows(
+    width: Width,
+    inputs: Sparse,
+    table: Floats,
+    back: Floats,
+    owned: tuple[int, int],
+    kept: NDArray[np.uint64],
+) -> None:
     starts, rows, weights = inputs
     first, n_owned = np.uint32(owned[0]), np.uint32(owned[1] - owned[0])
-    kept = np.empty(len(rows), np.uint64)
     for u in range(len(starts) - 1):
         vector, n_kept = load(back, u, width), 0
         for n in entries(inputs, u):
             kept[n_kept] = n
-            n_kept += int(np.uint32(rows[n] - first) < n_owned)
+            n_kept += 1 if np.uint32(rows[n] - first) < n_owned else 0
         for k in range(n_kept):
-            n = kept[k]
-            prefetch(table, rows[kept[min(k + LOOKAHEAD, n_kept - 1)]], width)
+            n, ahead = kept[k], k + PREFETCH_DISTANCE
+            prefetch(table, rows[kept[ahead if ahead < n_kept else k]], width)
             store(table, rows[n], load(table, rows[n], width) + weights[n] * vector)
 
 
-@kernel
+@in_place_kernel
 def decode(
     width: Width,
     outputs: Sparse,
@@ -76,14 +79,14 @@ def decode(
     for u in range(len(starts) - 1):
         h, descent = load(hidden, u, width), zeros(width)
         for n in entries(outputs, u):
-            prefetch(table, _ahead(rows, n), width)
+            prefetch(table, column_ahead(outputs, n), width)
             v = load(table, rows[n], width)
             targets[n] -= dot(h, v)
             descent = descent + targets[n] * v
         store(hidden_descent, u, descent)
 
 
-@kernel
+@in_place_kernel
 def adam_step(
     values: Floats,
     descents: Floats,
@@ -101,20 +104,19 @@ def adam_step(
         descents[n] = 0
 
 
-@kernel
+@in_place_kernel
 def sum_inputs(width: Width, inputs: Sparse, table: Floats, users: Floats, lengths: Floats) -> None:
     """Each user's weighted sum of item vectors, as a unit vector and its length."""
-    last = np.uint64(max(len(inputs[1]) - 1, 0))
     for user in range(len(users)):
         total = zeros(width)
         for n in entries(inputs, user):
-            prefetch(table, inputs[1][min(n + np.uint64(_AHEAD), last)], width)
+            prefetch(table, column_ahead(inputs, n), width)
             total = total + inputs[2][n] * load(table, inputs[1][n], width)
         lengths[user] = np.sqrt(dot(total, total) + _TINY)
         store(users, user, total * (np.float32(1) / lengths[user]))
 
 
-@kernel
+@in_place_kernel
 def mask_own_items(rows: Sparse, slots: Codes, odds: Floats) -> None:
     """Zero the odds of each user's own items, which must not count as negatives.
 
@@ -126,7 +128,7 @@ def mask_own_items(rows: Sparse, slots: Codes, odds: Floats) -> None:
                 odds[user, slots[rows[1][n]]] = 0
 
 
-@kernel
+@in_place_kernel
 def target_gradients(
     width: Width,
     targets: Sparse,
@@ -146,11 +148,10 @@ def target_gradients(
     with the targets' vectors summed by those, and `negative_weights` with the factor on each
     user's negatives' odds. All three leave out a factor of `sharpness`.
     """
-    last = np.uint64(max(len(targets[1]) - 1, 0))
     for user in range(len(users)):
         vector, total, shares = load(users, user, width), zeros(width), np.float32(0)
         for n in entries(targets, user):
-            prefetch(table, targets[1][min(n + np.uint64(_AHEAD), last)], width)
+            prefetch(table, column_ahead(targets, n), width)
             item = load(table, targets[1][n], width)
             odds = np.exp(sharpness * (dot(vector, item) - np.float32(1)) + biases[targets[1][n]])
             share = targets[2][n] / (odds + negative_odds[user])
@@ -160,7 +161,7 @@ def target_gradients(
         negative_weights[user] = shares
 
 
-@kernel
+@in_place_kernel
 def adagrad_on_sphere(
     width: Width, rows: Sparse, directions: Floats, rate: np.float32, table: Floats, squares: Floats
 ) -> None:
@@ -168,11 +169,10 @@ def adagrad_on_sphere(
 
     The vectors stay on the unit sphere, and `squares` has one sum of squared steps for each.
     """
-    last = np.uint64(max(len(rows[1]) - 1, 0))
     for row in range(len(directions)):
         direction = load(directions, row, width)
         for n in entries(rows, row):
-            prefetch(table, rows[1][min(n + np.uint64(_AHEAD), last)], width)
+            prefetch(table, column_ahead(rows, n), width)
             item = rows[1][n]
             vector = load(table, item, width)
             step = rows[2][n] * (direction - dot(direction, vector) * vector)

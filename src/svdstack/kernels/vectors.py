@@ -15,7 +15,7 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from svdstack.arrays import Floats
-from svdstack.kernels.numba_internals import array_data, declare_function
+from svdstack.kernels.numba_internals import array_data, declare_function, stack_slot
 
 LANES = 16
 """Floats in a 64-byte cache line. Rows are padded to whole lines and start on one."""
@@ -78,7 +78,8 @@ def splat(builder: Any, number: Any, size: int) -> Any:
 
 def _address(context: Any, builder: Any, kinds: Any, values: Any, size: int) -> Any:
     """A pointer to `size` floats of the array `values[0]`, from the index `values[1]` on."""
-    first = array_data(context, builder, kinds[0], values[0])
+    is_local = isinstance(kinds[0], types.CPointer)
+    first = values[0] if is_local else array_data(context, builder, kinds[0], values[0])
     index = context.cast(builder, values[1], kinds[1], types.intp)
     offset = builder.mul(index, index.type(size))
     return builder.bitcast(builder.gep(first, [offset]), ir.VectorType(_FLOAT, size).as_pointer())
@@ -190,6 +191,43 @@ def store_line(typing: Any, rows: Any, row: Any, width: Any, line: Any, vector: 
 
 
 @primitive
+def local_row(typing: Any, width: Any) -> Any:
+    """An array of one row that only this function sees. LLVM keeps in registers what fits there."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lines = stack_slot(builder, ir.VectorType(_FLOAT, LANES), size=len(width))
+        return builder.bitcast(lines, _FLOAT.as_pointer())
+
+    return types.CPointer(types.float32)(width), emit
+
+
+@primitive
+def keep_order(typing: Any) -> Any:
+    """Keep LLVM from moving loads and stores across this point. It emits no instruction.
+
+    LLVM would otherwise start on more lines at once than AVX2 has registers for.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.fence("seq_cst", "singlethread")
+
+    return types.none(), emit
+
+
+def _lane_sum(builder: Any, line: Any) -> Any:
+    for half in (8, 4, 2, 1):
+        low, high = (_pick(builder, line, line, list(range(s, s + half))) for s in (0, half))
+        line = builder.fadd(low, high)
+    return builder.extract_element(line, _INT(0))
+
+
+@primitive
+def lane_sum(typing: Any, line: Any) -> Any:
+    """The sum of a one-line vector's numbers, always in the same order."""
+    return types.float32(line), lambda _, builder, __, values: _lane_sum(builder, values[0])
+
+
+@primitive
 def prefetch(typing: Any, rows: Any, row: Any, width: Any) -> Any:
     """Start bringing a row into the first-level cache."""
 
@@ -214,10 +252,7 @@ def dot(typing: Any, left: Any, right: Any) -> Any:
             a, b = (_pick(builder, v, v, list(range(start, start + LANES))) for v in values)
             product = builder.fmul(a, b, flags=["contract"])
             total = product if total is None else builder.fadd(total, product, flags=["contract"])
-        for half in (8, 4, 2, 1):
-            low, high = (_pick(builder, total, total, list(range(s, s + half))) for s in (0, half))
-            total = builder.fadd(low, high)
-        return builder.extract_element(total, _INT(0))
+        return _lane_sum(builder, total)
 
     return types.float32(left, right), emit
 

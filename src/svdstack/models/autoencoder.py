@@ -61,7 +61,7 @@ class Autoencoder(RatingEstimator):
     decoder_reg: NonNegative = 35.0
     hidden_share: Share = 0.5
 
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
     reads_history: ClassVar[bool] = True
     purpose = "A denoising autoencoder, which errs differently from factor models."
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -64,6 +64,7 @@ class Neighbours(RatingEstimator):
     n_factors: Annotated[int, Field(ge=0, le=MAX_FACTORS)] = 16
     n_epochs: Count = 20
 
+    version: ClassVar[int] = 2
     purpose = "Neighbours on what a factor model misses: it adds most in a blend."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:

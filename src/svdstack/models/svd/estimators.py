@@ -26,6 +26,7 @@ from svdstack.models.parameters import (
 )
 from svdstack.models.svd import trainers
 from svdstack.models.svd.factors import Factors
+from svdstack.models.svd.time_trainer import TimeTrainer
 from svdstack.models.svd.trainers import Rates
 
 
@@ -53,6 +54,7 @@ class SVD(RatingEstimator):
     init_scale: Positive = 0.008
     solver: Literal["sgd", "batch"] = "sgd"
 
+    version: ClassVar[int] = 2
     biased: ClassVar[bool] = False
     _item_tables: ClassVar[int] = 1  # how many of q, y and x it has
     purpose = "Plain factors, with no penalty: a baseline."
@@ -271,7 +273,7 @@ class TimeSVDPlusPlus(SVDPlusPlus):
     purpose = "SVD++ with drift and effects of the day. It needs times."
 
     def trainer(self, data: Dataset, rng: np.random.Generator) -> Trainer:
-        return trainers.TimeTrainer(self, data, rng, self.time_rate, self.time_shrinkage)
+        return TimeTrainer(self, data, rng, self.time_rate, self.time_shrinkage)
 
     def why_not(self, data: Dataset) -> str | None:
         if data.ratings.pairs.times is None:

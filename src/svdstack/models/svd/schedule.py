@@ -21,10 +21,11 @@ SetKind = Literal["all", "unrated"]
 
 _PER_LINE = 4  # users or items whose biases share a cache line, and so must share a thread
 _MAX_PER_GROUP = 64
+_SHORT_RUN, _LARGE_SHARD = 24, 500_000  # in ratings
 
 
 class Batching(NamedTuple):
-    n_shards: int
+    most_shards: int
     """A power of two, and the most threads that one fit can use."""
     ratings_per_batch: int
 
@@ -55,33 +56,53 @@ def rating_counts(data: Dataset) -> tuple[Offsets, Offsets]:
 
 
 def build_schedule(data: Dataset, batching: Batching, implicit: SetKind | None) -> Schedule:
-    n_shards, pairs = batching.n_shards, data.ratings.pairs
     user_counts, item_counts = data.derived(rating_counts)
-    user_slot, groups = _assign_users(user_counts, batching)
+    n_shards, pairs = _n_shards(user_counts, batching.most_shards), data.ratings.pairs
+    user_slot, groups = _assign_users(user_counts, n_shards, batching.ratings_per_batch)
     item_slot, item_shard = _assign_items(item_counts, n_shards)
+    n_users = int(groups[-1])
 
-    def grouped(part: Pairs) -> tuple[Offsets, Indices]:
-        n_groups = int(groups[-1]) * n_shards
-        return sorting.group_rows(
-            part.users, part.items, user_slot * n_shards, item_shard, n_groups
-        )
+    def grouped(part: Pairs) -> sorting.Grouped:
+        offsets = user_slot, item_shard * n_users
+        return *sorting.group_rows(part.users, part.items, *offsets, n_shards * n_users), part.items
 
-    starts, rows = grouped(pairs)
-    looked = None
+    rated, looked = grouped(pairs), None
     if implicit:
-        history = (*grouped(data.history), data.history.items)
-        rated = (starts, rows, pairs.items)
-        sets = sorting.merge_sets(rated, history, item_slot, implicit == "all")
-        batches = groups[::n_shards].copy()
-        looked = ItemSets(*sets, sorting.set_overlap(*sets, batches, n_shards, item_slot.max() + 1))
+        sets = sorting.merge_sets(rated, grouped(data.history), item_slot, implicit == "all")
+        looked = _item_sets(*sets, groups[::n_shards].copy(), item_slot.max() + 1)
 
-    local_users, values = np.empty(len(rows), np.uint16), np.empty(len(rows), np.float32)
-    items = np.zeros(len(rows) + LOOKAHEAD, np.uint32)
-    sorting.shuffle_groups(starts, rows)
-    cells = sorting.interleave(starts, rows, groups, n_shards, local_users)
-    sorting.gather_ratings(rows, pairs.items, data.ratings.values, item_slot, (items, values))
-    stream = RatingStream(n_shards, groups, cells, local_users, items, values)
+    starts, rows, _ = rated
+    items, values = np.zeros(len(rows) + LOOKAHEAD, np.uint32), np.empty(len(rows), np.float32)
+    sorting.shuffle_ratings(
+        starts, rows, pairs.items, data.ratings.values, item_slot, (items, values)
+    )
+    stream = RatingStream(n_shards, n_users, groups, starts, items, values)
     return Schedule(stream, user_slot, item_slot, looked, None if pairs.times is None else rows)
+
+
+def _n_shards(user_counts: Offsets, most: int) -> int:
+    """Fewer shards give longer runs, which are faster. Large data keeps many, for many threads."""
+    n_ratings, n_shards = user_counts.sum(), most
+    wanted = min(_SHORT_RUN * np.count_nonzero(user_counts), _LARGE_SHARD)
+    while n_shards > 2 and n_ratings / n_shards < wanted:
+        n_shards //= 2
+    return n_shards
+
+
+def _item_sets(starts: Offsets, items: Indices, batches: Offsets, n_items: int) -> ItemSets:
+    """Add their norms and overlaps to the sets of each (shard, user).
+
+    A batch's overlap is ‖Σ_u |N(u)|^-½ 1_N(u)‖² over its number of users with a set.
+    """
+    n_users = batches[-1]
+    sizes = np.diff(starts).reshape(-1, n_users).sum(axis=0)
+    norms = ((sizes > 0) / np.sqrt(sizes.clip(min=1))).astype(np.float32)
+    totals, squares = np.zeros(n_items, np.float32), np.zeros(len(batches) - 1, np.float32)
+    for shard_start in range(0, len(starts) - 1, n_users):
+        sorting.overlap_squares(starts[shard_start:], items, norms, batches, totals, squares)
+    overlap = squares / np.add.reduceat(sizes > 0, batches[:-1]).clip(min=1)
+    padded = np.pad(items, (0, LOOKAHEAD))
+    return ItemSets(starts, padded, norms, overlap.clip(min=1).astype(np.float32))
 
 
 def _part_size(count: int, n_parts: int) -> int:
@@ -98,13 +119,14 @@ def _assign_items(counts: Offsets, n_parts: int) -> tuple[Offsets, Offsets]:
     return part * _part_size(len(counts), n_parts) + lap, part
 
 
-def _assign_users(counts: Offsets, batching: Batching) -> tuple[Offsets, Offsets]:
+def _assign_users(
+    counts: Offsets, n_groups: int, ratings_per_batch: int
+) -> tuple[Offsets, Offsets]:
     """Batch users with similar numbers of ratings: (each user's slot, each group's first)."""
-    n_groups = batching.n_shards
     order = np.argsort(-counts, kind="stable")
     sizes, assigned = [], 0
     while assigned < len(order):
-        wanted = max(1, batching.ratings_per_batch // max(1, int(counts[order[assigned]])))
+        wanted = max(1, ratings_per_batch // max(1, int(counts[order[assigned]])))
         sizes.append(min(_part_size(min(wanted, len(order) - assigned), n_groups), _MAX_PER_GROUP))
         assigned += sizes[-1] * n_groups
     groups = np.concatenate([[0], np.cumsum(np.repeat(sizes, n_groups))])

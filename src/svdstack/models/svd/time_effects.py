@@ -13,7 +13,7 @@ from typing import Annotated
 import numpy as np
 from numpy.typing import NDArray
 
-from svdstack.arrays import Codes, Floats, Seconds
+from svdstack.arrays import Codes, Doubles, Floats, Seconds
 from svdstack.data.interactions import Dataset, Pairs
 from svdstack.data.repeats import starts_of_runs
 from svdstack.data.stored import LARGEST_WEIGHT, MAY_BE_NAN, Sizes, require, shaped, stored, within
@@ -95,8 +95,9 @@ class Drift:
 
     def locate(self, codes: Codes, times: Seconds) -> tuple[Codes, Floats]:
         at = codes.clip(0, len(self) - 1)
-        days = np.nan_to_num(times - self.centres[at]) / DAY * (at == codes)
-        return at, (np.sign(days) * np.abs(days) ** _DRIFT_POWER / self.unit).astype(np.float32)
+        return at, (_drift((times - self.centres[at]) * (at == codes)) / self.unit).astype(
+            np.float32
+        )
 
     def check(self, sizes: Sizes) -> None:
         shaped("the mean times", (len(self),), self.centres)
@@ -127,11 +128,12 @@ def time_terms(data: Dataset) -> tuple[Located, ...]:
 def _side_terms(on_items: bool, codes: Codes, size: int, times: Seconds) -> Iterator[Located]:
     counts = np.bincount(codes, minlength=size)
     centres = np.bincount(codes, times, size) / np.where(counts, counts, np.nan)
-    unit = float(np.sqrt(np.mean(np.square(Drift(on_items, centres, 1.0).locate(codes, times)[1]))))
-    if unit > 0:
+    drifts = _drift(times - centres[codes])
+    if unit := float(np.sqrt(np.mean(np.square(drifts.astype(np.float32))))):
         # With a unit below 1, a slope learnt within one session would be huge at later dates.
-        drift = Drift(on_items, centres, max(unit, 1.0))
-        yield drift, *drift.locate(codes, times)
+        term = Drift(on_items, centres, max(unit, 1.0))
+        yield term, codes, (drifts / term.unit).astype(np.float32)
+    del drifts
 
     # Every window is made of the shortest ones, so the ratings are sorted only once.
     shortest = _keys(codes, times, _WINDOWS[0])
@@ -150,6 +152,12 @@ def _side_terms(on_items: bool, codes: Codes, size: int, times: Seconds) -> Iter
             at = is_new.cumsum(dtype=np.int32) - 1
             yield Windows(on_items, seconds, keys[is_new]), at.take(cell_of), ones
             coarser = len(sizes)
+
+
+def _drift(seconds: Seconds) -> Doubles:
+    """sign(t) |t|^0.4 of a time in days, or 0 if it is unknown."""
+    days = np.nan_to_num(seconds) / DAY
+    return np.asarray(np.sign(days) * np.abs(days) ** _DRIFT_POWER)
 
 
 def _keys(codes: Codes, times: Seconds, seconds: float) -> NDArray[np.int64]:

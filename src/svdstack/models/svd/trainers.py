@@ -6,7 +6,6 @@ Ratings are divided by their standard deviation, so one set of defaults serves e
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -19,26 +18,26 @@ from svdstack.errors import DivergenceError
 from svdstack.features.outliers import ORDINARY, largest_deviation
 from svdstack.kernels import sgd
 from svdstack.kernels.linear_algebra import row_products
-from svdstack.kernels.sgd import implicit_sums
 from svdstack.kernels.sgd_schedule import (
-    LOOKAHEAD,
     SCALARS,
+    SUM_SCALARS,
+    BatchSums,
     ImplicitFactors,
     SideParameters,
     StepConstants,
     TimeParameters,
 )
+from svdstack.kernels.sparse_layers import add_rows
 from svdstack.kernels.threads import Threads
 from svdstack.kernels.vectors import LANES, aligned_zeros, padded, width_of
 from svdstack.models.svd.factors import Embedding, Factors, Link
 from svdstack.models.svd.schedule import Batching, SetKind, build_schedule, rating_counts
-from svdstack.models.svd.time_effects import TimeEffects, time_terms
-
-_KernelCall = tuple[Callable[..., None], tuple[object, ...]]
-"""An epoch's kernel, and the arguments that it takes beyond those of `plain_epoch`."""
+from svdstack.models.svd.time_effects import TimeEffects
 
 _DIVERGED = 1e4  # a mean squared error, in variances, from which no fit recovers
 _MAX_LEVEL, _FAR_FROM_ZERO = 3.5, 10  # of the mean rating, in standard deviations
+_NO_ROWS = np.empty((0, 2), np.float32)
+_NO_EFFECTS = TimeParameters(np.empty((0, 0), np.uint32), _NO_ROWS, _NO_ROWS, np.float32(0))
 
 
 class Rates(NamedTuple):
@@ -70,7 +69,9 @@ class SGDSettings(Protocol):
 class PlainTrainer:
     """`svd`, `rsvd` and `biased-svd` by SGD."""
 
-    batching = Batching(n_shards=8, ratings_per_batch=100_000)
+    batching = Batching(most_shards=8, ratings_per_batch=100_000)
+    has_p = True
+    """Whether users have factors of their own."""
 
     def __init__(
         self,
@@ -102,6 +103,8 @@ class PlainTrainer:
         )
         self.users.initialise(level, settings, rng)
         self.items.initialise(math.copysign(level, summary.mean), settings, rng)
+        self.implicit: ImplicitFactors | None = None
+        self.scratch, self.effects = _batch_sums(0, 0, 0), _NO_EFFECTS
 
     def advance(self, threads: Threads) -> None:
         with np.errstate(all="ignore"):
@@ -127,27 +130,21 @@ class PlainTrainer:
     def _run_epoch(self, threads: Threads) -> float:
         stream, step = self.schedule.stream, self._step()
         for rows in (self.users, self.items):
-            rows.set_rates(float(step.rate), float(step.bias_rate))
+            rows.set_rates(float(step.item_rate), float(step.bias_rate))
         batches = self.rng.permutation(self.schedule.n_batches)
         losses = np.zeros((stream.n_shards, LANES))
-        kernel, extras = self._kernel()
-        arguments = stream, batches, step, self.users.side, self.items.side, losses
-        threads.run(kernel, stream.n_shards, *arguments, *extras)
+        sides = self.users.side, self.items.side
+        extras = self.implicit, self.scratch, self.effects
+        threads.run(sgd.epoch, stream.n_shards, stream, batches, step, *sides, *extras, losses)
         return float(losses.sum())
-
-    def _kernel(self) -> _KernelCall:
-        return sgd.plain_epoch, ()
 
     def _rate(self) -> float:
         decay = self.settings.lr_decay or math.pow(1 / 8, 1 / self.settings.n_epochs)
         return self.settings.learning_rate * decay**self.epoch
 
     def _step(self) -> StepConstants:
-        numbers = (
-            self.link.offset,
-            1 / self.link.slope,
-            *self.settings.rates(self._rate(), self.n_decays),
-        )
+        rates = self.settings.rates(self._rate(), self.n_decays)
+        numbers = self.link.offset, 1 / self.link.slope, rates.factors * self.has_p, *rates
         return StepConstants(width_of(self.items.side.vectors), *np.array(numbers, np.float32))
 
 
@@ -203,7 +200,8 @@ class BatchTrainer(PlainTrainer):
 
 class SVDPlusPlusTrainer(PlainTrainer):
     # Users of a batch change the same y_j without seeing each other, so batches must be small.
-    batching = Batching(n_shards=4, ratings_per_batch=2_000)
+    batching = Batching(most_shards=4, ratings_per_batch=2_000)
+    implicit: ImplicitFactors
 
     def __init__(
         self,
@@ -211,38 +209,20 @@ class SVDPlusPlusTrainer(PlainTrainer):
         data: Dataset,
         rng: np.random.Generator,
         implicit: SetKind = "all",
-        with_x: bool = False,
     ) -> None:
         super().__init__(settings, data, rng, implicit)
-        stream = self.schedule.stream
+        stream, (n_items, width) = self.schedule.stream, self.items.side.vectors.shape
         assert self.schedule.looked is not None
-        n_items, width = self.items.side.vectors.shape
+        y, no_weights = aligned_zeros(n_items, width), np.empty(0, np.float32)
+        self.implicit = ImplicitFactors(self.schedule.looked, y, _NO_ROWS, no_weights, False)
         batch_size = padded(np.diff(stream.groups[:: stream.n_shards]).max())
-        n_weights = padded(np.diff(stream.cells[:: stream.n_shards]).max()) if with_x else 0
-        self.implicit = ImplicitFactors(
-            sets=self.schedule.looked,
-            y=aligned_zeros(n_items, width),
-            x=aligned_zeros(n_items if with_x else 0, width),
-            decay_powers=np.ones_like(self.users.counts),
-            parts=aligned_zeros(stream.n_shards * batch_size, width),
-            part_gains=aligned_zeros(stream.n_shards, batch_size),
-            weights=aligned_zeros(stream.n_shards, n_weights),
-            sums=aligned_zeros(batch_size, width),
-            changes=aligned_zeros(batch_size, width),
-            gains=aligned_zeros(batch_size, 4),  # so that each group has whole cache lines
-        )
-
-    def _run_epoch(self, threads: Threads) -> float:
-        np.power(self._step().implicit_decay, self.users.counts, out=self.implicit.decay_powers)
-        return super()._run_epoch(threads)
-
-    def _kernel(self) -> _KernelCall:
-        return sgd.svdpp_epoch, (self.implicit, None)
+        self.scratch = _batch_sums(stream.n_shards, batch_size, width)
 
     def _fitted(self) -> Factors:
         users, items, implicit = self.users, self.items, self.implicit
         z = users.side.vectors.copy()
-        implicit_sums(self.schedule.stream, self._step(), users.side, items.side, implicit, z)
+        for shard in range(self.schedule.stream.n_shards):
+            self._add_sums(shard, z)
         item_table = Embedding(
             items.by_code(items.side.vectors),
             items.by_code(items.side.scalars["bias"]),
@@ -253,11 +233,20 @@ class SVDPlusPlusTrainer(PlainTrainer):
             self.summary.scale, users.embedding(z, True), item_table, self.link, self._times()
         )
 
+    def _add_sums(self, shard: int, z: Floats) -> None:
+        """Add one shard's part of each user's implicit sums to z."""
+        sets = self.implicit.sets
+        starts, entries = _shard_of(sets.starts, shard, len(z))
+        rows = starts, sets.items[entries].view(np.int32), sets.norms.repeat(np.diff(starts))
+        add_rows(width_of(z), rows, self.implicit.y, z)
+
     def _times(self) -> TimeEffects:
         return TimeEffects()
 
 
 class AsymmetricTrainer(SVDPlusPlusTrainer):
+    has_p = False
+
     def __init__(
         self,
         settings: SGDSettings,
@@ -266,50 +255,22 @@ class AsymmetricTrainer(SVDPlusPlusTrainer):
         implicit: SetKind,
         leave_out: bool,
     ) -> None:
-        super().__init__(settings, data, rng, implicit, with_x=True)
-        self.leave_out = bool(leave_out)
-        self.users.side.vectors[:] = 0  # there is no p_u
+        super().__init__(settings, data, rng, implicit)
+        y, weights = self.implicit.y, np.zeros(len(self.schedule.stream.items), np.float32)
+        self.implicit = self.implicit._replace(
+            x=aligned_zeros(*y.shape), weights=weights, leave_out=bool(leave_out)
+        )
+        self.users.side.vectors[:] = 0
 
-    def _kernel(self) -> _KernelCall:
-        return sgd.asvd_epoch, (self.implicit, self.leave_out)
-
-
-class TimeTrainer(SVDPlusPlusTrainer):
-    def __init__(
-        self,
-        settings: SGDSettings,
-        data: Dataset,
-        rng: np.random.Generator,
-        rate: float,
-        shrinkage: float,
-    ) -> None:
-        super().__init__(settings, data, rng)
-        located, rows = data.derived(time_terms), self.schedule.rows
-        assert rows is not None
-        self.time_rate = rate
-        self.terms = tuple(term for term, _, _ in located)
-        self.ends = np.cumsum([0, *map(len, self.terms)])
-        self.columns = np.zeros((len(rows) + LOOKAHEAD, len(located)), np.uint32)
-        self.weights = np.empty((len(rows), len(located)), np.float32)
-        counts = []
-        for n, (term, at, weights) in enumerate(located):
-            self.columns[: len(rows), n], self.weights[:, n] = at + self.ends[n], weights
-            counts.append(np.bincount(at, minlength=len(term)))
-        # Row by row into the stream's order, which misses the cache once and not for each term.
-        self.columns[: len(rows)] = self.columns.take(rows, axis=0)
-        self.weights = self.weights.take(rows, axis=0)
-        sizes = np.concatenate([np.empty(0), *counts]).clip(min=1)
-        self.time_penalty = (shrinkage / sizes).astype(np.float32)
-        self.table = aligned_zeros(self.ends[-1], 2)
-
-    def _kernel(self) -> _KernelCall:
-        rate = np.float32(self._rate() * self.time_rate)
-        np.maximum(1 - rate * self.time_penalty, 0, out=self.table[:, 1])
-        effects = TimeParameters(self.columns, self.weights, self.table, rate)
-        return sgd.svdpp_epoch, (self.implicit, effects)
-
-    def _times(self) -> TimeEffects:
-        return TimeEffects(self.terms, tuple(np.split(self.table[:, 0].copy(), self.ends[1:])[:-1]))
+    def _add_sums(self, shard: int, z: Floats) -> None:
+        super()._add_sums(shard, z)
+        stream, users, items = self.schedule.stream, self.users.side, self.items.side
+        starts, entries = _shard_of(stream.starts, shard, len(z))
+        rated, sizes = stream.items[entries].view(np.int32), np.diff(starts)
+        weights = (stream.values[entries] - self.link.offset) / np.float32(self.link.slope)
+        weights -= users.scalars["bias"].repeat(sizes) + items.scalars["bias"][rated]
+        weights *= users.scalars["norm"].repeat(sizes)
+        add_rows(width_of(z), (starts, rated, weights), self.implicit.x, z)
 
 
 class _SideState:
@@ -347,6 +308,23 @@ class _SideState:
             counts = self.by_code(self.counts)
             vectors[counts == 0] = counts @ vectors / counts.sum()
         return Embedding(vectors, self.by_code(self.side.scalars["bias"]))
+
+
+def _shard_of(starts: Offsets, shard: int, n_users: int) -> tuple[Offsets, slice]:
+    """Where each user starts within one shard's entries, and where those entries are."""
+    own = starts[shard * n_users : (shard + 1) * n_users + 1]
+    return own - own[0], slice(own[0], own[-1])
+
+
+def _batch_sums(n_shards: int, batch_size: int, width: int) -> BatchSums:
+    return BatchSums(
+        parts=aligned_zeros(n_shards * batch_size, width),
+        part_gains=aligned_zeros(n_shards, batch_size),
+        sums=aligned_zeros(batch_size, width),
+        changes=aligned_zeros(batch_size, width),
+        vectors=aligned_zeros(batch_size, width),
+        scalars=aligned_zeros(batch_size * SUM_SCALARS.itemsize // 4).view(SUM_SCALARS),
+    )
 
 
 def _link_without_mean(summary: Summary) -> Link:
