@@ -30,6 +30,7 @@ def test_rows_get_their_normal_posterior(tiny, size, copies):
     )
     own /= copies
     prior, means, noises = root.T @ root / 10, pulls.copy(), normals.copy()
+    noises[:, size:] = 1
     data = gibbs.RowRegressions(*rows, tiny.ratings.values, design, biases, weights**0.5, own)
     for thread in range(2):
         gibbs.solve_rows(thread, 2, width_of(prior), size, data, prior, means, noises)
@@ -45,6 +46,8 @@ def test_rows_get_their_normal_posterior(tiny, size, copies):
         noise = np.linalg.solve(np.linalg.cholesky(precision).T, normals[u, :size])
         np.testing.assert_allclose(means[u, :size], mean, atol=2e-4)
         np.testing.assert_allclose(noises[u, :size], noise, atol=2e-4)
+    assert not means[:, size:].any()
+    assert not noises[:, size:].any()
 
 
 def test_feature_weights_without_noise_reach_the_ridge_solution():

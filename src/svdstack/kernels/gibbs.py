@@ -82,6 +82,7 @@ def solve_rows(
         _cholesky(systems, size)
         _back_substitute(systems, size)
         for lane in range(n_rows):
+            store(noises, first + lane, zeros(width))  # for the padding
             for i in range(size):
                 means[first + lane, i] = systems[size, i, lane]
                 noises[first + lane, i] = systems[size + 1, i, lane]
