@@ -249,12 +249,13 @@ def test_one_holdout_serves_much_data_unless_trees_learn_from_it(
     assert uses_a_probe(prepare("run", settings, Progress()).task, settings) == probe
 
 
-def test_what_a_tuning_policy_pins_is_set_and_not_searched(files, monkeypatch):
+@pytest.mark.parametrize("kind", ["run", "tune"])
+def test_what_a_tuning_policy_pins_is_set_and_not_searched(kind, files, monkeypatch):
     tuning_policy = TuningPolicy(100, {"knn": {"n_factors": 24}})
     monkeypatch.setitem(
         PRESETS, "default", Preset({"svdpp": {}, "knn": {}}, 1, 2, tuning_policies=(tuning_policy,))
     )
-    svdpp, knn = prepare("run", Settings.of({"train": files.train}), Progress()).recipes
+    svdpp, knn = prepare(kind, Settings.of({"train": files.train}), Progress()).recipes
     assert not svdpp.space
     assert knn.estimator.n_factors == 24
     assert knn.space

@@ -38,7 +38,7 @@ def prepare(kind: RunKind, settings: Settings, progress: Progress) -> Inputs:
     notes = list(competition.notes)
     if not settings.metric and (hint := task.evaluator.hint()):
         notes.append(hint)
-    tuned = _worth_tuning(task, settings) if kind == "run" else {}
+    tuned = _worth_tuning(task, settings) if kind != "train" else {}
     if tuned:
         recipes = [r.pinning(tuned[r.name]) if r.name in tuned else r.untuned() for r in recipes]
     recipes = applicable(recipes, task, notes.append)
