@@ -55,6 +55,7 @@ def ratings():
         "train": pd.DataFrame({"user": users, "item": items, "rating": values.round(2)}),
         "models": ["biased-svd", *planted, "boosted"],
         "folds": 3,
+        "seed": 1,
     }
 
 
@@ -149,6 +150,19 @@ def test_a_member_that_matters_only_through_the_trees_is_told_from_a_useless_one
     assert logged["lost_without.planted"] == found.loc["planted", "lost_without"]
 
 
+def test_the_luck_of_the_trees_draws_is_not_put_down_to_a_useless_member(runs):
+    settings = ratings() | {"trials": 0, "threads": 1, "save_model": False}
+    settings["set"] = {"biased-svd": SMALL, "boosted": TREES}
+    verdicts = pd.DataFrame(
+        svdstack.run(**settings | {"seed": seed}, workspace=runs("ratings")[0].workspace.root)
+        .contributions()
+        .set_index("model")["verdict"]
+        for seed in range(4)
+    )
+    assert set(verdicts["planted"]) == {"helps"}
+    assert sum(verdicts["useless"] == "within noise") >= 3  # A 95% interval misses now and then.
+
+
 @pytest.mark.parametrize(
     ("kind", "dropped"),
     [
@@ -165,7 +179,11 @@ def test_a_contribution_is_what_a_run_without_the_member_loses(runs, kind, dropp
     lost = run.record.metric.gain(fewer.cv_score, run.cv_score)
     assert found["lost_without"] == pytest.approx(lost, abs=1e-6)
     gap = svdstack.compare(fewer, run).cv
-    assert found["noise"] == pytest.approx((gap.high - gap.low) / 2, abs=1e-6)
+    from_the_seed = found["noise"] - (gap.high - gap.low) / 2
+    if kind == "next_items":  # It has no trees.
+        assert from_the_seed == pytest.approx(0, abs=1e-6)
+    else:
+        assert from_the_seed > 0
     assert fewer.contributions()["model"].nunique() == len(run.models) - 1
 
 

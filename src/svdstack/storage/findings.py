@@ -31,7 +31,7 @@ class Contribution(BaseModel):
 
     loss: float
     noise: float | None
-    """Half the width of the loss's 95% interval."""
+    """Half the width of the loss's 95% interval, over the sample and the trees' seed."""
 
     @property
     def verdict(self) -> str:

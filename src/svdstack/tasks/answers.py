@@ -35,9 +35,13 @@ class Gap:
     users: int
 
     @staticmethod
+    def margin(error: float, units: int) -> float:
+        """Half the interval, for a standard error that was estimated from so many units."""
+        return float(stdtrit(units - 1, (1 + CONFIDENCE) / 2) * error)
+
+    @staticmethod
     def around(gap: float, error: float, units: int, rows: int, users: int) -> Gap:
-        """`error` is the standard error, as estimated from so many independent units."""
-        margin = stdtrit(units - 1, (1 + CONFIDENCE) / 2) * error
+        margin = Gap.margin(error, units)
         return Gap(float(gap), float(gap - margin), float(gap + margin), rows, users)
 
     @property
