@@ -53,9 +53,10 @@ def compare_runs(folder: Path, task: str, sides: list[Side]) -> None:
 
 def compile_kernels(side: Side) -> None:
     """Run the default preset on small data, so that the timed runs have little left to compile."""
-    files = side.scratch / "demo/features/svdstack-demo"
+    folder = side.scratch / "demo/features/svdstack-demo"
+    files = [f"--{role}={folder / role}.csv" for role in ("train", "test")]
     for metric in ("--metric=rmse", "--metric=ndcg@20 --liked-from=4 --split=random"):
-        side.seconds("compiling", "run", f"--train={files / 'train.csv'}", *metric.split())
+        side.seconds("compiling", "run", *files, *metric.split())
 
 
 def main() -> None:

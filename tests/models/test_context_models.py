@@ -7,11 +7,11 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.metrics import root_mean_squared_error as rmse
 
 from svdstack import BiasedSVD, BoostedTrees, InputError, TextRidge, load
-from svdstack.models.trees import export
+from svdstack.models.trees import export, grow, round_to_quantiles
 
 
 def test_exported_trees_predict_as_scikit_learns_do():
-    """If this fails, its private attributes have moved: see `export` in models/gbdt.py."""
+    """If this fails, its private attributes have moved: see `export` in models/trees.py."""
     rng = np.random.default_rng(0)
     table = rng.normal(size=(2_000, 4)).astype(np.float32)
     table[rng.random(table.shape) < 0.2] = np.nan
@@ -23,6 +23,29 @@ def test_exported_trees_predict_as_scikit_learns_do():
         np.testing.assert_allclose(ours, stages[n_trees - 1], atol=1e-5)
     assert not export(booster, 0).total(table).any()
     assert export(booster, 30).gains.argmin() == 3
+
+
+def test_trees_grown_on_rounded_values_send_the_exact_ones_the_same_way():
+    rng = np.random.default_rng(0)
+    exact = rng.lognormal(size=(5_000, 3)).astype(np.float32)
+    exact[:, 2] = np.where(exact[:, 2] > 2, np.nan, exact[:, 2].round())
+    round_to_quantiles(rounded := exact.copy())
+    assert len(np.unique(rounded[:, 0])) == 255
+    np.testing.assert_array_equal(rounded[:, 2], exact[:, 2])
+    booster, y = HistGradientBoostingRegressor(), np.log(exact[:, 0] / exact[:, 1])
+    grow(booster, 50, rounded, y, rng.random(len(y)))
+    np.testing.assert_array_equal(booster.predict(exact), booster.predict(rounded))
+    assert rmse(y, booster.predict(exact)) < 0.2 * y.std()
+
+
+def test_each_epoch_adds_a_hundred_trees():
+    users, items = np.divmod(np.arange(3_000), 50)
+    rows = pd.DataFrame({"user": users, "item": items, "price": np.sin(np.arange(3_000) ** 2)})
+    ratings = rows["price"] + np.random.default_rng(0).normal(0, 0.7, len(rows))
+    for n_epochs in (1, 3):
+        model = BoostedTrees(n_epochs=n_epochs, learning_rate=0.005).fit(rows, ratings)
+        (fitted,) = model.model_.members.values()
+        assert len(fitted.trees.roots) == 100 * n_epochs
 
 
 @pytest.fixture(scope="module")

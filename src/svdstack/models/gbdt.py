@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ from svdstack.features.tabular import Tabulator
 from svdstack.kernels.threads import Threads
 from svdstack.models.estimator import RatingEstimator, Trainer
 from svdstack.models.parameters import Count, NonNegative, with_settings
-from svdstack.models.trees import Trees, export
+from svdstack.models.trees import Trees, export, grow, round_to_quantiles
 from svdstack.splitting.folds import TRAIN_ONLY
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
@@ -35,6 +35,7 @@ MIN_RATINGS = 20
 _TREES_PER_EPOCH, _PATIENCE, _SMALLEST_LEAF = 100, 20, 5
 _RIDGE_PENALTY, _BLEND_PENALTY = 30.0, 10.0
 _SELECT_FROM, _SELECT_ON = 20_000, 150_000  # rows: the fewest to select features for, and the most
+_CELLS_PER_FIT = 20_000_000  # rows × features × epochs: a few seconds of growing trees
 _VALIDATE_EVERY = 7  # The re-ranker validates on one user in so many.
 
 
@@ -70,7 +71,7 @@ class BoostedTrees(RatingEstimator):
     feature_share: Fraction = 0.25
     n_features: Count | None = None
 
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
     reads_context: ClassVar[bool] = True
     reads_side_features: ClassVar[bool] = True
     role: ClassVar[Role] = Role.RERANKER
@@ -99,9 +100,13 @@ class SquaredErrorTrainer:
         usable = np.flatnonzero(tabulator.parts != TRAIN_ONLY)
         rows = _sample(replace(data.ratings, pairs=pairs), usable)
         self.inputs, table, baseline_scores = _tabulate(tabulator, rows, _ridge_baseline)
-        self.residuals, self.scale, self.done = rows.values - baseline_scores, summary.scale, False
+        self.residuals, self.scale = rows.values - baseline_scores, summary.scale
         self.used = _strongest_features(settings.n_features, table, self.residuals)
         self.table = _columns(table, self.used)
+        # scikit-learn bins the table anew for every fit, so a small one grows several epochs ahead.
+        self.trees_per_fit = _TREES_PER_EPOCH * max(1, _CELLS_PER_FIT // self.table.size)
+        self.most_trees = _TREES_PER_EPOCH * settings.n_epochs
+        self.n_trees, self.stopped_early = 0, False
         self.booster = HistGradientBoostingRegressor(
             **_settings_for_sklearn(settings, len(rows), rng),
             early_stopping=True,
@@ -110,13 +115,16 @@ class SquaredErrorTrainer:
         )
 
     def advance(self, threads: Threads) -> None:
-        if not self.done:
-            _grow(self.booster, self.table, self.residuals)
-            self.done = self.booster.n_iter_ + _TREES_PER_EPOCH < self.booster.max_iter
+        if self.n_trees == getattr(self.booster, "n_iter_", 0) and not self.stopped_early:
+            ahead = max(_TREES_PER_EPOCH, min(self.trees_per_fit, self.most_trees - self.n_trees))
+            grow(self.booster, self.n_trees + ahead, self.table, self.residuals)
+            self.stopped_early = self.booster.n_iter_ < self.n_trees + ahead
+        self.n_trees = min(self.n_trees + _TREES_PER_EPOCH, self.booster.n_iter_)
 
     def snapshot(self) -> FittedBooster:
         tabulator, baseline, names = self.inputs
-        trees = export(self.booster, int(self.booster.validation_score_.argmax()), self.used)
+        best = int(self.booster.validation_score_[: self.n_trees + 1].argmax())
+        trees = export(self.booster, best, self.used)
         return FittedBooster(self.scale, tabulator, baseline, trees, names)
 
 
@@ -148,6 +156,8 @@ class LogLossTrainer:
         residuals = (labels - expit(baseline_scores))[~held]
         self.used = _strongest_features(settings.n_features, training, residuals)
         self.training = _as_classes(_columns(training, self.used), labels[~held])
+        if self.training[2] is not None:
+            round_to_quantiles(self.training[0])
         self.validation = table[held], baseline_scores[held], labels[held]
         self.negative_sampling_rate, self.n_trees, self.done = negative_sampling_rate, 0, False
         self.booster = HistGradientBoostingClassifier(
@@ -156,7 +166,8 @@ class LogLossTrainer:
 
     def advance(self, threads: Threads) -> None:
         if not self.done:
-            _grow(self.booster, *self.training)
+            grown = getattr(self.booster, "n_iter_", 0)
+            grow(self.booster, grown + _TREES_PER_EPOCH, *self.training)
             table, _, labels = self.validation
             with threadpool_limits(1, user_api="openmp"):
                 stages = self.booster.staged_decision_function(table[:, self.used])
@@ -218,13 +229,12 @@ def _strongest_features(n_features: int | None, table: Floats, residuals: Floats
     rows = np.random.default_rng(0).random(len(table)) < min(1 / 3, _SELECT_ON / len(table))
     booster = HistGradientBoostingRegressor(
         learning_rate=0.2,
-        max_iter=20,
         max_leaf_nodes=16,
         min_samples_leaf=100,
         max_bins=31,
         early_stopping=False,
     )
-    _grow(booster, _columns(table[rows], everything), residuals[rows])
+    grow(booster, 20, _columns(table[rows], everything), residuals[rows])
     gains = export(booster, booster.n_iter_).gains
     return np.asarray(np.argsort(np.argsort(-gains, kind="stable")) < n_features)
 
@@ -266,7 +276,6 @@ def _settings_for_sklearn(
 ) -> dict[str, object]:
     return {
         "learning_rate": settings.learning_rate,
-        "max_iter": _TREES_PER_EPOCH,
         "max_leaf_nodes": settings.n_leaves,
         "min_samples_leaf": min(settings.min_leaf, _SMALLEST_LEAF + n_rows // 100),
         "l2_regularization": settings.reg,
@@ -274,13 +283,6 @@ def _settings_for_sklearn(
         "warm_start": True,
         "random_state": int(rng.integers(2**31)),
     }
-
-
-def _grow(booster: Any, table: Floats, targets: Floats, weights: Floats | None = None) -> None:
-    """Add one epoch's trees to a scikit-learn booster."""
-    with threadpool_limits(1, user_api="openmp"):  # The sums depend on the number of threads.
-        booster.fit(table, targets, weights)
-    booster.max_iter += _TREES_PER_EPOCH
 
 
 def _log_loss(log_odds: Doubles, truth: Floats) -> float:

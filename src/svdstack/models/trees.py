@@ -1,4 +1,4 @@
-"""Boosted trees as plain arrays, which predict without the library that grew them."""
+"""Boosted trees: grown by scikit-learn, and kept as plain arrays that predict without it."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from svdstack.arrays import Codes, Doubles, Floats, Mask
 from svdstack.data.stored import Sizes, require, shaped, stored, within
 from svdstack.kernels.trees import sum_leaves
+
+_BINS = 255
 
 
 @stored("Trees")
@@ -49,6 +52,27 @@ class Trees:
         splits = np.flatnonzero(self.features >= 0)
         within("the trees' branches", 0, size - 1, self.children[splits], self.roots)
         require((self.children[splits] > splits[:, None]).all(), "a tree has a loop")
+
+
+def round_to_quantiles(table: Floats) -> None:
+    """Round each column, in place, to as many of its values as scikit-learn has bins.
+
+    It then splits midway between them, and skips its weighted quantiles, which cost ten times as
+    much as the trees.
+    """
+    for column in table.T:
+        known = np.isfinite(column)
+        if len(np.unique(values := column[known])) > _BINS:
+            kept = np.unique(np.quantile(values, (np.arange(_BINS) + 0.5) / _BINS, method="lower"))
+            column[known] = kept[np.searchsorted((kept[1:] + kept[:-1].astype(float)) / 2, values)]
+
+
+def grow(
+    booster: Any, n_trees: int, table: Floats, targets: Floats, weights: Floats | None = None
+) -> None:
+    """Add trees to a scikit-learn booster until it has so many."""
+    with threadpool_limits(1, user_api="openmp"):  # The sums depend on the number of threads.
+        booster.set_params(max_iter=n_trees).fit(table, targets, weights)
 
 
 def export(booster: Any, n_trees: int, used: Mask | None = None) -> Trees:
