@@ -27,8 +27,8 @@ _DEFAULTS: dict[str, dict[str, str]] = {
 }
 _PINS: dict[str, dict[str, float]] = {
     "svd": {"n_factors": 15},
-    "autoencoder": {"n_factors": 15},
-    "bayesian": {"n_factors": 15, "n_epochs": 60},
+    "autoencoder": {"n_factors": 15, "n_epochs": 15},
+    "bayesian": {"n_factors": 15, "n_epochs": 50},
     "boosted": {"learning_rate": 0.15, "n_epochs": 1},
 }
 """The parameters of each rating model whose name holds that word. The last match wins."""
@@ -48,7 +48,7 @@ def demo(
         raise InputError(f"The demo of {kind} takes {wanted}.")
     folder = given.workspace / "features" / DEMO_FOLDERS[kind]
     files = {role: folder / f"{role}.csv" for role in _inputs(kind, given)}
-    small = {"trials": min(4, given.n_trials), "set": _pins(given)}
+    small = {"trials": min(2, given.n_trials), "set": _pins(given)}
     checked, noise_floor = Settings.of(_DEFAULTS[kind], small, files, settings), None
 
     def prepare(journal: Progress) -> Inputs:

@@ -198,7 +198,11 @@ PRESETS = {
         },
     ),
     "default": Preset(
-        {**_SGD_AND_NEIGHBOURS, "bayesian-svdpp": {}, "autoencoder-dual": _UNTUNED_AUTOENCODER},
+        {
+            **_SGD_AND_NEIGHBOURS,
+            "bayesian-svdpp": {"n_epochs": 100},
+            "autoencoder-dual": _UNTUNED_AUTOENCODER,
+        },
         trials=16,
         folds=5,
         extras={
