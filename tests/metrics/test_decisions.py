@@ -79,3 +79,15 @@ def test_a_parts_answers_do_not_move_its_cuts(rng):
     same = first.cv_submitted == second.cv_submitted
     assert same[PARTS == 0].all()
     assert not same[PARTS == 1].all()
+
+
+@pytest.mark.parametrize(
+    ("estimates", "expected"),
+    [
+        ([0, 0, 0, 0, 0, 0, 1, 2, 3, 4], [0] * 6 + [1] * 4),
+        ([1, 2, 3, 4, 5, 5, 5, 5, 5, 5], [0] * 4 + [1] * 6),
+    ],
+)
+def test_estimates_that_tie_at_the_median_do_not_all_get_one_level(estimates, expected):
+    evaluator, estimates = Evaluator(METRICS["accuracy"], np.float32([0, 1])), np.float32(estimates)
+    assert evaluator.matching_cuts(estimates)(estimates).tolist() == expected

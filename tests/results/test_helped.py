@@ -17,6 +17,7 @@ from impressions import earlier_and_later, make_impressions
 from sessions import cut_last, make_sessions
 from svdstack.results.report.page import render
 from svdstack.results.runs import FinishedRun
+from svdstack.results.stages import negligible_loss
 from svdstack.results.stored_runs import stored_holdout
 from svdstack.results.suggestions import suggestions
 from svdstack.services.mlflow_store import tracking_uri
@@ -192,9 +193,9 @@ def test_a_contribution_is_what_a_run_without_the_member_loses(runs, kind, dropp
     [
         ("ratings", "best constant", "ridge trees"),
         ("labels", "best constant", "ridge decision_rule"),
-        ("lists", "popularity", "ridge trees"),
-        ("next_items", "popularity", "ridge"),
-        ("groups", "popularity", "ridge trees"),
+        ("lists", "overall popularity", "ridge trees"),
+        ("next_items", "overall popularity", "ridge"),
+        ("groups", "overall popularity", "ridge trees"),
     ],
 )
 def test_the_stages_lead_from_the_baseline_to_the_score(runs, kind, baseline, later, command):
@@ -298,12 +299,16 @@ def test_suggestions_are_measured_few_and_can_be_pasted(edited, quick, command, 
     assert suggestions(edited, settings, {}) == []
 
     best, kept, slow = edited.best_first
+    best.curve = [(4, 1.0), (6, 0.9), (8, 0.9 - 5 * negligible_loss(edited.record))]
+    assert suggestions(edited, settings, {}) == []  # Any SGD fit ends like that.
+
     best.curve, slow.droppable, slow.seconds = [(4, 1.0), (6, 0.9), (8, 0.8)], True, 1_000.0
     trials = [Trial(n, {}, "complete", 1 - n / 100, [], 1.0) for n in range(8)]
     edited.record.suggestions = found = suggestions(edited, settings, {kept.name: trials})
     epochs, more_trials, fewer = found
     assert epochs.arguments == ["--set", f"{best.name}.n_epochs=16"]
     assert (more_trials.arguments, "0.0200" in more_trials.reason) == (["--trials", "16"], True)
+    assert "--threads 1" in edited.command(fewer)
     edited.save()
     monkeypatch.chdir(edited.workspace.root.parent)
     shown = command("leaderboard", "first", "--workspace", edited.workspace.root).stdout

@@ -128,7 +128,7 @@ def _show_standings(entries: list[dict[str, Any]]) -> None:
                 f"test {title}": format_number(entry["test_score"]),
                 "public": format_number(entry["public_score"], ""),
                 "members": str(len(entry["models"])),
-                "seconds": format_number(entry["fit_seconds"], ".1f"),
+                "fit seconds": format_number(entry["fit_seconds"], ".1f"),
                 "started": f"{datetime.fromisoformat(entry['started']).astimezone():%b %d %H:%M}",
             }
             for entry in entries

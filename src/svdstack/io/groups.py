@@ -55,7 +55,7 @@ def with_test_groups(
         f"{new_user.mean():.0%} have a new user, and {new_item.mean():.0%} a new item"
     )
     if len(test) < len(rows):
-        notes.append(f"{len(rows) - len(test):,} more repeat one of their own group")
+        notes.append(f"{len(rows) - len(test):,} more rows repeat a candidate within its group")
     in_training = training.log is not None and training.log.groups is not None
     groups = TestGroups(given.groups, given.column, in_training, visible)
     if solution:

@@ -131,7 +131,7 @@ class ReadOptions:
     ] = None
     target_event: Annotated[
         str | None,
-        Flag("Learn from all kinds of event, and predict this one.", Panel.LISTS, "VALUE"),
+        Flag("The kind of event to predict. The others are only input.", Panel.LISTS, "VALUE"),
         BeforeValidator(lambda value: str(value) if isinstance(value, int) else value),
     ] = None
     positive_share: Annotated[

@@ -289,7 +289,7 @@ def keep_positives(training: TrainingSet) -> TrainingSet:
                 f"--target-event {shown(kinds[0])} never occurs in {training.name}. Its events "
                 f"are {found}."
             )
-        notes.append(f"Events: {found}. Only the first is an answer, or makes an item seen")
+        notes.append(f"Events: {found}. All are learnt from, and {shown(kinds[0])} is predicted")
         return replace(training, notes=tuple(notes))
     if (liked_from := training.options.liked_from) is not None:
         if not (n_liked := np.count_nonzero(values >= np.float32(liked_from))):

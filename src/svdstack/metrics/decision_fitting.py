@@ -86,7 +86,7 @@ def _learners(evaluator: Evaluator, rows: HeldOutEstimates) -> Iterator[tuple[st
     if submits == "level" and len(rows.truth) >= MIN_ROWS and not _has_signal(rows):
         yield "one level, since the estimates say nothing of the answers", _constant
         return
-    plain = {"level": "a level near the estimate", "probability": "the estimate as a probability"}
+    plain = {"level": "its estimate, cut at fixed thresholds", "probability": "its estimate"}
     yield (
         plain.get(submits, "the estimate"),
         lambda _, some: evaluator.plain_decision(some.estimates),

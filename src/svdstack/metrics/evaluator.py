@@ -120,11 +120,17 @@ class Evaluator:
         return Cuts.nearest(self.levels)
 
     def matching_cuts(self, estimates: Floats) -> Cuts:
-        """The cuts that submit each level as often as the training ratings have it."""
+        """The cuts that submit each level as often as the training ratings have it.
+
+        Estimates that tie with a cut go to the side that comes nearer to that.
+        """
         assert self.levels is not None
-        return Cuts(
-            self.levels, np.quantile(estimates, self._shares.cumsum()[:-1]).astype(np.float32)
-        )
+        wanted = self._shares.cumsum()[:-1]
+        cuts = np.quantile(estimates, wanted).astype(np.float32)
+        under = np.array([np.mean(estimates < cut) for cut in cuts])
+        up_to = np.array([np.mean(estimates <= cut) for cut in cuts])
+        just_above = np.nextafter(cuts, np.float32(np.inf))
+        return Cuts(self.levels, np.where(up_to - wanted < wanted - under, just_above, cuts))
 
     def best_constant(self, truth: Floats) -> tuple[float, float]:
         """The one value that scores best on this truth, and its score."""

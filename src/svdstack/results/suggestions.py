@@ -17,6 +17,7 @@ MOST = 3
 _SECONDS_WORTH_SAVING, _SHARE_WORTH_SAVING = 10.0, 0.2
 _LOW_RECALL = 0.5
 _STEEP = 3  # times the negligible loss, gained between a curve's last two points
+_STEEP_FOR_SGD = 20  # Its falling learning rate gains a little at the end of a fit of any length.
 _FEWEST_TRIALS = 8
 
 
@@ -85,7 +86,8 @@ def _more_epochs(run: Run) -> Suggestion | None:
         return None
     (*_, (since, _), (last, score)) = best.curve
     gain = min(record.metric.gain(earlier, score) for _, earlier in best.curve[:-1])
-    if not gain > _STEEP * negligible_loss(record):
+    steep = _STEEP_FOR_SGD if "learning_rate" in best.params else _STEEP
+    if not gain > steep * negligible_loss(record):
         return None
     return _again(
         run,

@@ -100,7 +100,7 @@ class Settings(BaseModel):
         str, Flag("Which models, trials and folds.", Panel.MAIN, "|".join(PRESETS))
     ] = "default"
 
-    history: Annotated[Sources, _file_flag("Pairs that were looked at.", repeats=True)] = None
+    history: Annotated[Sources, _file_flag("More pairs, with no ratings.", repeats=True)] = None
     test_history: Annotated[
         Source,
         _file_flag(
@@ -116,14 +116,14 @@ class Settings(BaseModel):
     user_features: Annotated[Sources, _file_flag("A table about users.", repeats=True)] = None
     item_features: Annotated[Sources, _file_flag("A table about items.", repeats=True)] = None
     test_pairs: Annotated[
-        bool, Flag("Count test pairs as looked at. On by default.", Panel.DATA)
+        bool, Flag("Use the test's pairs as history. On by default.", Panel.DATA)
     ] = True
     text_model: Annotated[
         NameOrFolder | None,
         Flag("Encode text with this sentence-transformers model.", Panel.DATA, "NAME|DIR"),
     ] = None
     later_rows: Annotated[
-        bool, Flag("Count what was shown after a group too. On by default.", Panel.LISTS)
+        bool, Flag("Let features count later impressions. On by default.", Panel.LISTS)
     ] = True
     read: Annotated[ReadOptions, AfterValidator(with_absolute_paths)] = ReadOptions()
 

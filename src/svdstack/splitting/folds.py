@@ -73,7 +73,9 @@ def check_split(pairs: Pairs, scheme: Scheme, n_folds: int) -> None:
         raise InputError(f"--folds must be from 2 to {min(MAX_FOLDS, len(pairs))}, not {n_folds}.")
     if scheme in BY_TIME and pairs.times is None:
         raise InputError(
-            f"--split {scheme} needs times in the training and any test file, or --in-order."
+            f"--split {scheme} needs to know what came first. Name the column of times, or of "
+            "baskets' or visits' numbers, with --columns time=NAME; a test file of pairs needs it "
+            "too. If there is none, and each user's rows are in time order, give --in-order."
         )
 
 

@@ -148,9 +148,10 @@ def _reason(sampling: PairSampling) -> str:
     ratio = Fraction(sampling.share).limit_denominator(max(sampling.group or 0, 100))
     whose = "--positive-share says" if sampling.is_told else "the test file's seem to be"
     how = sampling.how or ("by popularity" if sampling.by_popularity else "evenly")
+    advice = " If every user has that share, give --positive-share." * (not sampling.is_told)
     return (
         f"{ratio.numerator} in {ratio.denominator} of the held-out pairs are true, as {whose}. "
-        f"The others are drawn {how}, which fits the test file's items best."
+        f"The others are drawn {how}, which fits the test file's items best.{advice}"
     )
 
 

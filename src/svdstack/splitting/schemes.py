@@ -14,7 +14,7 @@ from svdstack.arrays import Codes, Doubles, Mask
 from svdstack.data.interactions import Pairs, PairSampling
 from svdstack.data.repeats import has_repeats, keep_together
 from svdstack.data.resemblance import Resemblance, Timing, compare_to_training
-from svdstack.data.times import places_within
+from svdstack.data.times import DAY, places_within
 from svdstack.errors import InputError, counted
 from svdstack.splitting.folds import (
     BY_TIME,
@@ -172,7 +172,10 @@ def _split(
         # It is cut from all users, since the others' later rows would leak the future.
         held = _last_period(pairs, min(share, PERIOD_SHARE), rng)
         assignment = one_holdout(held)
-        how = f"One holdout of the last period ({held.sum():,} rows)"
+        assert pairs.times is not None
+        days = (pairs.times.max() - pairs.times[~held].max(initial=pairs.times.min())) / DAY
+        length = f"{days:,.0f} days, " if days >= 2 else ""
+        how = f"One holdout of the last period ({length}{held.sum():,} rows; see --horizon)"
     else:
         each = target.sampling.positives_each if target.sampling else None
         rows, whose = _rows_to_draw_from(pairs, target.users, 0 if several or each else share, rng)

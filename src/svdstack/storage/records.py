@@ -312,6 +312,8 @@ class Run:
         """The command to paste in the present folder."""
         root, config = self.workspace.root, self._locate(suggestion.config)
         words = [suggestion.verb, *([shortest(config)] if config else []), *suggestion.arguments]
+        if suggestion.config and (threads := self.record.settings.get("threads")):
+            words += ["--threads", threads]  # A settings file leaves out what is about the machine.
         where = [] if root == Path.cwd() else ["--workspace", shortest(root)]
         return shlex.join(["svdstack", *map(str, words + where)])
 

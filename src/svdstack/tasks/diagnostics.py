@@ -31,7 +31,7 @@ def baseline(holdout: Holdout) -> tuple[str, float]:
         return "best constant", answers.best_constant()[1]
     if isinstance(holdout, ListHoldout):
         empty = np.full((len(holdout.lists), holdout.metric.length), -1, np.int32)
-        return "popularity", answers.score(holdout.lists.filled(empty))
+        return "overall popularity", answers.score(holdout.lists.filled(empty))
     assert isinstance(holdout, GroupHoldout)
 
     def times_chosen(known: Ratings, pairs: Pairs) -> Floats:
@@ -42,7 +42,7 @@ def baseline(holdout: Holdout) -> tuple[str, float]:
     counts = holdout.rows.gather(holdout.by_fold(times_chosen))
     # Ties are broken at random, since the order of the rows may give answers away.
     jitter = np.random.default_rng(0).random(len(counts), np.float32) / 2
-    return "popularity", holdout.score(np.asarray(counts + jitter, np.float32))
+    return "overall popularity", holdout.score(np.asarray(counts + jitter, np.float32))
 
 
 @dataclass(frozen=True, eq=False)

@@ -270,9 +270,10 @@ def _require_rating(schema: Schema) -> None:
     if purpose == "sample" and not spare and len(empty) == 1:
         schema.assign(empty[0], "rating", "the only column left")
     elif table.header and not spare:
+        advice = " To score lists, give their --metric, such as map@10." * (purpose in PREDICTIONS)
         raise InputError(
             f"{table.name} has no column for a rating, only {shown(', '.join(table.header))}. "
-            f"Is it the test file? If not, name the columns with {columns_flag(purpose)}."
+            f"Is it the test file? If not, name the columns with {columns_flag(purpose)}.{advice}"
         )
     else:
         advice = " If there is none, give --implicit or a list metric." * (purpose == "train")

@@ -186,12 +186,12 @@ class Schema:
             return InputError(f"{table.name}: cannot tell {question}. {GRID_ADVICE}")
         if self.purpose in ("train", "any") and not table.header and table.width > 3:
             advice = f" {LINES_ADVICE}"
-        if table.header:
-            advice = f" Or name them: {flag} user=NAME,item=NAME,rating=NAME.{advice}"
         if table.width == 1:
             advice += " If the fields are split wrongly, give --sep."
+        named = ",".join(f"{role}=NAME" for role in example.split(","))
+        lead = f"Name any of them, as in {flag} {named}. Or say" if table.header else "Say"
         return InputError(
-            f"{table.name}: cannot tell {question} in {shown(top)}. Say what each column holds "
+            f"{table.name}: cannot tell {question} in {shown(top)}. {lead} what each column holds "
             f"({table.width} in all), in order, such as {flag} {example} (the words are "
             f"{', '.join(MEANINGS[:-1])}, items for a list, and - to skip a column).{advice}"
         )
