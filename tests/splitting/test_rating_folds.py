@@ -106,7 +106,11 @@ def test_a_probe_is_one_holdout_of_bounded_size(by, ratings, monkeypatch):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [(("time",), "what came first.*time=NAME"), (("user",), "too few"), (("random", 1), "--folds must be")],
+    [
+        (("time",), "what came first.*time=NAME"),
+        (("user",), "too few"),
+        (("random", 1), "--folds must be"),
+    ],
 )
 def test_impossible_folds_are_refused(settings, message, train):
     with pytest.raises(InputError, match=message):
